@@ -1,0 +1,45 @@
+"""What the peergrad packages share, free of frameworks and of the network."""
+
+from peergrad.utils._arguments import require_int, require_name, require_number
+from peergrad.utils._errors import (
+    ClosedError,
+    DeadlineError,
+    MismatchError,
+    NetworkError,
+    PeerError,
+    PeergradError,
+    ProtocolError,
+    UsageError,
+)
+from peergrad.utils._expiring import ExpiringStore
+from peergrad.utils._off_loop import enter_off_loop
+from peergrad.utils._performance import PerformanceEMA
+from peergrad.utils._resource import AsyncResource
+from peergrad.utils._runtime import Clock, Offload, Runtime
+from peergrad.utils._serialization import deserialize, serialize
+from peergrad.utils._tasks import TaskOwner, deadline
+
+__all__ = [
+    "AsyncResource",
+    "Clock",
+    "ClosedError",
+    "DeadlineError",
+    "ExpiringStore",
+    "MismatchError",
+    "NetworkError",
+    "Offload",
+    "PeerError",
+    "PeergradError",
+    "PerformanceEMA",
+    "ProtocolError",
+    "Runtime",
+    "TaskOwner",
+    "UsageError",
+    "deadline",
+    "deserialize",
+    "enter_off_loop",
+    "require_int",
+    "require_name",
+    "require_number",
+    "serialize",
+]

@@ -1,0 +1,38 @@
+"""Argument checks, so that every package words a caller's mistake the same way."""
+
+import math
+from numbers import Integral, Real
+
+from peergrad.utils._errors import UsageError
+
+# Names go into protocol ids, where escaping can triple them, and those are limited to 1 KiB.
+MAX_NAME_BYTES = 256
+
+
+def require_int(name: str, value: object, *, minimum: int) -> int:
+    """Returns `value` as an int, or raises `UsageError` that calls it `name`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def require_number(name: str, value: object, *, allow_zero: bool = False) -> float:
+    """Returns `value` as a finite, positive float, or raises `UsageError` that calls it `name`."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
+        if math.isfinite(number) and (number > 0 or (allow_zero and number == 0)):
+            return number
+    bound = "zero or more" if allow_zero else "more than zero"
+    raise UsageError(f"{name} must be a finite number, {bound}, not {value!r}")
+
+
+def require_name(name: str, value: object) -> str:
+    """Returns `value` if it is short, printable text, or raises `UsageError`."""
+    if isinstance(value, str) and value.isprintable() and 0 < len(value.encode()) <= MAX_NAME_BYTES:
+        return value
+    raise UsageError(
+        f"{name} must be a printable string of 1 to {MAX_NAME_BYTES} bytes, not {value!r:.80}"
+    )

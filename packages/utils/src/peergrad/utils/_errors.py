@@ -1,0 +1,33 @@
+"""The error hierarchy. An error's type says whose fault it was."""
+
+
+class PeergradError(Exception):
+    """The base of every error that peergrad raises on purpose."""
+
+
+class UsageError(PeergradError, ValueError):
+    """The caller's fault. Trying again with the same arguments will not help."""
+
+
+class ClosedError(UsageError):
+    """The object was closed before or during the call, or was never started."""
+
+
+class MismatchError(UsageError):
+    """What the caller brought differs from what the other peers have."""
+
+
+class PeerError(PeergradError):
+    """Another peer's fault."""
+
+
+class ProtocolError(PeerError):
+    """A peer sent something malformed, oversized or out of order."""
+
+
+class NetworkError(PeergradError):
+    """A peer could not be reached, or went away. Trying again may help."""
+
+
+class DeadlineError(NetworkError, TimeoutError):
+    """The time allowed for a call ran out."""

@@ -1,0 +1,97 @@
+"""The life cycle that every async service shares."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar
+
+from peergrad.utils._errors import ClosedError, UsageError
+from peergrad.utils._tasks import TaskOwner
+
+T = TypeVar("T")
+
+
+class AsyncResource(ABC):
+    """Something that is started once and closed once, by hand or by `async with`.
+
+    Closing a resource first closes those that were built on it, newest first, so that they may
+    be closed in any order. A subclass implements `_open` and `_close`, starts background work with
+    `self._tasks.spawn`, and runs its users' calls through `_call`.
+    """
+
+    def __init__(self, parent: "AsyncResource | None" = None) -> None:
+        self._parent = parent
+        self._children: list[AsyncResource] = []
+        self._tasks = TaskOwner(self._kind)
+        self._started = False
+        self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def closed(self) -> bool:
+        """Whether closing has begun."""
+        return self._closing is not None
+
+    async def start(self) -> Self:
+        """Makes the resource ready for use. If that fails, it is left closed."""
+        if self._started or self.closed:
+            raise UsageError(f"this {self._kind} can be started only once; make a new one")
+        if self._parent is not None:
+            self._parent._require_open()
+            self._parent._children.append(self)
+        self._started = True
+        try:
+            await self._call(self._open())
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def close(self) -> None:
+        """Releases everything. It may be called again, and finishes even if it is cancelled."""
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._shut_down())
+        await asyncio.shield(self._closing)
+
+    async def __aenter__(self) -> Self:
+        return self if self._started and not self.closed else await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @abstractmethod
+    async def _open(self) -> None: ...
+
+    @abstractmethod
+    async def _close(self) -> None:
+        """Undoes as much of `_open` as was done. The resource's tasks have ended by now."""
+
+    def _require_open(self) -> None:
+        if not self._started:
+            raise ClosedError(f"start the {self._kind} first, with `async with` or `await start()`")
+        # Children may use their parent to say goodbye.
+        if self.closed and not self._children:
+            raise ClosedError(f"the {self._kind} is closed")
+
+    async def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs `coroutine`, but raises `ClosedError` if the resource is closed before it ends."""
+        try:
+            self._require_open()
+        except ClosedError:
+            coroutine.close()
+            raise
+        return await self._tasks.run(coroutine)
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__.removeprefix("Async")
+
+    async def _shut_down(self) -> None:
+        try:
+            while self._children:
+                await self._children[-1].close()
+            await self._tasks.close()
+            if self._started:
+                await self._close()
+        finally:
+            if self._parent is not None and self in self._parent._children:
+                self._parent._children.remove(self)

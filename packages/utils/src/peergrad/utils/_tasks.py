@@ -1,0 +1,86 @@
+"""Ownership of background tasks, and deadlines that name what was late."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from peergrad.utils._errors import ClosedError, DeadlineError, PeergradError
+
+T = TypeVar("T")
+
+logger = logging.getLogger("peergrad.utils")
+
+
+class TaskOwner:
+    """Holds tasks that outlive the call that started them, and ends them in `close()`.
+
+    Unlike in a `TaskGroup`, one task's failure leaves the others running: a bad peer must not
+    take a service down. A `PeergradError` is an expected way for a task to end. Any other
+    exception is a bug, and is logged. `name` is what errors call the owner.
+    """
+
+    def __init__(self, name: str = "service") -> None:
+        self._name = name
+        self._tasks: dict[asyncio.Task[Any], None] = {}  # A dict, for a repeatable order.
+        self._closed = False
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Starts `coroutine` in the background."""
+        task = self._start(coroutine)
+        task.add_done_callback(_log_failure)
+        return task
+
+    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Awaits `coroutine`, but raises `ClosedError` if `close` cuts it short."""
+        caller = asyncio.current_task()
+        assert caller is not None
+        cancellations = caller.cancelling()
+        try:
+            return await self._start(coroutine)
+        except asyncio.CancelledError:
+            if self._closed and caller.cancelling() == cancellations:
+                raise ClosedError(f"the {self._name} was closed during the call") from None
+            raise
+
+    async def close(self) -> None:
+        """Cancels the tasks, and waits until they have ended."""
+        self._closed = True
+        tasks = [task for task in self._tasks if task is not asyncio.current_task()]
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
+
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        if self._closed:
+            coroutine.close()
+            raise ClosedError(f"the {self._name} is closed")
+        task = asyncio.create_task(coroutine)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
+        return task
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    error = None if task.cancelled() else task.exception()
+    if isinstance(error, PeergradError):
+        logger.debug("%r ended: %s", task.get_coro(), error)
+    elif error is not None:
+        logger.error("%r failed", task.get_coro(), exc_info=error)
+
+
+@asynccontextmanager
+async def deadline(seconds: float | None, message: str | Callable[[], str]) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but raises `DeadlineError(message)`.
+
+    A callable `message` is called once the block has been left.
+    """
+    try:
+        async with asyncio.timeout(seconds) as scope:
+            yield
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        raise DeadlineError(message if isinstance(message, str) else message()) from None
