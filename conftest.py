@@ -1,0 +1,41 @@
+"""Runs `async def` tests: on virtual time if they take `sim`, and on a real loop otherwise."""
+
+import asyncio
+import gc
+import inspect
+import logging
+
+import pytest
+from hypothesis import settings
+
+from peergrad.p2p.testing import Simulation
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture
+def sim(request):
+    return Simulation(seed=getattr(request, "param", 0))
+
+
+@pytest.fixture(autouse=True)
+def _no_logged_errors(request, caplog):
+    """A background task that fails can only log, so a logged error fails the test."""
+    yield
+    gc.collect(0)
+    errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+    if errors and not request.node.get_closest_marker("logs_errors"):
+        pytest.fail("\n".join(logging.Formatter().format(record) for record in errors))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    given = pyfuncitem.funcargs
+    names = inspect.signature(pyfuncitem.obj).parameters
+    test = pyfuncitem.obj(**{name: given[name] for name in names})
+    runner = given.get("world") or given.get("sim") or asyncio
+    runner.run(test)
+    return True

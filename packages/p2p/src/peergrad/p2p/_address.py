@@ -1,0 +1,156 @@
+"""Where a peer can be dialled: the TCP subset of multiaddr, as text and as bytes."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Self, TypeAlias
+
+from peergrad.p2p._framing import encode_varint, frame, split_varint
+from peergrad.p2p._peer_id import PeerId
+from peergrad.utils import ProtocolError, UsageError
+
+_HOST_CODES = {"ip4": 4, "ip6": 41, "dns": 53, "dns4": 54, "dns6": 55}
+_HOST_KINDS = {code: kind for kind, code in _HOST_CODES.items()}
+_TCP, _P2P = encode_varint(6), encode_varint(421)
+
+_MULTIADDR = re.compile(r"/(\w+)/([^/]+)/tcp/([^/]+)(?:/(?:p2p|ipfs)/([^/]+))?")
+_HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)")
+_HOST_NAME = re.compile(r"(?=.{1,253}\Z)([\w-]{1,63}\.)*(?!\d+\.?\Z)[\w-]{1,63}\.?", re.ASCII)
+_SEPARATORS = re.compile(r"[\s,\"'\ufeff]+")
+_FORMS = "write it as HOST:PORT, [IPV6]:PORT or /ip4/IP/tcp/PORT/p2p/PEER_ID"
+
+
+@dataclass(frozen=True, slots=True, repr=False, kw_only=True)
+class Address:
+    """A host and a TCP port, and perhaps the peer that must answer there.
+
+    `str(address)` is a multiaddr, which `Address.parse` and `initial_peers` take.
+    """
+
+    kind: str
+    """`ip4`, `ip6`, `dns`, `dns4` or `dns6`."""
+    host: str
+    port: int
+    peer_id: PeerId | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "host", _normalize_host(self.kind, self.host))
+        if not isinstance(self.port, int) or not 0 <= self.port <= 65535:
+            raise UsageError(f"the port must be a number from 0 to 65535, not {self.port!r}")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads a multiaddr, with or without its peer id, or `host:port`."""
+        bare = text.strip().rstrip("/")
+        try:
+            if match := _MULTIADDR.fullmatch(bare):
+                kind, host, port, peer = match.groups()
+                peer_id = PeerId.parse(peer) if peer else None
+                return cls(kind=kind, host=host, port=_parse_port(port), peer_id=peer_id)
+            if match := _HOST_AND_PORT.fullmatch(bare):
+                return cls._of(match[1] or match[2], _parse_port(match[3]))
+            raise UsageError(f"only TCP addresses work; {_FORMS}" if "/" in bare else _FORMS)
+        except UsageError as error:
+            raise UsageError(f"bad address {text!r:.200}: {error}") from None
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Reads what `bytes(address)` gives. Anything else raises `ProtocolError`."""
+        code, rest = split_varint(data)
+        if (kind := _HOST_KINDS.get(code)) is None:
+            raise ProtocolError(f"multiaddr protocol {code} is not supported")
+        try:
+            if kind.startswith("dns"):
+                size, rest = split_varint(rest)
+                host = rest[:size].decode()
+            else:
+                size = 4 if kind == "ip4" else 16
+                host = str(ip_address(rest[:size]))
+            transport, rest = rest[size : size + 3], rest[size + 3 :]
+            peer_id = PeerId(rest[len(_P2P) + 1 :]) if rest else None
+            address = cls(kind=kind, host=host, port=int.from_bytes(transport[1:]), peer_id=peer_id)
+        except ValueError:
+            raise ProtocolError("the multiaddr is malformed, or not a TCP address") from None
+        if bytes(address) != data:
+            raise ProtocolError("the multiaddr is malformed, or not a TCP address")
+        return address
+
+    @classmethod
+    def _of(cls, host: str, port: int) -> Self:
+        kind = "ip6" if ":" in host else "ip4" if re.fullmatch(r"[\d.]+", host) else "dns"
+        return cls(kind=kind, host=host, port=port)
+
+    @property
+    def is_loopback(self) -> bool:
+        if self.kind.startswith("dns"):
+            return self.host.lower().rstrip(".") == "localhost"
+        return ip_address(self.host).is_loopback
+
+    def with_peer(self, peer_id: PeerId | None) -> Self:
+        return replace(self, peer_id=peer_id)
+
+    def __bytes__(self) -> bytes:
+        is_name = self.kind.startswith("dns")
+        host = frame(self.host.encode()) if is_name else ip_address(self.host).packed
+        peer = _P2P + frame(bytes(self.peer_id)) if self.peer_id else b""
+        return encode_varint(_HOST_CODES[self.kind]) + host + _TCP + self.port.to_bytes(2) + peer
+
+    def __str__(self) -> str:
+        peer = f"/p2p/{self.peer_id}" if self.peer_id else ""
+        return f"/{self.kind}/{self.host}/tcp/{self.port}{peer}"
+
+    def __repr__(self) -> str:
+        return f"<Address {self}>"
+
+
+Addresses: TypeAlias = Address | str | Iterable[Address | str]
+"""One address or several. A string may hold several, set apart by commas or spaces."""
+
+
+def parse_addresses(name: str, given: object, *, dialled: bool = True) -> tuple[Address, ...]:
+    """Reads the argument called `name`, in any form of `Addresses`."""
+    single = isinstance(given, str | bytes) or not isinstance(given, Iterable)
+    addresses: list[Address] = []
+    for item in given if isinstance(given, Iterable) and not single else [given]:
+        if isinstance(item, Address):
+            addresses.append(item)
+        elif isinstance(item, str):
+            addresses += [Address.parse(word) for word in _SEPARATORS.split(item) if word]
+        else:
+            raise UsageError(f"{name} takes addresses or strings, not {item!r:.80}")
+    for address in addresses:
+        if dialled and (address.port == 0 or is_wildcard(address)):
+            raise UsageError(
+                f"{name}: nobody can dial {address}; use one of the listening peer's `addresses`"
+            )
+    return tuple(dict.fromkeys(addresses))
+
+
+def socket_address(host: str, port: int) -> Address:
+    return Address._of(host.partition("%")[0], port)
+
+
+def is_wildcard(address: Address) -> bool:
+    return address.host in ("0.0.0.0", "::")
+
+
+def _normalize_host(kind: str, host: str) -> str:
+    if kind not in _HOST_CODES:
+        raise UsageError(f"/{kind} is not supported; use one of /{', /'.join(_HOST_CODES)}")
+    if kind.startswith("dns"):
+        if not _HOST_NAME.fullmatch(host):
+            raise UsageError(f"{host!r:.80} is not a host name")
+        return host
+    try:
+        if "%" not in host:
+            return str(IPv4Address(host) if kind == "ip4" else IPv6Address(host))
+    except ValueError:
+        pass
+    raise UsageError(f"{host!r:.80} is not an IPv{kind[-1]} address")
+
+
+def _parse_port(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text):
+        raise UsageError(f"the port must be a number from 0 to 65535, not {text!r:.20}")
+    return int(text)

@@ -1,0 +1,86 @@
+"""The blocking twin of `AsyncNode`."""
+
+import atexit
+import concurrent.futures
+from collections.abc import Coroutine
+from typing import Any, Self, TypeVar, Unpack
+
+from peergrad.p2p._address import Address, Addresses
+from peergrad.p2p._identify import PeerInfo
+from peergrad.p2p._loop_thread import LoopThread
+from peergrad.p2p._node import AsyncNode, NodeOptions
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._service import Service
+
+T = TypeVar("T")
+
+
+class Node:
+    """An `AsyncNode` on a thread of its own, started, and callable from any other thread.
+
+    It takes the same arguments. A node that is still open when the program ends is closed then.
+    """
+
+    def __init__(self, initial_peers: Addresses = (), **options: Unpack[NodeOptions]) -> None:
+        self._core = AsyncNode(initial_peers, **options)
+        self._thread = LoopThread()
+        atexit.register(self.close)
+        try:
+            self.run(self._core.start())
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def core(self) -> AsyncNode:
+        """The node itself. Use it only in coroutines given to `run` or `submit`."""
+        return self._core
+
+    @property
+    def peer_id(self) -> PeerId:
+        return self._core.peer_id
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return self._core.addresses
+
+    @property
+    def peers(self) -> tuple[PeerId, ...]:
+        return self._core.peers
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs `coroutine` on the node's thread, and waits for it. Ctrl-C cancels it."""
+        return self._thread.run(coroutine)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """Starts `coroutine` on the node's thread."""
+        return self._thread.submit(coroutine)
+
+    def connect(self, addresses: Addresses) -> PeerId:
+        return self.run(self._core.connect(addresses))
+
+    def ping(self, peer_id: PeerId) -> float:
+        return self.run(self._core.ping(peer_id))
+
+    def identify(self, peer_id: PeerId) -> PeerInfo:
+        return self.run(self._core.identify(peer_id))
+
+    def serve(self, service: Service, *, namespace: str | None = None) -> None:
+        async def serve() -> None:
+            self._core.serve(service, namespace=namespace)
+
+        self.run(serve())
+
+    def stop_serving(self, service: Service, *, namespace: str | None = None) -> None:
+        self.run(self._core.stop_serving(service, namespace=namespace))
+
+    def close(self) -> None:
+        """Closes what was built on the node, then its connections, and ends its thread."""
+        self._thread.stop(self._core.close())
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,125 @@
+"""The calling side of a remote call.
+
+Each call has its own stream: a `Call`, the requests, and the end of the data; then, or meanwhile,
+the replies. Resetting the stream is how the handler hears of cancellation.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf.message import Message
+
+from peergrad.p2p._errors import RemoteError
+from peergrad.p2p._framing import frame, parse_protobuf
+from peergrad.p2p._method import FAILURE, MAX_MESSAGE_BYTES, REPLY, Method
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._stream import Stream
+from peergrad.p2p._wire_pb2 import Call, Failure
+from peergrad.utils import ClosedError, PeergradError, ProtocolError, UsageError, deadline
+
+if TYPE_CHECKING:
+    from peergrad.p2p._node import AsyncNode
+
+
+@dataclass(frozen=True)
+class RemoteMethod:
+    node: "AsyncNode"
+    peer_id: PeerId
+    protocol: str
+    method: Method
+    timeout: float | None
+
+    def as_function(self) -> Callable[..., Any]:
+        call = self._replies if self.method.streams_replies else self._reply
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            # The method's author named the parameter, so any keyword is taken for it.
+            if len(args) + len(kwargs) != 1:
+                raise TypeError(f"{self.method.name}() takes exactly one request")
+            return call(*args, *kwargs.values())
+
+        return function
+
+    async def _reply(self, request: Any) -> Message:
+        async with aclosing(self._replies(request)) as replies:
+            first = await anext(replies, None)
+            if first is None or await anext(replies, None) is not None:
+                raise ProtocolError(f"{self.peer_id} did not give {self.method.name} one reply")
+            return first
+
+    async def _replies(self, request: Any) -> AsyncGenerator[Message, None]:
+        if not self.method.streams_requests:
+            request = self.method.encode(request, self.method.request_type)
+        elif not isinstance(request, AsyncIterable):
+            raise UsageError(f"{self.method.name} needs an async iterator of requests")
+        started_at = self.node.runtime.clock()
+
+        # The deadline is entered afresh for each wait, since it must not span a `yield`.
+        def time_left() -> AbstractAsyncContextManager[None]:
+            if self.timeout is None:
+                return deadline(None, "")
+            seconds = self.timeout - (self.node.runtime.clock() - started_at)
+            return deadline(seconds, self._describe_lateness)
+
+        async with time_left():
+            stream = await self.node.open_stream(self.peer_id, self.protocol)
+        sending = asyncio.create_task(self._send(stream, request))
+        try:
+            with stream:
+                while True:
+                    async with time_left():
+                        if await stream.at_end():
+                            return
+                        data = await stream.read_message(max_bytes=MAX_MESSAGE_BYTES + len(REPLY))
+                    yield self._decode(data)
+        except ClosedError:
+            if sending.done() and (error := sending.result()):
+                raise error from None
+            raise
+        finally:
+            sending.cancel()
+
+    async def _send(
+        self, stream: Stream, request: bytes | AsyncIterable[Message]
+    ) -> Exception | None:
+        """Returns the caller's own error, if there was one. The reader reports any other."""
+        header = frame(Call(method=self.method.name, timeout=self.timeout).SerializeToString())
+        if isinstance(request, bytes):
+            await _write(stream, header + frame(request))
+        elif await _write(stream, header):
+            try:
+                async for message in request:
+                    data = self.method.encode(message, self.method.request_type)
+                    if not await _write(stream, frame(data)):
+                        break
+            except Exception as error:
+                stream.reset()
+                return error
+        stream.close_write()
+        return None
+
+    def _decode(self, data: bytes) -> Message:
+        kind, payload = data[:1], data[1:]
+        if kind == REPLY:
+            return parse_protobuf(self.method.reply_type, payload)
+        if kind != FAILURE:
+            raise ProtocolError(f"{self.peer_id} sent a malformed reply to {self.method.name}")
+        failure = parse_protobuf(Failure, payload)
+        raise RemoteError(
+            f"{self.method.name} failed on {self.peer_id}: {failure.kind}: {failure.message}",
+            kind=failure.kind,
+        )
+
+    def _describe_lateness(self) -> str:
+        return f"{self.peer_id} did not finish {self.method.name} within {self.timeout:g} s"
+
+
+async def _write(stream: Stream, data: bytes) -> bool:
+    try:
+        await stream.write(data)
+    except PeergradError:
+        return False
+    return True

@@ -1,0 +1,210 @@
+"""A yamux session: many streams over one encrypted channel."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from peergrad.p2p._errors import BrokenStreamError
+from peergrad.p2p._inbox import Inbox, WindowBudget
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._secure_channel import SecureChannel
+from peergrad.p2p._stream import Stream
+from peergrad.p2p._watchdog import Watchdog
+from peergrad.p2p._yamux import ACK, MAX_STREAM_ID, RST, SYN, FrameDecoder, FrameType, Header
+from peergrad.utils import Clock, ProtocolError
+
+# Callers past the first limit wait. The second leaves room for streams that are winding down.
+MAX_OUTBOUND_STREAMS = 256
+MAX_INBOUND_STREAMS = 512
+# A frame this small shares a Noise message with its header, and goes ahead of bulk data unless
+# that much is already waiting.
+SMALL_FRAME_BYTES = 2**13
+SMALL_FRAME_BACKLOG_BYTES = 2**20
+# How long the peer has to take our last bytes and close its side.
+LINGER_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class ConnectionHost:
+    """What a connection needs from its node."""
+
+    clock: Clock
+    budget: WindowBudget
+    on_stream: Callable[[Stream], None]
+    on_closed: Callable[["Connection"], None]
+
+
+class Connection:
+    def __init__(
+        self, channel: SecureChannel, peer_id: PeerId, host: ConnectionHost, *, outbound: bool
+    ) -> None:
+        self.peer_id = peer_id
+        self.outbound = outbound
+        self.socket = channel.socket
+        self.retired = False
+        """Whether new streams must use another connection."""
+        self._channel = channel
+        self._host = host
+        self._decoder = FrameDecoder(self)
+        self._streams: dict[int, Stream] = {}
+        self._next_stream_id = 1 if outbound else 2
+        self._outbound_slots = asyncio.Semaphore(MAX_OUTBOUND_STREAMS)
+        self._inbound_count = 0
+        self._accepted_protocols: set[str] = set()
+        self._bulk_turn = asyncio.Lock()
+        self._sent_go_away = self._received_go_away = self._closed = False
+        self._watchdog = Watchdog(
+            self.socket,
+            in_use=lambda: bool(self._streams) or self.retired,
+            send_ping=lambda: self.send(Header(FrameType.PING, SYN, 0, 0)),
+        )
+
+    def start(self) -> None:
+        self._channel.attach(self, self._on_lost)
+
+    async def open_stream(self, protocol: str) -> Stream | None:
+        """Returns None if the connection was retired before the stream could be opened."""
+        await self._outbound_slots.acquire()
+        if self.retired:
+            self._outbound_slots.release()
+            return None
+        stream = self._add_stream(self._next_stream_id)
+        self._next_stream_id += 2
+        stream._propose(protocol)
+        if self._next_stream_id > MAX_STREAM_ID:
+            self.retire()
+        # Once the peer has accepted a protocol, later streams save the round trip.
+        if protocol not in self._accepted_protocols:
+            try:
+                await stream._wait_until_accepted()
+            except BaseException:
+                stream.reset()
+                raise
+            self._accepted_protocols.add(protocol)
+        return stream
+
+    def retire(self) -> None:
+        """Closes the connection once both sides have finished with it. No stream is cut."""
+        self.retired = True
+        if self._closed:
+            return
+        self._watchdog.start()
+        if not self._streams:
+            self._send_go_away()
+            # The peer's go-away comes after all the streams that it has opened.
+            if self._received_go_away:
+                self.close("the connection was replaced")
+
+    def close(self, reason: str) -> None:
+        if not self._closed:
+            self._send_go_away()
+            self.socket.finish(reason, linger=LINGER_SECONDS)
+
+    # For streams.
+
+    def is_ours(self, stream_id: int) -> bool:
+        return stream_id % 2 == self.outbound
+
+    async def wait_for_turn(self, size: int) -> None:
+        """Bulk writers take turns, a frame each, whenever the socket has room."""
+        if size > SMALL_FRAME_BYTES or self.socket.backlog > SMALL_FRAME_BACKLOG_BYTES:
+            async with self._bulk_turn:
+                await self.socket.wait_writable()
+
+    def send(self, header: Header, payload: memoryview | None = None) -> None:
+        if payload is not None and len(payload) <= SMALL_FRAME_BYTES:
+            self._channel.send(header.encode() + payload)
+        else:
+            self._channel.send(header.encode(), payload)
+
+    def forget(self, stream_id: int) -> None:
+        del self._streams[stream_id]
+        if self.is_ours(stream_id):
+            self._outbound_slots.release()
+        else:
+            self._inbound_count -= 1
+        if self.retired:
+            self.retire()
+
+    # For the secure channel.
+
+    def receive(self, data: bytes) -> None:
+        self._decoder.feed(data)
+
+    def offer_space(self, size: int) -> memoryview | None:
+        if size <= self._decoder.payload_left:
+            stream = self._streams.get(self._decoder.header.stream_id)
+            if stream and size <= len(stream._inbox.space) and not stream._awaited_echo:
+                return stream._inbox.space[:size]
+        return None
+
+    def filled_space(self, size: int) -> None:
+        stream = self._streams[self._decoder.header.stream_id]
+        stream._inbox.filled(size)
+        stream._on_progress()
+        self._decoder.skip_payload(size)
+
+    # For the frame decoder.
+
+    def frame_began(self, header: Header) -> None:
+        if self._closed:
+            return
+        if header.type == FrameType.PING:
+            if header.flags & SYN:
+                self.send(header._replace(flags=ACK))
+        elif header.type == FrameType.GO_AWAY:
+            self._received_go_away = True
+            self.retire()
+        else:
+            if header.flags & SYN:
+                self._accept_stream(header.stream_id)
+            if header.type == FrameType.DATA and header.length:
+                self._expect_data(header)
+
+    def frame_data(self, header: Header, data: memoryview) -> None:
+        if stream := self._streams.get(header.stream_id):
+            stream._on_data(data)
+
+    def frame_ended(self, header: Header) -> None:
+        if header.type > FrameType.WINDOW_UPDATE:
+            return
+        if stream := self._streams.get(header.stream_id):
+            stream._on_frame_end(header)
+        elif header.type == FrameType.DATA and header.length:
+            self._refuse(header.stream_id)  # We have closed it, and the peer is still writing.
+
+    def _accept_stream(self, stream_id: int) -> None:
+        if stream_id == 0 or self.is_ours(stream_id) or stream_id in self._streams:
+            raise ProtocolError(f"the peer may not open stream {stream_id}")
+        if self._inbound_count >= MAX_INBOUND_STREAMS:
+            self._refuse(stream_id)
+            return
+        self._inbound_count += 1
+        self._host.on_stream(self._add_stream(stream_id))
+
+    def _expect_data(self, header: Header) -> None:
+        if stream := self._streams.get(header.stream_id):
+            if stream._received_fin:
+                raise ProtocolError("the peer wrote to a stream that it had finished")
+            stream._inbox.expect(header.length)
+
+    def _refuse(self, stream_id: int) -> None:
+        self.send(Header(FrameType.WINDOW_UPDATE, RST, stream_id, 0))
+
+    def _add_stream(self, stream_id: int) -> Stream:
+        stream = Stream(self, stream_id, Inbox(self._host.budget, self._host.clock))
+        self._streams[stream_id] = stream
+        self._watchdog.start()
+        return stream
+
+    def _send_go_away(self) -> None:
+        if not self._sent_go_away:
+            self._sent_go_away = True
+            self.send(Header(FrameType.GO_AWAY, 0, 0, 0))
+
+    def _on_lost(self, reason: str) -> None:
+        self._closed = self.retired = True
+        self._watchdog.stop()
+        for stream in list(self._streams.values()):
+            stream._break(BrokenStreamError(f"lost {self.peer_id}: {reason}"))
+        self._host.on_closed(self)

@@ -1,0 +1,80 @@
+"""Making one connection to a peer that may have several addresses."""
+
+import asyncio
+import os
+import socket as sockets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from peergrad.p2p._address import Address
+from peergrad.p2p._errors import UnreachableError
+from peergrad.p2p._network import Network
+from peergrad.p2p._socket import Socket
+from peergrad.utils import NetworkError, PeerError, deadline
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 5.0
+# An address gets this head start over the next, as in RFC 8305.
+STAGGER_SECONDS = 0.25
+
+
+class DialError(UnreachableError):
+    """Keeps the failures apart, for the caller that wants to retry or to merge them."""
+
+    def __init__(self, message: str, failures: dict[Address, Exception] | None = None) -> None:
+        self.failures = failures or {}
+        lines = [f"\n  {address}: {explain(error)}" for address, error in self.failures.items()]
+        super().__init__(message + "".join(lines))
+
+
+async def dial_first(
+    network: Network,
+    addresses: Sequence[Address],
+    make_socket: Callable[[], Socket],
+    shake_hands: Callable[[Socket, Address], Awaitable[T]],
+) -> T:
+    """Races the TCP connections, but shakes hands over one at a time.
+
+    So the peer never sees a second connection that we are about to drop.
+    """
+    failures: dict[Address, Exception] = {}
+    results: list[T] = []
+    one_handshake = asyncio.Lock()
+
+    async def attempt(address: Address) -> None:
+        socket = make_socket()
+        try:
+            async with deadline(CONNECT_SECONDS, f"no answer within {CONNECT_SECONDS:g} s"):
+                await network.dial(address, socket)
+            async with one_handshake:
+                results.append(await shake_hands(socket, address))
+                for task in tasks:
+                    if task is not asyncio.current_task():
+                        task.cancel()
+        except (OSError, NetworkError, PeerError) as error:
+            failures[address] = error
+        except asyncio.CancelledError:
+            socket.abort("the dial was cancelled")
+            raise
+
+    tasks: list[asyncio.Task[None]] = []
+    async with asyncio.TaskGroup() as group:
+        for address in addresses:
+            tasks.append(group.create_task(attempt(address)))
+            await asyncio.wait(tasks[-1:], timeout=STAGGER_SECONDS)
+            if results:
+                break
+    if not results:
+        raise DialError(f"cannot reach {addresses[0].peer_id or 'the peer'}:", failures)
+    return results[0]
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused; nothing is listening there"
+    if isinstance(error, sockets.gaierror):
+        return "the host name was not found"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error)

@@ -1,0 +1,65 @@
+"""Varints, and the length-prefixed messages that libp2p builds from them."""
+
+from abc import ABC, abstractmethod
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from peergrad.utils import ProtocolError
+
+M = TypeVar("M", bound=Message)
+
+# The multiformats limit: 63 bits.
+MAX_VARINT_BYTES = 9
+
+
+def encode_varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def split_varint(data: bytes) -> tuple[int, bytes]:
+    """Returns the varint at the start of `data`, and the rest."""
+    number = 0
+    for index, byte in enumerate(data[:MAX_VARINT_BYTES]):
+        number |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            return number, data[index + 1 :]
+    raise ProtocolError("a varint is cut short or too long")
+
+
+def frame(message: bytes) -> bytes:
+    return encode_varint(len(message)) + message
+
+
+def parse_protobuf(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise ProtocolError(f"the peer sent a malformed {kind.__name__} message") from None
+
+
+class ByteChannel(ABC):
+    """An ordered, two-way flow of bytes: a socket, the encryption over it, or a stream in that."""
+
+    @abstractmethod
+    async def read_exactly(self, size: int) -> bytes: ...
+
+    @abstractmethod
+    async def write(self, data: bytes) -> None: ...
+
+
+async def read_frame(channel: ByteChannel, max_bytes: int) -> bytes:
+    prefix = await channel.read_exactly(1)
+    while prefix[-1] >= 0x80 and len(prefix) < MAX_VARINT_BYTES:
+        prefix += await channel.read_exactly(1)
+    size, _ = split_varint(prefix)
+    if size > max_bytes:
+        raise ProtocolError(
+            f"the peer began a message of {size:,} bytes; the limit is {max_bytes:,}"
+        )
+    return await channel.read_exactly(size)

@@ -1,0 +1,109 @@
+"""A peer's Ed25519 key, in libp2p's encoding."""
+
+import os
+import tempfile
+from pathlib import Path
+from random import Random, SystemRandom
+from typing import Self
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from peergrad.p2p._framing import parse_protobuf
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._wire_pb2 import Key
+from peergrad.utils import ProtocolError, UsageError
+
+_ED25519 = 1
+_KEY_BYTES = 32
+_MAX_FILE_BYTES = 4096
+
+
+class Identity:
+    """A private key, and the peer id that it proves. `Identity()` makes a new one."""
+
+    def __init__(self, *, random: Random | None = None) -> None:
+        self._set_seed((random or SystemRandom()).randbytes(_KEY_BYTES))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a libp2p key file, or creates one that only its owner can read."""
+        path = Path(path).expanduser()
+        try:
+            if not path.exists():
+                _create_once(path, cls()._encode())
+            with path.open("rb") as file:
+                return cls._decode(file.read(_MAX_FILE_BYTES))
+        except OSError as error:
+            raise UsageError(f"cannot use {path} as a key file: {error.strerror}") from None
+        except ProtocolError:
+            raise UsageError(
+                f"{path} is not an Ed25519 key in libp2p's format, and was left as it is; "
+                "restore it, or name a new file to get a new identity"
+            ) from None
+
+    @property
+    def peer_id(self) -> PeerId:
+        return self._peer_id
+
+    def sign(self, data: bytes) -> bytes:
+        return self._private_key.sign(data)
+
+    def __repr__(self) -> str:
+        return f"<Identity {self._peer_id}>"
+
+    def _set_seed(self, seed: bytes) -> None:
+        self._private_key = Ed25519PrivateKey.from_private_bytes(seed)
+        self._peer_id = _peer_id_of(self._private_key.public_key().public_bytes_raw())
+
+    def _encode(self) -> bytes:
+        pair = self._private_key.private_bytes_raw() + bytes(self._peer_id)[-_KEY_BYTES:]
+        return Key(type=_ED25519, data=pair).SerializeToString()
+
+    @classmethod
+    def _decode(cls, data: bytes) -> Self:
+        key = parse_protobuf(Key, data)
+        if key.type != _ED25519 or len(key.data) != 2 * _KEY_BYTES:
+            raise ProtocolError("not an Ed25519 key pair")
+        identity = cls()
+        identity._set_seed(key.data[:_KEY_BYTES])
+        if identity.peer_id != _peer_id_of(key.data[_KEY_BYTES:]):
+            raise ProtocolError("the halves of the key pair do not match")
+        return identity
+
+
+def encoded_public_key(peer_id: PeerId) -> bytes:
+    """An Ed25519 id holds its key whole, behind the two bytes of the multihash."""
+    return bytes(peer_id)[2:]
+
+
+def verify_signer(encoded_key: bytes, data: bytes, signature: bytes) -> PeerId:
+    """Returns the id of the key, if that key signed `data`."""
+    key = parse_protobuf(Key, encoded_key)
+    if key.type != _ED25519 or len(key.data) != _KEY_BYTES:
+        raise ProtocolError("the peer's identity is not an Ed25519 key, the only kind supported")
+    try:
+        Ed25519PublicKey.from_public_bytes(key.data).verify(signature, data)
+    except InvalidSignature:
+        raise ProtocolError("the peer's signature does not match its identity") from None
+    return _peer_id_of(key.data)
+
+
+def _peer_id_of(public_key: bytes) -> PeerId:
+    encoded = Key(type=_ED25519, data=public_key).SerializeToString()
+    return PeerId(bytes([0, len(encoded)]) + encoded)
+
+
+def _create_once(path: Path, content: bytes) -> None:
+    """Makes the file appear whole, and never replaces one that another process just made."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent)  # With mode 0600.
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    finally:
+        Path(draft).unlink()

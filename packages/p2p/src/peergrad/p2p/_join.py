@@ -1,0 +1,50 @@
+"""Reaching the initial peers. One live seed among dead or silent ones is enough."""
+
+import asyncio
+from collections.abc import Sequence
+
+from peergrad.p2p._address import Address
+from peergrad.p2p._dial import DialError
+from peergrad.p2p._switchboard import Switchboard
+from peergrad.utils import DeadlineError, PeerError, TaskOwner
+
+# Long enough for a seed that is started in the same breath.
+JOIN_SECONDS = 10.0
+RETRY_SECONDS = 0.25
+
+
+def group_by_peer(addresses: Sequence[Address]) -> list[list[Address]]:
+    groups: dict[object, list[Address]] = {}
+    for address in addresses:
+        groups.setdefault(address.peer_id or address, []).append(address)
+    return list(groups.values())
+
+
+async def join(switchboard: Switchboard, seeds: Sequence[Address], tasks: TaskOwner) -> None:
+    """Returns once one seed is connected. Dials to the others finish in `tasks`."""
+    failures: dict[Address, Exception] = {
+        seed: DeadlineError(f"no handshake within {JOIN_SECONDS:g} s") for seed in seeds
+    }
+    joined = False
+
+    async def reach(addresses: list[Address]) -> None:
+        nonlocal joined
+        while not joined:
+            try:
+                await switchboard.dial(addresses)
+                joined = True
+            except DialError as error:
+                failures.update(error.failures)
+                if all(isinstance(each, PeerError) for each in error.failures.values()):
+                    return  # The wrong thing answers there, and waiting will not change that.
+                await asyncio.sleep(RETRY_SECONDS)
+
+    pending = {tasks.spawn(reach(group)) for group in group_by_peer(seeds)}
+    try:
+        async with asyncio.timeout(JOIN_SECONDS):
+            while pending and not joined:
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+    except TimeoutError:
+        pass
+    if not joined:
+        raise DialError("cannot join, since none of the initial peers could be reached:", failures)

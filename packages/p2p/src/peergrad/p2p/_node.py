@@ -1,0 +1,204 @@
+"""A peer's presence on the network: its identity, its connections and what it serves."""
+
+import logging
+import os
+from collections.abc import Iterable
+from functools import partial
+from typing import TypedDict
+
+from peergrad.p2p import _identify, _ping
+from peergrad.p2p._address import Address, Addresses, parse_addresses
+from peergrad.p2p._call_server import answer_call
+from peergrad.p2p._identify import PeerInfo
+from peergrad.p2p._identity import Identity
+from peergrad.p2p._join import join
+from peergrad.p2p._multistream import require_protocol
+from peergrad.p2p._network import Network, TcpNetwork
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._router import Router, StreamHandler
+from peergrad.p2p._service import Service, protocol_id
+from peergrad.p2p._stream import Stream
+from peergrad.p2p._switchboard import Switchboard
+from peergrad.utils import AsyncResource, Runtime, UsageError, deadline
+
+logger = logging.getLogger("peergrad.p2p")
+
+# For ping and identify, which a live peer answers at once.
+QUERY_SECONDS = 30.0
+
+
+class NodeOptions(TypedDict, total=False):
+    """The keywords of `AsyncNode`, for the classes that pass them on."""
+
+    listen: Addresses | None
+    announce: Addresses
+    identity: Identity | str | os.PathLike[str] | None
+    network: Network | None
+    runtime: Runtime | None
+
+
+class AsyncNode(AsyncResource):
+    """A libp2p node on the running event loop. Starting it listens, and reaches an initial peer.
+
+    Args:
+        initial_peers: Where to join. One that answers is enough.
+        listen: Where to accept connections; port 0 takes any. By default that is loopback, or
+            every interface if an initial peer's address is not loopback. `()` accepts none.
+        announce: What to give out as `addresses`, in place of the listening ones.
+        identity: A key, or the path of a key file, which is made if missing. By default, a new key.
+        network: By default, TCP. `peergrad.p2p.testing` has a simulated one.
+        runtime: The clock, randomness and threads of this node and all that is built on it.
+    """
+
+    def __init__(
+        self,
+        initial_peers: Addresses = (),
+        *,
+        listen: Addresses | None = None,
+        announce: Addresses = (),
+        identity: Identity | str | os.PathLike[str] | None = None,
+        network: Network | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        super().__init__()
+        self._seeds = parse_addresses("initial_peers", initial_peers)
+        if listen is None:
+            listen = _default_listen(self._seeds)
+        self._listen = parse_addresses("listen", listen, dialled=False)
+        self._announce = parse_addresses("announce", announce)
+        self._runtime = runtime or Runtime()
+        self._identity = _load_identity(identity, self._runtime)
+        self._on_real_network = network is None
+        self._addresses: tuple[Address, ...] = ()
+        self._router = Router()
+        self._switchboard = Switchboard(
+            self._identity, network or TcpNetwork(), self._runtime, self._router.route
+        )
+        self._router.add(_ping.PROTOCOL, _ping.answer)
+        self._router.add(_identify.PROTOCOL, self._answer_identify)
+
+    @property
+    def peer_id(self) -> PeerId:
+        return self._identity.peer_id
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        """Where others can dial this node. Each is fit for their `initial_peers`."""
+        return self._addresses
+
+    @property
+    def peers(self) -> tuple[PeerId, ...]:
+        """The peers that are connected now."""
+        return self._switchboard.peers
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime
+
+    async def connect(self, addresses: Addresses) -> PeerId:
+        """Connects to one peer, at the first of its `addresses` that works, and returns its id."""
+        parsed = parse_addresses("addresses", addresses)
+        named = {address.peer_id for address in parsed if address.peer_id}
+        if not parsed or len(named) > 1:
+            raise UsageError("connect() takes one or more addresses of a single peer")
+        if not named:
+            return (await self._call(self._switchboard.dial(parsed))).peer_id
+        peer_id = self._require_other(named.pop())
+        self.add_addresses(peer_id, parsed)
+        await self._call(self._switchboard.connection_to(peer_id))
+        return peer_id
+
+    def add_addresses(self, peer_id: PeerId, addresses: Iterable[Address]) -> None:
+        """Notes where a peer may be dialled, for when a stream to it is opened."""
+        self._switchboard.add_addresses(peer_id, addresses)
+
+    async def open_stream(self, peer_id: PeerId, protocol: str) -> Stream:
+        """Opens a raw stream over the connection to `peer_id`, dialling it if need be.
+
+        If the peer does not serve `protocol`, this or the stream's first use raises
+        `UnsupportedProtocolError`.
+        """
+        require_protocol(protocol)
+        self._require_other(peer_id)
+        while True:
+            self._require_open()
+            connection = await self._switchboard.connection_to(peer_id)
+            if stream := await connection.open_stream(protocol):
+                return stream
+
+    def add_handler(self, protocol: str, handler: StreamHandler) -> None:
+        """Calls `handler` with each stream that a peer opens for `protocol`.
+
+        The stream is closed when the handler returns, and reset if it raises.
+        """
+        self._router.add(protocol, handler)
+
+    async def remove_handler(self, protocol: str) -> None:
+        """Stops serving `protocol`, and cancels its running handlers."""
+        await self._router.remove(protocol)
+
+    def serve(self, service: Service, *, namespace: str | None = None) -> None:
+        """Lets peers call `service`. Instances of one service need different namespaces."""
+        protocol = protocol_id(type(service), namespace)
+        self.add_handler(protocol, partial(answer_call, service, service._rpc_methods))
+
+    async def stop_serving(self, service: Service, *, namespace: str | None = None) -> None:
+        """Undoes `serve`, and cancels the calls that are running."""
+        await self.remove_handler(protocol_id(type(service), namespace))
+
+    async def ping(self, peer_id: PeerId) -> float:
+        """Returns the time of one round trip, in seconds."""
+        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not answer a ping"):
+            with await self.open_stream(peer_id, _ping.PROTOCOL) as stream:
+                return await _ping.ask(stream, self._runtime)
+
+    async def identify(self, peer_id: PeerId) -> PeerInfo:
+        """Asks a peer to describe itself, and notes its addresses."""
+        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not identify itself"):
+            with await self.open_stream(peer_id, _identify.PROTOCOL) as stream:
+                info = await _identify.ask(stream)
+        self.add_addresses(peer_id, info.addresses)
+        return info
+
+    async def _open(self) -> None:
+        bound = [each for one in self._listen for each in await self._switchboard.listen(one)]
+        self._addresses = tuple(each.with_peer(self.peer_id) for each in self._announce or bound)
+        if self._on_real_network and not all(address.is_loopback for address in bound):
+            logger.warning(
+                "listening on %s with no admission rule: anyone who can reach that port can join",
+                ", ".join(map(str, self._listen)),
+            )
+        if self._seeds:
+            await join(self._switchboard, self._seeds, self._tasks)
+
+    async def _close(self) -> None:
+        await self._router.close()
+        await self._switchboard.close()
+
+    async def _answer_identify(self, stream: Stream) -> None:
+        await _identify.answer(stream, self.peer_id, self._addresses, self._router.protocols)
+
+    def _require_other(self, peer_id: PeerId) -> PeerId:
+        if not isinstance(peer_id, PeerId):
+            raise UsageError(f"expected a PeerId, not {peer_id!r:.80}; for text, use PeerId.parse")
+        if peer_id == self.peer_id:
+            raise UsageError("a node cannot connect to itself")
+        return peer_id
+
+
+def _default_listen(seeds: tuple[Address, ...]) -> list[str]:
+    remote = [seed for seed in seeds if not seed.is_loopback]
+    if not remote:
+        return ["127.0.0.1:0"]
+    needs_ipv6 = any(seed.kind.endswith("6") for seed in remote)
+    return ["0.0.0.0:0", "[::]:0"] if needs_ipv6 else ["0.0.0.0:0"]
+
+
+def _load_identity(identity: object, runtime: Runtime) -> Identity:
+    if identity is None:
+        return Identity(random=runtime.random)
+    if isinstance(identity, Identity):
+        return identity
+    if isinstance(identity, str | os.PathLike):
+        return Identity.from_file(identity)
+    raise UsageError(f"identity must be an Identity or a path, not {type(identity).__name__}")

@@ -1,0 +1,72 @@
+"""Peer ids: the multihash of a peer's public key."""
+
+import base64
+from dataclasses import dataclass
+from typing import Self
+
+from peergrad.utils import UsageError
+
+_BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
+_INLINE, _SHA256 = 0x00, 0x12
+_MAX_INLINE_BYTES = 42
+_CID_PREFIX = b"\x01\x72"  # Version 1, libp2p-key.
+_MAX_TEXT_LENGTH = 128
+
+
+@dataclass(frozen=True, order=True, slots=True, repr=False)
+class PeerId:
+    """A peer's name, proved at every handshake.
+
+    It travels as bytes: `bytes(peer_id)` and `PeerId(data)`. People read `str(peer_id)`, which
+    `PeerId.parse` takes.
+    """
+
+    multihash: bytes
+
+    def __post_init__(self) -> None:
+        data = self.multihash
+        if not isinstance(data, bytes):
+            raise UsageError(f"PeerId takes bytes, not {data!r:.80}; for text, use PeerId.parse")
+        size = len(data) - 2
+        kinds = ((_INLINE, 0 < size <= _MAX_INLINE_BYTES), (_SHA256, size == 32))
+        if not any(fits and data[:2] == bytes([kind, size]) for kind, fits in kinds):
+            raise UsageError(f"these {len(data)} bytes are not a peer id")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads the base58 form (`12D3KooW...`, `Qm...`) or a base32 CID (`bafz...`)."""
+        try:
+            return cls(_decode(text.strip()))
+        except (ValueError, AttributeError):
+            raise UsageError(
+                f"{text!r:.140} is not a peer id; check that it was copied whole"
+            ) from None
+
+    def __bytes__(self) -> bytes:
+        return self.multihash
+
+    def __str__(self) -> str:
+        number, digits = int.from_bytes(self.multihash), ""
+        while number:
+            number, digit = divmod(number, 58)
+            digits = _BASE58[digit] + digits
+        zeros = len(self.multihash) - len(self.multihash.lstrip(b"\0"))
+        return "1" * zeros + digits
+
+    def __repr__(self) -> str:
+        return f"<PeerId {self}>"
+
+
+def _decode(text: str) -> bytes:
+    if len(text) > _MAX_TEXT_LENGTH:
+        raise ValueError
+    if text.startswith("b"):
+        cid = base64.b32decode(text[1:] + "=" * (-len(text[1:]) % 8), casefold=True)
+        if not cid.startswith(_CID_PREFIX):
+            raise ValueError
+        return cid.removeprefix(_CID_PREFIX)
+    number = 0
+    for character in text:
+        number = number * 58 + _BASE58.index(character)
+    zeros = len(text) - len(text.lstrip("1"))
+    return bytes(zeros) + number.to_bytes((number.bit_length() + 7) // 8)

@@ -1,0 +1,90 @@
+"""Encryption over a socket: Noise messages, each behind a two-byte length.
+
+This is the hot path. Bulk data is encrypted from the sender's memory straight into the outgoing
+buffer, and decrypted from the socket's buffer straight into the memory of a waiting reader.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from peergrad.p2p._framing import ByteChannel
+from peergrad.p2p._noise import MAX_PLAINTEXT_BYTES, TAG_BYTES, Cipher
+from peergrad.p2p._socket import Socket
+
+_LENGTH_BYTES = 2
+
+
+class PlaintextSink(Protocol):
+    def receive(self, data: bytes) -> None: ...
+
+    def offer_space(self, size: int) -> memoryview | None:
+        """The final home of the next `size` bytes, if it is known and holds them all."""
+
+    def filled_space(self, size: int) -> None: ...
+
+
+async def read_noise_message(socket: Socket) -> bytes:
+    return await socket.read_exactly(int.from_bytes(await socket.read_exactly(_LENGTH_BYTES)))
+
+
+def send_noise_message(socket: Socket, message: bytes) -> None:
+    socket.send(len(message).to_bytes(_LENGTH_BYTES) + message)
+
+
+class SecureChannel(ByteChannel):
+    """Like its socket, it is pulled from at first, and pushes after `attach`."""
+
+    def __init__(self, socket: Socket, sending: Cipher, receiving: Cipher) -> None:
+        self.socket = socket
+        self._sending = sending
+        self._receiving = receiving
+        self._unread = b""
+
+    async def read_exactly(self, size: int) -> bytes:
+        while len(self._unread) < size:
+            self._unread += self._receiving.decrypt(await read_noise_message(self.socket))
+        data, self._unread = self._unread[:size], self._unread[size:]
+        return data
+
+    async def write(self, data: bytes) -> None:
+        self.send(data)
+
+    def attach(self, sink: PlaintextSink, on_lost: Callable[[str], None]) -> None:
+        self.socket.attach(lambda data: self._decrypt_all(data, sink), on_lost)
+
+    def send(self, head: bytes, body: memoryview | None = None) -> None:
+        """Sends a short `head` in a message of its own, so that `body` needs no copy."""
+        if body is None:
+            send_noise_message(self.socket, self._sending.encrypt(head))
+            return
+        parts = [memoryview(head)]
+        parts += [
+            body[start : start + MAX_PLAINTEXT_BYTES]
+            for start in range(0, len(body), MAX_PLAINTEXT_BYTES)
+        ]
+        output = bytearray(len(head) + len(body) + len(parts) * (_LENGTH_BYTES + TAG_BYTES))
+        rest = memoryview(output)
+        for part in parts:
+            size = len(part) + TAG_BYTES
+            rest[:_LENGTH_BYTES] = size.to_bytes(_LENGTH_BYTES)
+            self._sending.encrypt_into(part, rest[_LENGTH_BYTES : _LENGTH_BYTES + size])
+            rest = rest[_LENGTH_BYTES + size :]
+        self.socket.send(output)
+
+    def _decrypt_all(self, data: memoryview, sink: PlaintextSink) -> int:
+        if self._unread:
+            unread, self._unread = self._unread, b""
+            sink.receive(unread)
+        used = 0
+        while (start := used + _LENGTH_BYTES) <= len(data):
+            end = start + (data[used] << 8 | data[used + 1])
+            if end > len(data):
+                break
+            size = end - start - TAG_BYTES
+            if size > 0 and (space := sink.offer_space(size)) is not None:
+                self._receiving.decrypt_into(data[start:end], space)
+                sink.filled_space(size)
+            else:
+                sink.receive(self._receiving.decrypt(data[start:end]))
+            used = end
+        return used

@@ -1,0 +1,275 @@
+"""One ordered, flow-controlled flow of bytes each way, among the many on a connection."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self, TypeAlias
+
+from peergrad.p2p import _multistream
+from peergrad.p2p._errors import BrokenStreamError, UnsupportedProtocolError
+from peergrad.p2p._framing import ByteChannel, frame, read_frame
+from peergrad.p2p._inbox import Inbox
+from peergrad.p2p._noise import MAX_PLAINTEXT_BYTES
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._yamux import ACK, FIN, INITIAL_WINDOW_BYTES, RST, SYN, FrameType, Header
+from peergrad.utils import ClosedError, PeergradError, ProtocolError, UsageError, require_int
+
+if TYPE_CHECKING:
+    from peergrad.p2p._connection import Connection
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+
+# Whole Noise messages, so that each can be decrypted in place. More of them spread the cost of a
+# frame; fewer keep a heartbeat's wait behind it short.
+MAX_FRAME_BYTES = 4 * MAX_PLAINTEXT_BYTES
+DEFAULT_MAX_MESSAGE_BYTES = 4 * 2**20
+
+
+class Stream(ByteChannel):
+    """A raw stream to a peer, from `AsyncNode.open_stream` or passed to a handler.
+
+    Bytes that arrived before a reset or a lost connection can still be read; after them, reads
+    raise `BrokenStreamError`. A read or write that is cancelled part of the way through resets
+    the stream. As a context manager, it is closed at the end, or reset if there was an exception.
+    """
+
+    def __init__(self, connection: "Connection", stream_id: int, inbox: Inbox) -> None:
+        self._connection = connection
+        self._id = stream_id
+        self._inbox = inbox
+        self._first_flags = SYN if connection.is_ours(stream_id) else ACK
+        self._send_window = INITIAL_WINDOW_BYTES
+        self._write_lock = asyncio.Lock()
+        self._window_opened = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None
+        self._bytes_read = 0
+        self._protocol = ""
+        self._awaited_echo = b""
+        self._sent_fin = self._received_fin = self._released = False
+        self._error: PeergradError | None = None
+        self._on_broken: Callable[[], object] | None = None
+
+    @property
+    def peer_id(self) -> PeerId:
+        """The peer at the other end, as the handshake proved it."""
+        return self._connection.peer_id
+
+    async def at_end(self) -> bool:
+        """Waits for a byte or for the peer to finish, and tells whether it has finished."""
+        while not self._inbox.buffered:
+            if self._received_fin:
+                return True
+            await self._wait_for_peer()
+        return False
+
+    async def read(self, max_bytes: int = MAX_FRAME_BYTES) -> bytes:
+        """Returns at least one byte, or `b""` once the peer has finished."""
+        require_int("max_bytes", max_bytes, minimum=1)
+        await self.at_end()
+        return await self.read_exactly(min(max_bytes, self._inbox.buffered))
+
+    async def read_exactly(self, size: int) -> bytes:
+        data = bytearray(size)
+        await self.read_into(data)
+        return bytes(data)
+
+    async def read_into(self, buffer: bytearray | memoryview) -> None:
+        """Fills `buffer`. If the peer finishes first, that is a `ProtocolError`."""
+        space, inbox = _as_bytes(buffer), self._inbox
+        if space.readonly:
+            raise UsageError("read_into needs a writable buffer")
+        self._require_no_reader()
+        inbox.fill(space)
+        try:
+            self._send_credit()
+            while inbox.space:
+                if self._received_fin:
+                    raise ProtocolError(f"{self.peer_id} ended its stream too early")
+                await self._wait_for_peer()
+        except asyncio.CancelledError:
+            if len(inbox.space) < len(space):
+                self.reset()
+            raise
+        finally:
+            inbox.space = memoryview(b"")
+        self._bytes_read += len(space)
+
+    async def read_message(self, *, max_bytes: int = DEFAULT_MAX_MESSAGE_BYTES) -> bytes:
+        """Reads what one `write_message` sent. A longer one is refused before it is read."""
+        position = self._bytes_read
+        try:
+            return await read_frame(self, max_bytes)
+        except asyncio.CancelledError:
+            if self._bytes_read != position:
+                self.reset()
+            raise
+
+    async def write(self, data: Bytes) -> None:
+        """Sends all of `data`, waiting while the peer or the link is behind.
+
+        The memory is free for other use once this returns.
+        """
+        whole = rest = _as_bytes(data)
+        async with self._write_lock:
+            try:
+                while rest:
+                    size = min(len(rest), MAX_FRAME_BYTES, await self._wait_for_window())
+                    await self._connection.wait_for_turn(size)
+                    self._require_writable()
+                    self._send(FrameType.DATA, length=size, payload=rest[:size])
+                    self._send_window -= size
+                    rest = rest[size:]
+            except asyncio.CancelledError:
+                if len(rest) < len(whole):
+                    self.reset()
+                raise
+
+    async def write_message(self, message: bytes) -> None:
+        """Sends `message` behind its length, as a varint."""
+        await self.write(frame(message))
+
+    def close_write(self) -> None:
+        """Tells the peer that we have finished writing. Reading goes on."""
+        if self._write_lock.locked():
+            self.reset()  # The peer must not take half of a write for the whole.
+        elif not self._sent_fin and not self._released:
+            self._sent_fin = True
+            self._send(FrameType.WINDOW_UPDATE, flags=FIN)
+            if self._received_fin:
+                self._release()
+
+    def close(self) -> None:
+        """Finishes writing and stops reading. What was written is still delivered."""
+        self.close_write()
+        if self._inbox.buffered:
+            self.reset()  # The peer may be waiting for a window that will never open.
+        self._break(ClosedError("the stream is closed"))
+
+    def reset(self) -> None:
+        """Abandons the stream, so that the peer's reads and writes fail."""
+        self._abort(ClosedError("the stream was reset, or a read or write on it was cancelled"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.reset()
+
+    # What follows is for the connection and the rest of this package.
+
+    def _propose(self, protocol: str) -> None:
+        """Opens the stream. The echo is checked as it arrives, so data may follow at once."""
+        self._protocol = protocol
+        self._awaited_echo = opening = _multistream.opening(protocol)
+        self._send(FrameType.DATA, length=len(opening), payload=memoryview(opening))
+        self._send_window -= len(opening)
+
+    async def _wait_until_accepted(self) -> None:
+        while self._awaited_echo:
+            if self._received_fin:
+                raise ProtocolError(f"{self.peer_id} did not answer the proposal of a protocol")
+            await self._wait_for_peer()
+
+    def _on_data(self, data: memoryview) -> None:
+        if echo := self._awaited_echo[: len(data)]:
+            if data[: len(echo)] != echo:
+                refusal = f"{self.peer_id} does not serve {self._protocol}"
+                self._abort(UnsupportedProtocolError(refusal))
+                return
+            self._awaited_echo, data = self._awaited_echo[len(echo) :], data[len(echo) :]
+            self._inbox.discard(len(echo))
+        self._inbox.put(data)
+        self._on_progress()
+
+    def _on_progress(self) -> None:
+        self._send_credit()
+        if not self._inbox.space:
+            self._wake_reader()
+
+    def _on_frame_end(self, header: Header) -> None:
+        if header.type == FrameType.WINDOW_UPDATE and header.length:
+            self._send_window += header.length
+            self._window_opened.set()
+        if header.flags & RST:
+            self._break(BrokenStreamError(f"{self.peer_id} reset the stream"))
+        elif header.flags & FIN:
+            self._received_fin = True
+            self._wake_reader()
+            if self._sent_fin:
+                self._release()
+
+    def _abort(self, error: PeergradError) -> None:
+        if not self._released:
+            self._send(FrameType.WINDOW_UPDATE, flags=RST)
+        self._break(error)
+
+    def _break(self, error: PeergradError) -> None:
+        if self._error is None:
+            self._error = error
+            self._release()
+            self._wake_reader()
+            self._window_opened.set()
+            if self._on_broken is not None:
+                self._on_broken()
+
+    def _release(self) -> None:
+        if not self._released:
+            self._released = True
+            self._inbox.release()
+            self._connection.forget(self._id)
+
+    def _send(
+        self, kind: int, *, flags: int = 0, length: int = 0, payload: memoryview | None = None
+    ) -> None:
+        flags, self._first_flags = flags | self._first_flags, 0
+        self._connection.send(Header(kind, flags, self._id, length), payload)
+
+    def _send_credit(self) -> None:
+        if not (self._released or self._received_fin) and (credit := self._inbox.take_credit()):
+            self._send(FrameType.WINDOW_UPDATE, length=credit)
+
+    async def _wait_for_peer(self) -> None:
+        self._raise_if_broken()
+        self._require_no_reader()
+        self._reader = asyncio.get_running_loop().create_future()
+        try:
+            await self._reader
+        finally:
+            self._reader = None
+
+    def _wake_reader(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    async def _wait_for_window(self) -> int:
+        while True:
+            self._require_writable()
+            if self._send_window > 0:
+                return self._send_window
+            self._window_opened.clear()
+            await self._window_opened.wait()
+
+    def _require_no_reader(self) -> None:
+        if self._reader is not None:
+            raise UsageError("another task is already reading from this stream")
+
+    def _require_writable(self) -> None:
+        self._raise_if_broken()
+        if self._sent_fin:
+            raise ClosedError("the stream is closed for writing")
+
+    def _raise_if_broken(self) -> None:
+        if self._error is not None:
+            # A copy, since a traceback on our own would keep the callers' buffers alive.
+            raise copy.copy(self._error)
+
+
+def _as_bytes(data: Bytes) -> memoryview:
+    try:
+        view = memoryview(data)
+        return view.cast("B") if view.nbytes else memoryview(bytearray())
+    except TypeError:
+        raise UsageError(f"a stream carries contiguous bytes, not {type(data).__name__}") from None

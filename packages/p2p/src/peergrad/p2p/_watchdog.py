@@ -1,0 +1,53 @@
+"""Notices a peer that has gone silent, since TCP would wait for minutes."""
+
+import asyncio
+from collections.abc import Callable
+
+from peergrad.p2p._socket import Socket
+
+TICK_SECONDS = 0.5
+PING_AFTER_TICKS = 2
+# Ticks are counted, not seconds, so that a stall of our own loop is blamed on nobody.
+MAX_SILENT_TICKS = 10
+
+
+class Watchdog:
+    """Runs while the connection is in use. Any byte received counts as life.
+
+    It also pings when we have sent nothing: the peer's own pings may be stuck behind its upload.
+    """
+
+    def __init__(
+        self, socket: Socket, *, in_use: Callable[[], bool], send_ping: Callable[[], None]
+    ) -> None:
+        self._socket = socket
+        self._in_use = in_use
+        self._send_ping = send_ping
+        self._timer: asyncio.TimerHandle | None = None
+        self._received = self._sent = 0
+        self._silent_ticks = self._quiet_ticks = 0
+
+    def start(self) -> None:
+        if self._timer is None:
+            self._received, self._sent = self._socket.bytes_received, self._socket.bytes_sent
+            self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+
+    def _tick(self) -> None:
+        self._timer = None
+        socket = self._socket
+        self._silent_ticks = 0 if socket.bytes_received > self._received else self._silent_ticks + 1
+        self._quiet_ticks = 0 if socket.bytes_sent > self._sent else self._quiet_ticks + 1
+        if self._silent_ticks >= MAX_SILENT_TICKS:
+            socket.abort(f"the peer was silent for {MAX_SILENT_TICKS * TICK_SECONDS:g} s")
+            return
+        # A suspicion is followed up even if the callers have given up, or they would be sent
+        # to a dead connection for ever.
+        if self._in_use() or self._silent_ticks:
+            self.start()
+            if PING_AFTER_TICKS in (self._silent_ticks, self._quiet_ticks):
+                self._send_ping()

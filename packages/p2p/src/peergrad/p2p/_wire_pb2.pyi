@@ -1,0 +1,62 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Key(_message.Message):
+    __slots__ = ("type", "data")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    type: int
+    data: bytes
+    def __init__(self, type: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class NoiseExtensions(_message.Message):
+    __slots__ = ("stream_muxers",)
+    STREAM_MUXERS_FIELD_NUMBER: _ClassVar[int]
+    stream_muxers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stream_muxers: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class NoisePayload(_message.Message):
+    __slots__ = ("identity_key", "identity_signature", "extensions")
+    IDENTITY_KEY_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    EXTENSIONS_FIELD_NUMBER: _ClassVar[int]
+    identity_key: bytes
+    identity_signature: bytes
+    extensions: NoiseExtensions
+    def __init__(self, identity_key: _Optional[bytes] = ..., identity_signature: _Optional[bytes] = ..., extensions: _Optional[_Union[NoiseExtensions, _Mapping]] = ...) -> None: ...
+
+class Identify(_message.Message):
+    __slots__ = ("public_key", "listen_addresses", "protocols", "observed_address", "protocol_version", "agent_version")
+    PUBLIC_KEY_FIELD_NUMBER: _ClassVar[int]
+    LISTEN_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOLS_FIELD_NUMBER: _ClassVar[int]
+    OBSERVED_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    AGENT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    public_key: bytes
+    listen_addresses: _containers.RepeatedScalarFieldContainer[bytes]
+    protocols: _containers.RepeatedScalarFieldContainer[str]
+    observed_address: bytes
+    protocol_version: str
+    agent_version: str
+    def __init__(self, public_key: _Optional[bytes] = ..., listen_addresses: _Optional[_Iterable[bytes]] = ..., protocols: _Optional[_Iterable[str]] = ..., observed_address: _Optional[bytes] = ..., protocol_version: _Optional[str] = ..., agent_version: _Optional[str] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("method", "timeout")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    timeout: float
+    def __init__(self, method: _Optional[str] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("kind", "message")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    message: str
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,83 @@
+"""The frames of yamux, and a decoder for them with no I/O."""
+
+import struct
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from peergrad.utils import ProtocolError
+
+PROTOCOL = "/yamux/1.0.0"
+INITIAL_WINDOW_BYTES = 256 * 2**10
+MAX_STREAM_ID = 2**32 - 1
+
+# Flags. Plain ints, since operations on `IntFlag` are slow.
+SYN, ACK, FIN, RST = 1, 2, 4, 8
+
+_HEADER = struct.Struct(">BBHII")
+_VERSION = 0
+
+
+class FrameType(IntEnum):
+    DATA = 0
+    WINDOW_UPDATE = 1
+    PING = 2
+    GO_AWAY = 3
+
+
+class Header(NamedTuple):
+    type: int
+    flags: int
+    stream_id: int
+    length: int
+    """The payload's size, the window's growth, the ping's value or the reason for going away."""
+
+    def encode(self) -> bytes:
+        return _HEADER.pack(_VERSION, *self)
+
+
+class FrameHandler(Protocol):
+    def frame_began(self, header: Header) -> None: ...
+
+    def frame_data(self, header: Header, data: memoryview) -> None: ...
+
+    def frame_ended(self, header: Header) -> None: ...
+
+
+class FrameDecoder:
+    """Passes payloads on as they arrive, so that it never holds more than one header."""
+
+    def __init__(self, handler: FrameHandler) -> None:
+        self._handler = handler
+        self._partial_header = b""
+        self.header = Header(FrameType.DATA, 0, 0, 0)
+        self.payload_left = 0
+
+    def feed(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            if self.payload_left:
+                payload, rest = rest[: self.payload_left], rest[self.payload_left :]
+                self._handler.frame_data(self.header, payload)
+                self.skip_payload(len(payload))
+            else:
+                missing = _HEADER.size - len(self._partial_header)
+                self._partial_header += rest[:missing]
+                rest = rest[missing:]
+                if len(self._partial_header) == _HEADER.size:
+                    self._begin_frame()
+
+    def skip_payload(self, size: int) -> None:
+        """Accounts for payload that reached its reader by another way."""
+        self.payload_left -= size
+        if not self.payload_left:
+            self._handler.frame_ended(self.header)
+
+    def _begin_frame(self) -> None:
+        version, *fields = _HEADER.unpack(self._partial_header)
+        self._partial_header = b""
+        self.header = header = Header(*fields)
+        if version != _VERSION or header.type > FrameType.GO_AWAY:
+            raise ProtocolError(f"unknown yamux frame: version {version}, type {header.type}")
+        self._handler.frame_began(header)
+        self.payload_left = header.length if header.type == FrameType.DATA else 0
+        self.skip_payload(0)

@@ -1,0 +1,180 @@
+"""One simulated machine: a `Network` and a `Runtime` for the nodes on it."""
+
+import asyncio
+import errno
+import itertools
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, TypeVar, TypeVarTuple, Unpack
+
+from peergrad.p2p._address import Address, Addresses, is_wildcard, socket_address
+from peergrad.p2p._network import Listener
+from peergrad.p2p._node import AsyncNode, NodeOptions
+from peergrad.p2p.testing._endpoint import Endpoint
+from peergrad.p2p.testing._loop import Process, current_process
+from peergrad.utils import Runtime
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+# TCP sends an unanswered SYN again after this long.
+SYN_RETRY_SECONDS = 1.0
+# Hosts' clocks start up to this far apart, so that comparing them fails loudly.
+MAX_CLOCK_OFFSET_SECONDS = 10_000.0
+
+
+@dataclass
+class Internet:
+    """What the hosts of one simulation share."""
+
+    random: Random
+    hosts: dict[str, "Host"] = field(default_factory=dict)
+    blocked: set[tuple["Host", "Host"]] = field(default_factory=set)
+
+
+class Host:
+    """Made by `Simulation.add_host`. `delay`, `jitter` and `bandwidth` may be changed at any time.
+
+    A segment takes the sum of both hosts' `delay`, and up to the sum of their `jitter` more, in
+    seconds. `bandwidth` is in bytes a second, each way, shared by all the host's connections.
+    """
+
+    def __init__(self, internet: Internet, ip: str, *, behind_nat: bool) -> None:
+        self.ip = ip
+        self.delay = self.jitter = 0.0
+        self.bandwidth = float("inf")
+        self.bytes_sent = 0
+        offset = internet.random.uniform(0, MAX_CLOCK_OFFSET_SECONDS)
+        self.runtime = Runtime(
+            clock=lambda: asyncio.get_running_loop().time() + offset,
+            random=Random(internet.random.getrandbits(64)),
+            offload=_run_inline,
+        )
+        self._internet = internet
+        self._behind_nat = behind_nat
+        self._process = Process()
+        self._crashed = False
+        self._ports = itertools.count(1024)
+        self._listeners: dict[int, Callable[[], asyncio.BufferedProtocol]] = {}
+        self._endpoints: dict[Endpoint, None] = {}
+        self._uplink_free_at = self._downlink_free_at = 0.0
+        self._nodes: list[AsyncNode] = []
+
+    @property
+    def frozen(self) -> bool:
+        return self._process.frozen
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Runs `coroutine` on this host: it, and all that it starts, stops when the host does."""
+        return asyncio.get_running_loop().create_task(coroutine, context=self._new_context())
+
+    async def start_node(
+        self, initial_peers: Addresses = (), **options: Unpack[NodeOptions]
+    ) -> AsyncNode:
+        """Starts a node that listens on this host. The simulation closes it in the end."""
+        defaults: NodeOptions = {"listen": "0.0.0.0:0", "network": self, "runtime": self.runtime}
+        node = AsyncNode(initial_peers, **(defaults | options))
+        self._nodes.append(node)
+        return await self.spawn(node.start())
+
+    def freeze(self) -> None:
+        """Stops the host's tasks and timers, as SIGSTOP would. Its connections stay open."""
+        self._process.frozen = True
+
+    def thaw(self) -> None:
+        if not self._crashed:
+            self._process.thaw()
+            self._retry_deliveries()
+
+    def crash(self) -> None:
+        """Stops the host for good, as SIGKILL would: its connections and ports close."""
+        self.freeze()
+        self._crashed = True
+        self._listeners.clear()
+        self.reset_connections()
+
+    def reset_connections(self, other: "Host | None" = None) -> None:
+        """Resets the connections with `other`, or all of them. They can be made again."""
+        for endpoint in list(self._endpoints):
+            if other in (None, endpoint.other.host):
+                endpoint.reset(ConnectionResetError("connection reset by peer"))
+
+    async def listen(
+        self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
+    ) -> Listener:
+        if not (is_wildcard(address) or address.host == self.ip):
+            raise OSError(errno.EADDRNOTAVAIL, f"this host is {self.ip}")
+        port = address.port or next(port for port in self._ports if port not in self._listeners)
+        if port in self._listeners:
+            raise OSError(errno.EADDRINUSE, "the port is taken")
+        self._listeners[port] = make_protocol
+
+        def close() -> None:
+            self._listeners.pop(port, None)
+
+        return Listener((socket_address(self.ip, port),), close)
+
+    async def dial(self, address: Address, protocol: asyncio.BufferedProtocol) -> None:
+        while True:
+            target = self._internet.hosts.get(address.host)
+            if target is not None and self._can_dial(target):
+                break
+            await asyncio.sleep(SYN_RETRY_SECONDS)
+        await asyncio.sleep(2 * (self.delay + target.delay))
+        make_protocol = target._listeners.get(address.port)
+        if make_protocol is None or self._crashed:
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
+        source = _nat_address(self.ip) if self._behind_nat else self.ip
+        ours = Endpoint(self, protocol, (target.ip, address.port))
+        theirs = Endpoint(target, make_protocol(), (source, next(self._ports)))
+        ours.other, theirs.other = theirs, ours
+        theirs.open()
+        ours.open()
+
+    def __repr__(self) -> str:
+        return f"<Host {self.ip}>"
+
+    def _reaches(self, other: "Host") -> bool:
+        return (self, other) not in self._internet.blocked
+
+    def _can_dial(self, target: "Host") -> bool:
+        hidden = target._behind_nat and target is not self
+        return not hidden and self._reaches(target) and target._reaches(self)
+
+    def _carry(self, size: int, target: "Host") -> tuple[float, float]:
+        """Books both hosts' links for a segment. Returns when it has left, and when it arrives."""
+        now = asyncio.get_running_loop().time()
+        self.bytes_sent += size
+        started_at = max(now, self._uplink_free_at)
+        self._uplink_free_at = started_at + size / self.bandwidth
+        target._downlink_free_at = max(now, target._downlink_free_at) + size / target.bandwidth
+        sent_at = max(self._uplink_free_at, target._downlink_free_at)
+        jitter = self._internet.random.uniform(0, self.jitter + target.jitter)
+        return sent_at, sent_at + self.delay + target.delay + jitter
+
+    def _retry_deliveries(self) -> None:
+        for endpoint in self._endpoints:
+            endpoint.retry_delivery()
+
+    def _new_context(self) -> Context:
+        context = Context()
+        context.run(current_process.set, self._process)
+        return context
+
+    def _in_context(self, callback: Callable[[*Ts], object], *args: *Ts) -> None:
+        self._new_context().run(callback, *args)
+
+    def _call_soon(self, callback: Callable[[], object]) -> None:
+        asyncio.get_running_loop().call_soon(callback, context=self._new_context())
+
+
+async def _run_inline(function: Callable[[], T]) -> T:
+    # The clock must not jump while work is under way, so there are no threads.
+    await asyncio.sleep(0)
+    return function()
+
+
+def _nat_address(ip: str) -> str:
+    return "100." + ip.partition(".")[2]

@@ -1,0 +1,92 @@
+"""A seeded world of hosts, on virtual time."""
+
+import asyncio
+import itertools
+from collections.abc import Coroutine, Iterable
+from ipaddress import IPv4Address
+from random import Random
+from typing import Any, TypeVar
+
+from peergrad.p2p.testing._host import Host, Internet
+from peergrad.p2p.testing._loop import VirtualTimeLoop
+from peergrad.utils import require_number
+
+T = TypeVar("T")
+
+_FIRST_IP = IPv4Address("10.64.0.1")
+
+
+class Simulation:
+    """The same seed and the same program give the same run.
+
+    async def main(simulation):
+        first = await simulation.add_host().start_node()
+        second = await simulation.add_host(delay=0.05).start_node(first.addresses)
+        return await second.ping(first.peer_id)
+
+    simulation = Simulation(seed=1)
+    simulation.run(main(simulation))
+    """
+
+    def __init__(self, *, seed: int = 0) -> None:
+        self.seed = seed
+        self.random = Random(seed)
+        self._internet = Internet(Random(self.random.getrandbits(64)))
+
+    @property
+    def now(self) -> float:
+        """Virtual seconds since the run began."""
+        return asyncio.get_running_loop().time()
+
+    def add_host(
+        self,
+        *,
+        delay: float = 0.001,
+        jitter: float = 0.0,
+        bandwidth: float | None = None,
+        behind_nat: bool = False,
+    ) -> Host:
+        """Adds a machine; see `Host` for the units. One behind NAT can dial, but not be dialled."""
+        ip = str(_FIRST_IP + len(self._internet.hosts))
+        host = Host(self._internet, ip, behind_nat=behind_nat)
+        host.delay = require_number("delay", delay, allow_zero=True)
+        host.jitter = require_number("jitter", jitter, allow_zero=True)
+        if bandwidth is not None:
+            host.bandwidth = require_number("bandwidth", bandwidth)
+        self._internet.hosts[ip] = host
+        return host
+
+    def block(self, source: Host, target: Host) -> None:
+        """Holds back all that `source` sends to `target`, but not the reverse, until `heal`."""
+        self._internet.blocked.add((source, target))
+
+    def partition(self, one_side: Iterable[Host], other_side: Iterable[Host]) -> None:
+        """Blocks every path between the two sides, both ways."""
+        for one, other in itertools.product(one_side, other_side):
+            self.block(one, other)
+            self.block(other, one)
+
+    def heal(self) -> None:
+        """Opens every blocked path."""
+        self._internet.blocked.clear()
+        for host in self._internet.hosts.values():
+            host._retry_deliveries()
+
+    def run(self, main: Coroutine[Any, Any, T]) -> T:
+        """Runs `main` on a `VirtualTimeLoop`, then closes the hosts' nodes."""
+        with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+            try:
+                return runner.run(main)
+            except BaseException as error:
+                error.add_note(f"in the simulation with seed {self.seed}")
+                raise
+            finally:
+                runner.run(self._shut_down())
+
+    async def _shut_down(self) -> None:
+        hosts = self._internet.hosts.values()
+        self.heal()
+        for host in hosts:
+            host._crashed = False  # Its tasks must run again in order to end.
+            host.thaw()
+        await asyncio.gather(*(node.close() for host in hosts for node in host._nodes))

@@ -1,0 +1,90 @@
+import asyncio
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from peergrad.p2p import Node, UnreachableError
+from peergrad.utils import ClosedError, UsageError
+
+
+def test_it_works_from_many_threads_and_leaves_none_behind():
+    threads = set(threading.enumerate())
+    with Node() as server, Node(server.addresses) as client, ThreadPoolExecutor(4) as pool:
+        assert [address.host for address in client.addresses] == ["127.0.0.1"]
+        assert all(seconds > 0 for seconds in pool.map(client.ping, [server.peer_id] * 20))
+    client.close()
+    assert set(threading.enumerate()) <= threads
+    with pytest.raises(ClosedError):
+        client.ping(server.peer_id)
+
+
+async def test_it_works_inside_a_running_loop():
+    with Node() as server, Node(f"localhost:{server.addresses[0].port}") as client:
+        assert client.identify(server.peer_id).addresses == server.addresses
+
+
+def test_a_blocking_call_from_its_own_thread_is_refused():
+    async def misuse():
+        node.ping(node.peer_id)
+
+    with Node() as node, pytest.raises(UsageError, match="own thread"):
+        node.run(misuse())
+
+
+def test_closing_ends_a_call_in_another_thread():
+    started = threading.Event()
+
+    async def wait_for_ever():
+        started.set()
+        await asyncio.Future()
+
+    with ThreadPoolExecutor(1) as pool:
+        with Node() as node:
+            call = pool.submit(node.run, wait_for_ever())
+            started.wait()
+        with pytest.raises(ClosedError):
+            call.result()
+
+
+def test_announced_addresses_replace_the_listening_ones():
+    with Node(announce="seed.example:4001") as node:
+        assert list(map(str, node.addresses)) == [f"/dns/seed.example/tcp/4001/p2p/{node.peer_id}"]
+
+
+def test_listening_on_every_interface_warns_once(caplog):
+    with Node(listen="0.0.0.0:0") as node:
+        assert node.addresses[-1].is_loopback
+        assert "0.0.0.0" not in {address.host for address in node.addresses}
+    assert ["no admission rule" in record.message for record in caplog.records] == [True]
+
+
+def test_a_server_of_another_kind_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as pool:
+        joining = pool.submit(Node, f"127.0.0.1:{server.getsockname()[1]}")
+        with server.accept()[0] as connection:
+            connection.sendall(b"SSH-2.0\r\n")
+            with pytest.raises(UnreachableError, match="not a libp2p peer"):
+                joining.result()
+
+
+def test_a_node_goes_on_serving_after_garbage():
+    with Node() as server:
+        with socket.create_connection(("127.0.0.1", server.addresses[0].port)) as stranger:
+            stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            while stranger.recv(100):
+                pass
+        with Node(server.addresses) as client:
+            assert client.ping(server.peer_id) > 0
+
+
+@pytest.mark.parametrize("prelude", ["", "import sys; sys.modules['uvloop'] = None"])
+def test_nodes_that_are_never_closed_let_the_program_end_cleanly(prelude):
+    program = (
+        f"{prelude}\nfrom peergrad.p2p import Node\na = Node()\nNode(a.addresses).ping(a.peer_id)"
+    )
+    run = subprocess.run([sys.executable, "-Xdev", "-c", program], capture_output=True, timeout=60)
+    assert (run.returncode, run.stderr) == (0, b"")

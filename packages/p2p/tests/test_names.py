@@ -1,0 +1,112 @@
+"""Peer ids, keys and addresses. The fixed values are the test vectors of the libp2p specs."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from peergrad.p2p import Address, AsyncNode, Identity, PeerId
+from peergrad.p2p._address import parse_addresses
+from peergrad.utils import ProtocolError, UsageError
+
+PEER = "12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"
+PUBLIC_KEY = "1ed1e8fae2c4a144b8be8fd4b47bf3d3b34b871c3cacf6010f0e42d474fce27e"
+KEY_FILE = bytes.fromhex(
+    "080112407e0830617c4a7de83925dfb2694556b12936c477a0e1feb2e148ec9da60fee7d" + PUBLIC_KEY
+)
+
+
+def test_a_peer_id_reads_in_each_form():
+    assert str(PeerId.parse(PEER)) == PEER
+    assert PeerId(bytes(PeerId.parse(PEER))) == PeerId.parse(PEER)
+    as_cid = PeerId.parse("bafzbeie5745rpv2m6tjyuugywy4d5ewrqgqqhfnf445he3omzpjbx5xqxe")
+    assert str(as_cid) == "QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N"
+
+
+@pytest.mark.parametrize("text", ["", PEER[:-1], PEER + "A", PEER.replace("D", "0"), "bafy", None])
+def test_a_damaged_peer_id_is_refused(text):
+    with pytest.raises(UsageError, match="not a peer id"):
+        PeerId.parse(text)
+
+
+@pytest.mark.parametrize("data", [b"", b"\0", b"\0\0", b"\0\2a", b"\x12\x01a", bytes(300)])
+def test_other_bytes_are_no_peer_id(data):
+    with pytest.raises(UsageError, match="not a peer id"):
+        PeerId(data)
+
+
+def test_a_libp2p_key_file_opens(tmp_path):
+    (tmp_path / "key").write_bytes(KEY_FILE)
+    assert bytes(Identity.from_file(tmp_path / "key").peer_id).hex() == "002408011220" + PUBLIC_KEY
+
+
+def test_a_missing_key_file_is_made_private_and_kept(tmp_path):
+    path = tmp_path / "peer.key"
+    assert AsyncNode(identity=path).peer_id == AsyncNode(identity=str(path)).peer_id
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("content", [b"", b"text", KEY_FILE[:-1], KEY_FILE[:-1] + b"\0"])
+def test_a_damaged_key_file_is_left_alone(tmp_path, content):
+    (tmp_path / "key").write_bytes(content)
+    with pytest.raises(UsageError, match="left as it is"):
+        Identity.from_file(tmp_path / "key")
+    assert (tmp_path / "key").read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (f"/ip4/10.0.0.1/tcp/80/p2p/{PEER}", f"/ip4/10.0.0.1/tcp/80/p2p/{PEER}"),
+        (f" /ip4/10.0.0.1/tcp/80/ipfs/{PEER}/\r\n", f"/ip4/10.0.0.1/tcp/80/p2p/{PEER}"),
+        ("10.0.0.1:80", "/ip4/10.0.0.1/tcp/80"),
+        ("[0:0::1]:80", "/ip6/::1/tcp/80"),
+        ("seed.example:80", "/dns/seed.example/tcp/80"),
+        ("/dns6/seed.example/tcp/80", "/dns6/seed.example/tcp/80"),
+    ],
+)
+def test_an_address_reads_as_text_and_as_bytes(text, expected):
+    address = Address.parse(text)
+    assert str(address) == expected
+    assert Address.from_bytes(bytes(address)) == address
+
+
+def test_an_address_has_the_standard_encoding():
+    assert bytes(Address.parse("/ip4/192.0.2.42/tcp/443")).hex() == "04c000022a0601bb"
+
+
+@given(st.binary(max_size=20), st.sampled_from([b"", b"\x04", b"\x29", b"\x35\x01a\x06\0\1"]))
+def test_any_bytes_give_an_address_or_a_protocol_error(tail, head):
+    try:
+        address = Address.from_bytes(head + tail)
+    except ProtocolError:
+        return
+    assert bytes(address) == head + tail
+
+
+def test_one_string_may_hold_several_addresses():
+    parsed = parse_addresses("peers", "\ufeff\"a:1\", 'b:2'\r\n a:1,")
+    assert [str(address) for address in parsed] == ["/dns/a/tcp/1", "/dns/b/tcp/2"]
+
+
+@pytest.mark.parametrize(
+    ("given_peers", "cause"),
+    [
+        ("localhost", "HOST:PORT"),
+        ("localhost:http", "port must be a number"),
+        ("localhost:70000", "port must be a number"),
+        ("300.1.1.1:80", "not an IPv4 address"),
+        ("::1:80", r"\[IPV6\]:PORT"),
+        ("/ip4/127.0.0.1/udp/80/quic-v1", "only TCP"),
+        ("/ip5/127.0.0.1/tcp/80", "/ip5 is not supported"),
+        (f"/ip4/127.0.0.1/tcp/80/p2p/{PEER[:-3]}", "copied whole"),
+        ("0.0.0.0:80", "nobody can dial"),
+        ("127.0.0.1:0", "nobody can dial"),
+        ([("127.0.0.1", 80)], "addresses or strings"),
+        (b"127.0.0.1:80", "addresses or strings"),
+        (None, "addresses or strings"),
+    ],
+)
+def test_a_bad_address_is_explained_before_the_node_starts(given_peers, cause):
+    with pytest.raises(UsageError, match=cause):
+        AsyncNode(given_peers)
