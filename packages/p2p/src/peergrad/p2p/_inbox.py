@@ -33,8 +33,13 @@ class Inbox:
         self._unacknowledged = 0  # Announced by the peer, and not yet given back as credit.
         self._consumed = 0  # The part of that which the reader has taken.
         self._last_credit_at = clock()
+        self._taken = 0
         self.buffered = 0
         self.space = memoryview(b"")
+
+    @property
+    def received(self) -> int:
+        return self._taken + self.buffered
 
     def expect(self, size: int) -> None:
         """Accounts for a frame before its payload arrives."""
@@ -57,6 +62,7 @@ class Inbox:
     def filled(self, size: int) -> None:
         """Accounts for `size` bytes that were written to the start of `space`."""
         self.space = self.space[size:]
+        self._taken += size
         self._consumed += size
 
     def discard(self, size: int) -> None:

@@ -22,7 +22,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 class LoopThread:
     def __init__(self) -> None:
         self._loop = new_event_loop()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finaliser may submit work from anywhere.
         self._stopping = False
         self._stop = self._loop.create_future()
         # A daemon, so that a node that was never closed does not keep the program alive.

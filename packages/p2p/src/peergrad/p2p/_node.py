@@ -95,6 +95,13 @@ class AsyncNode(AsyncResource):
     def runtime(self) -> Runtime:
         return self._runtime
 
+    @property
+    def initial_peers(self) -> tuple[Address, ...]:
+        return self._seeds
+
+    def is_connected(self, peer_id: PeerId) -> bool:
+        return self._switchboard.usable(peer_id) is not None
+
     async def connect(self, addresses: Addresses) -> PeerId:
         """Connects to one peer, at the first of its `addresses` that works, and returns its id."""
         parsed = parse_addresses("addresses", addresses)

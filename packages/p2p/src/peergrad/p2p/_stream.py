@@ -54,6 +54,11 @@ class Stream(ByteChannel):
         """The peer at the other end, as the handshake proved it."""
         return self._connection.peer_id
 
+    @property
+    def bytes_received(self) -> int:
+        """How much has arrived so far, read or not. It shows progress during a long read."""
+        return self._inbox.received
+
     async def at_end(self) -> bool:
         """Waits for a byte or for the peer to finish, and tells whether it has finished."""
         while not self._inbox.buffered:

@@ -71,7 +71,7 @@ class Switchboard:
 
     async def connection_to(self, peer_id: PeerId) -> Connection:
         """Callers share one dial, and a connection from the peer ends their wait too."""
-        while (connection := self._usable(peer_id)) is None:
+        while (connection := self.usable(peer_id)) is None:
             if (outcome := self._dials.get(peer_id)) is None:
                 outcome = asyncio.get_running_loop().create_future()
                 self._tasks.spawn(self._dial_known(peer_id, outcome))
@@ -106,7 +106,7 @@ class Switchboard:
             self._no_sockets.clear()
             await self._no_sockets.wait()
 
-    def _usable(self, peer_id: PeerId) -> Connection | None:
+    def usable(self, peer_id: PeerId) -> Connection | None:
         # The newest, since a peer that dials again may know that the older one is dead.
         newest_first = reversed(self._connections.get(peer_id, ()))
         return next((each for each in newest_first if not each.retired), None)
@@ -118,7 +118,7 @@ class Switchboard:
             if not (addresses := self._address_book.get(peer_id)):
                 raise UnreachableError(f"cannot reach {peer_id}: no address of it is known")
             connection = await self.dial(addresses)
-            if connection.retired and self._usable(peer_id) is None:
+            if connection.retired and self.usable(peer_id) is None:
                 raise UnreachableError(f"{peer_id} closed the connection at once")
         except UnreachableError as error:
             if not outcome.done():
@@ -136,7 +136,7 @@ class Switchboard:
         self._connections.setdefault(peer_id, []).append(connection)
         connection.start()
         self._retire_duplicates(peer_id)
-        if self._usable(peer_id) and (outcome := self._dials.pop(peer_id, None)):
+        if self.usable(peer_id) and (outcome := self._dials.pop(peer_id, None)):
             outcome.set_result(None)
         return connection
 

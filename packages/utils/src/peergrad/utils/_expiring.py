@@ -45,7 +45,7 @@ class ExpiringStore(Generic[K, V]):
     def set(self, key: K, value: V, *, ttl: float) -> None:
         """Holds `value` for `ttl` seconds from now, in place of any earlier value."""
         entry = _Entry(value, self._clock() + require_number("ttl", ttl), next(self._serials))
-        self._expire()
+        self.expire()
         while key not in self._entries and len(self._entries) == self._max_size:
             self._drop_earliest()
         self._entries[key] = entry
@@ -55,38 +55,39 @@ class ExpiringStore(Generic[K, V]):
             heapq.heapify(self._heap)
 
     def get(self, key: K) -> V | None:
-        self._expire()
+        self.expire()
         entry = self._entries.get(key)
         return None if entry is None else entry.value
 
     def ttl(self, key: K) -> float | None:
         """The seconds that `key` has left, or None if it is absent."""
-        now = self._expire()
+        now = self._clock()
+        self.expire()
         entry = self._entries.get(key)
         return None if entry is None else entry.expires_at - now
 
     def pop(self, key: K) -> V | None:
-        self._expire()
+        self.expire()
         entry = self._entries.pop(key, None)
         return None if entry is None else entry.value
 
     def items(self) -> list[tuple[K, V]]:
-        self._expire()
+        self.expire()
         return [(key, entry.value) for key, entry in self._entries.items()]
 
     def __contains__(self, key: K) -> bool:
-        self._expire()
+        self.expire()
         return key in self._entries
 
     def __len__(self) -> int:
-        self._expire()
+        self.expire()
         return len(self._entries)
 
-    def _expire(self) -> float:
+    def expire(self) -> None:
+        """Drops what has expired, as every other method does first."""
         now = self._clock()
         while self._heap and self._heap[0][0] <= now:
             self._drop_earliest()
-        return now
 
     def _drop_earliest(self) -> None:
         _, serial, key = heapq.heappop(self._heap)

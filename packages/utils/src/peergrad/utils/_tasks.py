@@ -26,6 +26,10 @@ class TaskOwner:
         self._tasks: dict[asyncio.Task[Any], None] = {}  # A dict, for a repeatable order.
         self._closed = False
 
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Starts `coroutine` in the background."""
         task = self._start(coroutine)

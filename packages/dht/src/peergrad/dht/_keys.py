@@ -1,0 +1,57 @@
+"""Keys and subkeys, and the 256-bit space in which keys and peers have positions."""
+
+import hashlib
+from typing import TypeAlias
+
+from peergrad.utils import ProtocolError, UsageError, deserialize, serialize
+
+Key: TypeAlias = str | bytes | int | tuple["Key", ...]
+
+POSITION_BYTES = 32
+POSITION_BITS = 8 * POSITION_BYTES
+MAX_KEY_BYTES = 1024
+# No serialised subkey is empty, so this names the slot of a key's plain value.
+PLAIN = b""
+
+
+def encode_key(key: object, name: str = "key") -> bytes:
+    """Keys that are equal in Python, such as `1` and `True`, have the same encoding."""
+    try:
+        return serialize(_canonical(key), max_bytes=MAX_KEY_BYTES)
+    except (UsageError, RecursionError) as error:
+        raise UsageError(f"bad {name}: {error}") from None
+
+
+def encode_subkey(subkey: Key | None) -> bytes:
+    return PLAIN if subkey is None else encode_key(subkey, "subkey")
+
+
+def decode_subkey(data: bytes) -> Key:
+    subkey: Key = deserialize(data, max_bytes=MAX_KEY_BYTES)
+    try:
+        if encode_key(subkey) == data:
+            return subkey
+    except UsageError:
+        pass
+    raise ProtocolError("a subkey is not in its canonical form")
+
+
+def position_of(data: bytes) -> int:
+    """Where an encoded key, or a peer id, lies."""
+    return int.from_bytes(hashlib.sha256(data).digest())
+
+
+def parse_position(data: bytes) -> int:
+    if len(data) != POSITION_BYTES:
+        raise ProtocolError(f"a position has {POSITION_BYTES} bytes, not {len(data)}")
+    return int.from_bytes(data)
+
+
+def _canonical(key: object) -> Key:
+    if isinstance(key, tuple):
+        return tuple(map(_canonical, key))
+    if isinstance(key, int):
+        return int(key)
+    if isinstance(key, str | bytes):
+        return key
+    raise UsageError(f"use a str, bytes, an int or a tuple of those, not {type(key).__name__}")

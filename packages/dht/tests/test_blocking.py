@@ -1,0 +1,48 @@
+import threading
+
+import pytest
+
+from peergrad.dht import DHT, AsyncDHT
+from peergrad.p2p import Node
+from peergrad.utils import ClosedError, UsageError
+
+
+def test_records_cross_real_sockets():
+    threads = set(threading.enumerate())
+    with DHT() as first, DHT(str(first.addresses[0])) as second, DHT(second.addresses) as third:
+        assert first.store("key", (1, 2))
+        assert second.store("key", "b", subkey="b")
+        first.close()
+        assert third.get("key").value == (1, 2)
+        assert third.get_subkeys("key")["b"].value == "b"
+        assert third.withdraw("key")
+        assert second.get("key") is None
+    assert set(threading.enumerate()) <= threads
+
+
+async def test_an_async_table_can_own_its_node():
+    async with AsyncDHT() as first, AsyncDHT(first.addresses) as second:
+        await first.store("key", "value")
+        assert (await second.get("key")).value == "value"
+    assert first.node.closed
+
+
+def test_a_shared_node_outlives_its_table_and_they_close_in_either_order():
+    with Node() as node:
+        with DHT(node=node) as dht:
+            with pytest.raises(UsageError, match="already serves"):
+                DHT(node=node)
+            with DHT(node.addresses) as other:
+                assert other.store("key", 1)
+        with pytest.raises(ClosedError):
+            dht.get("key")
+        again = DHT(node=node)
+    again.close()
+
+
+def test_a_node_and_its_options_exclude_each_other():
+    with Node() as node:
+        with pytest.raises(UsageError, match="`listen` belongs to the node"):
+            DHT(node=node, listen="127.0.0.1:0")
+        with pytest.raises(UsageError, match="must be a Node here, not AsyncNode"):
+            DHT(node=node.core)
