@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import socket
 import subprocess
 import sys
@@ -48,6 +49,39 @@ def test_closing_ends_a_call_in_another_thread():
             started.wait()
         with pytest.raises(ClosedError):
             call.result()
+
+
+def test_ctrl_c_returns_once_the_call_has_cleaned_up():
+    cleaned = []
+
+    async def interrupted():
+        try:
+            await asyncio.to_thread(
+                signal.pthread_kill, threading.main_thread().ident, signal.SIGINT
+            )
+            await asyncio.Future()
+        finally:
+            await asyncio.to_thread(cleaned.append, True)
+
+    with Node() as node:
+        with pytest.raises(KeyboardInterrupt):
+            node.run(interrupted())
+        assert cleaned == [True]
+
+
+def test_an_exit_inside_a_call_spares_the_node():
+    async def leave():
+        sys.exit(3)
+
+    with Node() as node:
+        with pytest.raises(SystemExit):
+            node.run(leave())
+        assert node.run(asyncio.sleep(0, "alive")) == "alive"
+
+
+async def test_the_core_refuses_another_loop():
+    with Node() as one, Node(one.addresses) as other, pytest.raises(UsageError, match="loop"):
+        await other.core.ping(one.peer_id)
 
 
 def test_announced_addresses_replace_the_listening_ones():

@@ -6,6 +6,7 @@ import pytest
 
 from peergrad.p2p import BrokenStreamError, Identity, UnreachableError
 from peergrad.p2p.testing import DeadlockError, Simulation
+from peergrad.utils import DeadlineError
 
 SINK = "/sink/1"
 
@@ -190,4 +191,58 @@ def test_a_seed_repeats_a_run_exactly():
 
 def test_a_deadlock_is_reported_with_the_seed():
     with pytest.raises(DeadlockError, match="seed 7"):
-        Simulation(seed=7).run(asyncio.Event().wait())
+        Simulation(seed=7).run(asyncio.Event().wait(), max_seconds=None)
+
+
+def test_a_hung_run_is_ended():
+    with pytest.raises(DeadlineError, match="still running"):
+        Simulation().run(asyncio.Event().wait())
+
+
+async def test_a_frozen_host_is_silent_whoever_opened_its_streams(sim):
+    hosts, server, client = await connected(sim)
+    await client.open_stream(server.peer_id, SINK)
+    hosts[1].freeze()
+    sent = hosts[1].bytes_sent
+    await asyncio.sleep(60)
+    assert (hosts[1].bytes_sent, client.peers) == (sent, (server.peer_id,))
+
+
+async def test_idle_streams_leave_window_for_a_long_path(sim):
+    _, server, client = await connected(sim, bandwidth=1e8)
+    for _ in range(17):
+        await (await client.open_stream(server.peer_id, SINK)).write(bytes(24 * 2**20))
+    far = await sim.add_host(delay=0.05).start_node(server.addresses)
+    started_at = sim.now
+    await upload(far, server, 24 * 2**20)
+    assert sim.now - started_at < 1.5
+
+
+async def test_a_new_address_is_tried_though_a_dial_to_the_old_one_is_under_way(sim):
+    server, client = await sim.add_host().start_node(), await sim.add_host().start_node()
+    stale = asyncio.create_task(client.connect(f"/ip4/10.0.0.9/tcp/1/p2p/{server.peer_id}"))
+    await asyncio.sleep(1)
+    assert await client.connect(server.addresses) == await stale == server.peer_id
+
+
+async def test_a_silent_address_does_not_hold_up_a_live_one_of_the_same_peer(sim):
+    identity, frozen = Identity(random=sim.random), sim.add_host()
+    silent = await frozen.start_node(identity=identity)
+    frozen.freeze()
+    live = await sim.add_host().start_node(identity=identity)
+    await sim.add_host().start_node(silent.addresses + live.addresses)
+    assert sim.now < 1
+
+
+async def test_closing_waits_for_a_slow_link(sim):
+    _, server, client = await connected(sim, bandwidth=50_000)
+    received = asyncio.Future()
+
+    async def keep(stream):
+        received.set_result(await stream.read_exactly(250_000))
+
+    server.add_handler("/keep/1", keep)
+    with await client.open_stream(server.peer_id, "/keep/1") as stream:
+        await stream.write(bytes(250_000))
+    await client.close()
+    assert await received == bytes(250_000)

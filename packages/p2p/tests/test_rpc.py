@@ -16,7 +16,7 @@ from peergrad.p2p import (
     UnsupportedProtocolError,
     rpc,
 )
-from peergrad.utils import DeadlineError, UsageError
+from peergrad.utils import ClosedError, DeadlineError, UsageError
 
 
 class Calculator(Service, protocol="/test/calculator/1"):
@@ -139,7 +139,8 @@ async def test_the_handler_is_cancelled_with_the_call(world, how):
         call.cancel()
     else:
         await (client.close() if how == "close client" else server.stop_serving(service))
-    with pytest.raises(asyncio.CancelledError if how == "cancel" else BrokenStreamError):
+    errors = {"cancel": asyncio.CancelledError, "close client": ClosedError}
+    with pytest.raises(errors.get(how, BrokenStreamError)):
         await call
     await service.ended.wait()
 
@@ -161,6 +162,17 @@ async def test_a_deadline_ends_the_call_on_both_sides(sim):
         await Calculator.stub(client, server.peer_id, timeout=30).hang(Int64Value())
     await service.ended.wait()
     assert sim.now - started_at == pytest.approx(30, abs=0.01)
+
+
+async def test_a_deadline_that_passes_between_two_replies_is_still_a_deadline(sim):
+    server = await sim.add_host().start_node()
+    server.serve(Calculator())
+    client = await sim.add_host().start_node(server.addresses)
+    replies = Calculator.stub(client, server.peer_id, timeout=1).count(Int64Value(value=5))
+    await anext(replies)
+    await asyncio.sleep(10)
+    with pytest.raises(DeadlineError):
+        await anext(replies)
 
 
 async def test_namespaces_keep_instances_apart(world):

@@ -219,3 +219,29 @@ async def test_misuse_is_named(world):
         await client.ping(Identity().peer_id)
     with pytest.raises(UsageError, match="cannot listen"):
         await world.node(listen=server.addresses)
+
+
+async def test_no_message_is_lost_when_streams_are_closed_at_once(world):
+    server, client = await world.pair()
+    received = asyncio.Queue()
+
+    async def keep(stream):
+        received.put_nowait(await stream.read_message())
+
+    server.add_handler(PROTOCOL, keep)
+    messages = [str(index).encode() for index in range(1000)]
+    for message in messages:
+        with await client.open_stream(server.peer_id, PROTOCOL) as stream:
+            await stream.write_message(message)
+    await client.close()
+    assert sorted([await received.get() for _ in messages]) == sorted(messages)
+
+
+async def test_nothing_can_be_read_after_our_own_reset(world):
+    ours, theirs = await open_both_ends(*await world.pair())
+    await ours.write(b"AAAABBBB")
+    ours.close_write()
+    await theirs.read_exactly(4)
+    theirs.reset()
+    with pytest.raises(ClosedError):
+        await theirs.read()

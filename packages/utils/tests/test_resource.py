@@ -40,6 +40,15 @@ async def test_children_close_first_and_only_once():
     assert log == ["second", "grandchild", "first", "root"]
 
 
+@pytest.mark.logs_errors
+async def test_a_child_that_fails_to_close_does_not_keep_its_parent_open(caplog):
+    log = []
+    async with Thing("root", log) as root:
+        await Thing("child", None, root).start()
+    assert log == ["root"]
+    assert "closing the Thing failed" in caplog.text
+
+
 async def test_a_failed_start_cleans_up():
     log = []
     thing = Thing("thing", log, fails=True)

@@ -84,6 +84,14 @@ def test_nesting_is_limited_both_ways():
         deserialize(b"\x91" * 100_000 + b"\x00")
 
 
+def test_the_number_of_containers_is_limited_both_ways():
+    assert len(deserialize(serialize([[]] * 249_999))) == 249_999
+    with pytest.raises(UsageError, match="250,000"):
+        serialize([[]] * 250_000)
+    with pytest.raises(ProtocolError, match="250,000"):
+        deserialize(msgpack.packb([{}] * 250_000))
+
+
 def test_size_is_limited_both_ways():
     data = serialize(b"12345678", max_bytes=10)
     assert deserialize(data, max_bytes=10) == b"12345678"

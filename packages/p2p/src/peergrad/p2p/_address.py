@@ -120,7 +120,7 @@ def parse_addresses(name: str, given: object, *, dialled: bool = True) -> tuple[
         else:
             raise UsageError(f"{name} takes addresses or strings, not {item!r:.80}")
     for address in addresses:
-        if dialled and (address.port == 0 or is_wildcard(address)):
+        if dialled and not is_dialable(address):
             raise UsageError(
                 f"{name}: nobody can dial {address}; use one of the listening peer's `addresses`"
             )
@@ -129,6 +129,10 @@ def parse_addresses(name: str, given: object, *, dialled: bool = True) -> tuple[
 
 def socket_address(host: str, port: int) -> Address:
     return Address._of(host.partition("%")[0], port)
+
+
+def is_dialable(address: Address) -> bool:
+    return address.port != 0 and not is_wildcard(address)
 
 
 def is_wildcard(address: Address) -> bool:

@@ -18,7 +18,14 @@ from peergrad.p2p._method import FAILURE, MAX_MESSAGE_BYTES, REPLY, Method
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._wire_pb2 import Call, Failure
-from peergrad.utils import ClosedError, PeergradError, ProtocolError, UsageError, deadline
+from peergrad.utils import (
+    ClosedError,
+    DeadlineError,
+    PeergradError,
+    ProtocolError,
+    UsageError,
+    deadline,
+)
 
 if TYPE_CHECKING:
     from peergrad.p2p._node import AsyncNode
@@ -62,6 +69,8 @@ class RemoteMethod:
             if self.timeout is None:
                 return deadline(None, "")
             seconds = self.timeout - (self.node.runtime.clock() - started_at)
+            if seconds <= 0:
+                raise DeadlineError(self._describe_lateness())
             return deadline(seconds, self._describe_lateness)
 
         async with time_left():
@@ -76,7 +85,7 @@ class RemoteMethod:
                         data = await stream.read_message(max_bytes=MAX_MESSAGE_BYTES + len(REPLY))
                     yield self._decode(data)
         except ClosedError:
-            if sending.done() and (error := sending.result()):
+            if sending.done() and not sending.cancelled() and (error := sending.result()):
                 raise error from None
             raise
         finally:
@@ -98,6 +107,9 @@ class RemoteMethod:
             except Exception as error:
                 stream.reset()
                 return error
+            except asyncio.CancelledError:  # It may come from the iterator, and not from the call.
+                stream.reset()
+                raise
         stream.close_write()
         return None
 

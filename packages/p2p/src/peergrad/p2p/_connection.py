@@ -11,7 +11,7 @@ from peergrad.p2p._secure_channel import SecureChannel
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._watchdog import Watchdog
 from peergrad.p2p._yamux import ACK, MAX_STREAM_ID, RST, SYN, FrameDecoder, FrameType, Header
-from peergrad.utils import Clock, ProtocolError
+from peergrad.utils import Clock, ClosedError, ProtocolError
 
 # Callers past the first limit wait. The second leaves room for streams that are winding down.
 MAX_OUTBOUND_STREAMS = 256
@@ -20,8 +20,8 @@ MAX_INBOUND_STREAMS = 512
 # that much is already waiting.
 SMALL_FRAME_BYTES = 2**13
 SMALL_FRAME_BACKLOG_BYTES = 2**20
-# How long the peer has to take our last bytes and close its side.
-LINGER_SECONDS = 2.0
+# On a short path, it is the peers' scheduling that delays a window update.
+MIN_ROUND_TRIP_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,16 @@ class ConnectionHost:
 
 class Connection:
     def __init__(
-        self, channel: SecureChannel, peer_id: PeerId, host: ConnectionHost, *, outbound: bool
+        self,
+        channel: SecureChannel,
+        peer_id: PeerId,
+        host: ConnectionHost,
+        *,
+        outbound: bool,
+        round_trip: float,
     ) -> None:
+        self._round_trip = max(round_trip, MIN_ROUND_TRIP_SECONDS)
+        self._closed_by_us = False
         self.peer_id = peer_id
         self.outbound = outbound
         self.socket = channel.socket
@@ -97,8 +105,9 @@ class Connection:
 
     def close(self, reason: str) -> None:
         if not self._closed:
+            self._closed_by_us = True
             self._send_go_away()
-            self.socket.finish(reason, linger=LINGER_SECONDS)
+            self.socket.finish(reason)
 
     # For streams.
 
@@ -192,7 +201,9 @@ class Connection:
         self.send(Header(FrameType.WINDOW_UPDATE, RST, stream_id, 0))
 
     def _add_stream(self, stream_id: int) -> Stream:
-        stream = Stream(self, stream_id, Inbox(self._host.budget, self._host.clock))
+        stream = Stream(
+            self, stream_id, Inbox(self._host.budget, self._host.clock, self._round_trip)
+        )
         self._streams[stream_id] = stream
         self._watchdog.start()
         return stream
@@ -206,5 +217,6 @@ class Connection:
         self._closed = self.retired = True
         self._watchdog.stop()
         for stream in list(self._streams.values()):
-            stream._break(BrokenStreamError(f"lost {self.peer_id}: {reason}"))
+            lost = BrokenStreamError(f"lost {self.peer_id}: {reason}")
+            stream._break(ClosedError(reason) if self._closed_by_us else lost)
         self._host.on_closed(self)

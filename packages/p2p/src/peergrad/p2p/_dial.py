@@ -1,6 +1,7 @@
 """Making one connection to a peer that may have several addresses."""
 
 import asyncio
+import contextlib
 import os
 import socket as sockets
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,6 +18,8 @@ T = TypeVar("T")
 CONNECT_SECONDS = 5.0
 # An address gets this head start over the next, as in RFC 8305.
 STAGGER_SECONDS = 0.25
+# Most listeners speak first, but the specification lets them wait for us.
+GREETING_SECONDS = 5.0
 
 
 class DialError(UnreachableError):
@@ -47,6 +50,9 @@ async def dial_first(
         try:
             async with deadline(CONNECT_SECONDS, f"no answer within {CONNECT_SECONDS:g} s"):
                 await network.dial(address, socket)
+            if len(addresses) > 1:  # One that accepts and stays silent must not hold up the rest.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(socket.wait_for_greeting(), GREETING_SECONDS)
             async with one_handshake:
                 results.append(await shake_hands(socket, address))
                 for task in tasks:

@@ -10,8 +10,8 @@ from peergrad.utils import Clock, ProtocolError
 MAX_WINDOW_BYTES = 16 * 2**20
 # What the windows of one node's streams may add up to, beyond their initial size.
 WINDOW_BUDGET_BYTES = 256 * 2**20
-# If half a window lasts longer than this, the window outlasts a round trip and is not the limit.
-GROWTH_SECONDS = 1.0
+# A stream takes at most this part of what is left at a time, so that later ones can grow too.
+BUDGET_PARTS = 16
 # Pieces under this size are joined, since each costs an object and pins the message it came in.
 SMALL_PIECE_BYTES = 2**14
 
@@ -24,7 +24,8 @@ class WindowBudget:
 class Inbox:
     """Bytes go straight to the reader's memory (`space`) if it is waiting, and queue otherwise."""
 
-    def __init__(self, budget: WindowBudget, clock: Clock) -> None:
+    def __init__(self, budget: WindowBudget, clock: Clock, round_trip: float) -> None:
+        self._round_trip = round_trip
         self._budget = budget
         self._clock = clock
         self._pieces: deque[memoryview] = deque()
@@ -33,13 +34,13 @@ class Inbox:
         self._unacknowledged = 0  # Announced by the peer, and not yet given back as credit.
         self._consumed = 0  # The part of that which the reader has taken.
         self._last_credit_at = clock()
-        self._taken = 0
+        self.taken = 0
         self.buffered = 0
         self.space = memoryview(b"")
 
     @property
     def received(self) -> int:
-        return self._taken + self.buffered
+        return self.taken + self.buffered
 
     def expect(self, size: int) -> None:
         """Accounts for a frame before its payload arrives."""
@@ -62,7 +63,7 @@ class Inbox:
     def filled(self, size: int) -> None:
         """Accounts for `size` bytes that were written to the start of `space`."""
         self.space = self.space[size:]
-        self._taken += size
+        self.taken += size
         self._consumed += size
 
     def discard(self, size: int) -> None:
@@ -91,8 +92,10 @@ class Inbox:
         self._unacknowledged -= credit
         now = self._clock()
         growth = 0
-        if not self.buffered and now - self._last_credit_at < GROWTH_SECONDS:
-            growth = min(self._window, MAX_WINDOW_BYTES - self._window, self._budget.left)
+        # If half a window lasts two round trips, the window is not what limits the stream.
+        if not self.buffered and now - self._last_credit_at < 2 * self._round_trip:
+            share = self._budget.left // BUDGET_PARTS
+            growth = min(self._window, MAX_WINDOW_BYTES - self._window, share)
         self._window += growth
         self._budget.left -= growth
         self._last_credit_at = now

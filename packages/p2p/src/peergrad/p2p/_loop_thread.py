@@ -1,9 +1,10 @@
 """The background thread on which a blocking node and all its services run."""
 
 import asyncio
-import concurrent.futures
+import contextlib
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from peergrad.utils import ClosedError, UsageError
@@ -22,41 +23,32 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 class LoopThread:
     def __init__(self) -> None:
         self._loop = new_event_loop()
+        self._workers = ThreadPoolExecutor(thread_name_prefix="peergrad-worker")
+        self._loop.set_default_executor(self._workers)
         self._lock = threading.RLock()  # A finaliser may submit work from anywhere.
         self._stopping = False
-        self._stop = self._loop.create_future()
+        self._last_work: asyncio.Future[Coroutine[Any, Any, None]] = self._loop.create_future()
         # A daemon, so that a node that was never closed does not keep the program alive.
         self._thread = threading.Thread(target=self._main, name="peergrad", daemon=True)
         self._thread.start()
 
-    @property
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        with self._lock:
-            if self._stopping:
-                coroutine.close()
-                raise ClosedError("the node is closed")
-            return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return self._submit(coroutine, threading.Event())
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if self.is_current:
+        if threading.current_thread() is self._thread:
             coroutine.close()
             raise UsageError(
                 "a blocking call from the node's own thread would never return; "
                 "await the same method of `.core` instead"
             )
-        future = self.submit(coroutine)
+        ended = threading.Event()
+        future = self._submit(coroutine, ended)
         try:
             return future.result()
-        except concurrent.futures.CancelledError:
-            if self._stopping:
-                raise ClosedError("the node was closed during the call") from None
-            raise
-        except BaseException:
-            future.cancel()  # Ctrl-C.
-            raise
+        finally:
+            if future.cancel():  # Ctrl-C. A second one ends this wait too.
+                ended.wait()
 
     def stop(self, last: Coroutine[Any, Any, None]) -> None:
         """Runs `last`, cancels whatever is left, and ends the thread."""
@@ -65,13 +57,55 @@ class LoopThread:
                 last.close()
             else:
                 self._stopping = True
-                self._loop.call_soon_threadsafe(self._stop.set_result, last)
-        if not self.is_current:
+                self._loop.call_soon_threadsafe(self._last_work.set_result, last)
+        if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _main(self) -> None:
-        async def serve() -> None:
-            await (await self._stop)
+    def _submit(self, coroutine: Coroutine[Any, Any, T], ended: threading.Event) -> Future[T]:
+        future: Future[T] = Future()
 
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(serve())
+        def start() -> None:
+            task = self._loop.create_task(coroutine)
+            task.add_done_callback(finish)
+            future.add_done_callback(lambda _: self._cancel(task) if future.cancelled() else None)
+
+        def finish(task: asyncio.Task[T]) -> None:
+            error = ClosedError("the node was closed") if task.cancelled() else task.exception()
+            if task.cancelled() and not self._stopping:
+                future.cancel()
+            if future.set_running_or_notify_cancel():
+                if error is None:
+                    future.set_result(task.result())
+                else:
+                    future.set_exception(error)
+            ended.set()
+
+        with self._lock:
+            if self._stopping:
+                coroutine.close()
+                raise ClosedError("the node is closed")
+            self._loop.call_soon_threadsafe(start)
+        return future
+
+    def _cancel(self, task: asyncio.Task[Any]) -> None:
+        with self._lock:
+            if not self._stopping:
+                self._loop.call_soon_threadsafe(task.cancel)
+
+    def _main(self) -> None:
+        # Not `asyncio.Runner`, whose clean-up starts a thread, which fails while Python exits.
+        life = self._loop.create_task(self._live())
+        while not life.done():
+            # A task's `SystemExit` stops the loop, and reaches whoever waits for that task.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_until_complete(life)
+        self._workers.shutdown()
+        self._loop.close()
+
+    async def _live(self) -> None:
+        await (await self._last_work)
+        if leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in leftovers:
+                task.cancel()
+            await asyncio.wait(leftovers)
+        await self._loop.shutdown_asyncgens()

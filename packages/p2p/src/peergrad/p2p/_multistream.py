@@ -1,8 +1,9 @@
 """multistream-select: the dialler proposes protocols, and the listener echoes one or says "na"."""
 
+import contextlib
 from collections.abc import Container, Sequence
 
-from peergrad.p2p._errors import UnsupportedProtocolError
+from peergrad.p2p._errors import BrokenStreamError, UnsupportedProtocolError
 from peergrad.p2p._framing import ByteChannel, frame, read_frame
 from peergrad.utils import ProtocolError, UsageError
 
@@ -53,12 +54,18 @@ async def propose(channel: ByteChannel, protocols: Sequence[str]) -> str:
 
 async def accept(channel: ByteChannel, supported: Container[str]) -> str:
     """Returns the first proposal that is in `supported`."""
-    await channel.write(_HEADER)
+
+    async def answer(data: bytes) -> None:
+        # A dialler that has sent its last words and gone is still heard out.
+        with contextlib.suppress(BrokenStreamError):
+            await channel.write(data)
+
+    await answer(_HEADER)
     await _read_header(channel)
     for _ in range(MAX_PROPOSALS):
         protocol = await _read_line(channel)
         accepted = protocol in supported
-        await channel.write(_line(protocol if accepted else _REFUSAL))
+        await answer(_line(protocol if accepted else _REFUSAL))
         if accepted:
             return protocol
     raise ProtocolError(f"the peer made {MAX_PROPOSALS} proposals, and we support none")

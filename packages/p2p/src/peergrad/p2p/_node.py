@@ -2,12 +2,11 @@
 
 import logging
 import os
-from collections.abc import Iterable
 from functools import partial
 from typing import TypedDict
 
 from peergrad.p2p import _identify, _ping
-from peergrad.p2p._address import Address, Addresses, parse_addresses
+from peergrad.p2p._address import Address, Addresses, is_dialable, parse_addresses
 from peergrad.p2p._call_server import answer_call
 from peergrad.p2p._identify import PeerInfo
 from peergrad.p2p._identity import Identity
@@ -72,7 +71,7 @@ class AsyncNode(AsyncResource):
         self._addresses: tuple[Address, ...] = ()
         self._router = Router()
         self._switchboard = Switchboard(
-            self._identity, network or TcpNetwork(), self._runtime, self._router.route
+            self._identity, network or TcpNetwork(), self._runtime, self._tasks, self._router.route
         )
         self._router.add(_ping.PROTOCOL, _ping.answer)
         self._router.add(_identify.PROTOCOL, self._answer_identify)
@@ -115,9 +114,10 @@ class AsyncNode(AsyncResource):
         await self._call(self._switchboard.connection_to(peer_id))
         return peer_id
 
-    def add_addresses(self, peer_id: PeerId, addresses: Iterable[Address]) -> None:
+    def add_addresses(self, peer_id: PeerId, addresses: Addresses) -> None:
         """Notes where a peer may be dialled, for when a stream to it is opened."""
-        self._switchboard.add_addresses(peer_id, addresses)
+        parsed = parse_addresses("addresses", addresses, dialled=False)
+        self._switchboard.add_addresses(peer_id, filter(is_dialable, parsed))
 
     async def open_stream(self, peer_id: PeerId, protocol: str) -> Stream:
         """Opens a raw stream over the connection to `peer_id`, dialling it if need be.

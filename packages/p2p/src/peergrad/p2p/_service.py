@@ -10,7 +10,7 @@ from peergrad.p2p._call_server import current_caller
 from peergrad.p2p._method import Method
 from peergrad.p2p._multistream import require_protocol
 from peergrad.p2p._peer_id import PeerId
-from peergrad.utils import UsageError, require_name, require_number
+from peergrad.utils import AsyncResource, UsageError, require_name, require_number
 
 if TYPE_CHECKING:
     from peergrad.p2p._node import AsyncNode
@@ -79,6 +79,8 @@ class Service:
         Each call, with all its messages, has `timeout` seconds. A call that is cancelled, times
         out or has its replies closed early cancels the handler too.
         """
+        if not isinstance(node, AsyncResource):
+            raise UsageError(f"a stub needs an AsyncNode, not {node!r:.80}; a Node has it as .core")
         if timeout is not None:
             timeout = require_number("timeout", timeout)
         protocol = protocol_id(cls, namespace)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import socket
 from collections.abc import Callable
 from typing import cast
@@ -23,6 +24,9 @@ MAX_UNCLAIMED_BYTES = 2**17
 UNSENT_BYTES = 2**17
 # Replies to pings skip back-pressure, so a peer that never reads must be cut off somewhere.
 MAX_BACKLOG_BYTES = 2**24
+# A closing socket is given up once it has sent nothing for this long, or after this many waits.
+LINGER_SECONDS = 2.0
+MAX_LINGERS = 10
 
 
 class Socket(asyncio.BufferedProtocol, ByteChannel):
@@ -68,6 +72,14 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._start += size
         return bytes(self._buffer[self._start - size : self._start])
 
+    async def wait_for_greeting(self) -> None:
+        """Returns once the peer has sent something, or has gone."""
+        await self._readable.wait()
+
+    @property
+    def is_finishing(self) -> bool:
+        return self._linger_timer is not None
+
     async def write(self, data: bytes) -> None:
         self.send(data)
 
@@ -88,15 +100,15 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
     async def wait_writable(self) -> None:
         await self._writable.wait()
 
-    def finish(self, reason: str, *, linger: float) -> None:
-        """Sends what is queued, then the end of the data. The peer has `linger` s to close.
+    def finish(self, reason: str) -> None:
+        """Sends what is queued, then the end of the data. The peer's close completes ours.
 
         Closing outright, with bytes still coming in, would make the kernel drop what is unsent.
         """
         if self._failure is None and self._transport and not self._transport.is_closing():
             with contextlib.suppress(OSError):
                 self._transport.write_eof()
-            self._linger_timer = asyncio.get_running_loop().call_later(linger, self.abort, reason)
+            self._linger(MAX_LINGERS, math.inf)
         self._fail(reason)
 
     def abort(self, reason: str) -> None:
@@ -157,6 +169,14 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
 
     def resume_writing(self) -> None:
         self._writable.set()
+
+    def _linger(self, times_left: int, last_backlog: float) -> None:
+        if times_left and self.backlog < last_backlog:
+            self._linger_timer = asyncio.get_running_loop().call_later(
+                LINGER_SECONDS, self._linger, times_left - 1, self.backlog
+            )
+        else:
+            self.abort("the peer did not close its side")
 
     def _push(self) -> None:
         assert self._consume is not None

@@ -2,7 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from peergrad.p2p import _multistream
@@ -23,12 +24,13 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 # frame; fewer keep a heartbeat's wait behind it short.
 MAX_FRAME_BYTES = 4 * MAX_PLAINTEXT_BYTES
 DEFAULT_MAX_MESSAGE_BYTES = 4 * 2**20
+LINGER_SECONDS = 60.0
 
 
 class Stream(ByteChannel):
     """A raw stream to a peer, from `AsyncNode.open_stream` or passed to a handler.
 
-    Bytes that arrived before a reset or a lost connection can still be read; after them, reads
+    Bytes that arrived before the peer reset it, or was lost, can still be read; after them, reads
     raise `BrokenStreamError`. A read or write that is cancelled part of the way through resets
     the stream. As a context manager, it is closed at the end, or reset if there was an exception.
     """
@@ -42,7 +44,7 @@ class Stream(ByteChannel):
         self._write_lock = asyncio.Lock()
         self._window_opened = asyncio.Event()
         self._reader: asyncio.Future[None] | None = None
-        self._bytes_read = 0
+        self._linger_timer: asyncio.TimerHandle | None = None
         self._protocol = ""
         self._awaited_echo = b""
         self._sent_fin = self._received_fin = self._released = False
@@ -61,6 +63,7 @@ class Stream(ByteChannel):
 
     async def at_end(self) -> bool:
         """Waits for a byte or for the peer to finish, and tells whether it has finished."""
+        self._require_readable()
         while not self._inbox.buffered:
             if self._received_fin:
                 return True
@@ -74,40 +77,37 @@ class Stream(ByteChannel):
         return await self.read_exactly(min(max_bytes, self._inbox.buffered))
 
     async def read_exactly(self, size: int) -> bytes:
-        data = bytearray(size)
-        await self.read_into(data)
-        return bytes(data)
+        """Returns `size` bytes. If the peer finishes first, that is a `ProtocolError`."""
+        # A piece at a time, so that a length which the peer only claims takes no memory.
+        pieces = []
+        with self._all_or_reset():
+            while True:
+                pieces.append(piece := bytearray(min(size, MAX_FRAME_BYTES)))
+                await self.read_into(piece)
+                if not (size := size - len(piece)):
+                    return b"".join(pieces)
 
     async def read_into(self, buffer: bytearray | memoryview) -> None:
         """Fills `buffer`. If the peer finishes first, that is a `ProtocolError`."""
         space, inbox = _as_bytes(buffer), self._inbox
         if space.readonly:
             raise UsageError("read_into needs a writable buffer")
-        self._require_no_reader()
-        inbox.fill(space)
-        try:
-            self._send_credit()
-            while inbox.space:
-                if self._received_fin:
-                    raise ProtocolError(f"{self.peer_id} ended its stream too early")
-                await self._wait_for_peer()
-        except asyncio.CancelledError:
-            if len(inbox.space) < len(space):
-                self.reset()
-            raise
-        finally:
-            inbox.space = memoryview(b"")
-        self._bytes_read += len(space)
+        self._require_readable()
+        with self._all_or_reset():
+            inbox.fill(space)
+            try:
+                self._send_credit()
+                while inbox.space:
+                    if self._received_fin:
+                        raise ProtocolError(f"{self.peer_id} ended its stream too early")
+                    await self._wait_for_peer()
+            finally:
+                inbox.space = memoryview(b"")
 
     async def read_message(self, *, max_bytes: int = DEFAULT_MAX_MESSAGE_BYTES) -> bytes:
         """Reads what one `write_message` sent. A longer one is refused before it is read."""
-        position = self._bytes_read
-        try:
+        with self._all_or_reset():
             return await read_frame(self, max_bytes)
-        except asyncio.CancelledError:
-            if self._bytes_read != position:
-                self.reset()
-            raise
 
     async def write(self, data: Bytes) -> None:
         """Sends all of `data`, waiting while the peer or the link is behind.
@@ -148,11 +148,17 @@ class Stream(ByteChannel):
         self.close_write()
         if self._inbox.buffered:
             self.reset()  # The peer may be waiting for a window that will never open.
-        self._break(ClosedError("the stream is closed"))
+        if self._error is None and not self._released:
+            # The stream counts against our limit until the peer has finished with it too.
+            self._linger_timer = asyncio.get_running_loop().call_later(
+                LINGER_SECONDS, self._abort, ClosedError("the stream is closed")
+            )
+        self._fail(ClosedError("the stream is closed"))
 
     def reset(self) -> None:
         """Abandons the stream, so that the peer's reads and writes fail."""
-        self._abort(ClosedError("the stream was reset, or a read or write on it was cancelled"))
+        if self._linger_timer is None:
+            self._abort(ClosedError("the stream was reset, or a read or write on it was cancelled"))
 
     def __enter__(self) -> Self:
         return self
@@ -186,8 +192,11 @@ class Stream(ByteChannel):
                 return
             self._awaited_echo, data = self._awaited_echo[len(echo) :], data[len(echo) :]
             self._inbox.discard(len(echo))
-        self._inbox.put(data)
-        self._on_progress()
+        if data and self._error is not None:
+            self._abort(self._error)  # We have closed it, and the peer is still writing.
+        else:
+            self._inbox.put(data)
+            self._on_progress()
 
     def _on_progress(self) -> None:
         self._send_credit()
@@ -212,9 +221,12 @@ class Stream(ByteChannel):
         self._break(error)
 
     def _break(self, error: PeergradError) -> None:
-        if self._error is None:
+        self._release()
+        self._fail(error)
+
+    def _fail(self, error: PeergradError) -> None:
+        if self._error is None or isinstance(error, ClosedError):
             self._error = error
-            self._release()
             self._wake_reader()
             self._window_opened.set()
             if self._on_broken is not None:
@@ -223,6 +235,8 @@ class Stream(ByteChannel):
     def _release(self) -> None:
         if not self._released:
             self._released = True
+            if self._linger_timer is not None:
+                self._linger_timer.cancel()
             self._inbox.release()
             self._connection.forget(self._id)
 
@@ -238,7 +252,6 @@ class Stream(ByteChannel):
 
     async def _wait_for_peer(self) -> None:
         self._raise_if_broken()
-        self._require_no_reader()
         self._reader = asyncio.get_running_loop().create_future()
         try:
             await self._reader
@@ -257,7 +270,19 @@ class Stream(ByteChannel):
             self._window_opened.clear()
             await self._window_opened.wait()
 
-    def _require_no_reader(self) -> None:
+    @contextmanager
+    def _all_or_reset(self) -> Iterator[None]:
+        position = self._inbox.taken
+        try:
+            yield
+        except asyncio.CancelledError:
+            if self._inbox.taken != position:
+                self.reset()
+            raise
+
+    def _require_readable(self) -> None:
+        if isinstance(self._error, ClosedError):
+            self._raise_if_broken()
         if self._reader is not None:
             raise UsageError("another task is already reading from this stream")
 

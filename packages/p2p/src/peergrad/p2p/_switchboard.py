@@ -1,11 +1,12 @@
 """A node's listeners, sockets and connections: one shared connection for each pair of peers."""
 
 import asyncio
+import copy
 from collections.abc import Callable, Iterable, Sequence
 
 from peergrad.p2p._address import Address
 from peergrad.p2p._connection import Connection, ConnectionHost
-from peergrad.p2p._dial import dial_first, explain
+from peergrad.p2p._dial import DialError, dial_first, explain
 from peergrad.p2p._errors import UnreachableError
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._inbox import WindowBudget
@@ -28,20 +29,20 @@ class Switchboard:
         identity: Identity,
         network: Network,
         runtime: Runtime,
+        tasks: TaskOwner,
         on_stream: Callable[[Stream], None],
     ) -> None:
         self._identity = identity
         self._network = network
         self._random = runtime.random
         self._host = ConnectionHost(runtime.clock, WindowBudget(), on_stream, self._remove)
-        self._tasks = TaskOwner("Node")
+        self._tasks = tasks
         self._listeners: list[Listener] = []
         self._sockets: dict[Socket, None] = {}
         self._no_sockets = asyncio.Event()
         self._connections: dict[PeerId, list[Connection]] = {}  # Oldest first.
-        self._dials: dict[PeerId, asyncio.Future[UnreachableError | None]] = {}
+        self._dials: dict[PeerId, asyncio.Future[Exception | None]] = {}
         self._inbound_handshakes = 0
-        self._closed = False
         self._address_book: ExpiringStore[PeerId, tuple[Address, ...]] = ExpiringStore(
             max_size=MAX_KNOWN_PEERS, clock=runtime.clock
         )
@@ -77,7 +78,7 @@ class Switchboard:
                 self._tasks.spawn(self._dial_known(peer_id, outcome))
                 self._dials[peer_id] = outcome
             if error := await asyncio.shield(outcome):
-                raise UnreachableError(str(error))
+                raise copy.copy(error)
         return connection
 
     async def dial(self, addresses: Sequence[Address]) -> Connection:
@@ -90,18 +91,17 @@ class Switchboard:
         )
 
     async def close(self) -> None:
-        self._closed = True
+        """The owner of `tasks` has closed them by now."""
         for listener in self._listeners:
             listener.close()
-        await self._tasks.close()
         for outcome in self._dials.values():
-            outcome.set_exception(ClosedError("the node was closed during the call"))
-            outcome.exception()  # It may have no waiters left.
+            outcome.set_result(ClosedError("the node was closed during the call"))
         self._dials.clear()
         for connection in [each for group in self._connections.values() for each in group]:
             connection.close("this node was closed")
         for socket in list(self._sockets):
-            socket.finish("this node was closed", linger=0)
+            if not socket.is_finishing:
+                socket.abort("this node was closed")
         while self._sockets:
             self._no_sockets.clear()
             await self._no_sockets.wait()
@@ -111,28 +111,38 @@ class Switchboard:
         newest_first = reversed(self._connections.get(peer_id, ()))
         return next((each for each in newest_first if not each.retired), None)
 
-    async def _dial_known(
-        self, peer_id: PeerId, outcome: asyncio.Future[UnreachableError | None]
-    ) -> None:
-        try:
-            if not (addresses := self._address_book.get(peer_id)):
-                raise UnreachableError(f"cannot reach {peer_id}: no address of it is known")
-            connection = await self.dial(addresses)
-            if connection.retired and self.usable(peer_id) is None:
-                raise UnreachableError(f"{peer_id} closed the connection at once")
-        except UnreachableError as error:
-            if not outcome.done():
-                self._dials.pop(peer_id).set_result(error)
+    async def _dial_known(self, peer_id: PeerId, outcome: asyncio.Future[Exception | None]) -> None:
+        error: Exception = UnreachableError(f"cannot reach {peer_id}: no address of it is known")
+        tried: set[Address] = set()
+        # A newer address may be added while we are trying the old ones.
+        while not outcome.done() and len(tried) < 2 * MAX_ADDRESSES_A_PEER:
+            known = self._address_book.get(peer_id) or ()
+            if not (fresh := [address for address in known if address not in tried]):
+                break
+            tried.update(fresh)
+            try:
+                await self.dial(fresh)
+                error = UnreachableError(f"{peer_id} closed the connection at once")
+            except DialError as failure:
+                error = UnreachableError(str(failure))
+            except Exception as failure:
+                error = failure
+        if not outcome.done():
+            self._dials.pop(peer_id).set_result(error)
 
     async def _shake_hands(self, socket: Socket, address: Address | None) -> Connection:
         outbound = address is not None
         expected = address.peer_id if address else None
+        started_at = self._host.clock()
         channel, peer_id = await upgrade(
             socket, self._identity, self._random, outbound=outbound, expected=expected
         )
         if address is not None:
             self.add_addresses(peer_id, [address])
-        connection = Connection(channel, peer_id, self._host, outbound=outbound)
+        round_trip = (self._host.clock() - started_at) / 2  # The handshake takes two.
+        connection = Connection(
+            channel, peer_id, self._host, outbound=outbound, round_trip=round_trip
+        )
         self._connections.setdefault(peer_id, []).append(connection)
         connection.start()
         self._retire_duplicates(peer_id)
@@ -156,7 +166,7 @@ class Switchboard:
 
     def _accept(self, socket: Socket) -> None:
         self._track(socket)
-        if self._closed or self._inbound_handshakes >= MAX_INBOUND_HANDSHAKES:
+        if self._tasks.closed or self._inbound_handshakes >= MAX_INBOUND_HANDSHAKES:
             socket.abort("too many handshakes are under way")
             return
         self._inbound_handshakes += 1

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import copy_context
 
 from peergrad.p2p._socket import Socket
 
@@ -21,6 +22,7 @@ class Watchdog:
         self, socket: Socket, *, in_use: Callable[[], bool], send_ping: Callable[[], None]
     ) -> None:
         self._socket = socket
+        self._context = copy_context()  # The node's, whoever opens the stream that starts us.
         self._in_use = in_use
         self._send_ping = send_ping
         self._timer: asyncio.TimerHandle | None = None
@@ -30,7 +32,9 @@ class Watchdog:
     def start(self) -> None:
         if self._timer is None:
             self._received, self._sent = self._socket.bytes_received, self._socket.bytes_sent
-            self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+            self._timer = asyncio.get_running_loop().call_later(
+                TICK_SECONDS, self._tick, context=self._context
+            )
 
     def stop(self) -> None:
         if self._timer is not None:

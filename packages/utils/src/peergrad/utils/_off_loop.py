@@ -1,15 +1,17 @@
 """Entering a blocking context manager from async code."""
 
 import asyncio
+import contextlib
+import threading
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def enter_off_loop(manager: AbstractContextManager[T]) -> AsyncIterator[T]:
     """Enters and exits `manager`, such as a `threading.Lock`, without stalling the event loop.
 
@@ -17,28 +19,39 @@ async def enter_off_loop(manager: AbstractContextManager[T]) -> AsyncIterator[T]
     cancelled while it waits to enter stops at once, and the manager is released as soon as it has
     been entered.
     """
+    entered: Future[T] = Future()
+    block_ended: Future[BaseException | None] = Future()
+    exited: Future[BaseException | None] = Future()
+    for future in entered, exited:
+        future.set_running_or_notify_cancel()  # From here on they cannot be cancelled.
+
+    def hold() -> None:
+        try:
+            with manager as value:
+                entered.set_result(value)
+                if (error := block_ended.result()) is not None:
+                    raise error
+        except BaseException as error:
+            if entered.done():
+                exited.set_result(error)
+            else:
+                entered.set_exception(error)
+        else:
+            exited.set_result(None)
+
     # A thread of its own: a reentrant lock must be released by the thread that took it, and
     # waiters that filled a shared pool would keep the holder from releasing.
-    thread = ThreadPoolExecutor(1, thread_name_prefix="peergrad-enter")
-    stack = ExitStack()
-
-    async def leave(error: BaseException | None) -> bool | None:
-        details = (type(error), error, error.__traceback__) if error else (None, None, None)
-        exiting = thread.submit(lambda: stack.__exit__(*details))
-        return await asyncio.shield(asyncio.wrap_future(exiting))
-
+    threading.Thread(target=hold, name="peergrad-enter", daemon=True).start()
     try:
-        try:
-            value = await asyncio.wrap_future(thread.submit(stack.enter_context, manager))
-        except asyncio.CancelledError as cancelled:
-            thread.submit(stack.__exit__, type(cancelled), cancelled, cancelled.__traceback__)
-            raise
-        try:
-            yield value
-        except BaseException as error:
-            if not await leave(error):
-                raise
-        else:
-            await leave(None)
-    finally:
-        thread.shutdown(wait=False)
+        value = await asyncio.wrap_future(entered)
+    except asyncio.CancelledError:
+        block_ended.set_result(asyncio.CancelledError())
+        raise
+    try:
+        yield value
+    except BaseException as error:
+        block_ended.set_result(error)
+    else:
+        block_ended.set_result(None)
+    if (unsuppressed := await asyncio.wrap_future(exited)) is not None:
+        raise unsuppressed

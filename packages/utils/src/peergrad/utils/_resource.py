@@ -1,14 +1,18 @@
 """The life cycle that every async service shares."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
+from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 from peergrad.utils._errors import ClosedError, UsageError
 from peergrad.utils._tasks import TaskOwner
 
 T = TypeVar("T")
+
+logger = logging.getLogger("peergrad.utils")
 
 
 class AsyncResource(ABC):
@@ -23,7 +27,7 @@ class AsyncResource(ABC):
         self._parent = parent
         self._children: list[AsyncResource] = []
         self._tasks = TaskOwner(self._kind)
-        self._started = False
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._closing: asyncio.Task[None] | None = None
 
     @property
@@ -38,7 +42,9 @@ class AsyncResource(ABC):
         if self._parent is not None:
             self._parent._require_open()
             self._parent._children.append(self)
-        self._started = True
+        self._loop = asyncio.get_running_loop()
+        # Work belongs to whoever started the first resource, not to the caller that set it off.
+        self._tasks._context = self._parent._tasks._context if self._parent else copy_context()
         try:
             await self._call(self._open())
         except BaseException:
@@ -63,11 +69,16 @@ class AsyncResource(ABC):
 
     @abstractmethod
     async def _close(self) -> None:
-        """Undoes as much of `_open` as was done. The resource's tasks have ended by now."""
+        """Undoes as much of `_open` as was done. The resource's tasks have ended by now.
+
+        It must not close the parent, which may be waiting for it.
+        """
 
     def _require_open(self) -> None:
         if not self._started:
             raise ClosedError(f"start the {self._kind} first, with `async with` or `await start()`")
+        if asyncio.get_running_loop() is not self._loop:
+            raise UsageError(f"this {self._kind} was started on another event loop; call it there")
         # Children may use their parent to say goodbye.
         if self.closed and not self._children:
             raise ClosedError(f"the {self._kind} is closed")
@@ -82,6 +93,10 @@ class AsyncResource(ABC):
         return await self._tasks.run(coroutine)
 
     @property
+    def _started(self) -> bool:
+        return self._loop is not None
+
+    @property
     def _kind(self) -> str:
         return type(self).__name__.removeprefix("Async")
 
@@ -92,6 +107,9 @@ class AsyncResource(ABC):
             await self._tasks.close()
             if self._started:
                 await self._close()
+        except Exception:
+            # Raising would keep the parent from closing, and hide why the caller is closing.
+            logger.exception("closing the %s failed", self._kind)
         finally:
             if self._parent is not None and self in self._parent._children:
                 self._parent._children.remove(self)

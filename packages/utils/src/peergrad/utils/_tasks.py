@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from contextvars import Context
 from typing import Any, TypeVar
 
 from peergrad.utils._errors import ClosedError, DeadlineError, PeergradError
@@ -23,6 +24,7 @@ class TaskOwner:
 
     def __init__(self, name: str = "service") -> None:
         self._name = name
+        self._context: Context | None = None
         self._tasks: dict[asyncio.Task[Any], None] = {}  # A dict, for a repeatable order.
         self._closed = False
 
@@ -61,7 +63,8 @@ class TaskOwner:
         if self._closed:
             coroutine.close()
             raise ClosedError(f"the {self._name} is closed")
-        task = asyncio.create_task(coroutine)
+        context = None if self._context is None else self._context.copy()
+        task = asyncio.create_task(coroutine, context=context)
         self._tasks[task] = None
         task.add_done_callback(self._tasks.pop)
         return task

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from peergrad.p2p.testing._host import Host, Internet
 from peergrad.p2p.testing._loop import VirtualTimeLoop
-from peergrad.utils import require_number
+from peergrad.utils import deadline, require_number
 
 T = TypeVar("T")
 
@@ -72,11 +72,19 @@ class Simulation:
         for host in self._internet.hosts.values():
             host._retry_deliveries()
 
-    def run(self, main: Coroutine[Any, Any, T]) -> T:
-        """Runs `main` on a `VirtualTimeLoop`, then closes the hosts' nodes."""
+    def run(self, main: Coroutine[Any, Any, T], *, max_seconds: float | None = 6 * 3600) -> T:
+        """Runs `main` on a `VirtualTimeLoop`, then closes the hosts' nodes.
+
+        Heartbeats keep a hung swarm's clock going, so a run fails after `max_seconds`.
+        """
+
+        async def run_with_limit() -> T:
+            async with deadline(max_seconds, f"still running after {max_seconds} virtual s"):
+                return await main
+
         with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
             try:
-                return runner.run(main)
+                return runner.run(run_with_limit())
             except BaseException as error:
                 error.add_note(f"in the simulation with seed {self.seed}")
                 raise
