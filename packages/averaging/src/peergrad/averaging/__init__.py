@@ -1,0 +1,15 @@
+"""All-or-nothing, bit-identical averaging of PyTorch tensors, with no coordinator."""
+
+from peergrad.averaging._averager import AsyncAverager
+from peergrad.averaging._blocking import Averager
+from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
+from peergrad.averaging._result import RoundResult
+
+__all__ = [
+    "AsyncAverager",
+    "Averager",
+    "NoContributorsError",
+    "RoundFailedError",
+    "RoundResult",
+    "RoundTimeoutError",
+]

@@ -1,0 +1,54 @@
+"""Chunks on a stream: raw bytes behind a small header, from a peer that must keep them coming."""
+
+import struct
+
+from peergrad.p2p import Stream
+from peergrad.utils import ProtocolError
+
+_HEADER = struct.Struct(">II")  # The chunk's index in its share, and its size.
+# In place of an index: the reducer is alive, and is itself waiting for another member.
+_STILL_WAITING = 2**32 - 1
+
+
+class ChunkStream:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self._owed = False
+        self._bytes_seen = 0
+        self._silent_ticks = 0
+        self._header = bytearray(_HEADER.size)
+
+    def count_silent_tick(self) -> int:
+        """Returns for how many calls in a row we have waited for the peer, and got nothing."""
+        silent = self._owed and self.stream.bytes_received == self._bytes_seen
+        self._bytes_seen = self.stream.bytes_received
+        self._silent_ticks = self._silent_ticks + 1 if silent else 0
+        return self._silent_ticks
+
+    async def send(self, index: int, data: memoryview) -> None:
+        await self.stream.write(_HEADER.pack(index, len(data)))
+        await self.stream.write(data)
+
+    async def send_still_waiting(self) -> None:
+        await self.stream.write(_HEADER.pack(_STILL_WAITING, 0))
+
+    async def receive(self, index: int, into: memoryview, *, may_wait: bool) -> None:
+        self._owed = True
+        while True:
+            await self.stream.read_into(self._header)
+            header = _HEADER.unpack(self._header)
+            if not (may_wait and header == (_STILL_WAITING, 0)):
+                break
+        if header != (index, len(into)):
+            raise ProtocolError(
+                f"it sent chunk {header[0]} with {header[1]:,} bytes, "
+                f"in place of chunk {index} with {len(into):,}"
+            )
+        await self.stream.read_into(into)
+        self._owed = False
+
+    async def receive_end(self) -> None:
+        self._owed = True
+        if not await self.stream.at_end():
+            raise ProtocolError("it sent more than its chunks")
+        self._owed = False

@@ -1,0 +1,23 @@
+"""The ways in which a call to average can fail. After each, the tensors are as they were."""
+
+from peergrad.utils import DeadlineError, NetworkError, UsageError
+
+
+class RoundFailedError(NetworkError):
+    """Round after round was aborted. The message gives the reason."""
+
+
+class RoundTimeoutError(DeadlineError):
+    """`timeout` ran out. The message says what the call was waiting for.
+
+    `round_id` is None if our values went into no result. Otherwise we had done our part of that
+    round, and the others may have committed it.
+    """
+
+    def __init__(self, message: str, *, round_id: str | None = None) -> None:
+        super().__init__(message)
+        self.round_id = round_id
+
+
+class NoContributorsError(UsageError):
+    """Every member had a weight of zero, or values that are not finite, so there is no mean."""

@@ -1,0 +1,73 @@
+"""The members of one round: what matchmaking yields, and the exchange takes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Self
+
+from peergrad.averaging import _wire_pb2 as wire
+from peergrad.p2p import Address, PeerId
+from peergrad.utils import ProtocolError, UsageError, deserialize, require_name, require_number
+
+MAX_GROUP_SIZE = 256
+MAX_METADATA_BYTES = 16 * 2**10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    id: str
+    members: tuple[PeerId, ...]
+    """The first leads the commit, and the others succeed it in order."""
+    weights: Mapping[PeerId, float]
+    shares: Mapping[PeerId, float]
+    """The relative sizes of the parts that the members reduce."""
+    metadata: Mapping[PeerId, Any] = field(default_factory=dict)
+    addresses: Mapping[PeerId, tuple[Address, ...]] = field(default_factory=dict)
+    excluded: Mapping[PeerId, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_name("a group's id", self.id)
+        if not 0 < len(self.members) <= MAX_GROUP_SIZE:
+            raise UsageError(f"a group has 1 to {MAX_GROUP_SIZE} members, not {len(self.members)}")
+        if len(set(self.members)) < len(self.members):
+            twice = next(each for each in self.members if self.members.count(each) > 1)
+            raise UsageError(f"{twice} is listed twice in the group")
+        for name, numbers in ("weight", self.weights), ("share", self.shares):
+            for member in self.members:
+                require_number(f"the {name} of {member}", numbers.get(member), allow_zero=True)
+        if not 0 < sum(self.shares[member] for member in self.members) < math.inf:
+            raise UsageError("some member of a group must have a share")
+        for name in "weights", "shares", "metadata", "addresses", "excluded":
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+
+    @classmethod
+    def from_wire(cls, invitation: wire.Invitation) -> Self:
+        try:
+            members = [(PeerId(member.peer_id), member) for member in invitation.members]
+            return cls(
+                id=invitation.round_id,
+                members=tuple(peer for peer, _ in members),
+                weights={peer: member.weight for peer, member in members},
+                shares={peer: member.share for peer, member in members},
+                metadata={peer: parse_metadata(member.metadata) for peer, member in members},
+                addresses={peer: parse_addresses(member.addresses) for peer, member in members},
+                excluded={PeerId(each.peer_id): each.reason for each in invitation.excluded},
+            )
+        except UsageError as error:
+            raise ProtocolError(f"the leader sent a bad group: {error}") from None
+
+
+def parse_metadata(data: bytes) -> Any:
+    try:
+        return deserialize(data, max_bytes=MAX_METADATA_BYTES)
+    except ProtocolError as error:
+        raise ProtocolError(f"bad metadata: {error}") from None
+
+
+def encode_addresses(addresses: Iterable[Address]) -> list[bytes]:
+    return [bytes(address.with_peer(None)) for address in addresses]
+
+
+def parse_addresses(encoded: Iterable[bytes]) -> tuple[Address, ...]:
+    return tuple(map(Address.from_bytes, encoded))

@@ -1,0 +1,129 @@
+"""A list of tensors, seen as one flat vector for each dtype."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from peergrad.utils import UsageError
+
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class Chunk(NamedTuple):
+    """A run of elements in the vector of one dtype."""
+
+    dtype: torch.dtype
+    start: int
+    stop: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * self.dtype.itemsize
+
+
+def check_tensors(tensors: object) -> list[torch.Tensor]:
+    if isinstance(tensors, torch.Tensor | str | bytes) or not isinstance(tensors, Iterable):
+        raise UsageError(f"tensors must be a list of tensors, not a {type(tensors).__name__}")
+    checked = list(tensors)
+    if not checked:
+        raise UsageError("tensors is empty; was it a generator that had been used up?")
+    for index, tensor in enumerate(checked):
+        if fault := _fault_of(tensor):
+            raise UsageError(f"tensor {index} {fault}")
+    return checked
+
+
+def describe(tensors: Sequence[torch.Tensor]) -> list[tuple[str, tuple[int, ...]]]:
+    return [(str(each.dtype).removeprefix("torch."), tuple(each.shape)) for each in tensors]
+
+
+def count_elements(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, int]:
+    counts = dict.fromkeys(DTYPES, 0)
+    for tensor in tensors:
+        counts[tensor.dtype] += tensor.numel()
+    return {dtype: count for dtype, count in counts.items() if count}
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a flat, contiguous CPU tensor, with no copy."""
+    return tensor.view(torch.uint8).numpy().data
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    # One pass and no temporary, unlike `isfinite().all()`. NaN reaches both extremes.
+    return not tensor.numel() or all(math.isfinite(end.item()) for end in torch.aminmax(tensor))
+
+
+class Source:
+    """Our own values. A contiguous CPU tensor is read where it lies, and any other is copied."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._flat: dict[torch.dtype, list[torch.Tensor]] = {dtype: [] for dtype in DTYPES}
+        for tensor in tensors:
+            if tensor.numel():
+                self._flat[tensor.dtype].append(_flatten(tensor))
+        self._starts = {
+            dtype: [0, *itertools.accumulate(map(len, flat))] for dtype, flat in self._flat.items()
+        }
+
+    def read(self, chunk: Chunk) -> torch.Tensor:
+        flat, starts = self._flat[chunk.dtype], self._starts[chunk.dtype]
+        first = bisect.bisect_right(starts, chunk.start) - 1
+        last = bisect.bisect_left(starts, chunk.stop) - 1
+        pieces = flat[first : last + 1]
+        pieces[-1] = pieces[-1][: chunk.stop - starts[last]]
+        pieces[0] = pieces[0][chunk.start - starts[first] :]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
+class Staging:
+    """Where the result gathers until the round commits. Reusing it saves the page faults."""
+
+    def __init__(self, counts: dict[torch.dtype, int]) -> None:
+        self.counts = counts
+        self._vectors = {dtype: empty(count, dtype) for dtype, count in counts.items()}
+
+    def view(self, chunk: Chunk) -> torch.Tensor:
+        return self._vectors[chunk.dtype][chunk.start : chunk.stop]
+
+    def copy_to(self, tensors: Sequence[torch.Tensor]) -> None:
+        starts = dict.fromkeys(self.counts, 0)
+        # Inference mode may write to any tensor: one that requires grad, or an inference tensor.
+        with torch.inference_mode():
+            for tensor in tensors:
+                if count := tensor.numel():
+                    start = starts[tensor.dtype]
+                    starts[tensor.dtype] += count
+                    tensor.copy_(
+                        self._vectors[tensor.dtype][start : start + count].view(tensor.shape)
+                    )
+
+
+def empty(count: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(count, dtype=dtype, device="cpu")
+
+
+def _flatten(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_neg().cpu().contiguous()
+    return flat.as_strided((flat.numel(),), (1,))  # `view` would keep an odd stride of one element.
+
+
+def _fault_of(tensor: object) -> str | None:
+    if not isinstance(tensor, torch.Tensor):
+        return f"is a {type(tensor).__name__}, not a torch.Tensor"
+    if tensor.dtype not in DTYPES:
+        return f"is {tensor.dtype}; only float16, bfloat16, float32 and float64 can be averaged"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "is sparse or nested; only dense tensors can be averaged"
+    if tensor.is_meta:
+        return "is on the meta device, and holds no values"
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialised yet; run a forward pass first"
+    dimensions = zip(tensor.stride(), tensor.shape, strict=True)
+    if tensor.numel() and any(stride == 0 and size > 1 for stride, size in dimensions):
+        return "is expanded, so the mean cannot be written to it; pass a clone"
+    return None

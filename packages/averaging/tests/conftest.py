@@ -1,0 +1,48 @@
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+
+from peergrad.averaging import AsyncAverager
+from peergrad.dht import AsyncDHT
+from peergrad.p2p.testing import Host
+
+
+@dataclass
+class Peer:
+    host: Host
+    dht: AsyncDHT
+    averager: AsyncAverager
+
+    @property
+    def id(self):
+        return self.dht.peer_id
+
+    def average(self, tensors, **options):
+        return self.host.spawn(self.averager.average(tensors, **options))
+
+
+class Swarm:
+    """Averagers on simulated hosts, joined through a seed that takes no part."""
+
+    def __init__(self, sim):
+        self.sim = sim
+        self._seed = None
+
+    async def add(self, link=None, **options):
+        if self._seed is None:
+            self._seed = await AsyncDHT(node=await self.sim.add_host().start_node()).start()
+        host = self.sim.add_host(**link or {})
+        dht = await AsyncDHT(node=await host.start_node(self._seed.addresses)).start()
+        return Peer(host, dht, await AsyncAverager(dht, "test", **options).start())
+
+    async def of(self, size, link=None, **options):
+        """In the order of their ids, so the first leads."""
+        peers = [await self.add(link, **options) for _ in range(size)]
+        await asyncio.sleep(1)  # Virtual: the last link's greeting is still on its way.
+        return sorted(peers, key=lambda peer: peer.id)
+
+
+@pytest.fixture
+def swarm(sim):
+    return Swarm(sim)
