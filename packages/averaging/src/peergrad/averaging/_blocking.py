@@ -2,10 +2,8 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Self, Unpack
@@ -16,7 +14,7 @@ from peergrad.averaging._averager import AsyncAverager
 from peergrad.averaging._call import Call, CallOptions
 from peergrad.averaging._result import RoundResult
 from peergrad.dht import DHT
-from peergrad.p2p import Node, PeerId
+from peergrad.p2p import PeerId
 from peergrad.utils import ClosedError, UsageError
 
 
@@ -38,9 +36,8 @@ class Averager:
         self._core = AsyncAverager(
             dht.core, name, codec=codec, min_peers=min_peers, group_size=group_size
         )
-        self._node_thread = self._node.run(self._start())
-        # The others would wait in every round for an averager that nobody can call any more.
-        weakref.finalize(self, _close_soon, self._node, self._core).atexit = False
+        self._close_core = self._node.adopt(self._core, owner=self)
+        self._node_thread = self._node.run(_current_thread())
 
     @property
     def core(self) -> AsyncAverager:
@@ -73,18 +70,13 @@ class Averager:
         return future
 
     def close(self) -> None:
-        with contextlib.suppress(ClosedError):  # The node has closed it already.
-            self._node.run(self._core.close())
+        self._close_core()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    async def _start(self) -> threading.Thread:
-        await self._core.start()
-        return threading.current_thread()
 
     async def _complete(self, call: Call, future: Future[RoundResult]) -> None:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
@@ -108,6 +100,5 @@ class Averager:
                 future.set_exception(error)
 
 
-def _close_soon(node: Node, core: AsyncAverager) -> None:
-    with contextlib.suppress(ClosedError):
-        node.submit(core.close())
+async def _current_thread() -> threading.Thread:
+    return threading.current_thread()

@@ -1,12 +1,10 @@
 """The blocking twin of `AsyncDHT`."""
 
-import contextlib
 from typing import Any, Self, Unpack
 
 from peergrad.dht._dht import DEFAULT_TTL_SECONDS, AsyncDHT, Record, check_node_arguments
 from peergrad.dht._keys import Key
 from peergrad.p2p import Address, Addresses, Node, NodeOptions, PeerId
-from peergrad.utils import ClosedError
 
 
 class DHT:
@@ -24,9 +22,11 @@ class DHT:
         self._node = node or Node(initial_peers, **options)
         self._core = AsyncDHT(node=self._node.core)
         try:
-            self._node.run(self._core.start())
+            # With no owner: a table that nobody calls any more still serves its peers.
+            self._close_core = self._node.adopt(self._core)
         except BaseException:
-            self.close()
+            if self._owns_node:
+                self._node.close()
             raise
 
     @property
@@ -65,8 +65,7 @@ class DHT:
         if self._owns_node:
             self._node.close()
         else:
-            with contextlib.suppress(ClosedError):  # The node has closed it already.
-                self._node.run(self._core.close())
+            self._close_core()
 
     def __enter__(self) -> Self:
         return self

@@ -2,7 +2,9 @@
 
 import atexit
 import concurrent.futures
-from collections.abc import Coroutine
+import contextlib
+import weakref
+from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar, Unpack
 
 from peergrad.p2p._address import Address, Addresses
@@ -11,6 +13,7 @@ from peergrad.p2p._loop_thread import LoopThread
 from peergrad.p2p._node import AsyncNode, NodeOptions
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._service import Service
+from peergrad.utils import AsyncResource, ClosedError
 
 T = TypeVar("T")
 
@@ -73,6 +76,25 @@ class Node:
 
     def stop_serving(self, service: Service, *, namespace: str | None = None) -> None:
         self.run(self._core.stop_serving(service, namespace=namespace))
+
+    def adopt(self, core: AsyncResource, *, owner: object = None) -> Callable[[], None]:
+        """For blocking twins: starts `core` on the node's thread, and returns what closes it.
+
+        It is also closed if `owner` is dropped, since nobody could call it any more.
+        """
+
+        def close() -> None:
+            with contextlib.suppress(ClosedError):  # The node has closed it already.
+                self.run(core.close())
+
+        def close_soon() -> None:
+            with contextlib.suppress(ClosedError):
+                self.submit(core.close())
+
+        self.run(core.start())
+        if owner is not None:
+            weakref.finalize(owner, close_soon).atexit = False
+        return close
 
     def close(self) -> None:
         """Closes what was built on the node, then its connections, and ends its thread."""

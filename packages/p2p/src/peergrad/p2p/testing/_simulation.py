@@ -38,6 +38,10 @@ class Simulation:
         """Virtual seconds since the run began."""
         return asyncio.get_running_loop().time()
 
+    @property
+    def hosts(self) -> tuple[Host, ...]:
+        return tuple(self._internet.hosts.values())
+
     def add_host(
         self,
         *,

@@ -1,0 +1,253 @@
+"""The public `Optimizer`, on real sockets."""
+
+import asyncio
+import copy
+import io
+import itertools
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from peergrad.averaging import NoContributorsError
+from peergrad.dht import DHT
+from peergrad.optim import Optimizer, Synchronous
+from peergrad.utils import ClosedError, MismatchError, UsageError
+
+
+@pytest.fixture
+def wrap():
+    with ExitStack() as stack:
+        seed = stack.enter_context(DHT())
+
+        def wrap(learner, target=4, **options):
+            defaults = {
+                "optimizer": learner.inner,
+                "dht": stack.enter_context(DHT(seed.addresses)),
+                "run_id": "run",
+                "strategy": Synchronous(target_batch_size=target),
+                "model": learner.model,
+                "scheduler": learner.scheduler,
+            }
+            return stack.enter_context(Optimizer(**defaults | options))
+
+        yield wrap
+
+
+def train(learner, opt, until, sizes=(4,)):
+    for size in itertools.cycle(sizes):
+        if opt.global_step >= until:
+            return
+        learner.compute_batch(size, opt.global_step)
+        opt.step(batch_size=size)
+        opt.zero_grad(set_to_none=False)
+
+
+def test_three_unequal_peers_match_each_other_and_plain_pytorch(learner, wrap):
+    learners = [learner(seed) for seed in range(3)]
+    opts = [wrap(each, target=64, min_peers=3) for each in learners]
+    sizes = [(1, 9), (16, 3, 5), (7,)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(train, learners, opts, [15] * 3, sizes))
+    for each in learners:
+        each.assert_equals(learners[0])
+    learners[0].assert_equals(learner(0).replay(learners, 15), tolerance=1e-5)
+    counts = [sum(map(len, each.batches[14])) for each in learners]
+    assert sorted(opts[0].last_round.weights.values()) == sorted(counts)
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9, nesterov=True, foreach=True)],
+)
+def test_a_lone_peer_matches_the_bare_optimizer_exactly(learner, wrap, inner):
+    alone = learner(optimizer=inner)
+    train(alone, wrap(alone, target=7), 10, sizes=(7,))
+    alone.assert_equals(learner(optimizer=inner).replay([alone], 10))
+
+
+def test_a_lone_peer_accumulates_to_its_target(learner, wrap):
+    alone = learner()
+    opt = wrap(alone, target=10)
+    train(alone, opt, 5, sizes=(1, 9))
+    assert list(opt.last_round.weights.values()) == [10]
+    alone.assert_equals(learner().replay([alone], 5), tolerance=1e-6)
+
+
+def test_it_is_an_ordinary_optimizer(learner, wrap):
+    alone = learner()
+    opt = wrap(alone, batch_size=4, scheduler=None)
+    assert isinstance(opt, torch.optim.Optimizer)
+    opt.step()  # With no gradients there is nothing to count.
+    assert (opt.global_step, opt.last_round) == (0, None)
+    opt.param_groups[0]["lr"] = 0.0
+    before = copy.deepcopy(alone.model.state_dict())
+    assert opt.step(lambda: alone.compute_batch(4, 0) or "loss") == "loss"
+    assert opt.global_step == 1
+    assert len(opt.state) == 4
+    torch.testing.assert_close(alone.model.state_dict(), before, rtol=0, atol=0)
+    opt.close()
+    with pytest.raises(ClosedError):
+        opt.step()
+
+
+def test_unused_frozen_sparse_and_bf16_parameters_step_as_they_would_alone():
+    def make():
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(3, 1), torch.nn.Linear(3, 1).bfloat16(), torch.nn.Linear(3, 1)]
+        layers[0].bias.requires_grad_(False)
+        model = torch.nn.ModuleList([torch.nn.Embedding(5, 3, sparse=True), *layers])
+        groups = [{"params": model[0].parameters()}]
+        groups.append({"params": model[1:].parameters(), "weight_decay": 0.1, "momentum": 0.9})
+        return model, torch.optim.SGD(groups, lr=0.1)
+
+    def run(model, opt):
+        for step in range(4):
+            hidden = model[0](torch.tensor([step]))
+            sometimes = model[2](hidden.bfloat16()) if step % 2 else 0
+            (model[1](hidden) + sometimes).backward()
+            opt.step()
+            opt.zero_grad()
+        return model.state_dict()
+
+    model, inner = make()
+    with DHT() as dht:
+        strategy = Synchronous(target_batch_size=1)
+        opt = Optimizer(inner, dht, run_id="run", strategy=strategy, batch_size=1)
+        torch.testing.assert_close(run(model, opt), run(*make()))
+
+
+@pytest.mark.parametrize(
+    "make_scheduler",
+    [
+        partial(lr_scheduler.MultiStepLR, milestones=[2, 4]),
+        partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20),
+        lambda inner: lr_scheduler.SequentialLR(
+            inner, [lr_scheduler.LinearLR(inner), lr_scheduler.CosineAnnealingLR(inner, 9)], [4]
+        ),
+    ],
+    ids=["MultiStepLR", "OneCycleLR", "SequentialLR"],
+)
+def test_a_joiner_carries_on_the_schedule_with_buffers_and_frozen_weights(
+    learner, wrap, make_scheduler
+):
+    def make(seed):
+        made = learner(seed)
+        made.scheduler = make_scheduler(made.inner)
+        made.model[0].register_buffer("counts", torch.tensor([seed, 5]))
+        made.model[0].register_buffer("mask", torch.tensor([True, bool(seed)]))
+        made.model[0].extra = torch.nn.Parameter(torch.randn(2, 3).t(), requires_grad=False)
+        return made
+
+    first, second = make(0), make(1)
+    with wrap(first) as opt:
+        train(first, opt, 3)
+        joined = wrap(second)
+    second.assert_equals(first)
+    assert joined.param_groups is second.inner.param_groups
+    train(second, joined, 6)
+    second.assert_equals(make(0).replay([first, second], 6))
+
+
+def test_a_checkpoint_restores_a_run_and_others_follow_it(learner, wrap):
+    first, restored, file = learner(0), learner(1), io.BytesIO()
+    with wrap(first) as opt:
+        train(first, opt, 3)
+        torch.save(opt.state_dict(), file)
+    opt = wrap(restored, run_id="again")
+    opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    train(restored, opt, 5)
+    follower = learner(2)
+    assert wrap(follower, run_id="again").global_step == 5
+    follower.assert_equals(learner(0).replay([first, restored], 5))
+
+
+def test_a_checkpoint_of_format_1_opens(learner, wrap):
+    checkpoint = torch.load(Path(__file__).with_name("checkpoint-format-1.pt"), weights_only=True)
+    restored = learner(width=2)
+    opt = wrap(restored)
+    opt.load_state_dict(checkpoint)
+    assert (opt.global_step, restored.scheduler.last_epoch) == (3, 3)
+    assert opt.param_groups[0]["lr"] == pytest.approx(0.01 * 0.97**3)
+    assert torch.equal(restored.model[0].weight, checkpoint["weights"]["0.weight"])
+    assert opt.state[restored.model[0].weight]["step"] == 3
+
+
+def test_a_checkpoint_that_does_not_fit_changes_nothing(learner, wrap):
+    ours = learner()
+    opt, other = wrap(ours), wrap(learner(1, width=3), run_id="other").state_dict()
+    for checkpoint, error, cause in [
+        (other, MismatchError, "differs from the checkpoint: 0.weight"),
+        (ours.inner.state_dict(), UsageError, "not the state_dict"),
+        (other | {"peergrad_format": 99}, UsageError, "format 99"),
+        (other | {"weights": None}, UsageError, "damaged"),
+    ]:
+        with pytest.raises(error, match=cause):
+            opt.load_state_dict(checkpoint)
+    ours.assert_equals(learner())
+
+
+def test_gradients_that_are_not_finite_are_refused_and_training_can_go_on(learner, wrap):
+    alone = learner()
+    opt = wrap(alone, batch_size=4)
+    alone.backward(torch.full((4, 8), torch.nan))
+    with pytest.raises(NoContributorsError, match="NaN"):
+        opt.step()
+    train(alone, opt, 2)
+    alone.assert_equals(learner().replay([alone], 2))
+
+
+def test_after_ctrl_c_the_next_step_finishes_the_round(learner, wrap, monkeypatch):
+    learners = [learner(0), learner(1)]
+    first, second = (wrap(each, min_peers=2, batch_size=4) for each in learners)
+    next_update = first._trainer.next_update
+
+    async def interrupt_and_go_on():
+        await asyncio.to_thread(waiting.wait)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return await next_update()
+
+    waiting, finish_update = threading.Event(), first._finish_update
+    monkeypatch.setattr(first._trainer, "next_update", interrupt_and_go_on)
+    monkeypatch.setattr(first, "_finish_update", lambda: waiting.set() or finish_update())
+    with pytest.raises(KeyboardInterrupt):
+        train(learners[0], first, 1)
+    train(learners[1], second, 1)
+    learners[0].backward(torch.randn(4, 8))
+    first.step()
+    assert first.global_step == 1
+    learners[0].assert_equals(learner(0).replay(learners, 1), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"optimizer": torch.optim.AdamW}, "must be a torch optimizer"),
+        ({"optimizer": torch.optim.LBFGS([torch.ones(1)]), "scheduler": None}, "LBFGS"),
+        ({"dht": "127.0.0.1:1"}, "dht must be a DHT"),
+        ({"run_id": ""}, "run_id must be"),
+        ({"run_id": "r" * 201}, "run_id must be"),
+        ({"strategy": Synchronous}, "strategy must be"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"batch_size": 2.5}, "batch_size must be"),
+        ({"min_peers": 0}, "min_peers must be"),
+        ({"model": "model"}, "model must be"),
+        ({"scheduler": lambda inner: None}, "scheduler must be"),
+        ({"target": -1}, "target_batch_size must be"),
+    ],
+    ids=lambda item: item if isinstance(item, str) else "",
+)
+def test_a_bad_argument_is_named(learner, wrap, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        wrap(learner(), **options)
+
+
+def test_a_step_needs_a_batch_size(learner, wrap):
+    with pytest.raises(UsageError, match="batch_size is not known"):
+        wrap(learner()).step()

@@ -1,0 +1,152 @@
+"""Several trainers on the simulated network."""
+
+import asyncio
+import logging
+
+import pytest
+import torch
+
+from peergrad.utils import MismatchError
+
+
+def assert_one_state(peers):
+    assert len({peer.trainer.history for peer in peers}) == 1
+    for peer in peers:
+        peer.assert_equals(peers[0])
+
+
+@pytest.mark.parametrize("sim", range(3), indirect=True)
+async def test_unequal_peers_match_each_other_and_plain_pytorch(sim, join, learner):
+    peers = [await join(seed) for seed in range(3)]
+    await asyncio.gather(
+        peers[0].train(20, sizes=(1, 9), seconds=0.05),
+        peers[1].train(20, sizes=(16, 3, 5), seconds=0.2),
+        peers[2].train(20, sizes=(7,), seconds=0.13),
+    )
+    assert_one_state(peers)
+    peers[0].assert_equals(learner(0).replay(peers, 20), tolerance=1e-5)
+    for step, result in enumerate(peers[0].rounds):
+        assert result.weights == {peer.id: sum(map(len, peer.batches[step])) for peer in peers}
+
+
+@pytest.mark.parametrize("sim", range(8), indirect=True)
+async def test_peers_that_start_together_take_one_set_of_weights(sim, join):
+    peers = await asyncio.gather(*map(join, range(5)))
+    assert_one_state(peers)
+    await asyncio.gather(*(peer.train(3) for peer in peers))
+    assert_one_state(peers)
+    assert [peer.loads for peer in peers] == [0] * 5
+
+
+@pytest.mark.parametrize("sim", range(4), indirect=True)
+async def test_newcomers_never_replace_the_weights_that_they_find(sim, join, learner):
+    first = await join(0)
+    for newcomer in await asyncio.gather(join(1), join(1), join(1)):
+        newcomer.assert_equals(learner(0))
+    first.assert_equals(learner(0))
+
+
+async def test_the_global_batch_is_near_its_target_and_fast_peers_give_more(join):
+    peers = [await join(target_batch_size=400) for _ in range(4)]
+    paces = [0.02, 0.05, 0.1, 0.2]
+    await asyncio.gather(*map(lambda peer, pace: peer.train(10, seconds=pace), peers, paces))
+    sizes = [sum(result.weights.values()) for result in peers[0].rounds]
+    assert sizes == pytest.approx([400] * 10, rel=0.1)
+    last = peers[0].rounds[-1].weights
+    assert last[peers[0].id] > 5 * last[peers[3].id] > 0
+
+
+async def test_reports_are_paced_by_the_step_and_not_by_the_batch(join):
+    peers = [await join(target_batch_size=2000) for _ in range(2)]
+    sent = peers[0].host.bytes_sent
+    await asyncio.gather(*(peer.train(2, sizes=(1,), seconds=0.001) for peer in peers))
+    assert sum(map(len, peers[0].batches.values())) > 1500
+    assert peers[0].host.bytes_sent - sent < 15_000
+
+
+async def test_a_late_joiner_gets_the_whole_state_and_contributes(join):
+    early = [await join(seed) for seed in range(2)]
+    training = asyncio.gather(*(peer.train(30) for peer in early))
+    await asyncio.sleep(8)
+    late = await join(2)
+    assert 0 < late.step < 25
+    await asyncio.gather(training, late.train(30))
+    assert_one_state([*early, late])
+    assert late.id in early[0].rounds[-1].weights
+    assert [peer.loads for peer in early] == [0, 0]
+
+
+async def test_with_min_peers_unmet_a_step_waits_and_says_why(join, caplog):
+    first = await join(min_peers=2)
+    training = first.train(1)
+    await asyncio.sleep(100)
+    assert first.step == 0
+    assert "nobody else is here; 1 of the 2 peers needed" in caplog.text
+    second = await join(min_peers=2)
+    await asyncio.gather(training, second.train(1))
+    assert first.rounds[0].weights == {first.id: 64, second.id: 4}
+
+
+async def test_a_paused_peer_holds_the_others_up_once_and_then_catches_up(sim, join):
+    *active, paused = peers = [await join(seed) for seed in range(3)]
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    started_at = sim.now
+    await asyncio.gather(*(peer.train(12) for peer in active))
+    assert sim.now - started_at < 5 + 10 * 1.1
+    await asyncio.gather(*(peer.train(20) for peer in peers))
+    assert_one_state(peers)
+    assert [peer.loads for peer in active] == [0, 0]
+    assert paused.id in active[0].rounds[-1].weights
+
+
+@pytest.mark.parametrize("sim", range(6), indirect=True)
+async def test_the_survivors_of_a_crash_count_each_of_their_samples_once(sim, join, learner):
+    *survivors, victim = peers = [await join(seed) for seed in range(3)]
+    *training, doomed = [peer.train(10) for peer in peers]
+    await asyncio.sleep(sim.random.uniform(1, 4))
+    victim.host.crash()
+    await asyncio.gather(*training)
+    doomed.cancel()
+    for step, result in enumerate(survivors[0].rounds):
+        if victim.id not in result.weights:
+            victim.batches[step].clear()
+    assert_one_state(survivors)
+    survivors[0].assert_equals(learner(0).replay(peers, 10), tolerance=1e-5)
+
+
+async def test_a_healed_partition_ends_on_the_history_with_more_samples(sim, join, caplog):
+    *majority, loner = peers = [await join(seed) for seed in range(3)]
+    sim.partition([loner.host], [host for host in sim.hosts if host is not loner.host])
+    await asyncio.gather(*(peer.train(10) for peer in majority), loner.train(4))
+    sim.heal()
+    await asyncio.sleep(30)
+    await asyncio.gather(*(peer.train(15) for peer in peers))
+    assert_one_state(peers)
+    assert [peer.loads for peer in majority] == [0, 0]
+    assert "was at step 4, and has loaded step 10" in caplog.text
+
+
+async def test_a_learning_rate_that_differs_does_not_pass_in_silence(join, caplog):
+    peers = [await join(seed) for seed in range(3)]
+    peers[2].inner.param_groups[0]["lr"] = 0.5
+    with caplog.at_level(logging.WARNING):
+        await asyncio.gather(*(peer.train(5) for peer in peers))
+    assert_one_state(peers)
+    assert [peer.loads for peer in peers] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "difference"),
+    [
+        ({"width": 17}, r"0.weight is float32 \[17, 8\], not float32 \[16, 8\]"),
+        ({"optimizer": torch.optim.SGD}, "the optimizer is SGD, not AdamW"),
+        ({"target_batch_size": 65}, r"the strategy is Synchronous\(target_batch_size=65\), not"),
+    ],
+)
+async def test_a_peer_that_differs_is_told_how_and_disturbs_nobody(sim, join, options, difference):
+    first = await join()
+    training = first.train(3)
+    with pytest.raises(MismatchError, match=difference):
+        await join(**options)
+    await training
+    assert (first.loads, sim.now) == (0, pytest.approx(3 * 1.6, abs=0.5))
