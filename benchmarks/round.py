@@ -1,0 +1,92 @@
+"""Times one averaging round of peergrad, hivemind and gloo: one process a peer, on loopback.
+
+A round's time is its slowest peer's. Every peer checks every value of every round. It needs Linux,
+since all peers run in a network namespace with no way out.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import venv
+from contextlib import ExitStack
+from pathlib import Path
+
+from worker_process import Worker
+
+HERE = Path(__file__).resolve().parent
+RIVALS = HERE.parent / ".hatch" / "rivals"
+SYSTEMS = ("peergrad", "hivemind", "gloo")
+TARGET_SPEED_UP = 3.0
+
+
+def install_rivals() -> None:
+    """They get an environment of their own, since hivemind pins packages that we use too."""
+    wanted, installed = HERE / "rivals.txt", RIVALS / "rivals.txt"
+    if not installed.exists() or installed.read_text() != wanted.read_text():
+        venv.create(RIVALS, with_pip=True, clear=True)
+        subprocess.run([RIVALS / "bin/pip", "install", "--quiet", "-r", wanted], check=True)
+        installed.write_text(wanted.read_text())
+
+
+def time_rounds(system: str, peers: int, values: int, rounds: int) -> tuple[list[float], int]:
+    """Returns the rounds' times, and how many rounds left some peer without the mean."""
+    python = sys.executable if system == "peergrad" else str(RIVALS / "bin/python")
+    with ExitStack() as stack:
+        workers: list[Worker] = []
+        address = ""
+        for rank in range(peers):
+            job = {"rank": rank, "peers": peers, "values": values, "address": address}
+            command = [python, str(HERE / "round_peer.py"), system, json.dumps(job)]
+            workers.append(stack.enter_context(Worker(command)))
+            address = address or workers[0].expect("address")
+        times, wrong = [], 0
+        for worker in workers:
+            worker.expect("correct")
+        for _ in range(1 + rounds):
+            for worker in workers:
+                worker.send("go")
+            times.append(max(worker.expect("seconds") for worker in workers))
+            for worker in workers:  # Only now, so that checking does not slow a peer's round.
+                worker.send("check")
+            wrong += False in [worker.expect("correct") for worker in workers]
+    return times[1:], wrong  # The first is a warm-up.
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=int, default=4)
+    parser.add_argument("--values", type=int, default=25_000_000, help="fp32 values a peer")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.isolated:
+        if set(options.systems) != {"peergrad"}:
+            install_rivals()
+        isolate = str(HERE.parent / "tools/isolate")
+        os.execv(isolate, [isolate, sys.executable, *sys.argv, "--isolated"])
+
+    print(f"{options.peers} peers, {options.values:,} fp32 values, {os.cpu_count()} cores\n")
+    print("| System | Median round | Range | Wrong results |\n|---|---|---|---|")
+    medians = {}
+    for system in options.systems:
+        times, wrong = time_rounds(system, options.peers, options.values, options.rounds)
+        medians[system] = statistics.median(times)
+        row = f"| {system} | {medians[system]:.3f} s | {min(times):.3f} to {max(times):.3f} s |"
+        print(f"{row} {wrong} of {options.rounds + 1} |", flush=True)
+        if wrong and system == "peergrad":
+            return 1
+    if {"peergrad", "gloo"} <= medians.keys():
+        print(f"\npeergrad takes {medians['peergrad'] / medians['gloo']:.2f}x the time of gloo.")
+    if not {"peergrad", "hivemind"} <= medians.keys():
+        return 0
+    speed_up = medians["hivemind"] / medians["peergrad"]
+    print(f"peergrad is {speed_up:.2f}x as fast as hivemind; the target is {TARGET_SPEED_UP:g}x.")
+    return int(speed_up < TARGET_SPEED_UP)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""A benchmark's child process, and the lines of JSON by which it is directed."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from typing import Any, Self
+
+ANSWER_SECONDS = 300
+
+
+class Worker:
+    """The parent's side. The child has one torch thread, and ends with all that it started."""
+
+    def __init__(self, command: list[str]) -> None:
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            start_new_session=True,
+        )
+
+    def send(self, command: str) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.write(command.encode() + b"\n")
+
+    def expect(self, name: str) -> Any:
+        assert self.process.stdout is not None
+        if not select.select([self.process.stdout], [], [], ANSWER_SECONDS)[0]:
+            raise TimeoutError(f"a worker did not say {name!r} within {ANSWER_SECONDS} s")
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"a worker ended with status {self.process.wait()}")
+        return json.loads(line)[name]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.communicate()
+
+
+def say(**fields: Any) -> None:
+    """The child's side of `expect`."""
+    print(json.dumps(fields), flush=True)
+
+
+def wait_for_command() -> str:
+    """The child's side of `send`. It exits if the parent has gone."""
+    return sys.stdin.readline().strip() or sys.exit(1)

@@ -1,0 +1,5 @@
+"""`peergrad demo`: peer processes on loopback train a byte-level transformer together."""
+
+from peergrad.demo._command import configure
+
+__all__ = ["configure"]

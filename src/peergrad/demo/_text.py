@@ -1,0 +1,45 @@
+"""The text that the demo trains on."""
+
+import codecs
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from peergrad.utils import UsageError
+
+# A tenth is held out, and must fill a few contexts.
+MIN_BYTES = 2000
+# Every peer holds a copy, and a run of the default length reads about 1 MB.
+MAX_BYTES = 256 * 2**20
+
+
+def read_text(paths: Sequence[Path]) -> bytes:
+    """Joins the files, or by default the top-level modules of the standard library."""
+    text = bytearray()
+    for path in paths or _standard_library():
+        content = _read(path, MAX_BYTES - len(text))
+        if paths and not content.strip():
+            raise UsageError(f"{path} is empty")
+        text += content
+    if len(text) < MIN_BYTES:
+        raise UsageError(
+            f"the text is too short, at {len(text):,} bytes; give --data at least {MIN_BYTES:,}"
+        )
+    return bytes(text)
+
+
+def _standard_library() -> list[Path]:
+    return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+
+
+def _read(path: Path, max_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > max_bytes:
+        raise UsageError(f"with {path}, the text is over the demo's limit of {MAX_BYTES:,} bytes")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        content = content.decode("utf-16", errors="replace").encode()
+    return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
