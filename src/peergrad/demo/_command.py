@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--peers", type=int, default=4, help="processes (default: %(default)s)")
     parser.add_argument(
-        "--steps", type=int, default=400, help="global steps (default: %(default)s)"
+        "--steps", type=int, default=350, help="global steps (default: %(default)s)"
     )
     parser.set_defaults(run=_run)
 

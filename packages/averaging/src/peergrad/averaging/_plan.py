@@ -13,7 +13,7 @@ from peergrad.p2p import PeerId
 # Just under sixteen full Noise messages. Larger chunks fall out of the cache between their
 # arrival and their sum; smaller ones cost more Python for each byte.
 MAX_CHUNK_BYTES = 2**20 - 2**11
-MIN_CHUNK_BYTES = 2**16
+MIN_CHUNK_BYTES = 2**18 - 2**11
 # Several chunks to a share let sending, summing and returning overlap, and keep scratch small.
 CHUNKS_A_SHARE = 8
 # Shares and chunks start at multiples of this many elements.
