@@ -4,11 +4,15 @@ import asyncio
 import gc
 import inspect
 import logging
+import signal
 
 import pytest
 from hypothesis import settings
 
 from peergrad.p2p.testing import Simulation
+
+# A shell ignores Ctrl-C in its background jobs, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

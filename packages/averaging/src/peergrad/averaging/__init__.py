@@ -2,12 +2,16 @@
 
 from peergrad.averaging._averager import AsyncAverager
 from peergrad.averaging._blocking import Averager
+from peergrad.averaging._directory import FixedPeers
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
+from peergrad.averaging._group import Group
 from peergrad.averaging._result import RoundResult
 
 __all__ = [
     "AsyncAverager",
     "Averager",
+    "FixedPeers",
+    "Group",
     "NoContributorsError",
     "RoundFailedError",
     "RoundResult",

@@ -1,16 +1,17 @@
 """Inbound streams of the exchange, which may arrive before we have heard of their round."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
+from peergrad.averaging._ledger import Ledger
+from peergrad.averaging._terms import MAX_TERMS_BYTES
 from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import ProtocolError, deadline
 
-MAX_HEADER_BYTES = 1024
+MAX_HEADER_BYTES = MAX_TERMS_BYTES + 1024
 # How long a stream is held for a round that we have not been invited to.
 HOLD_SECONDS = 30.0
 
@@ -29,16 +30,8 @@ class _Round:
 
 
 class Arrivals:
-    def __init__(
-        self,
-        *,
-        is_open: Callable[[str], bool],
-        is_over: Callable[[str], bool],
-        on_duplicate: Callable[[str, PeerId], None],
-    ) -> None:
-        self._is_open = is_open
-        self._is_over = is_over
-        self._on_duplicate = on_duplicate
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._rounds: dict[str, _Round] = {}
 
     async def accept(self, stream: Stream) -> None:
@@ -49,10 +42,10 @@ class Arrivals:
         except DecodeError:
             raise ProtocolError("an exchange stream has a malformed header") from None
         round_id = header.round_id
-        if not self._is_over(round_id):
+        if not self._ledger.is_over(round_id):
             entry = self._rounds.setdefault(round_id, _Round())
             if stream.peer_id in entry.arrivals:
-                self._on_duplicate(round_id, stream.peer_id)
+                self._ledger.veto(round_id, f"{stream.peer_id} sent two streams", stream.peer_id)
             else:
                 entry.arrivals[stream.peer_id] = Arrival(header, stream)
                 entry.changed.set()
@@ -74,6 +67,6 @@ class Arrivals:
         try:
             await asyncio.wait_for(entry.over.wait(), HOLD_SECONDS)
         except TimeoutError:
-            if not self._is_open(round_id):
+            if self._ledger.commit_of(round_id) is None:
                 self.release(round_id)
             await entry.over.wait()

@@ -1,27 +1,31 @@
 """One call to average: find a group, run the round, try again if it aborts, and apply it."""
 
 import asyncio
-import contextlib
-import itertools
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
 from typing import Unpack
 
 import torch
 
-from peergrad.averaging._call import Call, CallOptions
+from peergrad.averaging._bandwidth import Bandwidth
+from peergrad.averaging._call import Call, CallOptions, Costs, SearchOptions
+from peergrad.averaging._cancellation import finish_despite_cancellation
+from peergrad.averaging._contribution import Contribution, prepare
+from peergrad.averaging._directory import DHTDirectory, Directory, FixedPeers
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
-from peergrad.averaging._exchange import Contribution, Exchanged
-from peergrad.averaging._group import MAX_GROUP_SIZE, Group, encode_addresses
+from peergrad.averaging._exchange import Exchanged
+from peergrad.averaging._group import Group, encode_addresses
 from peergrad.averaging._matchmaker import Search
-from peergrad.averaging._result import RoundResult
-from peergrad.averaging._session import AbortedError, Session
-from peergrad.averaging._tensors import Source, Staging, count_elements, describe, is_finite
+from peergrad.averaging._result import RoundResult, summarize
+from peergrad.averaging._session import Session
+from peergrad.averaging._settings import AveragerOptions, Settings
+from peergrad.averaging._tensors import Staging, describe
 from peergrad.averaging._terms import Terms
 from peergrad.averaging._wire_pb2 import Offer
 from peergrad.dht import AsyncDHT
-from peergrad.p2p import PeerId
-from peergrad.utils import AsyncResource, UsageError, require_int, require_name
+from peergrad.p2p import AsyncNode, PeerId
+from peergrad.utils import AsyncResource, UsageError, require_name
 
 logger = logging.getLogger("peergrad.averaging")
 
@@ -36,38 +40,42 @@ class AsyncAverager(AsyncResource):
     """Averages tensors with the other averagers called `name`, on the running event loop.
 
     Args:
-        dht: Where the averagers find each other. This one is announced from when it starts.
-        name: What the averagers have in common. Several names may share a DHT.
+        dht: Where the averagers find each other: an `AsyncDHT`, or `FixedPeers`.
+        name: What the averagers have in common. Several names may share a node.
         codec: How values travel. `"none"` sends them as they are.
-        min_peers: The smallest group to be part of, counting this peer.
-        group_size: The largest group. By default, all who are ready form one.
+        min_peers: The smallest group to be part of, counting this peer; 2 by default.
+        group_size: The largest group. In a larger swarm, the groups change from round to round so
+            that all approach the swarm's mean. By default, all who are ready form one.
+        bandwidth: In bytes a second, the lower of up and down. Faster peers reduce larger shares,
+            and one with 0 reduces nothing. By default it is measured in each round, for the next.
+        clip: Scales down each contribution whose norm is over this multiple of the median norm.
     """
 
     def __init__(
-        self,
-        dht: AsyncDHT,
-        name: str,
-        *,
-        codec: str = "none",
-        min_peers: int = 2,
-        group_size: int | None = None,
+        self, dht: AsyncDHT | FixedPeers, name: str, **options: Unpack[AveragerOptions]
     ) -> None:
-        if not isinstance(dht, AsyncDHT):
-            raise UsageError(f"dht must be an AsyncDHT here, not {type(dht).__name__}")
-        if codec != "none":
-            raise UsageError(f"unknown codec {codec!r}; the codecs are: 'none'")
-        self._min_peers = require_int("min_peers", min_peers, minimum=1)
-        if group_size is not None:
-            group_size = require_int("group_size", group_size, minimum=self._min_peers)
-        if (group_size or self._min_peers) > MAX_GROUP_SIZE:
-            raise UsageError(f"a group has at most {MAX_GROUP_SIZE} members")
-        super().__init__(parent=dht)
-        self._node = dht.node
         self._name = require_name("name", name)
-        self._group_size = group_size
-        self._settings = {"codec": codec, "group_size": group_size}
-        self._session = Session(dht, name)
-        self._staging = Staging({})
+        self._settings = settings = Settings.of(**options)
+        directory: Directory
+        if isinstance(dht, AsyncDHT):
+            super().__init__(parent=dht)
+            self._node, directory = dht.node, DHTDirectory(dht, name)
+        elif isinstance(dht, FixedPeers):
+            self._node = dht._node if isinstance(dht._node, AsyncNode) else dht._node.core
+            super().__init__(parent=self._node)
+            directory = dht
+        else:
+            raise UsageError(f"dht must be an AsyncDHT or FixedPeers, not {type(dht).__name__}")
+        self._session = Session(
+            self._node,
+            directory,
+            name,
+            self._tasks,
+            group_size=settings.group_size,
+            min_peers=settings.min_peers,
+        )
+        self._bandwidth = Bandwidth()
+        self._staging = Staging([])
         self._one_call = asyncio.Lock()
 
     @property
@@ -76,8 +84,13 @@ class AsyncAverager(AsyncResource):
         return self._session.peers
 
     @property
+    def listed_peers(self) -> tuple[PeerId, ...]:
+        """The other averagers that the DHT or the fixed list names, dead or alive."""
+        return self._session.listed_peers
+
+    @property
     def in_round(self) -> bool:
-        """Whether a call has found its group, as opposed to searching or being idle."""
+        """Whether this peer is in a group, as opposed to searching for one or being idle."""
         return self._session.group is not None
 
     async def average(
@@ -91,14 +104,33 @@ class AsyncAverager(AsyncResource):
 
         Args:
             tensors: Floating-point tensors, with the same shapes and dtypes on every peer.
-            weight: This peer's weight in the mean; 1 by default. With 0, it only receives.
+            weight: This peer's weight in the mean. With 0, it uploads nothing and gets the mean.
+                By default it is 1, or the weight in `group`.
             metadata: A small value that every member gets in the result.
             timeout: The seconds allowed for the whole call. By default there is no limit.
             topic: Only calls with the same topic average together.
             wait_for: The peers that are worth waiting for. By default, all of `peers`.
             patience: How long to wait for those once `min_peers` are ready; 5 s by default.
+            group: Skips matchmaking for the first attempt. It comes from `form_group`, or from you.
+            retry: With False, an aborted round raises `RoundFailedError` at once.
         """
-        return await self._run(Call.of(tensors, **options), may_apply=lambda: True)
+        call = Call.of(self._node.peer_id, tensors, **options)
+        return await self._run(call, may_apply=lambda: True)
+
+    async def form_group(
+        self, like: Iterable[torch.Tensor], **options: Unpack[SearchOptions]
+    ) -> Group:
+        """Does the matchmaking of `average` alone, for tensors of the shapes and dtypes of `like`.
+
+        Pass the group to `average` when the values and the weight are known. Members wait 30 s for
+        each other there. Any other call gives the group up.
+        """
+        call = Call.of(self._node.peer_id, like, **options)
+        async with self._turn(call):
+            search = self._search(call, self._terms(call), call.weight)
+            group = await self._call(self._find_group(search))
+            self._session.hold_group()
+            return group
 
     async def _open(self) -> None:
         await self._session.open()
@@ -106,116 +138,110 @@ class AsyncAverager(AsyncResource):
     async def _close(self) -> None:
         async with self._one_call:  # A mean that is being copied in is copied whole.
             await self._session.close()
-            self._staging = Staging({})
+            self._staging = Staging([])
 
     async def _run(self, call: Call, may_apply: Callable[[], bool]) -> RoundResult:
+        costs = Costs(self._node.runtime.clock)
+        async with self._turn(call) as time_limit:
+            exchanged = await self._call(self._agree(call, costs))
+            if time_limit.expired() or not may_apply():
+                raise asyncio.CancelledError
+            time_limit.reschedule(None)
+            try:
+                with costs.timing("apply"):
+                    await finish_despite_cancellation(
+                        self._node.runtime.offload(lambda: self._staging.copy_to(call.tensors))
+                    )
+            finally:
+                self._session.rest()
+        return summarize(exchanged, costs)
+
+    @asynccontextmanager
+    async def _turn(self, call: Call) -> AsyncIterator[asyncio.Timeout]:
+        """Gives one call at a time the session, within its timeout, and tidies up if it fails."""
+        self._require_open()
         waiting_for, round_id = "an earlier call on this averager is still running", None
         try:
             async with asyncio.timeout(call.timeout) as time_limit, self._one_call:
                 try:
-                    result = await self._call(self._agree(call))
-                    if time_limit.expired() or not may_apply():
-                        raise asyncio.CancelledError
-                    time_limit.reschedule(None)
-                    await _finish_despite_cancellation(
-                        self._node.runtime.offload(lambda: self._staging.copy_to(call.tensors))
-                    )
-                    return result
-                except asyncio.CancelledError:
+                    self._session.claim(call.group)
+                    yield time_limit
+                except BaseException:
                     waiting_for = self._session.describe_wait()
                     round_id = self._session.round_in_doubt
-                    raise
-                finally:
                     self._session.rest()
+                    raise
         except TimeoutError:
             message = f"no round of {self._name!r} finished in {call.timeout:g} s: {waiting_for}"
             raise RoundTimeoutError(message, round_id=round_id) from None
 
-    async def _agree(self, call: Call) -> RoundResult:
+    async def _agree(self, call: Call, costs: Costs) -> Exchanged:
         """Leaves the mean of a committed round in the staging area."""
-        contribution = await self._node.runtime.offload(lambda: self._prepare(call))
-        if (counts := count_elements(call.tensors)) != self._staging.counts:
-            self._staging = Staging(counts)
+        with costs.timing("prepare"):
+            contribution, self._staging = await self._node.runtime.offload(
+                lambda: self._prepare(call)
+            )
+        search, group = self._search(call, contribution.terms, contribution.weight), call.group
+        while True:
+            costs.attempts += 1
+            with costs.timing("matchmaking"):
+                if group is None:
+                    group = await self._find_group(search)
+                else:
+                    await self._session.meet(group)
+            outcome = await self._session.run_round(group, contribution, self._staging, costs)
+            if isinstance(outcome, Exchanged):
+                break
+            with costs.timing("matchmaking"):
+                await self._pause_before_retry(call, costs.attempts, outcome.reason)
+            group = None
+        if not outcome.factors:
+            causes = [
+                f"{p}: {h.excuse or 'its weight is zero'}" for p, h in outcome.headers.items()
+            ]
+            raise NoContributorsError(f"there is nothing to average ({'; '.join(causes)})")
+        self._bandwidth.update(up=outcome.rates_up, down=outcome.rates_down)
+        return outcome
+
+    def _prepare(self, call: Call) -> tuple[Contribution, Staging]:
+        for work in call.pending_work:
+            work.synchronize()
+        contribution = prepare(call.tensors, call.weight, self._terms(call), self._settings.clip)
+        return contribution, self._staging.reused_for(call.tensors)
+
+    def _terms(self, call: Call) -> bytes:
+        return Terms(self._settings.shared, describe(call.tensors)).encode()
+
+    def _search(self, call: Call, terms: bytes, weight: float) -> Search:
+        declared = self._settings.bandwidth
         offer = Offer(
             topic=call.topic,
-            terms=contribution.terms,
-            min_peers=self._min_peers,
-            weight=contribution.weight,
+            terms=terms,
+            min_peers=self._settings.min_peers,
+            weight=weight,
             metadata=call.metadata,
             addresses=encode_addresses(self._node.addresses),
+            bandwidth=self._bandwidth.estimate if declared is None else declared,
+            measured=declared is None,
         )
-        search = Search(
-            offer=offer, group_size=self._group_size, patience=call.patience, wait_for=call.wait_for
-        )
-        notices = self._tasks.spawn(self._explain_long_waits())
-        try:
-            for attempt in itertools.count(1):
-                group = await self._session.form_group(search)
-                try:
-                    exchanged = await self._session.run_round(group, contribution, self._staging)
-                    break
-                except AbortedError as aborted:
-                    await self._pause_after(attempt, aborted)
-        finally:
-            notices.cancel()
-        return _summarize(group, exchanged)
+        return Search(offer=offer, patience=call.patience, wait_for=call.wait_for)
 
-    def _prepare(self, call: Call) -> Contribution:
-        terms = Terms(self._settings, describe(call.tensors)).encode()
-        if call.weight == 0:
-            return Contribution(terms=terms, weight=0, source=Source([]))
-        for index, tensor in enumerate(call.tensors):
-            if not is_finite(tensor.detach()):
-                excuse = f"its tensor {index} holds NaN or infinity"
-                return Contribution(terms=terms, weight=0, excuse=excuse, source=Source([]))
-        return Contribution(terms=terms, weight=call.weight, source=Source(call.tensors))
-
-    async def _pause_after(self, attempt: int, aborted: AbortedError) -> None:
-        logger.info("a round of %r was aborted: %s", self._name, aborted)
-        if attempt == MAX_ATTEMPTS:
-            raise RoundFailedError(
-                f"{MAX_ATTEMPTS} rounds of {self._name!r} in a row were aborted; "
-                f"the last, because {aborted}"
-            ) from None
-        if attempt >= ATTEMPTS_WITHOUT_PAUSE:
-            await asyncio.sleep(self._node.runtime.random.uniform(0, MAX_PAUSE_SECONDS))
-
-    async def _explain_long_waits(self) -> None:
-        while True:
-            await asyncio.sleep(WAIT_NOTICE_SECONDS)
-            if not self.in_round:
+    async def _find_group(self, search: Search) -> Group:
+        async def explain() -> None:
+            while True:
+                await asyncio.sleep(WAIT_NOTICE_SECONDS)
                 logger.warning("%r is waiting: %s", self._name, self._session.describe_wait())
 
+        notices = self._tasks.spawn(explain())
+        try:
+            return await self._session.form_group(search)
+        finally:
+            notices.cancel()
 
-def _summarize(group: Group, exchanged: Exchanged) -> RoundResult:
-    headers = exchanged.headers
-    excuses = {member: header.excuse for member, header in headers.items() if header.excuse}
-    if not any(header.weight for header in headers.values()):
-        causes = [f"{member}: {excuses.get(member, 'its weight is zero')}" for member in headers]
-        raise NoContributorsError(f"there is nothing to average ({'; '.join(causes)})")
-    return RoundResult(
-        id=group.id,
-        weights={member: each.weight for member, each in headers.items() if not each.excuse},
-        metadata=dict(group.metadata),
-        excluded={**group.excluded, **excuses},
-    )
-
-
-async def _finish_despite_cancellation(work: Awaitable[None]) -> None:
-    """Puts a cancellation off until the task next waits, when the caller has its result."""
-    future, task = asyncio.ensure_future(work), asyncio.current_task()
-    assert task is not None
-
-    def cancel_again() -> None:
-        # A timeout that caused it has withdrawn it by now, unless the task is still inside it.
-        if task.cancelling() > cancellations:
-            task.uncancel()
-            task.cancel()
-
-    cancellations = task.cancelling()
-    while not future.done():
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([future])
-    if task.cancelling() > cancellations:
-        asyncio.get_running_loop().call_soon(cancel_again)
-    future.result()
+    async def _pause_before_retry(self, call: Call, attempts: int, reason: str) -> None:
+        logger.info("a round of %r was aborted: %s", self._name, reason)
+        if not call.retry or attempts == MAX_ATTEMPTS:
+            rounds = f"{attempts} rounds in a row" if call.retry else "the round"
+            raise RoundFailedError(f"{rounds} of {self._name!r} failed: {reason}")
+        if attempts >= ATTEMPTS_WITHOUT_PAUSE:
+            await asyncio.sleep(self._node.runtime.random.uniform(0, MAX_PAUSE_SECONDS))

@@ -11,10 +11,13 @@ from typing import Self, Unpack
 import torch
 
 from peergrad.averaging._averager import AsyncAverager
-from peergrad.averaging._call import Call, CallOptions
+from peergrad.averaging._call import Call, CallOptions, SearchOptions
+from peergrad.averaging._directory import FixedPeers
+from peergrad.averaging._group import Group
 from peergrad.averaging._result import RoundResult
+from peergrad.averaging._settings import AveragerOptions
 from peergrad.dht import DHT
-from peergrad.p2p import PeerId
+from peergrad.p2p import Node, PeerId
 from peergrad.utils import ClosedError, UsageError
 
 
@@ -22,20 +25,14 @@ class Averager:
     """An `AsyncAverager` on its node's thread, started, and callable from any other."""
 
     def __init__(
-        self,
-        dht: DHT,
-        name: str,
-        *,
-        codec: str = "none",
-        min_peers: int = 2,
-        group_size: int | None = None,
+        self, dht: DHT | FixedPeers, name: str, **options: Unpack[AveragerOptions]
     ) -> None:
-        if not isinstance(dht, DHT):
-            raise UsageError(f"dht must be a DHT here, not {type(dht).__name__}")
-        self._node = dht.node
-        self._core = AsyncAverager(
-            dht.core, name, codec=codec, min_peers=min_peers, group_size=group_size
-        )
+        if isinstance(dht, DHT):
+            self._node, self._core = dht.node, AsyncAverager(dht.core, name, **options)
+        elif isinstance(dht, FixedPeers) and isinstance(dht._node, Node):
+            self._node, self._core = dht._node, AsyncAverager(dht, name, **options)
+        else:
+            raise UsageError(f"dht must be a DHT, or FixedPeers of a Node, not {dht!r:.80}")
         self._close_core = self._node.adopt(self._core, owner=self)
         self._node_thread = self._node.run(_current_thread())
 
@@ -66,8 +63,12 @@ class Averager:
     ) -> Future[RoundResult]:
         """Starts `average`. If the future's `cancel()` returns True, the tensors stay untouched."""
         future: Future[RoundResult] = Future()
-        self._node.submit(self._complete(Call.of(tensors, **options), future))
+        self._node.submit(self._complete(Call.of(self._node.peer_id, tensors, **options), future))
         return future
+
+    def form_group(self, like: Iterable[torch.Tensor], **options: Unpack[SearchOptions]) -> Group:
+        """See `AsyncAverager.form_group`."""
+        return self._node.run(self._core.form_group(like, **options))
 
     def close(self) -> None:
         self._close_core()

@@ -1,21 +1,23 @@
-"""The checked arguments of one call to average."""
+"""The checked arguments of one call, and the account of what it has cost."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
 
 import torch
 
-from peergrad.averaging._group import MAX_METADATA_BYTES
-from peergrad.averaging._tensors import check_tensors
+from peergrad.averaging._group import MAX_METADATA_BYTES, Group
+from peergrad.averaging._tensors import check_tensors, mark_pending_work
 from peergrad.p2p import PeerId
-from peergrad.utils import UsageError, require_name, require_number, serialize
+from peergrad.utils import Clock, UsageError, require_name, require_number, serialize
 
 DEFAULT_PATIENCE_SECONDS = 5.0
+PHASES = ("prepare", "matchmaking", "exchange", "commit", "apply")
 
 
-class CallOptions(TypedDict, total=False):
-    weight: float
+class SearchOptions(TypedDict, total=False):
+    weight: float | None
     metadata: Any
     timeout: float | None
     topic: str | None
@@ -23,42 +25,82 @@ class CallOptions(TypedDict, total=False):
     patience: float
 
 
+class CallOptions(SearchOptions, total=False):
+    group: Group | None
+    retry: bool
+
+
 @dataclass(frozen=True)
 class Call:
     tensors: list[torch.Tensor]
+    pending_work: list[torch.cuda.Event]
     weight: float
     metadata: bytes
     timeout: float | None
     topic: str
     wait_for: frozenset[PeerId] | None
     patience: float
+    group: Group | None
+    retry: bool
 
     @classmethod
     def of(
         cls,
+        us: PeerId,
         tensors: Iterable[torch.Tensor],
         *,
-        weight: float = 1.0,
+        weight: float | None = None,
         metadata: Any = None,
         timeout: float | None = None,
         topic: str | None = None,
         wait_for: Collection[PeerId] | None = None,
         patience: float = DEFAULT_PATIENCE_SECONDS,
+        group: Group | None = None,
+        retry: bool = True,
     ) -> Self:
         if wait_for is not None and not (
             isinstance(wait_for, Collection) and all(isinstance(each, PeerId) for each in wait_for)
         ):
             raise UsageError(f"wait_for must be a collection of PeerId, not {wait_for!r:.80}")
+        if group is not None:
+            if not isinstance(group, Group):
+                raise UsageError(f"group must be a Group, not {type(group).__name__}")
+            if us not in group.members:
+                raise UsageError(f"the group {group.id!r} lacks this peer, {us}")
+            weight = group.weights[us] if weight is None else weight
+            metadata = group.metadata.get(us) if metadata is None else metadata
         try:
             encoded_metadata = serialize(metadata, max_bytes=MAX_METADATA_BYTES)
         except UsageError as error:
             raise UsageError(f"bad metadata: {error}") from None
         return cls(
-            tensors=check_tensors(tensors),
-            weight=require_number("weight", weight, allow_zero=True),
+            tensors=(checked := check_tensors(tensors)),
+            pending_work=mark_pending_work(checked),
+            weight=1.0 if weight is None else require_number("weight", weight, allow_zero=True),
             metadata=encoded_metadata,
             timeout=None if timeout is None else require_number("timeout", timeout),
             topic="" if topic is None else require_name("topic", topic),
             wait_for=None if wait_for is None else frozenset(wait_for),
             patience=require_number("patience", patience, allow_zero=True),
+            group=group,
+            retry=retry,
         )
+
+
+@dataclass
+class Costs:
+    """Summed over all the attempts of a call."""
+
+    clock: Clock
+    attempts: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started_at = self.clock()
+        try:
+            yield
+        finally:
+            self.seconds[phase] += self.clock() - started_at

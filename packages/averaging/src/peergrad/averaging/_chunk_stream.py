@@ -2,16 +2,20 @@
 
 import struct
 
+from peergrad.averaging._call import Costs
 from peergrad.p2p import Stream
 from peergrad.utils import ProtocolError
 
 _HEADER = struct.Struct(">II")  # The chunk's index in its share, and its size.
 # In place of an index: the reducer is alive, and is itself waiting for another member.
 _STILL_WAITING = 2**32 - 1
+# In place of an index, after the last mean: the size is the rate of the upload, in bytes a second.
+_RATE = 2**32 - 2
 
 
 class ChunkStream:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, costs: Costs) -> None:
+        self._costs = costs
         self.stream = stream
         self._owed = False
         self._bytes_seen = 0
@@ -28,6 +32,7 @@ class ChunkStream:
     async def send(self, index: int, data: memoryview) -> None:
         await self.stream.write(_HEADER.pack(index, len(data)))
         await self.stream.write(data)
+        self._costs.bytes_sent += len(data)
 
     async def send_still_waiting(self) -> None:
         await self.stream.write(_HEADER.pack(_STILL_WAITING, 0))
@@ -45,7 +50,19 @@ class ChunkStream:
                 f"in place of chunk {index} with {len(into):,}"
             )
         await self.stream.read_into(into)
+        self._costs.bytes_received += len(into)
         self._owed = False
+
+    async def send_rate(self, rate: float) -> None:
+        await self.stream.write(_HEADER.pack(_RATE, int(rate)))
+
+    async def receive_rate(self) -> float:
+        self._owed = True
+        await self.stream.read_into(self._header)
+        index, rate = _HEADER.unpack(self._header)
+        if index != _RATE:
+            raise ProtocolError("it sent more than its chunks")
+        return float(rate)
 
     async def receive_end(self) -> None:
         self._owed = True

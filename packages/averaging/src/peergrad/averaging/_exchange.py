@@ -12,15 +12,18 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import xxhash
 
 from peergrad.averaging._arrivals import Arrival
+from peergrad.averaging._call import Costs
 from peergrad.averaging._chunk_stream import ChunkStream
+from peergrad.averaging._contribution import Contribution
+from peergrad.averaging._feed import Feed
 from peergrad.averaging._group import Group
-from peergrad.averaging._mean import WeightedMean
+from peergrad.averaging._mean import WeightedMean, clipping_factors
 from peergrad.averaging._plan import plan_chunks
-from peergrad.averaging._tensors import Chunk, Source, Staging, bytes_of, empty
+from peergrad.averaging._tensors import Staging, bytes_of
+from peergrad.averaging._terms import describe_difference
 from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import DeadlineError, PeergradError, ProtocolError, deadline, serialize
@@ -28,8 +31,6 @@ from peergrad.utils import DeadlineError, PeergradError, ProtocolError, deadline
 # A member that owes us data and sends none for this long is at fault, whatever its heartbeats say.
 STALL_SECONDS = 30
 STILL_WAITING_SECONDS = STALL_SECONDS / 3
-# While one chunk from a sender is being summed, its next can arrive.
-BUFFERS_A_SENDER = 2
 
 
 class ExchangeError(Exception):
@@ -39,19 +40,15 @@ class ExchangeError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contribution:
-    terms: bytes
-    weight: float
-    excuse: str = ""
-    """Why the weight is zero, if that was not the caller's choice."""
-    source: Source
-
-
-@dataclass(frozen=True)
 class Exchanged:
+    group: Group
     headers: dict[PeerId, Upload]
+    factors: dict[PeerId, float]
+    """For each contributor, what its values were scaled by."""
     digest: bytes
     """Of the headers and all the staged bytes."""
+    rates_up: list[float]
+    rates_down: list[float]
 
 
 class Exchange:
@@ -63,11 +60,15 @@ class Exchange:
         us: PeerId,
         contribution: Contribution,
         staging: Staging,
+        costs: Costs,
         *,
         open_stream: Callable[[PeerId], Awaitable[Stream]],
         wait_for_stream: Callable[[PeerId], Awaitable[Arrival]],
     ) -> None:
+        self._group = group
         self._members = group.members
+        self._costs = costs
+        self._clip = contribution.clip
         self._us = us
         self._others = [member for member in group.members if member != us]
         self._source = contribution.source
@@ -79,7 +80,9 @@ class Exchange:
         self._headers = {
             us: Upload(
                 round_id=group.id,
-                plan=xxhash.xxh3_128_digest(contribution.terms + serialize(shares)),
+                plan=xxhash.xxh3_128_digest(serialize(shares)),
+                terms=contribution.terms,
+                norm=contribution.norm,
                 weight=contribution.weight,
                 excuse=contribution.excuse,
             )
@@ -88,6 +91,9 @@ class Exchange:
         self._inbound: dict[PeerId, ChunkStream] = {}
         self._outbound: dict[PeerId, ChunkStream] = {}
         self._all_admitted = asyncio.Event()
+        self._factors: dict[PeerId, float] = {}
+        self._feeds: dict[PeerId, Feed] = {}
+        self._rates_up: list[float] = []
         self._chunks_reduced = 0
         self._reduced_more = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
@@ -104,41 +110,51 @@ class Exchange:
                     watching.cancel()
         except* ExchangeError as errors:
             raise _most_telling(errors) from None
-        digest = xxhash.xxh3_128()
-        for member in self._members:
-            header = self._headers[member]
-            digest.update(serialize((header.weight, header.excuse, self._digests[member].digest())))
+        headers, digest = {each: self._headers[each] for each in self._members}, xxhash.xxh3_128()
+        for member, header in headers.items():
+            facts = header.weight, header.excuse, header.norm, self._digests[member].digest()
+            digest.update(serialize(facts))
         return Exchanged(
-            {member: self._headers[member] for member in self._members}, digest.digest()
+            group=self._group,
+            headers=headers,
+            factors=self._factors,
+            digest=digest.digest(),
+            rates_up=self._rates_up,
+            rates_down=[feed.rate for feed in self._feeds.values()],
         )
 
     async def _direct(self) -> None:
         for member in self._others:
             self._spawn(member, self._upload(member))
-        for member in self._others:
-            async with _blaming(member), deadline(STALL_SECONDS, "it did not begin to send"):
-                self._admit(member, await self._wait_for_stream(member))
+        if admissions := [self._spawn(member, self._admit(member)) for member in self._others]:
+            await asyncio.wait(admissions)
+        if len(self._headers) < len(self._members):
+            return  # The task group is about to raise the reason.
+        contributors = [member for member in self._members if self._headers[member].weight > 0]
+        norms = [self._headers[member].norm for member in contributors]
+        self._factors = dict(zip(contributors, clipping_factors(norms, self._clip), strict=True))
         self._all_admitted.set()
-        if contributors := self._contributors():
+        if contributors:
             for member in self._others:
-                self._spawn(member, self._return_means(self._inbound[member]))
+                self._spawn(member, self._return_means(member))
             await self._reduce(contributors)
 
-    def _admit(self, member: PeerId, arrival: Arrival) -> None:
-        header = arrival.header
-        if header.plan != self._headers[self._us].plan:
-            raise ProtocolError("its tensors or its view of the group differ from ours")
-        if not 0 <= header.weight < math.inf:
-            raise ProtocolError(f"its weight is {header.weight}")
+    async def _admit(self, member: PeerId) -> None:
+        async with deadline(STALL_SECONDS, f"it sent nothing for {STALL_SECONDS} s"):
+            arrival = await self._wait_for_stream(member)
+        header, ours = arrival.header, self._headers[self._us]
+        if header.terms != ours.terms:
+            raise ProtocolError(f"it differs: {describe_difference(header.terms, ours.terms)}")
+        if header.plan != ours.plan:
+            raise ProtocolError("its group has other members or shares")
+        if not (0 <= header.weight < math.inf and header.norm >= 0):
+            raise ProtocolError(f"its weight is {header.weight}, and its norm {header.norm}")
         self._headers[member] = header
-        self._inbound[member] = ChunkStream(arrival.stream)
-
-    def _contributors(self) -> list[PeerId]:
-        return [member for member in self._members if self._headers[member].weight > 0]
+        self._inbound[member] = ChunkStream(arrival.stream, self._costs)
 
     async def _upload(self, reducer: PeerId) -> None:
         stream = self._streams.enter_context(await self._open_stream(reducer))
-        channel = self._outbound[reducer] = ChunkStream(stream)
+        channel = self._outbound[reducer] = ChunkStream(stream, self._costs)
         await stream.write_message(self._headers[self._us].SerializeToString())
         self._spawn(reducer, self._download(reducer, channel))
         if self._headers[self._us].weight > 0:
@@ -148,19 +164,24 @@ class Exchange:
 
     async def _download(self, reducer: PeerId, channel: ChunkStream) -> None:
         await self._all_admitted.wait()
-        if self._contributors():
+        if self._factors:
             for index, chunk in enumerate(self._plan[reducer]):
                 staged = bytes_of(self._staging.view(chunk))
                 await channel.receive(index, staged, may_wait=True)
                 self._digests[reducer].update(staged)
+            rate = await channel.receive_rate()
+            if self._plan[reducer] and self._us in self._factors:
+                self._rates_up.append(rate)
             await channel.receive_end()
 
     async def _reduce(self, contributors: list[PeerId]) -> None:
-        mean = WeightedMean([self._headers[member].weight for member in contributors])
-        share = self._plan[self._us]
-        feeds = {member: _Feed(share) for member in contributors if member != self._us}
-        for member, feed in feeds.items():
-            self._spawn(member, feed.fill_from(self._inbound[member]))
+        weights = [self._headers[member].weight for member in contributors]
+        mean = WeightedMean(weights, list(self._factors.values()))
+        share, feeds = self._plan[self._us], self._feeds
+        for member in contributors:
+            if member != self._us:
+                feeds[member] = Feed(self._inbound[member], share, self._costs.clock)
+                self._spawn(member, feeds[member].fill())
         for chunk in share:
             parts = [
                 await feeds[member].next() if member in feeds else self._source.read(chunk)
@@ -176,7 +197,8 @@ class Exchange:
             self._reduced_more.set()
             await asyncio.sleep(0)  # With no other sender, nothing else would yield to the loop.
 
-    async def _return_means(self, channel: ChunkStream) -> None:
+    async def _return_means(self, member: PeerId) -> None:
+        channel = self._inbound[member]
         for index, chunk in enumerate(self._plan[self._us]):
             while self._chunks_reduced <= index:
                 self._reduced_more.clear()
@@ -186,6 +208,7 @@ class Exchange:
                 except TimeoutError:
                     await channel.send_still_waiting()
             await channel.send(index, bytes_of(self._staging.view(chunk)))
+        await channel.send_rate(self._feeds[member].rate if member in self._feeds else 0)
         channel.stream.close_write()
 
     async def _watch_for_stalls(self) -> None:
@@ -199,38 +222,14 @@ class Exchange:
                         seconds = limit * STALL_SECONDS
                         raise ExchangeError(f"{member} sent no data for {seconds} s", member)
 
-    def _spawn(self, member: PeerId, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, member: PeerId, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def run() -> None:
             async with _blaming(member):
                 await coroutine
 
-        # Closing covers a task that is cancelled before it starts.
-        self._tasks.create_task(run()).add_done_callback(lambda _: coroutine.close())
-
-
-class _Feed:
-    """One sender's chunks of our share, read a little ahead into reused memory."""
-
-    def __init__(self, share: list[Chunk]) -> None:
-        self._share = share
-        self._free = asyncio.Semaphore(BUFFERS_A_SENDER)
-        self._filled: asyncio.Queue[torch.Tensor] = asyncio.Queue()
-
-    async def fill_from(self, channel: ChunkStream) -> None:
-        size = max((chunk.nbytes for chunk in self._share), default=0)
-        buffers = [empty(size, torch.uint8) for _ in range(BUFFERS_A_SENDER)]
-        for index, chunk in enumerate(self._share):
-            await self._free.acquire()
-            buffer = buffers[index % BUFFERS_A_SENDER][: chunk.nbytes]
-            await channel.receive(index, bytes_of(buffer), may_wait=False)
-            self._filled.put_nowait(buffer.view(chunk.dtype))
-        await channel.receive_end()
-
-    async def next(self) -> torch.Tensor:
-        return await self._filled.get()
-
-    def recycle(self) -> None:
-        self._free.release()
+        task = self._tasks.create_task(run())
+        task.add_done_callback(lambda _: coroutine.close())  # It may be cancelled before it starts.
+        return task
 
 
 @asynccontextmanager

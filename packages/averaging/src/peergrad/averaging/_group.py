@@ -1,7 +1,7 @@
 """The members of one round: what matchmaking yields, and the exchange takes."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Self
@@ -16,11 +16,17 @@ MAX_METADATA_BYTES = 16 * 2**10
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
+    """The members of one round. To make one yourself, give every member the same arguments.
+
+    `id` must be new for each round. `weights` and `shares` are equal if they are left out.
+    `addresses` are needed for members that the averager's DHT or `FixedPeers` does not list.
+    """
+
     id: str
-    members: tuple[PeerId, ...]
+    members: Sequence[PeerId]
     """The first leads the commit, and the others succeed it in order."""
-    weights: Mapping[PeerId, float]
-    shares: Mapping[PeerId, float]
+    weights: Mapping[PeerId, float] = field(default_factory=dict)
+    shares: Mapping[PeerId, float] = field(default_factory=dict)
     """The relative sizes of the parts that the members reduce."""
     metadata: Mapping[PeerId, Any] = field(default_factory=dict)
     addresses: Mapping[PeerId, tuple[Address, ...]] = field(default_factory=dict)
@@ -28,21 +34,32 @@ class Group:
 
     def __post_init__(self) -> None:
         require_name("a group's id", self.id)
+        if not isinstance(self.members, Iterable):
+            raise UsageError(f"members must be a list of PeerId, not {self.members!r:.80}")
+        object.__setattr__(self, "members", tuple(self.members))
+        if strangers := [each for each in self.members if not isinstance(each, PeerId)]:
+            raise UsageError(f"a member must be a PeerId, not {strangers[0]!r:.80}")
         if not 0 < len(self.members) <= MAX_GROUP_SIZE:
             raise UsageError(f"a group has 1 to {MAX_GROUP_SIZE} members, not {len(self.members)}")
         if len(set(self.members)) < len(self.members):
             twice = next(each for each in self.members if self.members.count(each) > 1)
             raise UsageError(f"{twice} is listed twice in the group")
-        for name, numbers in ("weight", self.weights), ("share", self.shares):
-            for member in self.members:
-                require_number(f"the {name} of {member}", numbers.get(member), allow_zero=True)
-        if not 0 < sum(self.shares[member] for member in self.members) < math.inf:
+        for name in "weight", "share":
+            given = getattr(self, f"{name}s") or dict.fromkeys(self.members, 1)
+            numbers = {
+                member: require_number(
+                    f"the {name} of {member}", given.get(member), allow_zero=True
+                )
+                for member in self.members
+            }
+            object.__setattr__(self, f"{name}s", numbers)
+        if not 0 < sum(self.shares.values()) < math.inf:
             raise UsageError("some member of a group must have a share")
         for name in "weights", "shares", "metadata", "addresses", "excluded":
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
     @classmethod
-    def from_wire(cls, invitation: wire.Invitation) -> Self:
+    def _from_wire(cls, invitation: wire.Invitation) -> Self:
         try:
             members = [(PeerId(member.peer_id), member) for member in invitation.members]
             return cls(

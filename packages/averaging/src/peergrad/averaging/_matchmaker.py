@@ -13,11 +13,20 @@ from dataclasses import dataclass
 from random import Random
 
 from peergrad.averaging import _wire_pb2 as wire
-from peergrad.averaging._group import MAX_GROUP_SIZE, Group, parse_addresses, parse_metadata
-from peergrad.averaging._selection import commonest_terms, select
-from peergrad.averaging._terms import describe_difference
+from peergrad.averaging._grid import Line
+from peergrad.averaging._group import MAX_GROUP_SIZE, Group
+from peergrad.averaging._selection import (
+    Offers,
+    check_offer,
+    describe_members,
+    mismatches,
+    pick_members,
+    select,
+)
+from peergrad.averaging._shares import reduces
+from peergrad.averaging._swarm_view import SwarmView
 from peergrad.p2p import PeerId
-from peergrad.utils import MismatchError, ProtocolError, UsageError, require_number
+from peergrad.utils import MismatchError, ProtocolError, UsageError
 
 # A leader that sees fewer peers than we do may never act. Each rank waits this much longer than
 # the one before, on top of its patience, and then leads.
@@ -25,22 +34,24 @@ TAKEOVER_SECONDS = 3.0
 # A peer that spoiled a round is kept out of the retries for this long.
 SHUN_SECONDS = 10.0
 MAX_REASON_CHARACTERS = 500
+MAX_TURN = 2**62
 
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
     offer: wire.Offer
-    group_size: int | None
     patience: float
     wait_for: Collection[PeerId] | None = None
 
 
 class Matchmaker:
-    """Feed it events, and call `poll` after each and at `wake_at`, until there is an `outcome`."""
+    """`poll` it after each message or change of view, and at `wake_at`, for an `outcome`."""
 
     def __init__(
         self,
         us: PeerId,
+        view: SwarmView,
+        group_size: int | None,
         random: Random,
         *,
         send: Callable[[PeerId, wire.Control], None],
@@ -48,30 +59,34 @@ class Matchmaker:
     ) -> None:
         """`on_group(group, accepted)` hears of every group that names us."""
         self._us = us
+        self._view = view
+        self._capacity = group_size or MAX_GROUP_SIZE
         self._random = random
         self._send = send
         self._on_group = on_group
-        self._statuses: dict[PeerId, wire.Control] = {}
-        self._status = _idle()
+        self._status = wire.Control(idle=wire.Idle())
         self._search: Search | None = None
         self._ticket = 0
+        self._stray_at = 0.0
         self._enough_since: float | None = None
-        self._unreachable: set[PeerId] = set()
         self._shunned_until: dict[PeerId, float] = {}
         self._former_members: dict[PeerId, str] = {}
-        self.outcome: Group | MismatchError | None = None
+        self.line: Line | None = None
+        """Our place in the grid, unless there is none or we have strayed from it."""
+        self.outcome: Group | UsageError | None = None
         self.wake_at: float | None = None
 
-    def seek(self, search: Search) -> None:
+    def seek(self, search: Search, now: float) -> None:
         self._search, self.outcome, self._enough_since = search, None, None
         self._ticket = self._random.getrandbits(64)
-        self._offer()
+        self._stray_at = now + search.patience + TAKEOVER_SECONDS
+        self._update_offer(search, now)
 
     def rest(self) -> None:
         self._search = self.outcome = self.wake_at = None
         self._shunned_until.clear()
         self._former_members.clear()
-        self._announce(_idle())
+        self._announce(wire.Control(idle=wire.Idle()))
 
     def note_abort(self, group: Group, reason: str, culprit: PeerId | None, now: float) -> None:
         for member in group.members:
@@ -79,197 +94,155 @@ class Matchmaker:
         if culprit is not None and culprit != self._us:
             self._shunned_until[culprit] = now + SHUN_SECONDS
 
-    def set_unreachable(self, peer: PeerId, unreachable: bool) -> None:
-        if unreachable != (peer in self._unreachable):
-            self._unreachable ^= {peer}
-            self._offer()
-
-    def link_up(self, peer: PeerId) -> None:
-        self.set_unreachable(peer, False)
-        self._statuses[peer] = _idle()
-        if not self._status.HasField("idle"):
+    def greet(self, peer: PeerId) -> None:
+        """Tells a peer that has just been linked what we are doing."""
+        if self._status.turn or not self._status.HasField("idle"):
             self._send(peer, self._status)
-
-    def link_down(self, peer: PeerId) -> None:
-        del self._statuses[peer]
 
     def receive(self, sender: PeerId, message: wire.Control) -> None:
         """Raises `ProtocolError` if the message is malformed."""
+        if message.turn > MAX_TURN:
+            raise ProtocolError("its turn is out of range")
         match message.WhichOneof("kind"):
             case "offer":
-                _check_offer(message.offer)
-                self._statuses[sender] = message
+                check_offer(message.offer)
+                self._view.statuses[sender] = message
             case "idle" | "busy":
-                self._statuses[sender] = message
+                self._view.statuses[sender] = message
             case "invitation":
-                self._consider(sender, message.invitation)
+                self._consider(sender, message)
             case "refusal" if self._search and message.refusal.ticket == self._ticket:
-                self._refused(message.refusal.reason[:MAX_REASON_CHARACTERS])
+                self._refused(message.refusal)
 
     def poll(self, now: float) -> None:
         if (search := self._search) is None:
             return
-        if forgiven := [peer for peer, until in self._shunned_until.items() if until <= now]:
-            for peer in forgiven:
-                del self._shunned_until[peer]
-            self._offer()
-        self.wake_at = min(self._shunned_until.values(), default=None)
-        offers = self._offers()
-        chosen = [] if self._round_under_way() else select(offers)
-        if self._us not in chosen:
-            self._enough_since = None
-            if not chosen and not self._missing():
-                self._refuse_all_if_mismatched(offers)
-            return
-        if self._enough_since is None:
-            self._enough_since = now
-        capacity, rank = search.group_size or MAX_GROUP_SIZE, chosen.index(self._us)
-        act_at = self._enough_since + search.patience + rank * TAKEOVER_SECONDS
-        if now >= act_at or (rank == 0 and (len(chosen) >= capacity or not self._missing())):
-            others = [peer for peer in chosen if peer != self._us]
-            self._random.shuffle(others)  # So that capped groups mix.
-            self._lead([self._us, *others[: capacity - 1]], chosen, offers)
+        self._update_offer(search, now)
+        offers = self._view.offers_like(self._status.offer)
+        must_wait = self._view.round_under_way(search.offer.topic)
+        chosen = [] if must_wait else select(offers)
+        timers = [*self._shunned_until.values(), *([self._stray_at] if self.line else [])]
+        if self._us in chosen:
+            if self._enough_since is None:
+                self._enough_since = now
+            rank = chosen.index(self._us)
+            timers.append(self._enough_since + search.patience + rank * TAKEOVER_SECONDS)
+            is_complete = len(chosen) >= self._capacity or not self._missing(offers)
+            if now >= timers[-1] or (rank == 0 and is_complete):
+                self._lead(chosen, offers)
         else:
-            self.wake_at = min(act_at, self.wake_at or act_at)
+            self._enough_since = None
+            if not (chosen or must_wait or self._missing(offers)):
+                # Everyone is here, and there is no group. If the terms are why, all should hear.
+                for peer, reason in mismatches(offers).items():
+                    self._refuse(peer, offers, reason)
+        self.wake_at = min((timer for timer in timers if timer > now), default=None)
 
     def describe_wait(self) -> str:
+        view = self._view
         if self._search is None:
             return "the tensors are being prepared"
-        if self._round_under_way():
+        if view.round_under_way(self._search.offer.topic):
             return "the others are in a round that began without us"
-        ready, needed = len(self._offers()), self._search.offer.min_peers
-        counts = f"{ready} of the {needed} peers needed are ready" if ready < needed else ""
-        if self._unreachable:
-            here = f"{len(self._unreachable)} other peers are here but unreachable"
-        elif not self._statuses:
-            here = "nobody else is here"
-        elif missing := self._missing():
-            here = f"{len(missing)} other peers are here but not ready"
-        elif self._shunned_until or ready >= needed:
-            here = "the peers that are ready cannot all work with each other"
-        else:
-            here = ""
-        return "; ".join(filter(None, [here, counts]))
+        offers, needed = view.offers_like(self._status.offer), self._search.offer.min_peers
+        causes = []
+        if view.unreachable:
+            causes.append(f"{len(view.unreachable)} other peers are here but unreachable")
+        elif not view.statuses:
+            causes.append("nobody else is here")
+        if missing := self._missing(offers):
+            causes.append(f"{len(missing)} other peers are here but not ready")
+        if len(offers) < needed:
+            causes.append(f"{len(offers)} of the {needed} peers needed are ready")
+        return "; ".join(causes) or "the peers that are ready cannot all work with each other"
 
-    def _offers(self) -> dict[PeerId, wire.Offer]:
-        statuses = {self._us: self._status} | self._statuses
-        return {
-            peer: status.offer
-            for peer, status in statuses.items()
-            if status.HasField("offer") and status.offer.topic == self._status.offer.topic
-        }
-
-    def _missing(self) -> list[PeerId]:
+    def _missing(self, offers: Offers) -> list[PeerId]:
         assert self._search is not None
-        ready, awaited = self._offers(), self._search.wait_for
-        absent = (peer for peer in self._statuses if peer not in ready)
-        return [peer for peer in absent if awaited is None or peer in awaited]
+        awaited = self._search.wait_for
+        expected = [] if self._status.offer.stray else self._view.expected(self.line)
+        return [p for p in expected if p not in offers and (awaited is None or p in awaited)]
 
-    def _round_under_way(self) -> bool:
-        """Without a cap there is one group at a time, so a latecomer waits for the next."""
-        assert self._search is not None
-        return self._search.group_size is None and any(
-            status.HasField("busy") and status.busy.topic == self._search.offer.topic
-            for status in self._statuses.values()
+    def _update_offer(self, search: Search, now: float) -> None:
+        self._shunned_until = {peer: at for peer, at in self._shunned_until.items() if at > now}
+        line, grid = self._view.current_line(), self._view.grid
+        # A peer whose line does not come together takes any group that will have it.
+        stray = line is not None and now >= self._stray_at and self._enough_since is None
+        stray |= self._status.offer.stray and self._status.offer.ticket == self._ticket
+        self.line = None if stray else line
+        status = wire.Control(offer=search.offer)
+        status.offer.MergeFrom(
+            wire.Offer(
+                ticket=self._ticket,
+                avoided=map(bytes, sorted(self._view.unreachable | self._shunned_until.keys())),
+                line=f"{self._view.turn}/{line.name}" if line else "",
+                stray=stray,
+                swarm_size=grid.size if grid else 0,
+            )
         )
+        self._announce(status)
 
-    def _lead(
-        self, members: list[PeerId], chosen: list[PeerId], offers: dict[PeerId, wire.Offer]
-    ) -> None:
-        assert self._search is not None
+    def _lead(self, chosen: list[PeerId], offers: Offers) -> None:
+        members = pick_members(self._us, chosen, offers, self._capacity, self._random)
+        if not any(reduces(offers[member]) for member in members):
+            for member in members:
+                reason = "every peer has a bandwidth of 0, so none can reduce"
+                self._refuse(member, offers, reason, mismatch=False)
+            return
         excluded = dict.fromkeys(offers.keys() - chosen, "it cannot work with every member")
-        if len(members) != self._search.group_size:
-            excluded |= dict.fromkeys(self._missing(), "it was not ready in time")
+        if len(members) < self._capacity:
+            excluded |= dict.fromkeys(self._missing(offers), "it was not ready in time")
         for peer, reason in self._former_members.items():
-            if peer in excluded or not (peer in self._statuses or peer == self._us):
+            if peer in excluded or not (peer in self._view.statuses or peer == self._us):
                 excluded[peer] = reason
-        for peer in offers:
+        for peer, reason in mismatches(offers).items():
             if offers[peer].terms != offers[self._us].terms:
-                excluded[peer] = self._refuse(peer, self._us, offers)
+                excluded[peer] = reason
+                self._refuse(peer, offers, reason)
         invitation = wire.Invitation(
             round_id=self._random.randbytes(16).hex(),
-            members=[_member(peer, offers[peer]) for peer in members],
+            members=describe_members(members, offers),
             excluded=[
-                wire.Exclusion(peer_id=bytes(peer), reason=excluded[peer])
+                wire.Exclusion(peer_id=bytes(peer), reason=excluded[peer][:MAX_REASON_CHARACTERS])
                 for peer in sorted(excluded)
             ],
         )
+        message = wire.Control(invitation=invitation, turn=self._view.turn)
         for peer in members[1:]:
-            self._send(peer, wire.Control(invitation=invitation))
-        self._consider(self._us, invitation)
+            self._send(peer, message)
+        self._consider(self._us, message)
 
-    def _consider(self, leader: PeerId, invitation: wire.Invitation) -> None:
-        group = Group.from_wire(invitation)
+    def _consider(self, leader: PeerId, message: wire.Control) -> None:
+        group, search = Group._from_wire(message.invitation), self._search
         if self._us not in group.members:
             raise ProtocolError("the leader invited us to a group that lacks us")
         if group.members[0] != leader:
             raise ProtocolError("the leader of a group must be its first member")
-        ticket = invitation.members[group.members.index(self._us)].ticket
-        search = self._search
-        accepted = search is not None and ticket == self._ticket
-        if search is not None and accepted:
-            if len(group.members) < search.offer.min_peers:
-                raise ProtocolError("the leader formed a group smaller than our min_peers")
-            self._search, self.outcome = None, group
-            self._announce(wire.Control(busy=wire.Busy(topic=search.offer.topic)))
-        self._on_group(group, accepted)
+        ticket = message.invitation.members[group.members.index(self._us)].ticket
+        if search is None or ticket != self._ticket:
+            self._on_group(group, False)
+            return
+        if len(group.members) < search.offer.min_peers:
+            raise ProtocolError("the leader formed a group smaller than our min_peers")
+        self._search, self.outcome = None, group
+        self._view.turn = max(self._view.turn, message.turn)
+        self._announce(wire.Control(busy=wire.Busy(topic=search.offer.topic)))
+        self._on_group(group, True)
 
-    def _refuse_all_if_mismatched(self, offers: dict[PeerId, wire.Offer]) -> None:
-        """Everyone is here, and there is no group. If differing terms are why, all should hear."""
-        terms = commonest_terms(offers)
-        usual = [peer for peer in offers if offers[peer].terms == terms]
-        odd = [peer for peer in offers if offers[peer].terms != terms]
-        if odd and not self._round_under_way():
-            for peer in offers:
-                self._refuse(peer, usual[0] if peer in odd else odd[0], offers)
-
-    def _refuse(self, peer: PeerId, other: PeerId, offers: dict[PeerId, wire.Offer]) -> str:
-        difference = describe_difference(offers[peer].terms, offers[other].terms)
-        reason = f"it differs from {other}: {difference}"[:MAX_REASON_CHARACTERS]
+    def _refuse(self, peer: PeerId, offers: Offers, reason: str, *, mismatch: bool = True) -> None:
+        refusal = wire.Refusal(ticket=offers[peer].ticket, reason=reason, mismatch=mismatch)
         if peer == self._us:
-            self._refused(reason)
+            self._refused(refusal)
         else:
-            refusal = wire.Refusal(ticket=offers[peer].ticket, reason=reason)
             self._send(peer, wire.Control(refusal=refusal))
-        return reason
 
-    def _refused(self, reason: str) -> None:
+    def _refused(self, refusal: wire.Refusal) -> None:
+        kind, reason = MismatchError if refusal.mismatch else UsageError, refusal.reason
         self._search = None
-        self.outcome = MismatchError(f"this peer cannot average with the others, since {reason}")
-
-    def _offer(self) -> None:
-        if self._search is not None:
-            status = wire.Control(offer=self._search.offer)
-            status.offer.ticket = self._ticket
-            avoided = sorted(self._unreachable | self._shunned_until.keys())
-            status.offer.avoided.extend(map(bytes, avoided))
-            self._announce(status)
+        self.outcome = kind(f"this peer cannot average, since {reason[:MAX_REASON_CHARACTERS]}")
 
     def _announce(self, status: wire.Control) -> None:
-        self._status = status
-        for peer in self._statuses:
-            self._send(peer, status)
-
-
-def _idle() -> wire.Control:
-    return wire.Control(idle=wire.Idle())
-
-
-def _member(peer: PeerId, offer: wire.Offer) -> wire.Member:
-    return wire.Member(
-        peer_id=bytes(peer),
-        ticket=offer.ticket,
-        weight=offer.weight,
-        share=1,
-        metadata=offer.metadata,
-        addresses=offer.addresses,
-    )
-
-
-def _check_offer(offer: wire.Offer) -> None:
-    parse_metadata(offer.metadata)
-    parse_addresses(offer.addresses)
-    try:
-        require_number("its weight", offer.weight, allow_zero=True)
-    except UsageError as error:
-        raise ProtocolError(str(error)) from None
+        status.turn = self._view.turn
+        if status != self._status:
+            self._status = status
+            for peer in self._view.statuses:
+                self._send(peer, status)

@@ -1,15 +1,20 @@
 """What a committed round tells its members."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from peergrad.averaging._call import Costs
+from peergrad.averaging._exchange import Exchanged
 from peergrad.p2p import PeerId
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoundResult:
-    """The same on every member that returns the same `id`, as are the tensors' bytes."""
+    """All who return the same `id` have equal results, and the same bytes in their tensors.
+
+    The fields from `attempts` on are this peer's own, cover the whole call, and are not compared.
+    """
 
     id: str
     weights: Mapping[PeerId, float]
@@ -18,3 +23,27 @@ class RoundResult:
     """What each member passed as `metadata`."""
     excluded: Mapping[PeerId, str]
     """The peers whose values were left out, and why."""
+    clipped: Mapping[PeerId, float]
+    """With `clip`, the peers whose values were scaled down, and by what factor."""
+    attempts: int = field(compare=False)
+    bytes_sent: int = field(compare=False)
+    """Of tensor data, as is `bytes_received`."""
+    bytes_received: int = field(compare=False)
+    seconds: Mapping[str, float] = field(compare=False)
+    """By phase: `prepare`, `matchmaking`, `exchange`, `commit` and `apply`."""
+
+
+def summarize(exchanged: Exchanged, costs: Costs) -> RoundResult:
+    group, headers = exchanged.group, exchanged.headers
+    excuses = {member: header.excuse for member, header in headers.items() if header.excuse}
+    return RoundResult(
+        id=group.id,
+        weights={member: each.weight for member, each in headers.items() if not each.excuse},
+        metadata=dict(group.metadata),
+        excluded={**group.excluded, **excuses},
+        clipped={member: factor for member, factor in exchanged.factors.items() if factor < 1},
+        attempts=costs.attempts,
+        bytes_sent=costs.bytes_sent,
+        bytes_received=costs.bytes_received,
+        seconds=dict(costs.seconds),
+    )

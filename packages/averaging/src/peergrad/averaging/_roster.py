@@ -1,4 +1,4 @@
-"""Finding the other averagers of a name in the DHT, and keeping a link to each.
+"""The other averagers of a name, and the upkeep of the links to them.
 
 An averager announces itself before it lists the others. So of any two, the later one finds the
 earlier, and links to it. A stable swarm needs no lookup to start a round.
@@ -7,99 +7,113 @@ earlier, and links to it. A stable swarm needs no lookup to start a round.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Collection
+from typing import Protocol
 
-from peergrad.averaging._group import encode_addresses, parse_addresses
+from peergrad.averaging._directory import Directory, Listing
 from peergrad.averaging._mesh import Mesh
-from peergrad.dht import AsyncDHT
-from peergrad.p2p import PeerId
-from peergrad.utils import NetworkError, PeerError, PeergradError, TaskOwner, UsageError
+from peergrad.p2p import AsyncNode, PeerId
+from peergrad.utils import NetworkError, PeerError, TaskOwner
 
 logger = logging.getLogger("peergrad.averaging")
 
-ANNOUNCEMENT_SECONDS = 90.0
 # Refreshes come quickly at first, while the DHT itself may still be settling.
 FIRST_REFRESH_SECONDS = 1.0
 LAST_REFRESH_SECONDS = 30.0
 FIRST_RETRY_SECONDS = 0.1
 LAST_RETRY_SECONDS = 10.0
-# Announcements outlive their peers, so starting and closing must not wait for all to answer.
+# Announcements outlive their peers, so starting must not wait for all to answer.
 START_SECONDS = 5.0
-WITHDRAW_SECONDS = 1.0
+
+
+class RosterListener(Protocol):
+    def listed(self, peers: Collection[PeerId]) -> None: ...
+
+    def link_failed(self, peer: PeerId, *, has_left: bool) -> None: ...
 
 
 class Roster:
     def __init__(
-        self, dht: AsyncDHT, name: str, mesh: Mesh, set_unreachable: Callable[[PeerId, bool], None]
+        self,
+        node: AsyncNode,
+        directory: Directory,
+        mesh: Mesh,
+        listener: RosterListener,
+        tasks: TaskOwner,
     ) -> None:
-        self._dht = dht
-        self._key = ("peergrad/averaging", name)
+        self._node = node
+        self._directory = directory
         self._mesh = mesh
-        self._set_unreachable = set_unreachable
-        self._tasks = TaskOwner("Averager")
-        self._announced: set[PeerId] = set()
+        self._listener = listener
+        self._tasks = tasks
+        self._listing: Listing = {}
         self._tended: set[PeerId] = set()
+        self._is_stale = asyncio.Event()
 
     async def open(self) -> None:
-        await self._refresh()
-        if links := [self._tasks.spawn(self._mesh.link(peer)) for peer in sorted(self._announced)]:
+        await self._directory._announce()
+        await self._read_listing()
+        if links := [self._tasks.spawn(self._mesh.link(peer)) for peer in sorted(self._tended)]:
             await asyncio.wait(links, timeout=START_SECONDS)
         self._tasks.spawn(self._keep_fresh())
 
     async def close(self) -> None:
-        await self._tasks.close()
-        with contextlib.suppress(PeergradError, TimeoutError):  # It expires by itself.
-            async with asyncio.timeout(WITHDRAW_SECONDS):
-                await self._dht.withdraw(self._key, subkey=bytes(self._dht.peer_id))
+        await self._directory._withdraw()
+
+    async def refresh(self, *, announce: bool = False) -> None:
+        try:
+            if announce:
+                await self._directory._announce()
+            await self._read_listing()
+        except (NetworkError, PeerError) as error:
+            logger.info("cannot refresh the list of averagers: %s", error)
+
+    def refresh_soon(self) -> None:
+        self._is_stale.set()
 
     def tend(self, peer: PeerId) -> None:
-        """Keeps a link to `peer` for as long as it is announced or linked."""
+        """Keeps a link to `peer` for as long as it is listed or linked."""
         if peer not in self._tended and not self._tasks.closed:
             self._tended.add(peer)
+            self._node.add_addresses(peer, self._listing.get(peer, ()))
             self._tasks.spawn(self._keep_linked(peer))
 
     async def _keep_fresh(self) -> None:
         pause = FIRST_REFRESH_SECONDS
         while True:
-            await asyncio.sleep(pause * self._dht.node.runtime.random.uniform(0.5, 1))
+            await asyncio.sleep(FIRST_REFRESH_SECONDS * self._node.runtime.random.uniform(0.5, 1))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause - FIRST_REFRESH_SECONDS):
+                    await self._is_stale.wait()
+            self._is_stale.clear()
             pause = min(2 * pause, LAST_REFRESH_SECONDS)
-            try:
-                await self._refresh()
-            except (NetworkError, PeerError) as error:
-                logger.info("cannot refresh the list of averagers: %s", error)
+            await self.refresh(announce=True)
 
-    async def _refresh(self) -> None:
-        us, addresses = self._dht.peer_id, encode_addresses(self._dht.addresses)
-        await self._dht.store(self._key, addresses, subkey=bytes(us), ttl=ANNOUNCEMENT_SECONDS)
-        announced = set()
-        for subkey, record in (await self._dht.get_subkeys(self._key)).items():
-            match subkey, record.value:
-                case bytes(peer_id), list(encoded) if all(type(each) is bytes for each in encoded):
-                    with contextlib.suppress(UsageError, PeerError):
-                        self._dht.node.add_addresses(PeerId(peer_id), parse_addresses(encoded))
-                        announced.add(PeerId(peer_id))
-        self._announced = announced - {us}
-        for peer in sorted(self._announced):
-            self.tend(peer)
+    async def _read_listing(self) -> None:
+        listing = await self._directory._list()
+        self._listing = {peer: each for peer, each in listing.items() if peer != self._node.peer_id}
+        self._listener.listed(sorted(self._listing))
 
     async def _keep_linked(self, peer: PeerId) -> None:
-        pause, clock = FIRST_RETRY_SECONDS, self._dht.node.runtime.clock
+        pause, clock = FIRST_RETRY_SECONDS, self._node.runtime.clock
         try:
-            while peer in self._announced or peer in self._mesh.links:
+            while True:
                 try:
                     await self._mesh.link(peer)
                 except (NetworkError, PeerError) as error:
                     logger.debug("cannot link to %s: %s", peer, error)
-                    gone = isinstance(error, PeerError) or peer in self._mesh.links
-                    self._set_unreachable(peer, not gone)
+                    if peer not in self._mesh.links:
+                        self._listener.link_failed(peer, has_left=isinstance(error, PeerError))
                 if link := self._mesh.links.get(peer):
                     linked_at = clock()
                     await link.down.wait()
-                    self._announced.add(peer)  # It may be newer than our last listing.
                     if clock() - linked_at > pause:
                         pause = FIRST_RETRY_SECONDS
+                elif peer not in self._listing:
+                    self._listener.link_failed(peer, has_left=True)
+                    return
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, LAST_RETRY_SECONDS)
-            self._set_unreachable(peer, False)
+                self._node.add_addresses(peer, self._listing.get(peer, ()))
         finally:
             self._tended.remove(peer)

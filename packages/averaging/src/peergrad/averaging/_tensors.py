@@ -83,9 +83,15 @@ class Source:
 class Staging:
     """Where the result gathers until the round commits. Reusing it saves the page faults."""
 
-    def __init__(self, counts: dict[torch.dtype, int]) -> None:
-        self.counts = counts
-        self._vectors = {dtype: empty(count, dtype) for dtype, count in counts.items()}
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.counts, self._pinned = count_elements(tensors), _any_on_cuda(tensors)
+        self._vectors = {
+            dtype: empty(count, dtype, pinned=self._pinned) for dtype, count in self.counts.items()
+        }
+
+    def reused_for(self, tensors: Sequence[torch.Tensor]) -> "Staging":
+        fits = (count_elements(tensors), _any_on_cuda(tensors)) == (self.counts, self._pinned)
+        return self if fits else Staging(tensors)
 
     def view(self, chunk: Chunk) -> torch.Tensor:
         return self._vectors[chunk.dtype][chunk.start : chunk.stop]
@@ -103,13 +109,27 @@ class Staging:
                     )
 
 
-def empty(count: int, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(count, dtype=dtype, device="cpu")
+def empty(count: int, dtype: torch.dtype, *, pinned: bool = False) -> torch.Tensor:
+    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
+
+
+def mark_pending_work(tensors: Sequence[torch.Tensor]) -> list[torch.cuda.Event]:
+    """Events for the kernels that the calling thread has queued, which our threads must await."""
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    return [torch.cuda.current_stream(device).record_event() for device in devices]
+
+
+def _any_on_cuda(tensors: Sequence[torch.Tensor]) -> bool:
+    return any(tensor.is_cuda for tensor in tensors)
 
 
 def _flatten(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().resolve_neg().cpu().contiguous()
-    return flat.as_strided((flat.numel(),), (1,))  # `view` would keep an odd stride of one element.
+    if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+        # `view` would keep the odd stride that a single element may have.
+        return tensor.as_strided((tensor.numel(),), (1,))
+    flat = empty(tensor.numel(), tensor.dtype, pinned=tensor.is_cuda)
+    flat.view(tensor.shape).copy_(tensor)
+    return flat
 
 
 def _fault_of(tensor: object) -> str | None:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1epeergrad/averaging/_wire.proto\x12\x12peergrad.averaging\"\xac\x02\n\x07\x43ontrol\x12*\n\x05offer\x18\x01 \x01(\x0b\x32\x19.peergrad.averaging.OfferH\x00\x12(\n\x04idle\x18\x02 \x01(\x0b\x32\x18.peergrad.averaging.IdleH\x00\x12(\n\x04\x62usy\x18\x03 \x01(\x0b\x32\x18.peergrad.averaging.BusyH\x00\x12\x34\n\ninvitation\x18\x04 \x01(\x0b\x32\x1e.peergrad.averaging.InvitationH\x00\x12.\n\x07refusal\x18\x05 \x01(\x0b\x32\x1b.peergrad.averaging.RefusalH\x00\x12\x33\n\x06\x63ommit\x18\x06 \x01(\x0b\x32!.peergrad.averaging.CommitMessageH\x00\x42\x06\n\x04kind\"\x8e\x01\n\x05Offer\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\r\n\x05topic\x18\x02 \x01(\t\x12\r\n\x05terms\x18\x03 \x01(\x0c\x12\x11\n\tmin_peers\x18\x04 \x01(\r\x12\x0e\n\x06weight\x18\x05 \x01(\x01\x12\x10\n\x08metadata\x18\x06 \x01(\x0c\x12\x11\n\taddresses\x18\x07 \x03(\x0c\x12\x0f\n\x07\x61voided\x18\x08 \x03(\x0c\"\x06\n\x04Idle\"\x15\n\x04\x42usy\x12\r\n\x05topic\x18\x01 \x01(\t\"m\n\x06Member\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x10\n\x08metadata\x18\x05 \x01(\x0c\x12\x11\n\taddresses\x18\x06 \x03(\x0c\",\n\tExclusion\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\"|\n\nInvitation\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12+\n\x07members\x18\x02 \x03(\x0b\x32\x1a.peergrad.averaging.Member\x12/\n\x08\x65xcluded\x18\x03 \x03(\x0b\x32\x1d.peergrad.averaging.Exclusion\")\n\x07Refusal\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\"H\n\x06Upload\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\x0e\n\x06\x65xcuse\x18\x04 \x01(\t\"\x8a\x02\n\rCommitMessage\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x34\n\x04kind\x18\x02 \x01(\x0e\x32&.peergrad.averaging.CommitMessage.Kind\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x11\n\tcommitted\x18\x04 \x01(\x08\x12\x12\n\ndecided_by\x18\x05 \x01(\r\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x0f\n\x07\x63ulprit\x18\x07 \x01(\x0c\"Y\n\x04Kind\x12\n\n\x06REPORT\x10\x00\x12\x0b\n\x07PROPOSE\x10\x01\x12\x08\n\x04VETO\x10\x02\x12\t\n\x05QUERY\x10\x03\x12\r\n\tUNDECIDED\x10\x04\x12\x07\n\x03\x41SK\x10\x05\x12\x0b\n\x07VERDICT\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1epeergrad/averaging/_wire.proto\x12\x12peergrad.averaging\"\xba\x02\n\x07\x43ontrol\x12*\n\x05offer\x18\x01 \x01(\x0b\x32\x19.peergrad.averaging.OfferH\x00\x12(\n\x04idle\x18\x02 \x01(\x0b\x32\x18.peergrad.averaging.IdleH\x00\x12(\n\x04\x62usy\x18\x03 \x01(\x0b\x32\x18.peergrad.averaging.BusyH\x00\x12\x34\n\ninvitation\x18\x04 \x01(\x0b\x32\x1e.peergrad.averaging.InvitationH\x00\x12.\n\x07refusal\x18\x05 \x01(\x0b\x32\x1b.peergrad.averaging.RefusalH\x00\x12\x33\n\x06\x63ommit\x18\x06 \x01(\x0b\x32!.peergrad.averaging.CommitMessageH\x00\x12\x0c\n\x04turn\x18\x07 \x01(\x04\x42\x06\n\x04kind\"\xf7\x01\n\x05Offer\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\r\n\x05topic\x18\x02 \x01(\t\x12\r\n\x05terms\x18\x03 \x01(\x0c\x12\x11\n\tmin_peers\x18\x04 \x01(\r\x12\x0e\n\x06weight\x18\x05 \x01(\x01\x12\x10\n\x08metadata\x18\x06 \x01(\x0c\x12\x11\n\taddresses\x18\x07 \x03(\x0c\x12\x0f\n\x07\x61voided\x18\x08 \x03(\x0c\x12\x16\n\tbandwidth\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08measured\x18\n \x01(\x08\x12\x0c\n\x04line\x18\x0b \x01(\t\x12\r\n\x05stray\x18\x0c \x01(\x08\x12\x12\n\nswarm_size\x18\r \x01(\rB\x0c\n\n_bandwidth\"\x06\n\x04Idle\"\x15\n\x04\x42usy\x12\r\n\x05topic\x18\x01 \x01(\t\"m\n\x06Member\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x0e\n\x06ticket\x18\x02 \x01(\x04\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x10\n\x08metadata\x18\x05 \x01(\x0c\x12\x11\n\taddresses\x18\x06 \x03(\x0c\",\n\tExclusion\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\"|\n\nInvitation\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12+\n\x07members\x18\x02 \x03(\x0b\x32\x1a.peergrad.averaging.Member\x12/\n\x08\x65xcluded\x18\x03 \x03(\x0b\x32\x1d.peergrad.averaging.Exclusion\";\n\x07Refusal\x12\x0e\n\x06ticket\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08mismatch\x18\x03 \x01(\x08\"e\n\x06Upload\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x12\r\n\x05terms\x18\x06 \x01(\x0c\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\x0e\n\x06\x65xcuse\x18\x04 \x01(\t\x12\x0c\n\x04norm\x18\x05 \x01(\x01\"\x8a\x02\n\rCommitMessage\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x34\n\x04kind\x18\x02 \x01(\x0e\x32&.peergrad.averaging.CommitMessage.Kind\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x11\n\tcommitted\x18\x04 \x01(\x08\x12\x12\n\ndecided_by\x18\x05 \x01(\r\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x0f\n\x07\x63ulprit\x18\x07 \x01(\x0c\"Y\n\x04Kind\x12\n\n\x06REPORT\x10\x00\x12\x0b\n\x07PROPOSE\x10\x01\x12\x08\n\x04VETO\x10\x02\x12\t\n\x05QUERY\x10\x03\x12\r\n\tUNDECIDED\x10\x04\x12\x07\n\x03\x41SK\x10\x05\x12\x0b\n\x07VERDICT\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,25 +22,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'peergrad.averaging._wire_pb
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CONTROL']._serialized_start=55
-  _globals['_CONTROL']._serialized_end=355
-  _globals['_OFFER']._serialized_start=358
-  _globals['_OFFER']._serialized_end=500
-  _globals['_IDLE']._serialized_start=502
-  _globals['_IDLE']._serialized_end=508
-  _globals['_BUSY']._serialized_start=510
-  _globals['_BUSY']._serialized_end=531
-  _globals['_MEMBER']._serialized_start=533
-  _globals['_MEMBER']._serialized_end=642
-  _globals['_EXCLUSION']._serialized_start=644
-  _globals['_EXCLUSION']._serialized_end=688
-  _globals['_INVITATION']._serialized_start=690
-  _globals['_INVITATION']._serialized_end=814
-  _globals['_REFUSAL']._serialized_start=816
-  _globals['_REFUSAL']._serialized_end=857
-  _globals['_UPLOAD']._serialized_start=859
-  _globals['_UPLOAD']._serialized_end=931
-  _globals['_COMMITMESSAGE']._serialized_start=934
-  _globals['_COMMITMESSAGE']._serialized_end=1200
-  _globals['_COMMITMESSAGE_KIND']._serialized_start=1111
-  _globals['_COMMITMESSAGE_KIND']._serialized_end=1200
+  _globals['_CONTROL']._serialized_end=369
+  _globals['_OFFER']._serialized_start=372
+  _globals['_OFFER']._serialized_end=619
+  _globals['_IDLE']._serialized_start=621
+  _globals['_IDLE']._serialized_end=627
+  _globals['_BUSY']._serialized_start=629
+  _globals['_BUSY']._serialized_end=650
+  _globals['_MEMBER']._serialized_start=652
+  _globals['_MEMBER']._serialized_end=761
+  _globals['_EXCLUSION']._serialized_start=763
+  _globals['_EXCLUSION']._serialized_end=807
+  _globals['_INVITATION']._serialized_start=809
+  _globals['_INVITATION']._serialized_end=933
+  _globals['_REFUSAL']._serialized_start=935
+  _globals['_REFUSAL']._serialized_end=994
+  _globals['_UPLOAD']._serialized_start=996
+  _globals['_UPLOAD']._serialized_end=1097
+  _globals['_COMMITMESSAGE']._serialized_start=1100
+  _globals['_COMMITMESSAGE']._serialized_end=1366
+  _globals['_COMMITMESSAGE_KIND']._serialized_start=1277
+  _globals['_COMMITMESSAGE_KIND']._serialized_end=1366
 # @@protoc_insertion_point(module_scope)

@@ -7,23 +7,25 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Control(_message.Message):
-    __slots__ = ("offer", "idle", "busy", "invitation", "refusal", "commit")
+    __slots__ = ("offer", "idle", "busy", "invitation", "refusal", "commit", "turn")
     OFFER_FIELD_NUMBER: _ClassVar[int]
     IDLE_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
     INVITATION_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     offer: Offer
     idle: Idle
     busy: Busy
     invitation: Invitation
     refusal: Refusal
     commit: CommitMessage
-    def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., idle: _Optional[_Union[Idle, _Mapping]] = ..., busy: _Optional[_Union[Busy, _Mapping]] = ..., invitation: _Optional[_Union[Invitation, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., commit: _Optional[_Union[CommitMessage, _Mapping]] = ...) -> None: ...
+    turn: int
+    def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., idle: _Optional[_Union[Idle, _Mapping]] = ..., busy: _Optional[_Union[Busy, _Mapping]] = ..., invitation: _Optional[_Union[Invitation, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., commit: _Optional[_Union[CommitMessage, _Mapping]] = ..., turn: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("ticket", "topic", "terms", "min_peers", "weight", "metadata", "addresses", "avoided")
+    __slots__ = ("ticket", "topic", "terms", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "stray", "swarm_size")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
@@ -32,6 +34,11 @@ class Offer(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     AVOIDED_FIELD_NUMBER: _ClassVar[int]
+    BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_FIELD_NUMBER: _ClassVar[int]
+    LINE_FIELD_NUMBER: _ClassVar[int]
+    STRAY_FIELD_NUMBER: _ClassVar[int]
+    SWARM_SIZE_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     topic: str
     terms: bytes
@@ -40,7 +47,12 @@ class Offer(_message.Message):
     metadata: bytes
     addresses: _containers.RepeatedScalarFieldContainer[bytes]
     avoided: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, ticket: _Optional[int] = ..., topic: _Optional[str] = ..., terms: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    bandwidth: float
+    measured: bool
+    line: str
+    stray: bool
+    swarm_size: int
+    def __init__(self, ticket: _Optional[int] = ..., topic: _Optional[str] = ..., terms: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ..., bandwidth: _Optional[float] = ..., measured: bool = ..., line: _Optional[str] = ..., stray: bool = ..., swarm_size: _Optional[int] = ...) -> None: ...
 
 class Idle(_message.Message):
     __slots__ = ()
@@ -87,24 +99,30 @@ class Invitation(_message.Message):
     def __init__(self, round_id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., excluded: _Optional[_Iterable[_Union[Exclusion, _Mapping]]] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("ticket", "reason")
+    __slots__ = ("ticket", "reason", "mismatch")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    MISMATCH_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     reason: str
-    def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    mismatch: bool
+    def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ..., mismatch: bool = ...) -> None: ...
 
 class Upload(_message.Message):
-    __slots__ = ("round_id", "plan", "weight", "excuse")
+    __slots__ = ("round_id", "plan", "terms", "weight", "excuse", "norm")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     EXCUSE_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
     round_id: str
     plan: bytes
+    terms: bytes
     weight: float
     excuse: str
-    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., weight: _Optional[float] = ..., excuse: _Optional[str] = ...) -> None: ...
+    norm: float
+    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., terms: _Optional[bytes] = ..., weight: _Optional[float] = ..., excuse: _Optional[str] = ..., norm: _Optional[float] = ...) -> None: ...
 
 class CommitMessage(_message.Message):
     __slots__ = ("round_id", "kind", "digest", "committed", "decided_by", "reason", "culprit")

@@ -54,6 +54,11 @@ class Address:
         except UsageError as error:
             raise UsageError(f"bad address {text!r:.200}: {error}") from None
 
+    @staticmethod
+    def parse_all(addresses: "Addresses") -> tuple["Address", ...]:
+        """Reads whatever `initial_peers` takes."""
+        return parse_addresses("addresses", addresses)
+
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Reads what `bytes(address)` gives. Anything else raises `ProtocolError`."""

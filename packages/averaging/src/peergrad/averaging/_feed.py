@@ -1,0 +1,46 @@
+"""One sender's chunks of our share, read a little ahead into reused memory."""
+
+import asyncio
+
+import torch
+
+from peergrad.averaging._bandwidth import opening_rate
+from peergrad.averaging._chunk_stream import ChunkStream
+from peergrad.averaging._tensors import Chunk, bytes_of, empty
+from peergrad.utils import Clock
+
+# While one chunk is being summed, the next can arrive.
+BUFFERS = 2
+
+
+class Feed:
+    def __init__(self, channel: ChunkStream, share: list[Chunk], clock: Clock) -> None:
+        self._channel = channel
+        self._share = share
+        self._clock = clock
+        self._free = asyncio.Semaphore(BUFFERS)
+        self._filled: asyncio.Queue[torch.Tensor] = asyncio.Queue()
+        self.rate = 0.0
+        """Of the first chunks, which wait for no other sender; 0 if they were too few to tell."""
+
+    async def fill(self) -> None:
+        size = max((chunk.nbytes for chunk in self._share), default=0)
+        buffers = [empty(size, torch.uint8) for _ in range(BUFFERS)]
+        stream, opening = self._channel.stream, self._share[:BUFFERS]
+        started_at, received_before = self._clock(), stream.bytes_received
+        for index, chunk in enumerate(self._share):
+            await self._free.acquire()
+            buffer = buffers[index % BUFFERS][: chunk.nbytes]
+            await self._channel.receive(index, bytes_of(buffer), may_wait=False)
+            if index == len(opening) - 1:
+                timed = stream.bytes_received - received_before
+                opening_bytes = sum(each.nbytes for each in opening)
+                self.rate = opening_rate(opening_bytes, timed, self._clock() - started_at)
+            self._filled.put_nowait(buffer.view(chunk.dtype))
+        await self._channel.receive_end()
+
+    async def next(self) -> torch.Tensor:
+        return await self._filled.get()
+
+    def recycle(self) -> None:
+        self._free.release()
