@@ -18,6 +18,10 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seeds", default="0:200", help="the seeds of the fault simulation, FROM:TO")
+
+
 @pytest.fixture
 def sim(request):
     return Simulation(seed=getattr(request, "param", 0))

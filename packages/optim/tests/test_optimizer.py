@@ -40,6 +40,12 @@ def wrap():
         yield wrap
 
 
+def with_buffer(tensor):
+    module = torch.nn.Module()
+    module.register_buffer("buffer", tensor)
+    return module
+
+
 def train(learner, opt, until, sizes=(4,)):
     for size in itertools.cycle(sizes):
         if opt.global_step >= until:
@@ -182,15 +188,81 @@ def test_a_checkpoint_of_format_1_opens(learner, wrap):
 def test_a_checkpoint_that_does_not_fit_changes_nothing(learner, wrap):
     ours = learner()
     opt, other = wrap(ours), wrap(learner(1, width=3), run_id="other").state_dict()
+    no_groups = opt.state_dict() | {"optimizer": {"state": {}, "param_groups": []}}
+    history = opt.state_dict()["history"]
     for checkpoint, error, cause in [
         (other, MismatchError, "differs from the checkpoint: 0.weight"),
         (ours.inner.state_dict(), UsageError, "not the state_dict"),
         (other | {"peergrad_format": 99}, UsageError, "format 99"),
         (other | {"weights": None}, UsageError, "damaged"),
+        (no_groups, MismatchError, "parameter groups"),
     ]:
         with pytest.raises(error, match=cause):
             opt.load_state_dict(checkpoint)
     ours.assert_equals(learner())
+    assert opt.state_dict()["history"] == history
+
+
+def test_an_edited_checkpoint_starts_a_history_of_its_own(learner, wrap):
+    opt = wrap(learner())
+    checkpoint = copy.deepcopy(opt.state_dict())
+    opt.load_state_dict(checkpoint)
+    assert opt.state_dict()["history"] == checkpoint["history"]
+    checkpoint["weights"]["0.bias"].zero_()
+    opt.load_state_dict(checkpoint)
+    assert opt.state_dict()["history"] != checkpoint["history"]
+
+
+@pytest.mark.parametrize(
+    ("inner", "options"),
+    [
+        (partial(torch.optim.AdamW, fused=True), {"memory_format": torch.channels_last}),
+        (torch.optim.NAdam, {"dtype": torch.bfloat16}),
+    ],
+    ids=["fused and channels_last", "fp32 state for bf16 weights"],
+)
+def test_a_joiner_steps_exactly_as_its_donor(inner, options):
+    def step(model, opt):
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().sin()
+        opt.step()
+
+    models = [torch.nn.Conv2d(3, 4, 2).to(**options) for _ in range(2)]
+    inners = [inner(model.parameters(), lr=0.01) for model in models]
+    run = {"run_id": "run", "strategy": Synchronous(target_batch_size=1), "batch_size": 1}
+    with DHT() as first, DHT(first.addresses) as second:
+        donor = Optimizer(inners[0], first, **run)
+        step(models[0], donor)
+        Optimizer(inners[1], second, **run).close()
+    for model, opt in zip(models * 7, inners * 7, strict=True):
+        step(model, opt)
+    torch.testing.assert_close(*(each.state_dict()["state"] for each in inners), rtol=0, atol=0)
+    assert torch.equal(models[0].weight, models[1].weight)
+
+
+def test_parameters_in_another_order_are_refused_and_tied_ones_keep_their_names(learner, wrap):
+    def make(order):
+        model = torch.nn.ModuleList([torch.nn.Linear(2, 2, bias=False) for _ in range(3)])
+        model[2].weight = model[0].weight
+        inner = torch.optim.SGD([model[index].weight for index in order])
+        return wrap(learner(), optimizer=inner, model=model, scheduler=None)
+
+    assert make([0, 1]).state_dict()["aliases"] == {"2.weight": "0.weight"}
+    with pytest.raises(MismatchError, match=r"1\.weight in the place of 0\.weight"):
+        make([1, 0])
+
+
+def test_ordinary_misuse_of_a_running_optimizer_is_named(learner, wrap, caplog):
+    opt = wrap(learner(), batch_size=4, scheduler=None)
+    with pytest.raises(UsageError, match="copied or pickled"):
+        copy.deepcopy(opt)
+    with pytest.raises(UsageError, match="must be a torch optimizer"):
+        wrap(learner(), optimizer=opt, scheduler=None)
+    with pytest.raises(UsageError, match="cannot be added"):
+        opt.add_param_group({"params": [torch.ones(1)]})
+    lr_scheduler.StepLR(opt, 1)
+    opt.step()
+    assert "pass it as `scheduler=`" in caplog.text
 
 
 def test_gradients_that_are_not_finite_are_refused_and_training_can_go_on(learner, wrap):
@@ -230,6 +302,9 @@ def test_after_ctrl_c_the_next_step_finishes_the_round(learner, wrap, monkeypatc
     [
         ({"optimizer": torch.optim.AdamW}, "must be a torch optimizer"),
         ({"optimizer": torch.optim.LBFGS([torch.ones(1)]), "scheduler": None}, "LBFGS"),
+        ({"optimizer": torch.optim.SparseAdam([torch.ones(1)]), "scheduler": None}, "SparseAdam"),
+        ({"model": with_buffer(torch.ones(1).to_sparse())}, "buffer is sparse"),
+        ({"model": with_buffer(torch.ones(1).expand(2))}, "buffer is expanded"),
         ({"dht": "127.0.0.1:1"}, "dht must be a DHT"),
         ({"run_id": ""}, "run_id must be"),
         ({"run_id": "r" * 201}, "run_id must be"),

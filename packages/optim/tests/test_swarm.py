@@ -6,7 +6,8 @@ import logging
 import pytest
 import torch
 
-from peergrad.utils import MismatchError
+from peergrad.optim import _trainer
+from peergrad.utils import MismatchError, NetworkError
 
 
 def assert_one_state(peers):
@@ -150,3 +151,44 @@ async def test_a_peer_that_differs_is_told_how_and_disturbs_nobody(sim, join, op
         await join(**options)
     await training
     assert (first.loads, sim.now) == (0, pytest.approx(3 * 1.6, abs=0.5))
+
+
+async def test_a_peer_whose_batches_take_long_still_contributes(join):
+    fast, slow = await join(), await join()
+    await asyncio.gather(fast.train(30), slow.train(30, seconds=40))
+    assert slow.loads == 1  # Until its first batch, nobody knew how long to wait.
+    assert slow.id in fast.rounds[-1].weights
+
+
+async def test_a_newcomer_that_cannot_load_the_state_does_not_start_its_own(join, monkeypatch):
+    async def fail(*_):
+        raise NetworkError("no luck")
+
+    await join(0)
+    monkeypatch.setattr(_trainer, "download", fail)
+    with pytest.raises(NetworkError, match="fail to send its state"):
+        await join(1)
+
+
+async def test_a_newcomer_says_so_when_the_peers_that_it_found_are_silent(join, caplog):
+    (await join(0)).host.freeze()
+    await join(1)
+    assert "1 peers of 'run' do not answer" in caplog.text
+
+
+async def test_peers_that_freeze_different_layers_end_with_one_choice(join):
+    peers = [await join(), await join()]
+    for peer in peers:
+        peer.model[2].bias.requires_grad_(peer is peers[0])
+    await asyncio.gather(*(peer.train(4) for peer in peers))
+    assert_one_state(peers)
+    assert peers[0].model[2].bias.requires_grad == peers[1].model[2].bias.requires_grad
+
+
+async def test_a_peer_is_told_when_its_samples_are_left_out(join, caplog):
+    healthy, broken = peers = [await join(), await join()]
+    broken.model[0].bias.register_hook(lambda grad: grad * torch.nan)
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    assert_one_state(peers)
+    assert list(healthy.rounds[-1].weights) == [healthy.id]
+    assert "step 2 is taken without our samples: its tensor 1 holds NaN" in caplog.text

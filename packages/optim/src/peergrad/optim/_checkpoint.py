@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from peergrad.optim._history import DIGEST_BYTES, History
-from peergrad.optim._replica import State, is_state
+from peergrad.optim._state import State, digest_of, is_state
 from peergrad.utils import UsageError
 
 FORMAT = 1
@@ -12,7 +12,8 @@ FORMAT = 1
 
 def to_checkpoint(history: History, state: State) -> dict[str, Any]:
     described = {"step": history.step, "samples": history.samples, "digest": history.digest.hex()}
-    return {"peergrad_format": FORMAT, "history": described, **state}
+    seal = digest_of(state).hex()
+    return {"peergrad_format": FORMAT, "history": described, "state_digest": seal, **state}
 
 
 def from_checkpoint(checkpoint: object) -> tuple[History, State]:
@@ -22,14 +23,20 @@ def from_checkpoint(checkpoint: object) -> tuple[History, State]:
             "state into the inner optimizer, before wrapping it"
         )
     if (version := checkpoint["peergrad_format"]) != FORMAT:
-        raise UsageError(
-            f"the checkpoint has format {version!r}; upgrade peergrad-optim to read it"
-        )
-    match checkpoint.get("history"):
-        case {"step": int(step), "samples": int(samples), "digest": str(digest)} if (
-            is_state(checkpoint)
-            and min(step, samples) >= 0
-            and re.fullmatch(f"[0-9a-f]{{{2 * DIGEST_BYTES}}}", digest)
-        ):
-            return History(step=step, samples=samples, digest=bytes.fromhex(digest)), checkpoint
-    raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
+        raise UsageError(f"the checkpoint has format {version!r}; upgrade peergrad-optim for it")
+    history = _parse_history(checkpoint.get("history"))
+    if history is None or not is_state(checkpoint):
+        raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
+    # A state that was edited after it was saved must not pass for the one that others hold.
+    if (digest := digest_of(checkpoint)).hex() != checkpoint.get("state_digest"):
+        history = history.branch(digest)
+    return history, checkpoint
+
+
+def _parse_history(described: object) -> History | None:
+    match described:
+        case {"step": int(step), "samples": int(samples), "digest": str(digest)} if min(
+            step, samples
+        ) >= 0 and re.fullmatch("[0-9a-f]{2}" * DIGEST_BYTES, digest):
+            return History(step=step, samples=samples, digest=bytes.fromhex(digest))
+    return None

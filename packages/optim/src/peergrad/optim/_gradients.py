@@ -21,6 +21,10 @@ class MeanGradient:
     def tensors(self) -> list[torch.Tensor]:
         return list(self._means.values())
 
+    def covers(self, parameters: Sequence[torch.Tensor]) -> bytes:
+        """A byte for each of `parameters`: whether `tensors` has its mean."""
+        return bytes(parameter in self._means for parameter in parameters)
+
     def used_mask(self) -> bytes:
         """A bit for each tensor: whether any batch gave it a gradient."""
         return np.packbits([parameter in self._used for parameter in self._means]).tobytes()

@@ -1,5 +1,6 @@
 """The `torch.optim.Optimizer` that users hold: a thin, blocking driver of `Trainer`."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
@@ -14,6 +15,8 @@ from peergrad.optim._replica import Replica
 from peergrad.optim._strategy import Strategy
 from peergrad.optim._trainer import Trainer, Update
 from peergrad.utils import ClosedError, UsageError, require_int
+
+logger = logging.getLogger("peergrad.optim")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -54,6 +57,7 @@ class Optimizer(torch.optim.Optimizer):
         self._trainer = Trainer(
             self._replica, dht.core, run_id=run_id, strategy=strategy, min_peers=min_peers
         )
+        self._warned_of_scheduler = False
         self._update: Future[Update] | None = None
         self._close_core = self._node.adopt(self._trainer, owner=self)
         try:
@@ -90,6 +94,12 @@ class Optimizer(torch.optim.Optimizer):
             raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
         if self._trainer.closed:
             raise ClosedError("the Optimizer is closed")
+        if hasattr(self.step, "_wrapped_by_lr_sched") and not self._warned_of_scheduler:
+            self._warned_of_scheduler = True
+            logger.warning(
+                "a scheduler on this Optimizer would follow our own batches, which differ between "
+                "peers; build it on the inner optimizer, and pass it as `scheduler=`"
+            )
         with torch.enable_grad():
             loss = None if closure is None else closure()
         if self._update is None and any(each.grad is not None for each in self._replica.parameters):
@@ -104,6 +114,10 @@ class Optimizer(torch.optim.Optimizer):
 
         As in torch, it shares its tensors with them. It loads with `weights_only=True`.
         """
+        if self._trainer.is_torn:
+            logger.warning(
+                "the last step was cut short, so this state is part of the way through it"
+            )
         return to_checkpoint(self._trainer.history, self._replica.state())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -114,7 +128,10 @@ class Optimizer(torch.optim.Optimizer):
         """
         history, state = from_checkpoint(state_dict)
         self._replica.check_fits(state, "the checkpoint")
-        self._finish_update()
+        if self._update is not None:  # Left over from Ctrl-C, and of no use now.
+            self._update.cancel()
+            self._update = None
+            self._node.run(self._trainer.wait_until_idle())
         self._apply(self._trainer.snapshot_of(history, state))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -127,6 +144,9 @@ class Optimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Leaves the run. The model keeps the weights of `global_step`."""
         self._close_core()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise UsageError("a peer cannot be copied or pickled; save its state_dict() instead")
 
     def __enter__(self) -> Self:
         return self

@@ -12,11 +12,12 @@ from peergrad.utils import ProtocolError
 
 # Traffic follows the steps, however small the batches are.
 REPORTS_A_STEP = 4
-# A step waits for a peer for a few of its batches, but within these bounds. The longest is also
-# the wait for a peer that is loading the state or has yet to finish its first batch.
+# A step waits for a peer for a few of its batches, within these bounds.
 PATIENCE_BATCHES = 3
 MIN_PATIENCE_SECONDS = 5.0
-MAX_PATIENCE_SECONDS = 30.0
+MAX_PATIENCE_SECONDS = 600.0
+# And this much more for a peer that is loading the state, or has yet to finish its first batch.
+JOINING_PATIENCE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,6 @@ def _forecast(report: Report, now: float) -> int:
 
 def _wait_for(report: Report) -> float:
     status = report.status
-    if not report.is_settled or not status.samples_per_second:
-        return MAX_PATIENCE_SECONDS
-    return PATIENCE_BATCHES * status.batch_size / status.samples_per_second
+    rate = status.samples_per_second
+    batches = PATIENCE_BATCHES * status.batch_size / rate if rate else 0
+    return batches if report.is_settled and rate else batches + JOINING_PATIENCE_SECONDS

@@ -34,6 +34,10 @@ class Work(ABC):
         """The tensors to average in place, and our metadata for the round."""
 
     @abstractmethod
+    def meaning(self) -> bytes:
+        """What those tensors stand for. Peers average together only if this is equal."""
+
+    @abstractmethod
     def apply(self, result: RoundResult) -> None:
         """Takes the global step."""
 
@@ -89,6 +93,9 @@ class _GradientAveraging(Work):
 
     def contribution(self) -> tuple[list[torch.Tensor], Any]:
         return self._gradient.tensors, self._gradient.used_mask()
+
+    def meaning(self) -> bytes:
+        return self._gradient.covers(self._replica.parameters)
 
     def apply(self, result: RoundResult) -> None:
         masks = [result.metadata[contributor] for contributor in result.weights]

@@ -38,6 +38,10 @@ class Tracker(Service, protocol="/peergrad/progress/1"):
     def has_heard_from_all(self) -> bool:
         return self._watched <= self._reports.keys()
 
+    @property
+    def is_ignoring_anyone(self) -> bool:
+        return bool(self._ignored_until.keys() & self._reports.keys())
+
     def publish(self, status: Status) -> None:
         self._status = status
         self._published.set()

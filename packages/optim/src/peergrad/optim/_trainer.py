@@ -7,12 +7,14 @@ the node's loop fetch the `next_update` from the swarm, and then calls `apply`.
 import asyncio
 import logging
 import threading
+from dataclasses import replace
 from typing import TypeAlias
 
 from peergrad.averaging import AsyncAverager, NoContributorsError, RoundFailedError, RoundResult
 from peergrad.dht import AsyncDHT
 from peergrad.optim._history import History
-from peergrad.optim._replica import Replica, State
+from peergrad.optim._replica import Replica
+from peergrad.optim._state import State, digest_of
 from peergrad.optim._strategy import Strategy
 from peergrad.optim._tracker import Tracker
 from peergrad.optim._transfer import Donor, Snapshot, download, transfer_protocol
@@ -60,11 +62,16 @@ class Trainer(AsyncResource):
         self._work = strategy._start(replica)
         self._tracker = Tracker(node, run_id, self._tasks, lambda: self._averager.peers)
         self._serving = False
+        self._updating = asyncio.Lock()
         # Held while the state and its history disagree, so that a snapshot is of exactly one step.
         self._state_lock = threading.Lock()
         self._speed = PerformanceEMA(clock=node.runtime.clock)
         self._batch_size = self._next_report_at = 0
-        self.history = History(digest=replica.digest()).branch(self._strategy.encode())
+        self.history = History(digest=digest_of(replica.state())).branch(
+            self._strategy.encode() + bytes(replica.trainable)
+        )
+        self.is_torn = False
+        """Whether an update was cut short, so that the state is of no step at all."""
         self.last_round: RoundResult | None = None
 
     # On the training thread.
@@ -83,26 +90,37 @@ class Trainer(AsyncResource):
         return is_behind or progress.step_is_due(self.history, missing, self._node.runtime.clock())
 
     def apply(self, update: Update | None) -> None:
-        if update is not None:
-            with self._state_lock:
-                try:
-                    self._advance(update)
-                except BaseException:
-                    # The state is now of no step at all, and must not pass for the others'.
-                    self.history = self.history.branch(self._node.runtime.random.randbytes(16))
-                    raise
-                finally:
-                    self._work.clear()
-        self._speed.reset_timer()
-        self._report(Status.ACCUMULATING)
+        try:
+            if update is not None:
+                with self._state_lock:
+                    self._apply_or_branch(update)
+        finally:
+            self._speed.reset_timer()
+            self._report(Status.ACCUMULATING)
+
+    def _apply_or_branch(self, update: Update) -> None:
+        try:
+            self._advance(update)
+            self.is_torn = False
+        except BaseException:
+            # Whatever we hold now must not pass for the others' state.
+            self.history = self.history.branch(self._node.runtime.random.randbytes(16))
+            self.is_torn = True
+            raise
+        finally:
+            self._work.clear()
 
     def _advance(self, update: Update) -> None:
         if isinstance(update, Snapshot):
-            self._replica.load(update.state)
+            self._replica.load(update.state, update.trainable)
             self.history, self.last_round = update.history, None
             return
         # A peer whose user set another learning rate ends on another history, and so is noticed.
         event = update.id.encode() + self._replica.settings_digest()
+        if reason := update.excluded.get(self._node.peer_id):
+            logger.warning(
+                "step %d is taken without our samples: %s", self.history.step + 1, reason
+            )
         self._work.apply(update)
         self.history = self.history.extend(int(sum(update.weights.values())), event)
         self.last_round = update
@@ -115,7 +133,12 @@ class Trainer(AsyncResource):
 
     async def next_update(self) -> Update:
         """Returns the next step's round, or the state of a history that wins over ours."""
-        return await self._call(self._next_update())
+        async with self._updating:
+            return await self._call(self._next_update())
+
+    async def wait_until_idle(self) -> None:
+        async with self._updating:
+            pass
 
     async def _open(self) -> None:
         self._tracker.publish(self._status(Status.ARRIVING))
@@ -143,11 +166,19 @@ class Trainer(AsyncResource):
                     break
                 if snapshot := await self._download(found):
                     return snapshot
+                if tracker.is_ignoring_anyone and tracker.progress.best() is None:
+                    raise NetworkError(f"the peers of {self._run_id!r} fail to send its state")
             # Of peers that arrive together, the lowest id goes first and the rest follow it.
             elif clock() >= give_up_at or (
                 tracker.has_heard_from_all
                 and all(peer > self._node.peer_id for peer in tracker.progress.reports)
             ):
+                if silent := set(self._averager.listed_peers) - tracker.progress.reports.keys():
+                    logger.warning(
+                        "%d peers of %r do not answer, so the run starts from our weights",
+                        len(silent),
+                        self._run_id,
+                    )
                 break
             else:
                 await tracker.wait_for_news(RECHECK_SECONDS)
@@ -176,7 +207,7 @@ class Trainer(AsyncResource):
                 tensors,
                 weight=self._work.samples,
                 metadata=metadata,
-                topic=self.history.digest.hex(),
+                topic=self.history.branch(self._work.meaning()).digest.hex(),
                 wait_for=set(averager.peers) - set(tracker.progress.left_behind(self.history)),
                 patience=tracker.progress.patience(self.history),
             )
@@ -236,7 +267,8 @@ class Trainer(AsyncResource):
 
     def _take_snapshot(self) -> Snapshot:
         with self._state_lock:
-            return self.snapshot_of(self.history, self._replica.state())
+            snapshot = self.snapshot_of(self.history, self._replica.state())
+            return replace(snapshot, trainable=self._replica.trainable)
 
     def _report(self, phase: Status.Phase) -> None:
         status = self._status(phase)

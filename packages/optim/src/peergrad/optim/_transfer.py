@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -10,7 +10,8 @@ import torch
 from google.protobuf.message import DecodeError
 
 from peergrad.optim._history import History
-from peergrad.optim._replica import Replica, State, is_state
+from peergrad.optim._replica import Replica
+from peergrad.optim._state import State, is_state
 from peergrad.optim._tree import bytes_of, map_leaves, outline_tensors, split_tensors
 from peergrad.optim._wire_pb2 import SnapshotHeader
 from peergrad.p2p import AsyncNode, PeerId, Stream
@@ -32,6 +33,7 @@ class Snapshot:
     strategy: str
     state: State
     """A copy on the CPU, which nothing else changes."""
+    trainable: Sequence[bool] | None = None
 
 
 def transfer_protocol(run_id: str) -> str:
@@ -59,6 +61,7 @@ class Donor:
             history=snapshot.history.to_wire(),
             strategy=snapshot.strategy,
             skeleton=serialize(skeleton),
+            trainable=snapshot.trainable,
         )
         await stream.write_message(header.SerializeToString())
         for piece in _pieces(tensors):
@@ -73,14 +76,12 @@ async def download(
     stalled = f"{donor} stopped sending its state"
     with await node.open_stream(donor, transfer_protocol(run_id)) as stream:
         async with deadline(PIECE_SECONDS, stalled):
-            history, their_strategy, outline = _parse(
-                await stream.read_message(max_bytes=MAX_HEADER_BYTES)
-            )
+            history, header, outline = _parse(await stream.read_message(max_bytes=MAX_HEADER_BYTES))
         replica.check_fits(outline, f"the run {run_id!r}")
-        if their_strategy != strategy:
+        if header.strategy != strategy:
             raise MismatchError(
                 f"this peer differs from the run {run_id!r}: "
-                f"the strategy is {strategy}, not {their_strategy}"
+                f"the strategy is {strategy}, not {header.strategy}"
             )
         limit = MAX_STATE_BYTES_A_WEIGHT_BYTE * replica.weight_bytes + STATE_ALLOWANCE_BYTES
         if sum(tensor.nbytes for tensor in split_tensors(outline)[1]) > limit:
@@ -89,10 +90,10 @@ async def download(
         for piece in _pieces(split_tensors(state)[1]):
             async with deadline(PIECE_SECONDS, stalled):
                 await stream.read_into(piece)
-    return Snapshot(history, strategy, state)
+    return Snapshot(history, strategy, state, list(header.trainable))
 
 
-def _parse(data: bytes) -> tuple[History, str, State]:
+def _parse(data: bytes) -> tuple[History, SnapshotHeader, State]:
     try:
         header = SnapshotHeader.FromString(data)
     except DecodeError:
@@ -100,7 +101,7 @@ def _parse(data: bytes) -> tuple[History, str, State]:
     outline = outline_tensors(deserialize(header.skeleton), MAX_DESCRIBED_BYTES)
     if not is_state(outline):
         raise ProtocolError("a snapshot holds something other than a training state")
-    return History.from_wire(header.history), header.strategy, outline
+    return History.from_wire(header.history), header, outline
 
 
 def _allocate(leaf: object) -> object:

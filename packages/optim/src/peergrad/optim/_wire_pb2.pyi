@@ -1,7 +1,8 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -46,11 +47,13 @@ class Status(_message.Message):
     def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., history: _Optional[_Union[History, _Mapping]] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ...) -> None: ...
 
 class SnapshotHeader(_message.Message):
-    __slots__ = ("history", "strategy", "skeleton")
+    __slots__ = ("history", "strategy", "skeleton", "trainable")
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     STRATEGY_FIELD_NUMBER: _ClassVar[int]
     SKELETON_FIELD_NUMBER: _ClassVar[int]
+    TRAINABLE_FIELD_NUMBER: _ClassVar[int]
     history: History
     strategy: str
     skeleton: bytes
-    def __init__(self, history: _Optional[_Union[History, _Mapping]] = ..., strategy: _Optional[str] = ..., skeleton: _Optional[bytes] = ...) -> None: ...
+    trainable: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, history: _Optional[_Union[History, _Mapping]] = ..., strategy: _Optional[str] = ..., skeleton: _Optional[bytes] = ..., trainable: _Optional[_Iterable[bool]] = ...) -> None: ...
