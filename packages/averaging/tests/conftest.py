@@ -3,20 +3,18 @@ from dataclasses import dataclass
 
 import pytest
 
-from peergrad.averaging import AsyncAverager
+from peergrad.averaging import AsyncAverager, FixedPeers
 from peergrad.dht import AsyncDHT
+from peergrad.p2p import PeerId
 from peergrad.p2p.testing import Host
 
 
 @dataclass
 class Peer:
     host: Host
-    dht: AsyncDHT
+    id: PeerId
     averager: AsyncAverager
-
-    @property
-    def id(self):
-        return self.dht.peer_id
+    dht: AsyncDHT | None = None
 
     def average(self, tensors, **options):
         return self.host.spawn(self.averager.average(tensors, **options))
@@ -34,12 +32,23 @@ class Swarm:
             self._seed = await AsyncDHT(node=await self.sim.add_host().start_node()).start()
         host = self.sim.add_host(**link or {})
         dht = await AsyncDHT(node=await host.start_node(self._seed.addresses)).start()
-        return Peer(host, dht, await AsyncAverager(dht, "test", **options).start())
+        return Peer(host, dht.peer_id, await AsyncAverager(dht, "test", **options).start(), dht)
 
     async def of(self, size, link=None, **options):
         """In the order of their ids, so the first leads."""
         peers = [await self.add(link, **options) for _ in range(size)]
         await asyncio.sleep(1)  # Virtual: the last link's greeting is still on its way.
+        return sorted(peers, key=lambda peer: peer.id)
+
+    async def fixed(self, size, link=None, **options):
+        """The same with no DHT."""
+        hosts = [self.sim.add_host(**link or {}) for _ in range(size)]
+        nodes = [await host.start_node() for host in hosts]
+        addresses = [node.addresses[0] for node in nodes]
+        starts = [AsyncAverager(FixedPeers(n, addresses), "test", **options).start() for n in nodes]
+        averagers = await asyncio.gather(*starts)
+        await asyncio.sleep(0.5)
+        peers = map(Peer, hosts, [node.peer_id for node in nodes], averagers)
         return sorted(peers, key=lambda peer: peer.id)
 
 

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import gc
+import itertools
+import signal
 import subprocess
 import sys
 import threading
@@ -9,9 +11,11 @@ import threading
 import pytest
 import torch
 
-from peergrad.averaging import Averager
+from peergrad.averaging import Averager, FixedPeers
+from peergrad.averaging._session import Session
 from peergrad.averaging._tensors import Staging
 from peergrad.dht import DHT
+from peergrad.p2p import Node
 from peergrad.utils import ClosedError, UsageError
 
 
@@ -62,6 +66,61 @@ def test_once_the_copy_has_begun_cancel_returns_false(pair, monkeypatch):
     assert cancelled == [False, False]
     assert futures[0].result() == futures[1].result()
     assert [tensor.item() for tensor in inputs] == [0.5, 0.5]
+
+
+def test_ctrl_c_ends_the_call_and_the_next_round_works(pair, monkeypatch):
+    def interrupt_once(session, search):
+        monkeypatch.undo()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return session.form_group(search)
+
+    monkeypatch.setattr(Session, "form_group", interrupt_once)
+    ours = torch.ones(3)
+    with pytest.raises(KeyboardInterrupt):
+        pair[0].average([ours])
+    assert ours.tolist() == [1] * 3
+    pair[1].submit([torch.zeros(3)])
+    pair[0].average([ours])
+    assert ours.tolist() == [0.5] * 3
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+def test_things_close_in_any_order_and_twice(order):
+    node = Node()
+    dht = DHT(node=node)
+    parts = [node, dht, averager := Averager(dht, "test")]
+    future = averager.submit([torch.ones(1)])
+    for index in order * 2:
+        parts[index].close()
+    with pytest.raises(ClosedError):
+        future.result()
+
+
+def test_a_fixed_list_forms_a_group_and_averages_with_no_dht():
+    with Node() as first, Node() as second, concurrent.futures.ThreadPoolExecutor(2) as pool:
+        everyone = first.addresses + second.addresses
+        averagers = [Averager(FixedPeers(node, everyone), "test") for node in (first, second)]
+
+        def take_part(averager, tensor):
+            group = averager.form_group([tensor])
+            return averager.average([tensor], group=group, retry=False).id == group.id
+
+        inputs = [torch.zeros(3), torch.ones(3)]
+        assert all(pool.map(take_part, averagers, inputs))
+    assert [tensor.tolist() for tensor in inputs] == [[0.5] * 3] * 2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_tensors_average_with_cpu_ones(pair):
+    on_cpu = [torch.ones(300, 700).t(), torch.ones(5, dtype=torch.bfloat16)]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        on_device = [3 * tensor.cuda() for tensor in on_cpu]
+        future = pair[0].submit(on_device)
+    pair[1].average(on_cpu)
+    future.result()
+    for ours, theirs in zip(on_device, on_cpu, strict=True):
+        assert torch.equal(ours.cpu(), theirs)
+        assert theirs.eq(2).all()
 
 
 def test_closing_ends_a_waiting_call(pair):

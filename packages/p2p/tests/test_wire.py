@@ -101,7 +101,7 @@ def test_an_unknown_frame_is_refused(header):
 
 @given(st.lists(st.sampled_from([1, 100, 20_000, 60_000])), st.sampled_from([7, 5000, 70_000]))
 def test_an_inbox_keeps_bytes_in_order(sizes, read_size):
-    inbox, random = Inbox(WindowBudget(), lambda: 0.0, 0.1), Random(0)
+    inbox, random = Inbox(WindowBudget(), lambda: 0.0), Random(0)
     pieces = [random.randbytes(size) for size in sizes]
     received = bytearray(sum(sizes))
     for piece in pieces:
@@ -112,7 +112,7 @@ def test_an_inbox_keeps_bytes_in_order(sizes, read_size):
 
 
 def test_a_peer_may_fill_its_window_and_no_more():
-    inbox = Inbox(WindowBudget(), lambda: 0.0, 0.1)
+    inbox = Inbox(WindowBudget(), lambda: 0.0)
     inbox.expect(INITIAL_WINDOW_BYTES)
     with pytest.raises(ProtocolError, match="window"):
         inbox.expect(1)
@@ -123,11 +123,11 @@ def test_a_peer_may_fill_its_window_and_no_more():
 )
 def test_a_window_grows_within_the_budget_and_gives_it_back(budget_bytes, expected):
     budget = WindowBudget(budget_bytes)
-    inbox, window = Inbox(budget, lambda: 0.0, 0.1), INITIAL_WINDOW_BYTES
+    inbox, window = Inbox(budget, lambda: 0.0), INITIAL_WINDOW_BYTES
     for _ in range(10):
         inbox.expect(window)
         inbox.discard(window)
-        window = inbox.take_credit()
+        window = inbox.take_credit(round_trip=0.1)
     assert window == expected == INITIAL_WINDOW_BYTES + budget_bytes - budget.left
     inbox.release()
     assert budget.left == budget_bytes

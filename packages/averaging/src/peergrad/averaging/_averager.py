@@ -32,7 +32,7 @@ logger = logging.getLogger("peergrad.averaging")
 # Each fault costs one attempt, so only a fault that keeps coming back uses them all.
 MAX_ATTEMPTS = 30
 ATTEMPTS_WITHOUT_PAUSE = 3
-MAX_PAUSE_SECONDS = 1.0
+MAX_PAUSE_SECONDS = 2.0
 WAIT_NOTICE_SECONDS = 30.0
 
 
@@ -244,4 +244,5 @@ class AsyncAverager(AsyncResource):
             rounds = f"{attempts} rounds in a row" if call.retry else "the round"
             raise RoundFailedError(f"{rounds} of {self._name!r} failed: {reason}")
         if attempts >= ATTEMPTS_WITHOUT_PAUSE:
-            await asyncio.sleep(self._node.runtime.random.uniform(0, MAX_PAUSE_SECONDS))
+            longest = MAX_PAUSE_SECONDS * attempts / MAX_ATTEMPTS
+            await asyncio.sleep(self._node.runtime.random.uniform(0, longest))

@@ -17,17 +17,15 @@ class ChunkStream:
     def __init__(self, stream: Stream, costs: Costs) -> None:
         self._costs = costs
         self.stream = stream
-        self._owed = False
+        self.owed = False
+        """Whether we are waiting for the peer now."""
         self._bytes_seen = 0
-        self._silent_ticks = 0
         self._header = bytearray(_HEADER.size)
 
-    def count_silent_tick(self) -> int:
-        """Returns for how many calls in a row we have waited for the peer, and got nothing."""
-        silent = self._owed and self.stream.bytes_received == self._bytes_seen
-        self._bytes_seen = self.stream.bytes_received
-        self._silent_ticks = self._silent_ticks + 1 if silent else 0
-        return self._silent_ticks
+    def take_progress(self) -> int:
+        """The bytes that have arrived since the last call."""
+        seen, self._bytes_seen = self._bytes_seen, self.stream.bytes_received
+        return self._bytes_seen - seen
 
     async def send(self, index: int, data: memoryview) -> None:
         await self.stream.write(_HEADER.pack(index, len(data)))
@@ -38,7 +36,7 @@ class ChunkStream:
         await self.stream.write(_HEADER.pack(_STILL_WAITING, 0))
 
     async def receive(self, index: int, into: memoryview, *, may_wait: bool) -> None:
-        self._owed = True
+        self.owed = True
         while True:
             await self.stream.read_into(self._header)
             header = _HEADER.unpack(self._header)
@@ -51,13 +49,13 @@ class ChunkStream:
             )
         await self.stream.read_into(into)
         self._costs.bytes_received += len(into)
-        self._owed = False
+        self.owed = False
 
     async def send_rate(self, rate: float) -> None:
         await self.stream.write(_HEADER.pack(_RATE, int(rate)))
 
     async def receive_rate(self) -> float:
-        self._owed = True
+        self.owed = True
         await self.stream.read_into(self._header)
         index, rate = _HEADER.unpack(self._header)
         if index != _RATE:
@@ -65,7 +63,7 @@ class ChunkStream:
         return float(rate)
 
     async def receive_end(self) -> None:
-        self._owed = True
+        self.owed = True
         if not await self.stream.at_end():
             raise ProtocolError("it sent more than its chunks")
-        self._owed = False
+        self.owed = False

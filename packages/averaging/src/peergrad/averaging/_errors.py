@@ -1,5 +1,6 @@
 """The ways in which a call to average can fail. After each, the tensors are as they were."""
 
+from peergrad.p2p import PeerId
 from peergrad.utils import DeadlineError, NetworkError, UsageError
 
 
@@ -21,3 +22,11 @@ class RoundTimeoutError(DeadlineError):
 
 class NoContributorsError(UsageError):
     """Every member had a weight of zero, or values that are not finite, so there is no mean."""
+
+
+class ExchangeError(Exception):
+    """Aborts one attempt, and never reaches the caller. `culprit` is alive, but broken."""
+
+    def __init__(self, reason: str, culprit: PeerId | None = None) -> None:
+        super().__init__(reason)
+        self.culprit = culprit

@@ -18,25 +18,19 @@ from peergrad.averaging._arrivals import Arrival
 from peergrad.averaging._call import Costs
 from peergrad.averaging._chunk_stream import ChunkStream
 from peergrad.averaging._contribution import Contribution
+from peergrad.averaging._errors import ExchangeError
 from peergrad.averaging._feed import Feed
 from peergrad.averaging._group import Group
 from peergrad.averaging._mean import WeightedMean, clipping_factors
 from peergrad.averaging._plan import plan_chunks
+from peergrad.averaging._stalls import STALL_SECONDS, watch_for_stalls
 from peergrad.averaging._tensors import Staging, bytes_of
 from peergrad.averaging._terms import describe_difference
 from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import DeadlineError, PeergradError, ProtocolError, deadline, serialize
 
-# A member that owes us data and sends none for this long is at fault, whatever its heartbeats say.
-STALL_SECONDS = 30
 STILL_WAITING_SECONDS = STALL_SECONDS / 3
-
-
-class ExchangeError(Exception):
-    def __init__(self, reason: str, culprit: PeerId | None = None) -> None:
-        super().__init__(reason)
-        self.culprit = culprit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +98,9 @@ class Exchange:
         try:
             with self._streams:
                 async with asyncio.TaskGroup() as supervision:
-                    watching = supervision.create_task(self._watch_for_stalls())
+                    watching = supervision.create_task(
+                        watch_for_stalls(self._inbound, self._outbound)
+                    )
                     async with self._tasks:
                         await self._direct()
                     watching.cancel()
@@ -210,17 +206,6 @@ class Exchange:
             await channel.send(index, bytes_of(self._staging.view(chunk)))
         await channel.send_rate(self._feeds[member].rate if member in self._feeds else 0)
         channel.stream.close_write()
-
-    async def _watch_for_stalls(self) -> None:
-        # It counts ticks, not seconds, so that a stall of our own loop is blamed on nobody.
-        while True:
-            await asyncio.sleep(1)
-            # Means are late whenever an upload to their reducer is, so they get longer.
-            for channels, limit in (self._inbound, 1), (self._outbound, 2):
-                for member, channel in channels.items():
-                    if channel.count_silent_tick() >= limit * STALL_SECONDS:
-                        seconds = limit * STALL_SECONDS
-                        raise ExchangeError(f"{member} sent no data for {seconds} s", member)
 
     def _spawn(self, member: PeerId, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def run() -> None:

@@ -209,6 +209,9 @@ class Matchmaker:
         message = wire.Control(invitation=invitation, turn=self._view.turn)
         for peer in members[1:]:
             self._send(peer, message)
+            # Its offer is spent, though it has yet to say so. Should the round abort first, using
+            # that offer again would abort the next one too.
+            self._view.statuses[peer] = wire.Control(busy=wire.Busy(topic=offers[peer].topic))
         self._consider(self._us, message)
 
     def _consider(self, leader: PeerId, message: wire.Control) -> None:

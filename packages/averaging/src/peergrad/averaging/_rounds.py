@@ -8,7 +8,8 @@ from peergrad.averaging._arrivals import Arrivals
 from peergrad.averaging._call import Costs
 from peergrad.averaging._commit import Verdict
 from peergrad.averaging._contribution import Contribution
-from peergrad.averaging._exchange import Exchange, Exchanged, ExchangeError
+from peergrad.averaging._errors import ExchangeError
+from peergrad.averaging._exchange import Exchange, Exchanged
 from peergrad.averaging._group import Group
 from peergrad.averaging._ledger import Ledger
 from peergrad.averaging._tensors import Staging

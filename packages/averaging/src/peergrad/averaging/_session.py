@@ -9,12 +9,13 @@ from peergrad.averaging._call import Costs
 from peergrad.averaging._commit import Verdict
 from peergrad.averaging._contribution import Contribution
 from peergrad.averaging._directory import Directory
-from peergrad.averaging._exchange import STALL_SECONDS, Exchanged
+from peergrad.averaging._exchange import Exchanged
 from peergrad.averaging._group import Group
 from peergrad.averaging._matchmaker import Matchmaker, Search
 from peergrad.averaging._mesh import Mesh
 from peergrad.averaging._roster import Roster
 from peergrad.averaging._rounds import Rounds
+from peergrad.averaging._stalls import STALL_SECONDS
 from peergrad.averaging._swarm_view import SwarmView
 from peergrad.averaging._tensors import Staging
 from peergrad.averaging._wire_pb2 import Control

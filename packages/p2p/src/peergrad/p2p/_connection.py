@@ -22,6 +22,7 @@ SMALL_FRAME_BYTES = 2**13
 SMALL_FRAME_BACKLOG_BYTES = 2**20
 # On a short path, it is the peers' scheduling that delays a window update.
 MIN_ROUND_TRIP_SECONDS = 0.005
+_TIMED_PING = 1
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Connection:
         outbound: bool,
         round_trip: float,
     ) -> None:
-        self._round_trip = max(round_trip, MIN_ROUND_TRIP_SECONDS)
+        self.round_trip = max(round_trip, MIN_ROUND_TRIP_SECONDS)
+        self._pinged_at: float | None = None
         self._closed_by_us = False
         self.peer_id = peer_id
         self.outbound = outbound
@@ -126,6 +128,12 @@ class Connection:
         else:
             self._channel.send(header.encode(), payload)
 
+    def measure_round_trip(self) -> None:
+        """Under load it is many times the idle one, since window updates queue behind data."""
+        if self._pinged_at is None:
+            self._pinged_at = self._host.clock()
+            self.send(Header(FrameType.PING, SYN, 0, _TIMED_PING))
+
     def forget(self, stream_id: int) -> None:
         del self._streams[stream_id]
         if self.is_ours(stream_id):
@@ -161,6 +169,9 @@ class Connection:
         if header.type == FrameType.PING:
             if header.flags & SYN:
                 self.send(header._replace(flags=ACK))
+            elif header.length == _TIMED_PING and self._pinged_at is not None:
+                self.round_trip = max(self._host.clock() - self._pinged_at, MIN_ROUND_TRIP_SECONDS)
+                self._pinged_at = None
         elif header.type == FrameType.GO_AWAY:
             self._received_go_away = True
             self.retire()
@@ -201,9 +212,7 @@ class Connection:
         self.send(Header(FrameType.WINDOW_UPDATE, RST, stream_id, 0))
 
     def _add_stream(self, stream_id: int) -> Stream:
-        stream = Stream(
-            self, stream_id, Inbox(self._host.budget, self._host.clock, self._round_trip)
-        )
+        stream = Stream(self, stream_id, Inbox(self._host.budget, self._host.clock))
         self._streams[stream_id] = stream
         self._watchdog.start()
         return stream

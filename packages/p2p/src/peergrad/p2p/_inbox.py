@@ -24,8 +24,7 @@ class WindowBudget:
 class Inbox:
     """Bytes go straight to the reader's memory (`space`) if it is waiting, and queue otherwise."""
 
-    def __init__(self, budget: WindowBudget, clock: Clock, round_trip: float) -> None:
-        self._round_trip = round_trip
+    def __init__(self, budget: WindowBudget, clock: Clock) -> None:
         self._budget = budget
         self._clock = clock
         self._pieces: deque[memoryview] = deque()
@@ -84,7 +83,7 @@ class Inbox:
             if size < len(piece):
                 self._pieces.appendleft(piece[size:])
 
-    def take_credit(self) -> int:
+    def take_credit(self, round_trip: float) -> int:
         """The window update that is due, or 0. A window doubles while the reader keeps up."""
         if self._consumed < self._window // 2:
             return 0
@@ -93,7 +92,7 @@ class Inbox:
         now = self._clock()
         growth = 0
         # If half a window lasts two round trips, the window is not what limits the stream.
-        if not self.buffered and now - self._last_credit_at < 2 * self._round_trip:
+        if not self.buffered and now - self._last_credit_at < 2 * round_trip:
             share = self._budget.left // BUDGET_PARTS
             growth = min(self._window, MAX_WINDOW_BYTES - self._window, share)
         self._window += growth

@@ -247,8 +247,11 @@ class Stream(ByteChannel):
         self._connection.send(Header(kind, flags, self._id, length), payload)
 
     def _send_credit(self) -> None:
-        if not (self._released or self._received_fin) and (credit := self._inbox.take_credit()):
+        if self._released or self._received_fin:
+            return
+        if credit := self._inbox.take_credit(self._connection.round_trip):
             self._send(FrameType.WINDOW_UPDATE, length=credit)
+            self._connection.measure_round_trip()
 
     async def _wait_for_peer(self) -> None:
         self._raise_if_broken()

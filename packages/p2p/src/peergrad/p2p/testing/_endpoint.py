@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from peergrad.p2p.testing._host import Host
 
-# The unit in which a host's connections take turns on its link.
-SEGMENT_BYTES = 2**15
+# The unit in which a host's connections take turns on its link: this much of the slower link's
+# time, within these sizes.
+SEGMENT_SECONDS = 0.02
+MIN_SEGMENT_BYTES = 1460
+MAX_SEGMENT_BYTES = 2**15
 # What the kernels at both ends would hold before the sender is slowed.
 MAX_IN_FLIGHT_BYTES = 4 * 2**20
 
@@ -49,8 +52,10 @@ class Endpoint(asyncio.Transport):
         if self._closed:
             return
         view = memoryview(data)
-        for start in range(0, len(view), SEGMENT_BYTES):
-            self._unsent.append(bytes(view[start : start + SEGMENT_BYTES]))
+        bandwidth = min(self.host.bandwidth, self.other.host.bandwidth)
+        size = int(min(max(SEGMENT_SECONDS * bandwidth, MIN_SEGMENT_BYTES), MAX_SEGMENT_BYTES))
+        for start in range(0, len(view), size):
+            self._unsent.append(bytes(view[start : start + size]))
         self._unsent_bytes += len(view)
         self._transmit()
         if not self._writing_paused and self._unsent_bytes > self._high_water:

@@ -1,0 +1,334 @@
+"""The four guarantees of docs/rounds.md, checked under enumerated and under random faults."""
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import logging
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from peergrad.averaging import AsyncAverager, FixedPeers, NoContributorsError, RoundTimeoutError
+from peergrad.averaging._commit import Commit, Verdict
+from peergrad.averaging._wire_pb2 import CommitMessage
+from peergrad.p2p import Identity, Stream
+from peergrad.p2p.testing import Simulation
+from peergrad.p2p.testing._loop import current_process
+from peergrad.utils import ClosedError
+
+# Each of these once broke a guarantee.
+REGRESSION_SEEDS = []
+
+
+@dataclass
+class Call:
+    peer: "Peer"
+    weight: int
+    before: torch.Tensor
+    tensor: torch.Tensor
+    result: object = None
+
+
+class Peer:
+    def __init__(self, world):
+        self.world, random = world, world.sim.random
+        self.host = world.sim.add_host(delay=random.uniform(0.001, 0.02), jitter=0.01)
+        self.identity = Identity(random=random)
+        self.id = self.identity.peer_id
+        self.averager = self.task = None
+        self.writes = 0
+        self.is_gone = False
+        self.thawed_at = -math.inf
+
+    async def start(self, **options):
+        node = await self.host.start_node(identity=self.identity, listen="0.0.0.0:1")
+        addresses = [f"/ip4/{peer.host.ip}/tcp/1/p2p/{peer.id}" for peer in self.world.peers]
+        self.averager = await AsyncAverager(FixedPeers(node, addresses), "x", **options).start()
+
+    async def average(self, weight=1, poisoned=False, **options):
+        calls = self.world.calls
+        values = torch.arange(1024.0).mul_(len(calls) + 1).remainder_(101)
+        if poisoned:
+            values[-1] = math.nan
+        calls.append(call := Call(self, weight, values, values.clone()))
+        self.task = asyncio.create_task(
+            self.averager.average([call.tensor], weight=weight, metadata=len(calls) - 1, **options)
+        )
+        await asyncio.wait([self.task])
+        if not self.task.cancelled():
+            with contextlib.suppress(RoundTimeoutError, NoContributorsError, ClosedError):
+                call.result = self.task.result()
+        return call.result
+
+    def crash(self):
+        self.is_gone = True
+        self.host.crash()
+
+
+class World:
+    """Peers whose calls are recorded, with a hook before each message that one of them writes."""
+
+    def __init__(self, seed, size, patch):
+        self.sim = Simulation(seed=seed)
+        self.peers = sorted((Peer(self) for _ in range(size)), key=lambda peer: peer.id)
+        self.calls, self.commits, self.suspected = [], defaultdict(dict), defaultdict(set)
+        self.before_write = lambda peer, data: None
+        self._watch(patch)
+
+    def _watch(self, patch):
+        by_process = {peer.host._process: peer for peer in self.peers}
+        by_id = {peer.id: peer for peer in self.peers}
+        write, begin, lose = Stream.write, Commit.__init__, Commit.lose
+
+        async def watched_write(stream, data):
+            if peer := by_process.get(current_process.get()):
+                peer.writes += 1
+                self.before_write(peer, data)
+                if peer.host.frozen:
+                    await asyncio.sleep(0)
+            await write(stream, data)
+
+        def watched_begin(commit, round_id, members, us, send):
+            begin(commit, round_id, members, us, send)
+            commit.began_at = self.sim.now
+            self.commits[round_id][us] = commit
+
+        def watched_lose(commit, lost):
+            us, other = by_id[commit._us], by_id[lost]
+            if commit.verdict is None and lost in commit._members:
+                if us.thawed_at >= commit.began_at:
+                    self.suspected[commit._round_id] |= {us.id}
+                elif other.is_gone or other.host.frozen:
+                    self.suspected[commit._round_id] |= {lost}
+                else:
+                    self.suspected[commit._round_id] |= {lost, us.id}
+            lose(commit, lost)
+
+        patch.setattr(Stream, "write", watched_write)
+        patch.setattr(Commit, "__init__", watched_begin)
+        patch.setattr(Commit, "lose", watched_lose)
+
+    def check_safety(self):
+        rounds = {}
+        for call in self.calls:
+            if call.result is not None:
+                self._check_whole_mean(call)
+                first = rounds.setdefault(call.result.id, call)
+                assert call.result == first.result, "G2: one round, two results"
+                assert torch.equal(call.tensor, first.tensor), "G2: one round, different bytes"
+            elif not call.peer.is_gone:
+                unchanged = torch.equal(call.tensor.nan_to_num(-1), call.before.nan_to_num(-1))
+                assert unchanged, "G1: a call that raised changed its tensor"
+        for round_id, call in rounds.items():
+            self._check_agreement(round_id, call.result)
+
+    def _check_whole_mean(self, call):
+        inputs = {peer: self.calls[call.result.metadata[peer]] for peer in call.result.weights}
+        assert call.result.weights == {peer: each.weight for peer, each in inputs.items()}
+        total = sum(each.weight * each.before for each in inputs.values() if each.weight)
+        mean = total / sum(call.result.weights.values())
+        assert torch.equal(call.tensor, mean), "G1: not the mean of the named contributors"
+        assert all(call.result.excluded.values()), "G4: an exclusion has no reason"
+
+    def _check_agreement(self, round_id, result):
+        verdicts = {peer: commit.verdict for peer, commit in self.commits[round_id].items()}
+        committed = [peer for peer, verdict in verdicts.items() if verdict and verdict.committed]
+        assert committed != [next(iter(result.metadata))], "G3: the leader committed alone"
+        for member, index in result.metadata.items():
+            theirs = self.calls[index].result
+            if theirs is not None and member not in self.suspected[round_id]:
+                assert theirs.id == round_id, "G3: a member that nobody lost went on to another"
+
+
+def run_with_one_fault(size, victim_rank, fault, at_write):
+    """Returns how many messages the victim wrote."""
+    with pytest.MonkeyPatch.context() as patch:
+        world = World(size, size, patch)
+        victim = world.peers[victim_rank]
+        survivors = [peer for peer in world.peers if peer is not victim]
+
+        def strike(peer, _):
+            if peer is victim and peer.writes == at_write:
+                victim.crash() if fault == "crash" else victim.host.freeze()
+
+        async def main():
+            await asyncio.gather(*(peer.start() for peer in world.peers))
+            await asyncio.sleep(0.5)
+            victim.writes, world.before_write, started_at = 0, strike, world.sim.now
+            doomed = victim.host.spawn(victim.average(weight=3, timeout=20))
+            calls = [peer.host.spawn(peer.average(timeout=20)) for peer in survivors]
+            results = await asyncio.gather(*calls)
+            assert world.sim.now - started_at < (1.2 if fault == "crash" else 6.5), "G4: too slow"
+            assert results[0].weights.keys() >= {peer.id for peer in survivors}, "G4: left out"
+            assert all(result == results[0] for result in results), "G3: the survivors disagree"
+            await asyncio.sleep(0.1)  # The victim's last messages come after the others return.
+            if fault == "freeze":
+                victim.thawed_at = world.sim.now
+                victim.host.thaw()
+                await asyncio.sleep(1)
+                victim.task.cancel()
+                await doomed
+            await asyncio.sleep(0.1)
+            world.check_safety()
+            return victim.writes
+
+        return world.sim.run(main())
+
+
+@pytest.mark.parametrize("fault", ["crash", "freeze"])
+@pytest.mark.parametrize(("size", "victim"), [(n, rank) for n in (3, 4) for rank in range(n)])
+def test_a_fault_of_each_member_at_each_message(size, victim, fault):
+    messages = run_with_one_fault(size, victim, "crash", at_write=None)
+    assert messages >= 9 * (size - 1)
+    for at_write in range(1, messages + 1):
+        try:
+            run_with_one_fault(size, victim, fault, at_write)
+        except AssertionError as error:
+            raise AssertionError(f"at message {at_write}: {error}") from error
+
+
+class Chaos:
+    """Faults strike just before a message is written, and most often one of the commit."""
+
+    FAULTS = ("crash", "freeze", "cancel", "leave", "reset", "one way", "link", "partition")
+
+    def __init__(self, world):
+        self.world, self.sim, self.random = world, world.sim, world.sim.random
+        self.faults_left = self.random.randint(1, 4)
+        self.chance = self.random.choice([0.002, 0.02])
+        self.struck = Counter()
+        self.background = []
+
+    def maybe_strike(self, peer, data):
+        # A framed `Control` whose first field is number 6, `commit`.
+        is_commit = isinstance(data, bytes) and data[1:2] == b"\x32"
+        if self.faults_left and self.random.random() < (0.3 if is_commit else self.chance):
+            self.faults_left -= 1
+            self.strike(peer, self.random.choice(self.FAULTS))
+
+    def strike(self, peer, fault):
+        others = [each for each in self.world.peers if each is not peer]
+        other, pause = self.random.choice(others), self.random.choice([0.1, 2, 6])
+        if fault in ("crash", "leave") and sum(not each.is_gone for each in others) < 2:
+            fault = "freeze"
+        self.struck[fault] += 1
+        if fault == "crash":
+            peer.crash()
+        elif fault == "leave" and peer.averager:
+            peer.is_gone = True
+            self.background.append(peer.host.spawn(peer.averager.close()))
+        elif fault == "freeze":
+            peer.host.freeze()
+            self.later(pause, self.thaw, peer)
+        elif fault == "cancel" and peer.task:
+            peer.task.cancel()
+        elif fault == "reset":
+            peer.host.reset_connections(other.host)
+        elif fault == "one way":
+            self.sim.block(*self.random.sample([peer.host, other.host], 2))
+        elif fault in ("link", "partition"):
+            far = [other] if fault == "link" else others
+            self.sim.partition([peer.host], [each.host for each in far])
+        if fault in ("one way", "link", "partition"):
+            self.later(pause, self.sim.heal)
+
+    def thaw(self, peer):
+        peer.thawed_at = self.sim.now
+        peer.host.thaw()
+
+    def later(self, seconds, action, *arguments):
+        loop = asyncio.get_running_loop()
+        loop.call_later(seconds, action, *arguments, context=contextvars.Context())
+
+    async def live(self, peer, joins_late):
+        random = self.random
+        await asyncio.sleep(random.uniform(0, 0.6) if joins_late else 0)
+        with contextlib.suppress(ClosedError):  # It crashed first, and the simulation has ended.
+            await peer.start()
+        for _ in range(1 if joins_late else 2):
+            if not peer.is_gone:
+                weight, poisoned = random.choice([0, 1, 1, 2, 5]), random.random() < 0.05
+                await peer.average(weight, poisoned, patience=1, timeout=random.choice([0.3, 7, 7]))
+
+    async def run(self):
+        world = self.world
+        world.before_write = self.maybe_strike
+        late = self.random.choice([None, self.random.choice(world.peers)])
+        lives = {peer: peer.host.spawn(self.live(peer, peer is late)) for peer in world.peers}
+        while not all(life.done() or peer.is_gone for peer, life in lives.items()):
+            await asyncio.wait(lives.values(), timeout=0.2)
+        for life in filter(asyncio.Task.done, lives.values()):
+            life.result()
+        world.check_safety()
+
+        self.faults_left = 0
+        self.sim.heal()
+        alive = [peer for peer in world.peers if not peer.is_gone]
+        for peer in alive:
+            if peer.host.frozen:
+                self.thaw(peer)
+        async with asyncio.timeout(60):
+            while True:  # Links take a moment to come back, and rounds go on meanwhile.
+                calls = [peer.host.spawn(peer.average(timeout=10)) for peer in alive]
+                results = await asyncio.gather(*calls)
+                if results[0] and results[0].weights.keys() == {peer.id for peer in alive}:
+                    break
+                await asyncio.sleep(1)
+        world.check_safety()
+
+
+def run_chaos(seed):
+    with pytest.MonkeyPatch.context() as patch:
+        chaos = Chaos(World(seed, [3, 3, 4, 3, 4, 3, 3, 5][seed % 8], patch))
+        chaos.sim.run(chaos.run())
+    return chaos.struck
+
+
+def test_random_faults_break_no_guarantee_and_progress_follows_healing(request, caplog):
+    caplog.set_level(logging.ERROR)
+    seeds = range(*map(int, request.config.getoption("--seeds").split(":")))
+    struck, failures = Counter(), {}
+    for seed in itertools.chain(REGRESSION_SEEDS, seeds):
+        try:
+            struck += run_chaos(seed)
+            assert not caplog.records, caplog.text
+        except Exception as error:
+            failures[seed] = repr(error)
+            print(f"seed {seed} failed: {error!r}; repeat it with --seeds {seed}:{seed + 1}")
+        caplog.clear()
+    assert failures == {}
+    assert len(seeds) < 100 or struck.keys() == set(Chaos.FAULTS)
+
+
+def commit_without_an_acknowledgement(commit, propose=Commit._propose_if_complete):
+    propose(commit)
+    if commit._proposed:
+        commit._decide(Verdict(committed=True))
+
+
+def abort_without_asking_the_others(commit):
+    commit._decide(Verdict(committed=False, reason="the leader was lost"))
+
+
+def commit_on_reporting(commit, digest):
+    commit._send(commit._members[0], CommitMessage.REPORT, digest=digest)
+    commit._decide(Verdict(committed=True))
+
+
+@pytest.mark.parametrize(
+    ("method", "broken"),
+    [
+        ("_propose_if_complete", commit_without_an_acknowledgement),
+        ("_follow_successor", abort_without_asking_the_others),
+        ("finish", commit_on_reporting),
+    ],
+    ids=lambda item: getattr(item, "__name__", ""),
+)
+def test_the_simulation_catches_a_broken_commit(monkeypatch, method, broken):
+    monkeypatch.setattr(Commit, method, broken)
+    with pytest.raises(AssertionError, match="G3"):
+        list(map(run_chaos, range(1000)))
