@@ -3,7 +3,9 @@
 import asyncio
 import json
 import sys
+import threading
 import time
+from unittest import mock
 
 import psutil
 import torch
@@ -11,8 +13,10 @@ import xxhash
 from worker_process import say, wait_for_command
 
 from peergrad.averaging import Averager
+from peergrad.averaging._exchange import Exchange
 from peergrad.dht import DHT
 
+BEGIN_SECONDS = 1.0
 MID_TRANSFER_SECONDS = 0.02
 
 
@@ -35,9 +39,15 @@ class Peer:
             say(round={"id": result.id, "digest": digest, "members": len(result.weights)})
 
     def abandon(self) -> None:
-        future = self._averager.submit([self._tensor])
-        while not (self._averager.core.in_round or future.done()):
-            time.sleep(0.001)
+        began, run = threading.Event(), Exchange.run
+
+        def note_and_run(exchange: Exchange) -> object:
+            began.set()
+            return run(exchange)
+
+        with mock.patch.object(Exchange, "run", note_and_run):
+            future = self._averager.submit([self._tensor])
+            began.wait(BEGIN_SECONDS)  # Another peer may abandon the round before we begin.
         time.sleep(MID_TRANSFER_SECONDS)
         say(abandoned=future.cancel())
 

@@ -84,7 +84,7 @@ def test_ctrl_c_ends_the_call_and_the_next_round_works(pair, monkeypatch):
     assert ours.tolist() == [0.5] * 3
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_things_close_in_any_order_and_twice(order):
     node = Node()
     dht = DHT(node=node)

@@ -51,8 +51,9 @@ class Averager:
         """See `AsyncAverager.average`. Ctrl-C leaves the tensors untouched, or wholly averaged."""
         if threading.current_thread() is self._node_thread:
             raise UsageError("on the node's own thread, await `averager.core.average` instead")
-        future = self.submit(tensors, **options)
-        try:
+        future: Future[RoundResult] = Future()
+        try:  # From before the call starts, so that no Ctrl-C can leave it running.
+            self._start(future, tensors, options)
             return future.result()
         finally:
             if not future.cancel():
@@ -63,7 +64,7 @@ class Averager:
     ) -> Future[RoundResult]:
         """Starts `average`. If the future's `cancel()` returns True, the tensors stay untouched."""
         future: Future[RoundResult] = Future()
-        self._node.submit(self._complete(Call.of(self._node.peer_id, tensors, **options), future))
+        self._start(future, tensors, options)
         return future
 
     def form_group(self, like: Iterable[torch.Tensor], **options: Unpack[SearchOptions]) -> Group:
@@ -78,6 +79,11 @@ class Averager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _start(
+        self, future: Future[RoundResult], tensors: Iterable[torch.Tensor], options: CallOptions
+    ) -> None:
+        self._node.submit(self._complete(Call.of(self._node.peer_id, tensors, **options), future))
 
     async def _complete(self, call: Call, future: Future[RoundResult]) -> None:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()

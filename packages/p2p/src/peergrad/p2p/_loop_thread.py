@@ -27,13 +27,16 @@ class LoopThread:
         self._loop.set_default_executor(self._workers)
         self._lock = threading.RLock()  # A finaliser may submit work from anywhere.
         self._stopping = False
+        self._running: dict[Future[Any], asyncio.Task[Any]] = {}
         self._last_work: asyncio.Future[Coroutine[Any, Any, None]] = self._loop.create_future()
         # A daemon, so that a node that was never closed does not keep the program alive.
         self._thread = threading.Thread(target=self._main, name="peergrad", daemon=True)
         self._thread.start()
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return self._submit(coroutine, threading.Event())
+        future: Future[T] = Future()
+        self._submit(coroutine, future)
+        return future
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if threading.current_thread() is self._thread:
@@ -42,13 +45,14 @@ class LoopThread:
                 "a blocking call from the node's own thread would never return; "
                 "await the same method of `.core` instead"
             )
-        ended = threading.Event()
-        future = self._submit(coroutine, ended)
-        try:
+        future: Future[T] = Future()
+        try:  # From before it starts, so that no Ctrl-C can leave it running.
+            self._submit(coroutine, future)
             return future.result()
         finally:
-            if future.cancel():  # Ctrl-C. A second one ends this wait too.
-                ended.wait()
+            if future.cancel():  # A second Ctrl-C ends this wait too.
+                with contextlib.suppress(ClosedError):
+                    self.submit(self._wait_for_end(future)).result()
 
     def stop(self, last: Coroutine[Any, Any, None]) -> None:
         """Runs `last`, cancels whatever is left, and ends the thread."""
@@ -61,11 +65,13 @@ class LoopThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _submit(self, coroutine: Coroutine[Any, Any, T], ended: threading.Event) -> Future[T]:
-        future: Future[T] = Future()
+    async def _wait_for_end(self, future: Future[Any]) -> None:
+        if task := self._running.get(future):
+            await asyncio.wait([task])
 
+    def _submit(self, coroutine: Coroutine[Any, Any, T], future: Future[T]) -> None:
         def start() -> None:
-            task = self._loop.create_task(coroutine)
+            task = self._running[future] = self._loop.create_task(coroutine)
             task.add_done_callback(finish)
             future.add_done_callback(lambda _: self._cancel(task) if future.cancelled() else None)
 
@@ -78,14 +84,13 @@ class LoopThread:
                     future.set_result(task.result())
                 else:
                     future.set_exception(error)
-            ended.set()
+            del self._running[future]
 
         with self._lock:
             if self._stopping:
                 coroutine.close()
                 raise ClosedError("the node is closed")
             self._loop.call_soon_threadsafe(start)
-        return future
 
     def _cancel(self, task: asyncio.Task[Any]) -> None:
         with self._lock:
