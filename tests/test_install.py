@@ -110,5 +110,7 @@ def test_the_lower_bounds_other_than_torchs_are_true(request, programs, snapshot
             if not re.match("peergrad|torch", requirement):
                 pins.add(requirement.replace(">=", "=="))
     install(request, programs, "wheel", extra=[TORCH, *pins, "hypothesis", "pytest-timeout"])
-    run(programs / "pytest", "packages", "-p", "no:cacheprovider", cwd=snapshot)
-    run(programs / "peergrad", "demo", "--steps", "10", "--peers", "2", cwd=programs)
+    # The simulated swarms take minutes, and reach no further into the dependencies.
+    quick = "not test_faults and not test_swarm and not test_broken and not test_groups"
+    run(programs / "pytest", "packages", "-k", quick, "-p", "no:cacheprovider", cwd=snapshot)
+    run(programs / "peergrad", "demo", "--steps", "5", "--peers", "1", cwd=programs)

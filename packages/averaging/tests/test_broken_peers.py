@@ -194,7 +194,8 @@ async def test_a_timeout_in_doubt_names_the_round(swarm, monkeypatch):
     with pytest.raises(RoundTimeoutError) as caught:
         await member.average(tensors, timeout=2)
     leader.host.thaw()
-    assert caught.value.round_id == (await leading).id
+    assert caught.value.round_id == member.averager.round_in_doubt == (await leading).id
+    assert await member.averager.was_committed(caught.value.round_id)
     assert tensors[0][0] == 1
 
 

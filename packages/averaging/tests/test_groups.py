@@ -2,11 +2,12 @@
 
 import asyncio
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from peergrad.averaging import AsyncAverager, FixedPeers, Group, RoundFailedError
+from peergrad.averaging import AsyncAverager, FixedPeers, Group, RoundFailedError, RoundTimeoutError
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -98,6 +99,55 @@ async def test_the_rest_of_a_group_formed_ahead_go_on_without_a_member_that(sim,
     [result, _] = await average_all(present, inputs, group=group)
     assert (firsts(inputs), list(result.excluded), result.attempts) == ([1.5] * 2, [absent.id], 2)
     assert sim.now < 40
+
+
+async def test_a_retry_keeps_to_the_topic_of_a_group_formed_ahead(swarm):
+    *members, outsider = await swarm.fixed(4)
+    [group, *_] = await asyncio.gather(
+        *(p.averager.form_group(filled(0), topic="a") for p in members)
+    )
+    members.pop().host.crash()
+    waiting, inputs = outsider.average(filled(100)), [filled(1), filled(2)]
+    [result, _] = await average_all(members, inputs, group=group)
+    waiting.cancel()
+    assert (firsts(inputs), result.excluded[outsider.id]) == ([1.5] * 2, "it has another topic")
+
+
+async def test_the_retries_of_groups_made_by_hand_stay_apart(swarm):
+    peers, inputs = await swarm.fixed(6), [filled(value) for value in (1, 2, 100, 200)]
+    groups = [Group(id=f"{i}", members=[peer.id for peer in peers[i : i + 3]]) for i in (0, 3)]
+    await asyncio.gather(
+        average_all(peers[0:2], inputs[:2], group=groups[0]),
+        average_all(peers[3:5], inputs[2:], group=groups[1]),
+    )
+    assert firsts(inputs) == [1.5, 1.5, 150, 150]
+
+
+async def test_a_member_that_comes_last_with_other_shapes_gets_nobody_else_blamed(swarm):
+    odd, *healthy = peers = await swarm.fixed(3)
+    group, inputs = Group(id="id", members=[peer.id for peer in peers]), [filled(1), filled(2)]
+    calls = asyncio.ensure_future(average_all(healthy, inputs, group=group))
+    await asyncio.sleep(1)
+    with pytest.raises(MismatchError):
+        await odd.average(filled(1, 5), group=group)
+    await calls
+    assert firsts(inputs) == [1.5] * 2
+
+
+async def test_a_bad_group_is_named(swarm):
+    [peer] = await swarm.fixed(1)
+    with pytest.raises(UsageError, match="weights must be a dict"):
+        Group(id="id", members=[peer.id], weights=[1])
+    with pytest.raises(UsageError, match="metadata is part of a group"):
+        await peer.average(filled(1), group=Group(id="id", members=[peer.id]), metadata="late")
+
+
+async def test_a_mismatch_is_named_even_while_an_idle_peer_is_awaited(swarm):
+    one, other, _idle = await swarm.fixed(3)
+    waiting = other.average(filled(1, 5))
+    with pytest.raises(RoundTimeoutError, match=r"tensor 0 is float32 \[1000\], not"):
+        await one.average(filled(1), timeout=20)
+    waiting.cancel()
 
 
 async def test_a_group_that_is_never_used_does_not_block_others_for_ever(swarm):
@@ -218,6 +268,34 @@ async def test_two_callers_that_share_no_line_still_meet(swarm):
     peers, inputs = await swarm.fixed(4, group_size=2), [filled(1), filled(2)]
     await average_all([peers[0], peers[3]], inputs)
     assert firsts(inputs) == [1.5] * 2
+
+
+async def test_survivors_do_not_wait_for_line_mates_that_have_left(sim, swarm):
+    peers = await swarm.fixed(4, group_size=2)
+    for peer in peers[1:3]:
+        await peer.averager.close()
+    started_at = sim.now
+    for _ in range(3):
+        await average_all([peers[0], peers[3]], [filled(1), filled(2)])
+    assert sim.now - started_at < 1
+
+
+@pytest.mark.parametrize("flaw", ["other shapes", "no bandwidth"])
+async def test_a_peer_whose_line_cannot_work_finds_another(swarm, flaw):
+    peers = await swarm.fixed(4, group_size=2)
+    for peer in peers[:2] if flaw == "no bandwidth" else ():
+        peer.averager._settings = replace(peer.averager._settings, bandwidth=0)
+
+    async def keep_averaging(peer, size):
+        while True:
+            await peer.average(filled(1, size))
+
+    sizes = [5 if flaw == "other shapes" else 1000, 1000, 1000]
+    loops = list(map(asyncio.create_task, map(keep_averaging, [peers[0], *peers[2:]], sizes)))
+    assert len((await peers[1].average(filled(1), timeout=30)).weights) == 2
+    for loop in loops:
+        loop.cancel()
+    await asyncio.gather(*loops, return_exceptions=True)
 
 
 @pytest.mark.large

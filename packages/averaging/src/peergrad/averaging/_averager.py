@@ -77,6 +77,7 @@ class AsyncAverager(AsyncResource):
         self._bandwidth = Bandwidth()
         self._staging = Staging([])
         self._one_call = asyncio.Lock()
+        self._round_in_doubt: str | None = None
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
@@ -92,6 +93,15 @@ class AsyncAverager(AsyncResource):
     def in_round(self) -> bool:
         """Whether this peer is in a group, as opposed to searching for one or being idle."""
         return self._session.group is not None
+
+    @property
+    def round_in_doubt(self) -> str | None:
+        """If the last call was cut short after it had done its part of a round, that round's id."""
+        return self._round_in_doubt
+
+    async def was_committed(self, round_id: str) -> bool:
+        """Waits for the verdict on a recent round of ours, such as `round_in_doubt`."""
+        return await self._call(self._session.was_committed(round_id))
 
     async def average(
         self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
@@ -164,11 +174,15 @@ class AsyncAverager(AsyncResource):
         try:
             async with asyncio.timeout(call.timeout) as time_limit, self._one_call:
                 try:
+                    self._round_in_doubt = None
                     self._session.claim(call.group)
                     yield time_limit
-                except BaseException:
+                except BaseException as error:
                     waiting_for = self._session.describe_wait()
-                    round_id = self._session.round_in_doubt
+                    if not isinstance(error, NoContributorsError):
+                        self._round_in_doubt = round_id = self._session.round_in_doubt
+                    if round_id is not None:
+                        error.add_note(f"the others may have committed the round {round_id}")
                     self._session.rest()
                     raise
         except TimeoutError:

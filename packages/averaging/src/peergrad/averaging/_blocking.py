@@ -45,6 +45,14 @@ class Averager:
     def peers(self) -> tuple[PeerId, ...]:
         return self._core.peers
 
+    @property
+    def round_in_doubt(self) -> str | None:
+        """See `AsyncAverager.round_in_doubt`. It waits for the last call to wind down."""
+        return self._node.run(self._read_round_in_doubt())
+
+    def was_committed(self, round_id: str) -> bool:
+        return self._node.run(self._core.was_committed(round_id))
+
     def average(
         self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
     ) -> RoundResult:
@@ -79,6 +87,10 @@ class Averager:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def _read_round_in_doubt(self) -> str | None:
+        async with self._core._one_call:
+            return self._core.round_in_doubt
 
     def _start(
         self, future: Future[RoundResult], tensors: Iterable[torch.Tensor], options: CallOptions

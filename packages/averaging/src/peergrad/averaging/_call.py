@@ -62,13 +62,18 @@ class Call:
             isinstance(wait_for, Collection) and all(isinstance(each, PeerId) for each in wait_for)
         ):
             raise UsageError(f"wait_for must be a collection of PeerId, not {wait_for!r:.80}")
+        topic = None if topic is None else require_name("topic", topic)
         if group is not None:
             if not isinstance(group, Group):
                 raise UsageError(f"group must be a Group, not {type(group).__name__}")
             if us not in group.members:
                 raise UsageError(f"the group {group.id!r} lacks this peer, {us}")
             weight = group.weights[us] if weight is None else weight
-            metadata = group.metadata.get(us) if metadata is None else metadata
+            if metadata is not None and metadata != group.metadata.get(us):
+                raise UsageError("metadata is part of a group: give it when the group is formed")
+            metadata = group.metadata.get(us)
+            if topic is None and (topic := group.topic) is None:
+                topic, wait_for = f"the group {group.id}", group.members
         try:
             encoded_metadata = serialize(metadata, max_bytes=MAX_METADATA_BYTES)
         except UsageError as error:
@@ -79,7 +84,7 @@ class Call:
             weight=1.0 if weight is None else require_number("weight", weight, allow_zero=True),
             metadata=encoded_metadata,
             timeout=None if timeout is None else require_number("timeout", timeout),
-            topic="" if topic is None else require_name("topic", topic),
+            topic=topic or "",
             wait_for=None if wait_for is None else frozenset(wait_for),
             patience=require_number("patience", patience, allow_zero=True),
             group=group,

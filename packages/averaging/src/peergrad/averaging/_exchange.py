@@ -24,7 +24,7 @@ from peergrad.averaging._group import Group
 from peergrad.averaging._mean import WeightedMean, clipping_factors
 from peergrad.averaging._plan import plan_chunks
 from peergrad.averaging._stalls import STALL_SECONDS, watch_for_stalls
-from peergrad.averaging._tensors import Staging, bytes_of
+from peergrad.averaging._tensors import Staging, bytes_of, is_finite
 from peergrad.averaging._terms import describe_difference
 from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
@@ -139,10 +139,12 @@ class Exchange:
         async with deadline(STALL_SECONDS, f"it sent nothing for {STALL_SECONDS} s"):
             arrival = await self._wait_for_stream(member)
         header, ours = arrival.header, self._headers[self._us]
+        # A difference does not say who is wrong. Matchmaking, if it follows, goes by the majority.
         if header.terms != ours.terms:
-            raise ProtocolError(f"it differs: {describe_difference(header.terms, ours.terms)}")
+            difference = describe_difference(header.terms, ours.terms)
+            raise ExchangeError(f"{member} differs from {self._us}: {difference}")
         if header.plan != ours.plan:
-            raise ProtocolError("its group has other members or shares")
+            raise ExchangeError(f"{member} has other members or shares than {self._us}")
         if not (0 <= header.weight < math.inf and header.norm >= 0):
             raise ProtocolError(f"its weight is {header.weight}, and its norm {header.norm}")
         self._headers[member] = header
@@ -162,9 +164,11 @@ class Exchange:
         await self._all_admitted.wait()
         if self._factors:
             for index, chunk in enumerate(self._plan[reducer]):
-                staged = bytes_of(self._staging.view(chunk))
-                await channel.receive(index, staged, may_wait=True)
-                self._digests[reducer].update(staged)
+                staged = self._staging.view(chunk)
+                await channel.receive(index, data := bytes_of(staged), may_wait=True)
+                if not is_finite(staged):
+                    raise ProtocolError("its mean holds NaN or infinity")
+                self._digests[reducer].update(data)
             rate = await channel.receive_rate()
             if self._plan[reducer] and self._us in self._factors:
                 self._rates_up.append(rate)

@@ -13,6 +13,8 @@ from peergrad.utils import ProtocolError, UsageError, deserialize, require_name,
 MAX_GROUP_SIZE = 256
 MAX_METADATA_BYTES = 16 * 2**10
 
+_MAPPINGS = ("weights", "shares", "metadata", "addresses", "excluded")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
@@ -31,8 +33,13 @@ class Group:
     metadata: Mapping[PeerId, Any] = field(default_factory=dict)
     addresses: Mapping[PeerId, tuple[Address, ...]] = field(default_factory=dict)
     excluded: Mapping[PeerId, str] = field(default_factory=dict)
+    topic: str | None = None
+    """Where the members meet again if the round aborts. By default, that is among themselves."""
 
     def __post_init__(self) -> None:
+        for name in _MAPPINGS:
+            if not isinstance(given := getattr(self, name), Mapping):
+                raise UsageError(f"{name} must be a dict by peer id, not {type(given).__name__}")
         require_name("a group's id", self.id)
         if not isinstance(self.members, Iterable):
             raise UsageError(f"members must be a list of PeerId, not {self.members!r:.80}")
@@ -55,7 +62,7 @@ class Group:
             object.__setattr__(self, f"{name}s", numbers)
         if not 0 < sum(self.shares.values()) < math.inf:
             raise UsageError("some member of a group must have a share")
-        for name in "weights", "shares", "metadata", "addresses", "excluded":
+        for name in _MAPPINGS:
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
     @classmethod
@@ -64,6 +71,7 @@ class Group:
             members = [(PeerId(member.peer_id), member) for member in invitation.members]
             return cls(
                 id=invitation.round_id,
+                topic=invitation.topic,
                 members=tuple(peer for peer, _ in members),
                 weights={peer: member.weight for peer, member in members},
                 shares={peer: member.share for peer, member in members},

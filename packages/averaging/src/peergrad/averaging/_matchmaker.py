@@ -120,23 +120,24 @@ class Matchmaker:
         self._update_offer(search, now)
         offers = self._view.offers_like(self._status.offer)
         must_wait = self._view.round_under_way(search.offer.topic)
-        chosen = [] if must_wait else select(offers)
+        willing = [] if must_wait else select(offers)
+        chosen = willing if any(reduces(offers[peer]) for peer in willing) else []
         timers = [*self._shunned_until.values(), *([self._stray_at] if self.line else [])]
-        if self._us in chosen:
-            if self._enough_since is None:
-                self._enough_since = now
-            rank = chosen.index(self._us)
-            timers.append(self._enough_since + search.patience + rank * TAKEOVER_SECONDS)
-            is_complete = len(chosen) >= self._capacity or not self._missing(offers)
-            if now >= timers[-1] or (rank == 0 and is_complete):
-                self._lead(chosen, offers)
-        else:
+        self.wake_at = min((timer for timer in timers if timer > now), default=None)
+        if self._us not in chosen:
             self._enough_since = None
             if not (chosen or must_wait or self._missing(offers)):
-                # Everyone is here, and there is no group. If the terms are why, all should hear.
-                for peer, reason in mismatches(offers).items():
-                    self._refuse(peer, offers, reason)
-        self.wake_at = min((timer for timer in timers if timer > now), default=None)
+                self._give_up_on(offers, willing, now)
+            return
+        if self._enough_since is None:
+            self._enough_since = now
+        rank = chosen.index(self._us)
+        lead_at = self._enough_since + search.patience + rank * TAKEOVER_SECONDS
+        is_complete = len(chosen) >= self._capacity or not self._missing(offers)
+        if now >= lead_at or (rank == 0 and is_complete):
+            self._lead(chosen, offers)
+        else:
+            self.wake_at = min(lead_at, self.wake_at or lead_at)
 
     def describe_wait(self) -> str:
         view = self._view
@@ -152,6 +153,8 @@ class Matchmaker:
             causes.append("nobody else is here")
         if missing := self._missing(offers):
             causes.append(f"{len(missing)} other peers are here but not ready")
+        if reason := mismatches(offers).get(self._us):
+            causes.append(reason)
         if len(offers) < needed:
             causes.append(f"{len(offers)} of the {needed} peers needed are ready")
         return "; ".join(causes) or "the peers that are ready cannot all work with each other"
@@ -161,6 +164,17 @@ class Matchmaker:
         awaited = self._search.wait_for
         expected = [] if self._status.offer.stray else self._view.expected(self.line)
         return [p for p in expected if p not in offers and (awaited is None or p in awaited)]
+
+    def _give_up_on(self, offers: Offers, willing: list[PeerId], now: float) -> None:
+        """All whom we expect are here, and make no group. If waiting is futile, all should hear."""
+        if self.line is not None:  # One line says nothing about the swarm, so look further.
+            self._stray_at = self.wake_at = now
+        elif not self._status.offer.stray or offers.keys() >= self._view.statuses.keys():
+            for peer, reason in mismatches(offers).items():
+                self._refuse(peer, offers, reason)
+            for peer in willing if self._search else ():
+                reason = "every peer has a bandwidth of 0, so none can reduce"
+                self._refuse(peer, offers, reason, mismatch=False)
 
     def _update_offer(self, search: Search, now: float) -> None:
         self._shunned_until = {peer: at for peer, at in self._shunned_until.items() if at > now}
@@ -183,14 +197,12 @@ class Matchmaker:
 
     def _lead(self, chosen: list[PeerId], offers: Offers) -> None:
         members = pick_members(self._us, chosen, offers, self._capacity, self._random)
-        if not any(reduces(offers[member]) for member in members):
-            for member in members:
-                reason = "every peer has a bandwidth of 0, so none can reduce"
-                self._refuse(member, offers, reason, mismatch=False)
-            return
         excluded = dict.fromkeys(offers.keys() - chosen, "it cannot work with every member")
         if len(members) < self._capacity:
-            excluded |= dict.fromkeys(self._missing(offers), "it was not ready in time")
+            for peer in self._missing(offers):
+                status = self._view.statuses.get(peer, wire.Control())
+                aside = status.HasField("offer") and status.offer.topic != offers[self._us].topic
+                excluded[peer] = "it has another topic" if aside else "it was not ready in time"
         for peer, reason in self._former_members.items():
             if peer in excluded or not (peer in self._view.statuses or peer == self._us):
                 excluded[peer] = reason
@@ -199,6 +211,7 @@ class Matchmaker:
                 excluded[peer] = reason
                 self._refuse(peer, offers, reason)
         invitation = wire.Invitation(
+            topic=offers[self._us].topic,
             round_id=self._random.randbytes(16).hex(),
             members=describe_members(members, offers),
             excluded=[

@@ -89,6 +89,11 @@ class Session:
             await self._mesh.close()
             await self._roster.close()
 
+    async def was_committed(self, round_id: str) -> bool:
+        if self._ledger.commit_of(round_id) is None:
+            raise UsageError(f"{round_id!r} is not one of this averager's recent rounds")
+        return (await self._ledger.verdict(round_id)).committed
+
     def describe_wait(self) -> str:
         return "a round is under way" if self.group else self._matchmaker.describe_wait()
 

@@ -89,14 +89,16 @@ class Exclusion(_message.Message):
     def __init__(self, peer_id: _Optional[bytes] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Invitation(_message.Message):
-    __slots__ = ("round_id", "members", "excluded")
+    __slots__ = ("round_id", "members", "excluded", "topic")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     EXCLUDED_FIELD_NUMBER: _ClassVar[int]
+    TOPIC_FIELD_NUMBER: _ClassVar[int]
     round_id: str
     members: _containers.RepeatedCompositeFieldContainer[Member]
     excluded: _containers.RepeatedCompositeFieldContainer[Exclusion]
-    def __init__(self, round_id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., excluded: _Optional[_Iterable[_Union[Exclusion, _Mapping]]] = ...) -> None: ...
+    topic: str
+    def __init__(self, round_id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., excluded: _Optional[_Iterable[_Union[Exclusion, _Mapping]]] = ..., topic: _Optional[str] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("ticket", "reason", "mismatch")
