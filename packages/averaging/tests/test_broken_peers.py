@@ -220,3 +220,23 @@ async def test_abandoned_rounds_leave_nothing_behind(swarm):
     tasks_after, objects_after = await abandon(200)
     assert tasks_after == tasks
     assert objects_after - objects < 100
+
+
+async def test_aborted_rounds_hold_no_buffers_for_the_garbage_collector(swarm):
+    peers, inputs = await swarm.fixed(3, {"bandwidth": 1e7}), [filled(1) for _ in range(3)]
+
+    async def abandon_and_list_buffers():
+        calls = [peer.average(x) for peer, x in zip(peers, inputs, strict=True)]
+        await asyncio.sleep(0.1)
+        for call in calls:
+            call.cancel()
+        await asyncio.sleep(1)
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_cpu]
+        return {each.untyped_storage().data_ptr() for each in tensors if each.dtype == torch.uint8}
+
+    gc.disable()
+    try:
+        first = await abandon_and_list_buffers()
+        assert await abandon_and_list_buffers() == first
+    finally:
+        gc.enable()

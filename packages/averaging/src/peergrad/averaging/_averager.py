@@ -195,6 +195,14 @@ class AsyncAverager(AsyncResource):
             contribution, self._staging = await self._node.runtime.offload(
                 lambda: self._prepare(call)
             )
+        try:
+            return await self._attempt_rounds(call, contribution, costs)
+        finally:
+            contribution.source.release()
+
+    async def _attempt_rounds(
+        self, call: Call, contribution: Contribution, costs: Costs
+    ) -> Exchanged:
         search, group = self._search(call, contribution.terms, contribution.weight), call.group
         while True:
             costs.attempts += 1

@@ -181,7 +181,7 @@ class Exchange:
         for member in contributors:
             if member != self._us:
                 feeds[member] = Feed(self._inbound[member], share, self._costs.clock)
-                self._spawn(member, feeds[member].fill())
+                self._spawn(member, feeds[member].fill(self._staging, slot=len(feeds)))
         for chunk in share:
             parts = [
                 await feeds[member].next() if member in feeds else self._source.read(chunk)

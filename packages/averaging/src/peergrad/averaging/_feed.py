@@ -6,7 +6,7 @@ import torch
 
 from peergrad.averaging._bandwidth import opening_rate
 from peergrad.averaging._chunk_stream import ChunkStream
-from peergrad.averaging._tensors import Chunk, bytes_of, empty
+from peergrad.averaging._tensors import Chunk, Staging, bytes_of
 from peergrad.utils import Clock
 
 # While one chunk is being summed, the next can arrive.
@@ -23,9 +23,10 @@ class Feed:
         self.rate = 0.0
         """Of the first chunks, which wait for no other sender; 0 if they were too few to tell."""
 
-    async def fill(self) -> None:
+    async def fill(self, staging: Staging, slot: int) -> None:
+        """Each of a round's feeds needs a `slot` of its own."""
         size = max((chunk.nbytes for chunk in self._share), default=0)
-        buffers = [empty(size, torch.uint8) for _ in range(BUFFERS)]
+        buffers = [staging.scratch(slot * BUFFERS + index, size) for index in range(BUFFERS)]
         stream, opening = self._channel.stream, self._share[:BUFFERS]
         started_at, received_before = self._clock(), stream.bytes_received
         for index, chunk in enumerate(self._share):

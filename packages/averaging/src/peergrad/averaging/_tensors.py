@@ -70,6 +70,10 @@ class Source:
             dtype: [0, *itertools.accumulate(map(len, flat))] for dtype, flat in self._flat.items()
         }
 
+    def release(self) -> None:
+        """Lets go of the values now, without waiting for the garbage collector."""
+        self._flat.clear()
+
     def read(self, chunk: Chunk) -> torch.Tensor:
         flat, starts = self._flat[chunk.dtype], self._starts[chunk.dtype]
         first = bisect.bisect_right(starts, chunk.start) - 1
@@ -85,6 +89,7 @@ class Staging:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.counts, self._pinned = count_elements(tensors), _any_on_cuda(tensors)
+        self._scratch: dict[int, torch.Tensor] = {}
         self._vectors = {
             dtype: empty(count, dtype, pinned=self._pinned) for dtype, count in self.counts.items()
         }
@@ -92,6 +97,15 @@ class Staging:
     def reused_for(self, tensors: Sequence[torch.Tensor]) -> "Staging":
         fits = (count_elements(tensors), _any_on_cuda(tensors)) == (self.counts, self._pinned)
         return self if fits else Staging(tensors)
+
+    def scratch(self, index: int, size: int) -> torch.Tensor:
+        """Bytes for chunks on their way in, reused too.
+
+        An aborted round's objects end in reference cycles, so buffers of its own would linger.
+        """
+        if index not in self._scratch or len(self._scratch[index]) < size:
+            self._scratch[index] = empty(size, torch.uint8)
+        return self._scratch[index]
 
     def view(self, chunk: Chunk) -> torch.Tensor:
         return self._vectors[chunk.dtype][chunk.start : chunk.stop]

@@ -105,6 +105,12 @@ class Inbox:
         self._budget.left += self._window - INITIAL_WINDOW_BYTES
         self._window = INITIAL_WINDOW_BYTES
 
+    def clear(self) -> None:
+        """Drops the bytes that nobody will read."""
+        self._pieces.clear()
+        self._small_tail = bytearray()
+        self.buffered = 0
+
     def _seal_tail(self) -> None:
         if self._small_tail:
             self._pieces.append(memoryview(self._small_tail))

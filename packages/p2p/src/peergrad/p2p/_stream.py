@@ -227,6 +227,8 @@ class Stream(ByteChannel):
     def _fail(self, error: PeergradError) -> None:
         if self._error is None or isinstance(error, ClosedError):
             self._error = error
+            if isinstance(error, ClosedError):
+                self._inbox.clear()
             self._wake_reader()
             self._window_opened.set()
             if self._on_broken is not None:
