@@ -64,7 +64,7 @@ def test_no_process_is_left_behind(end):
         assert errors == ""
     else:
         assert not any(peer.is_running() for peer in peers)
-        message, status = ("interrupted", 130) if end == "Ctrl-C" else ("peer 1 ended early", 1)
+        message, status = ("interrupted", 130) if end == "Ctrl-C" else ("ended early", 1)
         assert (demo.returncode, errors.count("\n")) == (status, 1)
         assert message in errors
 

@@ -21,7 +21,7 @@ from peergrad.p2p.testing._loop import current_process
 from peergrad.utils import ClosedError
 
 # Rare runs, such as a member that commits and then freezes before it can say so.
-REGRESSION_SEEDS = [3219]
+REGRESSION_SEEDS = [3219, 3862, 4608]
 
 
 @dataclass
