@@ -17,10 +17,9 @@ a loss whenever a message may have been dropped.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from peergrad.averaging._group import MAX_REASON_CHARACTERS
 from peergrad.averaging._wire_pb2 import CommitMessage
 from peergrad.p2p import PeerId
-
-MAX_REASON_CHARACTERS = 500
 
 _QUESTIONS = (CommitMessage.REPORT, CommitMessage.PROPOSE, CommitMessage.ASK, CommitMessage.QUERY)
 

@@ -12,6 +12,8 @@ from peergrad.utils import ProtocolError, UsageError, deserialize, require_name,
 
 MAX_GROUP_SIZE = 256
 MAX_METADATA_BYTES = 16 * 2**10
+# For why a peer was excluded or refused, or a round aborted.
+MAX_REASON_CHARACTERS = 500
 
 _MAPPINGS = ("weights", "shares", "metadata", "addresses", "excluded")
 

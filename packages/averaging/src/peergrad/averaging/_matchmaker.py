@@ -14,7 +14,7 @@ from random import Random
 
 from peergrad.averaging import _wire_pb2 as wire
 from peergrad.averaging._grid import Line
-from peergrad.averaging._group import MAX_GROUP_SIZE, Group
+from peergrad.averaging._group import MAX_GROUP_SIZE, MAX_REASON_CHARACTERS, Group
 from peergrad.averaging._selection import (
     Offers,
     check_offer,
@@ -33,7 +33,6 @@ from peergrad.utils import MismatchError, ProtocolError, UsageError
 TAKEOVER_SECONDS = 3.0
 # A peer that spoiled a round is kept out of the retries for this long.
 SHUN_SECONDS = 10.0
-MAX_REASON_CHARACTERS = 500
 MAX_TURN = 2**62
 
 

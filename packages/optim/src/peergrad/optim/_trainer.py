@@ -81,7 +81,7 @@ class Trainer(AsyncResource):
         self._speed.update(samples)
         first, self._batch_size = not self._batch_size, samples
         if first or self._work.samples >= self._next_report_at:
-            self._report(Status.ACCUMULATING)
+            self._report_progress()
 
     def is_due(self) -> bool:
         """Whether `next_update` must be called now. It never waits for the network."""
@@ -96,7 +96,7 @@ class Trainer(AsyncResource):
                     self._apply_or_branch(update)
         finally:
             self._speed.reset_timer()
-            self._report(Status.ACCUMULATING)
+            self._report_progress()
 
     def _apply_or_branch(self, update: Update) -> None:
         try:
@@ -270,8 +270,8 @@ class Trainer(AsyncResource):
             snapshot = self.snapshot_of(self.history, self._replica.state())
             return replace(snapshot, trainable=self._replica.trainable)
 
-    def _report(self, phase: Status.Phase) -> None:
-        status = self._status(phase)
+    def _report_progress(self) -> None:
+        status = self._status(Status.ACCUMULATING)
         if self._loop is not None and not self.closed:
             self._loop.call_soon_threadsafe(self._tracker.publish, status)
 
