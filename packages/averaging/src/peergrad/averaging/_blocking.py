@@ -18,7 +18,7 @@ from peergrad.averaging._result import RoundResult
 from peergrad.averaging._settings import AveragerOptions
 from peergrad.dht import DHT
 from peergrad.p2p import Node, PeerId
-from peergrad.utils import ClosedError, UsageError
+from peergrad.utils import ClosedError, UsageError, wait_interruptibly
 
 
 class Averager:
@@ -62,6 +62,7 @@ class Averager:
         future: Future[RoundResult] = Future()
         try:  # From before the call starts, so that no Ctrl-C can leave it running.
             self._start(future, tensors, options)
+            wait_interruptibly(future)
             return future.result()
         finally:
             if not future.cancel():

@@ -14,7 +14,7 @@ from peergrad.optim._checkpoint import from_checkpoint, to_checkpoint
 from peergrad.optim._replica import Replica
 from peergrad.optim._strategy import Strategy
 from peergrad.optim._trainer import Trainer, Update
-from peergrad.utils import ClosedError, UsageError, require_int
+from peergrad.utils import ClosedError, UsageError, require_int, wait_interruptibly
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -156,7 +156,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _finish_update(self) -> None:
         if self._update is not None:
-            self._update.exception()  # Ctrl-C during this wait leaves the update pending.
+            wait_interruptibly(self._update)  # Ctrl-C during this wait leaves the update pending.
             update, self._update = self._update, None
             self._apply(update.result())
 

@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from peergrad.utils import ClosedError, UsageError
+from peergrad.utils import ClosedError, UsageError, wait_interruptibly
 
 T = TypeVar("T")
 
@@ -48,6 +48,7 @@ class LoopThread:
         future: Future[T] = Future()
         try:  # From before it starts, so that no Ctrl-C can leave it running.
             self._submit(coroutine, future)
+            wait_interruptibly(future)
             return future.result()
         finally:
             if future.cancel():  # A second Ctrl-C ends this wait too.

@@ -18,6 +18,7 @@ from peergrad.utils._resource import AsyncResource
 from peergrad.utils._runtime import Clock, Offload, Runtime
 from peergrad.utils._serialization import deserialize, serialize
 from peergrad.utils._tasks import TaskOwner, deadline
+from peergrad.utils._waiting import wait_interruptibly
 
 __all__ = [
     "AsyncResource",
@@ -42,4 +43,5 @@ __all__ = [
     "require_name",
     "require_number",
     "serialize",
+    "wait_interruptibly",
 ]
