@@ -40,7 +40,9 @@ class RemoteMethod:
     timeout: float | None
 
     def as_function(self) -> Callable[..., Any]:
-        call = self._replies if self.method.streams_replies else self._reply
+        is_unary = not (self.method.streams_requests or self.method.streams_replies)
+        streaming = self._replies if self.method.streams_replies else self._reply
+        call = self._exchange if is_unary else streaming
 
         def function(*args: Any, **kwargs: Any) -> Any:
             # The method's author named the parameter, so any keyword is taken for it.
@@ -50,11 +52,23 @@ class RemoteMethod:
 
         return function
 
+    async def _exchange(self, request: Any) -> Message:
+        """One request and one reply, which needs no second task."""
+        data = self._header() + frame(self.method.encode(request, self.method.request_type))
+        async with deadline(self.timeout, self._describe_lateness):
+            with await self.node.open_stream(self.peer_id, self.protocol) as stream:
+                await _write(stream, data)
+                stream.close_write()
+                reply = await self._read_reply(stream)
+                if reply is None or not await stream.at_end():
+                    raise self._not_one_reply()
+                return reply
+
     async def _reply(self, request: Any) -> Message:
         async with aclosing(self._replies(request)) as replies:
             first = await anext(replies, None)
             if first is None or await anext(replies, None) is not None:
-                raise ProtocolError(f"{self.peer_id} did not give {self.method.name} one reply")
+                raise self._not_one_reply()
             return first
 
     async def _replies(self, request: Any) -> AsyncGenerator[Message, None]:
@@ -80,10 +94,10 @@ class RemoteMethod:
             with stream:
                 while True:
                     async with time_left():
-                        if await stream.at_end():
-                            return
-                        data = await stream.read_message(max_bytes=MAX_MESSAGE_BYTES + len(REPLY))
-                    yield self._decode(data)
+                        reply = await self._read_reply(stream)
+                    if reply is None:
+                        return
+                    yield reply
         except ClosedError:
             if sending.done() and not sending.cancelled() and (error := sending.result()):
                 raise error from None
@@ -95,7 +109,7 @@ class RemoteMethod:
         self, stream: Stream, request: bytes | AsyncIterable[Message]
     ) -> Exception | None:
         """Returns the caller's own error, if there was one. The reader reports any other."""
-        header = frame(Call(method=self.method.name, timeout=self.timeout).SerializeToString())
+        header = self._header()
         if isinstance(request, bytes):
             await _write(stream, header + frame(request))
         elif await _write(stream, header):
@@ -113,7 +127,13 @@ class RemoteMethod:
         stream.close_write()
         return None
 
-    def _decode(self, data: bytes) -> Message:
+    def _header(self) -> bytes:
+        return frame(Call(method=self.method.name, timeout=self.timeout).SerializeToString())
+
+    async def _read_reply(self, stream: Stream) -> Message | None:
+        if await stream.at_end():
+            return None
+        data = await stream.read_message(max_bytes=MAX_MESSAGE_BYTES + len(REPLY))
         kind, payload = data[:1], data[1:]
         if kind == REPLY:
             return parse_protobuf(self.method.reply_type, payload)
@@ -124,6 +144,9 @@ class RemoteMethod:
             f"{self.method.name} failed on {self.peer_id}: {failure.kind}: {failure.message}",
             kind=failure.kind,
         )
+
+    def _not_one_reply(self) -> ProtocolError:
+        return ProtocolError(f"{self.peer_id} did not give {self.method.name} one reply")
 
     def _describe_lateness(self) -> str:
         return f"{self.peer_id} did not finish {self.method.name} within {self.timeout:g} s"

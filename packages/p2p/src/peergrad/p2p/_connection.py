@@ -109,16 +109,19 @@ class Connection:
         if not self._closed:
             self._closed_by_us = True
             self._send_go_away()
-            self.socket.finish(reason)
+            self._channel.finish(reason)
 
     # For streams.
 
     def is_ours(self, stream_id: int) -> bool:
         return stream_id % 2 == self.outbound
 
+    def must_take_turns(self, size: int) -> bool:
+        return size > SMALL_FRAME_BYTES or self.socket.backlog > SMALL_FRAME_BACKLOG_BYTES
+
     async def wait_for_turn(self, size: int) -> None:
         """Bulk writers take turns, a frame each, whenever the socket has room."""
-        if size > SMALL_FRAME_BYTES or self.socket.backlog > SMALL_FRAME_BACKLOG_BYTES:
+        if self.must_take_turns(size):
             async with self._bulk_turn:
                 await self.socket.wait_writable()
 

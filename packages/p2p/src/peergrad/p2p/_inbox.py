@@ -73,15 +73,25 @@ class Inbox:
         """Moves queued bytes into `space`, and keeps the rest of it for bytes to come."""
         self.space = space
         while self.space and self.buffered:
-            if not self._pieces:
-                self._seal_tail()
-            piece = self._pieces.popleft()
-            size = min(len(piece), len(self.space))
-            self.space[:size] = piece[:size]
-            self.filled(size)
-            self.buffered -= size
-            if size < len(piece):
-                self._pieces.appendleft(piece[size:])
+            piece = self.peek()[: len(self.space)]
+            self.space[: len(piece)] = piece
+            self.space = self.space[len(piece) :]
+            self.skip(len(piece))
+
+    def peek(self) -> memoryview:
+        """The start of the queue, as far as it lies in one piece."""
+        if not self._pieces:
+            self._seal_tail()
+        return self._pieces[0] if self._pieces else memoryview(b"")
+
+    def skip(self, size: int) -> None:
+        """Takes the first `size` bytes of what `peek` returned."""
+        piece = self._pieces.popleft()
+        if size < len(piece):
+            self._pieces.appendleft(piece[size:])
+        self.buffered -= size
+        self.taken += size
+        self._consumed += size
 
     def take_credit(self, round_trip: float) -> int:
         """The window update that is due, or 0. A window doubles while the reader keeps up."""

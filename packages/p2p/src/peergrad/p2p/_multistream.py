@@ -52,20 +52,26 @@ async def propose(channel: ByteChannel, protocols: Sequence[str]) -> str:
     raise UnsupportedProtocolError(f"the peer speaks none of {', '.join(protocols)}")
 
 
+def opening_in(data: memoryview) -> bytes:
+    """The part of `data` that an `opening` would take, if its length is a single byte."""
+    start = len(_HEADER) + 1
+    return bytes(data[: start + data[start - 1]]) if len(data) >= start else b""
+
+
+async def answer(channel: ByteChannel, data: bytes) -> None:
+    # A dialler that has sent its last words and gone is still heard out.
+    with contextlib.suppress(BrokenStreamError):
+        await channel.write(data)
+
+
 async def accept(channel: ByteChannel, supported: Container[str]) -> str:
     """Returns the first proposal that is in `supported`."""
-
-    async def answer(data: bytes) -> None:
-        # A dialler that has sent its last words and gone is still heard out.
-        with contextlib.suppress(BrokenStreamError):
-            await channel.write(data)
-
-    await answer(_HEADER)
+    await answer(channel, _HEADER)
     await _read_header(channel)
     for _ in range(MAX_PROPOSALS):
         protocol = await _read_line(channel)
         accepted = protocol in supported
-        await answer(_line(protocol if accepted else _REFUSAL))
+        await answer(channel, _line(protocol if accepted else _REFUSAL))
         if accepted:
             return protocol
     raise ProtocolError(f"the peer made {MAX_PROPOSALS} proposals, and we support none")

@@ -56,7 +56,7 @@ class Cipher:
         self._nonce_order = suite.nonce_order
         self._counter = 0
 
-    def encrypt(self, plaintext: bytes, associated: bytes | None = None) -> bytes:
+    def encrypt(self, plaintext: bytes | bytearray, associated: bytes | None = None) -> bytes:
         return self._aead.encrypt(self._next_nonce(), plaintext, associated)
 
     def encrypt_into(self, plaintext: memoryview, output: memoryview) -> None:

@@ -1,22 +1,30 @@
 """Hands each inbound stream to the handler of its protocol."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from peergrad.p2p import _multistream
 from peergrad.p2p._stream import Stream
-from peergrad.utils import TaskOwner, UsageError, deadline
+from peergrad.utils import ClosedError, TaskOwner, UsageError, deadline
 
 StreamHandler: TypeAlias = Callable[[Stream], Awaitable[None]]
 
 NEGOTIATION_SECONDS = 30.0
 
 
+@dataclass(frozen=True)
+class _Route:
+    handler: StreamHandler
+    running: dict[asyncio.Task[Any], None] = field(default_factory=dict)
+
+
 class Router:
     def __init__(self) -> None:
-        self._routes: dict[str, tuple[StreamHandler, TaskOwner]] = {}
-        self._negotiations = TaskOwner()
-        self._closed = False
+        self._routes: dict[str, _Route] = {}
+        self._by_opening: dict[bytes, _Route] = {}
+        self._tasks = TaskOwner()
 
     @property
     def protocols(self) -> tuple[str, ...]:
@@ -25,39 +33,46 @@ class Router:
     def add(self, protocol: str, handler: StreamHandler) -> None:
         if _multistream.require_protocol(protocol) in self._routes:
             raise UsageError(f"this node already serves {protocol}; use another name or node")
-        self._routes[protocol] = handler, TaskOwner()
+        self._routes[protocol] = self._by_opening[_multistream.opening(protocol)] = _Route(handler)
 
     async def remove(self, protocol: str) -> None:
         if route := self._routes.pop(protocol, None):
-            await route[1].close()
+            del self._by_opening[_multistream.opening(protocol)]
+            if tasks := [task for task in route.running if task is not asyncio.current_task()]:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
 
     def route(self, stream: Stream) -> None:
-        if self._closed:
+        if self._tasks.closed:
             stream.reset()
         else:
-            self._negotiations.spawn(self._negotiate(stream))
+            self._tasks.spawn(self._serve(stream))
 
     async def close(self) -> None:
-        self._closed = True
-        await self._negotiations.close()
-        for protocol in self.protocols:
-            await self.remove(protocol)
+        await self._tasks.close()
+        self._routes.clear()
+        self._by_opening.clear()
 
-    async def _negotiate(self, stream: Stream) -> None:
-        try:
+    async def _serve(self, stream: Stream) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        with stream:
+            route = await self._negotiate(stream)
+            route.running[task] = None
+            try:
+                await route.handler(stream)
+            finally:
+                del route.running[task]
+
+    async def _negotiate(self, stream: Stream) -> _Route:
+        # Nearly always, the whole proposal has come with the stream.
+        opening = _multistream.opening_in(stream._inbox.peek())
+        if opening in self._by_opening:
+            await _multistream.answer(stream, await stream.read_exactly(len(opening)))
+        else:
             async with deadline(NEGOTIATION_SECONDS, "no protocol was proposed in time"):
-                protocol = await _multistream.accept(stream, self._routes)
-        except BaseException:
-            stream.reset()
-            raise
-        if (route := self._routes.get(protocol)) is None:
-            stream.reset()  # The handler was removed while we were answering.
-            return
-        handler, tasks = route
-        # A task that is cancelled before it starts never enters the `with` below.
-        tasks.spawn(_handle(handler, stream)).add_done_callback(lambda _: stream.reset())
-
-
-async def _handle(handler: StreamHandler, stream: Stream) -> None:
-    with stream:
-        await handler(stream)
+                opening = _multistream.opening(await _multistream.accept(stream, self._routes))
+        if (route := self._by_opening.get(opening)) is None:
+            raise ClosedError("the handler was removed while we were answering")
+        return route

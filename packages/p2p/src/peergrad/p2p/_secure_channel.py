@@ -4,6 +4,7 @@ This is the hot path. Bulk data is encrypted from the sender's memory straight i
 buffer, and decrypted from the socket's buffer straight into the memory of a waiting reader.
 """
 
+import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
@@ -39,6 +40,7 @@ class SecureChannel(ByteChannel):
         self._sending = sending
         self._receiving = receiving
         self._unread = b""
+        self._gathered = bytearray()
 
     async def read_exactly(self, size: int) -> bytes:
         while len(self._unread) < size:
@@ -53,10 +55,19 @@ class SecureChannel(ByteChannel):
         self.socket.attach(lambda data: self._decrypt_all(data, sink), on_lost)
 
     def send(self, head: bytes, body: memoryview | None = None) -> None:
-        """Sends a short `head` in a message of its own, so that `body` needs no copy."""
+        """Sends a short `head` and then `body`, which needs no copy.
+
+        Heads with no body are gathered until the loop's next turn, so that all the frames of a
+        small call share one Noise message and one system call.
+        """
+        if len(self._gathered) + len(head) > MAX_PLAINTEXT_BYTES:
+            self.flush()
         if body is None:
-            send_noise_message(self.socket, self._sending.encrypt(head))
+            if not self._gathered:
+                asyncio.get_running_loop().call_soon(self.flush)
+            self._gathered += head
             return
+        head, self._gathered = bytes(self._gathered) + head, bytearray()
         parts = [memoryview(head)]
         parts += [
             body[start : start + MAX_PLAINTEXT_BYTES]
@@ -70,6 +81,16 @@ class SecureChannel(ByteChannel):
             self._sending.encrypt_into(part, rest[_LENGTH_BYTES : _LENGTH_BYTES + size])
             rest = rest[_LENGTH_BYTES + size :]
         self.socket.send(output)
+
+    def flush(self) -> None:
+        if self._gathered:
+            gathered, self._gathered = self._gathered, bytearray()
+            send_noise_message(self.socket, self._sending.encrypt(gathered))
+
+    def finish(self, reason: str) -> None:
+        """Closes the socket, after all that was sent."""
+        self.flush()
+        self.socket.finish(reason)
 
     def _decrypt_all(self, data: memoryview, sink: PlaintextSink) -> int:
         if self._unread:

@@ -78,6 +78,11 @@ class Stream(ByteChannel):
 
     async def read_exactly(self, size: int) -> bytes:
         """Returns `size` bytes. If the peer finishes first, that is a `ProtocolError`."""
+        self._require_readable()
+        if 0 < size <= len(arrived := self._inbox.peek()):
+            self._inbox.skip(size)
+            self._send_credit()
+            return bytes(arrived[:size])
         # A piece at a time, so that a length which the peer only claims takes no memory.
         pieces = []
         with self._all_or_reset():
@@ -106,6 +111,7 @@ class Stream(ByteChannel):
 
     async def read_message(self, *, max_bytes: int = DEFAULT_MAX_MESSAGE_BYTES) -> bytes:
         """Reads what one `write_message` sent. A longer one is refused before it is read."""
+        await self.at_end()
         with self._all_or_reset():
             return await read_frame(self, max_bytes)
 
@@ -115,14 +121,15 @@ class Stream(ByteChannel):
         The memory is free for other use once this returns.
         """
         whole = rest = _as_bytes(data)
+        if self._can_send_now(len(whole)):
+            self._send_data(whole)
+            return
         async with self._write_lock:
             try:
                 while rest:
                     size = min(len(rest), MAX_FRAME_BYTES, await self._wait_for_window())
                     await self._connection.wait_for_turn(size)
-                    self._require_writable()
-                    self._send(FrameType.DATA, length=size, payload=rest[:size])
-                    self._send_window -= size
+                    self._send_data(rest[:size])
                     rest = rest[size:]
             except asyncio.CancelledError:
                 if len(rest) < len(whole):
@@ -175,8 +182,7 @@ class Stream(ByteChannel):
         """Opens the stream. The echo is checked as it arrives, so data may follow at once."""
         self._protocol = protocol
         self._awaited_echo = opening = _multistream.opening(protocol)
-        self._send(FrameType.DATA, length=len(opening), payload=memoryview(opening))
-        self._send_window -= len(opening)
+        self._send_data(memoryview(opening))
 
     async def _wait_until_accepted(self) -> None:
         while self._awaited_echo:
@@ -247,6 +253,15 @@ class Stream(ByteChannel):
     ) -> None:
         flags, self._first_flags = flags | self._first_flags, 0
         self._connection.send(Header(kind, flags, self._id, length), payload)
+
+    def _can_send_now(self, size: int) -> bool:
+        fits = 0 < size <= self._send_window and not self._write_lock.locked()
+        return fits and not self._connection.must_take_turns(size)
+
+    def _send_data(self, data: memoryview) -> None:
+        self._require_writable()
+        self._send(FrameType.DATA, length=len(data), payload=data)
+        self._send_window -= len(data)
 
     def _send_credit(self) -> None:
         if self._released or self._received_fin:

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -78,16 +78,28 @@ def _log_failure(task: asyncio.Task[Any]) -> None:
         logger.error("%r failed", task.get_coro(), exc_info=error)
 
 
-@asynccontextmanager
-async def deadline(seconds: float | None, message: str | Callable[[], str]) -> AsyncIterator[None]:
+def deadline(
+    seconds: float | None, message: str | Callable[[], str]
+) -> AbstractAsyncContextManager[None]:
     """Like `asyncio.timeout`, but raises `DeadlineError(message)`.
 
     A callable `message` is called once the block has been left.
     """
-    try:
-        async with asyncio.timeout(seconds) as scope:
-            yield
-    except TimeoutError:
-        if not scope.expired():
-            raise
-        raise DeadlineError(message if isinstance(message, str) else message()) from None
+    return _Deadline(seconds, message)
+
+
+class _Deadline:
+    def __init__(self, seconds: float | None, message: str | Callable[[], str]) -> None:
+        self._seconds = seconds
+        self._message = message
+
+    async def __aenter__(self) -> None:
+        self._scope = asyncio.timeout(self._seconds)
+        await self._scope.__aenter__()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        try:
+            await self._scope.__aexit__(*exception)
+        except TimeoutError:
+            message = self._message
+            raise DeadlineError(message if isinstance(message, str) else message()) from None
