@@ -91,6 +91,7 @@ class World:
                 if peer.host.frozen:
                     await asyncio.sleep(0)
             await write(stream, data)
+            stream._connection._channel.flush()  # So that a fault can fall between any two.
 
         def watched_begin(commit, round_id, members, us, send):
             begin(commit, round_id, members, us, send)

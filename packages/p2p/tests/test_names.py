@@ -90,6 +90,20 @@ def test_one_string_may_hold_several_addresses():
 
 
 @pytest.mark.parametrize(
+    "paste",
+    [
+        repr,
+        lambda addresses: repr(list(map(str, addresses))),
+        lambda addresses: "[[::1]:1, tcp://10.0.0.1:2/]",
+        lambda addresses: "\u201c[::1]:1\u201d; `10.0.0.1:2`",
+    ],
+)
+def test_a_printed_list_of_addresses_can_be_pasted(paste):
+    addresses = Address.parse("[::1]:1"), Address.parse("10.0.0.1:2")
+    assert Address.parse_all(paste(addresses)) == addresses
+
+
+@pytest.mark.parametrize(
     ("given_peers", "cause"),
     [
         ("localhost", "HOST:PORT"),

@@ -1,37 +1,51 @@
 """Encrypted, multiplexed connections between peers, and typed remote calls over them."""
 
 from peergrad.p2p._address import Address, Addresses
+from peergrad.p2p._admission import Admission, Applicant
 from peergrad.p2p._blocking import Node
 from peergrad.p2p._errors import (
+    AdmissionError,
     BrokenStreamError,
+    IdentityInUseError,
+    RefusedError,
     RemoteError,
     UnreachableError,
     UnsupportedProtocolError,
 )
 from peergrad.p2p._identify import PeerInfo
-from peergrad.p2p._identity import Identity
+from peergrad.p2p._identity import Identity, verify_signature
 from peergrad.p2p._network import Listener, Network
 from peergrad.p2p._node import AsyncNode, NodeOptions
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._service import Service, rpc
 from peergrad.p2p._stream import Stream
+from peergrad.p2p._token import Token
+from peergrad.p2p._token_admission import TokenAdmission
 
 __all__ = [
     "Address",
     "Addresses",
+    "Admission",
+    "AdmissionError",
+    "Applicant",
     "AsyncNode",
     "BrokenStreamError",
     "Identity",
+    "IdentityInUseError",
     "Listener",
     "Network",
     "Node",
     "NodeOptions",
     "PeerId",
     "PeerInfo",
+    "RefusedError",
     "RemoteError",
     "Service",
     "Stream",
+    "Token",
+    "TokenAdmission",
     "UnreachableError",
     "UnsupportedProtocolError",
     "rpc",
+    "verify_signature",
 ]

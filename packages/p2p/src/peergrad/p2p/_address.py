@@ -1,5 +1,6 @@
 """Where a peer can be dialled: the TCP subset of multiaddr, as text and as bytes."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -17,7 +18,12 @@ _TCP, _P2P = encode_varint(6), encode_varint(421)
 _MULTIADDR = re.compile(r"/(\w+)/([^/]+)/tcp/([^/]+)(?:/(?:p2p|ipfs)/([^/]+))?")
 _HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)")
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)([\w-]{1,63}\.)*(?!\d+\.?\Z)[\w-]{1,63}\.?", re.ASCII)
-_SEPARATORS = re.compile(r"[\s,\"'\ufeff]+")
+# What stands around addresses in a message, a file or a printed list, but not the brackets of
+# `[IPV6]:PORT`.
+_SEPARATORS = re.compile(
+    r"""(?:[\s,;"'`\u2018\u2019\u201c\u201d\ufeff()]|<Address|[<>]"""
+    r"|\[(?![\w:.%]+\]:)|\](?!:))+"
+)
 _FORMS = "write it as HOST:PORT, [IPV6]:PORT or /ip4/IP/tcp/PORT/p2p/PEER_ID"
 
 
@@ -42,7 +48,7 @@ class Address:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Reads a multiaddr, with or without its peer id, or `host:port`."""
-        bare = text.strip().rstrip("/")
+        bare = text.strip().rstrip("/").removeprefix("tcp://")
         try:
             if match := _MULTIADDR.fullmatch(bare):
                 kind, host, port, peer = match.groups()
@@ -130,6 +136,15 @@ def parse_addresses(name: str, given: object, *, dialled: bool = True) -> tuple[
                 f"{name}: nobody can dial {address}; use one of the listening peer's `addresses`"
             )
     return tuple(dict.fromkeys(addresses))
+
+
+def decode_addresses(encoded: Iterable[bytes], peer_id: PeerId) -> tuple[Address, ...]:
+    """Leaves out those that we could not dial, such as QUIC."""
+    addresses = []
+    for data in encoded:
+        with contextlib.suppress(ProtocolError):
+            addresses.append(Address.from_bytes(data).with_peer(peer_id))
+    return tuple(filter(is_dialable, addresses))
 
 
 def socket_address(host: str, port: int) -> Address:

@@ -59,7 +59,7 @@ class Node:
         """Starts `coroutine` on the node's thread."""
         return self._thread.submit(coroutine)
 
-    def connect(self, addresses: Addresses) -> PeerId:
+    def connect(self, addresses: Addresses | PeerId) -> PeerId:
         return self.run(self._core.connect(addresses))
 
     def ping(self, peer_id: PeerId) -> float:

@@ -34,8 +34,10 @@ async def answer_call(service: object, methods: Mapping[str, Method], stream: St
     stream._on_broken = task.cancel
     current_caller.set(stream.peer_id)
     try:
-        async with deadline(HEADER_SECONDS, "the caller named no method in time"):
-            call = parse_protobuf(Call, await stream.read_message(max_bytes=MAX_HEADER_BYTES))
+        if (header := stream._take_message(MAX_HEADER_BYTES)) is None:
+            async with deadline(HEADER_SECONDS, "the caller named no method in time"):
+                header = await stream.read_message(max_bytes=MAX_HEADER_BYTES)
+        call = parse_protobuf(Call, header)
         if stream._error is not None:
             return  # The caller gave up before we began.
         if (method := methods.get(call.method)) is None:

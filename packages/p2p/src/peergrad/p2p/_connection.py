@@ -22,7 +22,7 @@ SMALL_FRAME_BYTES = 2**13
 SMALL_FRAME_BACKLOG_BYTES = 2**20
 # On a short path, it is the peers' scheduling that delays a window update.
 MIN_ROUND_TRIP_SECONDS = 0.005
-_TIMED_PING = 1
+_TIMED_PING, _LIVENESS_PING = 1, 2
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Connection:
         self.socket = channel.socket
         self.retired = False
         """Whether new streams must use another connection."""
+        self.idle_since = host.clock()
+        self._ponged = asyncio.Event()
         self._channel = channel
         self._host = host
         self._decoder = FrameDecoder(self)
@@ -71,6 +73,22 @@ class Connection:
 
     def start(self) -> None:
         self._channel.attach(self, self._on_lost)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._streams and not self.retired
+
+    async def is_alive(self, seconds: float) -> bool:
+        """Tells whether the peer answers a ping within `seconds`."""
+        self._ponged.clear()
+        self.send(Header(FrameType.PING, SYN, 0, _LIVENESS_PING))
+        try:
+            async with asyncio.timeout(seconds):
+                if not self._closed:
+                    await self._ponged.wait()
+        except TimeoutError:
+            return False
+        return not self._closed
 
     async def open_stream(self, protocol: str) -> Stream | None:
         """Returns None if the connection was retired before the stream could be opened."""
@@ -139,6 +157,7 @@ class Connection:
 
     def forget(self, stream_id: int) -> None:
         del self._streams[stream_id]
+        self.idle_since = self._host.clock()
         if self.is_ours(stream_id):
             self._outbound_slots.release()
         else:
@@ -172,6 +191,8 @@ class Connection:
         if header.type == FrameType.PING:
             if header.flags & SYN:
                 self.send(header._replace(flags=ACK))
+            elif header.length == _LIVENESS_PING:
+                self._ponged.set()
             elif header.length == _TIMED_PING and self._pinged_at is not None:
                 self.round_trip = max(self._host.clock() - self._pinged_at, MIN_ROUND_TRIP_SECONDS)
                 self._pinged_at = None
@@ -228,6 +249,7 @@ class Connection:
     def _on_lost(self, reason: str) -> None:
         self._closed = self.retired = True
         self._watchdog.stop()
+        self._ponged.set()
         for stream in list(self._streams.values()):
             lost = BrokenStreamError(f"lost {self.peer_id}: {reason}")
             stream._break(ClosedError(reason) if self._closed_by_us else lost)

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from peergrad.p2p._address import Address
-from peergrad.p2p._errors import UnreachableError
+from peergrad.p2p._errors import AdmissionError, IdentityInUseError, RefusedError, UnreachableError
 from peergrad.p2p._network import Network
 from peergrad.p2p._socket import Socket
-from peergrad.utils import NetworkError, PeerError, deadline
+from peergrad.utils import NetworkError, PeerError, PeergradError, deadline
 
 T = TypeVar("T")
 
@@ -30,6 +30,16 @@ class DialError(UnreachableError):
         lines = [f"\n  {address}: {explain(error)}" for address, error in self.failures.items()]
         super().__init__(message + "".join(lines))
 
+    def for_users(self) -> PeergradError:
+        """The same message, with the type of the failure that says most."""
+        for kind in IdentityInUseError, RefusedError, AdmissionError:
+            if self.first(kind):
+                return kind(str(self))
+        return UnreachableError(str(self))
+
+    def first(self, kind: type[Exception]) -> Exception | None:
+        return next((error for error in self.failures.values() if isinstance(error, kind)), None)
+
 
 async def dial_first(
     network: Network,
@@ -44,6 +54,7 @@ async def dial_first(
     failures: dict[Address, Exception] = {}
     results: list[T] = []
     one_handshake = asyncio.Lock()
+    is_decided = False
 
     async def attempt(address: Address) -> None:
         socket = make_socket()
@@ -55,21 +66,29 @@ async def dial_first(
                     await asyncio.wait_for(socket.wait_for_greeting(), GREETING_SECONDS)
             async with one_handshake:
                 results.append(await shake_hands(socket, address))
-                for task in tasks:
-                    if task is not asyncio.current_task():
-                        task.cancel()
+                cancel_others()
+        except AdmissionError as error:
+            failures[address] = error
+            cancel_others()  # It was the right peer, and its other addresses would say the same.
         except (OSError, NetworkError, PeerError) as error:
             failures[address] = error
         except asyncio.CancelledError:
             socket.abort("the dial was cancelled")
             raise
 
+    def cancel_others() -> None:
+        nonlocal is_decided
+        is_decided = True
+        for task in tasks:
+            if task is not asyncio.current_task():
+                task.cancel()
+
     tasks: list[asyncio.Task[None]] = []
     async with asyncio.TaskGroup() as group:
         for address in addresses:
             tasks.append(group.create_task(attempt(address)))
             await asyncio.wait(tasks[-1:], timeout=STAGGER_SECONDS)
-            if results:
+            if is_decided:
                 break
     if not results:
         raise DialError(f"cannot reach {addresses[0].peer_id or 'the peer'}:", failures)

@@ -21,3 +21,15 @@ class RemoteError(PeerError):
     def __init__(self, message: str, *, kind: str = "") -> None:
         super().__init__(message)
         self.kind = kind
+
+
+class AdmissionError(PeerError):
+    """One of two peers does not admit the other. An `Admission` raises it to give its reason."""
+
+
+class RefusedError(AdmissionError):
+    """A peer does not admit this node. The message says why."""
+
+
+class IdentityInUseError(RefusedError):
+    """Another live node has this node's key."""

@@ -36,6 +36,17 @@ def frame(message: bytes) -> bytes:
     return encode_varint(len(message)) + message
 
 
+def find_frame(data: memoryview, max_bytes: int) -> slice | None:
+    """Where the message at the start of `data` lies, if it is all there and within the limit."""
+    size = 0
+    for index, byte in enumerate(data[:MAX_VARINT_BYTES]):
+        size |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            end = index + 1 + size
+            return slice(index + 1, end) if size <= max_bytes and end <= len(data) else None
+    return None
+
+
 def parse_protobuf(kind: type[M], data: bytes) -> M:
     try:
         return kind.FromString(data)

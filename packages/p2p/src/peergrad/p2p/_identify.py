@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.metadata import version
 
-from peergrad.p2p._address import Address
+from peergrad.p2p._address import Address, decode_addresses
 from peergrad.p2p._framing import parse_protobuf
 from peergrad.p2p._identity import encoded_public_key
 from peergrad.p2p._peer_id import PeerId
@@ -33,6 +32,8 @@ class PeerInfo:
 async def answer(
     stream: Stream, our_id: PeerId, addresses: Iterable[Address], protocols: Iterable[str]
 ) -> None:
+    from importlib.metadata import version  # Slow to import, and seldom needed.
+
     observed = stream._connection.socket.remote_address
     message = Identify(
         public_key=encoded_public_key(our_id),
@@ -56,11 +57,10 @@ async def ask(stream: Stream) -> PeerInfo:
             raise ProtocolError(f"{stream.peer_id} sent over {MAX_MESSAGES} identify messages")
         parts.append(await stream.read_message(max_bytes=MAX_MESSAGE_BYTES))
     message = parse_protobuf(Identify, b"".join(parts))  # Joining protobuf messages merges them.
-    addresses = filter(None, map(_tcp_address, message.listen_addresses))
     return PeerInfo(
         peer_id=stream.peer_id,
         agent=message.agent_version,
-        addresses=tuple(address.with_peer(stream.peer_id) for address in addresses),
+        addresses=decode_addresses(message.listen_addresses, stream.peer_id),
         protocols=tuple(message.protocols),
         observed_address=_tcp_address(message.observed_address),
     )

@@ -89,6 +89,14 @@ def verify_signer(encoded_key: bytes, data: bytes, signature: bytes) -> PeerId:
     return _peer_id_of(key.data)
 
 
+def verify_signature(signer: PeerId, data: bytes, signature: bytes) -> bool:
+    """Tells whether `signature` is what the `Identity` of `signer` gives for `data`."""
+    try:
+        return verify_signer(encoded_public_key(signer), data, signature) == signer
+    except ProtocolError:
+        return False
+
+
 def _peer_id_of(public_key: bytes) -> PeerId:
     encoded = Key(type=_ED25519, data=public_key).SerializeToString()
     return PeerId(bytes([0, len(encoded)]) + encoded)

@@ -1,13 +1,19 @@
 """A peer's presence on the network: its identity, its connections and what it serves."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TypedDict
+from typing import TypeAlias, TypedDict
 
-from peergrad.p2p import _identify, _ping
+from peergrad.p2p import _dial_back, _identify, _permits, _ping
 from peergrad.p2p._address import Address, Addresses, is_dialable, parse_addresses
+from peergrad.p2p._admission import Admission, PeerFilter, as_rule
 from peergrad.p2p._call_server import answer_call
+from peergrad.p2p._connection import Connection
+from peergrad.p2p._dial import DialError
+from peergrad.p2p._errors import UnreachableError
 from peergrad.p2p._identify import PeerInfo
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._join import join
@@ -15,15 +21,19 @@ from peergrad.p2p._multistream import require_protocol
 from peergrad.p2p._network import Network, TcpNetwork
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._router import Router, StreamHandler
+from peergrad.p2p._secret import Secret
 from peergrad.p2p._service import Service, protocol_id
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._switchboard import Switchboard
+from peergrad.p2p._upgrade import OwnAddressError
 from peergrad.utils import AsyncResource, Runtime, UsageError, deadline
 
 logger = logging.getLogger("peergrad.p2p")
 
 # For ping and identify, which a live peer answers at once.
 QUERY_SECONDS = 30.0
+
+PeerFinder: TypeAlias = Callable[[PeerId], Awaitable[Iterable[Address]]]
 
 
 class NodeOptions(TypedDict, total=False):
@@ -32,6 +42,8 @@ class NodeOptions(TypedDict, total=False):
     listen: Addresses | None
     announce: Addresses
     identity: Identity | str | os.PathLike[str] | None
+    secret: str | bytes | os.PathLike[str] | None
+    admission: Admission | PeerFilter | None
     network: Network | None
     runtime: Runtime | None
 
@@ -45,6 +57,8 @@ class AsyncNode(AsyncResource):
             every interface if an initial peer's address is not loopback. `()` accepts none.
         announce: What to give out as `addresses`, in place of the listening ones.
         identity: A key, or the path of a key file, which is made if missing. By default, a new key.
+        secret: Admits only the peers that have the same one. A `Path` names a file that holds it.
+        admission: A rule for whom to admit, such as `TokenAdmission`, or a function of a `PeerId`.
         network: By default, TCP. `peergrad.p2p.testing` has a simulated one.
         runtime: The clock, randomness and threads of this node and all that is built on it.
     """
@@ -56,6 +70,8 @@ class AsyncNode(AsyncResource):
         listen: Addresses | None = None,
         announce: Addresses = (),
         identity: Identity | str | os.PathLike[str] | None = None,
+        secret: str | bytes | os.PathLike[str] | None = None,
+        admission: Admission | PeerFilter | None = None,
         network: Network | None = None,
         runtime: Runtime | None = None,
     ) -> None:
@@ -67,18 +83,32 @@ class AsyncNode(AsyncResource):
         self._announce = parse_addresses("announce", announce)
         self._runtime = runtime or Runtime()
         self._identity = _load_identity(identity, self._runtime)
-        self._on_real_network = network is None
+        self._is_unguarded = network is None and secret is None and admission is None
         self._addresses: tuple[Address, ...] = ()
+        self._finder: PeerFinder | None = None
         self._router = Router()
+        self._permits = _permits.Permits(as_rule(admission), self._runtime, self._tasks)
         self._switchboard = Switchboard(
-            self._identity, network or TcpNetwork(), self._runtime, self._tasks, self._router.route
+            self._identity,
+            network or TcpNetwork(),
+            self._runtime,
+            self._tasks,
+            secret=None if secret is None else Secret(secret),
+            permits=self._permits,
+            on_stream=self._router.route,
         )
+        self._router.add(_permits.PROTOCOL, self._permits.receive_update)
+        self._router.add(_dial_back.PROTOCOL, _dial_back.DialBack(self._switchboard).answer)
         self._router.add(_ping.PROTOCOL, _ping.answer)
         self._router.add(_identify.PROTOCOL, self._answer_identify)
 
     @property
     def peer_id(self) -> PeerId:
         return self._identity.peer_id
+
+    @property
+    def identity(self) -> Identity:
+        return self._identity
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -88,7 +118,7 @@ class AsyncNode(AsyncResource):
     @property
     def peers(self) -> tuple[PeerId, ...]:
         """The peers that are connected now."""
-        return self._switchboard.peers
+        return self._switchboard.pool.peers
 
     @property
     def runtime(self) -> Runtime:
@@ -96,19 +126,31 @@ class AsyncNode(AsyncResource):
 
     @property
     def initial_peers(self) -> tuple[Address, ...]:
+        """Those that were given, less any that turned out to be this node's own."""
         return self._seeds
 
     def is_connected(self, peer_id: PeerId) -> bool:
-        return self._switchboard.usable(peer_id) is not None
+        return self._switchboard.pool.usable(peer_id) is not None
 
-    async def connect(self, addresses: Addresses) -> PeerId:
-        """Connects to one peer, at the first of its `addresses` that works, and returns its id."""
+    async def connect(self, addresses: Addresses | PeerId) -> PeerId:
+        """Connects to one peer, at the first of its `addresses` that works, and returns its id.
+
+        The id alone will do, as a `PeerId` or its text, if the node runs a DHT.
+        """
+        if (peer_id := _bare_peer_id(addresses)) is not None:
+            await self._call(self._connection_to(self._require_other(peer_id)))
+            return peer_id
         parsed = parse_addresses("addresses", addresses)
         named = {address.peer_id for address in parsed if address.peer_id}
         if not parsed or len(named) > 1:
             raise UsageError("connect() takes one or more addresses of a single peer")
         if not named:
-            return (await self._call(self._switchboard.dial(parsed))).peer_id
+            try:
+                return (await self._call(self._switchboard.dial(parsed))).peer_id
+            except DialError as error:
+                if error.first(OwnAddressError):
+                    raise UsageError("a node cannot connect to itself") from None
+                raise error.for_users() from None
         peer_id = self._require_other(named.pop())
         self.add_addresses(peer_id, parsed)
         await self._call(self._switchboard.connection_to(peer_id))
@@ -118,6 +160,10 @@ class AsyncNode(AsyncResource):
         """Notes where a peer may be dialled, for when a stream to it is opened."""
         parsed = parse_addresses("addresses", addresses, dialled=False)
         self._switchboard.add_addresses(peer_id, filter(is_dialable, parsed))
+
+    def set_peer_finder(self, finder: PeerFinder | None) -> None:
+        """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
+        self._finder = finder
 
     async def open_stream(self, peer_id: PeerId, protocol: str) -> Stream:
         """Opens a raw stream over the connection to `peer_id`, dialling it if need be.
@@ -129,7 +175,7 @@ class AsyncNode(AsyncResource):
         self._require_other(peer_id)
         while True:
             self._require_open()
-            connection = await self._switchboard.connection_to(peer_id)
+            connection = await self._connection_to(peer_id)
             if stream := await connection.open_stream(protocol):
                 return stream
 
@@ -167,20 +213,41 @@ class AsyncNode(AsyncResource):
         self.add_addresses(peer_id, info.addresses)
         return info
 
+    async def can_be_dialled_by(self, peer_id: PeerId) -> bool:
+        """Has a peer try a new connection to this node's `addresses`."""
+        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not dial back"):
+            with await self.open_stream(peer_id, _dial_back.PROTOCOL) as stream:
+                return await _dial_back.ask(stream, self._addresses)
+
     async def _open(self) -> None:
+        self._permits.open(self.peer_id)
         bound = [each for one in self._listen for each in await self._switchboard.listen(one)]
         self._addresses = tuple(each.with_peer(self.peer_id) for each in self._announce or bound)
-        if self._on_real_network and not all(address.is_loopback for address in bound):
+        if self._is_unguarded and not all(address.is_loopback for address in bound):
             logger.warning(
-                "listening on %s with no admission rule: anyone who can reach that port can join",
+                "listening on %s with no admission rule: anyone who can reach that port can "
+                "join; give every peer the same secret",
                 ", ".join(map(str, self._listen)),
             )
         if self._seeds:
-            await join(self._switchboard, self._seeds, self._tasks)
+            self._seeds = await join(self._switchboard, self._seeds, self._tasks)
 
     async def _close(self) -> None:
+        self._permits.close()
         await self._router.close()
         await self._switchboard.close()
+
+    async def _connection_to(self, peer_id: PeerId) -> Connection:
+        try:
+            return await self._switchboard.connection_to(peer_id)
+        except UnreachableError:
+            tried = self._switchboard.addresses_of(peer_id)
+            found = await self._finder(peer_id) if self._finder else ()
+            fresh = [each for each in found if each.with_peer(peer_id) not in tried]
+            if not fresh and not self.is_connected(peer_id):
+                raise
+        self.add_addresses(peer_id, fresh)
+        return await self._switchboard.connection_to(peer_id)
 
     async def _answer_identify(self, stream: Stream) -> None:
         await _identify.answer(stream, self.peer_id, self._addresses, self._router.protocols)
@@ -191,6 +258,13 @@ class AsyncNode(AsyncResource):
         if peer_id == self.peer_id:
             raise UsageError("a node cannot connect to itself")
         return peer_id
+
+
+def _bare_peer_id(given: object) -> PeerId | None:
+    if isinstance(given, str):
+        with contextlib.suppress(UsageError):
+            return PeerId.parse(given.strip().removeprefix("/p2p/"))
+    return given if isinstance(given, PeerId) else None
 
 
 def _default_listen(seeds: tuple[Address, ...]) -> list[str]:

@@ -84,12 +84,19 @@ class Handshake:
     """Call `write_message` when it is `our_turn` and `read_message` otherwise, until `done`."""
 
     def __init__(
-        self, suite: Suite, identity: Identity, random: Random, *, initiator: bool, muxer: str
+        self,
+        suite: Suite,
+        identity: Identity,
+        random: Random,
+        *,
+        initiator: bool,
+        muxer: str,
+        instance: bytes = b"",
     ) -> None:
         self._suite = suite
         self._identity = identity
         self._initiator = initiator
-        self._muxer = muxer
+        self._extensions = NoiseExtensions(stream_muxers=[muxer], instance=instance)
         self._our_keys = {
             name: X25519PrivateKey.from_private_bytes(random.randbytes(_KEY_BYTES)) for name in "es"
         }
@@ -100,6 +107,7 @@ class Handshake:
         self._mix_hash(b"")  # The prologue.
         self.remote_id: PeerId | None = None
         self.remote_muxers: tuple[str, ...] = ()
+        self.remote_instance = b""
 
     @property
     def done(self) -> bool:
@@ -108,6 +116,11 @@ class Handshake:
     @property
     def our_turn(self) -> bool:
         return (self._messages_done % 2 == 0) == self._initiator
+
+    @property
+    def transcript(self) -> bytes:
+        """Once `done`, a hash that the two sides share, and no other session has."""
+        return self._hash
 
     def write_message(self) -> bytes:
         message = b""
@@ -145,13 +158,14 @@ class Handshake:
         return NoisePayload(
             identity_key=encoded_public_key(self._identity.peer_id),
             identity_signature=self._identity.sign(_SIGNED_PREFIX + static_key),
-            extensions=NoiseExtensions(stream_muxers=[self._muxer]),
+            extensions=self._extensions,
         ).SerializeToString()
 
     def _check_payload(self, payload: NoisePayload) -> None:
         signed = _SIGNED_PREFIX + self._their_keys["s"]
         self.remote_id = verify_signer(payload.identity_key, signed, payload.identity_signature)
         self.remote_muxers = tuple(payload.extensions.stream_muxers)
+        self.remote_instance = payload.extensions.instance
 
     def _mix_secret(self, token: str) -> None:
         ours, theirs = (token[0], token[1]) if self._initiator else (token[1], token[0])

@@ -49,7 +49,9 @@ class SecureChannel(ByteChannel):
         return data
 
     async def write(self, data: bytes) -> None:
-        self.send(data)
+        for start in range(0, len(data), MAX_PLAINTEXT_BYTES):
+            self.send(data[start : start + MAX_PLAINTEXT_BYTES])
+        self.flush()
 
     def attach(self, sink: PlaintextSink, on_lost: Callable[[str], None]) -> None:
         self.socket.attach(lambda data: self._decrypt_all(data, sink), on_lost)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 
 from peergrad.p2p import _multistream
 from peergrad.p2p._errors import BrokenStreamError, UnsupportedProtocolError
-from peergrad.p2p._framing import ByteChannel, frame, read_frame
+from peergrad.p2p._framing import ByteChannel, find_frame, frame, read_frame
 from peergrad.p2p._inbox import Inbox
 from peergrad.p2p._noise import MAX_PLAINTEXT_BYTES
 from peergrad.p2p._peer_id import PeerId
@@ -112,6 +112,8 @@ class Stream(ByteChannel):
     async def read_message(self, *, max_bytes: int = DEFAULT_MAX_MESSAGE_BYTES) -> bytes:
         """Reads what one `write_message` sent. A longer one is refused before it is read."""
         await self.at_end()
+        if (message := self._take_message(max_bytes)) is not None:
+            return message
         with self._all_or_reset():
             return await read_frame(self, max_bytes)
 
@@ -189,6 +191,15 @@ class Stream(ByteChannel):
             if self._received_fin:
                 raise ProtocolError(f"{self.peer_id} did not answer the proposal of a protocol")
             await self._wait_for_peer()
+
+    def _take_message(self, max_bytes: int) -> bytes | None:
+        """The quick way to read a message, if it has arrived whole and in one piece."""
+        arrived = self._inbox.peek()
+        if (bounds := find_frame(arrived, max_bytes)) is None:
+            return None
+        self._inbox.skip(bounds.stop)
+        self._send_credit()
+        return bytes(arrived[bounds])
 
     def _on_data(self, data: memoryview) -> None:
         if echo := self._awaited_echo[: len(data)]:

@@ -1,9 +1,13 @@
-"""From a bare socket to an encrypted channel with a known peer, ready for yamux."""
+"""From a bare socket to an encrypted channel with a known, admitted peer, ready for yamux."""
 
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from random import Random
+from typing import TypeVar
 
 from peergrad.p2p import _multistream, _noise, _yamux
+from peergrad.p2p._errors import IdentityInUseError
 from peergrad.p2p._framing import ByteChannel
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._peer_id import PeerId
@@ -11,49 +15,106 @@ from peergrad.p2p._secure_channel import SecureChannel, read_noise_message, send
 from peergrad.p2p._socket import Socket
 from peergrad.utils import PeerError, deadline
 
+T = TypeVar("T")
+
 HANDSHAKE_SECONDS = 10.0
+INSTANCE_BYTES = 16
+IDENTITY_IN_USE = "another live node has the same key; give each peer a key file of its own"
 
 
-async def upgrade(
-    socket: Socket,
-    identity: Identity,
-    random: Random,
-    *,
-    outbound: bool,
-    expected: PeerId | None = None,
-) -> tuple[SecureChannel, PeerId]:
-    """Runs the handshake. If that fails, the socket is closed."""
+class OwnAddressError(PeerError):
+    """The node has dialled itself."""
 
-    async def agree_on(channel: ByteChannel, protocols: Collection[str]) -> str:
-        if outbound:
-            return await _multistream.propose(channel, list(protocols))
-        return await _multistream.accept(channel, protocols)
 
-    try:
-        async with deadline(HANDSHAKE_SECONDS, f"no handshake within {HANDSHAKE_SECONDS:g} s"):
-            suite = _noise.SUITES[await agree_on(socket, _noise.SUITES)]
-            handshake = _noise.Handshake(
-                suite, identity, random, initiator=outbound, muxer=_yamux.PROTOCOL
-            )
-            while not handshake.done:
-                if handshake.our_turn:
-                    send_noise_message(socket, handshake.write_message())
-                else:
-                    handshake.read_message(await read_noise_message(socket))
-                    _check_peer(handshake.remote_id, expected, identity.peer_id)
+@dataclass(frozen=True)
+class Secured:
+    """The outcome of a Noise handshake."""
+
+    channel: SecureChannel
+    peer_id: PeerId
+    instance: bytes
+    """Tells apart two nodes with one key. Other libp2p implementations send none."""
+    transcript: bytes
+    outbound: bool
+
+
+class Upgrader:
+    def __init__(self, identity: Identity, random: Random) -> None:
+        self._identity = identity
+        self._random = random
+        self._instance = random.randbytes(INSTANCE_BYTES)
+
+    async def upgrade(
+        self,
+        socket: Socket,
+        admit: Callable[[Secured], Awaitable[T]],
+        *,
+        outbound: bool,
+        expected: PeerId | None = None,
+    ) -> tuple[Secured, T]:
+        """Runs the handshake, and `admit` within it. If either fails, the socket is closed."""
+        async with _or_abort(socket):
+            handshake = await self._learn_peer(socket, outbound, expected)
+            if outbound:
+                send_noise_message(socket, handshake.write_message())
+            assert handshake.remote_id is not None
             channel = SecureChannel(socket, *handshake.ciphers())
+            secured = Secured(
+                channel,
+                handshake.remote_id,
+                handshake.remote_instance,
+                handshake.transcript,
+                outbound,
+            )
+            admitted = await admit(secured)
             # Peers that named their muxers in the handshake save this round trip.
             if _yamux.PROTOCOL not in handshake.remote_muxers:
-                await agree_on(channel, [_yamux.PROTOCOL])
+                await _agree_on(channel, [_yamux.PROTOCOL], outbound)
+        return secured, admitted
+
+    async def probe(self, socket: Socket, expected: PeerId | None) -> None:
+        """Checks who listens there, and hangs up before that peer takes it for a connection."""
+        async with _or_abort(socket):
+            await self._learn_peer(socket, True, expected)
+        socket.abort("the probe is over")
+
+    async def _learn_peer(
+        self, socket: Socket, outbound: bool, expected: PeerId | None
+    ) -> _noise.Handshake:
+        handshake = _noise.Handshake(
+            _noise.SUITES[await _agree_on(socket, _noise.SUITES, outbound)],
+            self._identity,
+            self._random,
+            initiator=outbound,
+            muxer=_yamux.PROTOCOL,
+            instance=self._instance,
+        )
+        while (found := handshake.remote_id) is None:
+            if handshake.our_turn:
+                send_noise_message(socket, handshake.write_message())
+            else:
+                handshake.read_message(await read_noise_message(socket))
+        if expected not in (None, found):
+            raise PeerError(f"the peer there is now {found}; get its current address")
+        if handshake.remote_instance == self._instance and found == self._identity.peer_id:
+            raise OwnAddressError("that is this node itself")
+        if found == self._identity.peer_id:
+            raise IdentityInUseError(IDENTITY_IN_USE)
+        return handshake
+
+
+@asynccontextmanager
+async def _or_abort(socket: Socket) -> AsyncIterator[None]:
+    try:
+        async with deadline(HANDSHAKE_SECONDS, f"no handshake within {HANDSHAKE_SECONDS:g} s"):
+            yield
     except BaseException:
-        socket.abort("the handshake failed")
+        if not socket.is_finishing:  # A refusal is on its way out.
+            socket.abort("the handshake failed")
         raise
-    assert handshake.remote_id is not None
-    return channel, handshake.remote_id
 
 
-def _check_peer(found: PeerId | None, expected: PeerId | None, our_id: PeerId) -> None:
-    if found == our_id:
-        raise PeerError("that is this node itself, or another with the same key")
-    if found is not None and expected is not None and found != expected:
-        raise PeerError(f"the peer there is now {found}; get its current address")
+async def _agree_on(channel: ByteChannel, protocols: Collection[str], outbound: bool) -> str:
+    if outbound:
+        return await _multistream.propose(channel, list(protocols))
+    return await _multistream.accept(channel, protocols)

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -14,10 +15,12 @@ class Key(_message.Message):
     def __init__(self, type: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class NoiseExtensions(_message.Message):
-    __slots__ = ("stream_muxers",)
+    __slots__ = ("stream_muxers", "instance")
     STREAM_MUXERS_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
     stream_muxers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, stream_muxers: _Optional[_Iterable[str]] = ...) -> None: ...
+    instance: bytes
+    def __init__(self, stream_muxers: _Optional[_Iterable[str]] = ..., instance: _Optional[bytes] = ...) -> None: ...
 
 class NoisePayload(_message.Message):
     __slots__ = ("identity_key", "identity_signature", "extensions")
@@ -60,3 +63,63 @@ class Failure(_message.Message):
     kind: str
     message: str
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Entrance(_message.Message):
+    __slots__ = ("verdict", "reason", "proof_of_secret", "credentials")
+    class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        REFUSED: _ClassVar[Entrance.Verdict]
+        ADMITTED: _ClassVar[Entrance.Verdict]
+        IDENTITY_IN_USE: _ClassVar[Entrance.Verdict]
+        FULL: _ClassVar[Entrance.Verdict]
+    REFUSED: Entrance.Verdict
+    ADMITTED: Entrance.Verdict
+    IDENTITY_IN_USE: Entrance.Verdict
+    FULL: Entrance.Verdict
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    PROOF_OF_SECRET_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIALS_FIELD_NUMBER: _ClassVar[int]
+    verdict: Entrance.Verdict
+    reason: str
+    proof_of_secret: bytes
+    credentials: bytes
+    def __init__(self, verdict: _Optional[_Union[Entrance.Verdict, str]] = ..., reason: _Optional[str] = ..., proof_of_secret: _Optional[bytes] = ..., credentials: _Optional[bytes] = ...) -> None: ...
+
+class Signed(_message.Message):
+    __slots__ = ("signer", "content", "signature")
+    SIGNER_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    signer: bytes
+    content: bytes
+    signature: bytes
+    def __init__(self, signer: _Optional[bytes] = ..., content: _Optional[bytes] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("peer_id", "expires_at")
+    PEER_ID_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    peer_id: bytes
+    expires_at: int
+    def __init__(self, peer_id: _Optional[bytes] = ..., expires_at: _Optional[int] = ...) -> None: ...
+
+class TokenCredentials(_message.Message):
+    __slots__ = ("token", "revocations")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REVOCATIONS_FIELD_NUMBER: _ClassVar[int]
+    token: Signed
+    revocations: _containers.RepeatedCompositeFieldContainer[Signed]
+    def __init__(self, token: _Optional[_Union[Signed, _Mapping]] = ..., revocations: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
+
+class DialBackRequest(_message.Message):
+    __slots__ = ("addresses",)
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, addresses: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class DialBackReply(_message.Message):
+    __slots__ = ("reached",)
+    REACHED_FIELD_NUMBER: _ClassVar[int]
+    reached: bool
+    def __init__(self, reached: bool = ...) -> None: ...

@@ -59,12 +59,16 @@ class FrameDecoder:
                 payload, rest = rest[: self.payload_left], rest[self.payload_left :]
                 self._handler.frame_data(self.header, payload)
                 self.skip_payload(len(payload))
+            elif not self._partial_header and len(rest) >= _HEADER.size:
+                header, rest = rest[: _HEADER.size], rest[_HEADER.size :]
+                self._begin_frame(header)
             else:
                 missing = _HEADER.size - len(self._partial_header)
                 self._partial_header += rest[:missing]
                 rest = rest[missing:]
                 if len(self._partial_header) == _HEADER.size:
-                    self._begin_frame()
+                    whole, self._partial_header = self._partial_header, b""
+                    self._begin_frame(whole)
 
     def skip_payload(self, size: int) -> None:
         """Accounts for payload that reached its reader by another way."""
@@ -72,10 +76,9 @@ class FrameDecoder:
         if not self.payload_left:
             self._handler.frame_ended(self.header)
 
-    def _begin_frame(self) -> None:
-        version, *fields = _HEADER.unpack(self._partial_header)
-        self._partial_header = b""
-        self.header = header = Header(*fields)
+    def _begin_frame(self, data: bytes | memoryview) -> None:
+        version, *fields = _HEADER.unpack(data)
+        self.header = header = Header._make(fields)
         if version != _VERSION or header.type > FrameType.GO_AWAY:
             raise ProtocolError(f"unknown yamux frame: version {version}, type {header.type}")
         self._handler.frame_began(header)

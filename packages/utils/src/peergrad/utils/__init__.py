@@ -12,6 +12,7 @@ from peergrad.utils._errors import (
     UsageError,
 )
 from peergrad.utils._expiring import ExpiringStore
+from peergrad.utils._files import read_text_file
 from peergrad.utils._off_loop import enter_off_loop
 from peergrad.utils._performance import PerformanceEMA
 from peergrad.utils._resource import AsyncResource
@@ -39,6 +40,7 @@ __all__ = [
     "deadline",
     "deserialize",
     "enter_off_loop",
+    "read_text_file",
     "require_int",
     "require_name",
     "require_number",

@@ -23,6 +23,8 @@ Ts = TypeVarTuple("Ts")
 SYN_RETRY_SECONDS = 1.0
 # Hosts' clocks start up to this far apart, so that comparing them fails loudly.
 MAX_CLOCK_OFFSET_SECONDS = 10_000.0
+# What wall clocks show when a run begins: 1 January 2020, UTC.
+START_DATE = 1_577_836_800.0
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Host:
         offset = internet.random.uniform(0, MAX_CLOCK_OFFSET_SECONDS)
         self.runtime = Runtime(
             clock=lambda: asyncio.get_running_loop().time() + offset,
+            wall_clock=lambda: asyncio.get_running_loop().time() + START_DATE,
             random=Random(internet.random.getrandbits(64)),
             offload=_run_inline,
         )

@@ -1,0 +1,89 @@
+"""A node's open connections: one for each peer in the end, and a bounded number in all."""
+
+import asyncio
+
+from peergrad.p2p._connection import Connection
+from peergrad.p2p._errors import IdentityInUseError, UnreachableError
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._upgrade import IDENTITY_IN_USE, Secured
+
+# With the unfinished handshakes, this fits the 1,024 descriptors that a process usually gets.
+MAX_CONNECTIONS = 640
+# Past this, each new connection retires the one that has been idle for longest.
+ROOMY_CONNECTIONS = 512
+# Dials that cross make two, and each may have a dead forerunner that nobody has noticed.
+MAX_CONNECTIONS_A_PEER = 4
+# A node that restarts after its machine hung waits this long, beyond two round trips.
+TWIN_SECONDS = 1.0
+
+
+class Pool:
+    def __init__(self, our_id: PeerId) -> None:
+        self._our_id = our_id
+        self._by_peer: dict[PeerId, list[Connection]] = {}  # Oldest first.
+        self._instances: dict[Connection, bytes] = {}
+
+    @property
+    def peers(self) -> tuple[PeerId, ...]:
+        return tuple(self._by_peer)
+
+    @property
+    def connections(self) -> list[Connection]:
+        return list(self._instances)
+
+    def usable(self, peer_id: PeerId) -> Connection | None:
+        # The newest, since a peer that dials again may know that the older one is dead.
+        for connection in reversed(self._by_peer.get(peer_id, ())):
+            if not connection.retired:
+                return connection
+        return None
+
+    async def make_room(self, peer: Secured) -> None:
+        """Drops what is left of an earlier node with the same key, unless that one is alive."""
+        if rivals := self._rivals_of(peer):
+            pings = [each.is_alive(TWIN_SECONDS + 2 * each.round_trip) for each in rivals]
+            if any(await asyncio.gather(*pings)):
+                raise IdentityInUseError(IDENTITY_IN_USE)
+            for connection in rivals:
+                connection.socket.abort("the peer has restarted")
+        if len(self._instances) >= ROOMY_CONNECTIONS:
+            idle = {each: each.idle_since for each in self._instances if each.is_idle}
+            if idle:
+                min(idle, key=idle.__getitem__).retire()
+        self._require_room()
+
+    def check(self, peer: Secured) -> None:
+        """Repeats what another handshake may have made untrue since `make_room`."""
+        if self._rivals_of(peer):
+            raise UnreachableError("two nodes with one key are connecting at once")
+        self._require_room()
+
+    def add(self, connection: Connection, instance: bytes) -> None:
+        group = self._by_peer.setdefault(connection.peer_id, [])
+        group.append(connection)
+        self._instances[connection] = instance
+        if len(group) > MAX_CONNECTIONS_A_PEER:
+            group[0].socket.abort("the peer has made too many connections")
+
+    def remove(self, connection: Connection) -> None:
+        del self._instances[connection]
+        group = self._by_peer[connection.peer_id]
+        group.remove(connection)
+        if not group:
+            del self._by_peer[connection.peer_id]
+
+    def retire_duplicates(self, peer_id: PeerId) -> None:
+        """Each side retires only what it dialled, so that the two never drop one each."""
+        live = [each for each in self._by_peer.get(peer_id, ()) if not each.retired]
+        ours = [each for each in live if each.outbound]
+        we_yield = len(ours) < len(live) and self._our_id > peer_id
+        for connection in ours if we_yield else ours[:-1]:
+            connection.retire()
+
+    def _rivals_of(self, peer: Secured) -> list[Connection]:
+        group = self._by_peer.get(peer.peer_id, ())
+        return [each for each in group if self._instances[each] != peer.instance]
+
+    def _require_room(self) -> None:
+        if len(self._instances) >= MAX_CONNECTIONS:
+            raise UnreachableError(f"the limit of {MAX_CONNECTIONS} connections is reached")
