@@ -46,3 +46,39 @@ def test_a_node_and_its_options_exclude_each_other():
             DHT(node=node, listen="127.0.0.1:0")
         with pytest.raises(UsageError, match="must be a Node here, not AsyncNode"):
             DHT(node=node.core)
+
+
+def test_every_call_has_a_blocking_twin():
+    with DHT(replicas=2) as first, DHT(first.addresses, replicas=2) as second:
+        assert first.store_many({1: "a", 2: "b"}, owned=True) == {1: True, 2: True}
+        records = second.get_many([1, 2], owner=first.peer_id, first_answer=True, max_age=1)
+        assert [(each.value, each.owner) for each in records.values()] == [
+            ("a", first.peer_id),
+            ("b", first.peer_id),
+        ]
+        assert second.get(1, owner=second.peer_id) is None
+        assert second.find_peer(first.peer_id) == first.addresses
+        assert first.peer_id in second.nearest_peers(1)
+        assert not first.is_client
+        second.add_validator(lambda record: record.value != "a")
+        assert second.get(1) is None
+
+
+def test_a_bad_option_leaves_no_thread_behind():
+    threads = set(threading.enumerate())
+    with pytest.raises(UsageError, match="replicas"):
+        DHT(replicas=0)
+    assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize(
+    ("listen", "paste"), [("[::1]:0", "[::1]:{}/"), (None, " 'localhost:{}',\r\n")]
+)
+def test_a_pasted_ipv6_address_or_host_name_joins(listen, paste):
+    try:
+        first = DHT(listen=listen)
+    except UsageError:
+        pytest.skip("this machine has no IPv6 loopback")
+    with first, DHT(paste.format(first.addresses[0].port)) as second:
+        assert first.store("key", "value")
+        assert second.get("key").value == "value"

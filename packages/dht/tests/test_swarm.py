@@ -1,45 +1,30 @@
-"""Whole swarms on the simulated network, where every host's clock differs by hours."""
+"""Storing and reading, in whole swarms on the simulated network."""
 
 import asyncio
 import math
+from dataclasses import replace
 
 import pytest
 
-from peergrad.dht import AsyncDHT, StorageFullError
-from peergrad.dht._keys import encode_key, position_of
-from peergrad.dht._overlay import REPLICAS
-from peergrad.p2p import UnreachableError
-from peergrad.utils import UsageError
-
-
-async def join(sim, through=None, **options):
-    host = sim.add_host(delay=0.01)
-    node = await host.start_node(through.addresses if through else (), **options)
-    dht = await host.spawn(AsyncDHT(node=node).start())
-    dht.host = host
-    return dht
-
-
-async def swarm(sim, size):
-    dhts = [await join(sim)]
-    while len(dhts) < size:
-        dhts.append(await join(sim, sim.random.choice(dhts)))
-    return dhts
+from peergrad.dht._entry import MAX_VERSION
+from peergrad.dht._keys import encode_key
+from peergrad.p2p import AsyncNode
+from peergrad.utils import PeerError, UsageError
 
 
 def values(records):
     return {subkey: record.value for subkey, record in records.items()}
 
 
-async def test_a_lone_node_stores_and_gets(sim):
-    dht = await join(sim)
+async def test_a_lone_node_stores_and_gets(tables):
+    dht = await tables.join()
     assert await dht.get("key") is None
     assert await dht.store("key", "value") is True
     assert (await dht.get("key")).value == "value"
 
 
-async def test_keys_and_values_of_every_kind_stay_apart(sim):
-    writer, reader = await swarm(sim, 2)
+async def test_keys_and_values_of_every_kind_stay_apart(tables):
+    writer, reader = await tables.swarm(2)
     keys = ["", b"", 0, (), "0", b"0", (0,), ((),), -1, ("a", (b"b", 2))]
     stored = [None, False, 0, "", [], (), {}, 1.5, {"a": [(1, 2)]}, bytes(2**20)]
     for key, value in zip(keys, stored, strict=True):
@@ -51,8 +36,8 @@ async def test_keys_and_values_of_every_kind_stay_apart(sim):
     assert await reader.get_subkeys("") == {}
 
 
-async def test_each_record_lives_for_its_own_time(sim):
-    writer, reader, _ = await swarm(sim, 3)
+async def test_each_record_lives_for_its_own_time(tables):
+    writer, reader, _ = await tables.swarm(3)
     await writer.store("key", "plain", ttl=10)
     await writer.store("key", "short", subkey="a", ttl=5)
     await reader.store("key", "long", subkey="b", ttl=20)
@@ -63,8 +48,8 @@ async def test_each_record_lives_for_its_own_time(sim):
     assert (await reader.get("key"), await reader.get_subkeys("key")) == (None, {})
 
 
-async def test_a_later_write_wins_even_with_a_shorter_life(sim):
-    dhts = await swarm(sim, 4)
+async def test_a_later_write_wins_even_with_a_shorter_life(tables):
+    dhts = await tables.swarm(4)
     for index, dht in enumerate(dhts):
         assert await dht.store("key", index, ttl=1000 / 10**index)
         assert (await dhts[0].get("key")).value == index
@@ -72,16 +57,16 @@ async def test_a_later_write_wins_even_with_a_shorter_life(sim):
     assert await dhts[0].get("key") is None
 
 
-async def test_simultaneous_writes_end_with_one_winner(sim):
-    dhts = await swarm(sim, 5)
+async def test_simultaneous_writes_end_with_one_winner(tables):
+    dhts = await tables.swarm(5)
     won = await asyncio.gather(*(dht.store("key", index) for index, dht in enumerate(dhts)))
     [winner] = {(await dht.get("key")).value for dht in dhts}
     assert won[winner]
     assert not all(won)
 
 
-async def test_a_withdrawn_record_stays_away_though_a_replica_missed_that(sim):
-    writer, reader, absent = await swarm(sim, 3)
+async def test_a_withdrawn_record_stays_away_though_a_replica_missed_that(sim, tables):
+    writer, reader, absent = await tables.swarm(3)
     await writer.store("key", 1, subkey="gone", ttl=1000)
     await writer.store("key", 2, subkey="kept", ttl=1000)
     sim.partition([absent.host], [writer.host, reader.host])
@@ -91,68 +76,107 @@ async def test_a_withdrawn_record_stays_away_though_a_replica_missed_that(sim):
     assert values(await absent.get_subkeys("key")) == {"kept": 2}
 
 
-async def test_records_go_to_the_nearest_nodes_and_survive_losses(sim):
-    dhts = await swarm(sim, 80)
-    for key in range(30):
-        await sim.random.choice(dhts).store(key, str(key), ttl=3600)
-        position = position_of(encode_key(key))
-        by_distance = sorted(dhts, key=lambda dht: position_of(bytes(dht.peer_id)) ^ position)
-        holders = [dht for dht in by_distance if dht._overlay._storage.entries(position)]
-        assert holders == by_distance[:REPLICAS]
-    for index, dht in enumerate(dhts[:24]):
-        dht.host.crash() if index % 2 else dht.host.freeze()
-    for key in range(30):
-        assert (await sim.random.choice(dhts[24:]).get(key)).value == str(key)
+async def test_a_later_write_wins_from_a_peer_whose_clocks_are_an_hour_behind(sim, tables):
+    first, host = await tables.join(), sim.add_host()
+    clocks = first.node.runtime
+    behind = replace(
+        host.runtime,
+        clock=lambda: clocks.clock() - 3600,
+        wall_clock=lambda: clocks.wall_clock() - 3600,
+    )
+    second = await tables.join(first, host=host, runtime=behind)
+    await first.store("key", "earlier", ttl=1000)
+    assert await second.store("key", "later", ttl=10)
+    record = await first.get("key")
+    assert (record.value, record.ttl) == ("later", pytest.approx(10, abs=0.2))
 
 
-async def test_records_follow_a_growing_swarm_and_outlive_its_first_node(sim):
-    first = await join(sim)
-    for key in range(20):
-        await first.store(key, key, ttl=3600)
-    stored_at = sim.now
-    others = [await join(sim, first) for _ in range(30)]
-    await first.close()
-    records = [await others[key].get(key) for key in range(20)]
-    assert [record.value for record in records] == list(range(20))
-    assert records[-1].ttl == pytest.approx(3600 - (sim.now - stored_at), abs=1)
+async def test_a_key_with_the_highest_version_spoils_no_other(tables):
+    writer, broken = await tables.swarm(2)
+    broken._writer._last_versions.set((encode_key("spoilt"), b""), MAX_VERSION - 2, ttl=100)
+    await broken.store("spoilt", 1)
+    with pytest.raises(PeerError, match="highest possible version"):
+        await writer.store("spoilt", 2)
+    assert await writer.store("other", 3)
 
 
-async def test_peers_that_join_at_once_find_each_others_subkeys(sim):
-    seed = await join(sim)
+async def test_many_keys_share_their_requests(tables):
+    writer, reader, *_ = await tables.swarm(10)
+    stored = {key: str(key) for key in range(600)}
+    requests, open_stream = [], AsyncNode.open_stream
 
-    async def announce(index):
-        dht = await join(sim, seed)
-        await dht.store("run", index, subkey=index)
-        return dht
+    def count(node, *arguments):
+        requests.append(node)
+        return open_stream(node, *arguments)
 
-    dhts = await asyncio.gather(*map(announce, range(24)))
-    for dht in dhts:
-        assert sorted(await dht.get_subkeys("run")) == list(range(24))
-
-
-async def test_a_node_that_does_not_listen_holds_nothing_and_says_when_nobody_answers(sim):
-    server = await join(sim)
-    client = await join(sim, server, listen=())
-    assert await client.store("key", "value")
-    assert (await server.get("key")).value == (await client.get("key")).value == "value"
-    server.host.crash()
-    with pytest.raises(UnreachableError, match="no peer that holds records"):
-        await client.get("key")
-    with pytest.raises(UnreachableError):
-        await client.store("key", "other")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(AsyncNode, "open_stream", count)
+        assert await writer.store_many(stored) == dict.fromkeys(stored, True)
+        records = await reader.get_many([*stored, "missing"])
+    assert records.pop("missing") is None
+    assert values(records) == stored
+    # One at a time, they would take 8,400 and 4,200.
+    assert requests.count(writer.node) < 100
+    assert requests.count(reader.node) < 50
 
 
-async def test_joining_through_a_node_with_no_dht_is_an_error(sim):
-    with pytest.raises(UnreachableError, match="does not serve /peergrad/dht/1"):
-        await join(sim, await sim.add_host().start_node())
+async def test_many_large_values_arrive_though_no_one_message_holds_them(tables):
+    writer = await tables.join(listen=(), through=(seed := await tables.join()))
+    stored = {key: bytes([key]) * 1_500_000 for key in range(6)}
+    await writer.store_many(stored, subkey="part")
+    await writer.store_many(stored)
+    assert values(await writer.get_many(stored)) == stored
+    assert values(await seed.get_subkeys(5)) == {"part": stored[5]}
 
 
-async def test_a_key_that_is_full_refuses_more_and_keeps_what_it_has(sim):
-    writer, reader = await swarm(sim, 2)
-    await writer.store("key", bytes(2_000_000), subkey=1)
-    with pytest.raises(StorageFullError):
-        await writer.store("key", bytes(2_000_000), subkey=2)
-    assert list(await reader.get_subkeys("key")) == [1]
+async def test_a_bad_item_stops_a_whole_batch_before_it_is_sent(tables):
+    dht, _ = await tables.swarm(2)
+    with pytest.raises(UsageError, match="set is not supported"):
+        await dht.store_many({"good": 1, "bad": {1}})
+    assert await dht.get_many(["good"]) == {"good": None}
+    assert (await dht.store_many({}), await dht.get_many([])) == ({}, {})
+    with pytest.raises(UsageError, match="a list of keys"):
+        await dht.get_many("good")
+    with pytest.raises(UsageError, match="a dict"):
+        await dht.store_many([("good", 1)])
+
+
+async def test_a_first_answer_is_quick_and_may_be_old(sim, tables):
+    writer, absent, frozen = await tables.swarm(3)
+    client = await tables.join(writer, listen=())
+    await writer.store("key", "old", ttl=1000)
+    sim.partition([absent.host], [writer.host, frozen.host])
+    await writer.store("key", "new", ttl=1000)
+    assert (await absent.get("key", first_answer=True)).value == "old"
+    assert (await client.get("key")).value == "new"
+    frozen.host.freeze()
+    started_at = sim.now
+    assert await client.get("key", first_answer=True)
+    assert sim.now - started_at < 0.1
+    assert await client.get("missing", first_answer=True) is None
+
+
+async def test_a_cached_read_costs_nothing_until_it_is_too_old(sim, tables):
+    writer, reader = await tables.swarm(2)
+    await writer.store("key", ["old"])
+    (await reader.get("key", max_age=10)).value.append("changed by the caller")
+    await writer.store("key", ["new"])
+    await asyncio.sleep(5)
+    read_at = sim.now
+    record = await reader.get("key", max_age=10)
+    assert (record.value, record.ttl, sim.now) == (["old"], pytest.approx(55, abs=0.3), read_at)
+    assert (await reader.get("key")).value == ["new"]
+    assert (await reader.get("key", max_age=4)).value == ["new"]
+
+
+async def test_the_cache_hides_neither_our_own_write_nor_a_renewal(tables):
+    writer, reader = await tables.swarm(2)
+    assert await reader.get_subkeys("key", max_age=100) == {}
+    await reader.store("key", "ours", subkey=1, ttl=5)
+    assert values(await reader.get_subkeys("key", max_age=100)) == {1: "ours"}
+    await writer.store("key", "renewed", subkey=1)
+    await asyncio.sleep(5)
+    assert values(await reader.get_subkeys("key", max_age=100)) == {1: "renewed"}
 
 
 @pytest.mark.parametrize(
@@ -171,8 +195,8 @@ async def test_a_key_that_is_full_refuses_more_and_keeps_what_it_has(sim):
     ],
     ids=lambda item: str(item)[:30],
 )
-async def test_a_bad_argument_is_refused_before_anything_is_sent(sim, arguments, cause):
-    dht, _ = await swarm(sim, 2)
+async def test_a_bad_argument_is_refused_before_anything_is_sent(tables, arguments, cause):
+    dht, _ = await tables.swarm(2)
     sent = dht.host.bytes_sent
     with pytest.raises(UsageError, match=cause):
         await dht.store(**{"key": "key", "value": 1} | arguments)

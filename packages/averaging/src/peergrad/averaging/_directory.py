@@ -57,15 +57,19 @@ class DHTDirectory:
 
     async def _announce(self) -> None:
         addresses = encode_addresses(self._dht.addresses)
-        await self._dht.store(self._key, addresses, subkey=self._subkey, ttl=ANNOUNCEMENT_SECONDS)
+        await self._dht.store(
+            self._key, addresses, subkey=self._subkey, ttl=ANNOUNCEMENT_SECONDS, owned=True
+        )
 
     async def _list(self) -> Listing:
         listing = {}
         for subkey, record in (await self._dht.get_subkeys(self._key)).items():
-            match subkey, record.value:
-                case bytes(peer_id), list(encoded) if all(type(each) is bytes for each in encoded):
-                    with contextlib.suppress(UsageError, PeerError):
-                        listing[PeerId(peer_id)] = parse_addresses(encoded)
+            if record.owner is None or subkey != bytes(record.owner):
+                continue  # A peer speaks only for itself.
+            match record.value:
+                case list(encoded) if all(type(each) is bytes for each in encoded):
+                    with contextlib.suppress(PeerError):
+                        listing[record.owner] = parse_addresses(encoded)
         return listing
 
     async def _withdraw(self) -> None:

@@ -1,7 +1,22 @@
-"""A Kademlia distributed hash table with subkeys and lifetimes."""
+"""A Kademlia distributed hash table with subkeys, lifetimes and owned records."""
 
 from peergrad.dht._blocking import DHT
-from peergrad.dht._dht import AsyncDHT, Record, StorageFullError
+from peergrad.dht._dht import AsyncDHT
+from peergrad.dht._errors import AmbiguousOwnerError, InvalidRecordError, StorageFullError
 from peergrad.dht._keys import Key
+from peergrad.dht._record import Record
+from peergrad.dht._schema import SchemaValidator
+from peergrad.dht._validation import Candidate, Validator
 
-__all__ = ["DHT", "AsyncDHT", "Key", "Record", "StorageFullError"]
+__all__ = [
+    "DHT",
+    "AmbiguousOwnerError",
+    "AsyncDHT",
+    "Candidate",
+    "InvalidRecordError",
+    "Key",
+    "Record",
+    "SchemaValidator",
+    "StorageFullError",
+    "Validator",
+]

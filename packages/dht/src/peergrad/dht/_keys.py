@@ -26,14 +26,23 @@ def encode_subkey(subkey: Key | None) -> bytes:
     return PLAIN if subkey is None else encode_key(subkey, "subkey")
 
 
-def decode_subkey(data: bytes) -> Key:
-    subkey: Key = deserialize(data, max_bytes=MAX_KEY_BYTES)
+def decode_key(data: bytes) -> Key:
+    key: Key = deserialize(data, max_bytes=MAX_KEY_BYTES)
     try:
-        if encode_key(subkey) == data:
-            return subkey
+        if encode_key(key) == data:
+            return key
     except UsageError:
         pass
-    raise ProtocolError("a subkey is not in its canonical form")
+    raise ProtocolError("a key or subkey is not in its canonical form")
+
+
+def decode_subkey(data: bytes) -> Key | None:
+    return None if data == PLAIN else decode_key(data)
+
+
+def describe(key: bytes, subkey: bytes) -> str:
+    text = f"{decode_key(key)!r:.80}"
+    return text if subkey == PLAIN else f"{text}, subkey {decode_key(subkey)!r:.80}"
 
 
 def position_of(data: bytes) -> int:

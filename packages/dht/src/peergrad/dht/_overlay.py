@@ -1,167 +1,155 @@
-"""This node's place among the others: whom it knows, whom it asks, and whom it hands records to."""
+"""What users' calls need of the other nodes: a key's entries and replicas, and a peer's place."""
 
 import asyncio
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
-from peergrad.dht._entry import Entry
-from peergrad.dht._keys import PLAIN, POSITION_BITS, POSITION_BYTES
-from peergrad.dht._lookup import look_up
-from peergrad.dht._routing import BUCKET_SIZE, Contact, RoutingTable
+from peergrad.dht._entry import Entry, Slot
+from peergrad.dht._keys import position_of
+from peergrad.dht._neighbours import Neighbours
+from peergrad.dht._remote import Answer, Remote, Write, query_for
+from peergrad.dht._replication import placement_of
+from peergrad.dht._routing import BUCKET_SIZE, Contact
+from peergrad.dht._search import OnAnswer, Search
 from peergrad.dht._service import DHTService, is_wanted
-from peergrad.dht._storage import Outcome, Storage
-from peergrad.dht._wire_pb2 import FindRequest, StoreRequest
-from peergrad.p2p import AsyncNode, PeerId, UnreachableError
-from peergrad.utils import ExpiringStore, NetworkError, PeerError, TaskOwner
+from peergrad.dht._validation import Validators
+from peergrad.dht._wire_pb2 import Query, Receipt
+from peergrad.p2p import Address, PeerId, UnreachableError
+from peergrad.utils import ProtocolError
 
 logger = logging.getLogger("peergrad.dht")
 
-# If 30% of the nodes vanish at once, a record is lost with a chance of 0.3^8, or 1 in 15,000.
-REPLICAS = 8
-# A dead peer is noticed long before this. It is for one that is alive, and slow or stuck.
-REQUEST_SECONDS = 60.0
-# Others go on suggesting a dead peer for a while, and each try could cost seconds.
-BACKOFF_SECONDS = 30.0
-MAX_BACKED_OFF_PEERS = 10_000
-# A seed's node accepts connections a moment before its DHT does.
-JOIN_ATTEMPTS = 20
-JOIN_RETRY_SECONDS = 0.25
+# With few replicas, a search still needs some breadth to get past a dead end.
+MIN_WIDTH = 4
+FIRST_ANSWER_WIDTH = 2
+# A signature takes about 0.1 ms, and heartbeats must not wait for thousands.
+CHECKS_A_TURN = 100
+_REFUSALS = Receipt.FULL, Receipt.INVALID
 
 
-@dataclass(frozen=True)
+@dataclass
 class Found:
-    replicas: list[Contact]
+    replicas: list[Contact] = field(default_factory=list)
     """The nearest nodes that answered, perhaps this one among them."""
-    entries: dict[bytes, Entry]
-    """By subkey, merged over all who were asked."""
+    entries: dict[Slot, Entry] = field(default_factory=dict)
+    """Those that passed the checks, merged over all who were asked."""
 
 
 class Overlay:
-    def __init__(self, node: AsyncNode, tasks: TaskOwner) -> None:
-        self._node = node
-        self._tasks = tasks
-        self._clock = node.runtime.clock
-        self._us = Contact.of(node.peer_id)
-        self._table = RoutingTable(self._us.position)
-        self._storage = Storage(self._clock)
-        self._backed_off: ExpiringStore[PeerId, str] = ExpiringStore(
-            max_size=MAX_BACKED_OFF_PEERS, clock=self._clock
-        )
-        self.service = DHTService(node, self._table, self._storage, self._heard_from)
-
-    async def join(self) -> None:
-        """Meets the table through the node's peers. With no initial peers, we may be its first."""
-        failures: dict[PeerId, str | None] = {}
-        for _ in range(JOIN_ATTEMPTS):
-            await self.refresh()
-            if self._table.nearest(self._us.position, 1) or not self._node.initial_peers:
-                return
-            failures |= {peer: self._backed_off.pop(peer) for peer in self._node.peers}
-            await asyncio.sleep(JOIN_RETRY_SECONDS)
-        reasons = "; ".join(filter(None, failures.values())) or "they have gone"
-        raise UnreachableError(
-            f"none of the initial peers runs a DHT that can be joined: {reasons}"
-        )
-
-    async def refresh(self) -> None:
-        """Looks up our own position, and then one in each farther bucket.
-
-        That fills our table, and makes us known to the nodes whose tables we belong in.
-        """
-        neighbours = (await self.find(self._us.position, width=BUCKET_SIZE)).replicas
-        if len(neighbours) < BUCKET_SIZE:
-            return  # We have met everyone.
-        random = self._node.runtime.random
-        for index in range(self._table.bucket_of(neighbours[-1].position), POSITION_BITS):
-            await self.find(self._us.position ^ (1 << index | random.getrandbits(index)))
+    def __init__(
+        self, neighbours: Neighbours, remote: Remote, service: DHTService, validators: Validators
+    ) -> None:
+        self._neighbours = neighbours
+        self._remote = remote
+        self._service = service
+        self._validators = validators
 
     async def find(
         self,
-        position: int,
-        want: FindRequest.Want = FindRequest.CONTACTS,
-        subkey: bytes = PLAIN,
+        key: bytes,
+        want: Query.Want,
+        subkey: bytes,
         *,
-        width: int = REPLICAS,
+        is_enough: Callable[[Iterable[Entry]], bool] | None = None,
     ) -> Found:
-        request = FindRequest(
-            sender_addresses=self.service.our_addresses,
-            position=position.to_bytes(POSITION_BYTES),
-            want=want,
-            subkey=subkey,
-        )
-        entries = {entry.subkey: entry for entry in self.service.select(request)}
-        seen = {bytes(self._us.peer_id)}
+        """Asks all of a key's replicas, or stops as soon as what it has found `is_enough`."""
+        query, found = query_for(position_of(key), want, subkey), Found()
+        verdicts: dict[object, bool] = {}
 
-        async def ask(contact: Contact) -> list[Contact] | None:
-            if contact.peer_id in self._backed_off:
-                return None
-            try:
-                asked_at = self._clock()  # Counting from here never extends a lifetime.
-                reply = await self._stub(contact).find(request)
-                found = [Entry.from_wire(message, asked_at) for message in reply.entries]
-                unseen = [each for each in reply.nearest[:BUCKET_SIZE] if each.peer_id not in seen]
-                suggestions = [Contact.from_wire(message) for message in unseen]
-            except (NetworkError, PeerError) as error:
-                self._failed(contact, error)
-                return None
-            seen.update(message.peer_id for message in unseen)
-            for entry in found:
-                if is_wanted(request, entry):
-                    entries[entry.subkey] = entry.merge(entries.get(entry.subkey))
-            self._heard_from(Contact.of(contact.peer_id, reply.sender_addresses))
-            return suggestions if reply.sender_addresses else None
+        async def take(entries: list[Entry]) -> bool:
+            for entry in entries:
+                content = entry.subkey, entry.version, entry.value, entry.ownership
+                if content not in verdicts:
+                    verdicts[content] = self._accepts(key, query, entry)
+                    if len(verdicts) % CHECKS_A_TURN == 0:
+                        await asyncio.sleep(0)
+                if verdicts[content]:
+                    found.entries[entry.slot] = entry.merge(found.entries.get(entry.slot))
+            return is_enough is not None and is_enough(found.entries.values())
 
-        # With an empty table, as at the start, any connected peer may lead us to the rest.
-        start = self._table.nearest(position, BUCKET_SIZE) or map(Contact.of, self._node.peers)
-        replicas = await look_up(position, start, ask, width)
-        if self._node.addresses:
-            replicas = _nearest([*replicas, self._us], position, width)
-        return Found(replicas, entries)
+        if await take(self._service.select(query)):
+            return found
+        if is_enough is not None:
+            search = Search(self._neighbours, self._remote, query, FIRST_ANSWER_WIDTH)
+            await search.run(lambda answer: take(answer.entries))
+            if is_enough(found.entries.values()):
+                return found
+        replicas = self._neighbours.replicas
+        nearest = await self._search(query, max(replicas, MIN_WIDTH), lambda a: take(a.entries))
+        found.replicas = nearest[:replicas]
+        return found
 
-    async def store(self, replicas: list[Contact], position: int, entry: Entry) -> list[Outcome]:
-        """Returns the outcomes at the replicas that answered."""
-        replies = await asyncio.gather(*(self._send(each, position, [entry]) for each in replicas))
-        return [outcomes[0] for outcomes in replies if outcomes]
+    async def store(self, key: bytes, entry: Entry, replicas: list[Contact]) -> list[Receipt]:
+        """Returns the receipts of those that answered. The next nearest stand in for the rest."""
+        us = self._neighbours.us
+        receipts: dict[Contact, Receipt | None] = {}
+        for is_last_try in False, True:
+            write = Write(key, entry, placement_of(replicas))
+            others = [each for each in replicas if each != us and each not in receipts]
+            answers = await asyncio.gather(*(self._remote.store(each, write) for each in others))
+            receipts |= zip(others, answers, strict=True)
+            if is_last_try or all(answer is not None for answer in answers):
+                break
+            replicas = await self.nearest(key, self._neighbours.replicas)
+        received = [receipt for receipt in receipts.values() if receipt is not None]
+        # Our own copy comes last, so that a write which the others refuse changes nothing.
+        is_refused = received and all(each.outcome in _REFUSALS for each in received)
+        if us in replicas and not is_refused:
+            received.append(self._service.put(key, entry, us.peer_id, write.placement))
+        return received
 
-    async def _send(self, to: Contact, position: int, entries: Iterable[Entry]) -> list[Outcome]:
-        if to is self._us:
-            return [self._storage.put(position, entry) for entry in entries]
-        now = self._clock()
-        request = StoreRequest(
-            position=position.to_bytes(POSITION_BYTES),
-            entries=[entry.to_wire(now) for entry in entries],
-        )
+    async def nearest(self, key: bytes, count: int) -> list[Contact]:
+        query = query_for(position_of(key), Query.CONTACTS)
+        return (await self._search(query, max(count, MIN_WIDTH), None))[:count]
+
+    async def find_peer(self, peer_id: PeerId) -> tuple[Address, ...]:
+        """Asks the peer's neighbours, since it tells them where it is whenever it starts."""
+        position = position_of(bytes(peer_id))
+        contacts = [self._neighbours.table.get(position)]
+
+        async def take(answer: Answer) -> bool:
+            contacts.extend(each for each in answer.nearest if each.position == position)
+            return False
+
+        query = query_for(position, Query.CONTACTS)
+        search = Search(self._neighbours, self._remote, query, MIN_WIDTH)
+        search.leave_out(peer_id)
+        await search.run(take)
+        distinct = dict.fromkeys(filter(None, reversed(contacts)))  # The nearest answer last.
+        return tuple(dict.fromkeys(address for each in distinct for address in each.addresses()))
+
+    async def _search(self, query: Query, width: int, on_answer: OnAnswer | None) -> list[Contact]:
+        neighbours, absences = self._neighbours, self._neighbours.absences
+
+        async def run(via: list[Contact] | None = None) -> list[Contact]:
+            search = Search(neighbours, self._remote, query, width)
+            if neighbours.is_server:
+                search.count_us()
+            return await search.run(on_answer, via=via)
+
+        # Alone, a server answers for itself, unless that is because the others have shut it out.
+        if neighbours.is_alone and (not neighbours.is_server or absences.refusal()):
+            # With nothing else to try, backing off would only prolong the outage.
+            nearest = await run([each.contact for each in absences.lost_members()[:BUCKET_SIZE]])
+        else:
+            nearest = await run()
+        if neighbours.is_alone and (refusal := absences.refusal()):
+            raise refusal
+        if not nearest:
+            raise UnreachableError(
+                "no peer that holds records answers, and this one holds none since it cannot be "
+                "dialled; check the network, or join again through a live peer"
+            )
+        return nearest
+
+    def _accepts(self, key: bytes, query: Query, entry: Entry) -> bool:
         try:
-            return list((await self._stub(to).store(request)).outcomes)
-        except (NetworkError, PeerError) as error:
-            self._failed(to, error)
-            return []
-
-    def _stub(self, contact: Contact) -> DHTService:
-        if not self._node.is_connected(contact.peer_id):
-            self._node.add_addresses(contact.peer_id, contact.addresses())
-        return DHTService.stub(self._node, contact.peer_id, timeout=REQUEST_SECONDS)
-
-    def _heard_from(self, contact: Contact) -> None:
-        self._backed_off.pop(contact.peer_id)
-        if contact.encoded_addresses and self._table.add(contact):
-            self._tasks.spawn(self._hand_over(contact))
-
-    def _failed(self, contact: Contact, error: Exception) -> None:
-        logger.debug("leaving %s alone for a while: %s", contact.peer_id, error)
-        self._table.remove(contact)
-        self._backed_off.set(contact.peer_id, str(error), ttl=BACKOFF_SECONDS)
-
-    async def _hand_over(self, newcomer: Contact) -> None:
-        """Sends a newcomer the records for which lookups will now end at it."""
-        for position in self._storage.positions():
-            if newcomer.peer_id in self._backed_off:
-                return
-            nearest = self._table.nearest(position, REPLICAS)
-            if any(contact.peer_id == newcomer.peer_id for contact in nearest):
-                await self._send(newcomer, position, self._storage.entries(position).values())
-
-
-def _nearest(contacts: list[Contact], position: int, count: int) -> list[Contact]:
-    return sorted(contacts, key=lambda contact: contact.position ^ position)[:count]
+            entry.verify(key)
+        except ProtocolError as error:
+            logger.info("ignoring a record: %s", error)
+            return False
+        # A write must outrank even the versions that readers here would not accept.
+        if query.want == Query.VERSIONS or not is_wanted(query, entry):
+            return is_wanted(query, entry)
+        return self._validators.objection_to(key, entry) is None

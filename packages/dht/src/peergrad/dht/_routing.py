@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
+
+from google.protobuf.message import DecodeError
 
 from peergrad.dht import _wire_pb2 as wire
 from peergrad.dht._keys import position_of
@@ -12,36 +14,38 @@ from peergrad.utils import ProtocolError, UsageError
 
 BUCKET_SIZE = 20
 MAX_ADDRESSES = 8
-MAX_ADDRESS_BYTES = 300
+# Room for that many addresses with the longest host names.
+MAX_CONTACT_BYTES = 2200
 
 
 @dataclass(frozen=True, slots=True)
 class Contact:
-    peer_id: PeerId
-    position: int
-    encoded_addresses: tuple[bytes, ...]
-    """Most contacts are only passed on, so their addresses are parsed only to be dialled."""
+    """One run of one peer. After a restart or a change of address, it is another contact."""
+
+    peer_id: PeerId = field(compare=False)
+    position: int = field(compare=False)
+    encoded: bytes
 
     @classmethod
-    def of(cls, peer_id: PeerId, encoded_addresses: Iterable[bytes] = ()) -> Self:
-        fitting = [data for data in encoded_addresses if len(data) <= MAX_ADDRESS_BYTES]
-        return cls(peer_id, position_of(bytes(peer_id)), tuple(fitting[:MAX_ADDRESSES]))
+    def of(cls, peer_id: PeerId, addresses: Iterable[Address] = (), instance: int = 0) -> Self:
+        encoded = [bytes(address.with_peer(None)) for address in addresses][:MAX_ADDRESSES]
+        message = wire.Contact(peer_id=bytes(peer_id), addresses=encoded, instance=instance)
+        return cls(peer_id, position_of(bytes(peer_id)), message.SerializeToString())
 
     @classmethod
-    def from_wire(cls, message: wire.Contact) -> Self:
-        try:
-            return cls.of(PeerId(message.peer_id), message.addresses)
-        except UsageError:
-            raise ProtocolError("a contact has a malformed peer id") from None
-
-    def to_wire(self) -> wire.Contact:
-        return wire.Contact(peer_id=bytes(self.peer_id), addresses=self.encoded_addresses)
+    def decode(cls, encoded: bytes) -> Self:
+        with contextlib.suppress(DecodeError, UsageError):
+            if len(encoded) <= MAX_CONTACT_BYTES:
+                peer_id = PeerId(wire.Contact.FromString(encoded).peer_id)
+                return cls(peer_id, position_of(bytes(peer_id)), encoded)
+        raise ProtocolError("a contact is malformed")
 
     def addresses(self) -> list[Address]:
-        parsed = []
-        for data in self.encoded_addresses:
-            with contextlib.suppress(ProtocolError):  # A later version may know other kinds.
-                parsed.append(Address.from_bytes(data))
+        """Most contacts are only passed on, so these are parsed only to be dialled."""
+        parsed: list[Address] = []
+        for data in wire.Contact.FromString(self.encoded).addresses[:MAX_ADDRESSES]:
+            with contextlib.suppress(ProtocolError, UsageError):  # Of a kind that we cannot dial.
+                parsed += Address.parse_all(Address.from_bytes(data).with_peer(self.peer_id))
         return parsed
 
 
@@ -56,14 +60,25 @@ class RoutingTable:
         self._members: dict[int, dict[int, Contact]] = {}
         self._spares: dict[int, dict[int, Contact]] = {}
 
+    def __bool__(self) -> bool:
+        return any(self._members.values())
+
+    def get(self, position: int) -> Contact | None:
+        return self._members.get(self.bucket_of(position), {}).get(position)
+
+    def members(self) -> list[Contact]:
+        return [contact for bucket in self._members.values() for contact in bucket.values()]
+
+    def bucket_size(self, index: int) -> int:
+        return len(self._members.get(index, ()))
+
     def add(self, contact: Contact) -> bool:
-        """Adds or updates `contact`, and tells whether it is a new member."""
+        """Adds `contact`, in place of any other of its peer, and tells whether it is a member."""
         index = self.bucket_of(contact.position)
         members = self._members.setdefault(index, {})
-        is_new = contact.position not in members
-        if not is_new or len(members) < BUCKET_SIZE:
+        if contact.position in members or len(members) < BUCKET_SIZE:
             members[contact.position] = contact
-            return is_new
+            return True
         spares = self._spares.setdefault(index, {})
         spares.pop(contact.position, None)
         spares[contact.position] = contact
@@ -71,13 +86,16 @@ class RoutingTable:
             del spares[next(iter(spares))]
         return False
 
-    def remove(self, contact: Contact) -> None:
-        index = self.bucket_of(contact.position)
+    def remove(self, position: int) -> Contact | None:
+        """Returns the spare that takes the place, if one does."""
+        index = self.bucket_of(position)
         members, spares = self._members.get(index, {}), self._spares.get(index, {})
-        spares.pop(contact.position, None)
-        if members.pop(contact.position, None) and spares:
-            position, spare = spares.popitem()
-            members[position] = spare
+        spares.pop(position, None)
+        if not (members.pop(position, None) and spares):
+            return None
+        _, spare = spares.popitem()
+        members[spare.position] = spare
+        return spare
 
     def nearest(self, target: int, count: int) -> list[Contact]:
         """The members nearest to `target`, nearest first."""

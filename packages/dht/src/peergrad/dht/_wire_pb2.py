@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18peergrad/dht/_wire.proto\x12\x0cpeergrad.dht\"-\n\x07\x43ontact\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x02 \x03(\x0c\"g\n\x05\x45ntry\x12\x0e\n\x06subkey\x18\x01 \x01(\x0c\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06writer\x18\x03 \x01(\x0c\x12\r\n\x05value\x18\x04 \x01(\x0c\x12\x0b\n\x03ttl\x18\x05 \x01(\x01\x12\x11\n\tguard_ttl\x18\x06 \x01(\x01\"\xb2\x01\n\x0b\x46indRequest\x12\x18\n\x10sender_addresses\x18\x01 \x03(\x0c\x12\x10\n\x08position\x18\x02 \x01(\x0c\x12,\n\x04want\x18\x03 \x01(\x0e\x32\x1e.peergrad.dht.FindRequest.Want\x12\x0e\n\x06subkey\x18\x04 \x01(\x0c\"9\n\x04Want\x12\x0c\n\x08\x43ONTACTS\x10\x00\x12\x0b\n\x07VERSION\x10\x01\x12\t\n\x05VALUE\x10\x02\x12\x0b\n\x07SUBKEYS\x10\x03\"s\n\tFindReply\x12\x18\n\x10sender_addresses\x18\x01 \x03(\x0c\x12&\n\x07nearest\x18\x02 \x03(\x0b\x32\x15.peergrad.dht.Contact\x12$\n\x07\x65ntries\x18\x03 \x03(\x0b\x32\x13.peergrad.dht.Entry\"F\n\x0cStoreRequest\x12\x10\n\x08position\x18\x01 \x01(\x0c\x12$\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x13.peergrad.dht.Entry\"q\n\nStoreReply\x12\x32\n\x08outcomes\x18\x01 \x03(\x0e\x32 .peergrad.dht.StoreReply.Outcome\"/\n\x07Outcome\x12\n\n\x06STORED\x10\x00\x12\x0e\n\nSUPERSEDED\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18peergrad/dht/_wire.proto\x12\x0cpeergrad.dht\"?\n\x07\x43ontact\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x02 \x03(\x0c\x12\x10\n\x08instance\x18\x03 \x01(\x06\"?\n\tOwnership\x12\r\n\x05owner\x18\x01 \x01(\x0c\x12\x10\n\x08lifetime\x18\x02 \x01(\x01\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"\xa1\x01\n\x05\x45ntry\x12\x0e\n\x06subkey\x18\x01 \x01(\x0c\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x10\n\x06writer\x18\x03 \x01(\x0cH\x00\x12,\n\townership\x18\x07 \x01(\x0b\x32\x17.peergrad.dht.OwnershipH\x00\x12\r\n\x05value\x18\x04 \x01(\x0c\x12\x0b\n\x03ttl\x18\x05 \x01(\x01\x12\x11\n\tguard_ttl\x18\x06 \x01(\x01\x42\x08\n\x06\x61uthor\"\xa6\x01\n\x05Query\x12&\n\x04want\x18\x01 \x01(\x0e\x32\x18.peergrad.dht.Query.Want\x12\x10\n\x08position\x18\x02 \x01(\x0c\x12\x0e\n\x06subkey\x18\x03 \x01(\x0c\"S\n\x04Want\x12\x0c\n\x08\x43ONTACTS\x10\x00\x12\x0c\n\x08VERSIONS\x10\x01\x12\t\n\x05VALUE\x10\x02\x12\x0b\n\x07SUBKEYS\x10\x03\x12\n\n\x06\x44IGEST\x10\x04\x12\x0b\n\x07NOTHING\x10\x05\"O\n\x06\x41nswer\x12\x0f\n\x07nearest\x18\x01 \x03(\r\x12$\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x13.peergrad.dht.Entry\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"C\n\x0b\x46indRequest\x12\x0e\n\x06sender\x18\x01 \x01(\x0c\x12$\n\x07queries\x18\x02 \x03(\x0b\x32\x13.peergrad.dht.Query\"T\n\tFindReply\x12\x0e\n\x06sender\x18\x01 \x01(\x0c\x12%\n\x07\x61nswers\x18\x02 \x03(\x0b\x32\x14.peergrad.dht.Answer\x12\x10\n\x08\x63ontacts\x18\x03 \x03(\x0c\"K\n\x05Write\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\"\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x13.peergrad.dht.Entry\x12\x11\n\tplacement\x18\x03 \x01(\x06\"\x87\x01\n\x07Receipt\x12.\n\x07outcome\x18\x01 \x01(\x0e\x32\x1d.peergrad.dht.Receipt.Outcome\x12\x0e\n\x06reason\x18\x02 \x01(\t\"<\n\x07Outcome\x12\n\n\x06STORED\x10\x00\x12\x0e\n\nSUPERSEDED\x10\x01\x12\x08\n\x04\x46ULL\x10\x02\x12\x0b\n\x07INVALID\x10\x03\"C\n\x0cStoreRequest\x12\x0e\n\x06sender\x18\x01 \x01(\x0c\x12#\n\x06writes\x18\x02 \x03(\x0b\x32\x13.peergrad.dht.Write\"E\n\nStoreReply\x12\x0e\n\x06sender\x18\x01 \x01(\x0c\x12\'\n\x08receipts\x18\x02 \x03(\x0b\x32\x15.peergrad.dht.Receiptb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,19 +22,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'peergrad.dht._wire_pb2', _g
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CONTACT']._serialized_start=42
-  _globals['_CONTACT']._serialized_end=87
-  _globals['_ENTRY']._serialized_start=89
-  _globals['_ENTRY']._serialized_end=192
-  _globals['_FINDREQUEST']._serialized_start=195
-  _globals['_FINDREQUEST']._serialized_end=373
-  _globals['_FINDREQUEST_WANT']._serialized_start=316
-  _globals['_FINDREQUEST_WANT']._serialized_end=373
-  _globals['_FINDREPLY']._serialized_start=375
-  _globals['_FINDREPLY']._serialized_end=490
-  _globals['_STOREREQUEST']._serialized_start=492
-  _globals['_STOREREQUEST']._serialized_end=562
-  _globals['_STOREREPLY']._serialized_start=564
-  _globals['_STOREREPLY']._serialized_end=677
-  _globals['_STOREREPLY_OUTCOME']._serialized_start=630
-  _globals['_STOREREPLY_OUTCOME']._serialized_end=677
+  _globals['_CONTACT']._serialized_end=105
+  _globals['_OWNERSHIP']._serialized_start=107
+  _globals['_OWNERSHIP']._serialized_end=170
+  _globals['_ENTRY']._serialized_start=173
+  _globals['_ENTRY']._serialized_end=334
+  _globals['_QUERY']._serialized_start=337
+  _globals['_QUERY']._serialized_end=503
+  _globals['_QUERY_WANT']._serialized_start=420
+  _globals['_QUERY_WANT']._serialized_end=503
+  _globals['_ANSWER']._serialized_start=505
+  _globals['_ANSWER']._serialized_end=584
+  _globals['_FINDREQUEST']._serialized_start=586
+  _globals['_FINDREQUEST']._serialized_end=653
+  _globals['_FINDREPLY']._serialized_start=655
+  _globals['_FINDREPLY']._serialized_end=739
+  _globals['_WRITE']._serialized_start=741
+  _globals['_WRITE']._serialized_end=816
+  _globals['_RECEIPT']._serialized_start=819
+  _globals['_RECEIPT']._serialized_end=954
+  _globals['_RECEIPT_OUTCOME']._serialized_start=894
+  _globals['_RECEIPT_OUTCOME']._serialized_end=954
+  _globals['_STOREREQUEST']._serialized_start=956
+  _globals['_STOREREQUEST']._serialized_end=1023
+  _globals['_STOREREPLY']._serialized_start=1025
+  _globals['_STOREREPLY']._serialized_end=1094
 # @@protoc_insertion_point(module_scope)

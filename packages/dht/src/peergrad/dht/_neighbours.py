@@ -1,0 +1,86 @@
+"""Whom this node knows, as every request and reply teaches it."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from peergrad.dht._absences import Absences
+from peergrad.dht._routing import Contact, RoutingTable
+from peergrad.p2p import AsyncNode, PeerId
+from peergrad.utils import ProtocolError
+
+logger = logging.getLogger("peergrad.dht")
+
+MAX_DECODED_CONTACTS = 2048
+
+
+class Neighbours:
+    """Only a peer that we have heard from ourselves gets into the table."""
+
+    def __init__(self, node: AsyncNode, replicas: int) -> None:
+        self._node = node
+        self._clock = node.runtime.clock
+        self._heard_at: dict[int, float] = {}
+        self.replicas = replicas
+        self.us = Contact.of(node.peer_id)
+        self.is_server = False
+        """Whether this node holds records, and lets others put it in their tables."""
+        self.table = RoutingTable(self.us.position)
+        self.absences = Absences(self._clock)
+        self.decode = lru_cache(MAX_DECODED_CONTACTS)(Contact.decode)
+        self.on_change: Callable[[Contact], None] = lambda _: None
+        """Hears of each contact that enters or leaves the table."""
+
+    @property
+    def introduction(self) -> bytes:
+        """The `sender` of our requests and replies."""
+        return self.us.encoded if self.is_server else b""
+
+    @property
+    def is_alone(self) -> bool:
+        return not self.table
+
+    def become_server(self) -> None:
+        instance = self._node.runtime.random.getrandbits(64)
+        self.us = Contact.of(self._node.peer_id, self._node.addresses, instance)
+        self.is_server = True
+
+    def heard_from(self, peer_id: PeerId, introduction: bytes) -> Contact | None:
+        """Returns the peer's contact, unless it is only a client."""
+        if not introduction:
+            self._remove(Contact.of(peer_id).position)  # It may have been a server, in another run.
+            return None
+        contact = self.decode(introduction)
+        if contact.peer_id != peer_id:
+            raise ProtocolError(f"{peer_id} introduced itself as another peer")
+        if self.table.get(contact.position) != contact:
+            self.absences.remove(contact)
+            if not self.table.add(contact):
+                return contact
+            self.on_change(contact)
+        self._heard_at[contact.position] = self._clock()
+        return contact
+
+    def failed(self, contact: Contact, error: Exception) -> None:
+        logger.debug("leaving %s alone for a while: %s", contact.peer_id, error)
+        member = self.table.get(contact.position)
+        self.absences.add(contact, error, was_member=member == contact)
+        if member in (None, contact):  # An outdated contact says nothing about the current one.
+            self._remove(contact.position)
+
+    def silent(self, contacts: Iterable[Contact], seconds: float) -> list[Contact]:
+        """Those of the table's `contacts` that we have not heard from for that long."""
+        since = self._clock() - seconds
+        return [each for each in contacts if self._heard_at.get(each.position, -math.inf) < since]
+
+    def replicas_of(self, position: int) -> tuple[Contact, ...]:
+        """Who should hold a key, as far as the table tells, nearest first."""
+        nearest = [*self.table.nearest(position, self.replicas), self.us]
+        return tuple(sorted(nearest, key=lambda each: each.position ^ position)[: self.replicas])
+
+    def _remove(self, position: int) -> None:
+        member, spare = self.table.get(position), self.table.remove(position)
+        self._heard_at.pop(position, None)
+        for contact in filter(None, [member, spare]):
+            self.on_change(contact)

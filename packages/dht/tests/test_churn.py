@@ -1,0 +1,183 @@
+"""Records and routes, as nodes come and go."""
+
+import asyncio
+
+import pytest
+
+from peergrad.p2p import Identity, UnreachableError
+
+DAY = 24 * 3600
+
+
+def lose(dhts):
+    for index, dht in enumerate(dhts):
+        dht.host.crash() if index % 2 else dht.host.freeze()
+
+
+async def read_values(dht, keys):
+    return [record and record.value for record in (await dht.get_many(keys)).values()]
+
+
+@pytest.mark.parametrize("size", [32, pytest.param(200, marks=pytest.mark.large)])
+async def test_records_go_to_the_nearest_nodes_survive_losses_and_are_repaired(sim, tables, size):
+    dhts, keys = await tables.swarm(size), list(range(30))
+    for key in keys * 2:  # Rewriting adds no copies.
+        await sim.random.choice(dhts).store(key, key, ttl=DAY)
+    await asyncio.sleep(5)
+    for key in keys:
+        nearest = tables.by_distance(dhts, key)[:8]
+        assert tables.holders(dhts, key) == nearest
+        assert await sim.random.choice(dhts).nearest_peers(key) == [dht.peer_id for dht in nearest]
+    for _ in range(2):
+        lose(dhts[: (lost := round(0.3 * len(dhts)))])
+        dhts = dhts[lost:]
+        assert await read_values(sim.random.choice(dhts), keys) == keys
+        await asyncio.sleep(120)
+        for key in keys:
+            assert tables.holders(dhts, key)[:8] == tables.by_distance(dhts, key)[:8]
+
+
+async def test_a_record_that_nobody_reads_outlives_all_its_first_holders(sim, tables):
+    dhts = await tables.swarm(12, replicas=3)
+    await dhts[0].store("key", "value", ttl=DAY, owned=True)
+    stored_at = sim.now
+    while len(dhts) > 2:
+        victims = tables.by_distance(dhts, "key")[:2]
+        lose(victims)
+        dhts = [dht for dht in dhts if dht not in victims]
+        await asyncio.sleep(120)
+    record = await dhts[0].get("key")
+    assert (record.value, record.ttl) == ("value", pytest.approx(DAY - sim.now + stored_at, abs=1))
+
+
+async def test_records_follow_a_growing_swarm_and_outlive_its_first_node(sim, tables):
+    first, keys = await tables.join(replicas=3), list(range(20))
+    await first.store_many({key: key for key in keys}, ttl=3600)
+    stored_at = sim.now
+    others = [await tables.join(first, replicas=3) for _ in range(16)]
+    first.host.crash()
+    assert await read_values(others[0], keys) == keys
+    assert (await others[0].get(0)).ttl == pytest.approx(3600 - (sim.now - stored_at), abs=1)
+
+
+async def test_a_node_that_closes_first_finishes_its_hand_over(sim, tables):
+    first = await tables.join(host=sim.add_host(bandwidth=2e6))
+    await first.store("key", bytes(2**20))
+    second = await tables.join(first)
+    await first.close()
+    assert (await second.get("key")).value == bytes(2**20)
+
+
+async def test_a_newcomer_gets_a_large_record_from_few_of_its_holders(tables):
+    dhts = await tables.swarm(7)
+    await dhts[0].store("key", bytes(2**20), ttl=DAY)
+    sent = sum(dht.host.bytes_sent for dht in dhts)
+    newcomer = await tables.join(dhts[0])
+    await asyncio.sleep(1300)  # Through two comparisons of all replicas, too.
+    assert tables.holders([newcomer], "key")
+    assert sum(dht.host.bytes_sent for dht in dhts) - sent < 3.5 * 2**20
+
+
+async def test_a_holder_that_restarts_with_its_key_is_filled_again(sim, tables):
+    seed, identity = await tables.join(), Identity(random=sim.random)
+    host, options = sim.add_host(), {"identity": identity, "listen": "0.0.0.0:1"}
+    old = await tables.join(seed, host=host, **options)
+    await seed.store("key", "value")
+    await old.node.close()
+    new = await tables.join(seed, host=host, **options)
+    await asyncio.sleep(1)
+    assert tables.holders([new], "key")
+
+
+async def test_a_replica_that_the_writer_cannot_reach_hears_from_the_others(sim, tables):
+    writer, _, far = await tables.swarm(3)
+    sim.partition([writer.host], [far.host])
+    await writer.store("key", "value")
+    await asyncio.sleep(2)
+    assert tables.holders([far], "key")
+
+
+async def test_the_next_nearest_stands_in_for_a_replica_that_dies_during_a_store(tables):
+    dhts = tables.by_distance(await tables.swarm(5, replicas=2), "key")
+    writer, store = dhts[-1], dhts[-1]._overlay.store
+
+    def crash_and_store(*arguments):
+        dhts[0].host.crash()
+        return store(*arguments)
+
+    writer._overlay.store = crash_and_store
+    assert await writer.store("key", "value")
+    assert tables.holders(dhts, "key") == dhts[1:3]
+
+
+async def test_a_silent_peer_delays_one_read_and_is_then_left_alone(sim, tables):
+    reader, informer, silent = await tables.swarm(3)
+    sim.partition([reader.host], [silent.host])
+    delays = []
+    for _ in range(60):
+        started_at = sim.now
+        await reader.get("key")
+        delays.append(sim.now - started_at)
+        await asyncio.sleep(1)
+    assert informer._neighbours.table.get(silent._neighbours.us.position)  # It is still suggested.
+    assert 5 <= delays[0] < 6
+    assert max(delays[1:]) < 1.1
+    assert sum(delay > 0.1 for delay in delays[1:]) <= 3
+    sim.heal()
+    await asyncio.sleep(70)
+    assert len(await reader.nearest_peers("key")) == 3
+
+
+async def test_an_idle_node_drops_the_dead_from_its_table(tables):
+    dht, *others = await tables.swarm(6)
+    lose(others[:3])
+    await asyncio.sleep(1500)
+    members = dht._neighbours.table.members()
+    assert {each.peer_id for each in members} == {each.peer_id for each in others[3:]}
+
+
+@pytest.mark.parametrize("kind", ["not listening", "behind NAT"])
+async def test_a_node_that_cannot_be_dialled_is_a_client(sim, tables, kind):
+    server, host = await tables.join(), sim.add_host(behind_nat=kind == "behind NAT")
+    client = await tables.join(server, host=host, **({"listen": ()} if "not" in kind else {}))
+    assert sim.now < 1.5
+    assert await client.store("key", "value", ttl=DAY)
+    await asyncio.sleep(700)
+    assert (client.is_client, server.is_client) == (True, False)
+    assert tables.holders([client, server], "key") == [server]
+    assert await server.nearest_peers("key") == [server.peer_id]
+    assert await server.find_peer(client.peer_id) == ()
+
+    sim.partition([host], [server.host])
+    for call in client.get("key"), client.store("key", "other"):
+        with pytest.raises(UnreachableError, match="no peer that holds records"):
+            await call
+    sim.heal()
+    assert (await client.get("key")).value == "value"
+
+
+async def test_a_node_on_a_slow_path_becomes_a_server_after_it_has_joined(sim, tables):
+    seed = await tables.join()
+    await seed.store("key", "value")
+    far = await tables.join(seed, host=sim.add_host(delay=0.3))
+    await asyncio.sleep(10)
+    assert not far.is_client
+    assert tables.holders([far], "key")
+
+
+async def test_any_peer_can_be_dialled_by_its_id_alone_also_after_it_moved(sim, tables):
+    dhts = await tables.swarm(30)
+    client = await tables.join(dhts[0], listen=())
+    strangers = [dht for dht in dhts if not client.node.is_connected(dht.peer_id)]
+    assert len(strangers) >= 3
+    for dht in strangers:
+        assert await client.find_peer(dht.peer_id) == dht.addresses
+        assert await client.node.connect(str(dht.peer_id)) == dht.peer_id
+    old = strangers[0]
+    old.host.crash()
+    new = await tables.join(strangers[1], identity=old.node.identity)
+    for dht in client, *dhts:
+        if dht is not old:
+            assert (await dht.node.identify(new.peer_id)).addresses == new.addresses
+    with pytest.raises(UnreachableError, match="no address of it is known"):
+        await client.node.ping(Identity().peer_id)
