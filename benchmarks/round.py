@@ -8,38 +8,26 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
 import sys
-import venv
 from contextlib import ExitStack
 from pathlib import Path
 
+from rivals import python_for, restart_isolated
 from worker_process import Worker
 
 HERE = Path(__file__).resolve().parent
-RIVALS = HERE.parent / ".hatch" / "rivals"
 SYSTEMS = ("peergrad", "hivemind", "gloo")
 TARGET_SPEED_UP = 3.0
 
 
-def install_rivals() -> None:
-    """They get an environment of their own, since hivemind pins packages that we use too."""
-    wanted, installed = HERE / "rivals.txt", RIVALS / "rivals.txt"
-    if not installed.exists() or installed.read_text() != wanted.read_text():
-        venv.create(RIVALS, with_pip=True, clear=True)
-        subprocess.run([RIVALS / "bin/pip", "install", "--quiet", "-r", wanted], check=True)
-        installed.write_text(wanted.read_text())
-
-
 def time_rounds(system: str, peers: int, values: int, rounds: int) -> tuple[list[float], int]:
     """Returns the rounds' times, and how many rounds left some peer without the mean."""
-    python = sys.executable if system == "peergrad" else str(RIVALS / "bin/python")
     with ExitStack() as stack:
         workers: list[Worker] = []
         address = ""
         for rank in range(peers):
             job = {"rank": rank, "peers": peers, "values": values, "address": address}
-            command = [python, str(HERE / "round_peer.py"), system, json.dumps(job)]
+            command = [python_for(system), str(HERE / "round_peer.py"), system, json.dumps(job)]
             workers.append(stack.enter_context(Worker(command)))
             address = address or workers[0].expect("address")
         times, wrong = [], 0
@@ -64,10 +52,7 @@ def main() -> int:
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.isolated:
-        if set(options.systems) != {"peergrad"}:
-            install_rivals()
-        isolate = str(HERE.parent / "tools/isolate")
-        os.execv(isolate, [isolate, sys.executable, *sys.argv, "--isolated"])
+        restart_isolated(options.systems)
 
     print(f"{options.peers} peers, {options.values:,} fp32 values, {os.cpu_count()} cores\n")
     print("| System | Median round | Range | Wrong results |\n|---|---|---|---|")
