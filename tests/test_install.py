@@ -1,5 +1,6 @@
 """Each way to install, into a fresh environment. Run with `hatch run test-install`."""
 
+import itertools
 import os
 import re
 import shutil
@@ -106,11 +107,37 @@ def test_the_lower_bounds_other_than_torchs_are_true(request, programs, snapshot
     for path in [snapshot / "pyproject.toml", *snapshot.glob("packages/*/pyproject.toml")]:
         project = tomllib.loads(path.read_text())
         hook = project["tool"]["hatch"].get("metadata", {}).get("hooks", {}).get("custom")
-        for requirement in (hook or project["project"])["dependencies"]:
+        extras = project["project"].get("optional-dependencies", {}).values()
+        for requirement in itertools.chain((hook or project["project"])["dependencies"], *extras):
             if not re.match("peergrad|torch", requirement):
                 pins.add(requirement.replace(">=", "=="))
     install(request, programs, "wheel", extra=[TORCH, *pins, "hypothesis", "pytest-timeout"])
     # The simulated swarms take minutes, and reach no further into the dependencies.
-    quick = "not test_faults and not test_swarm and not test_broken and not test_groups"
+    slow = ["faults", "swarm", "broken", "groups", "churn", "joining"]
+    quick = " and ".join(f"not test_{name}" for name in slow)
     run(programs / "pytest", "packages", "-k", quick, "-p", "no:cacheprovider", cwd=snapshot)
     run(programs / "peergrad", "demo", "--steps", "5", "--peers", "1", cwd=programs)
+
+
+@pytest.mark.parametrize(
+    ("python", "has_uvloop"), [("3.11", False), ("3.12", True), ("3.13", True)]
+)
+def test_the_torch_free_packages_pass_their_tests_alone(
+    snapshot, wheels, tmp_path, python, has_uvloop
+):
+    run(f"python{python}", "-m", "venv", "venv", cwd=tmp_path)
+    programs, [wheel] = tmp_path / "venv/bin", wheels.glob("peergrad_dht-*")
+    tools = ["hypothesis", "mypy", "pytest-timeout", "types-protobuf"]
+    run(
+        programs / "pip",
+        "install",
+        "--find-links",
+        wheels,
+        f"{wheel}[schema]",
+        *tools,
+        cwd=tmp_path,
+    )
+    if not has_uvloop:
+        run(programs / "pip", "uninstall", "--yes", "uvloop", cwd=tmp_path)
+    packages = [f"packages/{name}" for name in ("utils", "p2p", "dht")]
+    run(programs / "pytest", *packages, "-p", "no:cacheprovider", cwd=snapshot)

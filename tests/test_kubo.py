@@ -1,7 +1,9 @@
 """Our node against go-libp2p, as kubo ships it. Run with `hatch run test-interop`."""
 
 import asyncio
+import contextlib
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -10,7 +12,7 @@ from random import Random
 
 import pytest
 
-from peergrad.p2p import Address, AsyncNode, Identity, PeerId
+from peergrad.p2p import Address, AdmissionError, AsyncNode, Identity, PeerId
 
 pytestmark = pytest.mark.interop
 
@@ -96,6 +98,18 @@ async def test_flow_control_agrees_over_many_windows(kubo):
         with await node.open_stream(kubo.peer_id, "/ipfs/ping/1.0.0") as stream:
             _, echoed = await asyncio.gather(stream.write(data), stream.read_exactly(len(data)))
     assert echoed == data
+
+
+async def test_a_node_with_a_secret_has_nothing_to_do_with_kubo(kubo, caplog):
+    caplog.set_level(logging.INFO)
+    async with AsyncNode(secret="sesame") as node:
+        with pytest.raises(AdmissionError, match="secret is missing"):
+            await node.connect(kubo.address)
+        # kubo may think itself connected for a moment, or fail at once.
+        with contextlib.suppress(AssertionError):
+            await kubo.call("swarm", "connect", str(node.addresses[0]))
+        assert caplog.text.count(f"refusing {kubo.peer_id}") == 2
+        assert node.peers == ()
 
 
 def test_kubo_reads_our_key_file(kubo, tmp_path):

@@ -51,6 +51,15 @@ def test_the_example_in_a_packages_readme_runs(name, tmp_path):
     assert (run.returncode, run.stderr.decode()) == (0, "")
 
 
+@pytest.mark.parametrize("page", ["admission.md", "dht.md"])
+def test_the_whole_programs_in_the_docs_run(page, tmp_path):
+    [program] = re.findall(
+        r"```python\n(from .*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL
+    )
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=tmp_path)
+    assert (run.returncode, run.stderr.decode()) == (0, "")
+
+
 def test_the_loop_in_the_readme_trains():
     [loop] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     program = f"""
