@@ -135,3 +135,17 @@ async def test_a_peer_whose_token_expires_is_told_rather_than_left_alone(sim, ta
     rule.renew(token(identity, 9999))
     assert await peer.store("key", "renewed")
     assert (await seed.get("key")).value == "renewed"
+
+
+async def test_a_reachable_peer_becomes_a_server_though_many_behind_nat_keep_the_seed_busy(
+    sim, tables
+):
+    seed, other = await tables.swarm(2)
+    hidden = [await sim.add_host(behind_nat=True).start_node(seed.addresses) for _ in range(20)]
+    asks = asyncio.gather(
+        *(node.can_be_dialled_by(seed.peer_id) for node in hidden), return_exceptions=True
+    )
+    newcomer = await tables.join(seed)
+    assert (await asks).count(False) == 16
+    assert not newcomer.is_client
+    assert newcomer.peer_id in await other.nearest_peers("key")

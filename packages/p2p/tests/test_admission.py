@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 
 import pytest
 
@@ -176,7 +177,7 @@ class Teams(Admission):
 
 @pytest.mark.parametrize("how", ["changed", "timer", "new credentials"])
 async def test_a_rule_that_changes_its_mind_ends_open_connections(sim, how, caplog):
-    ours, theirs = Teams(b"red", recheck=30 if how == "timer" else None), Teams(b"blue")
+    ours, theirs = Teams(b"red", recheck=30 if how == "timer" else math.inf), Teams(b"blue")
     server = await sim.add_host().start_node(admission=ours)
     server.add_handler("/hold/1", hold)
     client = await sim.add_host().start_node(server.addresses, admission=theirs)
@@ -210,11 +211,13 @@ async def test_a_change_during_a_handshake_is_not_missed(sim):
 
 
 @pytest.mark.logs_errors
-@pytest.mark.parametrize("answer", [False, "yes", -1, KeyError("a bug")], ids=repr)
+@pytest.mark.parametrize(
+    "answer", [False, "yes", 0, -1, math.nan, KeyError("a bug"), asyncio.CancelledError()], ids=repr
+)
 async def test_a_rule_that_fails_or_answers_oddly_admits_nobody(sim, answer):
     class Odd(Admission):
         async def check(self, applicant):
-            if isinstance(answer, Exception):
+            if isinstance(answer, BaseException):
                 raise answer
             return answer
 
@@ -229,3 +232,37 @@ async def test_credentials_may_fill_their_limit_and_no_more(world):
     assert await client.ping(server.peer_id) > 0
     with pytest.raises(UsageError, match="at most 262,144 bytes"):
         await world.node(admission=Teams(bytes(2**18 + 1)))
+
+
+@pytest.mark.logs_errors
+async def test_a_rule_that_breaks_later_ends_its_connections_and_fails_new_ones(sim):
+    async def cancelled(applicant):
+        raise asyncio.CancelledError
+
+    rule = Teams(b"red", recheck=30)
+    peer = await sim.add_host().start_node()
+    node = await sim.add_host().start_node(peer.addresses, admission=rule)
+    rule.check = cancelled
+    await asyncio.sleep(31)
+    assert node.peers == ()
+    rule.team = "not bytes"
+    with pytest.raises(AdmissionError, match="rule failed"):
+        await node.connect(peer.addresses)
+
+
+async def test_the_time_granted_runs_from_the_check(sim):
+    async def ponder(peer_id):
+        return await asyncio.sleep(7, True)
+
+    rule = Teams(b"", recheck=20)
+    server = await sim.add_host().start_node(admission=rule)
+    await sim.add_host().start_node(server.addresses, admission=ponder)
+    rule.banned.add(b"")
+    await asyncio.sleep(20.1 - sim.now)
+    assert server.peers == ()
+
+
+def test_a_file_name_in_place_of_a_secret_is_pointed_out(caplog):
+    Secret(__file__)
+    assert "pass a Path" in caplog.text
+    assert __file__ not in caplog.text

@@ -20,15 +20,23 @@ async def test_a_second_live_node_with_one_key_is_refused_and_disturbs_nobody(wo
     assert (await seed.identify(identity.peer_id)).addresses == second.addresses
 
 
-async def test_of_two_that_start_at_once_with_one_key_exactly_one_stays(sim):
+async def test_of_nodes_that_start_at_once_with_one_key_all_but_one_are_told(sim):
     seed, identity = await sim.add_host().start_node(), Identity(random=sim.random)
-    twins = [await sim.add_host().start_node(identity=identity) for _ in range(2)]
-    await asyncio.gather(*(twin.connect(seed.addresses) for twin in twins))
-    await asyncio.sleep(1)
-    winner, loser = sorted(twins, key=lambda twin: not twin.peers)
-    with pytest.raises(IdentityInUseError):
-        await loser.ping(seed.peer_id)
+    starts = [sim.add_host().start_node(seed.addresses, identity=identity) for _ in range(3)]
+    winner, *losers = await asyncio.gather(*starts, return_exceptions=True)
+    assert list(map(type, losers)) == [IdentityInUseError] * 2
     assert await winner.ping(seed.peer_id) > 0
+
+
+async def test_a_peer_whose_pong_waits_behind_its_upload_is_not_taken_for_dead(sim):
+    seed, identity = await sim.add_host().start_node(), Identity(random=sim.random)
+    seed.add_handler("/sink/1", lambda stream: stream.read_exactly(10**6))
+    first = await sim.add_host(bandwidth=60_000).start_node(seed.addresses, identity=identity)
+    stream = await first.open_stream(seed.peer_id, "/sink/1")
+    uploading = asyncio.create_task(stream.write(bytes(10**6)))
+    with pytest.raises(IdentityInUseError):
+        await sim.add_host().start_node(seed.addresses, identity=identity)
+    await uploading
 
 
 @pytest.mark.parametrize(("fault", "seconds"), [("crash", 0.1), ("freeze", 1.1)])
@@ -82,7 +90,7 @@ async def test_the_peer_finder_is_asked_only_when_the_known_addresses_fail(sim):
 
     async def find(peer_id):
         asked.append(peer_id)
-        return target.addresses
+        return str(target.addresses[0])
 
     node.set_peer_finder(find)
     node.add_addresses(target.peer_id, f"{sim.add_host().ip}:1")

@@ -60,6 +60,7 @@ def test_a_damaged_key_file_is_left_alone(tmp_path, content):
         (f"/ip4/10.0.0.1/tcp/80/p2p/{PEER}", f"/ip4/10.0.0.1/tcp/80/p2p/{PEER}"),
         (f" /ip4/10.0.0.1/tcp/80/ipfs/{PEER}/\r\n", f"/ip4/10.0.0.1/tcp/80/p2p/{PEER}"),
         ("10.0.0.1:80", "/ip4/10.0.0.1/tcp/80"),
+        (f"10.0.0.1:80/p2p/{PEER}", f"/ip4/10.0.0.1/tcp/80/p2p/{PEER}"),
         ("[0:0::1]:80", "/ip6/::1/tcp/80"),
         ("seed.example:80", "/dns/seed.example/tcp/80"),
         ("/dns6/seed.example/tcp/80", "/dns6/seed.example/tcp/80"),

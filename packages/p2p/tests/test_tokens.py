@@ -15,6 +15,7 @@ from peergrad.p2p import (
     TokenAdmission,
     _token_admission,
 )
+from peergrad.p2p._connection import MAX_OUTBOUND_STREAMS
 from peergrad.p2p._token import sign
 from peergrad.p2p._wire_pb2 import TokenCredentials
 from peergrad.utils import UsageError
@@ -205,3 +206,26 @@ async def test_the_most_revocations_still_fit_a_handshake(sim):
     with pytest.raises(UsageError, match="1,000 peers are revoked already"):
         seed.rule.revoke(seed.peer_id, organiser=ORGANISER)
     assert len((await member(sim, seed)).rule._revocations) == 1000
+
+
+async def test_a_node_may_start_only_to_revoke(sim):
+    seed = await member(sim)
+    outcast, visitor = await member(sim, seed), await member(sim, seed)
+    visitor.rule.revoke(outcast.peer_id, organiser=ORGANISER)
+    await visitor.close()
+    await asyncio.sleep(1)
+    assert seed.peers == ()
+
+
+@pytest.mark.parametrize("state", ["all streams in use", "retired"])
+async def test_a_renewal_gets_through_a_connection_that_takes_no_more_streams(sim, state):
+    seed = await member(sim)
+    peer = await member(sim, seed, seconds=20)
+    count = 1 if state == "retired" else MAX_OUTBOUND_STREAMS
+    streams = [await peer.open_stream(seed.peer_id, "/hold/1") for _ in range(count)]
+    if state == "retired":
+        streams[0]._connection.retire()
+    peer.rule.renew(token_for(peer.identity, seconds=40))
+    with pytest.raises(BrokenStreamError):
+        await streams[0].read()
+    assert sim.now == pytest.approx(40, abs=0.1)

@@ -12,7 +12,7 @@ from peergrad.dht._routing import BUCKET_SIZE, Contact
 from peergrad.dht._search import Search
 from peergrad.dht._seeds import Seed, Seeds
 from peergrad.dht._wire_pb2 import Query
-from peergrad.p2p import AsyncNode, IdentityInUseError, UnreachableError
+from peergrad.p2p import AsyncNode, IdentityInUseError, PeerId, UnreachableError
 from peergrad.utils import NetworkError, PeerError, TaskOwner
 
 logger = logging.getLogger("peergrad.dht")
@@ -23,6 +23,8 @@ JOIN_RETRY_SECONDS = 0.25
 # Behind a NAT, dialling back takes seconds to fail. Joining goes on as a client meanwhile.
 DIAL_BACK_WAIT_SECONDS = 1.0
 DIAL_BACK_PEERS = 3
+DIAL_BACK_ATTEMPTS = 20
+DIAL_BACK_RETRY_SECONDS = 0.25
 # The table is refreshed soon after joining, when peers that started together may have missed
 # each other, and then ever more rarely.
 FIRST_REFRESH_SECONDS = 2.0
@@ -147,11 +149,18 @@ class Upkeep:
         return self._dial_back
 
     async def _ask_to_be_dialled(self) -> None:
-        peers = self._node.peers
-        for peer in self._random.sample(peers, min(len(peers), DIAL_BACK_PEERS)):
-            with contextlib.suppress(NetworkError, PeerError):
+        doubters: set[PeerId] = set()
+        for _ in range(DIAL_BACK_ATTEMPTS):
+            unasked = [peer for peer in self._node.peers if peer not in doubters]
+            if not unasked or len(doubters) == DIAL_BACK_PEERS:
+                break
+            peer = self._random.choice(unasked)
+            try:
                 if await self._node.can_be_dialled_by(peer):
                     self._neighbours.become_server()
                     self._is_stale.set()
                     return
-        logger.info("nobody could dial this node, so it works as a client, and holds no records")
+                doubters.add(peer)
+            except (NetworkError, PeerError):  # A seed that many join at once is busy.
+                await asyncio.sleep(DIAL_BACK_RETRY_SECONDS)
+        logger.info("nobody has dialled this node, so it works as a client, and holds no records")

@@ -16,7 +16,7 @@ _HOST_KINDS = {code: kind for kind, code in _HOST_CODES.items()}
 _TCP, _P2P = encode_varint(6), encode_varint(421)
 
 _MULTIADDR = re.compile(r"/(\w+)/([^/]+)/tcp/([^/]+)(?:/(?:p2p|ipfs)/([^/]+))?")
-_HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)")
+_HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)(?:/p2p/([^/]+))?")
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)([\w-]{1,63}\.)*(?!\d+\.?\Z)[\w-]{1,63}\.?", re.ASCII)
 # What stands around addresses in a message, a file or a printed list, but not the brackets of
 # `[IPV6]:PORT`.
@@ -55,7 +55,8 @@ class Address:
                 peer_id = PeerId.parse(peer) if peer else None
                 return cls(kind=kind, host=host, port=_parse_port(port), peer_id=peer_id)
             if match := _HOST_AND_PORT.fullmatch(bare):
-                return cls._of(match[1] or match[2], _parse_port(match[3]))
+                address = cls._of(match[1] or match[2], _parse_port(match[3]))
+                return address.with_peer(PeerId.parse(match[4]) if match[4] else None)
             raise UsageError(f"only TCP addresses work; {_FORMS}" if "/" in bare else _FORMS)
         except UsageError as error:
             raise UsageError(f"bad address {text!r:.200}: {error}") from None

@@ -40,7 +40,8 @@ class Admission(ABC):
     async def check(self, applicant: Applicant) -> float | None:
         """Refuses the peer by raising `AdmissionError`, whose message the peer is told.
 
-        It may return the seconds after which the peer must be checked again.
+        It may return the seconds after which the peer must be checked again. Zero or less, like
+        False, is a refusal.
         """
 
     def changed(self) -> None:

@@ -1,6 +1,7 @@
 """A yamux session: many streams over one encrypted channel."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -61,6 +62,7 @@ class Connection:
         self._streams: dict[int, Stream] = {}
         self._next_stream_id = 1 if outbound else 2
         self._outbound_slots = asyncio.Semaphore(MAX_OUTBOUND_STREAMS)
+        self._urgent_ids: set[int] = set()
         self._inbound_count = 0
         self._accepted_protocols: set[str] = set()
         self._bulk_turn = asyncio.Lock()
@@ -79,23 +81,32 @@ class Connection:
         return not self._streams and not self.retired
 
     async def is_alive(self, seconds: float) -> bool:
-        """Tells whether the peer answers a ping within `seconds`."""
+        """Tells whether the peer answers a ping within `seconds`, or is still sending by then."""
         self._ponged.clear()
         self.send(Header(FrameType.PING, SYN, 0, _LIVENESS_PING))
-        try:
-            async with asyncio.timeout(seconds):
-                if not self._closed:
-                    await self._ponged.wait()
-        except TimeoutError:
-            return False
-        return not self._closed
+        for _ in range(2):  # What arrives in the first half may have been a dead peer's last bytes.
+            received = self.socket.bytes_received
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds / 2):
+                    if not self._closed:
+                        await self._ponged.wait()
+                    return not self._closed
+        return self.socket.bytes_received > received
 
-    async def open_stream(self, protocol: str) -> Stream | None:
-        """Returns None if the connection was retired before the stream could be opened."""
-        await self._outbound_slots.acquire()
-        if self.retired:
-            self._outbound_slots.release()
-            return None
+    async def open_stream(self, protocol: str, *, urgent: bool = False) -> Stream | None:
+        """Returns None if the connection was retired before the stream could be opened.
+
+        An `urgent` stream does not wait its turn, and opens as long as the connection lasts.
+        """
+        if urgent:
+            if self._closed:
+                return None
+            self._urgent_ids.add(self._next_stream_id)
+        else:
+            await self._outbound_slots.acquire()
+            if self.retired:
+                self._outbound_slots.release()
+                return None
         stream = self._add_stream(self._next_stream_id)
         self._next_stream_id += 2
         stream._propose(protocol)
@@ -158,7 +169,9 @@ class Connection:
     def forget(self, stream_id: int) -> None:
         del self._streams[stream_id]
         self.idle_since = self._host.clock()
-        if self.is_ours(stream_id):
+        if stream_id in self._urgent_ids:
+            self._urgent_ids.remove(stream_id)
+        elif self.is_ours(stream_id):
             self._outbound_slots.release()
         else:
             self._inbound_count -= 1

@@ -1,6 +1,5 @@
 """Learning whether others can dial us, by asking one of them to try."""
 
-import asyncio
 from collections.abc import Iterable
 
 from peergrad.p2p._address import Address, decode_addresses
@@ -24,10 +23,9 @@ class DialBack:
     def __init__(self, switchboard: Switchboard) -> None:
         self._switchboard = switchboard
         self._under_way: set[PeerId] = set()
-        self._turns = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def answer(self, stream: Stream) -> None:
-        if stream.peer_id in self._under_way:
+        if stream.peer_id in self._under_way or len(self._under_way) >= MAX_AT_ONCE:
             stream.reset()
             return
         self._under_way.add(stream.peer_id)
@@ -44,8 +42,7 @@ class DialBack:
         if not addresses:
             return False
         try:
-            async with self._turns:
-                await self._switchboard.probe(addresses)
+            await self._switchboard.probe(addresses)
         except UnreachableError:
             return False
         return True

@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 from peergrad.p2p import _dial_back, _identify, _permits, _ping
 from peergrad.p2p._address import Address, Addresses, is_dialable, parse_addresses
@@ -33,7 +33,7 @@ logger = logging.getLogger("peergrad.p2p")
 # For ping and identify, which a live peer answers at once.
 QUERY_SECONDS = 30.0
 
-PeerFinder: TypeAlias = Callable[[PeerId], Awaitable[Iterable[Address]]]
+PeerFinder: TypeAlias = Callable[[PeerId], Coroutine[Any, Any, Addresses]]
 
 
 class NodeOptions(TypedDict, total=False):
@@ -214,7 +214,10 @@ class AsyncNode(AsyncResource):
         return info
 
     async def can_be_dialled_by(self, peer_id: PeerId) -> bool:
-        """Has a peer try a new connection to this node's `addresses`."""
+        """Has a peer try a new connection to this node's `addresses`.
+
+        One that is too busy for that raises `BrokenStreamError`, and may be asked again.
+        """
         async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not dial back"):
             with await self.open_stream(peer_id, _dial_back.PROTOCOL) as stream:
                 return await _dial_back.ask(stream, self._addresses)
@@ -233,7 +236,7 @@ class AsyncNode(AsyncResource):
             self._seeds = await join(self._switchboard, self._seeds, self._tasks)
 
     async def _close(self) -> None:
-        self._permits.close()
+        await self._permits.close()
         await self._router.close()
         await self._switchboard.close()
 
@@ -242,8 +245,9 @@ class AsyncNode(AsyncResource):
             return await self._switchboard.connection_to(peer_id)
         except UnreachableError:
             tried = self._switchboard.addresses_of(peer_id)
-            found = await self._finder(peer_id) if self._finder else ()
-            fresh = [each for each in found if each.with_peer(peer_id) not in tried]
+            found = await self._call(self._finder(peer_id)) if self._finder else ()
+            parsed = parse_addresses("the peer finder", found, dialled=False)
+            fresh = [each for each in parsed if each.with_peer(peer_id) not in tried]
             if not fresh and not self.is_connected(peer_id):
                 raise
         self.add_addresses(peer_id, fresh)

@@ -3,22 +3,27 @@
 import asyncio
 import contextlib
 import logging
+import math
 from dataclasses import dataclass, field
+from numbers import Real
 
 from peergrad.p2p._admission import MAX_CREDENTIALS_BYTES, Admission, Applicant
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._errors import AdmissionError
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._stream import Stream
-from peergrad.utils import Runtime, TaskOwner, UsageError, deadline, require_number
+from peergrad.utils import NetworkError, PeerError, Runtime, TaskOwner, UsageError, deadline
 
 logger = logging.getLogger("peergrad.p2p")
 
-# A stream of this protocol carries the sender's new credentials.
+# A stream of this protocol carries the sender's new credentials, and ends once they are checked.
 PROTOCOL = "/peergrad/credentials/1"
-UPDATE_SECONDS = 30.0
+UPDATE_SECONDS = 60.0
+UPDATE_RETRY_SECONDS = 5.0
+FLUSH_SECONDS = 5.0
 CHECK_SECONDS = 10.0
 MIN_SECONDS_BETWEEN_CHECKS = 0.01
+_RULE_FAILED = "the admission rule failed; see the log of its node"
 
 
 @dataclass
@@ -27,11 +32,14 @@ class Permit:
 
     peer_id: PeerId
     shown: bytes
-    """Our credentials, as the peer last got them."""
+    """Our credentials, as the peer last took them."""
     rule_version: int
     credentials: bytes = b""
-    seconds_valid: float | None = None
-    in_question: asyncio.Event = field(default_factory=asyncio.Event)
+    valid_until: float | None = None
+    """On the loop's clock."""
+    needs_check: asyncio.Event = field(default_factory=asyncio.Event)
+    needs_update: asyncio.Event = field(default_factory=asyncio.Event)
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
 class Permits:
@@ -40,7 +48,7 @@ class Permits:
         self._runtime = runtime
         self._tasks = tasks
         self._rule_version = 0
-        self._watched: dict[Connection, tuple[Permit, asyncio.Task[None]]] = {}
+        self._watched: dict[Connection, Permit] = {}
 
     def open(self, our_id: PeerId) -> None:
         if self._rule is not None:
@@ -48,65 +56,96 @@ class Permits:
             self._rule._listeners.append(self._hear_change)
             self._rule._check_own(self._applicant(our_id, self._our_credentials()))
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """A node may have been started only to revoke a peer, so that news goes out first."""
         if self._rule is not None and self._hear_change in self._rule._listeners:
             self._rule._listeners.remove(self._hear_change)
+            updates = [self._show(*watched) for watched in self._watched.items()]
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(FLUSH_SECONDS):
+                    await asyncio.gather(*updates, return_exceptions=True)
 
     def begin(self, peer_id: PeerId) -> Permit:
-        return Permit(peer_id, self._our_credentials(), self._rule_version)
+        try:
+            return Permit(peer_id, self._our_credentials(), self._rule_version)
+        except Exception:
+            logger.exception("the admission rule gave no credentials")
+            raise AdmissionError(_RULE_FAILED) from None
 
     async def check(self, permit: Permit) -> None:
         """Raises `AdmissionError` unless the rule clearly admits the peer."""
         if self._rule is None:
             return
+        task, asked_at = asyncio.current_task(), self._loop.time()
         try:
             async with deadline(CHECK_SECONDS, f"no verdict within {CHECK_SECONDS:g} s"):
                 answer = await self._rule.check(self._applicant(permit.peer_id, permit.credentials))
-            if answer is False:
-                raise AdmissionError("the admission rule said no")
-            if answer is None or answer is True:
-                permit.seconds_valid = None
-            else:
-                seconds = require_number("the result of check()", answer, allow_zero=True)
-                permit.seconds_valid = max(seconds, MIN_SECONDS_BETWEEN_CHECKS)
+            seconds = _seconds_granted(answer)
         except AdmissionError:
             raise
-        except Exception:
+        except (Exception, asyncio.CancelledError):
+            if task is not None and task.cancelling():
+                raise  # It is we who are cancelled, and not just something that the rule awaited.
             logger.exception("the admission rule failed on %s", permit.peer_id)
-            raise AdmissionError("the admission rule failed; see the log of its node") from None
+            raise AdmissionError(_RULE_FAILED) from None
+        permit.valid_until = None if seconds == math.inf else asked_at + seconds
 
     def watch(self, connection: Connection, permit: Permit) -> None:
         if self._rule is not None:
+            self._watched[connection] = permit
+            for loop in self._keep_checking, self._keep_showing:
+                permit.tasks.append(self._tasks.spawn(loop(connection, permit)))
             if permit.rule_version != self._rule_version:
-                permit.in_question.set()
-            self._watched[connection] = permit, self._tasks.spawn(self._watch(connection, permit))
+                permit.needs_check.set()
+                permit.needs_update.set()
 
     def forget(self, connection: Connection) -> None:
-        if watched := self._watched.pop(connection, None):
-            watched[1].cancel()
+        if permit := self._watched.pop(connection, None):
+            for task in permit.tasks:
+                task.cancel()
 
     async def receive_update(self, stream: Stream) -> None:
         async with deadline(UPDATE_SECONDS, "the credentials did not arrive in time"):
             credentials = await stream.read_message(max_bytes=MAX_CREDENTIALS_BYTES)
-        for permit, _ in self._watched.values():
-            if permit.peer_id == stream.peer_id:
-                permit.credentials = credentials
-                permit.in_question.set()
+        if permit := self._watched.get(stream._connection):
+            permit.credentials = credentials
+            permit.needs_check.set()
+            # The sender may be about to leave, and the rule must see what it brought before then.
+            await self.check(permit)
 
-    async def _watch(self, connection: Connection, permit: Permit) -> None:
+    async def _keep_checking(self, connection: Connection, permit: Permit) -> None:
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(permit.seconds_valid):
-                        await permit.in_question.wait()
-                permit.in_question.clear()
+                    async with asyncio.timeout_at(permit.valid_until):
+                        await permit.needs_check.wait()
+                permit.needs_check.clear()
                 await self.check(permit)
-                if (credentials := self._our_credentials()) != permit.shown:
-                    permit.shown = credentials
-                    self._tasks.spawn(_send_update(connection, credentials))
-        except Exception as error:  # Whatever ends the checks must end the connection too.
+        except AdmissionError as error:
             logger.info("dropping %s: %s", permit.peer_id, error)
             connection.socket.abort(f"this node admits it no longer: {error}")
+
+    async def _keep_showing(self, connection: Connection, permit: Permit) -> None:
+        while True:
+            await permit.needs_update.wait()
+            permit.needs_update.clear()
+            try:
+                await self._show(connection, permit)
+            except PeerError:
+                return  # It is another libp2p implementation.
+            except NetworkError:
+                await asyncio.sleep(UPDATE_RETRY_SECONDS)
+                permit.needs_update.set()
+
+    async def _show(self, connection: Connection, permit: Permit) -> None:
+        if (credentials := self._our_credentials()) == permit.shown:
+            return
+        async with deadline(UPDATE_SECONDS, "the peer did not take our credentials in time"):
+            if stream := await connection.open_stream(PROTOCOL, urgent=True):
+                with stream:
+                    await stream.write_message(credentials)
+                    await stream.at_end()
+                permit.shown = credentials
 
     def _hear_change(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop was closed in the meantime.
@@ -114,8 +153,9 @@ class Permits:
 
     def _question_all(self) -> None:
         self._rule_version += 1
-        for permit, _ in self._watched.values():
-            permit.in_question.set()
+        for permit in self._watched.values():
+            permit.needs_check.set()
+            permit.needs_update.set()
 
     def _our_credentials(self) -> bytes:
         credentials = self._rule.credentials() if self._rule is not None else b""
@@ -127,8 +167,11 @@ class Permits:
         return Applicant(peer_id=peer_id, credentials=credentials, now=self._runtime.wall_clock())
 
 
-async def _send_update(connection: Connection, credentials: bytes) -> None:
-    async with deadline(UPDATE_SECONDS, "the peer did not take our credentials in time"):
-        if stream := await connection.open_stream(PROTOCOL):
-            with stream:
-                await stream.write_message(credentials)
+def _seconds_granted(answer: object) -> float:
+    if answer is None or answer is True:
+        return math.inf
+    if not isinstance(answer, Real):
+        raise TypeError(f"check() must return None or seconds, not {answer!r:.80}")
+    if not (seconds := float(answer)) > 0:
+        raise AdmissionError("the admission rule said no")
+    return max(seconds, MIN_SECONDS_BETWEEN_CHECKS)

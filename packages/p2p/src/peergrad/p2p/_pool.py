@@ -1,10 +1,12 @@
 """A node's open connections: one for each peer in the end, and a bounded number in all."""
 
 import asyncio
+import contextlib
 
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._errors import IdentityInUseError, UnreachableError
 from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._socket import Socket
 from peergrad.p2p._upgrade import IDENTITY_IN_USE, Secured
 
 # With the unfinished handshakes, this fits the 1,024 descriptors that a process usually gets.
@@ -22,6 +24,7 @@ class Pool:
         self._our_id = our_id
         self._by_peer: dict[PeerId, list[Connection]] = {}  # Oldest first.
         self._instances: dict[Connection, bytes] = {}
+        self._claims: dict[Socket, tuple[Secured, asyncio.Event]] = {}
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
@@ -40,6 +43,7 @@ class Pool:
 
     async def make_room(self, peer: Secured) -> None:
         """Drops what is left of an earlier node with the same key, unless that one is alive."""
+        await self._claim(peer)
         if rivals := self._rivals_of(peer):
             pings = [each.is_alive(TWIN_SECONDS + 2 * each.round_trip) for each in rivals]
             if any(await asyncio.gather(*pings)):
@@ -57,6 +61,11 @@ class Pool:
         if self._rivals_of(peer):
             raise UnreachableError("two nodes with one key are connecting at once")
         self._require_room()
+
+    def end_claim(self, socket: Socket) -> None:
+        """Once a handshake is over, however it ended."""
+        if claim := self._claims.pop(socket, None):
+            claim[1].set()
 
     def add(self, connection: Connection, instance: bytes) -> None:
         group = self._by_peer.setdefault(connection.peer_id, [])
@@ -79,6 +88,20 @@ class Pool:
         we_yield = len(ours) < len(live) and self._our_id > peer_id
         for connection in ours if we_yield else ours[:-1]:
             connection.retire()
+
+    async def _claim(self, peer: Secured) -> None:
+        """Of nodes that start together with one key, the later wait, and then find the first."""
+        earlier = [
+            ended
+            for other, ended in self._claims.values()
+            if other.peer_id == peer.peer_id and other.instance != peer.instance
+        ]
+        self._claims[peer.channel.socket] = peer, asyncio.Event()
+        if earlier:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(2 * TWIN_SECONDS):
+                    for ended in earlier:
+                        await ended.wait()
 
     def _rivals_of(self, peer: Secured) -> list[Connection]:
         group = self._by_peer.get(peer.peer_id, ())

@@ -1,11 +1,14 @@
 """Proving that we know the swarm's secret, without giving it away."""
 
 import hmac
+import logging
 import os
 
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from peergrad.utils import UsageError, read_text_file
+
+logger = logging.getLogger("peergrad.p2p")
 
 
 class Secret:
@@ -14,6 +17,8 @@ class Secret:
     def __init__(self, secret: object) -> None:
         if isinstance(secret, os.PathLike):
             secret = read_text_file("secret file", secret)
+        elif isinstance(secret, str) and os.path.isfile(secret):  # noqa: PTH113
+            logger.warning("the secret is a file's name; to use what the file holds, pass a Path")
         if isinstance(secret, str):
             secret = secret.strip().removeprefix("\ufeff").encode(errors="surrogatepass")
         if not isinstance(secret, bytes):

@@ -149,9 +149,12 @@ class Switchboard:
         outbound = address is not None
         expected = address.peer_id if address else None
         started_at = self._host.clock()
-        peer, permit = await self._upgrader.upgrade(
-            socket, self._gate.admit, outbound=outbound, expected=expected
-        )
+        try:
+            peer, permit = await self._upgrader.upgrade(
+                socket, self._gate.admit, outbound=outbound, expected=expected
+            )
+        finally:
+            self.pool.end_claim(socket)
         try:
             self.pool.check(peer)
         except UnreachableError as error:
