@@ -2,7 +2,8 @@
 
 The real protocol runs on the simulated network, handshakes and all, with default settings. Records
 are stored once and never again. Half of the nodes that go close their ports, as a killed process
-does, and half fall silent, as a machine that is switched off does.
+does, and half fall silent, as a machine that is switched off does. With 1,000 nodes it takes about
+half an hour and 6 GB.
 """
 
 import argparse
@@ -121,7 +122,8 @@ async def measure(simulation: Simulation, options: argparse.Namespace) -> bool:
     print("\n| Case | Gets that succeed | Rate |\n|---|---|---|")
 
     hits = gets = 0
-    for _ in range(options.minutes):
+    for index in range(options.minutes):
+        print(f"Minute {index + 1} of {options.minutes}", file=sys.stderr)
         minute = asyncio.create_task(asyncio.sleep(60))
         swarm.lose(math.ceil(options.nodes / 100))
         sample = simulation.random.sample(keys, min(CALLS_AT_ONCE, len(keys)))
@@ -142,7 +144,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--keys", type=int, default=3000)
-    parser.add_argument("--minutes", type=int, default=30, help="of steady churn, in virtual time")
+    parser.add_argument("--minutes", type=int, default=20, help="of steady churn, in virtual time")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     gc.set_threshold(100_000, 50, 100)  # Or most time goes to scanning the open connections.

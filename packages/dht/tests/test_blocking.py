@@ -24,6 +24,9 @@ async def test_an_async_table_can_own_its_node():
     async with AsyncDHT() as first, AsyncDHT(first.addresses) as second:
         await first.store("key", "value")
         assert (await second.get("key")).value == "value"
+        await second.node.close()
+        with pytest.raises(ClosedError, match="node is closed"):
+            await second.store("key", "other")
     assert first.node.closed
 
 

@@ -4,7 +4,10 @@ import asyncio
 
 import pytest
 
+from peergrad.dht._entry import Entry
+from peergrad.dht._keys import encode_key
 from peergrad.p2p import Identity, UnreachableError
+from peergrad.utils import serialize
 
 DAY = 24 * 3600
 
@@ -181,3 +184,56 @@ async def test_any_peer_can_be_dialled_by_its_id_alone_also_after_it_moved(sim, 
             assert (await dht.node.identify(new.peer_id)).addresses == new.addresses
     with pytest.raises(UnreachableError, match="no address of it is known"):
         await client.node.ping(Identity().peer_id)
+
+
+async def test_no_record_is_lost_when_most_nodes_leave_one_soon_after_another(tables):
+    dhts, keys = await tables.swarm(12, replicas=2), list(range(100))
+    await dhts[0].store_many({key: key for key in keys})
+    for dht in dhts[:10]:
+        await dht.node.close()
+    assert await read_values(dhts[-1], keys) == keys
+
+
+async def test_a_displaced_holder_gives_up_its_copy_and_never_prefers_it(tables):
+    first, keys = await tables.join(replicas=2), list(range(20))
+    await first.store_many(dict.fromkeys(keys, "old"), ttl=DAY)
+    dhts = [first, *[await tables.join(first, replicas=2) for _ in range(7)]]
+    await first.store_many(dict.fromkeys(keys, "new"), ttl=DAY)
+    assert {(await first.get(key, first_answer=True)).value for key in keys} == {"new"}
+    await asyncio.sleep(700)
+    for key in keys:
+        assert tables.holders(dhts, key) == tables.by_distance(dhts, key)[:2]
+
+
+async def test_a_peer_that_asks_but_never_answers_delays_one_read(sim, tables):
+    reader, stuck = await tables.swarm(2)
+    stuck._service.find = lambda request: asyncio.Future()
+    await reader.get("key")
+    for _ in range(5):
+        await stuck.get("key")
+        started_at = sim.now
+        await reader.get("key")
+        assert sim.now - started_at <= 1.01
+
+
+@pytest.mark.parametrize("fault", ["fails stores", "refuses the record"])
+async def test_a_replica_that_takes_nothing_is_not_sent_it_for_ever(tables, fault):
+    async def fail(request):
+        raise OSError
+
+    holder, broken = await tables.swarm(2)
+    if fault == "fails stores":
+        broken._service.store = fail
+    else:
+        broken.add_validator(lambda record: False)
+    holder._service.put(encode_key("key"), large_entry(holder), holder.peer_id, 0)
+    await asyncio.sleep(1800)
+    assert holder.host.bytes_sent < (14 if fault == "fails stores" else 1.1) * 2**20
+
+
+def large_entry(dht):
+    until = dht.node.runtime.clock() + DAY
+    value = serialize(bytes(2**20))
+    return Entry(
+        subkey=b"", version=1, writer=b"", value=value, expires_at=until, guarded_until=until
+    )

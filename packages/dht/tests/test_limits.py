@@ -112,3 +112,11 @@ async def test_a_peer_with_malformed_replies_is_passed_over(tables, reply):
 def test_a_bad_number_of_replicas_is_refused(replicas):
     with pytest.raises(UsageError, match="replicas must be"):
         AsyncDHT(replicas=replicas)
+
+
+async def test_a_value_takes_no_room_once_it_has_expired(tables):
+    _, client = await server_and_clients(tables, 1)
+    for ttl in 9999, 1:
+        await client.store("key", bytes(2_000_000), subkey=1, ttl=ttl)
+    await asyncio.sleep(2)
+    assert await client.store("key", bytes(2_000_000), subkey=2)

@@ -134,3 +134,21 @@ async def test_a_replay_from_before_the_owners_restart_loses_too(sim, tables):
     until = rogue.node.runtime.clock() + 10
     receipt = await send(rogue, owner, replace(old, expires_at=until, guarded_until=until))
     assert receipt.outcome == Receipt.SUPERSEDED
+
+
+async def test_a_contested_subkey_hides_no_other(tables, caplog):
+    dhts = await tables.swarm(2)
+    for index, dht in enumerate(dhts):
+        await dht.store("key", index, subkey="contested", owned=True)
+    await dhts[0].store("key", 0, subkey="plain")
+    assert list(await dhts[0].get_subkeys("key")) == ["plain"]
+    assert "2 peers own a record under 'key', subkey 'contested'" in caplog.text
+    assert (await dhts[0].get_subkeys("key", owner=dhts[1].peer_id))["contested"].value == 1
+
+
+async def test_an_owner_can_withdraw_what_its_validators_no_longer_accept(tables):
+    owner, other = await tables.swarm(2)
+    await owner.store("key", "value", owned=True)
+    owner.add_validator(lambda record: False)
+    assert await owner.withdraw("key")
+    assert await other.get("key") is None

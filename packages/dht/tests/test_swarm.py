@@ -7,9 +7,8 @@ from dataclasses import replace
 import pytest
 
 from peergrad.dht._entry import MAX_VERSION
-from peergrad.dht._keys import encode_key
 from peergrad.p2p import AsyncNode
-from peergrad.utils import PeerError, UsageError
+from peergrad.utils import UsageError
 
 
 def values(records):
@@ -91,13 +90,54 @@ async def test_a_later_write_wins_from_a_peer_whose_clocks_are_an_hour_behind(si
     assert (record.value, record.ttl) == ("later", pytest.approx(10, abs=0.2))
 
 
-async def test_a_key_with_the_highest_version_spoils_no_other(tables):
-    writer, broken = await tables.swarm(2)
-    broken._writer._last_versions.set((encode_key("spoilt"), b""), MAX_VERSION - 2, ttl=100)
-    await broken.store("spoilt", 1)
-    with pytest.raises(PeerError, match="highest possible version"):
-        await writer.store("spoilt", 2)
-    assert await writer.store("other", 3)
+async def test_an_absurd_version_blocks_no_key(tables):
+    writer, broken, _ = await tables.swarm(3)
+    await writer.store("key", 1)
+    entries = broken._storage.holdings()[0].entries
+    entries[b"", None] = replace(entries[b"", None], version=MAX_VERSION - 1)
+    assert (await writer.get("key")).value == 1
+    await writer.store("key", 2)
+    assert (await writer.get("key")).value == 2
+
+
+@pytest.mark.parametrize("owned", [False, True])
+async def test_what_a_node_writes_while_cut_off_holds_once_it_is_back(sim, tables, owned):
+    *replicas, loner = tables.by_distance(await tables.swarm(4, replicas=2), "key")
+    for value in range(3):
+        await replicas[0].store("key", value, ttl=9999)
+    await loner.store("key", "ours", subkey=1, ttl=9999, owned=owned)
+    sim.partition([loner.host], [dht.host for dht in replicas])
+    assert await loner.store("key", "later", ttl=9999)
+    assert await loner.withdraw("key", subkey=1)
+    await asyncio.sleep(300)
+    sim.heal()
+    await asyncio.sleep(70)
+    assert (await replicas[0].get("key")).value == "later"
+    assert await replicas[0].get_subkeys("key") == {}
+
+
+async def test_a_node_that_was_cut_off_reads_the_swarm_as_soon_as_it_can(sim, tables):
+    other, loner = await tables.swarm(2)
+    sim.partition([loner.host], [other.host])
+    await asyncio.gather(loner.get("key"), other.store("key", "value", ttl=999))
+    await asyncio.sleep(200)
+    started_at = sim.now
+    assert await loner.get("key") is None
+    assert sim.now - started_at <= 1.01
+    sim.heal()
+    await asyncio.sleep(1)  # TCP's own pause before it tries again.
+    assert (await loner.get("key")).value == "value"
+
+
+@pytest.mark.parametrize("owned", [False, True])
+async def test_a_withdrawal_beats_our_own_store_that_is_still_on_its_way(sim, tables, owned):
+    server = await tables.join()
+    client = await tables.join(server, listen=(), host=sim.add_host(bandwidth=1e5))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(client.store("key", bytes(10**6), ttl=999, owned=owned), 1)
+    assert await client.withdraw("key")
+    await asyncio.sleep(20)
+    assert await server.get("key") is None
 
 
 async def test_many_keys_share_their_requests(tables):

@@ -21,6 +21,7 @@ class Absence:
     contact: Contact
     was_member: bool
     error: Exception
+    since: float
     pause: float = 0.0
     retry_at: float = 0.0
 
@@ -38,7 +39,7 @@ class Absences:
     def add(self, contact: Contact, error: Exception, *, was_member: bool) -> None:
         error = copy.copy(error)  # Without its traceback, which holds the whole request.
         if (absence := self.get(contact)) is None:
-            absence = Absence(contact, was_member, error)
+            absence = Absence(contact, was_member, error, self._clock())
             ttl = MEMBER_SECONDS if was_member else STRANGER_SECONDS
             self._absences.set(contact, absence, ttl=ttl)
         absence.error = error
@@ -56,9 +57,10 @@ class Absences:
     def is_due(self, absence: Absence) -> bool:
         return self._clock() >= absence.retry_at
 
-    def lost_members(self) -> list[Absence]:
+    def lost_members(self, *, within: float = MEMBER_SECONDS) -> list[Absence]:
         """The most recently lost first."""
-        return [each for _, each in reversed(self._absences.items()) if each.was_member]
+        absences, since = reversed(self._absences.items()), self._clock() - within
+        return [each for _, each in absences if each.was_member and each.since >= since]
 
     def forgive(self) -> None:
         """Makes all due, for when the network seems to be back."""

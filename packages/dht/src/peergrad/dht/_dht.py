@@ -69,7 +69,7 @@ class AsyncDHT(AsyncResource):
         clock = node.runtime.clock
         self._neighbours = neighbours = Neighbours(node, replicas)
         self._storage, cache = Storage(clock), Cache(clock)
-        self._service = DHTService(neighbours, self._storage, self._validators, clock)
+        self._service = DHTService(neighbours, self._storage, self._validators, node.runtime)
         remote = Remote(node, neighbours, self._requests)
         self._overlay = Overlay(neighbours, remote, self._service, self._validators)
         self._upkeep = Upkeep(node, neighbours, remote, self._tasks)
@@ -225,10 +225,15 @@ class AsyncDHT(AsyncResource):
         if self._serving:
             self._node.set_peer_finder(None)
             await self._node.stop_serving(self._service)
-        await self._replicator.close()
+        await self._replicator.close(set(self._node.peers))
         await self._requests.close()
         if self._owns_node:
             await self._node.close()
+
+    def _require_open(self) -> None:
+        super()._require_open()
+        if self._owns_node and self._node.closed:
+            raise ClosedError("the DHT's node is closed")
 
     async def _find_for_node(self, peer_id: PeerId) -> tuple[Address, ...]:
         with contextlib.suppress(ClosedError):  # The node's caller has not closed anything.

@@ -14,6 +14,8 @@ MAX_VALUE_BYTES = 2 * 2**20
 MAX_TTL_SECONDS = 30 * 24 * 3600.0
 MAX_WRITER_BYTES = 64
 MAX_VERSION = 2**63
+# A thousand years. The limit moves on with the date, so no version is too high to be followed.
+MAX_VERSION_LEAD = 2**55
 # What holding and sending an entry costs beyond its bytes.
 OVERHEAD_BYTES = 512
 
@@ -59,6 +61,9 @@ class Entry:
 
     def is_live(self, now: float) -> bool:
         return bool(self.value) and now < self.expires_at
+
+    def is_plausible(self, date: float) -> bool:
+        return self.version < version_at(date) + MAX_VERSION_LEAD
 
     def merge(self, other: "Entry | None") -> "Entry":
         """Commutative, associative and idempotent: replicas agree, whatever order they hear in."""
@@ -128,6 +133,11 @@ class Entry:
         return (
             b"peergrad-record-1:" + struct.pack(">Qd", self.version, lifetime) + b"".join(digests)
         )
+
+
+def version_at(date: float) -> int:
+    """The lowest version of a write made at that Unix time."""
+    return int(date * 1e6)
 
 
 def _read_ownership(message: wire.Entry) -> Ownership:

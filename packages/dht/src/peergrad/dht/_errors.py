@@ -12,4 +12,4 @@ class InvalidRecordError(UsageError):
 
 
 class AmbiguousOwnerError(PeerError):
-    """Several peers own a record under one key or subkey, and the read named none of them."""
+    """Several peers own a record under one key, and the read named none of them."""

@@ -8,7 +8,7 @@ from functools import lru_cache
 from peergrad.dht._absences import Absences
 from peergrad.dht._routing import Contact, RoutingTable
 from peergrad.p2p import AsyncNode, PeerId
-from peergrad.utils import ProtocolError
+from peergrad.utils import DeadlineError, NetworkError, ProtocolError
 
 logger = logging.getLogger("peergrad.dht")
 
@@ -46,15 +46,21 @@ class Neighbours:
         self.us = Contact.of(self._node.peer_id, self._node.addresses, instance)
         self.is_server = True
 
-    def heard_from(self, peer_id: PeerId, introduction: bytes) -> Contact | None:
+    def heard_from(
+        self, peer_id: PeerId, introduction: bytes, *, is_reply: bool = False
+    ) -> Contact | None:
         """Returns the peer's contact, unless it is only a client."""
         if not introduction:
-            self._remove(Contact.of(peer_id).position)  # It may have been a server, in another run.
+            if member := self.table.get(Contact.of(peer_id).position):
+                self.failed(member, NetworkError(f"{peer_id} holds no records any more"))
             return None
         contact = self.decode(introduction)
         if contact.peer_id != peer_id:
             raise ProtocolError(f"{peer_id} introduced itself as another peer")
         if self.table.get(contact.position) != contact:
+            absence = self.absences.get(contact)
+            if absence and isinstance(absence.error, DeadlineError) and not is_reply:
+                return contact  # It was alive before too, and left us waiting.
             self.absences.remove(contact)
             if not self.table.add(contact):
                 return contact
@@ -76,7 +82,7 @@ class Neighbours:
 
     def replicas_of(self, position: int) -> tuple[Contact, ...]:
         """Who should hold a key, as far as the table tells, nearest first."""
-        nearest = [*self.table.nearest(position, self.replicas), self.us]
+        nearest = self.table.nearest(position, self.replicas) + [self.us] * self.is_server
         return tuple(sorted(nearest, key=lambda each: each.position ^ position)[: self.replicas])
 
     def _remove(self, position: int) -> None:

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from peergrad.dht._couriers import placement_of
 from peergrad.dht._entry import Entry, Slot
 from peergrad.dht._keys import position_of
 from peergrad.dht._neighbours import Neighbours
 from peergrad.dht._remote import Answer, Remote, Write, query_for
-from peergrad.dht._replication import placement_of
 from peergrad.dht._routing import BUCKET_SIZE, Contact
 from peergrad.dht._search import OnAnswer, Search
 from peergrad.dht._service import DHTService, is_wanted
@@ -25,6 +25,7 @@ MIN_WIDTH = 4
 FIRST_ANSWER_WIDTH = 2
 # A signature takes about 0.1 ms, and heartbeats must not wait for thousands.
 CHECKS_A_TURN = 100
+RECENT_SECONDS = 600.0
 _REFUSALS = Receipt.FULL, Receipt.INVALID
 
 
@@ -68,13 +69,16 @@ class Overlay:
                     found.entries[entry.slot] = entry.merge(found.entries.get(entry.slot))
             return is_enough is not None and is_enough(found.entries.values())
 
-        if await take(self._service.select(query)):
-            return found
         if is_enough is not None:
+            # A copy that is left over from when we were a replica gets no updates.
+            is_ours = self._neighbours.us in self._neighbours.replicas_of(position_of(key))
+            if is_ours and await take(self._service.select(query)):
+                return found
             search = Search(self._neighbours, self._remote, query, FIRST_ANSWER_WIDTH)
             await search.run(lambda answer: take(answer.entries))
             if is_enough(found.entries.values()):
                 return found
+        await take(self._service.select(query))
         replicas = self._neighbours.replicas
         nearest = await self._search(query, max(replicas, MIN_WIDTH), lambda a: take(a.entries))
         found.replicas = nearest[:replicas]
@@ -121,19 +125,21 @@ class Overlay:
 
     async def _search(self, query: Query, width: int, on_answer: OnAnswer | None) -> list[Contact]:
         neighbours, absences = self._neighbours, self._neighbours.absences
-
-        async def run(via: list[Contact] | None = None) -> list[Contact]:
-            search = Search(neighbours, self._remote, query, width)
-            if neighbours.is_server:
-                search.count_us()
-            return await search.run(on_answer, via=via)
-
-        # Alone, a server answers for itself, unless that is because the others have shut it out.
-        if neighbours.is_alone and (not neighbours.is_server or absences.refusal()):
+        search = Search(neighbours, self._remote, query, width)
+        if neighbours.is_server:
+            search.count_us()
+        if not neighbours.is_alone:
+            nearest = await search.run(on_answer)
+        elif not neighbours.is_server or absences.refusal():
             # With nothing else to try, backing off would only prolong the outage.
-            nearest = await run([each.contact for each in absences.lost_members()[:BUCKET_SIZE]])
+            lost = absences.lost_members()[:BUCKET_SIZE]
+            nearest = await search.run(on_answer, via=[each.contact for each in lost])
         else:
-            nearest = await run()
+            # We may be the last node, which answers for itself, or the network may just be back.
+            lost = absences.lost_members(within=RECENT_SECONDS)[:BUCKET_SIZE]
+            nearest = await search.run(
+                on_answer, via=[each.contact for each in lost], is_patient=False
+            )
         if neighbours.is_alone and (refusal := absences.refusal()):
             raise refusal
         if not nearest:
@@ -145,7 +151,7 @@ class Overlay:
 
     def _accepts(self, key: bytes, query: Query, entry: Entry) -> bool:
         try:
-            entry.verify(key)
+            self._service.verify(key, entry)
         except ProtocolError as error:
             logger.info("ignoring a record: %s", error)
             return False

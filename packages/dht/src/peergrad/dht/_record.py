@@ -1,14 +1,17 @@
 """What a read returns, and which of a subkey's slots that comes from."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from peergrad.dht._entry import Entry
 from peergrad.dht._errors import AmbiguousOwnerError
-from peergrad.dht._keys import decode_key, decode_subkey, describe
+from peergrad.dht._keys import PLAIN, decode_key, decode_subkey, describe
 from peergrad.p2p import PeerId
 from peergrad.utils import deserialize
+
+logger = logging.getLogger("peergrad.dht")
 
 MAX_OWNERS_NAMED = 3
 
@@ -30,12 +33,18 @@ def records_of(
     for entry in entries:
         if entry.is_live(now) and owner in (None, entry.owner):
             rivals.setdefault(entry.subkey, []).append(entry)
-    return {
-        entry.subkey: Record(
-            value=deserialize(entry.value), ttl=entry.expires_at - now, owner=entry.owner
-        )
-        for entry in (_prevailing(key, each) for each in rivals.values())
-    }
+    records = {}
+    for subkey, group in rivals.items():
+        try:
+            entry = _prevailing(key, group)
+        except AmbiguousOwnerError as error:
+            if subkey == PLAIN:
+                raise
+            logger.warning("leaving out a subkey: %s", error)  # It must not hide all the others.
+            continue
+        value = deserialize(entry.value)
+        records[subkey] = Record(value=value, ttl=entry.expires_at - now, owner=entry.owner)
+    return records
 
 
 def _prevailing(key: bytes, rivals: list[Entry]) -> Entry:

@@ -88,7 +88,7 @@ class Remote:
                 ]
             except IndexError:
                 raise ProtocolError("an answer names a contact that the reply lacks") from None
-            sender = self._neighbours.heard_from(contact.peer_id, reply.sender)
+            sender = self._neighbours.heard_from(contact.peer_id, reply.sender, is_reply=True)
             return [Answer(sender, *part) for part in parts]
 
         return await self._call(contact, find)
@@ -102,7 +102,7 @@ class Remote:
             reply = await stub.store(request)
             if len(reply.receipts) != len(writes):
                 raise ProtocolError("a reply has the wrong number of receipts")
-            self._neighbours.heard_from(contact.peer_id, reply.sender)
+            self._neighbours.heard_from(contact.peer_id, reply.sender, is_reply=True)
             return list(reply.receipts)
 
         return await self._call(contact, store)

@@ -14,7 +14,9 @@ class SchemaValidator:
     `pip install 'peergrad-dht[schema]'`.
 
     Args:
-        schema: A pydantic 2 model, or any type that pydantic can check, such as `list[int]`.
+        schema: A pydantic 2 model, or a type such as `list[int]`. Values are plain data, so a
+            field that needs an instance, such as an enum or a dataclass, never fits; use `Literal`
+            and models for those.
         subkeys: The type of the subkeys. With it, the key takes no plain value.
         owned: Whether to refuse records that have no owner.
     """

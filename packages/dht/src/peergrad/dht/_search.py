@@ -1,8 +1,9 @@
 """Running a lookup over the network."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 from peergrad.dht._keys import parse_position
 from peergrad.dht._lookup import Lookup
@@ -15,7 +16,7 @@ from peergrad.p2p import PeerId
 # After this long with no answer, more nodes are asked, and those that failed before are given up.
 SLOW_SECONDS = 1.0
 
-OnAnswer = Callable[[Answer], Awaitable[bool]]
+OnAnswer: TypeAlias = Callable[[Answer], Awaitable[bool]]
 """Returns True to end the search."""
 
 
@@ -31,7 +32,7 @@ class Search:
         self._left_out = {neighbours.us.position}
         self._requests: dict[Contact, asyncio.Future[Answer | None]] = {}
         self._suspects: list[Contact] = []
-        self._events: asyncio.Queue[Contact | None] = asyncio.Queue()
+        self._events: asyncio.Queue[Contact | None] = asyncio.Queue()  # None when time has passed.
         self._timer: asyncio.TimerHandle | None = None
 
     def count_us(self) -> None:
@@ -42,40 +43,44 @@ class Search:
         self._left_out.add(Contact.of(peer_id).position)
 
     async def run(
-        self, on_answer: OnAnswer | None = None, *, via: Iterable[Contact] | None = None
+        self,
+        on_answer: OnAnswer | None = None,
+        *,
+        via: Sequence[Contact] | None = None,
+        is_patient: bool = True,
     ) -> list[Contact]:
         """Returns the nearest nodes that answered.
 
-        It starts from the table, or else only from `via`, who are asked whatever their past.
+        It starts from the table, or else only from `via`. Those are asked whatever their past, and
+        if it `is_patient`, awaited like any other.
         """
-        insisted = set(via := list(via)) if via is not None else set()
-        self._suggest(
-            self._neighbours.table.nearest(self._target, BUCKET_SIZE) if via is None else via
-        )
+        table = self._neighbours.table
+        self._suggest(table.nearest(self._target, BUCKET_SIZE) if via is None else via)
         try:
             while not self._lookup.is_done:
-                if not self._ask_next(insisted):
+                if not self._ask_next(via or (), is_patient):
                     continue
                 if (contact := await self._events.get()) is None:
                     self._lose_patience()
-                elif (
-                    (answer := self._take_answer(contact)) and on_answer and await on_answer(answer)
-                ):
+                    continue
+                answer = self._take_answer(contact)
+                if answer and on_answer and await on_answer(answer):
                     break
         finally:
             if self._timer is not None:
                 self._timer.cancel()
         return self._lookup.nearest()
 
-    def _ask_next(self, insisted: set[Contact]) -> bool:
+    def _ask_next(self, via: Sequence[Contact], is_patient: bool) -> bool:
         """Returns False if a contact was passed over, so that there may be others to ask."""
         absences, all_asked = self._neighbours.absences, True
         for contact in self._lookup.next_contacts():
-            if contact not in insisted and (absence := absences.get(contact)):
-                if not absences.is_due(absence):
-                    self._lookup.failed(contact)
-                    all_asked = False
-                    continue
+            absence = absences.get(contact)
+            if absence and contact not in via and not absences.is_due(absence):
+                self._lookup.failed(contact)
+                all_asked = False
+                continue
+            if absence and not (is_patient and contact in via):
                 absences.postpone(absence)
                 self._suspects.append(contact)
             request = self._requests[contact] = self._remote.ask(contact, self._query)

@@ -12,7 +12,7 @@ from peergrad.dht._storage import MAX_BYTES_A_KEY, Holding, Storage
 from peergrad.dht._validation import Validators
 from peergrad.dht._wire_pb2 import Query, Receipt
 from peergrad.p2p import PeerId, Service, rpc
-from peergrad.utils import Clock, ProtocolError
+from peergrad.utils import ProtocolError, Runtime
 
 # One full key with its contacts fits, and the whole stays within an RPC message.
 MAX_REPLY_BYTES = MAX_BYTES_A_KEY + 2**19
@@ -20,12 +20,12 @@ MAX_REPLY_BYTES = MAX_BYTES_A_KEY + 2**19
 
 class DHTService(Service, protocol="/peergrad/dht/1"):
     def __init__(
-        self, neighbours: Neighbours, storage: Storage, validators: Validators, clock: Clock
+        self, neighbours: Neighbours, storage: Storage, validators: Validators, runtime: Runtime
     ) -> None:
         self._neighbours = neighbours
         self._storage = storage
         self._validators = validators
-        self._clock = clock
+        self._clock, self._wall_clock = runtime.clock, runtime.wall_clock
         self.on_news: Callable[[Holding, int], None] = lambda *_: None
         """Hears of each key that a write changes, with the write's `placement`."""
 
@@ -66,6 +66,11 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
             [each for each in holding.entries.values() if is_wanted(query, each)] if holding else []
         )
 
+    def verify(self, key: bytes, entry: Entry) -> None:
+        entry.verify(key)
+        if not entry.is_plausible(self._wall_clock()):
+            raise ProtocolError("a record has an impossibly high version")
+
     def put(self, key: bytes, entry: Entry, sender: PeerId, placement: int) -> Receipt:
         """Stores an entry that has passed all checks."""
         position = position_of(key)
@@ -85,7 +90,7 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
         try:
             decode_key(write.key)
             entry = Entry.from_wire(write.entry, self._clock())
-            entry.verify(write.key)
+            self.verify(write.key, entry)
         except ProtocolError as error:
             return Receipt(outcome=Receipt.INVALID, reason=str(error))
         if (objection := self._validators.objection_to(write.key, entry)) is not None:

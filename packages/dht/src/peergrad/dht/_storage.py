@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from peergrad.dht._entry import Entry, Slot
@@ -49,21 +49,26 @@ class Storage:
         self._accounts: ExpiringStore[tuple[int, Slot], Account] = ExpiringStore(
             clock=clock, on_drop=lambda place, account: self._drop(*place, account)
         )
+        # Those that stay as tombstones once they expire. A signature needs its value, though.
+        self._values: ExpiringStore[tuple[int, Slot], Account] = ExpiringStore(
+            clock=clock, on_drop=lambda place, account: self._drop_value(*place, account)
+        )
 
     def holdings(self) -> list[Holding]:
-        self._accounts.expire()
+        self._expire()
         return list(self._holdings.values())
 
     def holding(self, position: int) -> Holding | None:
-        self._accounts.expire()
+        self._expire()
         return self._holdings.get(position)
 
     def put(self, key: bytes, entry: Entry, sender: PeerId) -> Receipt:
         position = position_of(key)
         place = position, entry.slot
+        self._expire()
         held_by = self._accounts.get(place)
         holding = self._holdings.get(position) or Holding(key, position)
-        held = holding.entries[entry.slot] if held_by else None
+        held = holding.entries.get(entry.slot)
         if held and held.ownership and held.order == entry.order:
             return Receipt(outcome=Receipt.STORED)  # A replay must not change its lifetime.
         merged = entry.merge(held)
@@ -81,9 +86,20 @@ class Storage:
             self._holdings[position] = holding
             holding.entries[entry.slot] = merged
             self._charge(holding, account, size)
+            if merged.value and not merged.ownership and merged.expires_at < merged.guarded_until:
+                self._values.set(place, account, ttl=max(merged.expires_at - self._clock(), 1e-3))
         return Receipt(
             outcome=Receipt.STORED if merged.order == entry.order else Receipt.SUPERSEDED
         )
+
+    def forget(self, holding: Holding) -> None:
+        for slot in list(holding.entries):
+            if account := self._accounts.pop((holding.position, slot)):
+                self._drop(holding.position, slot, account)
+
+    def _expire(self) -> None:
+        self._values.expire()
+        self._accounts.expire()
 
     def _lack_of_room(self, holding: Holding, growth: int, account: Account, charge: int) -> str:
         if holding.size + growth > MAX_BYTES_A_KEY:
@@ -94,7 +110,13 @@ class Storage:
             return f"a node's records would exceed {MAX_STORED_BYTES:,} bytes"
         return ""
 
+    def _drop_value(self, position: int, slot: Slot, account: Account) -> None:
+        holding = self._holdings[position]
+        self._charge(holding, account, -len(holding.entries[slot].value))
+        holding.entries[slot] = replace(holding.entries[slot], value=b"")
+
     def _drop(self, position: int, slot: Slot, account: Account) -> None:
+        self._values.pop((position, slot))
         holding = self._holdings[position]
         self._charge(holding, account, -_cost(holding.key, holding.entries.pop(slot)))
         if not holding.entries:

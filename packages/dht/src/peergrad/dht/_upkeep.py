@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from peergrad.dht._keys import POSITION_BITS
 from peergrad.dht._neighbours import Neighbours
@@ -115,7 +115,7 @@ class Upkeep:
             self._neighbours.absences.forgive()
             self._is_stale.set()
 
-    async def _refresh(self, via: Iterable[Contact] | None = None) -> None:
+    async def _refresh(self, via: Sequence[Contact] | None = None) -> None:
         """Looks up our own position, and then one in each farther bucket that is short.
 
         That fills our table, and makes us known to the nodes whose tables we belong in.
@@ -135,7 +135,7 @@ class Upkeep:
         )
 
     async def _search(
-        self, position: int, width: int, via: Iterable[Contact] | None = None
+        self, position: int, width: int, via: Sequence[Contact] | None = None
     ) -> list[Contact]:
         query = query_for(position, Query.CONTACTS)
         return await Search(self._neighbours, self._remote, query, width).run(via=via)

@@ -110,14 +110,14 @@ class Receipt(_message.Message):
     __slots__ = ("outcome", "reason")
     class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
+        INVALID: _ClassVar[Receipt.Outcome]
         STORED: _ClassVar[Receipt.Outcome]
         SUPERSEDED: _ClassVar[Receipt.Outcome]
         FULL: _ClassVar[Receipt.Outcome]
-        INVALID: _ClassVar[Receipt.Outcome]
+    INVALID: Receipt.Outcome
     STORED: Receipt.Outcome
     SUPERSEDED: Receipt.Outcome
     FULL: Receipt.Outcome
-    INVALID: Receipt.Outcome
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     outcome: Receipt.Outcome

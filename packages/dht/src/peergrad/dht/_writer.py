@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from peergrad.dht._cache import Cache
-from peergrad.dht._entry import MAX_VERSION, Entry
+from peergrad.dht._entry import Entry, Slot, version_at
 from peergrad.dht._errors import InvalidRecordError, StorageFullError
 from peergrad.dht._fan_out import in_waves, together
 from peergrad.dht._keys import describe
@@ -17,7 +17,7 @@ from peergrad.utils import ExpiringStore, NetworkError, PeerError, PeergradError
 
 logger = logging.getLogger("peergrad.dht")
 
-MAX_REMEMBERED_VERSIONS = 10_000
+MAX_REMEMBERED_WRITES = 10_000
 # Longer than a write can be on its way.
 MIN_REMEMBERED_SECONDS = 300.0
 
@@ -45,9 +45,9 @@ class Writer:
         self._overlay = overlay
         self._validators = validators
         self._cache = cache
-        self._last_owned_version = 0
-        self._last_versions: ExpiringStore[tuple[bytes, bytes], int] = ExpiringStore(
-            max_size=MAX_REMEMBERED_VERSIONS, clock=node.runtime.clock
+        # A lookup misses those that are still on their way, or whose replicas are cut off.
+        self._own_writes: ExpiringStore[tuple[bytes, Slot], Entry] = ExpiringStore(
+            max_size=MAX_REMEMBERED_WRITES, clock=node.runtime.clock
         )
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
@@ -80,16 +80,15 @@ class Writer:
 
     async def _apply(self, change: Change, found: Found) -> bool:
         now = self._runtime.clock()
-        owners = {
+        if not change.value:
+            ours = self._replaced(replace(change, owned=True), found)
+            change = replace(change, owned=ours is not None and ours.expires_at > now)
+        if not change.owned and any(
             entry.owner
-            for entry in found.entries.values()
-            if entry.owner
             and entry.is_live(now)
             and self._validators.objection_to(change.key, entry) is None
-        }
-        if not change.value and self._identity.peer_id in owners:
-            change = replace(change, owned=True)
-        if owners and not change.owned:
+            for entry in found.entries.values()
+        ):
             return False  # No reader would see it.
         won = await self._send(change, found)
         hidden = found.entries.get((change.subkey, None))
@@ -116,31 +115,29 @@ class Writer:
         raise UnreachableError(f"cannot {change}: its replicas stopped answering")
 
     def _entry(self, change: Change, found: Found) -> Entry:
-        replaced = found.entries.get(
-            (change.subkey, self._identity.peer_id if change.owned else None)
-        )
-        expires_at = self._runtime.clock() + change.ttl
+        """Its version is above all that we know of, whatever our clock shows.
+
+        It is also at least our date. That puts it above the writes that we cannot see: those across
+        a partition, and our own from before a restart, which a peer might replay.
+        """
+        now, replaced = self._runtime.clock(), self._replaced(change, found)
         entry = Entry(
             subkey=change.subkey,
-            version=self._next_version(change, replaced.version if replaced else 0),
+            version=max(
+                version_at(self._runtime.wall_clock()), replaced.version + 1 if replaced else 1
+            ),
             writer=bytes(self._identity.peer_id),
             value=change.value,
-            expires_at=expires_at,
-            guarded_until=max(expires_at, replaced.guarded_until if replaced else expires_at),
+            expires_at=now + change.ttl,
+            guarded_until=max(now + change.ttl, replaced.guarded_until if replaced else now),
         )
-        return entry.signed_by(self._identity, change.key, change.ttl) if change.owned else entry
-
-    def _next_version(self, change: Change, seen: int) -> int:
-        """Above our own last write too, so that two of ours at once never share a version."""
         if change.owned:
-            # An old write could be replayed long after all have forgotten it, even after our
-            # restart. Our own date keeps us above it, whatever other clocks show.
-            microseconds = int(self._runtime.wall_clock() * 1e6)
-            self._last_owned_version = max(seen + 1, self._last_owned_version + 1, microseconds)
-            return self._last_owned_version
-        version = max(seen, self._last_versions.get((change.key, change.subkey)) or 0) + 1
-        if version >= MAX_VERSION:
-            raise PeerError(f"cannot {change}: a peer has given it the highest possible version")
-        ttl = max(change.ttl, MIN_REMEMBERED_SECONDS)
-        self._last_versions.set((change.key, change.subkey), version, ttl=ttl)
-        return version
+            entry = entry.signed_by(self._identity, change.key, change.ttl)
+        ttl = max(entry.guarded_until - now, MIN_REMEMBERED_SECONDS)
+        self._own_writes.set((change.key, entry.slot), replace(entry, value=b""), ttl=ttl)
+        return entry
+
+    def _replaced(self, change: Change, found: Found) -> Entry | None:
+        slot = change.subkey, self._identity.peer_id if change.owned else None
+        seen, ours = found.entries.get(slot), self._own_writes.get((change.key, slot))
+        return seen.merge(ours) if seen else ours

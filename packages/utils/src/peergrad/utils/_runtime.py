@@ -29,6 +29,6 @@ class Runtime:
 
     clock: Clock = time.monotonic
     wall_clock: Callable[[], float] = time.time
-    """Unix time, for the expiry of tokens. Nothing else needs it to agree with other peers'."""
+    """Unix time, for tokens and DHT versions. Only tokens need it to agree with other peers'."""
     random: Random = field(default_factory=SystemRandom)
     offload: Offload = field(default_factory=lambda: asyncio.to_thread)
