@@ -4,12 +4,13 @@ import asyncio
 import copy
 import itertools
 from collections import defaultdict
+from contextlib import ExitStack
 
 import pytest
 import torch
 
-from peergrad.dht import AsyncDHT
-from peergrad.optim import Synchronous
+from peergrad.dht import DHT, AsyncDHT
+from peergrad.optim import Optimizer, Synchronous
 from peergrad.optim._replica import Replica
 from peergrad.optim._trainer import Trainer
 
@@ -27,10 +28,12 @@ class Learner:
         self.generator = torch.Generator().manual_seed(seed)
         self.batches = defaultdict(list)
 
+    def loss(self, inputs):
+        return (self.model(inputs).squeeze(1) - inputs.sum(1).sin()).square().mean()
+
     def backward(self, inputs):
         self.model.zero_grad()
-        loss = (self.model(inputs).squeeze(1) - inputs.sum(1).sin()).square().mean()
-        loss.backward()
+        self.loss(inputs).backward()
 
     def compute_batch(self, size, step):
         self.batches[step].append(torch.randn(size, 8, generator=self.generator))
@@ -111,3 +114,22 @@ def join(sim):
         return await SimulatedPeer(*args, **options).start(host, dht, target_batch_size, min_peers)
 
     return join
+
+
+@pytest.fixture
+def wrap():
+    with ExitStack() as stack:
+        seed = stack.enter_context(DHT())
+
+        def wrap(learner, target=4, **options):
+            defaults = {
+                "optimizer": learner.inner,
+                "dht": stack.enter_context(DHT(seed.addresses)),
+                "run_id": "run",
+                "strategy": Synchronous(target_batch_size=target),
+                "model": learner.model,
+                "scheduler": learner.scheduler,
+            }
+            return stack.enter_context(Optimizer(**defaults | options))
+
+        yield wrap

@@ -7,7 +7,6 @@ import itertools
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -19,25 +18,6 @@ from peergrad.averaging import NoContributorsError
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer, Synchronous
 from peergrad.utils import ClosedError, MismatchError, UsageError
-
-
-@pytest.fixture
-def wrap():
-    with ExitStack() as stack:
-        seed = stack.enter_context(DHT())
-
-        def wrap(learner, target=4, **options):
-            defaults = {
-                "optimizer": learner.inner,
-                "dht": stack.enter_context(DHT(seed.addresses)),
-                "run_id": "run",
-                "strategy": Synchronous(target_batch_size=target),
-                "model": learner.model,
-                "scheduler": learner.scheduler,
-            }
-            return stack.enter_context(Optimizer(**defaults | options))
-
-        yield wrap
 
 
 def with_buffer(tensor):

@@ -1,5 +1,6 @@
 """The mean gradient over this peer's batches since the last step."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -30,10 +31,9 @@ class MeanGradient:
         return np.packbits([parameter in self._used for parameter in self._means]).tobytes()
 
     @torch.no_grad()
-    def add(self, parameters: Sequence[torch.Tensor], samples: int) -> None:
-        """Adds the parameters' gradients, a mean over `samples`. A missing one is zero."""
-        if self.samples == 0:
-            self._track([parameter for parameter in parameters if parameter.requires_grad])
+    def add(self, parameters: Sequence[torch.Tensor], samples: int, scale: float) -> None:
+        """Adds the parameters' gradients, `scale` times a mean over `samples`. None is zero."""
+        self.cover(parameters)
         fraction = samples / (self.samples + samples)
         for parameter, mean in self._means.items():
             if parameter.grad is None:
@@ -41,8 +41,21 @@ class MeanGradient:
                 continue
             self._used.add(parameter)
             gradient = parameter.grad.to_dense().to(mean.dtype)
+            gradient = gradient if scale == 1 else gradient / scale
             mean.copy_(gradient) if self.samples == 0 else mean.lerp_(gradient, fraction)
         self.samples += samples
+
+    @torch.no_grad()
+    def clip(self, max_norm: float) -> None:
+        """As `clip_grad_norm_`, but made not to depend on the number of threads."""
+        # In pieces, since the wider dtype costs a copy.
+        pieces = (piece for mean in self.tensors for piece in torch.split(mean.reshape(-1), 2**20))
+        norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
+        norm = math.hypot(*(each.item() for each in norms))
+        # The order of a sum changes its last bits. Rounding to fp32 all but always hides them.
+        if (factor := float(np.float32(min(max_norm / (norm + 1e-6), 1)))) < 1:
+            for mean in self._means.values():
+                mean.mul_(factor)
 
     def clear(self) -> None:
         self.samples = 0
@@ -69,7 +82,9 @@ class MeanGradient:
             for parameter, grad in zip(parameters, own_grads, strict=True):
                 parameter.grad = grad
 
-    def _track(self, parameters: Sequence[torch.Tensor]) -> None:
+    def cover(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Makes room for those that are trainable now, unless a step's batches have begun."""
+
         def mean_of(parameter: torch.Tensor) -> torch.Tensor:
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             held = self._means.get(parameter)
@@ -77,4 +92,5 @@ class MeanGradient:
                 return held
             return torch.empty_like(parameter, dtype=dtype)
 
-        self._means = {parameter: mean_of(parameter) for parameter in parameters}
+        if self.samples == 0:
+            self._means = {each: mean_of(each) for each in parameters if each.requires_grad}

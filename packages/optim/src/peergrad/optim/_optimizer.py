@@ -34,7 +34,12 @@ class Optimizer(torch.optim.Optimizer):
         model: With it, a joining peer also gets the buffers and the frozen parameters.
         scheduler: A scheduler of the inner optimizer. It is stepped once a global step.
         min_peers: A step waits until this many peers, counting this one, take part.
+        max_grad_norm: Clips the averaged gradient to this norm, as `clip_grad_norm_` would.
     """
+
+    # `GradScaler.step` then calls `step` for every batch, with `grad_scale` and `found_inf` set on
+    # this object. Skipping the call would keep a peer out of the rounds while its scale settles.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -47,6 +52,7 @@ class Optimizer(torch.optim.Optimizer):
         model: torch.nn.Module | None = None,
         scheduler: LRScheduler | None = None,
         min_peers: int = 1,
+        max_grad_norm: float | None = None,
     ) -> None:
         if not isinstance(dht, DHT):
             raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
@@ -55,10 +61,15 @@ class Optimizer(torch.optim.Optimizer):
         self._replica = Replica(optimizer, model, scheduler)
         super().__init__(optimizer.param_groups, optimizer.defaults)
         self._trainer = Trainer(
-            self._replica, dht.core, run_id=run_id, strategy=strategy, min_peers=min_peers
+            self._replica,
+            dht.core,
+            run_id=run_id,
+            strategy=strategy,
+            min_peers=min_peers,
+            max_grad_norm=max_grad_norm,
         )
         self._warned_of_scheduler = False
-        self._update: Future[Update] | None = None
+        self._update: Future[Update | None] | None = None
         self._close_core = self._node.adopt(self._trainer, owner=self)
         try:
             self._apply(self._node.run(self._trainer.arrive()))
@@ -89,25 +100,13 @@ class Optimizer(torch.optim.Optimizer):
         and drops our samples. After Ctrl-C the round goes on, and the next call finishes it in
         place of counting its own batch.
         """
-        samples = _check_batch_size(batch_size) or self._batch_size
-        if samples is None:
-            raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
-        if self._trainer.closed:
-            raise ClosedError("the Optimizer is closed")
-        if hasattr(self.step, "_wrapped_by_lr_sched") and not self._warned_of_scheduler:
-            self._warned_of_scheduler = True
-            logger.warning(
-                "a scheduler on this Optimizer would follow our own batches, which differ between "
-                "peers; build it on the inner optimizer, and pass it as `scheduler=`"
-            )
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        if self._update is None and any(each.grad is not None for each in self._replica.parameters):
-            self._trainer.add_batch(samples)
-            if self._trainer.is_due():
-                self._update = self._node.submit(self._trainer.next_update())
-        self._finish_update()
-        return loss
+        try:
+            return self._step(closure, _check_batch_size(batch_size) or self._batch_size)
+        except BaseException:
+            # `GradScaler` removes these only if the call returns, and would build on a stale scale.
+            for name in "grad_scale", "found_inf":
+                vars(self).pop(name, None)
+            raise
 
     def state_dict(self) -> dict[str, Any]:
         """The weights, the inner optimizer, the scheduler and the history of the latest step.
@@ -153,6 +152,30 @@ class Optimizer(torch.optim.Optimizer):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _step(self, closure: Callable[[], Any] | None, samples: int | None) -> Any:
+        if samples is None:
+            raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
+        if self._trainer.closed:
+            raise ClosedError("the Optimizer is closed")
+        if hasattr(self.step, "_wrapped_by_lr_sched") and not self._warned_of_scheduler:
+            self._warned_of_scheduler = True
+            logger.warning(
+                "a scheduler on this Optimizer would follow our own batches, which differ between "
+                "peers; build it on the inner optimizer, and pass it as `scheduler=`"
+            )
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if self._update is None and any(each.grad is not None for each in self._replica.parameters):
+            if getattr(self, "found_inf", False):
+                self._trainer.drop_batch()
+            else:
+                scale = getattr(self, "grad_scale", None)
+                self._trainer.add_batch(samples, 1.0 if scale is None else float(scale))
+            if self._trainer.is_due():
+                self._update = self._node.submit(self._trainer.next_update())
+        self._finish_update()
+        return loss
 
     def _finish_update(self) -> None:
         if self._update is not None:

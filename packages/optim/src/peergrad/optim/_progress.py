@@ -63,16 +63,19 @@ class Progress:
         best = self.best()
         return best if best is not None and self.wins_over(best, ours) else None
 
-    def step_is_due(self, ours: History, samples_missing: int, now: float) -> bool:
-        """Whether a peer has called the step, or the others will bring the missing samples."""
+    def step_is_called(self, ours: History) -> bool:
+        reports = self.reports.values()
+        return any(each.history == ours and each.status.phase == Status.READY for each in reports)
+
+    def forecast(self, ours: History, now: float) -> int:
+        """The samples that the others would bring if the step were called now."""
+        samples = 0
         for report in self.reports.values():
             if report.history == ours and report.is_settled:
-                if report.status.phase == Status.READY:
-                    return True
-                samples_missing -= _forecast(report, now)
+                samples += _forecast(report, now)
             elif report.is_finishing_step_before(ours):
-                samples_missing -= report.status.batch_size
-        return samples_missing <= 0
+                samples += report.status.batch_size
+        return samples
 
     def report_stride(self, target_samples: int, our_rate: float) -> int:
         """How many samples we take between two reports."""

@@ -26,8 +26,8 @@ class Work(ABC):
         """How many of them are ours so far. They are our weight in the round."""
 
     @abstractmethod
-    def add_batch(self, samples: int) -> None:
-        """Takes in the gradients that the parameters hold now."""
+    def add_batch(self, samples: int, scale: float) -> None:
+        """Takes in the gradients that the parameters hold now, of a loss times `scale`."""
 
     @abstractmethod
     def contribution(self) -> tuple[list[torch.Tensor], Any]:
@@ -50,7 +50,7 @@ class Strategy(ABC):
     """Immutable settings, which all the peers of a run must share. Its `repr` is compared."""
 
     @abstractmethod
-    def _start(self, replica: Replica) -> Work: ...
+    def _start(self, replica: Replica, max_grad_norm: float | None) -> Work: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,12 +70,13 @@ class Synchronous(Strategy):
         size = require_int("target_batch_size", self.target_batch_size, minimum=1)
         object.__setattr__(self, "target_batch_size", size)
 
-    def _start(self, replica: Replica) -> Work:
-        return _GradientAveraging(replica, self.target_batch_size)
+    def _start(self, replica: Replica, max_grad_norm: float | None) -> Work:
+        return _GradientAveraging(replica, self.target_batch_size, max_grad_norm)
 
 
 class _GradientAveraging(Work):
-    def __init__(self, replica: Replica, target_samples: int) -> None:
+    def __init__(self, replica: Replica, target_samples: int, max_grad_norm: float | None) -> None:
+        self._max_grad_norm = max_grad_norm
         self._replica = replica
         self._target_samples = target_samples
         self._gradient = MeanGradient()
@@ -88,10 +89,11 @@ class _GradientAveraging(Work):
     def samples(self) -> int:
         return self._gradient.samples
 
-    def add_batch(self, samples: int) -> None:
-        self._gradient.add(self._replica.parameters, samples)
+    def add_batch(self, samples: int, scale: float) -> None:
+        self._gradient.add(self._replica.parameters, samples, scale)
 
     def contribution(self) -> tuple[list[torch.Tensor], Any]:
+        self._gradient.cover(self._replica.parameters)  # All our batches may have overflowed.
         return self._gradient.tensors, self._gradient.used_mask()
 
     def meaning(self) -> bytes:
@@ -99,6 +101,8 @@ class _GradientAveraging(Work):
 
     def apply(self, result: RoundResult) -> None:
         masks = [result.metadata[contributor] for contributor in result.weights]
+        if self._max_grad_norm is not None:
+            self._gradient.clip(self._max_grad_norm)
         with self._gradient.in_place_of_grads(self._replica.parameters, masks):
             self._replica.step()
 

@@ -27,6 +27,7 @@ from peergrad.utils import (
     PerformanceEMA,
     UsageError,
     require_name,
+    require_number,
 )
 
 logger = logging.getLogger("peergrad.optim")
@@ -45,7 +46,14 @@ IGNORE_DONOR_SECONDS = 30.0
 
 class Trainer(AsyncResource):
     def __init__(
-        self, replica: Replica, dht: AsyncDHT, *, run_id: str, strategy: Strategy, min_peers: int
+        self,
+        replica: Replica,
+        dht: AsyncDHT,
+        *,
+        run_id: str,
+        strategy: Strategy,
+        min_peers: int,
+        max_grad_norm: float | None = None,
     ) -> None:
         if len(require_name("run_id", run_id).encode()) > MAX_RUN_ID_BYTES:
             raise UsageError(f"run_id must be at most {MAX_RUN_ID_BYTES} bytes long")
@@ -59,7 +67,10 @@ class Trainer(AsyncResource):
         self._run_id = run_id
         self._replica = replica
         self._strategy = repr(strategy)
-        self._work = strategy._start(replica)
+        if max_grad_norm is not None:
+            max_grad_norm = require_number("max_grad_norm", max_grad_norm)
+            self._strategy += f" with max_grad_norm={max_grad_norm}"
+        self._work = strategy._start(replica, max_grad_norm)
         self._tracker = Tracker(node, run_id, self._tasks, lambda: self._averager.peers)
         self._serving = False
         self._updating = asyncio.Lock()
@@ -76,18 +87,24 @@ class Trainer(AsyncResource):
 
     # On the training thread.
 
-    def add_batch(self, samples: int) -> None:
-        self._work.add_batch(samples)
+    def add_batch(self, samples: int, scale: float = 1.0) -> None:
+        self._work.add_batch(samples, scale)
         self._speed.update(samples)
         first, self._batch_size = not self._batch_size, samples
         if first or self._work.samples >= self._next_report_at:
             self._report_progress()
 
+    def drop_batch(self) -> None:
+        """Its time must not count against the next one."""
+        self._speed.reset_timer()
+
     def is_due(self) -> bool:
         """Whether `next_update` must be called now. It never waits for the network."""
         progress, missing = self._tracker.progress, self._work.target_samples - self._work.samples
-        is_behind = progress.better_than(self.history) is not None
-        return is_behind or progress.step_is_due(self.history, missing, self._node.runtime.clock())
+        if progress.better_than(self.history) is not None or progress.step_is_called(self.history):
+            return True
+        now = self._node.runtime.clock()
+        return self._work.samples > 0 and progress.forecast(self.history, now) >= missing
 
     def apply(self, update: Update | None) -> None:
         try:
@@ -131,8 +148,11 @@ class Trainer(AsyncResource):
         """Returns the state that the run is on, unless it is ours or we are the first."""
         return await self._call(self._arrive())
 
-    async def next_update(self) -> Update:
-        """Returns the next step's round, or the state of a history that wins over ours."""
+    async def next_update(self) -> Update | None:
+        """Returns the next step's round, or the state of a history that wins over ours.
+
+        It returns None if we have no samples, and those who called the step for theirs have gone.
+        """
         async with self._updating:
             return await self._call(self._next_update())
 
@@ -185,16 +205,19 @@ class Trainer(AsyncResource):
         tracker.publish(self._status(Status.ACCUMULATING))
         return None
 
-    async def _next_update(self) -> Update:
+    async def _next_update(self) -> Update | None:
         try:
             while True:
                 better = self._tracker.progress.better_than(self.history)
                 if update := await (self._catch_up(better) if better else self._average()):
                     return update
         except BaseException as error:
+            had_samples = self._work.samples > 0
             if isinstance(error, NoContributorsError):
                 self._work.clear()  # Nobody's gradients are finite, and more will not mend them.
             self._tracker.publish(self._status(Status.ACCUMULATING))
+            if isinstance(error, NoContributorsError) and not had_samples:
+                return None
             raise
 
     async def _average(self) -> RoundResult | None:

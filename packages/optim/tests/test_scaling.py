@@ -1,0 +1,126 @@
+"""Loss scaling and gradient clipping, against plain PyTorch."""
+
+import asyncio
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from peergrad.optim._gradients import MeanGradient
+from peergrad.utils import MismatchError, UsageError
+
+
+def train_scaled(learner, opt, scaler, until, *, unscale=False):
+    """Every third batch overflows. Only the others are kept in `learner.batches`."""
+    for index in range(10_000):
+        if (step := opt.global_step) >= until:
+            return
+        inputs = torch.randn(4, 8, generator=learner.generator)
+        overflows = scaler.is_enabled() and index % 3 == 0
+        learner.batches[step] += [] if overflows else [inputs]
+        opt.zero_grad()
+        scaler.scale(learner.loss(inputs) * (torch.inf if overflows else 1)).backward()
+        if unscale:
+            scaler.unscale_(opt)
+        scaler.step(opt)
+        scaler.update(max(scaler.get_scale() / 2, 4.0) if overflows else None)
+
+
+def test_peers_with_different_scales_or_none_match_plain_pytorch(learner, wrap):
+    # Not Adam, whose steps hardly depend on the gradients' scale.
+    *learners, reference = [learner(seed, optimizer=torch.optim.SGD) for seed in (0, 1, 2, 0)]
+    opts = [wrap(each, target=48, min_peers=3, batch_size=4) for each in learners]
+    scalers = [
+        torch.amp.GradScaler("cpu", init_scale=2.0**16, growth_interval=1),
+        torch.amp.GradScaler("cpu", init_scale=1000.0),
+        torch.amp.GradScaler("cpu", enabled=False),
+    ]
+    with ThreadPoolExecutor(3) as pool:
+        runs = [
+            pool.submit(train_scaled, *peer, until=8, unscale=index == 1)
+            for index, peer in enumerate(zip(learners, opts, scalers, strict=True))
+        ]
+        for run in runs:
+            run.result()
+    for each in learners:
+        each.assert_equals(learners[0])
+    learners[0].assert_equals(reference.replay(learners, 8), tolerance=1e-6)
+
+
+def test_a_step_that_raises_leaves_no_scale_behind(learner, wrap):
+    alone, scaler = learner(optimizer=torch.optim.SGD), torch.amp.GradScaler("cpu")
+    opt = wrap(alone)
+    scaler.scale(alone.loss(torch.ones(4, 8))).backward()
+    with pytest.raises(UsageError, match="batch_size is not known"):
+        scaler.step(opt)
+    scaler.step(opt, batch_size=4)
+    alone.batches[0].append(torch.ones(4, 8))
+    alone.assert_equals(learner(optimizer=torch.optim.SGD).replay([alone], 1), tolerance=1e-7)
+
+
+async def test_a_dropped_batch_does_not_lower_the_measured_rate(join):
+    trainer = (peer := await join(target_batch_size=1000)).trainer
+    for index in range(10):
+        await asyncio.sleep(0.1)
+        peer.compute_batch(4, 0)
+        trainer.add_batch(4) if index % 2 else trainer.drop_batch()
+    assert trainer._speed.samples_per_second == pytest.approx(40)
+
+
+@pytest.mark.parametrize("caller_dies", [False, True])
+async def test_a_peer_whose_every_batch_overflows_follows_steps_and_calls_none(join, caller_dies):
+    healthy, overflowing = peers = [await join(), await join()]
+    training = healthy.train(1)
+    while not overflowing.trainer.is_due():
+        await asyncio.sleep(0.1)
+        overflowing.trainer.drop_batch()
+    if caller_dies:
+        healthy.host.crash()
+    overflowing.trainer.apply(await overflowing.trainer.next_update())
+    if caller_dies:
+        training.cancel()
+        assert (overflowing.step, overflowing.trainer.is_due()) == (0, False)
+    else:
+        await training
+        assert [peer.step for peer in peers] == [1, 1]
+        overflowing.assert_equals(healthy)
+
+
+def test_the_averaged_gradient_is_clipped_and_not_each_batch(learner, wrap):
+    alone, reference = learner(optimizer=torch.optim.SGD), learner(optimizer=torch.optim.SGD)
+    opt, norms = wrap(alone, target=12, batch_size=4, max_grad_norm=1), []
+    while opt.global_step < 12:
+        alone.compute_batch(4, opt.global_step)
+        opt.step()
+    for step in range(12):
+        reference.backward(torch.cat(alone.batches[step]))
+        norms.append(torch.nn.utils.clip_grad_norm_(reference.model.parameters(), 1))
+        reference.inner.step()
+        reference.scheduler.step()
+    assert min(norms) < 1 < max(norms)
+    alone.assert_equals(reference, tolerance=1e-6)
+
+
+def test_clipping_gives_the_same_bits_with_any_number_of_threads():
+    weight = torch.nn.Parameter(torch.zeros(3_000_000))
+    weight.grad, gradient = torch.randn_like(weight), MeanGradient()
+    gradient.add([weight], 1, 1)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            results.append(copy.deepcopy(gradient))
+            results[-1].clip(1)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*(each.tensors[0] for each in results))
+    assert results[0].tensors[0].double().norm() == pytest.approx(1)
+
+
+def test_a_peer_that_clips_differently_is_told(learner, wrap):
+    wrap(learner(), max_grad_norm=1)
+    with pytest.raises(MismatchError, match=r"max_grad_norm=2\.0, not .* max_grad_norm=1\.0"):
+        wrap(learner(), max_grad_norm=2)
+    with pytest.raises(UsageError, match="max_grad_norm must be"):
+        wrap(learner(), max_grad_norm=0)
