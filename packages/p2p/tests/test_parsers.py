@@ -1,0 +1,179 @@
+"""Addresses, peer ids and tokens: they come back, and damage to them is noticed."""
+
+import asyncio
+import base64
+from datetime import UTC, datetime
+from random import Random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from peergrad.p2p import Address, AdmissionError, Applicant, Identity, PeerId, Token, TokenAdmission
+from peergrad.utils import ProtocolError, UsageError
+
+ORGANISER, MEMBER, OUTCAST = (Identity(random=Random(seed)) for seed in range(3))
+TOKEN = Token.issue(ORGANISER, MEMBER.peer_id, expires=datetime(2100, 1, 1, tzinfo=UTC))
+ADDRESSES = [
+    Address.parse(f"{host}/tcp/443/p2p/{MEMBER.peer_id}")
+    for host in ("/ip4/192.0.2.1", "/ip6/2001:db8::1", "/dns4/seed.example")
+]
+
+peer_ids = st.builds(
+    lambda start, rest: PeerId(bytes.fromhex(start) + rest),
+    st.sampled_from(["002408011220", "00250802122102", "1220"]),  # Ed25519, secp256k1 and a hash.
+    st.binary(min_size=32, max_size=32),
+)
+# Three labels of this size take a two-byte length.
+labels = st.text("az-_", min_size=1, max_size=8) | st.just("x" * 63)
+hosts = st.one_of(
+    st.tuples(st.just("ip4"), st.ip_addresses(v=4).map(str)),
+    st.tuples(st.just("ip6"), st.ip_addresses(v=6).map(str)),
+    st.tuples(
+        st.sampled_from(["dns", "dns4", "dns6"]),
+        st.lists(labels, min_size=1, max_size=3).map(".".join),
+    ),
+)
+addresses = st.builds(
+    lambda host, port, peer_id: Address(kind=host[0], host=host[1], port=port, peer_id=peer_id),
+    hosts,
+    st.integers(0, 65535),
+    st.none() | peer_ids,
+)
+# Punctuation that the formats use, a digit that is not ASCII, and half of a surrogate pair.
+insertions = st.text(st.sampled_from("/:[].%=-_ \n\x00019abOl\u0663\ud800"), max_size=3)
+
+
+@st.composite
+def mutated(draw, originals, insertions):
+    """One of `originals`, with a few short runs replaced."""
+    data = draw(st.sampled_from(originals))
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(data)))
+        data = data[:start] + draw(insertions) + data[start + draw(st.integers(0, 3)) :]
+    return data
+
+
+def accepted(parse, inputs, error):
+    """The results for those of `inputs` that `parse` does not refuse with `error`."""
+    results = []
+    for data in inputs:
+        try:
+            results.append(parse(data))
+        except error:
+            continue
+    return results
+
+
+def prefixes(data):
+    return [data[:size] for size in range(len(data))]
+
+
+def with_each_byte_altered(data):
+    return [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(len(data))]
+
+
+def as_cid(peer_id):
+    return "b" + base64.b32encode(b"\x01\x72" + bytes(peer_id)).decode().rstrip("=").lower()
+
+
+@given(addresses)
+def test_an_address_comes_back_from_text_and_from_bytes(address):
+    assert Address.parse(str(address)) == address == Address.from_bytes(bytes(address))
+
+
+@pytest.mark.parametrize("address", ADDRESSES, ids=lambda address: address.kind)
+def test_an_address_cut_short_is_refused_unless_it_is_a_whole_one(address):
+    bare = address.with_peer(None)
+    assert accepted(Address.from_bytes, prefixes(bytes(address)), ProtocolError) == [bare]
+    from_text = accepted(Address.parse, prefixes(str(bare)), UsageError)
+    assert [(each.host, each.port) for each in from_text] == [(bare.host, 4), (bare.host, 44)]
+
+
+@given(mutated([bytes(address) for address in ADDRESSES], st.binary(max_size=3)))
+def test_an_address_has_only_one_encoding(data):
+    for address in accepted(Address.from_bytes, [data], ProtocolError):
+        assert bytes(address) == data
+
+
+@given(mutated([*map(str, ADDRESSES), "[::1]:80", "192.0.2.1:80", "seed.example:80"], insertions))
+def test_damaged_text_gives_a_sound_address_or_a_usage_error(text):
+    for address in accepted(Address.parse, [text], UsageError):
+        assert Address.parse(str(address)) == address == Address.from_bytes(bytes(address))
+    for several in accepted(Address.parse_all, [text], UsageError):
+        assert Address.parse_all(repr(several)) == several
+
+
+@given(peer_ids)
+def test_a_peer_id_comes_back_from_each_form(peer_id):
+    assert PeerId.parse(str(peer_id)) == PeerId.parse(as_cid(peer_id)) == peer_id
+
+
+@pytest.mark.parametrize(
+    "peer_id", [MEMBER.peer_id, PeerId(b"\x12\x20" + bytes(range(32)))], ids=["key", "hash"]
+)
+def test_a_peer_id_cut_short_is_refused(peer_id):
+    assert not accepted(PeerId, prefixes(bytes(peer_id)), UsageError)
+    assert not accepted(PeerId.parse, prefixes(as_cid(peer_id)), UsageError)
+    assert not accepted(PeerId.parse, prefixes(str(peer_id)), UsageError)
+
+
+@given(mutated([str(MEMBER.peer_id), as_cid(MEMBER.peer_id)], insertions))
+def test_damaged_text_gives_the_peer_id_that_it_spells_or_a_usage_error(text):
+    for peer_id in accepted(PeerId.parse, [text], UsageError):
+        assert PeerId.parse(str(peer_id)) == peer_id
+        assert text.strip().startswith("b") or str(peer_id) == text.strip()
+
+
+@given(peer_ids, st.integers(0, 2**37), st.integers(0, 250))
+def test_a_token_comes_back_even_when_wrapped(peer_id, seconds, column):
+    date = datetime.fromtimestamp(seconds, UTC)
+    text = str(Token.issue(ORGANISER, peer_id, expires=date))
+    token = Token.parse(f'"{text[:column]}\r\n{text[column:]}"')
+    assert (token.peer_id, token.organiser, token.expires_at) == (peer_id, ORGANISER.peer_id, date)
+    assert str(token) == text
+
+
+def test_a_token_cut_short_or_altered_at_any_byte_is_refused():
+    name, encoded = str(TOKEN).split(":")
+    altered = [
+        f"{name}:{base64.urlsafe_b64encode(data).decode()}"
+        for data in with_each_byte_altered(base64.urlsafe_b64decode(encoded + "=="))
+    ]
+    assert not accepted(Token.parse, prefixes(str(TOKEN)) + altered, UsageError)
+
+
+@given(mutated([str(TOKEN)], insertions))
+def test_damaged_text_gives_the_same_grant_or_a_usage_error(text):
+    for token in accepted(Token.parse, [text], UsageError):
+        assert (token.peer_id, token.organiser) == (MEMBER.peer_id, ORGANISER.peer_id)
+        assert token.expires_at == TOKEN.expires_at
+
+
+def credentials_with_a_revocation():
+    rule = TokenAdmission(TOKEN)
+    rule.revoke(OUTCAST.peer_id, organiser=ORGANISER)
+    return rule.credentials()
+
+
+async def revoked_by(credentials):
+    """Whom a peer has banned after seeing `credentials`, or None if it refuses them."""
+    rule = TokenAdmission(TOKEN)
+    try:
+        await rule.check(Applicant(peer_id=MEMBER.peer_id, credentials=credentials, now=0))
+    except AdmissionError:
+        return None
+    return [PeerId(peer_id) for peer_id in rule._revocations]
+
+
+async def test_credentials_cut_short_or_altered_at_any_byte_revoke_nobody():
+    credentials = credentials_with_a_revocation()
+    assert await revoked_by(credentials) == [OUTCAST.peer_id]
+    cut = [await revoked_by(data) for data in prefixes(credentials)]
+    assert [each for each in cut if each is not None] == [[]]  # The token alone.
+    assert not any([await revoked_by(data) for data in with_each_byte_altered(credentials)])
+
+
+@given(mutated([credentials_with_a_revocation()], st.binary(max_size=3)))
+def test_damaged_credentials_revoke_nobody_else(credentials):
+    assert asyncio.run(revoked_by(credentials)) in (None, [], [OUTCAST.peer_id])
