@@ -40,6 +40,8 @@ async def test_records_go_to_the_nearest_nodes_survive_losses_and_are_repaired(s
             assert tables.holders(dhts, key)[:8] == tables.by_distance(dhts, key)[:8]
 
 
+# With the last two, a new holder has dead nodes in its table, and thinks itself displaced.
+@pytest.mark.parametrize("sim", [0, 200, 400], indirect=True)
 async def test_a_record_that_nobody_reads_outlives_all_its_first_holders(sim, tables):
     dhts = await tables.swarm(12, replicas=3)
     await dhts[0].store("key", "value", ttl=DAY, owned=True)

@@ -94,9 +94,9 @@ class Replicator:
             for _ in range(CHECKS_A_COMPARISON):
                 await asyncio.sleep(CHECK_SECONDS * self._random.uniform(0.8, 1.2))
                 partners: dict[Contact, None] = {}
+                # Of displaced keys too, since those who displaced us may be long dead.
                 async for holding in _in_turns(self._storage.holdings()):
-                    if self._neighbours.us in holding.replicas:
-                        partners |= dict.fromkeys(holding.replicas)
+                    partners |= dict.fromkeys(holding.replicas)
                 partners.pop(self._neighbours.us, None)
                 await self._remote.ping(self._neighbours.silent(partners, CHECK_SECONDS))
             await self._compare()
