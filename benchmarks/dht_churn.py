@@ -3,7 +3,7 @@
 The real protocol runs on the simulated network, handshakes and all, with default settings. Records
 are stored once and never again. Half of the nodes that go close their ports, as a killed process
 does, and half fall silent, as a machine that is switched off does. With 1,000 nodes it takes about
-half an hour and 6 GB.
+45 minutes and 6 GB.
 """
 
 import argparse

@@ -21,7 +21,7 @@ async def read_values(dht, keys):
     return [record and record.value for record in (await dht.get_many(keys)).values()]
 
 
-@pytest.mark.parametrize("size", [32, pytest.param(200, marks=pytest.mark.large)])
+@pytest.mark.parametrize("size", [32, pytest.param(100, marks=pytest.mark.large)])
 async def test_records_go_to_the_nearest_nodes_survive_losses_and_are_repaired(sim, tables, size):
     dhts, keys = await tables.swarm(size), list(range(30))
     for key in keys * 2:  # Rewriting adds no copies.

@@ -379,6 +379,6 @@ def test_damaged_or_arbitrary_input_gives_a_result_or_a_documented_error(case, e
 
 async def test_a_failure_that_is_not_utf8_still_gives_its_kind_as_text(sim):
     failure = Failure(kind="Error?").SerializeToString().replace(b"?", b"\xff")
-    with pytest.raises((RemoteError, ProtocolError)) as caught:
+    with pytest.raises(RemoteError) as caught:
         await call([OPENING + frame(FAILURE + failure)], name="once")
-    assert caught.type is ProtocolError or isinstance(caught.value.kind, str)
+    assert caught.value.kind == "Error\ufffd"

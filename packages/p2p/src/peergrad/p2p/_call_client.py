@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf.message import Message
 
 from peergrad.p2p._errors import RemoteError
-from peergrad.p2p._framing import frame, parse_protobuf
+from peergrad.p2p._framing import as_text, frame, parse_protobuf
 from peergrad.p2p._method import FAILURE, MAX_MESSAGE_BYTES, REPLY, Method
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._stream import Stream
@@ -140,10 +140,8 @@ class RemoteMethod:
         if kind != FAILURE:
             raise ProtocolError(f"{self.peer_id} sent a malformed reply to {self.method.name}")
         failure = parse_protobuf(Failure, payload)
-        raise RemoteError(
-            f"{self.method.name} failed on {self.peer_id}: {failure.kind}: {failure.message}",
-            kind=failure.kind,
-        )
+        name, text = as_text(failure.kind), as_text(failure.message)
+        raise RemoteError(f"{self.method.name} failed on {self.peer_id}: {name}: {text}", kind=name)
 
     def _not_one_reply(self) -> ProtocolError:
         return ProtocolError(f"{self.peer_id} did not give {self.method.name} one reply")

@@ -54,6 +54,11 @@ def parse_protobuf(kind: type[M], data: bytes) -> M:
         raise ProtocolError(f"the peer sent a malformed {kind.__name__} message") from None
 
 
+def as_text(field: str | bytes) -> str:
+    """proto2 gives bytes for a string that is not UTF-8."""
+    return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
 class ByteChannel(ABC):
     """An ordered, two-way flow of bytes: a socket, the encryption over it, or a stream in that."""
 

@@ -14,7 +14,7 @@ from peergrad.p2p._errors import (
     RefusedError,
     UnreachableError,
 )
-from peergrad.p2p._framing import frame, parse_protobuf, read_frame
+from peergrad.p2p._framing import as_text, frame, parse_protobuf, read_frame
 from peergrad.p2p._permits import Permit, Permits
 from peergrad.p2p._secret import Secret
 from peergrad.p2p._upgrade import Secured
@@ -107,7 +107,5 @@ async def _hear_verdict(peer: Secured) -> Entrance:
     raise kind(f"that peer refused this node: {_printable(message.reason)}")
 
 
-def _printable(text: str | bytes) -> str:
-    # protobuf gives bytes for a string that is not UTF-8.
-    whole = text.decode(errors="replace") if isinstance(text, bytes) else text
-    return "".join(each if each.isprintable() else " " for each in whole[:MAX_REASON_CHARACTERS])
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in as_text(text)[:MAX_REASON_CHARACTERS])

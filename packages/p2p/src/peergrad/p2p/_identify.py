@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from peergrad.p2p._address import Address, decode_addresses
-from peergrad.p2p._framing import parse_protobuf
+from peergrad.p2p._framing import as_text, parse_protobuf
 from peergrad.p2p._identity import encoded_public_key
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._stream import Stream
@@ -59,9 +59,9 @@ async def ask(stream: Stream) -> PeerInfo:
     message = parse_protobuf(Identify, b"".join(parts))  # Joining protobuf messages merges them.
     return PeerInfo(
         peer_id=stream.peer_id,
-        agent=message.agent_version,
+        agent=as_text(message.agent_version),
         addresses=decode_addresses(message.listen_addresses, stream.peer_id),
-        protocols=tuple(message.protocols),
+        protocols=tuple(map(as_text, message.protocols)),
         observed_address=_tcp_address(message.observed_address),
     )
 

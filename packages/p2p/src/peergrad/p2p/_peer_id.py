@@ -9,6 +9,8 @@ from peergrad.utils import UsageError
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _INLINE, _SHA256 = 0x00, 0x12
 _MAX_INLINE_BYTES = 42
+# No key or hash is shorter, but the start of an id, as people abbreviate it, can be well-formed.
+_MIN_BYTES = 34
 _CID_PREFIX = b"\x01\x72"  # Version 1, libp2p-key.
 _MAX_TEXT_LENGTH = 128
 
@@ -36,7 +38,9 @@ class PeerId:
     def parse(cls, text: str) -> Self:
         """Reads the base58 form (`12D3KooW...`, `Qm...`) or a base32 CID (`bafz...`)."""
         try:
-            return cls(_decode(text.strip()))
+            if len(data := _decode(text.strip())) < _MIN_BYTES:
+                raise ValueError
+            return cls(data)
         except (ValueError, AttributeError):
             raise UsageError(
                 f"{text!r:.140} is not a peer id; check that it was copied whole"
