@@ -17,7 +17,7 @@ class Round:
 
     def __init__(self, size, seed):
         self.random = Random(seed)
-        self.ids = [PeerId(bytes([0, 1, index])) for index in range(size)]
+        self.ids = [PeerId(b"\x12\x20" + index.to_bytes(32)) for index in range(size)]
         self.queues = {pair: deque() for pair in itertools.permutations(self.ids, 2)}
         self.commits = {us: Commit("round", self.ids, us, self._sender(us)) for us in self.ids}
         self.unfinished = list(self.ids)

@@ -17,7 +17,7 @@ from peergrad.averaging._wire_pb2 import Offer
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError
 
-IDS = [PeerId(bytes([0, 1, index])) for index in range(8)]
+IDS = [PeerId(b"\x12\x20" + index.to_bytes(32)) for index in range(8)]
 
 
 def group(shares):

@@ -28,7 +28,9 @@ def test_a_damaged_peer_id_is_refused(text):
         PeerId.parse(text)
 
 
-@pytest.mark.parametrize("data", [b"", b"\0", b"\0\0", b"\0\2a", b"\x12\x01a", bytes(300)])
+@pytest.mark.parametrize(
+    "data", [b"", b"\0", b"\0\0", b"\0\2a", b"\0\1a", b"\x12\x01a", bytes(300)]
+)
 def test_other_bytes_are_no_peer_id(data):
     with pytest.raises(UsageError, match="not a peer id"):
         PeerId(data)

@@ -8,9 +8,8 @@ from peergrad.utils import UsageError
 
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _INLINE, _SHA256 = 0x00, 0x12
-_MAX_INLINE_BYTES = 42
-# No key or hash is shorter, but the start of an id, as people abbreviate it, can be well-formed.
-_MIN_BYTES = 34
+# No key is shorter, though the start of an id, as people abbreviate it, can be well-formed.
+_INLINE_SIZES = range(36, 43)
 _CID_PREFIX = b"\x01\x72"  # Version 1, libp2p-key.
 _MAX_TEXT_LENGTH = 128
 
@@ -30,7 +29,7 @@ class PeerId:
         if not isinstance(data, bytes):
             raise UsageError(f"PeerId takes bytes, not {data!r:.80}; for text, use PeerId.parse")
         size = len(data) - 2
-        kinds = ((_INLINE, 0 < size <= _MAX_INLINE_BYTES), (_SHA256, size == 32))
+        kinds = ((_INLINE, size in _INLINE_SIZES), (_SHA256, size == 32))
         if not any(fits and data[:2] == bytes([kind, size]) for kind, fits in kinds):
             raise UsageError(f"these {len(data)} bytes are not a peer id")
 
@@ -38,9 +37,7 @@ class PeerId:
     def parse(cls, text: str) -> Self:
         """Reads the base58 form (`12D3KooW...`, `Qm...`) or a base32 CID (`bafz...`)."""
         try:
-            if len(data := _decode(text.strip())) < _MIN_BYTES:
-                raise ValueError
-            return cls(data)
+            return cls(_decode(text.strip()))
         except (ValueError, AttributeError):
             raise UsageError(
                 f"{text!r:.140} is not a peer id; check that it was copied whole"
