@@ -155,7 +155,7 @@ class Overlay:
         except ProtocolError as error:
             logger.info("ignoring a record: %s", error)
             return False
+        if not is_wanted(query, entry):
+            return False
         # A write must outrank even the versions that readers here would not accept.
-        if query.want == Query.VERSIONS or not is_wanted(query, entry):
-            return is_wanted(query, entry)
-        return self._validators.objection_to(key, entry) is None
+        return query.want == Query.VERSIONS or self._validators.objection_to(key, entry) is None
