@@ -5,6 +5,7 @@ from peergrad.averaging._blocking import Averager
 from peergrad.averaging._directory import FixedPeers
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
 from peergrad.averaging._group import Group
+from peergrad.averaging._packed_state import PackedState
 from peergrad.averaging._result import RoundResult
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "FixedPeers",
     "Group",
     "NoContributorsError",
+    "PackedState",
     "RoundFailedError",
     "RoundResult",
     "RoundTimeoutError",

@@ -19,6 +19,7 @@ from peergrad.utils._resource import AsyncResource
 from peergrad.utils._runtime import Clock, Offload, Runtime
 from peergrad.utils._serialization import deserialize, serialize
 from peergrad.utils._tasks import TaskOwner, deadline
+from peergrad.utils._trees import map_leaves
 from peergrad.utils._waiting import wait_interruptibly
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "deadline",
     "deserialize",
     "enter_off_loop",
+    "map_leaves",
     "read_text_file",
     "require_int",
     "require_name",
