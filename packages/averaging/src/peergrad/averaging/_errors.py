@@ -1,7 +1,7 @@
-"""The ways in which a call to average can fail. After each, the tensors are as they were."""
+"""The ways in which a round or a download can fail. After each, the tensors are as they were."""
 
 from peergrad.p2p import PeerId
-from peergrad.utils import DeadlineError, NetworkError, UsageError
+from peergrad.utils import DeadlineError, NetworkError, PeerError, UsageError
 
 
 class RoundFailedError(NetworkError):
@@ -22,6 +22,10 @@ class RoundTimeoutError(DeadlineError):
 
 class NoContributorsError(UsageError):
     """Every member had a weight of zero, or values that are not finite, so there is no mean."""
+
+
+class NoStateError(PeerError):
+    """No donor had a state for the request, or all failed. The message says what each did."""
 
 
 class ExchangeError(Exception):

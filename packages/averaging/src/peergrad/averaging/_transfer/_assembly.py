@@ -1,0 +1,72 @@
+"""The memory in which a state is put together. Its methods block, and may run on any thread."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from peergrad.averaging._packed_state import PackedState
+from peergrad.averaging._transfer._manifest import Manifest, hash_of
+
+
+class Assembly:
+    """A chunk is written for good once, and only if it matches its hash."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self._packed = PackedState.empty(manifest.outline, max_bytes=manifest.size)
+        self._memory = list(self._packed.raw())
+        self._stored = [False] * len(manifest.chunks)
+        # A late duplicate must not be writing when the caller already has the tensors.
+        self._lock = threading.Lock()
+
+    @property
+    def missing(self) -> list[int]:
+        return [index for index, stored in enumerate(self._stored) if not stored]
+
+    def reuse(self, local: Sequence[torch.Tensor | None]) -> None:
+        """Takes the chunks that `local` has right. It must come before all other writing."""
+        copied = set()
+        for position, (ours, theirs) in enumerate(zip(self._packed.tensors, local, strict=False)):
+            if theirs is not None and _can_stand_for(theirs, ours):
+                ours.copy_(theirs.detach().to_dense())
+                copied.add(position)
+        # It is the copy that is hashed, since training may be changing the original.
+        for index, chunk in enumerate(self.manifest.chunks):
+            if chunk.tensor in copied:
+                self._stored[index] = self._matches(index, chunk.within(self._memory))
+
+    def inherit(self, earlier: "Assembly") -> None:
+        """Takes the chunks of another manifest that are in this one too."""
+        known = {
+            earlier.manifest.hash_at(index): chunk.within(earlier._memory)
+            for index, chunk in enumerate(earlier.manifest.chunks)
+            if earlier._stored[index]
+        }
+        for index in self.missing:
+            if data := known.get(self.manifest.hash_at(index)):
+                self.store(index, data)
+
+    def store(self, index: int, data: memoryview) -> bool:
+        """Tells whether `data` is that chunk."""
+        if not self._matches(index, data):
+            return False
+        with self._lock:
+            if not self._stored[index]:
+                # numpy lets go of the GIL while it copies.
+                np.copyto(np.asarray(self.manifest.chunks[index].within(self._memory)), data)
+                self._stored[index] = True
+        return True
+
+    def unpack(self) -> Any:
+        return self._packed.unpack()
+
+    def _matches(self, index: int, data: memoryview) -> bool:
+        size = self.manifest.chunks[index].size
+        return len(data) == size and hash_of(data) == self.manifest.hash_at(index)
+
+
+def _can_stand_for(local: torch.Tensor, wanted: torch.Tensor) -> bool:
+    return (local.dtype, local.shape) == (wanted.dtype, wanted.shape) and not local.is_meta

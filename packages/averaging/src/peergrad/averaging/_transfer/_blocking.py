@@ -1,0 +1,84 @@
+"""The blocking twin of `AsyncStateTransfer`."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+import torch
+
+from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
+from peergrad.averaging._transfer._donor import MAX_UPLOADS
+from peergrad.averaging._transfer._download import OnOutline
+from peergrad.averaging._transfer._service import AsyncStateTransfer, require_function
+from peergrad.averaging._transfer._states import DownloadedState, SharedState
+from peergrad.dht import DHT
+from peergrad.p2p import Node, PeerId
+from peergrad.utils import UsageError
+
+BlockingProvide: TypeAlias = Callable[[Any], SharedState | None]
+
+
+class StateTransfer:
+    """An `AsyncStateTransfer` on its node's thread, started, and callable from any other.
+
+    `provide` is a plain function. It runs on other threads, for several downloaders at once.
+    """
+
+    def __init__(
+        self, dht: DHT | Node, name: str, *, provide: BlockingProvide | None = None
+    ) -> None:
+        if not isinstance(dht, DHT | Node):
+            raise UsageError(f"dht must be a DHT or a Node, not {type(dht).__name__}")
+        require_function("provide", provide)
+        self._node = dht.node if isinstance(dht, DHT) else dht
+        # Threads of its own, since calls that wait for a lock could take all of the node's.
+        self._threads = ThreadPoolExecutor(MAX_UPLOADS, thread_name_prefix="peergrad-provide")
+        off_loop = None if provide is None else partial(_call_on, self._threads, provide)
+        self._core = AsyncStateTransfer(dht.core, name, provide=off_loop)
+        self._close_core = self._node.adopt(self._core, owner=self)
+
+    @property
+    def core(self) -> AsyncStateTransfer:
+        """The transfer itself. Use it only in coroutines on the node's thread."""
+        return self._core
+
+    def download(
+        self,
+        donors: Iterable[PeerId],
+        *,
+        request: Any = None,
+        reuse: Sequence[torch.Tensor | None] = (),
+        on_outline: OnOutline | None = None,
+        background: bool = False,
+        max_bytes: int = DEFAULT_MAX_STATE_BYTES,
+        timeout: float | None = None,
+    ) -> DownloadedState:
+        """See `AsyncStateTransfer.download`. `on_outline` runs on the node's thread."""
+        return self._node.run(
+            self._core.download(
+                donors,
+                request=request,
+                reuse=reuse,
+                on_outline=on_outline,
+                background=background,
+                max_bytes=max_bytes,
+                timeout=timeout,
+            )
+        )
+
+    def close(self) -> None:
+        """A call of `provide` that has begun is not waited for."""
+        self._close_core()
+        self._threads.shutdown(wait=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+async def _call_on(threads: Executor, provide: BlockingProvide, request: Any) -> SharedState | None:
+    return await asyncio.get_running_loop().run_in_executor(threads, provide, request)

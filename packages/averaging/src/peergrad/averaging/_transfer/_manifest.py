@@ -1,0 +1,79 @@
+"""How a state is cut into chunks, and what tells a good chunk from a bad one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import xxhash
+
+from peergrad.averaging._packed_state import PackedState
+from peergrad.utils import ProtocolError
+
+HASH_BYTES = 16
+# Small chunks share the work evenly, and large ones cost less a byte.
+MIN_CHUNK_BYTES = 2**15
+MAX_CHUNK_BYTES = 2**20
+TARGET_CHUNKS = 256
+
+
+class Chunk(NamedTuple):
+    """A run of bytes in one tensor."""
+
+    tensor: int
+    start: int
+    size: int
+
+    def within(self, memory: Sequence[memoryview]) -> memoryview:
+        return memory[self.tensor][self.start : self.start + self.size]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Donors with equal manifests hold the same bytes, so any of them can send any chunk."""
+
+    version: int
+    outline: bytes
+    hashes: bytes
+    size: int = field(compare=False)
+    chunks: Sequence[Chunk] = field(compare=False)
+
+    @classmethod
+    def of(cls, version: int, outline: bytes, memory: Sequence[memoryview]) -> Self:
+        """Hashes `memory`, the bytes of each tensor."""
+        sizes = [len(each) for each in memory]
+        chunks = _cut(sizes)
+        hashes = b"".join(hash_of(chunk.within(memory)) for chunk in chunks)
+        return cls(version, outline, hashes, sum(sizes), chunks)
+
+    @classmethod
+    def checked(cls, version: int, outline: bytes, hashes: bytes, *, max_bytes: int) -> Self:
+        """From a donor's words. If they do not fit together, that is a `ProtocolError`."""
+        tensors = PackedState.empty(outline, device="meta", max_bytes=max_bytes).tensors
+        sizes = [tensor.nbytes for tensor in tensors]
+        step = chunk_bytes_for(sum(sizes))
+        count = sum(len(range(0, size, step)) for size in sizes)
+        if len(hashes) != count * HASH_BYTES:
+            raise ProtocolError(f"it sent {len(hashes):,} bytes of hashes for {count:,} chunks")
+        return cls(version, outline, hashes, sum(sizes), _cut(sizes))
+
+    def hash_at(self, index: int) -> bytes:
+        return self.hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
+
+
+def hash_of(data: memoryview) -> bytes:
+    return xxhash.xxh3_128_digest(data)
+
+
+def chunk_bytes_for(state_bytes: int) -> int:
+    """A power of two, so that a state which has grown a little is still cut the same way."""
+    size = 1 << (state_bytes // TARGET_CHUNKS).bit_length()
+    return min(max(size, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+
+
+def _cut(sizes: Sequence[int]) -> list[Chunk]:
+    step = chunk_bytes_for(sum(sizes))
+    return [
+        Chunk(tensor, start, min(step, size - start))
+        for tensor, size in enumerate(sizes)
+        for start in range(0, size, step)
+    ]

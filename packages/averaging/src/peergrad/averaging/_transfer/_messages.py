@@ -1,0 +1,88 @@
+"""What travels on a stream between a downloader and one donor.
+
+    downloader                      donor
+    an `Ask`               ->
+                           <-       a manifest, or a refusal
+    indices of chunks      ->
+                           <-       those chunks, raw and in that order
+    the end of the stream  ->       lets the state go
+
+A small state follows its manifest at once, as if all its chunks had been requested.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import quote
+
+from peergrad.averaging._transfer._manifest import Manifest
+from peergrad.utils import PeerError, ProtocolError, deserialize, serialize
+
+MAX_ASK_BYTES = 2**16
+# The largest outline, and as much again for hashes, which is enough for a terabyte.
+MAX_ANSWER_BYTES = 32 * 2**20
+MAX_REASON_CHARACTERS = 200
+# It fits in a new stream's window, so it takes no second round trip.
+SMALL_STATE_BYTES = 192 * 2**10
+MAX_OWED_CHUNKS = 1024
+
+PROVIDE_SECONDS = 120
+# With time to hash the state and send the manifest.
+ANSWER_SECONDS = PROVIDE_SECONDS + 60
+KEEPALIVE_SECONDS = 10
+
+INDEX = struct.Struct(">I")
+# In place of an index: the downloader still wants the state, though it may have paused.
+KEEPALIVE = 2**32 - 1
+
+
+def protocol_id(name: str) -> str:
+    return f"/peergrad/state/2/{quote(name, safe='')}"
+
+
+@dataclass(frozen=True)
+class Ask:
+    download_id: int
+    """A new stream with the same id resumes the old one."""
+    request: Any
+    eager: bool
+    """Whether a small state should follow its manifest."""
+
+    def encode(self) -> bytes:
+        return serialize((self.download_id, self.request, self.eager), max_bytes=MAX_ASK_BYTES)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        match deserialize(data):
+            case int(download_id), request, bool(eager):
+                return cls(download_id, request, eager)
+        raise ProtocolError("it asked for a state in a malformed way")
+
+    def implied_chunks(self, manifest: Manifest) -> range:
+        """The chunks that the donor sends with no further request."""
+        is_small = manifest.size <= SMALL_STATE_BYTES and len(manifest.chunks) <= MAX_OWED_CHUNKS
+        return range(len(manifest.chunks) if self.eager and is_small else 0)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    fields = manifest.version, manifest.outline, manifest.hashes
+    return serialize(fields, max_bytes=MAX_ANSWER_BYTES)
+
+
+def encode_refusal(reason: str) -> bytes:
+    return serialize(reason)
+
+
+def decode_answer(data: bytes, *, max_bytes: int) -> Manifest:
+    """A refusal raises `PeerError`, and a state of over `max_bytes` raises `ProtocolError`."""
+    match deserialize(data, max_bytes=MAX_ANSWER_BYTES):
+        case int(version), bytes(outline), bytes(hashes) if not isinstance(version, bool):
+            return Manifest.checked(version, outline, hashes, max_bytes=max_bytes)
+        case str(reason) if reason.isprintable():
+            raise PeerError(reason[:MAX_REASON_CHARACTERS])
+    raise ProtocolError("it sent a malformed manifest")
+
+
+def encode_indices(indices: Sequence[int]) -> bytes:
+    return b"".join(map(INDEX.pack, indices))

@@ -1,0 +1,115 @@
+"""The service that both offers a state and downloads one."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
+from peergrad.averaging._transfer._donor import Donor, Provide
+from peergrad.averaging._transfer._download import Download, OnOutline
+from peergrad.averaging._transfer._job import Job
+from peergrad.averaging._transfer._messages import Ask, protocol_id
+from peergrad.averaging._transfer._pacing import RightOfWay
+from peergrad.averaging._transfer._snapshots import Snapshots
+from peergrad.averaging._transfer._states import DownloadedState
+from peergrad.dht import AsyncDHT
+from peergrad.p2p import AsyncNode, PeerId
+from peergrad.utils import AsyncResource, UsageError, require_int, require_name, require_number
+
+
+class AsyncStateTransfer(AsyncResource):
+    """Offers a state to the other transfers called `name`, and downloads theirs.
+
+    Args:
+        dht: An `AsyncDHT`, or an `AsyncNode` that knows the donors' addresses.
+        name: What the transfers have in common. Several names may share a node.
+        provide: Gets a downloader's `request`, and returns the state for it, or None if there is
+            none. It is cancelled after 120 s, or when the downloader leaves. Without it, this peer
+            only downloads.
+    """
+
+    def __init__(
+        self, dht: AsyncDHT | AsyncNode, name: str, *, provide: Provide | None = None
+    ) -> None:
+        if not isinstance(dht, AsyncDHT | AsyncNode):
+            raise UsageError(f"dht must be an AsyncDHT or an AsyncNode, not {type(dht).__name__}")
+        require_function("provide", provide)
+        super().__init__(parent=dht)
+        self._node = dht.node if isinstance(dht, AsyncDHT) else dht
+        self._protocol = protocol_id(require_name("name", name))
+        self._provide = provide
+        self._is_serving = False
+        self._right_of_way = RightOfWay()
+
+    async def download(
+        self,
+        donors: Iterable[PeerId],
+        *,
+        request: Any = None,
+        reuse: Sequence[torch.Tensor | None] = (),
+        on_outline: OnOutline | None = None,
+        background: bool = False,
+        max_bytes: int = DEFAULT_MAX_STATE_BYTES,
+        timeout: float | None = None,
+    ) -> DownloadedState:
+        """Returns the whole of one state, or raises `NoStateError` with what each donor did.
+
+        Of the states on offer it takes the highest version, then the one with the most donors.
+        It waits up to a second for slow answers, and for a small state in the foreground not at
+        all. A donor that fails is replaced, and a broken connection is resumed.
+
+        Args:
+            donors: Whom to ask. The first four are asked at once, and the rest are spares.
+            request: A small value for each donor's `provide`.
+            reuse: Tensors that may equal the state's, in the order of `PackedState.tensors`.
+                Chunks that match are copied and not fetched. They are only read.
+            on_outline: Gets each chosen state, with meta tensors, and its version, before any
+                memory is taken. If it raises `ProtocolError`, that state's donors are dropped.
+            background: Pauses while another download of this transfer is moving data.
+            max_bytes: Donors of a larger state are dropped.
+            timeout: The seconds allowed for the whole call. By default there is no limit.
+        """
+        require_function("on_outline", on_outline)
+        if timeout is not None:
+            timeout = require_number("timeout", timeout)
+        local = _require_all("reuse", reuse, torch.Tensor, allow_none=True)
+        others = dict.fromkeys(_require_all("donors", donors, PeerId))
+        others.pop(self._node.peer_id, None)
+        # Chunks that come unasked can be neither held back nor saved.
+        eager = not background and all(each is None for each in local)
+        ask = Ask(self._node.runtime.random.getrandbits(64), request, eager)
+        ask.encode()  # A request that cannot travel is the caller's fault, not a donor's.
+        job = Job(
+            node=self._node,
+            protocol=self._protocol,
+            ask=ask,
+            max_bytes=require_int("max_bytes", max_bytes, minimum=0),
+            background=background,
+            right_of_way=self._right_of_way,
+        )
+        download = Download(job, others, reuse=local, on_outline=on_outline)
+        return await self._call(download.run(timeout))
+
+    async def _open(self) -> None:
+        if self._provide is not None:
+            donor = Donor(self._provide, Snapshots(self._tasks, self._node.runtime.offload))
+            self._node.add_handler(self._protocol, donor.serve)
+            self._is_serving = True
+
+    async def _close(self) -> None:
+        if self._is_serving:  # If not, the handler is another transfer's.
+            await self._node.remove_handler(self._protocol)
+
+
+def require_function(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise UsageError(f"{name} must be a function or None, not {type(value).__name__}")
+
+
+def _require_all(name: str, values: object, kind: type, *, allow_none: bool = False) -> list[Any]:
+    if isinstance(values, Iterable) and not isinstance(values, kind):
+        items = list(values)
+        if all(isinstance(each, kind) or (allow_none and each is None) for each in items):
+            return items
+    raise UsageError(f"{name} must be a list of {kind.__name__}s, not {values!r:.80}")
