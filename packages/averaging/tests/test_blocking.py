@@ -37,6 +37,14 @@ def test_three_peers_in_one_process_average():
     assert all(torch.equal(tensor, inputs[0]) for tensor in inputs)
 
 
+def test_the_leader_of_a_group_sees_its_members_as_busy(pair):
+    assert [averager.busy_peers for averager in pair] == [(), ()]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        group, _ = pool.map(lambda averager: averager.form_group([torch.ones(1)]), pair)
+    [leader] = [averager for averager in pair if averager.peers == group.members[1:]]
+    assert leader.busy_peers == group.members[1:]
+
+
 def test_a_cancelled_call_leaves_the_tensors_and_the_next_one_works(pair):
     ours = torch.ones(3)
     future = pair[0].submit([ours])

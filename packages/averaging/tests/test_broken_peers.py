@@ -97,7 +97,7 @@ async def test_a_bad_opening_is_its_senders_fault(swarm, monkeypatch, fault):
 
     async def faulty_upload(exchange, reducer):
         if is_running_on(broken):
-            header = exchange._headers[broken.id]
+            header = exchange._opening.our_header
             if fault == "two streams":
                 extra = await exchange._open_stream(reducer)
                 await extra.write_message(header.SerializeToString())

@@ -156,6 +156,34 @@ async def test_a_group_that_is_never_used_does_not_block_others_for_ever(swarm):
     assert not any(peer.averager.in_round for peer in holders)
 
 
+async def test_busy_peers_are_those_in_a_round_now(swarm):
+    *members, onlooker = await swarm.fixed(3)
+    ids, inputs = {peer.id for peer in members}, [filled(1), filled(2)]
+    searching = members[0].average(filled(0))
+    await asyncio.sleep(1)
+    assert onlooker.averager.busy_peers == ()
+    searching.cancel()
+
+    group, _ = await form_ahead(members)
+    await asyncio.sleep(0.1)
+    assert set(onlooker.averager.busy_peers) == ids
+    assert members[0].averager.busy_peers == (members[1].id,)
+    await average_all(members, inputs, group=group)
+    await asyncio.sleep(0.1)
+    assert [peer.averager.busy_peers for peer in [*members, onlooker]] == [()] * 3
+
+
+async def test_a_peer_that_dies_in_a_round_is_no_longer_busy(swarm):
+    *members, onlooker = await swarm.fixed(3)
+    await form_ahead(members)
+    await asyncio.sleep(0.1)
+    assert len(onlooker.averager.busy_peers) == 2
+    for peer in members:
+        peer.host.crash()
+    await asyncio.sleep(10)
+    assert onlooker.averager.busy_peers == ()
+
+
 async def test_a_peer_may_only_contribute_or_only_reduce(swarm):
     size = 1_024_000
     helper, clients = await swarm.add(), [await swarm.add(bandwidth=0) for _ in range(2)]

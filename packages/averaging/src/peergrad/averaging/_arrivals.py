@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
+from peergrad.averaging._buffers import MAX_MASK_BYTES
 from peergrad.averaging._ledger import Ledger
 from peergrad.averaging._terms import MAX_TERMS_BYTES
 from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import ProtocolError, deadline
 
-MAX_HEADER_BYTES = MAX_TERMS_BYTES + 1024
+MAX_HEADER_BYTES = MAX_TERMS_BYTES + MAX_MASK_BYTES + 1024
 # How long a stream is held for a round that we have not been invited to.
 HOLD_SECONDS = 30.0
 

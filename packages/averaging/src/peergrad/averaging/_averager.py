@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Unpack
 
@@ -16,12 +16,13 @@ from peergrad.averaging._directory import DHTDirectory, Directory, FixedPeers
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
 from peergrad.averaging._exchange import Exchanged
 from peergrad.averaging._group import Group, encode_addresses
+from peergrad.averaging._lane import StagingAreas
 from peergrad.averaging._matchmaker import Search
 from peergrad.averaging._result import RoundResult, summarize
 from peergrad.averaging._session import Session
 from peergrad.averaging._settings import AveragerOptions, Settings
 from peergrad.averaging._tensors import Staging, describe
-from peergrad.averaging._terms import Terms
+from peergrad.averaging._terms import BufferTerms, Terms
 from peergrad.averaging._wire_pb2 import Offer
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import AsyncNode, PeerId
@@ -75,7 +76,7 @@ class AsyncAverager(AsyncResource):
             min_peers=settings.min_peers,
         )
         self._bandwidth = Bandwidth()
-        self._staging = Staging([])
+        self._staging = StagingAreas()
         self._one_call = asyncio.Lock()
         self._round_in_doubt: str | None = None
 
@@ -88,6 +89,14 @@ class AsyncAverager(AsyncResource):
     def listed_peers(self) -> tuple[PeerId, ...]:
         """The other averagers that the DHT or the fixed list names, dead or alive."""
         return self._session.listed_peers
+
+    @property
+    def busy_peers(self) -> tuple[PeerId, ...]:
+        """Those of `peers` that are in a group from matchmaking now, as far as this one has heard.
+
+        A peer counts from when its group forms until it has applied the result or given up.
+        """
+        return self._session.busy_peers
 
     @property
     def in_round(self) -> bool:
@@ -114,6 +123,10 @@ class AsyncAverager(AsyncResource):
 
         Args:
             tensors: Floating-point tensors, with the same shapes and dtypes on every peer.
+            buffers: Tensors that travel only if a contributor changed them, with the same shapes
+                and dtypes on every peer. Floats then take the weighted mean, never clipped, and
+                integers and bools the maximum, as part of the same round.
+            changed: The indices of the buffers that this peer changed. By default, all of them.
             weight: This peer's weight in the mean. With 0, it uploads nothing and gets the mean.
                 By default it is 1, or the weight in `group`.
             metadata: A small value that every member gets in the result.
@@ -133,8 +146,10 @@ class AsyncAverager(AsyncResource):
         """Does the matchmaking of `average` alone, for tensors of the shapes and dtypes of `like`.
 
         Pass the group to `average` when the values and the weight are known. Members wait 30 s for
-        each other there. Any other call gives the group up.
+        each other there. Any other call gives the group up. `changed` too counts only there.
         """
+        if options.get("changed") is None:
+            options["changed"] = ()  # Not all buffers need be able to travel.
         call = Call.of(self._node.peer_id, like, **options)
         async with self._turn(call):
             search = self._search(call, self._terms(call), call.weight)
@@ -148,7 +163,7 @@ class AsyncAverager(AsyncResource):
     async def _close(self) -> None:
         async with self._one_call:  # A mean that is being copied in is copied whole.
             await self._session.close()
-            self._staging = Staging([])
+            self._staging = StagingAreas()
 
     async def _run(self, call: Call, may_apply: Callable[[], bool]) -> RoundResult:
         costs = Costs(self._node.runtime.clock)
@@ -160,7 +175,7 @@ class AsyncAverager(AsyncResource):
             try:
                 with costs.timing("apply"):
                     await finish_despite_cancellation(
-                        self._node.runtime.offload(lambda: self._staging.copy_to(call.tensors))
+                        self._node.runtime.offload(lambda: self._apply(call, exchanged.changed))
                     )
             finally:
                 self._session.rest()
@@ -192,13 +207,13 @@ class AsyncAverager(AsyncResource):
     async def _agree(self, call: Call, costs: Costs) -> Exchanged:
         """Leaves the mean of a committed round in the staging area."""
         with costs.timing("prepare"):
-            contribution, self._staging = await self._node.runtime.offload(
+            contribution, self._staging.tensors = await self._node.runtime.offload(
                 lambda: self._prepare(call)
             )
         try:
             return await self._attempt_rounds(call, contribution, costs)
         finally:
-            contribution.source.release()
+            contribution.release()
 
     async def _attempt_rounds(
         self, call: Call, contribution: Contribution, costs: Costs
@@ -228,11 +243,17 @@ class AsyncAverager(AsyncResource):
     def _prepare(self, call: Call) -> tuple[Contribution, Staging]:
         for work in call.pending_work:
             work.synchronize()
-        contribution = prepare(call.tensors, call.weight, self._terms(call), self._settings.clip)
-        return contribution, self._staging.reused_for(call.tensors)
+        contribution = prepare(call, self._terms(call), self._settings.clip)
+        return contribution, self._staging.tensors.reused_for(call.tensors)
+
+    def _apply(self, call: Call, changed: Sequence[int]) -> None:
+        self._staging.tensors.copy_to(call.tensors)
+        if changed:
+            self._staging.buffers.copy_to([call.buffers[index] for index in changed])
 
     def _terms(self, call: Call) -> bytes:
-        return Terms(self._settings.shared, describe(call.tensors)).encode()
+        buffers = BufferTerms.of(describe(call.buffers))
+        return Terms(self._settings.shared, describe(call.tensors), buffers).encode()
 
     def _search(self, call: Call, terms: bytes, weight: float) -> Search:
         declared = self._settings.bandwidth

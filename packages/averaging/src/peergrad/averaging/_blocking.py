@@ -46,6 +46,10 @@ class Averager:
         return self._core.peers
 
     @property
+    def busy_peers(self) -> tuple[PeerId, ...]:
+        return self._core.busy_peers
+
+    @property
     def round_in_doubt(self) -> str | None:
         """See `AsyncAverager.round_in_doubt`. It waits for the last call to wind down."""
         return self._node.run(self._read_round_in_doubt())

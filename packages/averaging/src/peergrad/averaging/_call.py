@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict
 
 import torch
 
+from peergrad.averaging._buffers import check_buffers, check_changed
 from peergrad.averaging._group import MAX_METADATA_BYTES, Group
 from peergrad.averaging._tensors import check_tensors, mark_pending_work
 from peergrad.p2p import PeerId
@@ -17,6 +18,8 @@ PHASES = ("prepare", "matchmaking", "exchange", "commit", "apply")
 
 
 class SearchOptions(TypedDict, total=False):
+    buffers: Iterable[torch.Tensor]
+    changed: Collection[int] | None
     weight: float | None
     metadata: Any
     timeout: float | None
@@ -33,6 +36,8 @@ class CallOptions(SearchOptions, total=False):
 @dataclass(frozen=True)
 class Call:
     tensors: list[torch.Tensor]
+    buffers: list[torch.Tensor]
+    changed: frozenset[int]
     pending_work: list[torch.cuda.Event]
     weight: float
     metadata: bytes
@@ -49,6 +54,8 @@ class Call:
         us: PeerId,
         tensors: Iterable[torch.Tensor],
         *,
+        buffers: Iterable[torch.Tensor] = (),
+        changed: Collection[int] | None = None,
         weight: float | None = None,
         metadata: Any = None,
         timeout: float | None = None,
@@ -78,9 +85,12 @@ class Call:
             encoded_metadata = serialize(metadata, max_bytes=MAX_METADATA_BYTES)
         except UsageError as error:
             raise UsageError(f"bad metadata: {error}") from None
+        tensors, buffers = check_tensors(tensors), check_buffers(buffers)
         return cls(
-            tensors=(checked := check_tensors(tensors)),
-            pending_work=mark_pending_work(checked),
+            tensors=tensors,
+            buffers=buffers,
+            changed=check_changed(changed, buffers),
+            pending_work=mark_pending_work([*tensors, *buffers]),
             weight=1.0 if weight is None else require_number("weight", weight, allow_zero=True),
             metadata=encoded_metadata,
             timeout=None if timeout is None else require_number("timeout", timeout),

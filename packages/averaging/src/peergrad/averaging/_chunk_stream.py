@@ -2,7 +2,10 @@
 
 import struct
 
+from google.protobuf.message import DecodeError
+
 from peergrad.averaging._call import Costs
+from peergrad.averaging._wire_pb2 import Confirmation
 from peergrad.p2p import Stream
 from peergrad.utils import ProtocolError
 
@@ -11,6 +14,8 @@ _HEADER = struct.Struct(">II")  # The chunk's index in its share, and its size.
 _STILL_WAITING = 2**32 - 1
 # In place of an index, after the last mean: the size is the rate of the upload, in bytes a second.
 _RATE = 2**32 - 2
+# Room for one sentence.
+MAX_CONFIRMATION_BYTES = 512
 
 
 class ChunkStream:
@@ -26,6 +31,17 @@ class ChunkStream:
         """The bytes that have arrived since the last call."""
         seen, self._bytes_seen = self._bytes_seen, self.stream.bytes_received
         return self._bytes_seen - seen
+
+    async def send_confirmation(self, excuse: str) -> None:
+        await self.stream.write_message(Confirmation(excuse=excuse).SerializeToString())
+
+    async def receive_confirmation(self) -> str:
+        """Returns the sender's excuse, which is empty if it contributes."""
+        message = await self.stream.read_message(max_bytes=MAX_CONFIRMATION_BYTES)
+        try:
+            return Confirmation.FromString(message).excuse
+        except DecodeError:
+            raise ProtocolError("its confirmation is malformed") from None
 
     async def send(self, index: int, data: memoryview) -> None:
         await self.stream.write(_HEADER.pack(index, len(data)))

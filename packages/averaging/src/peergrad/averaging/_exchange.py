@@ -3,11 +3,13 @@
 Each member opens a stream to each other. It sends its weight and then its values for the other's
 share, and gets that share's mean back on the same stream. The owner of a chunk computes its mean
 once, and everyone stages those very bytes. The inputs are only read.
+
+If the call has buffers, the values wait until the opening has settled which of those travel. Their
+chunks then follow the tensors' on the same streams.
 """
 
 import asyncio
-import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,18 +19,27 @@ import xxhash
 from peergrad.averaging._arrivals import Arrival
 from peergrad.averaging._call import Costs
 from peergrad.averaging._chunk_stream import ChunkStream
-from peergrad.averaging._contribution import Contribution
+from peergrad.averaging._contribution import Contribution, check_changed_by_others
 from peergrad.averaging._errors import ExchangeError
 from peergrad.averaging._feed import Feed
 from peergrad.averaging._group import Group
+from peergrad.averaging._lane import Lane, StagingAreas, check_reduced
+from peergrad.averaging._maximum import maximum
 from peergrad.averaging._mean import WeightedMean, clipping_factors
+from peergrad.averaging._opening import Opening
 from peergrad.averaging._plan import plan_chunks
-from peergrad.averaging._stalls import STALL_SECONDS, watch_for_stalls
-from peergrad.averaging._tensors import Staging, bytes_of, is_finite
-from peergrad.averaging._terms import describe_difference
+from peergrad.averaging._stalls import KNOCK_ON_SECONDS, STALL_SECONDS, watch_for_stalls
+from peergrad.averaging._tensors import Chunk, Source, Staging, bytes_of
 from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
-from peergrad.utils import DeadlineError, PeergradError, ProtocolError, deadline, serialize
+from peergrad.utils import (
+    DeadlineError,
+    PeergradError,
+    ProtocolError,
+    UsageError,
+    deadline,
+    serialize,
+)
 
 STILL_WAITING_SECONDS = STALL_SECONDS / 3
 
@@ -39,6 +50,8 @@ class Exchanged:
     headers: dict[PeerId, Upload]
     factors: dict[PeerId, float]
     """For each contributor, what its values were scaled by."""
+    changed: tuple[int, ...]
+    """The buffers that were staged."""
     digest: bytes
     """Of the headers and all the staged bytes."""
     rates_up: list[float]
@@ -53,67 +66,62 @@ class Exchange:
         group: Group,
         us: PeerId,
         contribution: Contribution,
-        staging: Staging,
+        staging: StagingAreas,
         costs: Costs,
         *,
+        offload: Callable[[Callable[[], Any]], Awaitable[Any]],
         open_stream: Callable[[PeerId], Awaitable[Stream]],
         wait_for_stream: Callable[[PeerId], Awaitable[Arrival]],
     ) -> None:
         self._group = group
-        self._members = group.members
         self._costs = costs
-        self._clip = contribution.clip
         self._us = us
         self._others = [member for member in group.members if member != us]
-        self._source = contribution.source
+        self._contribution = contribution
         self._staging = staging
+        self._offload = offload
         self._open_stream = open_stream
         self._wait_for_stream = wait_for_stream
-        self._plan = plan_chunks(group, staging.counts)
-        shares = [(bytes(member), float(group.shares[member])) for member in group.members]
-        self._headers = {
-            us: Upload(
-                round_id=group.id,
-                plan=xxhash.xxh3_128_digest(serialize(shares)),
-                terms=contribution.terms,
-                norm=contribution.norm,
-                weight=contribution.weight,
-                excuse=contribution.excuse,
-            )
-        }
+        self._opening = Opening(group, us, contribution)
+        self._lanes = [self._lane(contribution.source, staging.tensors, is_clipped=True)]
         self._digests = {member: xxhash.xxh3_128() for member in group.members}
         self._inbound: dict[PeerId, ChunkStream] = {}
         self._outbound: dict[PeerId, ChunkStream] = {}
-        self._all_admitted = asyncio.Event()
+        self._checked = asyncio.Event()
+        self._confirmation: str | None = None
+        """Once `_checked`: our excuse, or an empty one, if we owe a confirmation."""
+        self._settled = asyncio.Event()
         self._factors: dict[PeerId, float] = {}
         self._feeds: dict[PeerId, Feed] = {}
         self._rates_up: list[float] = []
         self._chunks_reduced = 0
         self._reduced_more = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self._streams = ExitStack()
+        self._cleanup = ExitStack()
 
     async def run(self) -> Exchanged:
-        """Fills the staging area, unless all weights are zero, or raises `ExchangeError`."""
+        """Fills the staging areas, unless all weights are zero, or raises `ExchangeError`.
+
+        It raises `UsageError` if a buffer that another member changed cannot be written here.
+        """
         try:
-            with self._streams:
+            with self._cleanup:
                 async with asyncio.TaskGroup() as supervision:
-                    watching = supervision.create_task(
-                        watch_for_stalls(self._inbound, self._outbound)
-                    )
+                    watching = supervision.create_task(self._watch())
                     async with self._tasks:
                         await self._direct()
                     watching.cancel()
-        except* ExchangeError as errors:
+        except* (ExchangeError, UsageError) as errors:
             raise _most_telling(errors) from None
-        headers, digest = {each: self._headers[each] for each in self._members}, xxhash.xxh3_128()
+        headers, digest = self._opening.headers, xxhash.xxh3_128()
         for member, header in headers.items():
             facts = header.weight, header.excuse, header.norm, self._digests[member].digest()
-            digest.update(serialize(facts))
+            digest.update(serialize(facts) + header.changed)
         return Exchanged(
             group=self._group,
             headers=headers,
             factors=self._factors,
+            changed=self._opening.travelling,
             digest=digest.digest(),
             rates_up=self._rates_up,
             rates_down=[feed.rate for feed in self._feeds.values()],
@@ -122,73 +130,109 @@ class Exchange:
     async def _direct(self) -> None:
         for member in self._others:
             self._spawn(member, self._upload(member))
-        if admissions := [self._spawn(member, self._admit(member)) for member in self._others]:
-            await asyncio.wait(admissions)
-        if len(self._headers) < len(self._members):
-            return  # The task group is about to raise the reason.
-        contributors = [member for member in self._members if self._headers[member].weight > 0]
-        norms = [self._headers[member].norm for member in contributors]
-        self._factors = dict(zip(contributors, clipping_factors(norms, self._clip), strict=True))
-        self._all_admitted.set()
+        await self._for_each(self._others, self._admit)
+        if self._contribution.buffers:
+            await self._confirm_buffers()
+            await self._load_buffers()
+        contributors, headers = self._opening.contributors, self._opening.headers
+        norms = [headers[member].norm for member in contributors]
+        factors = clipping_factors(norms, self._contribution.clip)
+        self._factors = dict(zip(contributors, factors, strict=True))
+        self._settled.set()
         if contributors:
             for member in self._others:
                 self._spawn(member, self._return_means(member))
-            await self._reduce(contributors)
+            await self._reduce(contributors, [headers[member].weight for member in contributors])
+
+    async def _watch(self) -> None:
+        if self._contribution.buffers:  # Others may be waiting for a header, or a confirmation.
+            await self._settled.wait()
+            await asyncio.sleep(2 * KNOCK_ON_SECONDS)
+        await watch_for_stalls(self._inbound, self._outbound)
 
     async def _admit(self, member: PeerId) -> None:
         async with deadline(STALL_SECONDS, f"it sent nothing for {STALL_SECONDS} s"):
             arrival = await self._wait_for_stream(member)
-        header, ours = arrival.header, self._headers[self._us]
-        # A difference does not say who is wrong. Matchmaking, if it follows, goes by the majority.
-        if header.terms != ours.terms:
-            difference = describe_difference(header.terms, ours.terms)
-            raise ExchangeError(f"{member} differs from {self._us}: {difference}")
-        if header.plan != ours.plan:
-            raise ExchangeError(f"{member} has other members or shares than {self._us}")
-        if not (0 <= header.weight < math.inf and header.norm >= 0):
-            raise ProtocolError(f"its weight is {header.weight}, and its norm {header.norm}")
-        self._headers[member] = header
+        self._opening.admit(member, arrival.header)
         self._inbound[member] = ChunkStream(arrival.stream, self._costs)
 
+    async def _confirm_buffers(self) -> None:
+        ours, unconfirmed, excuse = self._contribution, self._opening.unconfirmed, ""
+        new = {i: ours.buffers[i] for i in self._opening.travelling if i not in ours.changed}
+        if new:
+            excuse = await self._offload(lambda: check_changed_by_others(new, ours.weight))
+        if excuse:
+            self._opening.excuse(self._us, excuse)
+        self._confirmation = excuse if self._us in unconfirmed else None
+        self._checked.set()
+        await self._for_each([each for each in unconfirmed if each != self._us], self._confirm)
+
+    async def _confirm(self, member: PeerId) -> None:
+        limit = STALL_SECONDS + KNOCK_ON_SECONDS
+        async with deadline(limit, f"it sent no confirmation for {limit} s"):
+            if excuse := await self._inbound[member].receive_confirmation():
+                self._opening.excuse(member, excuse)
+
+    async def _load_buffers(self) -> None:
+        if buffers := [self._contribution.buffers[i].detach() for i in self._opening.travelling]:
+            values = buffers if self._us in self._opening.contributors else []
+            staging = self._staging.buffers
+            source, staging = await self._offload(
+                lambda: (Source(values), staging.reused_for(buffers))
+            )
+            self._staging.buffers = staging
+            self._cleanup.callback(source.release)
+            self._lanes.append(self._lane(source, staging, is_clipped=False))
+
     async def _upload(self, reducer: PeerId) -> None:
-        stream = self._streams.enter_context(await self._open_stream(reducer))
+        stream = self._cleanup.enter_context(await self._open_stream(reducer))
         channel = self._outbound[reducer] = ChunkStream(stream, self._costs)
-        await stream.write_message(self._headers[self._us].SerializeToString())
+        await stream.write_message(self._opening.our_header.SerializeToString())
         self._spawn(reducer, self._download(reducer, channel))
-        if self._headers[self._us].weight > 0:
-            for index, chunk in enumerate(self._plan[reducer]):
-                await channel.send(index, bytes_of(self._source.read(chunk)))
+        contributes = self._contribution.weight > 0
+        if contributes and self._contribution.buffers:
+            await self._checked.wait()
+            if self._confirmation is not None:
+                await channel.send_confirmation(self._confirmation)
+            await self._settled.wait()
+            contributes = self._us in self._factors
+        if contributes:
+            for index, (lane, chunk) in enumerate(self._share_of(reducer)):
+                await channel.send(index, bytes_of(lane.source.read(chunk)))
         stream.close_write()
 
     async def _download(self, reducer: PeerId, channel: ChunkStream) -> None:
-        await self._all_admitted.wait()
+        await self._settled.wait()
         if self._factors:
-            for index, chunk in enumerate(self._plan[reducer]):
-                staged = self._staging.view(chunk)
+            share = self._share_of(reducer)
+            for index, (lane, chunk) in enumerate(share):
+                staged = lane.staging.view(chunk)
                 await channel.receive(index, data := bytes_of(staged), may_wait=True)
-                if not is_finite(staged):
-                    raise ProtocolError("its mean holds NaN or infinity")
+                check_reduced(staged)
                 self._digests[reducer].update(data)
             rate = await channel.receive_rate()
-            if self._plan[reducer] and self._us in self._factors:
+            if share and self._us in self._factors:
                 self._rates_up.append(rate)
             await channel.receive_end()
 
-    async def _reduce(self, contributors: list[PeerId]) -> None:
-        weights = [self._headers[member].weight for member in contributors]
-        mean = WeightedMean(weights, list(self._factors.values()))
-        share, feeds = self._plan[self._us], self._feeds
+    async def _reduce(self, contributors: list[PeerId], weights: list[float]) -> None:
+        clipped_mean = WeightedMean(weights, list(self._factors.values()))
+        plain_mean = WeightedMean(weights)
+        share, feeds = self._share_of(self._us), self._feeds
+        chunks = [chunk for _, chunk in share]
         for member in contributors:
             if member != self._us:
-                feeds[member] = Feed(self._inbound[member], share, self._costs.clock)
-                self._spawn(member, feeds[member].fill(self._staging, slot=len(feeds)))
-        for chunk in share:
+                feeds[member] = Feed(self._inbound[member], chunks, self._costs.clock)
+                self._spawn(member, feeds[member].fill(self._staging.tensors, slot=len(feeds)))
+        for lane, chunk in share:
             parts = [
-                await feeds[member].next() if member in feeds else self._source.read(chunk)
+                await feeds[member].next() if member in feeds else lane.source.read(chunk)
                 for member in contributors
             ]
-            staged = self._staging.view(chunk)
-            if (bad := mean.compute(parts, staged)) is not None:
+            staged, mean = lane.staging.view(chunk), clipped_mean if lane.is_clipped else plain_mean
+            if not staged.is_floating_point():
+                maximum(parts, staged)
+            elif (bad := mean.compute(parts, staged)) is not None:
                 raise ExchangeError(f"{contributors[bad]} sent NaN or infinity", contributors[bad])
             for feed in feeds.values():
                 feed.recycle()
@@ -199,7 +243,7 @@ class Exchange:
 
     async def _return_means(self, member: PeerId) -> None:
         channel = self._inbound[member]
-        for index, chunk in enumerate(self._plan[self._us]):
+        for index, (lane, chunk) in enumerate(self._share_of(self._us)):
             while self._chunks_reduced <= index:
                 self._reduced_more.clear()
                 try:
@@ -207,9 +251,21 @@ class Exchange:
                         await self._reduced_more.wait()
                 except TimeoutError:
                     await channel.send_still_waiting()
-            await channel.send(index, bytes_of(self._staging.view(chunk)))
+            await channel.send(index, bytes_of(lane.staging.view(chunk)))
         await channel.send_rate(self._feeds[member].rate if member in self._feeds else 0)
         channel.stream.close_write()
+
+    def _lane(self, source: Source, staging: Staging, *, is_clipped: bool) -> Lane:
+        plan = plan_chunks(self._group, staging.counts)
+        return Lane(source=source, staging=staging, plan=plan, is_clipped=is_clipped)
+
+    def _share_of(self, member: PeerId) -> list[tuple[Lane, Chunk]]:
+        return [(lane, chunk) for lane in self._lanes for chunk in lane.plan[member]]
+
+    async def _for_each(
+        self, members: Iterable[PeerId], step: Callable[[PeerId], Coroutine[Any, Any, None]]
+    ) -> None:
+        await asyncio.gather(*(self._spawn(member, step(member)) for member in members))
 
     def _spawn(self, member: PeerId, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def run() -> None:
@@ -232,8 +288,12 @@ async def _blaming(member: PeerId) -> AsyncIterator[None]:
         raise ExchangeError(str(error)) from None
 
 
-def _most_telling(errors: BaseException) -> ExchangeError:
+def _most_telling(errors: BaseException) -> ExchangeError | UsageError:
+    """The caller's own fault, or else one that names a culprit."""
     if isinstance(errors, BaseExceptionGroup):
-        return max(map(_most_telling, errors.exceptions), key=lambda each: each.culprit is not None)
-    assert isinstance(errors, ExchangeError)
+        return max(
+            map(_most_telling, errors.exceptions),
+            key=lambda each: 2 if isinstance(each, UsageError) else each.culprit is not None,
+        )
+    assert isinstance(errors, ExchangeError | UsageError)
     return errors

@@ -25,6 +25,8 @@ class RoundResult:
     """The peers whose values were left out, and why."""
     clipped: Mapping[PeerId, float]
     """With `clip`, the peers whose values were scaled down, and by what factor."""
+    changed: tuple[int, ...] = ()
+    """The indices of the buffers that were written, in order."""
     attempts: int = field(compare=False)
     bytes_sent: int = field(compare=False)
     """Of tensor data, as is `bytes_received`."""
@@ -42,6 +44,7 @@ def summarize(exchanged: Exchanged, costs: Costs) -> RoundResult:
         metadata=dict(group.metadata),
         excluded={**group.excluded, **excuses},
         clipped={member: factor for member, factor in exchanged.factors.items() if factor < 1},
+        changed=exchanged.changed,
         attempts=costs.attempts,
         bytes_sent=costs.bytes_sent,
         bytes_received=costs.bytes_received,

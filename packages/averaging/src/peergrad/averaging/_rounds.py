@@ -11,10 +11,11 @@ from peergrad.averaging._contribution import Contribution
 from peergrad.averaging._errors import ExchangeError
 from peergrad.averaging._exchange import Exchange, Exchanged
 from peergrad.averaging._group import Group
+from peergrad.averaging._lane import StagingAreas
 from peergrad.averaging._ledger import Ledger
-from peergrad.averaging._tensors import Staging
 from peergrad.averaging._wire_pb2 import Control
 from peergrad.p2p import AsyncNode, PeerId, Stream
+from peergrad.utils import UsageError
 
 
 class Rounds:
@@ -45,24 +46,27 @@ class Rounds:
         await self._node.remove_handler(self._protocol)
 
     async def run(
-        self, group: Group, contribution: Contribution, staging: Staging, costs: Costs
+        self, group: Group, contribution: Contribution, staging: StagingAreas, costs: Costs
     ) -> Exchanged | Verdict:
         """Returns once the round has committed, with the mean staged, or with why it aborted."""
         self.ledger.begin(group)
         if not self.ledger.is_over(group.id):
-            async with asyncio.TaskGroup() as tasks:
-                taking_part = tasks.create_task(
-                    self._take_part(group, contribution, staging, costs)
-                )
-                if (await self.ledger.verdict(group.id)).committed:
-                    exchanged = await taking_part
-                    assert exchanged is not None
-                    return exchanged
-                taking_part.cancel()
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    taking_part = tasks.create_task(
+                        self._take_part(group, contribution, staging, costs)
+                    )
+                    if (await self.ledger.verdict(group.id)).committed:
+                        exchanged = await taking_part
+                        assert exchanged is not None
+                        return exchanged
+                    taking_part.cancel()
+            except* UsageError as errors:  # The caller gets it bare, and leaves the round.
+                raise errors.exceptions[0] from None
         return await self.ledger.verdict(group.id)
 
     async def _take_part(
-        self, group: Group, contribution: Contribution, staging: Staging, costs: Costs
+        self, group: Group, contribution: Contribution, staging: StagingAreas, costs: Costs
     ) -> Exchanged | None:
         exchange = Exchange(
             group,
@@ -70,6 +74,7 @@ class Rounds:
             contribution,
             staging,
             costs,
+            offload=self._node.runtime.offload,
             open_stream=self._open_stream,
             wait_for_stream=partial(self._arrivals.wait_for, group.id),
         )

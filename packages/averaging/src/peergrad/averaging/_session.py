@@ -11,13 +11,13 @@ from peergrad.averaging._contribution import Contribution
 from peergrad.averaging._directory import Directory
 from peergrad.averaging._exchange import Exchanged
 from peergrad.averaging._group import Group
+from peergrad.averaging._lane import StagingAreas
 from peergrad.averaging._matchmaker import Matchmaker, Search
 from peergrad.averaging._mesh import Mesh
 from peergrad.averaging._roster import Roster
 from peergrad.averaging._rounds import Rounds
 from peergrad.averaging._stalls import STALL_SECONDS
 from peergrad.averaging._swarm_view import SwarmView
-from peergrad.averaging._tensors import Staging
 from peergrad.averaging._wire_pb2 import Control
 from peergrad.p2p import AsyncNode, PeerId
 from peergrad.utils import NetworkError, PeerError, TaskOwner, UsageError
@@ -68,6 +68,10 @@ class Session:
     @property
     def listed_peers(self) -> tuple[PeerId, ...]:
         return tuple(self._view.listed)
+
+    @property
+    def busy_peers(self) -> tuple[PeerId, ...]:
+        return self._view.busy
 
     @property
     def round_in_doubt(self) -> str | None:
@@ -149,7 +153,7 @@ class Session:
                 await self._wait_for_change(give_up_at)
 
     async def run_round(
-        self, group: Group, contribution: Contribution, staging: Staging, costs: Costs
+        self, group: Group, contribution: Contribution, staging: StagingAreas, costs: Costs
     ) -> Exchanged | Verdict:
         self.group = group
         self._note_addresses(group)

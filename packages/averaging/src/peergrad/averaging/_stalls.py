@@ -9,6 +9,8 @@ from peergrad.averaging._errors import ExchangeError
 from peergrad.p2p import PeerId
 
 STALL_SECONDS = 30
+# A member that may itself be waiting gets this much longer, so that the blame falls on the cause.
+KNOCK_ON_SECONDS = 5
 # More than headers. A member's two streams take turns, so data on one excuses the other.
 DATA_BYTES = 1024
 

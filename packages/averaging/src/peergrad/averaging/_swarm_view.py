@@ -30,6 +30,11 @@ class SwarmView:
             self._grid = Grid(self._us, peers, self._group_size, self._min_peers)
         return self._grid if self._grid.has_turns else None
 
+    @property
+    def busy(self) -> tuple[PeerId, ...]:
+        # A copy, since the blocking averager reads this from another thread.
+        return tuple(peer for peer, each in self.statuses.copy().items() if each.HasField("busy"))
+
     def set_listed(self, peers: Collection[PeerId]) -> None:
         self.listed, self._grid = peers, None
         self._gone.intersection_update(peers)

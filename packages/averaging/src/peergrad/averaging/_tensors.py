@@ -4,13 +4,20 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from peergrad.utils import UsageError
 
-DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+# All that can travel, in the order in which they do.
+DTYPES = (
+    *FLOAT_DTYPES,
+    *(torch.int64, torch.int32, torch.int16, torch.int8),
+    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+    torch.bool,
+)
 
 
 class Chunk(NamedTuple):
@@ -25,16 +32,34 @@ class Chunk(NamedTuple):
         return (self.stop - self.start) * self.dtype.itemsize
 
 
-def check_tensors(tensors: object) -> list[torch.Tensor]:
+def list_of(name: str, tensors: object) -> list[Any]:
     if isinstance(tensors, torch.Tensor | str | bytes) or not isinstance(tensors, Iterable):
-        raise UsageError(f"tensors must be a list of tensors, not a {type(tensors).__name__}")
-    checked = list(tensors)
+        raise UsageError(f"{name} must be a list of tensors, not a {type(tensors).__name__}")
+    return list(tensors)
+
+
+def check_tensors(tensors: object) -> list[torch.Tensor]:
+    checked = list_of("tensors", tensors)
     if not checked:
         raise UsageError("tensors is empty; was it a generator that had been used up?")
     for index, tensor in enumerate(checked):
         if fault := _fault_of(tensor):
             raise UsageError(f"tensor {index} {fault}")
     return checked
+
+
+def storage_fault(tensor: torch.Tensor) -> str | None:
+    """Why the tensor cannot be read and written element by element, if it cannot."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return "is sparse or nested; only dense tensors can be averaged"
+    if tensor.is_meta:
+        return "is on the meta device, and holds no values"
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialised yet; run a forward pass first"
+    dimensions = zip(tensor.stride(), tensor.shape, strict=True)
+    if tensor.numel() and any(stride == 0 and size > 1 for stride, size in dimensions):
+        return "is expanded, so the mean cannot be written to it; pass a clone"
+    return None
 
 
 def describe(tensors: Sequence[torch.Tensor]) -> list[tuple[str, tuple[int, ...]]]:
@@ -62,10 +87,10 @@ class Source:
     """Our own values. A contiguous CPU tensor is read where it lies, and any other is copied."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._flat: dict[torch.dtype, list[torch.Tensor]] = {dtype: [] for dtype in DTYPES}
+        self._flat: dict[torch.dtype, list[torch.Tensor]] = {}
         for tensor in tensors:
             if tensor.numel():
-                self._flat[tensor.dtype].append(_flatten(tensor))
+                self._flat.setdefault(tensor.dtype, []).append(_flatten(tensor))
         self._starts = {
             dtype: [0, *itertools.accumulate(map(len, flat))] for dtype, flat in self._flat.items()
         }
@@ -149,15 +174,6 @@ def _flatten(tensor: torch.Tensor) -> torch.Tensor:
 def _fault_of(tensor: object) -> str | None:
     if not isinstance(tensor, torch.Tensor):
         return f"is a {type(tensor).__name__}, not a torch.Tensor"
-    if tensor.dtype not in DTYPES:
+    if tensor.dtype not in FLOAT_DTYPES:
         return f"is {tensor.dtype}; only float16, bfloat16, float32 and float64 can be averaged"
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return "is sparse or nested; only dense tensors can be averaged"
-    if tensor.is_meta:
-        return "is on the meta device, and holds no values"
-    if torch.nn.parameter.is_lazy(tensor):
-        return "is not initialised yet; run a forward pass first"
-    dimensions = zip(tensor.stride(), tensor.shape, strict=True)
-    if tensor.numel() and any(stride == 0 and size > 1 for stride, size in dimensions):
-        return "is expanded, so the mean cannot be written to it; pass a clone"
-    return None
+    return storage_fault(tensor)

@@ -111,20 +111,28 @@ class Refusal(_message.Message):
     def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ..., mismatch: bool = ...) -> None: ...
 
 class Upload(_message.Message):
-    __slots__ = ("round_id", "plan", "terms", "weight", "excuse", "norm")
+    __slots__ = ("round_id", "plan", "terms", "weight", "excuse", "norm", "changed")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     EXCUSE_FIELD_NUMBER: _ClassVar[int]
     NORM_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
     round_id: str
     plan: bytes
     terms: bytes
     weight: float
     excuse: str
     norm: float
-    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., terms: _Optional[bytes] = ..., weight: _Optional[float] = ..., excuse: _Optional[str] = ..., norm: _Optional[float] = ...) -> None: ...
+    changed: bytes
+    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., terms: _Optional[bytes] = ..., weight: _Optional[float] = ..., excuse: _Optional[str] = ..., norm: _Optional[float] = ..., changed: _Optional[bytes] = ...) -> None: ...
+
+class Confirmation(_message.Message):
+    __slots__ = ("excuse",)
+    EXCUSE_FIELD_NUMBER: _ClassVar[int]
+    excuse: str
+    def __init__(self, excuse: _Optional[str] = ...) -> None: ...
 
 class CommitMessage(_message.Message):
     __slots__ = ("round_id", "kind", "digest", "committed", "decided_by", "reason", "culprit")
