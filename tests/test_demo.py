@@ -14,23 +14,72 @@ import psutil
 import pytest
 
 from peergrad.cli import main
-from peergrad.demo._command import DemoFailedError, check
+from peergrad.demo._chaos import Chaos
+from peergrad.demo._command import DemoFailedError, conclude
 from peergrad.demo._messages import Outcome
+from peergrad.demo._swarm import Result
 from peergrad.demo._text import read_text
 
 DEMO = [Path(sys.executable).with_name("peergrad"), "demo"]
 PROSE = "The quick brown fox jumps over the lazy dög.\n" * 100
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+OUTCOME = Outcome(peer_id="", digest="a", held_out_loss=2, sample="")
+
+
+def run_demo(arguments):
+    run = subprocess.run([*DEMO, *arguments.split()], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run
+
+
+def losses_in(output):
+    return map(float, re.search(r"loss: (\S+) before, (\S+) after", output).groups())
+
+
+def digests_in(output):
+    """By peer number."""
+    return dict(re.findall(r"peer (\d+) +12D3\w+  (\w+)", output))
+
+
+def result_of(*outcomes, kills=0):
+    return Result(loss_before=5, outcomes=dict(enumerate(outcomes, start=1)), kills=kills)
 
 
 def test_four_peers_train_and_agree():
-    run = subprocess.run([*DEMO, "--steps", "30"], capture_output=True, text=True)
-    assert (run.returncode, run.stderr) == (0, "")
-    assert "step 30/30" in run.stdout
+    run = run_demo("--steps 30")
+    assert run.stderr == ""
+    assert run.stdout.count("step 30/30") == 1
     assert "\x1b" not in run.stdout
-    before, after = re.search(r"loss: (\S+) before, (\S+) after", run.stdout).groups()
-    assert float(after) < 3.5 < 5 < float(before)
+    assert "killed" not in run.stdout
+    before, after = losses_in(run.stdout)
+    assert after < 3.5 < 5 < before
     ids, digests = zip(*re.findall(r"peer \d  (12D3\w+)  (\w+)", run.stdout), strict=True)
     assert (len(set(ids)), len(set(digests))) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("peers", "steps"),
+    # The first kill comes at once. Five steps are over before a replacement has imported torch.
+    [pytest.param(3, 80, id="in mid-run"), pytest.param(2, 5, id="after the end")],
+)
+def test_with_chaos_replacements_join_and_all_agree(peers, steps):
+    output = run_demo(f"--peers {peers} --steps {steps} --chaos 0.01").stdout
+    kills = dict(re.findall(r"killed peer (\d+), and started peer (\d+)", output))
+    assert kills
+    assert set(re.findall(r"peer (\d+) joined", output)) == set(kills.values())
+    assert re.match(f"{len(kills)} peers? (was|were) killed", output.splitlines()[-1])
+    digests = digests_in(output)
+    assert digests.keys() == {str(n + 1) for n in range(peers + len(kills))} - kills.keys()
+    assert len(set(digests.values())) == 1
+    before, after = losses_in(output)
+    assert after < 5 < before
+
+
+@pytest.mark.parametrize(("peers", "survivors"), [(2, 1), (3, 2), (4, 2), (64, 32)])
+def test_chaos_leaves_half_of_the_peers_holding_the_state(peers, survivors):
+    chaos = Chaos(peers=peers, mean_seconds=1)
+    assert chaos.can_spare_one_of(range(survivors + 1))
+    assert not chaos.can_spare_one_of(range(survivors))
 
 
 def test_on_a_terminal_it_shows_live_bars_for_a_users_own_text(tmp_path):
@@ -50,8 +99,7 @@ def test_on_a_terminal_it_shows_live_bars_for_a_users_own_text(tmp_path):
 @pytest.mark.parametrize("end", ["Ctrl-C", "parent killed", "peer killed"])
 def test_no_process_is_left_behind(end):
     command = [*DEMO, "--peers", "2", "--steps", "200"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as demo:
+    with subprocess.Popen(command, start_new_session=True, **PIPES) as demo:
         next(line for line in demo.stdout if line.startswith("step"))
         peers = psutil.Process(demo.pid).children()
         assert len(peers) == 2
@@ -69,14 +117,29 @@ def test_no_process_is_left_behind(end):
         assert message in errors
 
 
+def test_ctrl_c_ends_a_replacement_that_is_still_starting():
+    command = [*DEMO, "--peers", "2", "--chaos", "0.01"]
+    with subprocess.Popen(command, start_new_session=True, **PIPES) as demo:
+        next(line for line in demo.stdout if line.startswith("killed"))
+        peers = psutil.Process(demo.pid).children()
+        os.killpg(demo.pid, signal.SIGINT)
+        demo.communicate()
+    assert demo.returncode == 130
+    assert [peer.is_running() for peer in peers] == [False, False]
+
+
 def test_differing_digests_or_a_loss_that_did_not_fall_fail_the_run():
-    good = Outcome(peer_id="", digest="a", loss_before=5, loss_after=2, sample="")
-    check([good, good])
     with pytest.raises(DemoFailedError, match="different weights"):
-        check([good, replace(good, digest="b")])
+        conclude(result_of(OUTCOME, replace(OUTCOME, digest="b")))
     for loss in (5, float("nan")):
         with pytest.raises(DemoFailedError, match="did not fall"):
-            check([replace(good, loss_after=loss)])
+            conclude(result_of(replace(OUTCOME, held_out_loss=loss)))
+
+
+def test_the_closing_line_claims_only_the_kills_that_there_were():
+    assert "killed" not in conclude(result_of(OUTCOME, OUTCOME))
+    assert conclude(result_of(OUTCOME, kills=1)).startswith("1 peer was killed and replaced")
+    assert conclude(result_of(OUTCOME, kills=7)).startswith("7 peers were killed and replaced")
 
 
 @pytest.mark.parametrize(
@@ -102,6 +165,9 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
         ("--data short.txt", "too short, at 5 bytes"),
         ("--steps 0", "--steps must be"),
         ("--peers 65", "--peers must be"),
+        ("--chaos --peers 1", "--chaos needs at least 2 peers"),
+        ("--chaos 0", "--chaos must be"),
+        ("--chaos nan", "--chaos must be"),
     ],
 )
 def test_a_mistake_gives_one_clear_line(tmp_path, monkeypatch, capsys, arguments, cause):

@@ -3,23 +3,23 @@
 import statistics
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Self
 
 import rich.progress
 
-from peergrad.demo._messages import Outcome, Progress
+from peergrad.demo._messages import Joined, Logged, Outcome, Progress
 
 PLAIN_LINES = 20
 
 
 class Display:
     def __init__(self, peers: int, steps: int) -> None:
-        self._peers = peers
         self._steps = steps
         self._started_at = time.monotonic()
-        self._reports: defaultdict[int, list[Progress]] = defaultdict(list)
+        self._printed_step = 0
+        self._losses: dict[int, float] = {}
+        self._samples: dict[int, int] = {}
         self._bars = rich.progress.Progress(
             "{task.description}",
             rich.progress.BarColumn(),
@@ -28,43 +28,57 @@ class Display:
             rich.progress.TimeElapsedColumn(),
             refresh_per_second=4,
         )
-        self._rows = [
-            self._bars.add_task(f"peer {index + 1}", total=steps, details="starting")
-            for index in range(peers)
-        ]
+        self._rows = {number: self._add_row(number) for number in range(1, peers + 1)}
 
-    def update(self, progress: Progress) -> None:
-        if self._bars.live.is_started:
-            details = f"loss {progress.loss:.3f}  {progress.samples:>6,} samples"
-            self._bars.update(self._rows[progress.index], completed=progress.step, details=details)
-        elif (
-            progress.step % max(self._steps // PLAIN_LINES, 1) == 0 or progress.step == self._steps
-        ):
-            self._reports[progress.step].append(progress)
-            if len(self._reports[progress.step]) == self._peers:
-                self._print_line(self._reports.pop(progress.step))
+    def show_progress(self, number: int, progress: Progress) -> None:
+        self._losses[number], self._samples[number] = progress.loss, progress.samples
+        details = f"loss {progress.loss:.3f}  {progress.samples:>6,} samples"
+        self._bars.update(self._rows[number], completed=progress.step, details=details)
+        next_line_at = self._printed_step + max(self._steps // PLAIN_LINES, 1)
+        is_due = self._printed_step < min(next_line_at, self._steps) <= progress.step
+        if is_due and not self._bars.live.is_started:
+            self._print_line(progress.step)
+
+    def show_kill(self, victim: int, replacement: int) -> None:
+        self._losses.pop(victim, None)
+        self._bars.remove_task(self._rows.pop(victim))
+        self._rows[replacement] = self._add_row(replacement)
+        print(f"killed peer {victim}, and started peer {replacement}", flush=True)
+
+    def show_join(self, number: int, joined: Joined) -> None:
+        self._bars.update(self._rows[number], completed=joined.step, details="joined")
+        loss = f"a held-out loss of {joined.held_out_loss:.3f}"
+        print(f"peer {number} joined at step {joined.step}, with {loss}", flush=True)
+
+    def show_log(self, number: int, logged: Logged) -> None:
+        print(f"peer {number}: {logged.text}", file=sys.stderr, flush=True)
 
     def __enter__(self) -> Self:
         if sys.stdout.isatty():
-            self._bars.start()
+            self._bars.start()  # What is printed from now on goes above the bars.
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bars.live.stop()
 
-    def _print_line(self, reports: list[Progress]) -> None:
+    def _add_row(self, number: int) -> rich.progress.TaskID:
+        return self._bars.add_task(f"peer {number}", total=self._steps, details="starting")
+
+    def _print_line(self, step: int) -> None:
+        """The figures are each peer's latest, since a line cannot wait for one that may die."""
+        self._printed_step = step
         print(
-            f"step {reports[0].step:>{len(str(self._steps))}}/{self._steps}"
-            f"  loss {statistics.fmean(report.loss for report in reports):.3f}"
-            f"  {sum(report.samples for report in reports):>7,} samples"
+            f"step {step:>{len(str(self._steps))}}/{self._steps}"
+            f"  loss {statistics.fmean(self._losses.values()):.3f}"
+            f"  {sum(self._samples.values()):>7,} samples"
             f"  {time.monotonic() - self._started_at:3.0f} s",
             flush=True,
         )
 
 
-def show_outcome(outcomes: Sequence[Outcome]) -> None:
-    first = outcomes[0]
-    print(f"\nHeld-out loss: {first.loss_before:.3f} before, {first.loss_after:.3f} after")
+def show_outcomes(loss_before: float, outcomes: Mapping[int, Outcome]) -> None:
+    first = outcomes[min(outcomes)]
+    print(f"\nHeld-out loss: {loss_before:.3f} before, {first.held_out_loss:.3f} after")
     print("\nGenerated text:")
     encoding = sys.stdout.encoding or "ascii"
     for line in first.sample.split("\n"):
@@ -72,6 +86,6 @@ def show_outcome(outcomes: Sequence[Outcome]) -> None:
         printable = "".join(each if each.isprintable() else "?" for each in line.expandtabs(4))
         print("  | " + printable.encode(encoding, errors="replace").decode(encoding))
     print("\nWeight digests:")
-    for index, outcome in enumerate(outcomes, start=1):
-        print(f"  peer {index}  {outcome.peer_id}  {outcome.digest}")
+    for number, outcome in sorted(outcomes.items()):
+        print(f"  peer {number:<{len(str(max(outcomes)))}}  {outcome.peer_id}  {outcome.digest}")
     print()

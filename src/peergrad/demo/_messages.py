@@ -2,20 +2,29 @@
 
 import json
 from dataclasses import asdict, dataclass
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    index: int
+    number: int
+    """Counts from 1. A replacement gets a new one."""
     peers: int
+    min_peers: int
     steps: int
     seed_address: str
 
 
 @dataclass(frozen=True, kw_only=True)
+class Joined:
+    """The peer holds the run's state, and waits to be told to begin."""
+
+    step: int
+    held_out_loss: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Progress:
-    index: int
     step: int
     loss: float
     samples: int
@@ -25,12 +34,16 @@ class Progress:
 class Outcome:
     peer_id: str
     digest: str
-    loss_before: float
-    loss_after: float
+    held_out_loss: float
     sample: str
 
 
-Message: TypeAlias = Job | Progress | Outcome
+@dataclass(frozen=True, kw_only=True)
+class Logged:
+    text: str
+
+
+Message: TypeAlias = Job | Joined | Progress | Outcome | Logged
 
 
 def encode(message: Message) -> str:
@@ -38,6 +51,6 @@ def encode(message: Message) -> str:
 
 
 def decode(line: str | bytes) -> Message:
-    kinds: dict[str, type[Message]] = {"Job": Job, "Progress": Progress, "Outcome": Outcome}
+    kinds: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
     name, fields = json.loads(line)
     return kinds[name](**fields)

@@ -1,33 +1,57 @@
-"""A peer process of the demo. Its arguments are its job and the size of the text on stdin."""
+"""A peer process of the demo. Its arguments are its job and the size of the text on stdin.
 
+After the text, stdin carries one line, when the peer may begin. The peer runs until it is killed.
+"""
+
+import logging
 import os
 import sys
 import threading
 
-from peergrad.demo._messages import Job, Message, decode, encode
+from peergrad.demo._messages import Job, Logged, Message, decode, encode
 from peergrad.dht import DHT
+
+
+class _LogToParent(logging.Handler):
+    """On stderr, a warning would break up the parent's bars, and not say whose it is."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _report(Logged(text=self.format(record)))
 
 
 def main() -> None:
     job, size = decode(sys.argv[1]), int(sys.argv[2])
     assert isinstance(job, Job)
     text = bytearray(sys.stdin.buffer.read(size))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    may_begin = threading.Event()
+    parent_watch = threading.Thread(target=_follow_parent, args=[may_begin], daemon=True)
+    parent_watch.start()
+    logging.getLogger().addHandler(_LogToParent())
 
-    from peergrad.demo._training import train  # Slow to import, so the watch comes first.
+    from peergrad.demo._training import Learner  # Slow to import, so the watch comes first.
 
-    with DHT(job.seed_address) as dht:
-        _report(train(job, dht, text, _report))
+    with DHT(job.seed_address) as dht, Learner(job, dht, text) as learner:
+        _report(learner.joined())
+        may_begin.wait()
+        for progress in learner.train():
+            _report(progress)
+        _report(learner.outcome())
+        parent_watch.join()  # A late replacement still needs somebody to load the state from.
 
 
-def _end_with_parent() -> None:
+def _follow_parent(may_begin: threading.Event) -> None:
     """Stdin closes however the parent ends, even by SIGKILL."""
-    os.read(sys.stdin.fileno(), 1)
+    while os.read(sys.stdin.fileno(), 1):
+        may_begin.set()
     os._exit(1)
 
 
 def _report(message: Message) -> None:
-    print(encode(message), flush=True)
+    try:
+        sys.stdout.write(encode(message) + "\n")  # One write, since any thread may log.
+        sys.stdout.flush()
+    except BrokenPipeError:  # The parent has gone, and the watch has yet to see it.
+        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -1,59 +1,64 @@
-"""Starting the peer processes, hearing from them, and making sure that none is left behind."""
+"""One peer process: starting it, hearing from it and killing it."""
 
 import asyncio
 import contextlib
 import os
 import sys
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Self
 
-from peergrad.demo._messages import Job, Outcome, Progress, decode, encode
-from peergrad.utils import PeerError
+from peergrad.demo._messages import Job, Message, decode, encode
 
-
-async def run_peers(
-    jobs: Sequence[Job], text: bytes, on_progress: Callable[[Progress], None]
-) -> list[Outcome]:
-    processes: list[Process] = []
-    followers: list[asyncio.Task[Outcome]] = []
-    try:
-        for job in jobs:
-            processes.append(process := await _start(job, len(text)))
-            followers.append(asyncio.create_task(_follow(job, process, text, on_progress)))
-        return await asyncio.gather(*followers)
-    finally:
-        for follower in followers:
-            follower.cancel()
-        await asyncio.gather(*followers, return_exceptions=True)
-        for process in processes:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-        for process in processes:
-            await process.communicate()
+# The model is too small to gain from more.
+MAX_THREADS = 4
 
 
-async def _start(job: Job, text_bytes: int) -> Process:
-    threads = max((os.cpu_count() or 1) // job.peers, 1)
-    return await asyncio.create_subprocess_exec(
-        # -P keeps files in the working directory from shadowing modules.
-        *(sys.executable, "-P", "-m", "peergrad.demo._peer", encode(job), str(text_bytes)),
-        stdin=PIPE,
-        stdout=PIPE,
-        env=os.environ | {"OMP_NUM_THREADS": str(min(threads, 4))},
-        start_new_session=True,  # Ctrl-C reaches only us, and we end the peers.
-    )
+class PeerProcess:
+    """Passes each of the peer's messages to `on_message`, and None when it has ended."""
 
+    def __init__(self, process: Process, on_message: Callable[[Message | None], None]) -> None:
+        self._process = process
+        self._listener = asyncio.create_task(self._listen(on_message))
 
-async def _follow(
-    job: Job, process: Process, text: bytes, on_progress: Callable[[Progress], None]
-) -> Outcome:
-    assert process.stdin is not None
-    assert process.stdout is not None
-    process.stdin.write(text)
-    async for line in process.stdout:
-        match decode(line):
-            case Progress() as progress:
-                on_progress(progress)
-            case Outcome() as outcome:
-                return outcome
-    raise PeerError(f"peer {job.index + 1} ended early, with exit status {await process.wait()}")
+    @classmethod
+    async def start(
+        cls, job: Job, text: bytes, on_message: Callable[[Message | None], None]
+    ) -> Self:
+        threads = max((os.cpu_count() or 1) // job.peers, 1)
+        process = await asyncio.create_subprocess_exec(
+            # -P keeps files in the working directory from shadowing modules.
+            *(sys.executable, "-P", "-m", "peergrad.demo._peer", encode(job), str(len(text))),
+            stdin=PIPE,
+            stdout=PIPE,
+            env=os.environ | {"OMP_NUM_THREADS": str(min(threads, MAX_THREADS))},
+            start_new_session=True,  # Ctrl-C reaches only us, and we end the peers.
+        )
+        peer = cls(process, on_message)
+        peer._send(text)
+        return peer
+
+    def begin(self) -> None:
+        self._send(b"\n")
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+
+    async def wait(self) -> int:
+        """Returns the exit status, which is negative for a signal."""
+        await asyncio.shield(self._listener)  # So that a wait cut short by Ctrl-C can be repeated.
+        return await self._process.wait()
+
+    def _send(self, data: bytes) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.write(data)
+
+    async def _listen(self, on_message: Callable[[Message | None], None]) -> None:
+        assert self._process.stdout is not None
+        try:
+            async for line in self._process.stdout:
+                if line.endswith(b"\n"):  # A kill may cut the last one short.
+                    on_message(decode(line))
+        finally:
+            on_message(None)
