@@ -40,11 +40,7 @@ class Assembly:
 
     def inherit(self, earlier: "Assembly") -> None:
         """Takes the chunks of another manifest that are in this one too."""
-        known = {
-            earlier.manifest.hash_at(index): chunk.within(earlier._memory)
-            for index, chunk in enumerate(earlier.manifest.chunks)
-            if earlier._stored[index]
-        }
+        known = earlier._by_hash()
         for index in self.missing:
             if data := known.get(self.manifest.hash_at(index)):
                 self.store(index, data)
@@ -54,7 +50,7 @@ class Assembly:
         if not self._matches(index, data):
             return False
         with self._lock:
-            if not self._stored[index]:
+            if self._memory and not self._stored[index]:
                 # numpy lets go of the GIL while it copies.
                 np.copyto(np.asarray(self.manifest.chunks[index].within(self._memory)), data)
                 self._stored[index] = True
@@ -62,6 +58,19 @@ class Assembly:
 
     def unpack(self) -> Any:
         return self._packed.unpack()
+
+    def release(self) -> None:
+        """Lets go of the memory now. Tracebacks may keep this object until the next GC."""
+        with self._lock:
+            self._packed, self._memory = PackedState.of(None), []
+
+    def _by_hash(self) -> dict[bytes, memoryview]:
+        memory = self._memory
+        return {
+            self.manifest.hash_at(index): chunk.within(memory)
+            for index, chunk in enumerate(self.manifest.chunks)
+            if memory and self._stored[index]
+        }
 
     def _matches(self, index: int, data: memoryview) -> bool:
         size = self.manifest.chunks[index].size

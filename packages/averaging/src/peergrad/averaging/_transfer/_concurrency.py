@@ -1,6 +1,7 @@
 """Two ways in which the tasks of a transfer wait for each other."""
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine
 from typing import Any
 
@@ -38,4 +39,8 @@ async def _end(tasks: list[asyncio.Task[None]]) -> None:
     try:
         await asyncio.gather(*tasks, return_exceptions=True)
     finally:
-        tasks.clear()  # Through their tracebacks, they would keep a state until the next GC.
+        # Through their tracebacks, the tasks would keep a state until the next GC. One that was
+        # cancelled gives its traceback up when it is asked for its result.
+        while tasks:
+            with contextlib.suppress(asyncio.CancelledError):
+                tasks.pop().exception()

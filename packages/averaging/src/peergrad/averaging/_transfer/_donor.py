@@ -1,6 +1,7 @@
 """The donor's side: answers each stream, and keeps its state for a while if the stream breaks."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from peergrad.averaging._transfer._messages import (
     INDEX,
     KEEPALIVE,
     KEEPALIVE_SECONDS,
+    LINGER_SECONDS,
     MAX_ASK_BYTES,
     MAX_OWED_CHUNKS,
     PROVIDE_SECONDS,
@@ -20,7 +22,14 @@ from peergrad.averaging._transfer._messages import (
 from peergrad.averaging._transfer._snapshots import Snapshot, Snapshots
 from peergrad.averaging._transfer._states import SharedState
 from peergrad.p2p import PeerId, Stream
-from peergrad.utils import ClosedError, NetworkError, PeergradError, ProtocolError, deadline
+from peergrad.utils import (
+    ClosedError,
+    NetworkError,
+    PeergradError,
+    ProtocolError,
+    UsageError,
+    deadline,
+)
 
 logger = logging.getLogger("peergrad.averaging")
 
@@ -28,7 +37,6 @@ Provide: TypeAlias = Callable[[Any], Awaitable[SharedState | None]]
 
 # Those that linger count too, since each may hold a state.
 MAX_UPLOADS = 64
-LINGER_SECONDS = 30
 SILENCE_SECONDS = 6 * KEEPALIVE_SECONDS
 # For one chunk or manifest. Only a downloader that has stopped reading takes so long.
 SEND_SECONDS = 600
@@ -102,8 +110,10 @@ class Donor:
 
     async def _obtain(self, upload: _Upload, request: Any) -> Snapshot | None:
         if upload.shared is None:
+            if not inspect.isawaitable(call := self._provide(request)):
+                raise UsageError("the provide of an AsyncStateTransfer must be an async function")
             async with deadline(PROVIDE_SECONDS, f"provide took over {PROVIDE_SECONDS} s"):
-                upload.shared = await self._provide(request)
+                upload.shared = await call
         return None if upload.shared is None else await self._snapshots.get(upload.shared)
 
 

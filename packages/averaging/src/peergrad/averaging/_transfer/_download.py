@@ -14,7 +14,6 @@ from peergrad.averaging._packed_state import PackedState
 from peergrad.averaging._transfer._assembly import Assembly
 from peergrad.averaging._transfer._job import Job
 from peergrad.averaging._transfer._manifest import Manifest
-from peergrad.averaging._transfer._messages import SMALL_STATE_BYTES
 from peergrad.averaging._transfer._panel import Panel
 from peergrad.averaging._transfer._schedule import Schedule
 from peergrad.averaging._transfer._states import DownloadedState
@@ -26,6 +25,7 @@ OnOutline: TypeAlias = Callable[[Any, int], None]
 # After the first manifest, others are awaited for as long as its state would take at this speed,
 # since the less there is to fetch, the less a better choice is worth.
 PATIENCE_BYTES_PER_SECOND = 16 * 2**20
+MIN_PATIENCE_SECONDS = 0.05
 MAX_PATIENCE_SECONDS = 1.0
 # Donors that keep breaking off and coming back with a newer state must not keep us for ever.
 MAX_MANIFESTS = 16
@@ -45,8 +45,15 @@ class Download:
         self._panel = Panel(job, donors)
         self._reuse = reuse
         self._on_outline = on_outline
+        self._assembly: Assembly | None = None
 
     async def run(self, timeout: float | None) -> DownloadedState:
+        try:
+            return await self._run(timeout)
+        finally:
+            self._hold(None)
+
+    async def _run(self, timeout: float | None) -> DownloadedState:
         def explain() -> str:
             return f"the state did not arrive in {timeout:g} s:{self._panel.describe()}"
 
@@ -71,11 +78,17 @@ class Download:
                 if not await self._is_acceptable(manifest):
                     continue
                 assembly = await self._offload(partial(self._allocate, manifest, assembly))
+                self._hold(assembly)
                 manifests += 1
             if await self._fetch(assembly):
                 return assembly
             self._panel.recall()
         raise NoStateError(f"the donors moved on {MAX_MANIFESTS} times:{self._panel.describe()}")
+
+    def _hold(self, assembly: Assembly | None) -> None:
+        if self._assembly is not None:
+            self._assembly.release()
+        self._assembly = assembly
 
     async def _choose(self, *, begun: Manifest | None) -> Manifest:
         panel = self._panel
@@ -83,19 +96,18 @@ class Download:
             await self._wait_until(lambda: bool(panel.offers()) or not panel.sources)
             if not panel.sources:
                 raise NoStateError(f"no donor gave its state:{panel.describe()}")
-            if patience := self._patience(max(manifest.size for manifest in panel.offers())):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(patience):
-                        await self._wait_until(lambda: panel.offers().total() == len(panel.sources))
+            patience = self._patience(max(manifest.size for manifest in panel.offers()))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    await self._wait_until(lambda: panel.offers().total() == len(panel.sources))
             if offers := panel.offers():
                 return max(offers, key=lambda each: (each == begun, each.version, offers[each]))
 
     def _patience(self, state_bytes: int) -> float:
         if self._job.background:
             return MAX_PATIENCE_SECONDS
-        if state_bytes <= SMALL_STATE_BYTES:
-            return 0.0
-        return min(state_bytes / PATIENCE_BYTES_PER_SECOND, MAX_PATIENCE_SECONDS)
+        seconds = state_bytes / PATIENCE_BYTES_PER_SECOND
+        return min(max(seconds, MIN_PATIENCE_SECONDS), MAX_PATIENCE_SECONDS)
 
     async def _is_acceptable(self, manifest: Manifest) -> bool:
         if self._on_outline is None:
@@ -121,6 +133,7 @@ class Download:
         schedule = Schedule(assembly.missing)
         while not schedule.is_complete:
             self._panel.replace_failed()
+            self._panel.replace_slow()
             if not (sources := self._panel.serving(assembly.manifest)):
                 return False
             self._panel.set_aside_all_but(assembly.manifest)

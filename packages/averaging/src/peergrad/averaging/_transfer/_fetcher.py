@@ -14,6 +14,7 @@ from peergrad.averaging._transfer._manifest import MIN_CHUNK_BYTES, chunk_bytes_
 from peergrad.averaging._transfer._messages import MAX_OWED_CHUNKS, encode_indices
 from peergrad.averaging._transfer._pacing import BACKGROUND, FOREGROUND, Window
 from peergrad.averaging._transfer._schedule import Schedule
+from peergrad.averaging._transfer._speed import Speed
 from peergrad.p2p import Stream
 from peergrad.utils import PeerError, ProtocolError
 
@@ -33,12 +34,20 @@ class Fetcher:
     """Chunks land in buffers of its own, so a bad one never touches what another donor sent."""
 
     def __init__(
-        self, job: Job, stream: Stream, assembly: Assembly, schedule: Schedule, *, round_trip: float
+        self,
+        job: Job,
+        stream: Stream,
+        assembly: Assembly,
+        schedule: Schedule,
+        *,
+        speed: Speed,
+        round_trip: float,
     ) -> None:
         self._job = job
         self._stream = stream
         self._assembly = assembly
         self._schedule = schedule
+        self._speed = speed
         self._runtime = job.node.runtime
         self._chunks = assembly.manifest.chunks
         pace = BACKGROUND if job.background else FOREGROUND
@@ -133,8 +142,12 @@ class Fetcher:
         # Ticks are counted, not seconds, so that a stall of our own loop is blamed on nobody.
         silent_ticks = 0
         while silent_ticks < STALL_SECONDS:
-            received = self._stream.bytes_received
+            before = self._stream.bytes_received
             await asyncio.sleep(1)
-            is_silent = self._owed and self._stream.bytes_received == received
-            silent_ticks = silent_ticks + 1 if is_silent else 0
+            received = self._stream.bytes_received - before
+            silent_ticks = silent_ticks + 1 if self._owed and not received else 0
+            is_giving_way = self._job.background and self._job.right_of_way.is_taken
+            if self._owed and not is_giving_way:
+                self._speed.note_second(received)
+                self._job.changes.announce()
         raise PeerError(f"it sent no data for {STALL_SECONDS} s")

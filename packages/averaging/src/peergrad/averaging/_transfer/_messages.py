@@ -31,6 +31,8 @@ PROVIDE_SECONDS = 120
 # With time to hash the state and send the manifest.
 ANSWER_SECONDS = PROVIDE_SECONDS + 60
 KEEPALIVE_SECONDS = 10
+# How long a donor keeps its state after a stream breaks, and a downloader tries to come back.
+LINGER_SECONDS = 30
 
 INDEX = struct.Struct(">I")
 # In place of an index: the downloader still wants the state, though it may have paused.

@@ -23,7 +23,7 @@ class Pace:
 
 
 FOREGROUND = Pace(min_owed_bytes=2**18, slack_seconds=0.25)
-BACKGROUND = Pace(min_owed_bytes=2**16, slack_seconds=0.03)
+BACKGROUND = Pace(min_owed_bytes=2**15, slack_seconds=0.03)
 
 
 class Window:
@@ -68,6 +68,10 @@ class RightOfWay:
         self._holders = 0
         self._free = asyncio.Event()
         self._free.set()
+
+    @property
+    def is_taken(self) -> bool:
+        return self._holders > 0
 
     @contextmanager
     def taken(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The service that both offers a state and downloads one."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class AsyncStateTransfer(AsyncResource):
     ) -> None:
         if not isinstance(dht, AsyncDHT | AsyncNode):
             raise UsageError(f"dht must be an AsyncDHT or an AsyncNode, not {type(dht).__name__}")
-        require_function("provide", provide)
+        _require_function("provide", provide)
         super().__init__(parent=dht)
         self._node = dht.node if isinstance(dht, AsyncDHT) else dht
         self._protocol = protocol_id(require_name("name", name))
@@ -56,8 +57,8 @@ class AsyncStateTransfer(AsyncResource):
         """Returns the whole of one state, or raises `NoStateError` with what each donor did.
 
         Of the states on offer it takes the highest version, then the one with the most donors.
-        It waits up to a second for slow answers, and for a small state in the foreground not at
-        all. A donor that fails is replaced, and a broken connection is resumed.
+        After the first answer it waits 50 ms for the others, and up to a second if the state is
+        large. A donor that fails is replaced, and one that is cut off is dialled again for 30 s.
 
         Args:
             donors: Whom to ask. The first four are asked at once, and the rest are spares.
@@ -70,7 +71,7 @@ class AsyncStateTransfer(AsyncResource):
             max_bytes: Donors of a larger state are dropped.
             timeout: The seconds allowed for the whole call. By default there is no limit.
         """
-        require_function("on_outline", on_outline)
+        require_plain_function("on_outline", on_outline)
         if timeout is not None:
             timeout = require_number("timeout", timeout)
         local = _require_all("reuse", reuse, torch.Tensor, allow_none=True)
@@ -79,7 +80,10 @@ class AsyncStateTransfer(AsyncResource):
         # Chunks that come unasked can be neither held back nor saved.
         eager = not background and all(each is None for each in local)
         ask = Ask(self._node.runtime.random.getrandbits(64), request, eager)
-        ask.encode()  # A request that cannot travel is the caller's fault, not a donor's.
+        try:
+            ask.encode()
+        except UsageError as error:
+            raise UsageError(f"request cannot be sent: {error}") from None
         job = Job(
             node=self._node,
             protocol=self._protocol,
@@ -102,7 +106,13 @@ class AsyncStateTransfer(AsyncResource):
             await self._node.remove_handler(self._protocol)
 
 
-def require_function(name: str, value: object) -> None:
+def require_plain_function(name: str, value: object) -> None:
+    _require_function(name, value)
+    if inspect.iscoroutinefunction(value):
+        raise UsageError(f"{name} must be a plain function here, not an async one")
+
+
+def _require_function(name: str, value: object) -> None:
     if value is not None and not callable(value):
         raise UsageError(f"{name} must be a function or None, not {type(value).__name__}")
 

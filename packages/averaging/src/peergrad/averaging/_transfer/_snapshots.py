@@ -9,7 +9,7 @@ from peergrad.averaging._packed_state import PackedState
 from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.averaging._transfer._messages import encode_manifest
 from peergrad.averaging._transfer._states import SharedState
-from peergrad.utils import Offload, TaskOwner, UsageError, require_int
+from peergrad.utils import Offload, TaskOwner, UsageError
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,9 @@ class Snapshot:
 
     @classmethod
     def of(cls, shared: SharedState) -> Self:
-        version = require_int("version", shared.version, minimum=-(2**63))
         packed = PackedState.of(shared.state)
         memory = list(packed.raw())
-        manifest = Manifest.of(version, packed.outline, memory)
+        manifest = Manifest.of(int(shared.version), packed.outline, memory)
         return cls(manifest, encode_manifest(manifest), memory)
 
 
@@ -46,6 +45,6 @@ class Snapshots:
     async def _take(self, shared: SharedState) -> Snapshot:
         try:
             return await self._offload(lambda: Snapshot.of(shared))
-        except Exception:
+        except BaseException:
             del self._known[shared]  # The traceback refers to it.
             raise

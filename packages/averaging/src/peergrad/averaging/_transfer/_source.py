@@ -13,22 +13,30 @@ from peergrad.averaging._transfer._messages import (
     INDEX,
     KEEPALIVE,
     KEEPALIVE_SECONDS,
+    LINGER_SECONDS,
     MAX_ANSWER_BYTES,
     decode_answer,
 )
 from peergrad.averaging._transfer._schedule import Schedule
-from peergrad.p2p import BrokenStreamError, PeerId, Stream
+from peergrad.averaging._transfer._speed import Speed
+from peergrad.p2p import BrokenStreamError, PeerId, Stream, UnreachableError
 from peergrad.utils import ClosedError, NetworkError, PeerError, TaskOwner, deadline
 
 # For a dial, a lookup of the donor's addresses, and a second dial.
 CONNECT_SECONDS = 60
 # Streams in a row that break before they have brought a chunk.
 MAX_FRUITLESS_STREAMS = 3
+REDIAL_SECONDS = 1
 
 
 class Source:
-    def __init__(self, job: Job, peer_id: PeerId, tasks: TaskOwner) -> None:
+    def __init__(
+        self, job: Job, peer_id: PeerId, tasks: TaskOwner, *, lingers_until: float | None
+    ) -> None:
         self.peer_id = peer_id
+        self.lingers_until = lingers_until
+        """If it was cut off as it sent: until when it keeps its state, and is worth a dial."""
+        self.speed = Speed()
         self.manifest: Manifest | None = None
         """What it offered last. That stands while a broken stream is being replaced."""
         self._job = job
@@ -55,17 +63,22 @@ class Source:
         self._work = None
 
     async def _run(self) -> str:
+        if self.lingers_until is not None:
+            await asyncio.sleep(REDIAL_SECONDS)
         fruitless_streams = 0
         while True:
             received = self._job.received[self.peer_id]
             try:
                 await self._use_new_stream()
             except (BrokenStreamError, ClosedError) as error:
-                is_fruitless = self._job.received[self.peer_id] == received
-                fruitless_streams = fruitless_streams + 1 if is_fruitless else 0
-                if fruitless_streams >= MAX_FRUITLESS_STREAMS:
+                if self._job.received[self.peer_id] > received:
+                    fruitless_streams = 0
+                    self.lingers_until = self._job.node.runtime.clock() + LINGER_SECONDS
+                elif (fruitless_streams := fruitless_streams + 1) >= MAX_FRUITLESS_STREAMS:
                     return str(error)
             except (NetworkError, PeerError) as error:
+                if not isinstance(error, UnreachableError):
+                    self.lingers_until = None
                 return str(error)
 
     async def _use_new_stream(self) -> None:
@@ -88,11 +101,13 @@ class Source:
         round_trip = runtime.clock() - asked_at
         decode = partial(decode_answer, answer, max_bytes=job.max_bytes)
         self.manifest = await runtime.offload(decode)
+        if self._work is not None and self._work[0].manifest != self.manifest:
+            self._work = None
         job.changes.announce()
-        while self._work is None or self._work[0].manifest != self.manifest:
+        while self._work is None:
             self._assigned.clear()
             await self._assigned.wait()
-        await Fetcher(job, stream, *self._work, round_trip=round_trip).run()
+        await Fetcher(job, stream, *self._work, speed=self.speed, round_trip=round_trip).run()
 
 
 async def _keep_alive(stream: Stream) -> None:

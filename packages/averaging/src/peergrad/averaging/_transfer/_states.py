@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from peergrad.p2p import PeerId
+from peergrad.utils import UsageError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -18,6 +20,11 @@ class SharedState:
     """Dicts, lists, tuples, plain values and tensors. Nobody may change them while it is held."""
     version: int = 0
     """Downloaders prefer the highest."""
+
+    def __post_init__(self) -> None:
+        is_integer = isinstance(self.version, Integral) and not isinstance(self.version, bool)
+        if not is_integer or not -(2**63) <= self.version < 2**64:
+            raise UsageError(f"version must be a 64-bit integer, not {self.version!r:.80}")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
