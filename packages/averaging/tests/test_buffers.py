@@ -97,6 +97,19 @@ async def test_integers_and_bools_take_the_exact_maximum_over_the_contributors(s
     assert all([buffer.tolist() for buffer in each] == expected for each in buffers)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint16, torch.bool], ids=str)
+async def test_chunks_of_integers_may_span_buffers_of_any_strides(swarm, dtype):
+    def buffers_of(values):
+        values = values.to(dtype)
+        return [values[:700].clone(), values[700].clone(), values[701:].clone()[::2]]
+
+    values = torch.randint(2, (3, 3000), generator=torch.Generator().manual_seed(0))
+    buffers = list(map(buffers_of, values))
+    await average(await swarm.fixed(3), buffers)
+    expected = [each.tolist() for each in buffers_of(values.amax(0))]
+    assert all([buffer.tolist() for buffer in each] == expected for each in buffers)
+
+
 async def test_any_byte_but_zero_counts_as_true(swarm):
     raw = [torch.tensor(each, dtype=torch.uint8) for each in ([0, 2, 0], [0, 1, 255])]
     await average(await swarm.fixed(2), [[each.view(torch.bool)] for each in raw])
@@ -167,23 +180,34 @@ async def test_only_changed_buffers_cost_traffic(swarm):
 
 
 @pytest.mark.parametrize(
-    ("changed", "trips"),
-    [([[0], [0]], 1), ([[0, 1], [0]], 1), ([[0], []], 2)],
-    ids=["the same", "the same floats", "other floats"],
+    ("changed", "size", "trips"),
+    [
+        ([[0], [0]], 1000, 1),
+        ([[0, 1], [0]], 1000, 1),
+        ([[], [0]], 1000, 2),
+        ([[], []], 1000, 1),
+        ([[0], [0]], 100_000, 0),
+        ([[0], []], 100_000, 1),
+    ],
+    ids=str,
 )
-async def test_settling_the_buffers_takes_few_one_way_trips(sim, swarm, changed, trips):
-    peers = await swarm.fixed(2, {"delay": 0.025})
+async def test_buffers_add_few_one_way_trips_and_overlap_with_the_tensors(
+    sim, swarm, changed, size, trips
+):
+    peers = await swarm.fixed(2, {"delay": 0.025, "bandwidth": 1e6})
 
     async def duration(buffers, changed):
         await asyncio.sleep(0.5)
         started_at, group = sim.now, Group(id=str(sim.now), members=[peer.id for peer in peers])
-        await average(peers, buffers, changed, group=group)
+        tensors = [[filled(1, size)] for _ in peers]
+        await average(peers, buffers, changed, tensors=tensors, group=group)
         return sim.now - started_at
 
     await duration([(), ()], None)
     plain = await duration([(), ()], None)
-    with_buffers = await duration([scalars(1.0, 1), scalars(2.0, 2)], changed)
-    assert plain < with_buffers <= plain + trips * 0.05 + 0.001
+    buffers = [[filled(1, 512), filled(1, 512, torch.int8)] for _ in peers]  # Both get a share.
+    with_buffers = await duration(buffers, changed)
+    assert round((with_buffers - plain) / 0.05) == trips
 
 
 async def test_buffers_are_not_clipped_and_do_not_count_in_the_norm(swarm):

@@ -4,8 +4,8 @@ Each member opens a stream to each other. It sends its weight and then its value
 share, and gets that share's mean back on the same stream. The owner of a chunk computes its mean
 once, and everyone stages those very bytes. The inputs are only read.
 
-If the call has buffers, the values wait until the opening has settled which of those travel. Their
-chunks then follow the tensors' on the same streams.
+The chunks of buffers follow the tensors' on the same streams, once the opening has settled which
+buffers travel.
 """
 
 import asyncio
@@ -189,17 +189,23 @@ class Exchange:
         channel = self._outbound[reducer] = ChunkStream(stream, self._costs)
         await stream.write_message(self._opening.our_header.SerializeToString())
         self._spawn(reducer, self._download(reducer, channel))
-        contributes = self._contribution.weight > 0
-        if contributes and self._contribution.buffers:
+        if self._opening.may_owe_confirmation:
             await self._checked.wait()
             if self._confirmation is not None:
                 await channel.send_confirmation(self._confirmation)
-            await self._settled.wait()
-            contributes = self._us in self._factors
-        if contributes:
-            for index, (lane, chunk) in enumerate(self._share_of(reducer)):
-                await channel.send(index, bytes_of(lane.source.read(chunk)))
+        if self._contribution.weight > 0 and not self._confirmation:
+            sent = await self._send_values(reducer, start=0)
+            if self._contribution.buffers:
+                await self._settled.wait()
+                await self._send_values(reducer, start=sent)
         stream.close_write()
+
+    async def _send_values(self, reducer: PeerId, start: int) -> int:
+        """Sends as far as the lanes are known, and returns the index of the next chunk."""
+        share = self._share_of(reducer)
+        for index, (lane, chunk) in enumerate(share[start:], start):
+            await self._outbound[reducer].send(index, bytes_of(lane.source.read(chunk)))
+        return len(share)
 
     async def _download(self, reducer: PeerId, channel: ChunkStream) -> None:
         await self._settled.wait()

@@ -38,6 +38,11 @@ class Opening:
         )
         if contribution.changed:
             self.our_header.changed = encode_mask(contribution.changed, len(self._buffers))
+        self.may_owe_confirmation = contribution.weight > 0 and any(
+            buffer.is_floating_point() and index not in contribution.changed
+            for index, buffer in enumerate(self._buffers)
+        )
+        """If not, nothing can excuse us any more, and our values need not wait for the headers."""
         self._headers = {us: self.our_header}
         # By mask, since members tend to change the same buffers.
         self._changed = {self.our_header.changed: contribution.changed}
