@@ -30,7 +30,14 @@ class Call:
     weight: int
     before: torch.Tensor
     tensor: torch.Tensor
+    buffers_before: list[torch.Tensor]
+    buffers: list[torch.Tensor]
+    changed: list[int]
     result: object = None
+
+
+def same(one, other):
+    return torch.equal(one.nan_to_num(-1), other.nan_to_num(-1))
 
 
 class Peer:
@@ -52,9 +59,15 @@ class Peer:
     async def average(self, weight=1, poisoned=False, **options):
         calls = self.world.calls
         values = torch.arange(1024.0).mul_(len(calls) + 1).remainder_(101)
+        buffers, changed = [], []
+        if self.world.has_buffers:
+            buffers = [values[:600] + 1, values[:3] + 2, values[:600].long()]
+            changed = [[0, 1, 2], [0], [2], [], [1, 2]][len(calls) % 5]
         if poisoned:
-            values[-1] = math.nan
-        calls.append(call := Call(self, weight, values, values.clone()))
+            (buffers[0] if buffers else values)[-1] = math.nan
+        copies = [buffer.clone() for buffer in buffers]
+        calls.append(call := Call(self, weight, values, values.clone(), buffers, copies, changed))
+        options |= {"buffers": call.buffers, "changed": changed}
         self.task = asyncio.create_task(
             self.averager.average([call.tensor], weight=weight, metadata=len(calls) - 1, **options)
         )
@@ -72,8 +85,8 @@ class Peer:
 class World:
     """Peers whose calls are recorded, with a hook before each message that one of them writes."""
 
-    def __init__(self, seed, size, patch):
-        self.sim = Simulation(seed=seed)
+    def __init__(self, seed, size, patch, has_buffers):
+        self.sim, self.has_buffers = Simulation(seed=seed), has_buffers
         self.peers = sorted((Peer(self) for _ in range(size)), key=lambda peer: peer.id)
         self.calls, self.commits, self.suspected = [], defaultdict(dict), defaultdict(set)
         self.before_write = lambda peer, data: None
@@ -118,12 +131,13 @@ class World:
         for call in self.calls:
             if call.result is not None:
                 self._check_whole_mean(call)
+                self._check_buffers(call)
                 first = rounds.setdefault(call.result.id, call)
                 assert call.result == first.result, "G2: one round, two results"
                 assert torch.equal(call.tensor, first.tensor), "G2: one round, different bytes"
             elif not call.peer.is_gone:
-                unchanged = torch.equal(call.tensor.nan_to_num(-1), call.before.nan_to_num(-1))
-                assert unchanged, "G1: a call that raised changed its tensor"
+                now, before = [call.tensor, *call.buffers], [call.before, *call.buffers_before]
+                assert all(map(same, now, before)), "G1: a call that raised changed its inputs"
         for round_id, call in rounds.items():
             self._check_agreement(round_id, call.result)
 
@@ -135,6 +149,21 @@ class World:
         assert torch.equal(call.tensor, mean), "G1: not the mean of the named contributors"
         assert all(call.result.excluded.values()), "G4: an exclusion has no reason"
 
+    def _check_buffers(self, call):
+        weights = call.result.weights
+        inputs = [self.calls[call.result.metadata[peer]] for peer in weights if weights[peer]]
+        changed = {index for each in inputs for index in each.changed}
+        assert call.result.changed == tuple(sorted(changed)), "G1: other buffers travelled"
+        for index, buffer in enumerate(call.buffers):
+            if index not in changed:
+                expected = call.buffers_before[index]
+            elif buffer.is_floating_point():
+                total = sum(each.weight * each.buffers_before[index] for each in inputs)
+                expected = total / sum(weights.values())
+            else:
+                expected = torch.stack([each.buffers_before[index] for each in inputs]).amax(0)
+            assert same(buffer, expected), "G1: a buffer is not that of the named contributors"
+
     def _check_agreement(self, round_id, result):
         verdicts = {peer: commit.verdict for peer, commit in self.commits[round_id].items()}
         committed = [peer for peer, verdict in verdicts.items() if verdict and verdict.committed]
@@ -145,10 +174,10 @@ class World:
         assert round_id not in returned or len(returned) == 1, "G3: the unsuspected disagree"
 
 
-def run_with_one_fault(size, victim_rank, fault, at_write):
+def run_with_one_fault(size, has_buffers, victim_rank, fault, at_write):
     """Returns how many messages the victim wrote."""
     with pytest.MonkeyPatch.context() as patch:
-        world = World(size, size, patch)
+        world = World(size, size, patch, has_buffers)
         victim = world.peers[victim_rank]
         survivors = [peer for peer in world.peers if peer is not victim]
 
@@ -181,13 +210,16 @@ def run_with_one_fault(size, victim_rank, fault, at_write):
 
 
 @pytest.mark.parametrize("fault", ["crash", "freeze"])
-@pytest.mark.parametrize(("size", "victim"), [(n, rank) for n in (3, 4) for rank in range(n)])
-def test_a_fault_of_each_member_at_each_message(size, victim, fault):
-    messages = run_with_one_fault(size, victim, "crash", at_write=None)
+@pytest.mark.parametrize(
+    ("size", "has_buffers", "victim"),
+    [(*world, rank) for world in [(3, False), (4, False), (3, True)] for rank in range(world[0])],
+)
+def test_a_fault_of_each_member_at_each_message(size, has_buffers, victim, fault):
+    messages = run_with_one_fault(size, has_buffers, victim, "crash", at_write=None)
     assert messages >= 9 * (size - 1)
     for at_write in range(1, messages + 1):
         try:
-            run_with_one_fault(size, victim, fault, at_write)
+            run_with_one_fault(size, has_buffers, victim, fault, at_write)
         except AssertionError as error:
             raise AssertionError(f"at message {at_write}: {error}") from error
 
@@ -284,7 +316,8 @@ class Chaos:
 
 def run_chaos(seed):
     with pytest.MonkeyPatch.context() as patch:
-        chaos = Chaos(World(seed, [3, 3, 4, 3, 4, 3, 3, 5][seed % 8], patch))
+        size = [3, 3, 4, 3, 4, 3, 3, 5][seed % 8]
+        chaos = Chaos(World(seed, size, patch, has_buffers=seed % 5 < 2))
         chaos.sim.run(chaos.run())
     return chaos.struck
 

@@ -146,7 +146,8 @@ class AsyncAverager(AsyncResource):
         """Does the matchmaking of `average` alone, for tensors of the shapes and dtypes of `like`.
 
         Pass the group to `average` when the values and the weight are known. Members wait 30 s for
-        each other there. Any other call gives the group up. `changed` too counts only there.
+        each other there. Any other call gives the group up. Give the same `buffers` to both calls;
+        only the `changed` of `average` counts.
         """
         if options.get("changed") is None:
             options["changed"] = ()  # Not all buffers need be able to travel.
