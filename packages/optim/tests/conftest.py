@@ -11,18 +11,24 @@ import torch
 
 from peergrad.dht import DHT, AsyncDHT
 from peergrad.optim import Optimizer, Synchronous
+from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
+from peergrad.optim._rules import Rules
 from peergrad.optim._trainer import Trainer
+from peergrad.optim._updates import Round
+from peergrad.optim._worker import Batch, Worker
 
 
 class Learner:
     """A small model with its optimizer, its scheduler and a stream of batches."""
 
-    def __init__(self, seed=0, width=16, optimizer=torch.optim.AdamW):
+    def __init__(self, seed=0, width=16, optimizer=torch.optim.AdamW, norm=False, ballast=0):
+        """`ballast` values of frozen weights make a snapshot large, and a round no larger."""
         torch.manual_seed(seed)
-        self.model = torch.nn.Sequential(
-            torch.nn.Linear(8, width), torch.nn.Tanh(), torch.nn.Linear(width, 1)
-        )
+        layers = [torch.nn.Linear(8, width), torch.nn.Tanh(), torch.nn.Linear(width, 1)]
+        self.model = torch.nn.Sequential(*[torch.nn.BatchNorm1d(8)] * norm, *layers)
+        if ballast:
+            self.model.ballast = torch.nn.Parameter(torch.randn(ballast), requires_grad=False)
         self.inner = optimizer(self.model.parameters(), lr=0.01)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.inner, lambda step: 0.97**step)
         self.generator = torch.Generator().manual_seed(seed)
@@ -39,6 +45,14 @@ class Learner:
         self.batches[step].append(torch.randn(size, 8, generator=self.generator))
         self.backward(self.batches[step][-1])
 
+    def train(self, opt, until, sizes=(4,)):
+        for size in itertools.cycle(sizes):
+            if opt.global_step >= until:
+                return
+            self.compute_batch(size, opt.global_step)
+            opt.step(batch_size=size)
+            opt.zero_grad(set_to_none=False)
+
     def replay(self, learners, steps):
         """Takes plain steps on all the batches that `learners` drew at each global step."""
         for step in range(steps):
@@ -47,51 +61,130 @@ class Learner:
             self.scheduler.step()
         return self
 
-    def state(self):
-        moments = self.inner.state_dict()["state"]
-        return copy.deepcopy([self.model.state_dict(), moments, self.inner.param_groups[0]["lr"]])
+    def retrace(self, history, peers, *, overlap=False):
+        """Takes plain steps up to `history`, on the batches that each of its rounds counts.
 
-    def assert_equals(self, other, tolerance=0):
-        torch.testing.assert_close(self.state(), other.state(), rtol=0, atol=tolerance)
+        A batch must have been drawn at the weights that the step calls for, and counts only once.
+        """
+        known = {each.history: each for peer in peers for each in peer.applied_rounds}
+        rounds = []
+        while history.step:
+            rounds.insert(0, known[history])
+            history = rounds[0].parent
+        unused = {peer.id: copy.deepcopy(peer.drawn_at) for peer in peers}
+        stale = copy.deepcopy(self)
+        for index, each in enumerate(rounds):
+            source = stale if overlap else self
+            drawn_at = rounds[max(index - overlap, 0)].parent
+            source.model.zero_grad()
+            for peer, samples in each.result.weights.items():
+                while samples:
+                    batch = unused[peer][drawn_at].pop(0)
+                    samples -= len(batch)
+                    (source.loss(batch) * len(batch) / each.samples).backward()
+            for ours, theirs in zip(
+                self.model.parameters(), source.model.parameters(), strict=True
+            ):
+                ours.grad = theirs.grad
+            stale.model.load_state_dict(self.model.state_dict())
+            self.inner.step()
+            self.scheduler.step()
+        return self
+
+    def state(self, *, buffers=True):
+        weights = self.model.state_dict() if buffers else dict(self.model.named_parameters())
+        moments = self.inner.state_dict()["state"]
+        return copy.deepcopy([weights, moments, self.inner.param_groups[0]["lr"]])
+
+    def assert_equals(self, other, tolerance=0, **options):
+        ours, theirs = self.state(**options), other.state(**options)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+class RecordingWorker(Worker):
+    def apply(self, update):
+        super().apply(update)
+        self.on_update(update)
 
 
 class SimulatedPeer(Learner):
-    async def start(self, host, dht, target_batch_size, min_peers):
-        self.host, self.id, self.rounds, self.loads = host, dht.peer_id, [], 0
-        self.trainer = await Trainer(
-            Replica(self.inner, self.model, self.scheduler),
-            dht,
-            run_id="run",
-            strategy=Synchronous(target_batch_size=target_batch_size),
-            min_peers=min_peers,
-        ).start()
+    """Drives a `Trainer` as `Optimizer` and `Helper` do, on virtual time."""
+
+    async def start(self, host, dht, rules, *, is_helper, **options):
+        self.host, self.dht, self.id = host, dht, dht.peer_id
+        self.updates, self.drawn_at, self.on_update = [], defaultdict(list), lambda peer: None
+        self.worker = RecordingWorker(
+            Replica(self.inner, self.model, self.scheduler), rules, Ranks()
+        )
+        self.worker.on_update = lambda update: self.updates.append(update) or self.on_update(self)
+        self.trainer = Trainer(
+            self.worker, dht, self.submit, run_id="run", is_helper=is_helper, **options
+        )
+        await self.trainer.member.start()
         try:
-            self.trainer.apply(await self.trainer.arrive())
+            if not is_helper:
+                await self.drive(self.trainer.arrive())
         except Exception:
-            await self.trainer.close()
+            await self.trainer.member.close()
             raise
+        self.first_updates = len(self.updates)
         return self
 
     @property
+    def history(self):
+        return self.worker.history
+
+    @property
     def step(self):
-        return self.trainer.history.step
+        return self.history.step
+
+    @property
+    def applied_rounds(self):
+        return [each for each in self.updates if isinstance(each, Round)]
+
+    @property
+    def rounds(self):
+        return [each.result for each in self.applied_rounds]
+
+    @property
+    def loads(self):
+        """Of snapshots, after it had joined."""
+        return sum(not isinstance(each, Round) for each in self.updates[self.first_updates :])
+
+    @property
+    def replays(self):
+        return sum(each.is_replayed for each in self.updates[self.first_updates :]) - self.loads
+
+    def submit(self, job):
+        task = self.host.spawn(job)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # As a `Future` is.
+        return task
+
+    async def drive(self, waits):
+        for future in waits:
+            await asyncio.wait([future])
+
+    async def take_batch(self, size=4, seconds=0.1, **options):
+        await asyncio.sleep(seconds)
+        self.compute_batch(size, self.step)
+        self.drawn_at[self.history].append(self.batches[self.step][-1])
+        await self.drive(self.trainer.step(Batch(size, **options)))
 
     def train(self, until, sizes=(4,), seconds=0.1):
         async def train():
             for size in itertools.cycle(sizes):
                 if self.step >= until:
                     return
-                await asyncio.sleep(seconds)
-                self.compute_batch(size, self.step)
-                self.trainer.add_batch(size)
-                if self.trainer.is_due():
-                    self.trainer.apply(await self.trainer.next_update())
-                    if self.trainer.last_round is None:
-                        self.loads += 1
-                    else:
-                        self.rounds.append(self.trainer.last_round)
+                await self.take_batch(size, seconds)
 
         return self.host.spawn(train())
+
+    def help(self, until):
+        async def serve():
+            while self.step < until:
+                await self.drive(self.trainer.help())
+
+        return self.host.spawn(serve())
 
 
 @pytest.fixture
@@ -100,18 +193,49 @@ def learner():
 
 
 @pytest.fixture
-def join(sim):
+def assert_one_state():
+    def assert_one_state(peers):
+        assert len({peer.history for peer in peers}) == 1
+        for peer in peers:
+            peer.assert_equals(peers[0])
+
+    return assert_one_state
+
+
+@pytest.fixture
+def connect(sim):
+    """Starts a DHT on a new host. All find each other through one seed."""
     seed_dht = []
 
     async def start_seed():
         return await AsyncDHT(node=await sim.add_host().start_node()).start()
 
-    async def join(*args, target_batch_size=64, min_peers=1, **options):
+    async def connect(host):
         if not seed_dht:
             seed_dht.append(asyncio.create_task(start_seed()))
-        host = sim.add_host(delay=0.005, jitter=0.005)
-        dht = await AsyncDHT(node=await host.start_node((await seed_dht[0]).addresses)).start()
-        return await SimulatedPeer(*args, **options).start(host, dht, target_batch_size, min_peers)
+        return await AsyncDHT(node=await host.start_node((await seed_dht[0]).addresses)).start()
+
+    return connect
+
+
+@pytest.fixture
+def join(sim, connect):
+    async def join(
+        *args,
+        target_batch_size=64,
+        strategy=None,
+        overlap=False,
+        min_peers=1,
+        is_helper=False,
+        host=None,
+        **options,
+    ):
+        host = host or sim.add_host(delay=0.005, jitter=0.005)
+        rules = Rules(strategy or Synchronous(target_batch_size=target_batch_size), None, overlap)
+        peer, dht = SimulatedPeer(*args, **options), await connect(host)
+        return await host.spawn(
+            peer.start(host, dht, rules, min_peers=min_peers, is_helper=is_helper)
+        )
 
     return join
 
@@ -121,15 +245,17 @@ def wrap():
     with ExitStack() as stack:
         seed = stack.enter_context(DHT())
 
-        def wrap(learner, target=4, **options):
+        def wrap(learner, target=4, wrapper=Optimizer, **options):
             defaults = {
                 "optimizer": learner.inner,
-                "dht": stack.enter_context(DHT(seed.addresses)),
+                "dht": wrap.connect(),
                 "run_id": "run",
                 "strategy": Synchronous(target_batch_size=target),
                 "model": learner.model,
                 "scheduler": learner.scheduler,
             }
-            return stack.enter_context(Optimizer(**defaults | options))
+            return stack.enter_context(wrapper(**defaults | options))
 
+        wrap.connect = lambda: stack.enter_context(DHT(seed.addresses))
+        wrap.seed = seed
         yield wrap

@@ -1,11 +1,9 @@
 """The public `Optimizer`, on real sockets."""
 
-import asyncio
+import concurrent.futures
 import copy
 import io
-import itertools
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -26,21 +24,12 @@ def with_buffer(tensor):
     return module
 
 
-def train(learner, opt, until, sizes=(4,)):
-    for size in itertools.cycle(sizes):
-        if opt.global_step >= until:
-            return
-        learner.compute_batch(size, opt.global_step)
-        opt.step(batch_size=size)
-        opt.zero_grad(set_to_none=False)
-
-
 def test_three_unequal_peers_match_each_other_and_plain_pytorch(learner, wrap):
     learners = [learner(seed) for seed in range(3)]
     opts = [wrap(each, target=64, min_peers=3) for each in learners]
     sizes = [(1, 9), (16, 3, 5), (7,)]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(train, learners, opts, [15] * 3, sizes))
+        list(pool.map(learner.train, learners, opts, [15] * 3, sizes))
     for each in learners:
         each.assert_equals(learners[0])
     learners[0].assert_equals(learner(0).replay(learners, 15), tolerance=1e-5)
@@ -54,14 +43,14 @@ def test_three_unequal_peers_match_each_other_and_plain_pytorch(learner, wrap):
 )
 def test_a_lone_peer_matches_the_bare_optimizer_exactly(learner, wrap, inner):
     alone = learner(optimizer=inner)
-    train(alone, wrap(alone, target=7), 10, sizes=(7,))
+    alone.train(wrap(alone, target=7), 10, sizes=(7,))
     alone.assert_equals(learner(optimizer=inner).replay([alone], 10))
 
 
 def test_a_lone_peer_accumulates_to_its_target(learner, wrap):
     alone = learner()
     opt = wrap(alone, target=10)
-    train(alone, opt, 5, sizes=(1, 9))
+    alone.train(opt, 5, sizes=(1, 9))
     assert list(opt.last_round.weights.values()) == [10]
     alone.assert_equals(learner().replay([alone], 5), tolerance=1e-6)
 
@@ -133,22 +122,22 @@ def test_a_joiner_carries_on_the_schedule_with_buffers_and_frozen_weights(
 
     first, second = make(0), make(1)
     with wrap(first) as opt:
-        train(first, opt, 3)
+        first.train(opt, 3)
         joined = wrap(second)
     second.assert_equals(first)
     assert joined.param_groups is second.inner.param_groups
-    train(second, joined, 6)
+    second.train(joined, 6)
     second.assert_equals(make(0).replay([first, second], 6))
 
 
 def test_a_checkpoint_restores_a_run_and_others_follow_it(learner, wrap):
     first, restored, file = learner(0), learner(1), io.BytesIO()
     with wrap(first) as opt:
-        train(first, opt, 3)
+        first.train(opt, 3)
         torch.save(opt.state_dict(), file)
     opt = wrap(restored, run_id="again")
     opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    train(restored, opt, 5)
+    restored.train(opt, 5)
     follower = learner(2)
     assert wrap(follower, run_id="again").global_step == 5
     follower.assert_equals(learner(0).replay([first, restored], 5))
@@ -251,26 +240,24 @@ def test_gradients_that_are_not_finite_are_refused_and_training_can_go_on(learne
     alone.backward(torch.full((4, 8), torch.nan))
     with pytest.raises(NoContributorsError, match="NaN"):
         opt.step()
-    train(alone, opt, 2)
+    alone.train(opt, 2)
     alone.assert_equals(learner().replay([alone], 2))
 
 
 def test_after_ctrl_c_the_next_step_finishes_the_round(learner, wrap, monkeypatch):
     learners = [learner(0), learner(1)]
     first, second = (wrap(each, min_peers=2, batch_size=4) for each in learners)
-    next_update = first._trainer.next_update
+    wait = concurrent.futures.wait
 
-    async def interrupt_and_go_on():
-        await asyncio.to_thread(waiting.wait)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        return await next_update()
+    def press_ctrl_c(*args):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        wait(*args)
 
-    waiting, finish_update = threading.Event(), first._finish_update
-    monkeypatch.setattr(first._trainer, "next_update", interrupt_and_go_on)
-    monkeypatch.setattr(first, "_finish_update", lambda: waiting.set() or finish_update())
+    monkeypatch.setattr(concurrent.futures, "wait", press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
-        train(learners[0], first, 1)
-    train(learners[1], second, 1)
+        learners[0].train(first, 1)
+    learners[1].train(second, 1)
     learners[0].backward(torch.randn(4, 8))
     first.step()
     assert first.global_step == 1

@@ -1,13 +1,12 @@
 """Loss scaling and gradient clipping, against plain PyTorch."""
 
 import asyncio
-import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from peergrad.optim._gradients import MeanGradient
+from peergrad.optim._gradients import clipping_factor
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -60,30 +59,29 @@ def test_a_step_that_raises_leaves_no_scale_behind(learner, wrap):
 
 
 async def test_a_dropped_batch_does_not_lower_the_measured_rate(join):
-    trainer = (peer := await join(target_batch_size=1000)).trainer
+    peer = await join(target_batch_size=1000)
     for index in range(10):
-        await asyncio.sleep(0.1)
-        peer.compute_batch(4, 0)
-        trainer.add_batch(4) if index % 2 else trainer.drop_batch()
-    assert trainer._speed.samples_per_second == pytest.approx(40)
+        await peer.take_batch(4, 0.1, has_overflowed=index % 2 == 0)
+    status = peer.trainer.status()
+    assert (status.samples, status.samples_per_second) == (20, pytest.approx(40))
 
 
 @pytest.mark.parametrize("caller_dies", [False, True])
 async def test_a_peer_whose_every_batch_overflows_follows_steps_and_calls_none(join, caller_dies):
-    healthy, overflowing = peers = [await join(), await join()]
+    healthy, overflowing = await join(), await join()
     training = healthy.train(1)
-    while not overflowing.trainer.is_due():
+    while not overflowing.trainer.member.progress.callers(overflowing.history):
+        await overflowing.take_batch(seconds=0, has_overflowed=True)
         await asyncio.sleep(0.1)
-        overflowing.trainer.drop_batch()
     if caller_dies:
         healthy.host.crash()
-    overflowing.trainer.apply(await overflowing.trainer.next_update())
+    await overflowing.take_batch(seconds=0, has_overflowed=True)
     if caller_dies:
         training.cancel()
-        assert (overflowing.step, overflowing.trainer.is_due()) == (0, False)
+        assert overflowing.step == 0
     else:
         await training
-        assert [peer.step for peer in peers] == [1, 1]
+        assert overflowing.step == 1
         overflowing.assert_equals(healthy)
 
 
@@ -103,19 +101,14 @@ def test_the_averaged_gradient_is_clipped_and_not_each_batch(learner, wrap):
 
 
 def test_clipping_gives_the_same_bits_with_any_number_of_threads():
-    weight = torch.nn.Parameter(torch.zeros(3_000_000))
-    weight.grad, gradient = torch.randn_like(weight), MeanGradient()
-    gradient.add([weight], 1, 1)
-    threads, results = torch.get_num_threads(), []
+    gradient, threads, factors = torch.randn(3_000_000), torch.get_num_threads(), []
     try:
         for count in 1, 3:
             torch.set_num_threads(count)
-            results.append(copy.deepcopy(gradient))
-            results[-1].clip(1)
+            factors.append(clipping_factor([gradient], 1))
     finally:
         torch.set_num_threads(threads)
-    assert torch.equal(*(each.tensors[0] for each in results))
-    assert results[0].tensors[0].double().norm() == pytest.approx(1)
+    assert factors[0] == factors[1] == pytest.approx(1 / gradient.double().norm().item())
 
 
 def test_a_peer_that_clips_differently_is_told(learner, wrap):

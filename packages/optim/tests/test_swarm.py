@@ -1,23 +1,18 @@
 """Several trainers on the simulated network."""
 
 import asyncio
-import logging
 
 import pytest
 import torch
 
-from peergrad.optim import _trainer
+from peergrad.optim._donor import Donor
 from peergrad.utils import MismatchError, NetworkError
 
 
-def assert_one_state(peers):
-    assert len({peer.trainer.history for peer in peers}) == 1
-    for peer in peers:
-        peer.assert_equals(peers[0])
-
-
 @pytest.mark.parametrize("sim", range(3), indirect=True)
-async def test_unequal_peers_match_each_other_and_plain_pytorch(sim, join, learner):
+async def test_unequal_peers_match_each_other_and_plain_pytorch(
+    sim, join, learner, assert_one_state
+):
     peers = [await join(seed) for seed in range(3)]
     await asyncio.gather(
         peers[0].train(20, sizes=(1, 9), seconds=0.05),
@@ -31,7 +26,7 @@ async def test_unequal_peers_match_each_other_and_plain_pytorch(sim, join, learn
 
 
 @pytest.mark.parametrize("sim", range(8), indirect=True)
-async def test_peers_that_start_together_take_one_set_of_weights(sim, join):
+async def test_peers_that_start_together_take_one_set_of_weights(sim, join, assert_one_state):
     peers = await asyncio.gather(*map(join, range(5)))
     assert_one_state(peers)
     await asyncio.gather(*(peer.train(3) for peer in peers))
@@ -65,7 +60,7 @@ async def test_reports_are_paced_by_the_step_and_not_by_the_batch(join):
     assert peers[0].host.bytes_sent - sent < 15_000
 
 
-async def test_a_late_joiner_gets_the_whole_state_and_contributes(join):
+async def test_a_late_joiner_gets_the_whole_state_and_contributes(join, assert_one_state):
     early = [await join(seed) for seed in range(2)]
     training = asyncio.gather(*(peer.train(30) for peer in early))
     await asyncio.sleep(8)
@@ -88,7 +83,9 @@ async def test_with_min_peers_unmet_a_step_waits_and_says_why(join, caplog):
     assert first.rounds[0].weights == {first.id: 64, second.id: 4}
 
 
-async def test_a_paused_peer_holds_the_others_up_once_and_then_catches_up(sim, join):
+async def test_a_paused_peer_holds_the_others_up_once_and_then_catches_up(
+    sim, join, assert_one_state
+):
     *active, paused = peers = [await join(seed) for seed in range(3)]
     await asyncio.gather(*(peer.train(2) for peer in peers))
     started_at = sim.now
@@ -101,7 +98,9 @@ async def test_a_paused_peer_holds_the_others_up_once_and_then_catches_up(sim, j
 
 
 @pytest.mark.parametrize("sim", range(6), indirect=True)
-async def test_the_survivors_of_a_crash_count_each_of_their_samples_once(sim, join, learner):
+async def test_the_survivors_of_a_crash_count_each_of_their_samples_once(
+    sim, join, learner, assert_one_state
+):
     *survivors, victim = peers = [await join(seed) for seed in range(3)]
     *training, doomed = [peer.train(10) for peer in peers]
     await asyncio.sleep(sim.random.uniform(1, 4))
@@ -115,7 +114,9 @@ async def test_the_survivors_of_a_crash_count_each_of_their_samples_once(sim, jo
     survivors[0].assert_equals(learner(0).replay(peers, 10), tolerance=1e-5)
 
 
-async def test_a_healed_partition_ends_on_the_history_with_more_samples(sim, join, caplog):
+async def test_a_healed_partition_ends_on_the_history_with_more_samples(
+    sim, join, caplog, assert_one_state
+):
     *majority, loner = peers = [await join(seed) for seed in range(3)]
     sim.partition([loner.host], [host for host in sim.hosts if host is not loner.host])
     await asyncio.gather(*(peer.train(10) for peer in majority), loner.train(4))
@@ -127,13 +128,15 @@ async def test_a_healed_partition_ends_on_the_history_with_more_samples(sim, joi
     assert "was at step 4, and has loaded step 10" in caplog.text
 
 
-async def test_a_learning_rate_that_differs_does_not_pass_in_silence(join, caplog):
+async def test_a_learning_rate_that_differs_is_outvoted(join, caplog, learner, assert_one_state):
     peers = [await join(seed) for seed in range(3)]
     peers[2].inner.param_groups[0]["lr"] = 0.5
-    with caplog.at_level(logging.WARNING):
-        await asyncio.gather(*(peer.train(5) for peer in peers))
+    await asyncio.gather(*(peer.train(5) for peer in peers))
     assert_one_state(peers)
-    assert [peer.loads for peer in peers] == [0, 0, 1]
+    peers[2].assert_equals(learner(0).replay(peers, 5), tolerance=1e-5)
+    assert [peer.loads for peer in peers] == [0, 0, 0]
+    assert "step 1 is taken with the settings of most peers" in caplog.text
+    assert "lr is 0.01, not 0.5" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -156,16 +159,16 @@ async def test_a_peer_that_differs_is_told_how_and_disturbs_nobody(sim, join, op
 async def test_a_peer_whose_batches_take_long_still_contributes(join):
     fast, slow = await join(), await join()
     await asyncio.gather(fast.train(30), slow.train(30, seconds=40))
-    assert slow.loads == 1  # Until its first batch, nobody knew how long to wait.
+    assert slow.replays > 0  # Until its first batch, nobody knew how long to wait.
     assert slow.id in fast.rounds[-1].weights
 
 
 async def test_a_newcomer_that_cannot_load_the_state_does_not_start_its_own(join, monkeypatch):
-    async def fail(*_):
-        raise NetworkError("no luck")
+    async def refuse(*_):
+        return None
 
+    monkeypatch.setattr(Donor, "provide", refuse)
     await join(0)
-    monkeypatch.setattr(_trainer, "download", fail)
     with pytest.raises(NetworkError, match="fail to send its state"):
         await join(1)
 
@@ -176,7 +179,7 @@ async def test_a_newcomer_says_so_when_the_peers_that_it_found_are_silent(join, 
     assert "1 peers of 'run' do not answer" in caplog.text
 
 
-async def test_peers_that_freeze_different_layers_end_with_one_choice(join):
+async def test_peers_that_freeze_different_layers_end_with_one_choice(join, assert_one_state):
     peers = [await join(), await join()]
     for peer in peers:
         peer.model[2].bias.requires_grad_(peer is peers[0])
@@ -185,7 +188,7 @@ async def test_peers_that_freeze_different_layers_end_with_one_choice(join):
     assert peers[0].model[2].bias.requires_grad == peers[1].model[2].bias.requires_grad
 
 
-async def test_a_peer_is_told_when_its_samples_are_left_out(join, caplog):
+async def test_a_peer_is_told_when_its_samples_are_left_out(join, caplog, assert_one_state):
     healthy, broken = peers = [await join(), await join()]
     broken.model[0].bias.register_hook(lambda grad: grad * torch.nan)
     await asyncio.gather(*(peer.train(2) for peer in peers))

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from peergrad.optim._history import DIGEST_BYTES, History
-from peergrad.optim._state import State, digest_of, is_state
+from peergrad.optim._state import STATE_KEYS, State, digest_of, is_state
 from peergrad.utils import UsageError
 
-FORMAT = 1
+FORMAT = 2
 
 
 def to_checkpoint(history: History, state: State) -> dict[str, Any]:
@@ -22,7 +22,9 @@ def from_checkpoint(checkpoint: object) -> tuple[History, State]:
             "this is not the state_dict() of a peergrad Optimizer; load a plain optimizer's "
             "state into the inner optimizer, before wrapping it"
         )
-    if (version := checkpoint["peergrad_format"]) != FORMAT:
+    if (version := checkpoint["peergrad_format"]) == 1:
+        checkpoint = checkpoint | {"masters": {}, "strategy": {}}
+    elif version != FORMAT:
         raise UsageError(f"the checkpoint has format {version!r}; upgrade peergrad-optim for it")
     history = _parse_history(checkpoint.get("history"))
     if history is None or not is_state(checkpoint):
@@ -30,7 +32,7 @@ def from_checkpoint(checkpoint: object) -> tuple[History, State]:
     # A state that was edited after it was saved must not pass for the one that others hold.
     if (digest := digest_of(checkpoint)).hex() != checkpoint.get("state_digest"):
         history = history.branch(digest)
-    return history, checkpoint
+    return history, {key: checkpoint[key] for key in STATE_KEYS}
 
 
 def _parse_history(described: object) -> History | None:

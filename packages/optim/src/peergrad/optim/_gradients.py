@@ -1,96 +1,72 @@
 """The mean gradient over this peer's batches since the last step."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
-from peergrad.utils import ProtocolError
+from peergrad.optim._ranks import Ranks
+from peergrad.optim._shards import gather, is_sharded
+from peergrad.optim._tree import at_least_float32
 
 
 class MeanGradient:
     """A running mean, so that it can be averaged in place and one batch passes through exactly."""
 
-    def __init__(self) -> None:
-        self._means: dict[torch.Tensor, torch.Tensor] = {}
-        self._used: set[torch.Tensor] = set()
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._means: dict[int, torch.Tensor] = {}
+        """Of the parameters that any batch has given a gradient."""
         self.samples = 0
 
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        return list(self._means.values())
-
-    def covers(self, parameters: Sequence[torch.Tensor]) -> bytes:
-        """A byte for each of `parameters`: whether `tensors` has its mean."""
-        return bytes(parameter in self._means for parameter in parameters)
-
-    def used_mask(self) -> bytes:
-        """A bit for each tensor: whether any batch gave it a gradient."""
-        return np.packbits([parameter in self._used for parameter in self._means]).tobytes()
-
     @torch.no_grad()
-    def add(self, parameters: Sequence[torch.Tensor], samples: int, scale: float) -> None:
+    def add(self, samples: int, scale: float) -> None:
         """Adds the parameters' gradients, `scale` times a mean over `samples`. None is zero."""
-        self.cover(parameters)
         fraction = samples / (self.samples + samples)
-        for parameter, mean in self._means.items():
-            if parameter.grad is None:
-                mean.zero_() if self.samples == 0 else mean.mul_(1 - fraction)
+        for index, parameter in enumerate(self._parameters):
+            mean = self._means.get(index)
+            if parameter.grad is None or not parameter.requires_grad:
+                if mean is not None:
+                    mean.mul_(1 - fraction)
                 continue
-            self._used.add(parameter)
-            gradient = parameter.grad.to_dense().to(mean.dtype)
+            gradient = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+            gradient = gradient.to(at_least_float32(gradient.dtype))
             gradient = gradient if scale == 1 else gradient / scale
-            mean.copy_(gradient) if self.samples == 0 else mean.lerp_(gradient, fraction)
+            if mean is None:
+                mean = self._means[index] = gradient.clone(memory_format=torch.contiguous_format)
+                if self.samples:
+                    mean.mul_(fraction)
+            else:
+                mean.lerp_(gradient, fraction)
         self.samples += samples
 
-    @torch.no_grad()
-    def clip(self, max_norm: float) -> None:
-        """As `clip_grad_norm_`, but made not to depend on the number of threads."""
-        # In pieces, since the wider dtype costs a copy.
-        pieces = (piece for mean in self.tensors for piece in torch.split(mean.reshape(-1), 2**20))
-        norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
-        norm = math.hypot(*(each.item() for each in norms))
-        # The order of a sum changes its last bits. Rounding to fp32 all but always hides them.
-        if (factor := float(np.float32(min(max_norm / (norm + 1e-6), 1)))) < 1:
-            for mean in self._means.values():
-                mean.mul_(factor)
+    def take(self, indices: Sequence[int], ranks: Ranks) -> tuple[list[torch.Tensor], list[bool]]:
+        """Hands over these parameters' means, whole and on the CPU, and whether each was used."""
+        means = self._means
+        self.clear()
+        used = [count > 0 for count in ranks.add_up([index in means for index in indices])]
+        wholes = []
+        for index, is_used in zip(indices, used, strict=True):
+            parameter = self._parameters[index]
+            if (mean := means.pop(index, None)) is None:
+                dtype = at_least_float32(parameter.dtype)
+                mean = torch.zeros_like(parameter, dtype=dtype).contiguous()
+            wholes.append(gather(mean).cpu())
+            # DDP has done this too, unless its batches ran under `no_sync`.
+            if is_used and not is_sharded(mean):
+                ranks.average(wholes[-1])
+        return wholes, used
 
     def clear(self) -> None:
-        self.samples = 0
-        self._used.clear()
+        self._means, self.samples = {}, 0
 
-    @contextmanager
-    def in_place_of_grads(
-        self, parameters: Sequence[torch.Tensor], masks: Iterable[object]
-    ) -> Iterator[None]:
-        """Sets `.grad` to the mean, or to None for a parameter that is in nobody's mask."""
-        used = np.zeros(-(-len(self._means) // 8), dtype=np.uint8)
-        for mask in masks:
-            if not isinstance(mask, bytes) or len(mask) != len(used):
-                raise ProtocolError("a member sent a malformed list of the parameters that it used")
-            used |= np.frombuffer(mask, dtype=np.uint8)
-        bits = dict(zip(self._means, np.unpackbits(used), strict=False))
-        own_grads = [parameter.grad for parameter in parameters]
-        try:
-            for parameter in parameters:
-                is_used = bits.get(parameter)
-                parameter.grad = self._means[parameter].to(parameter.dtype) if is_used else None
-            yield
-        finally:
-            for parameter, grad in zip(parameters, own_grads, strict=True):
-                parameter.grad = grad
 
-    def cover(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Makes room for those that are trainable now, unless a step's batches have begun."""
-
-        def mean_of(parameter: torch.Tensor) -> torch.Tensor:
-            dtype = torch.promote_types(parameter.dtype, torch.float32)
-            held = self._means.get(parameter)
-            if held is not None and (held.dtype, held.device) == (dtype, parameter.device):
-                return held
-            return torch.empty_like(parameter, dtype=dtype)
-
-        if self.samples == 0:
-            self._means = {each: mean_of(each) for each in parameters if each.requires_grad}
+def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
+    """What `clip_grad_norm_` would multiply by, made not to depend on the number of threads."""
+    # In pieces, since the wider dtype costs a copy.
+    pieces = (piece for each in gradients for piece in torch.split(each.reshape(-1), 2**20))
+    norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
+    norm = math.hypot(*(each.item() for each in norms))
+    # The order of a sum changes its last bits. Rounding to fp32 all but always hides them.
+    return float(np.float32(min(max_norm / (norm + 1e-6), 1)))

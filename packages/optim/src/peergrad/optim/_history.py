@@ -30,9 +30,19 @@ class History:
 
     @classmethod
     def from_wire(cls, message: wire.History) -> Self:
-        if len(message.digest) != DIGEST_BYTES or max(message.step, message.samples) >= 2**63:
-            raise ProtocolError("a history is malformed")
-        return cls(step=message.step, samples=message.samples, digest=message.digest)
+        return cls.from_tree((message.step, message.samples, message.digest))
+
+    def to_tree(self) -> tuple[int, int, bytes]:
+        return self.step, self.samples, self.digest
+
+    @classmethod
+    def from_tree(cls, tree: object) -> Self:
+        match tree:
+            case int(step), int(samples), bytes(digest) if (
+                len(digest) == DIGEST_BYTES and 0 <= step < 2**63 and 0 <= samples < 2**63
+            ):
+                return cls(step=step, samples=samples, digest=digest)
+        raise ProtocolError("a history is malformed")
 
 
 def rank(history: History, holders: int) -> tuple[int, int, int]:

@@ -1,118 +1,155 @@
 """What the others' latest reports mean for this peer. No I/O, and safe to read from any thread."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
 
 from peergrad.optim._history import History, rank
 from peergrad.optim._wire_pb2 import Status
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError
 
-# Traffic follows the steps, however small the batches are.
-REPORTS_A_STEP = 4
 # A step waits for a peer for a few of its batches, within these bounds.
 PATIENCE_BATCHES = 3
 MIN_PATIENCE_SECONDS = 5.0
 MAX_PATIENCE_SECONDS = 600.0
-# And this much more for a peer that is loading the state, or has yet to finish its first batch.
+# And this much more while it replays rounds, and for its first batch at the start of the run.
 JOINING_PATIENCE_SECONDS = 30.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     status: Status
     history: History
-    received_at: float
+    paced_at: float
+    """When `status.pace` came."""
+    since: float
+    """When the peer reached this phase of this history."""
 
     @classmethod
-    def of(cls, status: Status, received_at: float) -> "Report":
-        if not 0 <= status.samples_per_second < math.inf:
-            raise ProtocolError(f"a peer reports a rate of {status.samples_per_second}")
-        return cls(status, History.from_wire(status.history), received_at)
+    def of(cls, status: Status, now: float, earlier: Self | None = None) -> Self:
+        if not 0 <= status.pace.samples_per_second < math.inf:
+            raise ProtocolError(f"a peer reports a rate of {status.pace.samples_per_second}")
+        history, paced_at, since = History.from_wire(status.history), now, now
+        if earlier is not None:
+            if status.pace == earlier.status.pace:
+                paced_at = earlier.paced_at
+            if (status.phase, history) == (earlier.status.phase, earlier.history):
+                since = earlier.since
+        return cls(status=status, history=history, paced_at=paced_at, since=since)
 
     @property
     def is_settled(self) -> bool:
-        """Whether the peer stands by its history."""
+        """Whether the peer stands by its history, and serves it."""
         return self.status.phase in (Status.ACCUMULATING, Status.READY)
 
-    def is_finishing_step_before(self, history: History) -> bool:
-        return self.status.phase == Status.READY and self.history.step + 1 == history.step
+    def samples_at(self, now: float) -> int:
+        """An estimate of the samples that it has taken toward `pace.toward`."""
+        pace = self.status.pace
+        if not pace.batch_size:
+            return pace.samples
+        # Had it got any further, it would have reported. So a paused peer does not count for ever.
+        unreported = max(pace.next_report_at - pace.samples - 1, 0)
+        since = min(pace.samples_per_second * (now - self.paced_at), unreported)
+        return pace.samples + int(since) // pace.batch_size * pace.batch_size
+
+    def is_near(self, history: History) -> bool:
+        """Whether it is on `history`, or may be just one round away from it."""
+        return self.history == history or abs(self.history.step - history.step) == 1
+
+    def can_make_step_after(self, head: History) -> bool:
+        if self.history == head:
+            return self.is_settled or self.status.phase == Status.REPLAYING
+        is_about_to_arrive = self.status.phase in (Status.READY, Status.REPLAYING)
+        return is_about_to_arrive and self.history.step + 1 == head.step
+
+    @property
+    def patience(self) -> float:
+        pace = self.status.pace
+        rate = pace.samples_per_second
+        seconds = PATIENCE_BATCHES * pace.batch_size / rate if rate else 0.0
+        is_starting = not (rate or pace.is_helper or self.history.step)
+        if is_starting or self.status.phase == Status.REPLAYING:
+            seconds += JOINING_PATIENCE_SECONDS
+        return min(max(seconds, MIN_PATIENCE_SECONDS), MAX_PATIENCE_SECONDS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
-    reports: Mapping[PeerId, Report]
+    kind: bytes
+    reports: Mapping[PeerId, Report] = field(default_factory=dict)
+    ignored: Collection[PeerId] = ()
+    """They have failed to send their state, so their histories do not compete."""
+
+    @cached_property
+    def allies(self) -> dict[PeerId, Report]:
+        """The peers of our kind."""
+        return {peer: each for peer, each in self.reports.items() if each.status.kind == self.kind}
+
+    @cached_property
+    def strangers(self) -> dict[bytes, list[PeerId]]:
+        """The peers that train something else under our `run_id`, by kind."""
+        kinds = defaultdict(list)
+        for peer, report in self.reports.items():
+            if report.is_settled and peer not in self.allies:
+                kinds[report.status.kind].append(peer)
+        return dict(kinds)
+
+    @cached_property
+    def best(self) -> History | None:
+        """The winning history among the others'."""
+        holders = Counter(self._served.values())
+        return max(holders, key=lambda history: rank(history, holders[history]), default=None)
+
+    @cached_property
+    def samples_per_second(self) -> float:
+        return sum(each.status.pace.samples_per_second for each in self.allies.values())
 
     def holders_of(self, history: History) -> list[PeerId]:
-        settled = ((peer, each) for peer, each in self.reports.items() if each.is_settled)
-        return [peer for peer, report in settled if report.history == history]
+        return [peer for peer, served in self._served.items() if served == history]
 
     def wins_over(self, history: History, ours: History) -> bool:
         """Whether `history` wins over ours."""
-        theirs = rank(history, max(len(self.holders_of(history)), 1))
-        return history != ours and theirs > rank(ours, len(self.holders_of(ours)) + 1)
-
-    def best(self) -> History | None:
-        """The winning history among the others'."""
-        holders = Counter(each.history for each in self.reports.values() if each.is_settled)
-        return max(holders, key=lambda history: rank(history, holders[history]), default=None)
+        return history != ours and (
+            rank(history, max(len(self.holders_of(history)), 1))
+            > rank(ours, len(self.holders_of(ours)) + 1)
+        )
 
     def better_than(self, ours: History) -> History | None:
-        best = self.best()
-        return best if best is not None and self.wins_over(best, ours) else None
+        return self.best if self.best is not None and self.wins_over(self.best, ours) else None
 
-    def step_is_called(self, ours: History) -> bool:
-        reports = self.reports.values()
-        return any(each.history == ours and each.status.phase == Status.READY for each in reports)
+    def callers(self, head: History) -> dict[PeerId, Report]:
+        """The peers that have samples ready for the step after `head`."""
+        ready = ((peer, each) for peer, each in self.allies.items() if each.status.ready_samples)
+        return {peer: report for peer, report in ready if report.history == head}
 
-    def forecast(self, ours: History, now: float) -> int:
-        """The samples that the others would bring if the step were called now."""
-        samples = 0
-        for report in self.reports.values():
-            if report.history == ours and report.is_settled:
-                samples += _forecast(report, now)
-            elif report.is_finishing_step_before(ours):
-                samples += report.status.batch_size
-        return samples
+    def forecast(self, head: History, toward: int, now: float) -> int:
+        """What the others would bring to a step if it were called now. Each finishes its batch."""
+        return sum(
+            each.samples_at(now) + each.status.pace.batch_size
+            for each in self.allies.values()
+            if each.status.pace.toward == toward and each.is_settled and each.is_near(head)
+        )
 
-    def report_stride(self, target_samples: int, our_rate: float) -> int:
-        """How many samples we take between two reports."""
-        rate = our_rate + sum(report.status.samples_per_second for report in self.reports.values())
-        return math.ceil(target_samples * (our_rate / rate if rate else 0) / REPORTS_A_STEP)
+    def awaited(
+        self, peers: Iterable[PeerId], head: History, called_at: float, now: float
+    ) -> dict[PeerId, float]:
+        """Which of `peers` the step after `head` should wait for, and for how much longer."""
+        waits = {}
+        for peer in peers:
+            if (report := self.reports.get(peer)) is None:
+                waits[peer] = called_at + MIN_PATIENCE_SECONDS - now
+            elif peer in self.allies and report.can_make_step_after(head):
+                waits[peer] = max(called_at, report.since) + report.patience - now
+                # It may be in a long round without us. To go on without it would fork the run.
+                if report.status.phase == Status.READY and report.history == head:
+                    waits[peer] = MIN_PATIENCE_SECONDS
+        return {peer: seconds for peer, seconds in waits.items() if seconds > 0}
 
-    def left_behind(self, ours: History) -> list[PeerId]:
-        """The peers that cannot be in our next step, and are not on their way to it."""
-        return [
-            peer
-            for peer, report in self.reports.items()
-            if report.is_settled
-            and report.history != ours
-            and not report.is_finishing_step_before(ours)
-        ]
-
-    def patience(self, ours: History) -> float:
-        behind = self.left_behind(ours)
-        waits = [_wait_for(each) for peer, each in self.reports.items() if peer not in behind]
-        return min(max([MIN_PATIENCE_SECONDS, *waits]), MAX_PATIENCE_SECONDS)
-
-
-def _forecast(report: Report, now: float) -> int:
-    """What the peer would bring if the step were called now: it finishes its current batch."""
-    status = report.status
-    if not status.batch_size:
-        return status.samples
-    since = status.samples_per_second * (now - report.received_at)
-    # Had it got any further, it would have reported. So a paused peer does not count for ever.
-    unreported = max(status.next_report_at - status.samples - 1, 0)
-    return (
-        status.samples + (int(min(since, unreported)) // status.batch_size + 1) * status.batch_size
-    )
-
-
-def _wait_for(report: Report) -> float:
-    status = report.status
-    rate = status.samples_per_second
-    batches = PATIENCE_BATCHES * status.batch_size / rate if rate else 0
-    return batches if report.is_settled and rate else batches + JOINING_PATIENCE_SECONDS
+    @cached_property
+    def _served(self) -> dict[PeerId, History]:
+        heeded = ((peer, each) for peer, each in self.allies.items() if peer not in self.ignored)
+        return {peer: report.history for peer, report in heeded if report.is_settled}

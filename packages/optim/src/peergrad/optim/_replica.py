@@ -1,152 +1,186 @@
-"""This peer's copy of what is trained: the weights, the inner optimizer and its scheduler."""
+"""This rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
-from peergrad.optim._state import MACHINE_OPTIONS, State, difference, settings_digest
-from peergrad.optim._tree import from_portable, to_portable
-from peergrad.utils import MismatchError, UsageError
+from peergrad.optim._arguments import check_training_objects, check_weight
+from peergrad.optim._buffers import Buffers
+from peergrad.optim._masters import Masters
+from peergrad.optim._settings import MACHINE_OPTIONS, Settings
+from peergrad.optim._shards import assign, gather, is_sharded, spread_like
+from peergrad.optim._state import State
+from peergrad.optim._tree import copy_to_cpu, from_portable, to_portable
+from peergrad.utils import UsageError, map_leaves
 
 
 class Replica:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        model: torch.nn.Module | None,
-        scheduler: LRScheduler | None,
+        model: torch.nn.Module | None = None,
+        scheduler: LRScheduler | None = None,
+        *,
+        offload: bool = False,
     ) -> None:
-        _check_arguments(optimizer, model, scheduler)
+        check_training_objects(optimizer, model, scheduler)
         self.optimizer = optimizer
-        self._model = model
         self._scheduler = scheduler
-        for name, weight in self._weights()[0].items():
-            if fault := _fault_of(weight):
-                raise UsageError(f"{name} {fault}")
+        self.parameters = _parameters_of(optimizer)
+        self.weights, self._aliases = _name_weights(self.parameters, model)
+        """The optimizer's parameters, and then the rest of the model."""
+        for name, weight in self.weights.items():
+            check_weight(name, weight)
+        self.is_sharded = any(map(is_sharded, self.weights.values()))
+        if offload and self.is_sharded:
+            raise UsageError("offload=True cannot be used with FSDP2, which has its own policy")
+        others = list(self.weights.items())[len(self.parameters) :]
+        self.buffers = Buffers(
+            model, {name: each for name, each in others if not isinstance(each, torch.nn.Parameter)}
+        )
+        self.settings = Settings(optimizer)
+        self._masters = Masters(optimizer, self.parameters, offload=offload)
 
     @property
-    def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+    def trainable(self) -> bytes:
+        """A byte for each parameter."""
+        return bytes(parameter.requires_grad for parameter in self.parameters)
 
-    @property
-    def trainable(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self.parameters]
+    def train_only(self, trainable: bytes) -> None:
+        for parameter, is_trainable in zip(self.parameters, trainable, strict=True):
+            parameter.requires_grad_(bool(is_trainable) and parameter.is_floating_point())
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self._weights()[0].values())
+    def require_same_parameters(self) -> None:
+        if list(map(id, _parameters_of(self.optimizer))) != list(map(id, self.parameters)):
+            raise UsageError("the inner optimizer's parameters cannot change once it is in a run")
 
-    def step(self) -> None:
-        self.optimizer.step()
+    def step(self, gradients: Mapping[int, torch.Tensor], factor: float = 1.0) -> None:
+        """Steps these parameters with `factor` times these gradients, which it leaves unchanged."""
+        with self._masters.in_optimizer(gradients) as masters:
+            own_grads = [master.grad for master in masters]
+            try:
+                for index, master in enumerate(masters):
+                    master.grad = None
+                    if (gradient := gradients.get(index)) is not None:
+                        gradient = gradient if factor == 1 else gradient * factor
+                        master.grad = assign(torch.empty_like(master), gradient)
+                self.optimizer.step()
+            finally:
+                for master, grad in zip(masters, own_grads, strict=True):
+                    master.grad = grad
+        self._masters.write_back(gradients)
         if self._scheduler is not None:
             self._scheduler.step()
 
-    def settings_digest(self) -> bytes:
-        groups = [group | {"params": None} for group in self.optimizer.param_groups]
-        return settings_digest(to_portable(groups))
-
     def state(self) -> State:
-        """It shares its tensors with the model and the optimizer."""
-        weights, aliases = self._weights()
-        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        """Of the latest step. It shares its tensors with the model and the optimizer."""
+        return dict(map_leaves(to_portable(self._state()), gather))
+
+    def lasting_state(self) -> State:
+        """One that later steps leave alone. Frozen weights, which may be most, are not copied."""
+        constant = {id(each) for each in self.weights.values() if not each.requires_grad}
+        constant |= set(map(id, self.buffers.agreed.values()))
+
+        def keep(leaf: Any) -> Any:
+            return gather(leaf) if is_sharded(leaf) or id(leaf) in constant else copy_to_cpu(leaf)
+
+        return dict(to_portable(map_leaves(self._state(), keep)))
+
+    def require_loadable(self, state: State) -> None:
+        self._with_local_values(state)
+
+    def load(self, state: State) -> None:
+        """Takes `state` over, with its tensors."""
+        own, agreed = self._with_local_values(state), self.buffers.agreed
+        values = dict(zip(self.weights, state["weights"].values(), strict=True))
+        for name, weight in self.weights.items():
+            if name not in agreed:
+                assign(weight, values[name])
+        self.buffers.agree_on(enumerate(values[name] for name in agreed))
+        self._masters.load(state["masters"])
+        self._load_optimizer(own["optimizer"])
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(own["scheduler"])
+        self.settings.forget_changes()
+
+    def _state(self) -> State:
         kinds = {
             "the optimizer": type(self.optimizer).__name__,
             "the scheduler": self._scheduler and type(self._scheduler).__name__,
-            "the size of each parameter group": sizes,
+            "the size of each parameter group": [
+                len(group["params"]) for group in self.optimizer.param_groups
+            ],
         }
-        state = {"kinds": kinds, "weights": weights, "aliases": aliases, **self._own_states()}
-        return dict(to_portable(state))
+        if self._masters.add_precision:
+            kinds["the dtype of the master weights (offload=True)"] = "float32"
+        return {
+            "kinds": kinds,
+            "weights": self.weights | self.buffers.agreed,
+            "aliases": self._aliases,
+            "masters": self._masters.state(),
+            **self._own_states(),
+        }
 
-    def check_fits(self, state: State, source: str) -> None:
-        """Raises `MismatchError` unless `load` can take `state`, which came from `source`."""
-        if found := difference(self.state(), state):
-            raise MismatchError(f"this peer differs from {source}: {found}")
-        self._with_local_values(state)
-
-    @torch.no_grad()
-    def load(self, state: State, trainable: Sequence[bool] | None) -> None:
-        """Takes `state` over, with its tensors."""
-        own = self._with_local_values(state)
-        groups = own["optimizer"]["param_groups"]
-        for new, old in zip(groups, self.optimizer.param_groups, strict=True):
+    def _load_optimizer(self, saved: dict[str, Any]) -> None:
+        for new, old in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
             new.update({key: old[key] for key in MACHINE_OPTIONS if key in old})
-        self.optimizer.load_state_dict(own["optimizer"])
-        for index, parameter in enumerate(self.parameters):
-            for key, saved in own["optimizer"]["state"].get(index, {}).items():
-                self._keep_exactly(parameter, key, saved)
-        if self._scheduler is not None:
-            self._scheduler.load_state_dict(own["scheduler"])
-        for ours, theirs in zip(
-            self._weights()[0].values(), state["weights"].values(), strict=True
-        ):
-            ours.copy_(theirs)
-        for parameter, is_trainable in zip(self.parameters, trainable or (), strict=False):
-            parameter.requires_grad_(is_trainable and parameter.is_floating_point())
-
-    def _keep_exactly(self, parameter: torch.Tensor, key: str, saved: object) -> None:
-        """torch casts loaded state to the parameter's dtype, which would set us apart.
-
-        It also keeps the state's memory layout, which fused kernels take to be the parameter's.
-        """
-        loaded = self.optimizer.state[parameter].get(key)
-        if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
-            like = parameter if saved.shape == parameter.shape else loaded
-            if (loaded.dtype, loaded.stride()) != (saved.dtype, like.stride()):
-                exact = torch.empty_like(like, dtype=saved.dtype, device=loaded.device)
-                self.optimizer.state[parameter][key] = exact.copy_(saved)
+        indices = [index for index in range(len(self.parameters)) if saved["state"].get(index)]
+        with self._masters.in_optimizer(indices) as masters:
+            for index in indices:
+                moments = saved["state"][index]
+                for key, value in _tensors_of(moments):
+                    moments[key] = spread_like(masters[index], value)
+            self.optimizer.load_state_dict(saved)
+            for index in indices:
+                loaded = self.optimizer.state[masters[index]]
+                for key, value in _tensors_of(saved["state"][index]):
+                    loaded[key] = _exactly(value, loaded[key], masters[index])
 
     def _own_states(self) -> dict[str, Any]:
+        optimizer = self.optimizer.state_dict()
+        # In one order on all peers, so that any of them can serve a part of one snapshot.
+        optimizer["state"] = dict(sorted(optimizer["state"].items(), key=lambda at: repr(at[0])))
         scheduler = None if self._scheduler is None else self._scheduler.state_dict()
-        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler}
+        return {"optimizer": optimizer, "scheduler": scheduler}
 
     def _with_local_values(self, state: State) -> dict[str, Any]:
         return {key: from_portable(state[key], ours) for key, ours in self._own_states().items()}
 
-    def _weights(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-        """The optimizer's parameters and then the rest of the model; and tied weights' names."""
-        in_model = self._model.state_dict(keep_vars=True) if self._model is not None else {}
-        tensors = {name: each for name, each in in_model.items() if isinstance(each, torch.Tensor)}
-        names: dict[torch.Tensor, str] = {}
-        for name, tensor in tensors.items():
-            names.setdefault(tensor, name)
-        ordered = dict.fromkeys([*self.parameters, *names])
-        return (
-            {names.get(each, f"parameter {index}"): each for index, each in enumerate(ordered)},
-            {name: names[each] for name, each in tensors.items() if names[each] != name},
-        )
+
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _fault_of(weight: torch.Tensor) -> str | None:
-    if weight.is_meta or torch.nn.parameter.is_lazy(weight):
-        return "has no values yet; initialise the model first"
-    if weight.requires_grad and not weight.is_floating_point():
-        return f"is {weight.dtype}; only real floats can be trained"
-    if weight.layout != torch.strided:
-        return "is sparse; make it dense, or a buffer with persistent=False"
-    dimensions = zip(weight.stride(), weight.shape, strict=True)
-    if weight.numel() and any(stride == 0 and size > 1 for stride, size in dimensions):
-        return "is expanded, so it cannot be loaded; clone it, or give it persistent=False"
-    return None
+def _name_weights(
+    parameters: Iterable[torch.Tensor], model: torch.nn.Module | None
+) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Each weight under its first name, and that name for each further name of a tied one."""
+    in_model = model.state_dict(keep_vars=True) if model is not None else {}
+    tensors = dict(_tensors_of(in_model))
+    names: dict[torch.Tensor, str] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(tensor, name)
+    ordered = dict.fromkeys([*parameters, *names])
+    return (
+        {names.get(each, f"parameter {index}"): each for index, each in enumerate(ordered)},
+        {name: names[each] for name, each in tensors.items() if names[each] != name},
+    )
 
 
-def _check_arguments(optimizer: object, model: object, scheduler: object) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "global_step"):
-        raise UsageError(
-            "the first argument must be a torch optimizer, such as "
-            f"torch.optim.AdamW(model.parameters()), not {type(optimizer).__name__}"
-        )
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    needs_closure = closure is not None and closure.default is inspect.Parameter.empty
-    if needs_closure or isinstance(optimizer, torch.optim.SparseAdam):
-        raise UsageError(f"{type(optimizer).__name__} cannot step from dense gradients alone")
-    if model is not None and not isinstance(model, torch.nn.Module):
-        raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if scheduler is None:
-        return
-    if not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not optimizer:
-        raise UsageError("scheduler must be a torch LRScheduler, built on the inner optimizer")
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise UsageError("ReduceLROnPlateau needs a metric at each step, so it cannot be shared")
+def _tensors_of(values: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    return [(key, value) for key, value in values.items() if isinstance(value, torch.Tensor)]
+
+
+def _exactly(saved: torch.Tensor, loaded: Any, parameter: torch.Tensor) -> Any:
+    """torch casts loaded state to the parameter's dtype, which would set us apart.
+
+    It also keeps the state's memory layout, which fused kernels take to be the parameter's.
+    """
+    if not isinstance(loaded, torch.Tensor):
+        return loaded
+    like = parameter if saved.shape == parameter.shape else loaded
+    if (loaded.dtype, loaded.stride()) == (saved.dtype, like.stride()):
+        return loaded
+    return torch.empty_like(like, dtype=saved.dtype, device=loaded.device).copy_(saved)

@@ -3,21 +3,31 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
 
+from peergrad.optim._history import History
 from peergrad.optim._progress import Progress, Report
-from peergrad.optim._wire_pb2 import Empty, Status
+from peergrad.optim._wire_pb2 import Empty, Pace, Status
 from peergrad.p2p import AsyncNode, PeerId, Service, rpc
 from peergrad.utils import TaskOwner
 
 # New peers are noticed at once, since they watch us. This is for streams that broke.
 REWATCH_SECONDS = 0.5
+# Some of what a waiter looks at changes with no news: the time, and the averager's links.
+RECHECK_SECONDS = 0.25
 
 
-class Tracker(Service, protocol="/peergrad/progress/1"):
+def name_of_run(run_id: str) -> str:
+    """The name of its averagers, which is also how its peers find each other."""
+    return f"run/{run_id}"
+
+
+class Tracker(Service, protocol="/peergrad/progress/2"):
     def __init__(
         self,
         node: AsyncNode,
         run_id: str,
+        status: Status,
         tasks: TaskOwner,
         known_peers: Callable[[], Iterable[PeerId]],
     ) -> None:
@@ -25,27 +35,53 @@ class Tracker(Service, protocol="/peergrad/progress/1"):
         self._run_id = run_id
         self._tasks = tasks
         self._known_peers = known_peers
-        self._status = Status()
+        self._is_serving = False
         self._published = asyncio.Event()
         self._changed = asyncio.Event()
         self._watched: set[PeerId] = set()
         self._reports: dict[PeerId, Report] = {}
         self._ignored_until: dict[PeerId, float] = {}
-        self.progress = Progress({})
-        """Replaced and never changed, so that the training thread can read it."""
+        self.status = status
+        """Ours. Like `progress`, it is replaced and never changed, so any thread may read it."""
+        self.progress = Progress(kind=status.kind)
 
     @property
     def has_heard_from_all(self) -> bool:
         return self._watched <= self._reports.keys()
 
-    @property
-    def is_ignoring_anyone(self) -> bool:
-        return bool(self._ignored_until.keys() & self._reports.keys())
+    def open(self) -> None:
+        self._node.serve(self, namespace=self._run_id)
+        self._is_serving = True
+        self._tasks.spawn(self._keep_watching())
 
-    def publish(self, status: Status) -> None:
-        self._status = status
-        self._published.set()
-        self._published = asyncio.Event()
+    async def close(self) -> None:
+        if self._is_serving:
+            await self._node.stop_serving(self, namespace=self._run_id)
+
+    def announce(
+        self,
+        phase: Status.Phase,
+        history: History | None = None,
+        *,
+        ready_samples: int = 0,
+        is_stale: bool = False,
+    ) -> None:
+        self._publish(
+            Status(
+                phase=phase,
+                kind=self.status.kind,
+                history=self.status.history if history is None else history.to_wire(),
+                pace=self.status.pace,
+                ready_samples=ready_samples,
+                is_stale=is_stale,
+            )
+        )
+
+    def report(self, pace: Pace) -> None:
+        status = Status()
+        status.CopyFrom(self.status)
+        status.pace.CopyFrom(pace)
+        self._publish(status)
 
     def ignore(self, peer: PeerId, seconds: float) -> None:
         self._ignored_until[peer] = self._node.runtime.clock() + seconds
@@ -54,22 +90,26 @@ class Tracker(Service, protocol="/peergrad/progress/1"):
     def wake(self) -> None:
         self._changed.set()
 
-    async def wait_for_news(self, seconds: float) -> None:
+    async def wait_for_news(self) -> None:
         self._changed.clear()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(RECHECK_SECONDS):
                 await self._changed.wait()
+
+    async def run_while(self, condition: Callable[[], bool], task: asyncio.Task[Any]) -> bool:
+        """Cancels `task` if `condition` fails first. Returns whether the task has an outcome."""
+        task.add_done_callback(lambda _: self._changed.set())
+        try:
+            while not task.done() and condition():
+                await self.wait_for_news()
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+        return not task.cancelled()
 
     def watch_known_peers(self) -> None:
         for peer in self._known_peers():
             self._watch(peer)
-
-    async def keep_watching(self) -> None:
-        while True:
-            await asyncio.sleep(REWATCH_SECONDS)
-            self.watch_known_peers()
-            if self._ignored_until:
-                self._update()
 
     @rpc
     async def watch(self, request: Empty) -> AsyncIterator[Status]:
@@ -78,8 +118,21 @@ class Tracker(Service, protocol="/peergrad/progress/1"):
         self._watch(self.caller)
         while True:
             published = self._published
-            yield self._status
+            yield self.status
             await published.wait()
+
+    def _publish(self, status: Status) -> None:
+        if status != self.status:
+            self.status = status
+            self._published.set()
+            self._published = asyncio.Event()
+
+    async def _keep_watching(self) -> None:
+        while True:
+            await asyncio.sleep(REWATCH_SECONDS)
+            self.watch_known_peers()
+            if self._ignored_until:
+                self._update()
 
     def _watch(self, peer: PeerId) -> None:
         if peer not in self._watched:
@@ -90,7 +143,8 @@ class Tracker(Service, protocol="/peergrad/progress/1"):
         stub = Tracker.stub(self._node, peer, namespace=self._run_id, timeout=None)
         try:
             async for status in stub.watch(Empty()):
-                self._reports[peer] = Report.of(status, self._node.runtime.clock())
+                now = self._node.runtime.clock()
+                self._reports[peer] = Report.of(status, now, self._reports.get(peer))
                 self._update()
         finally:
             self._watched.remove(peer)
@@ -100,6 +154,7 @@ class Tracker(Service, protocol="/peergrad/progress/1"):
     def _update(self) -> None:
         now = self._node.runtime.clock()
         self._ignored_until = {peer: at for peer, at in self._ignored_until.items() if at > now}
-        heeded = self._reports.items()
-        self.progress = Progress({p: each for p, each in heeded if p not in self._ignored_until})
+        self.progress = Progress(
+            kind=self.status.kind, reports=dict(self._reports), ignored=set(self._ignored_until)
+        )
         self.wake()

@@ -1,312 +1,243 @@
-"""The async core of `Optimizer`. Simulations drive it just as `Optimizer` does.
+"""The training thread's side of a peer: when to take a step, and when to apply what has come.
 
-The model changes only on the training thread. That thread adds batches until a step `is_due`, has
-the node's loop fetch the `next_update` from the swarm, and then calls `apply`.
+A call that may wait is a generator of the futures that it waits for. Its driver resumes it when the
+future is done, or sooner. So real threads and simulations run the same code, and a driver that is
+interrupted just drops the generator: the next call picks the job up.
 """
 
 import asyncio
-import logging
-import threading
-from dataclasses import replace
-from typing import TypeAlias
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
-from peergrad.averaging import AsyncAverager, NoContributorsError, RoundFailedError, RoundResult
 from peergrad.dht import AsyncDHT
 from peergrad.optim._history import History
-from peergrad.optim._replica import Replica
-from peergrad.optim._state import State, digest_of
-from peergrad.optim._strategy import Strategy
-from peergrad.optim._tracker import Tracker
-from peergrad.optim._transfer import Donor, Snapshot, download, transfer_protocol
-from peergrad.optim._tree import copy_to_cpu
-from peergrad.optim._wire_pb2 import Status
-from peergrad.utils import (
-    AsyncResource,
-    NetworkError,
-    PeerError,
-    PerformanceEMA,
-    UsageError,
-    require_name,
-    require_number,
-)
+from peergrad.optim._member import Member
+from peergrad.optim._narrator import Narrator
+from peergrad.optim._pacer import Pacer
+from peergrad.optim._progress import Report
+from peergrad.optim._status import RunStatus, summarize
+from peergrad.optim._updates import Round, Snapshot, Update
+from peergrad.optim._wire_pb2 import Pace, Status
+from peergrad.optim._worker import Batch, Worker
 
-logger = logging.getLogger("peergrad.optim")
-
-Update: TypeAlias = RoundResult | Snapshot
-
-MAX_RUN_ID_BYTES = 200
-# How long a newcomer waits to hear which history the peers that it found are on.
-ARRIVAL_SECONDS = 10.0
-# Well under the shortest patience, so that we see that we are behind before we would step alone.
-RECHECK_SECONDS = 0.25
-# A history competes only while it is served. A donor that fails this often is ignored for a while.
-ATTEMPTS_A_DONOR = 3
-IGNORE_DONOR_SECONDS = 30.0
+Job: TypeAlias = Coroutine[Any, Any, list[Update]]
+Waits: TypeAlias = Iterator[Future[Any]]
 
 
-class Trainer(AsyncResource):
+@dataclass(frozen=True)
+class _Running:
+    future: Future[list[Update]]
+    samples: int | None
+    """Ours in the round, if the job is one."""
+
+    @property
+    def is_round_under_way(self) -> bool:
+        return self.samples is not None and not self.future.done()
+
+
+class Trainer:
     def __init__(
         self,
-        replica: Replica,
+        worker: Worker,
         dht: AsyncDHT,
+        submit: Callable[[Job], Future[list[Update]]],
         *,
         run_id: str,
-        strategy: Strategy,
-        min_peers: int,
-        max_grad_norm: float | None = None,
+        min_peers: int = 1,
+        is_helper: bool = False,
+        verbose: bool = False,
     ) -> None:
-        if len(require_name("run_id", run_id).encode()) > MAX_RUN_ID_BYTES:
-            raise UsageError(f"run_id must be at most {MAX_RUN_ID_BYTES} bytes long")
-        if not isinstance(strategy, Strategy):
-            raise UsageError(
-                f"strategy must be, say, Synchronous(target_batch_size=4096), not {strategy!r:.80}"
-            )
-        self._averager = AsyncAverager(dht, f"run/{run_id}", min_peers=min_peers)
-        super().__init__(parent=dht)
-        self._node = node = dht.node
-        self._run_id = run_id
-        self._replica = replica
-        self._strategy = repr(strategy)
-        if max_grad_norm is not None:
-            max_grad_norm = require_number("max_grad_norm", max_grad_norm)
-            self._strategy += f" with max_grad_norm={max_grad_norm}"
-        self._work = strategy._start(replica, max_grad_norm)
-        self._tracker = Tracker(node, run_id, self._tasks, lambda: self._averager.peers)
-        self._serving = False
-        self._updating = asyncio.Lock()
-        # Held while the state and its history disagree, so that a snapshot is of exactly one step.
-        self._state_lock = threading.Lock()
-        self._speed = PerformanceEMA(clock=node.runtime.clock)
-        self._batch_size = self._next_report_at = 0
-        self.history = History(digest=digest_of(replica.state())).branch(
-            self._strategy.encode() + bytes(replica.trainable)
+        self._worker = worker
+        self._submit = submit
+        self._us, self._runtime = dht.peer_id, dht.node.runtime
+        self._overlaps = worker.rules.overlap and not is_helper
+        self._pacer = Pacer(self._runtime.clock, is_helper=is_helper)
+        self._narrator = Narrator(self._us, verbose=verbose)
+        self._job: _Running | None = None
+        self._pending: list[Update] = []
+        self._is_settled = False
+        self._wanted_snapshots: deque[Future[Snapshot]] = deque()
+        self.has_joined = False
+        self.member = Member(
+            dht, worker, self._snapshot, run_id=run_id, min_peers=min_peers, is_helper=is_helper
         )
-        self.is_torn = False
-        """Whether an update was cut short, so that the state is of no step at all."""
-        self.last_round: RoundResult | None = None
+        """The caller starts and closes it."""
 
-    # On the training thread.
+    def arrive(self) -> Waits:
+        return self._keep_up()
 
-    def add_batch(self, samples: int, scale: float = 1.0) -> None:
-        self._work.add_batch(samples, scale)
-        self._speed.update(samples)
-        first, self._batch_size = not self._batch_size, samples
-        if first or self._work.samples >= self._next_report_at:
-            self._report_progress()
+    def step(self, batch: Batch | None) -> Waits:
+        before = self._worker.history
+        if batch is not None:
+            self._pacer.count(self._worker.add_batch(batch))
+            if self._pacer.is_report_due(self._worker.samples):
+                self._report()
+        yield from self._keep_up()
+        if self._is_due():
+            yield from self._keep_up(finish_round=True)
+            # At new weights, the others will wait for a batch of ours.
+            if self._worker.history is before:
+                self._call_step()
+                yield from self._keep_up()
 
-    def drop_batch(self) -> None:
-        """Its time must not count against the next one."""
-        self._speed.reset_timer()
+    def help(self) -> Waits:
+        """Takes part with no samples, until the state has moved on."""
+        before = self._worker.history
+        yield from self.step(None)
+        while self._worker.history is before:
+            self._start(self.member.wait_until_needed())
+            yield from self.step(None)
 
-    def is_due(self) -> bool:
-        """Whether `next_update` must be called now. It never waits for the network."""
-        progress, missing = self._tracker.progress, self._work.target_samples - self._work.samples
-        if progress.better_than(self.history) is not None or progress.step_is_called(self.history):
+    def load(self, snapshot: Snapshot) -> Waits:
+        self._worker.drop_batches()
+        self._cancel_job()
+        try:
+            self._worker.apply(snapshot)
+        finally:
+            self._restart()
+        self.has_joined = True
+        yield from self._finish_job()
+
+    def status(self) -> RunStatus:
+        """Any thread may ask."""
+        now, ours = self._runtime.clock(), Status()
+        ours.CopyFrom(self.member.status)
+        ours.pace.CopyFrom(self._pace())
+        reports = {self._us: Report.of(ours, now), **self.member.progress.allies}
+        step, last_round = self._worker.history.step, self._worker.last_round
+        return summarize(reports, reports[self._us].history, now, step=step, last_round=last_round)
+
+    @property
+    def _head(self) -> History:
+        return self._pending[-1].history if self._pending else self._worker.history
+
+    @property
+    def _toward(self) -> int:
+        """The step that a batch at the present weights counts toward."""
+        job = self._job
+        is_taken = bool(self._pending) or (job is not None and job.samples is not None)
+        return self._worker.history.step + 1 + is_taken
+
+    def _is_due(self) -> bool:
+        progress, worker = self.member.progress, self._worker
+        if self._job is None and progress.callers(self._head):
             return True
-        now = self._node.runtime.clock()
-        return self._work.samples > 0 and progress.forecast(self.history, now) >= missing
+        others = progress.forecast(self._head, self._toward, self._runtime.clock())
+        return worker.samples > 0 and worker.samples + others >= worker.target_samples
 
-    def apply(self, update: Update | None) -> None:
-        try:
-            if update is not None:
-                with self._state_lock:
-                    self._apply_or_branch(update)
-        finally:
-            self._speed.reset_timer()
-            self._report_progress()
+    def _call_step(self) -> None:
+        worker, is_stale = self._worker, bool(self._pending)
+        callers = self.member.progress.callers(self._head).values()
+        # We have joined with weights a step newer than theirs, so our batches are for the next.
+        is_early = not is_stale and any(each.status.is_stale for each in callers)
+        contribution = worker.abstain() if is_early else worker.contribute()
+        self._apply(len(self._pending))
+        ballot = worker.ballot(contribution.note, contribution.trainable)
+        job = self.member.take_step(contribution, ballot, is_stale=is_stale)
+        self._start(job, contribution.samples)
+        self._pacer.count(0)
+        self._report(will_wait=not self._overlaps)
 
-    def _apply_or_branch(self, update: Update) -> None:
-        try:
-            self._advance(update)
-            self.is_torn = False
-        except BaseException:
-            # Whatever we hold now must not pass for the others' state.
-            self.history = self.history.branch(self._node.runtime.random.randbytes(16))
-            self.is_torn = True
-            raise
-        finally:
-            self._work.clear()
-
-    def _advance(self, update: Update) -> None:
-        if isinstance(update, Snapshot):
-            self._replica.load(update.state, update.trainable)
-            self.history, self.last_round = update.history, None
-            return
-        # A peer whose user set another learning rate ends on another history, and so is noticed.
-        event = update.id.encode() + self._replica.settings_digest()
-        if reason := update.excluded.get(self._node.peer_id):
-            logger.warning(
-                "step %d is taken without our samples: %s", self.history.step + 1, reason
-            )
-        self._work.apply(update)
-        self.history = self.history.extend(int(sum(update.weights.values())), event)
-        self.last_round = update
-
-    # On the node's loop.
-
-    async def arrive(self) -> Snapshot | None:
-        """Returns the state that the run is on, unless it is ours or we are the first."""
-        return await self._call(self._arrive())
-
-    async def next_update(self) -> Update | None:
-        """Returns the next step's round, or the state of a history that wins over ours.
-
-        It returns None if we have no samples, and those who called the step for theirs have gone.
-        """
-        async with self._updating:
-            return await self._call(self._next_update())
-
-    async def wait_until_idle(self) -> None:
-        async with self._updating:
-            pass
-
-    async def _open(self) -> None:
-        self._tracker.publish(self._status(Status.ARRIVING))
-        self._node.serve(self._tracker, namespace=self._run_id)
-        self._serving = True
-        donor = Donor(self._node, lambda: self.history, self._take_snapshot)
-        self._node.add_handler(transfer_protocol(self._run_id), donor.send)
-        await self._averager.start()
-        self._tasks.spawn(self._tracker.keep_watching())
-
-    async def _close(self) -> None:
-        await self._averager.close()
-        if self._serving:
-            await self._node.stop_serving(self._tracker, namespace=self._run_id)
-            await self._node.remove_handler(transfer_protocol(self._run_id))
-
-    async def _arrive(self) -> Snapshot | None:
-        tracker, clock = self._tracker, self._node.runtime.clock
-        tracker.watch_known_peers()
-        give_up_at = clock() + ARRIVAL_SECONDS
+    def _keep_up(self, *, finish_round: bool = False) -> Waits:
+        """Returns with no job, or with a round that may overlap with the next batches."""
         while True:
-            # A newcomer's weights never compete: they may be random, and the others' pretrained.
-            if (found := tracker.progress.best()) is not None:
-                if found == self.history:
-                    break
-                if snapshot := await self._download(found):
-                    return snapshot
-                if tracker.is_ignoring_anyone and tracker.progress.best() is None:
-                    raise NetworkError(f"the peers of {self._run_id!r} fail to send its state")
-            # Of peers that arrive together, the lowest id goes first and the rest follow it.
-            elif clock() >= give_up_at or (
-                tracker.has_heard_from_all
-                and all(peer > self._node.peer_id for peer in tracker.progress.reports)
-            ):
-                if silent := set(self._averager.listed_peers) - tracker.progress.reports.keys():
-                    logger.warning(
-                        "%d peers of %r do not answer, so the run starts from our weights",
-                        len(silent),
-                        self._run_id,
-                    )
-                break
-            else:
-                await tracker.wait_for_news(RECHECK_SECONDS)
-        tracker.publish(self._status(Status.ACCUMULATING))
-        return None
+            self._take_wanted_snapshots()
+            if self._job is None:
+                self._apply_what_is_due()
+                if self._is_settled and not self.member.is_behind():
+                    return
+                self._start(self.member.catch_up())
+            elif self._overlaps and self._job.is_round_under_way and not finish_round:
+                return
+            yield from self._finish_job()
 
-    async def _next_update(self) -> Update | None:
-        try:
-            while True:
-                better = self._tracker.progress.better_than(self.history)
-                if update := await (self._catch_up(better) if better else self._average()):
-                    return update
-        except BaseException as error:
-            had_samples = self._work.samples > 0
-            if isinstance(error, NoContributorsError):
-                self._work.clear()  # Nobody's gradients are finite, and more will not mend them.
-            self._tracker.publish(self._status(Status.ACCUMULATING))
-            if isinstance(error, NoContributorsError) and not had_samples:
-                return None
-            raise
+    def _start(self, job: Job, samples: int | None = None) -> None:
+        self._job = _Running(self._submit(job), samples)
 
-    async def _average(self) -> RoundResult | None:
-        """Returns None if the round failed, or turned out to have been taken without us."""
-        tracker, averager = self._tracker, self._averager
-        tracker.publish(self._status(Status.READY))
-        tensors, metadata = self._work.contribution()
-        call = asyncio.create_task(
-            averager.average(
-                tensors,
-                weight=self._work.samples,
-                metadata=metadata,
-                topic=self.history.branch(self._work.meaning()).digest.hex(),
-                wait_for=set(averager.peers) - set(tracker.progress.left_behind(self.history)),
-                patience=tracker.progress.patience(self.history),
-            )
-        )
-        call.add_done_callback(lambda _: tracker.wake())
+    def _finish_job(self) -> Waits:
+        job, head = self._job, self._head
+        assert job is not None
+        must_wait = not job.future.done()
         try:
-            # Members of our own round report the next step while we are still finishing it.
-            while not call.done() and (
-                averager.in_round or not tracker.progress.better_than(self.history)
-            ):
-                await tracker.wait_for_news(RECHECK_SECONDS)
+            while not job.future.done():
+                yield job.future
+                self._take_wanted_snapshots()
         finally:
-            call.cancel()
-            await asyncio.wait([call])
-        try:
-            return None if call.cancelled() else call.result()
-        except RoundFailedError as error:
-            logger.warning(
-                "step %d has failed, and is tried again: %s", self.history.step + 1, error
-            )
-            return None
+            if must_wait:
+                self._pacer.count(0)
+        if job.future.cancelled() or job.future.exception():
+            self._job = None
+            self._report()
+        updates = job.future.result()
+        is_settled = not any(update.is_replayed for update in updates)
+        # In one statement, which Ctrl-C cannot split.
+        self._job, self._pending, self._is_settled = None, self._pending + updates, is_settled
+        dropped = self._apply_what_is_due()
+        if not self.has_joined:
+            self.has_joined = True
+            self._narrator.joined(self._head, has_company=bool(updates))
+        elif not is_settled:
+            self._narrator.fell_behind(head, updates, offered=job.samples or 0, dropped=dropped)
+        self._report()
 
-    async def _catch_up(self, better: History) -> Snapshot | None:
-        snapshot = await self._download(better)
-        if snapshot is None or not self._tracker.progress.wins_over(snapshot.history, self.history):
-            return None
-        logger.warning(
-            "this peer was at step %d, and has loaded step %d from the others; "
-            "its last %d samples, and any steps that it took alone, are given up",
-            self.history.step,
-            snapshot.history.step,
-            self._work.samples,
-        )
-        return snapshot
+    def _apply_what_is_due(self) -> int:
+        """With overlap, the latest round waits for the next step. Returns the samples dropped."""
+        count = len(self._pending)
+        if count and self._overlaps and isinstance(self._pending[-1], Round):
+            count -= 1
+        if not count:
+            return 0
+        dropped = self._worker.samples
+        self._worker.drop_batches()
+        self._apply(count)
+        self._pacer.count(0)
+        return dropped
 
-    async def _download(self, history: History) -> Snapshot | None:
-        """Tries one holder of `history`. It sends its latest step, which may be a later one."""
-        self._tracker.publish(self._status(Status.LOADING))
-        donor = self._node.runtime.random.choice(self._tracker.progress.holders_of(history))
-        for _ in range(ATTEMPTS_A_DONOR):
+    def _apply(self, count: int) -> None:
+        for update in self._pending[:count]:
+            before = self._worker.history
             try:
-                return await download(
-                    self._node, donor, self._run_id, self._replica, self._strategy
-                )
-            except (NetworkError, PeerError) as error:
-                logger.info("cannot load the state from %s: %s", donor, error)
-                await asyncio.sleep(RECHECK_SECONDS)
-                if donor not in self._tracker.progress.reports:
-                    return None
-        self._tracker.ignore(donor, IGNORE_DONOR_SECONDS)
-        return None
+                self._worker.apply(update)
+            finally:
+                if self._worker.history is update.history:
+                    del self._pending[0]
+                elif self._worker.history is not before:  # It was cut short.
+                    self._restart()
+            if isinstance(update, Round):
+                self._narrator.stepped(update, lambda: self.status().samples_per_second)
 
-    # On any thread.
+    def _restart(self) -> None:
+        self._pending = []
+        self._start(self.member.restart_from(self._worker.history))
 
-    def snapshot_of(self, history: History, state: State) -> Snapshot:
-        return Snapshot(history, self._strategy, copy_to_cpu(state))
+    def _cancel_job(self) -> None:
+        if self._job is not None:
+            self._job.future.cancel()
 
-    def _take_snapshot(self) -> Snapshot:
-        with self._state_lock:
-            snapshot = self.snapshot_of(self.history, self._replica.state())
-            return replace(snapshot, trainable=self._replica.trainable)
+    def _report(self, *, will_wait: bool = False) -> None:
+        worker, others_rate = self._worker, self.member.progress.samples_per_second
+        # While we wait, the others must not forecast batches of ours.
+        target = 0 if will_wait else worker.target_samples
+        self._pacer.plan_next_report(worker.samples, target, others_rate)
+        self.member.report(self._pace())
 
-    def _report_progress(self) -> None:
-        status = self._status(Status.ACCUMULATING)
-        if self._loop is not None and not self.closed:
-            self._loop.call_soon_threadsafe(self._tracker.publish, status)
+    def _pace(self) -> Pace:
+        samples, target = self._worker.samples, self._worker.target_samples
+        return self._pacer.pace(toward=self._toward, samples=samples, target_samples=target)
 
-    def _status(self, phase: Status.Phase) -> Status:
-        rate = self._speed.samples_per_second
-        stride = self._tracker.progress.report_stride(self._work.target_samples, rate)
-        self._next_report_at = self._work.samples + stride
-        return Status(
-            phase=phase,
-            history=self.history.to_wire(),
-            samples=self._work.samples,
-            next_report_at=self._next_report_at,
-            batch_size=self._batch_size,
-            samples_per_second=rate,
-        )
+    def _take_wanted_snapshots(self) -> None:
+        if wanted := [self._wanted_snapshots.popleft() for _ in range(len(self._wanted_snapshots))]:
+            snapshot = self._worker.snapshot()
+            for future in wanted:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(snapshot)
+
+    async def _snapshot(self) -> Snapshot:
+        """On the node's loop."""
+        if not self._worker.replica.is_sharded:
+            return await self._runtime.offload(self._worker.snapshot)
+        self._wanted_snapshots.append(future := Future[Snapshot]())
+        return await asyncio.wrap_future(future)

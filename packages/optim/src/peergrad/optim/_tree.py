@@ -1,27 +1,20 @@
 """Nested state, as `state_dict()` gives it, in forms that can be saved and sent without pickle."""
 
-import math
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+import xxhash
 
-from peergrad.utils import MismatchError, ProtocolError
+from peergrad.averaging import PackedState
+from peergrad.utils import MismatchError, map_leaves
+
+Layout: TypeAlias = tuple[str, tuple[int, ...]]
+"""The dtype and the shape of a tensor."""
 
 # Stands for a value that cannot travel, such as a function. Each peer keeps its own.
 _LOCAL = "<peergrad: local value>"
-_TENSOR = "<peergrad: tensor>"
-
-
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, dict) and _TENSOR not in tree:
-        return {key: map_leaves(value, change) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [map_leaves(item, change) for item in tree]
-        return items if isinstance(tree, list) else tuple(items)
-    return change(tree)
 
 
 def to_portable(tree: Any) -> Any:
@@ -53,55 +46,26 @@ def from_portable(tree: Any, ours: Any) -> Any:
     return tree
 
 
-def split_tensors(tree: Any) -> tuple[Any, list[torch.Tensor]]:
-    """Takes the tensors out of a portable tree, and leaves their descriptions."""
-    tensors = []
-
-    def take(leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        tensors.append(leaf)
-        return {_TENSOR: describe(leaf)}
-
-    return map_leaves(tree, take), tensors
+def layout_of(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Layout:
+    return str(dtype or tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
 
 
-def outline_tensors(skeleton: Any, max_bytes: int) -> Any:
-    """Puts a meta tensor, which takes no memory, in the place of each description."""
-    total = 0
-
-    def outline(leaf: Any) -> Any:
-        nonlocal total
-        if not isinstance(leaf, dict):
-            return leaf
-        match leaf[_TENSOR]:
-            case str(name), tuple(shape) if all(type(size) is int and size >= 0 for size in shape):
-                dtype = vars(torch).get(name)
-                if isinstance(dtype, torch.dtype):
-                    total += math.prod(max(size, 1) for size in shape) * dtype.itemsize
-                    if total > max_bytes:
-                        raise ProtocolError(f"a snapshot is larger than {max_bytes:,} bytes")
-                    return torch.empty(shape, dtype=dtype, device="meta")
-        raise ProtocolError("a snapshot describes a tensor wrongly")
-
-    return map_leaves(skeleton, outline)
-
-
-def describe(tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
-    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def copy_to_cpu(tree: Any) -> Any:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf)
+            return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf.detach())
         return leaf
 
     return map_leaves(tree, copy)
 
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a tensor that `copy_to_cpu` made."""
-    if not tensor.numel():
-        return memoryview(b"")
-    return tensor.view(-1).view(torch.uint8).numpy().data
+def digest_of_tree(tree: Any) -> bytes:
+    packed = PackedState.of(tree)
+    digest = xxhash.xxh3_128(packed.outline)
+    for memory in packed.raw():
+        digest.update(memory)
+    return digest.digest()

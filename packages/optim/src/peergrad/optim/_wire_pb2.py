@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apeergrad/optim/_wire.proto\x12\x0epeergrad.optim\"\x07\n\x05\x45mpty\"8\n\x07History\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"\xf9\x01\n\x06Status\x12+\n\x05phase\x18\x01 \x01(\x0e\x32\x1c.peergrad.optim.Status.Phase\x12(\n\x07history\x18\x02 \x01(\x0b\x32\x17.peergrad.optim.History\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x16\n\x0enext_report_at\x18\x04 \x01(\x04\x12\x12\n\nbatch_size\x18\x05 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x06 \x01(\x01\"?\n\x05Phase\x12\x0c\n\x08\x41RRIVING\x10\x00\x12\x0b\n\x07LOADING\x10\x01\x12\x10\n\x0c\x41\x43\x43UMULATING\x10\x02\x12\t\n\x05READY\x10\x03\"q\n\x0eSnapshotHeader\x12(\n\x07history\x18\x01 \x01(\x0b\x32\x17.peergrad.optim.History\x12\x10\n\x08strategy\x18\x02 \x01(\t\x12\x10\n\x08skeleton\x18\x03 \x01(\x0c\x12\x11\n\ttrainable\x18\x04 \x03(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apeergrad/optim/_wire.proto\x12\x0epeergrad.optim\"\x07\n\x05\x45mpty\"8\n\x07History\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"\x9a\x01\n\x04Pace\x12\x0e\n\x06toward\x18\x01 \x01(\x04\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x16\n\x0enext_report_at\x18\x03 \x01(\x04\x12\x12\n\nbatch_size\x18\x04 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x05 \x01(\x01\x12\x16\n\x0etarget_samples\x18\x06 \x01(\x04\x12\x11\n\tis_helper\x18\x07 \x01(\x08\"\xa7\x02\n\x06Status\x12+\n\x05phase\x18\x01 \x01(\x0e\x32\x1c.peergrad.optim.Status.Phase\x12\x0c\n\x04kind\x18\x02 \x01(\x0c\x12(\n\x07history\x18\x03 \x01(\x0b\x32\x17.peergrad.optim.History\x12\"\n\x04pace\x18\x04 \x01(\x0b\x32\x14.peergrad.optim.Pace\x12\x15\n\rready_samples\x18\x05 \x01(\x04\x12\x10\n\x08is_stale\x18\x06 \x01(\x08\"k\n\x05Phase\x12\x0c\n\x08\x41RRIVING\x10\x00\x12\x0b\n\x07LOADING\x10\x01\x12\r\n\tREPLAYING\x10\x02\x12\x10\n\x0c\x41\x43\x43UMULATING\x10\x03\x12\t\n\x05READY\x10\x04\x12\x0c\n\x08WATCHING\x10\x05\x12\r\n\tREPORTING\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,10 +25,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_EMPTY']._serialized_end=53
   _globals['_HISTORY']._serialized_start=55
   _globals['_HISTORY']._serialized_end=111
-  _globals['_STATUS']._serialized_start=114
-  _globals['_STATUS']._serialized_end=363
-  _globals['_STATUS_PHASE']._serialized_start=300
-  _globals['_STATUS_PHASE']._serialized_end=363
-  _globals['_SNAPSHOTHEADER']._serialized_start=365
-  _globals['_SNAPSHOTHEADER']._serialized_end=478
+  _globals['_PACE']._serialized_start=114
+  _globals['_PACE']._serialized_end=268
+  _globals['_STATUS']._serialized_start=271
+  _globals['_STATUS']._serialized_end=566
+  _globals['_STATUS_PHASE']._serialized_start=459
+  _globals['_STATUS_PHASE']._serialized_end=566
 # @@protoc_insertion_point(module_scope)

@@ -1,8 +1,7 @@
-from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -20,40 +19,52 @@ class History(_message.Message):
     digest: bytes
     def __init__(self, step: _Optional[int] = ..., samples: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
-class Status(_message.Message):
-    __slots__ = ("phase", "history", "samples", "next_report_at", "batch_size", "samples_per_second")
-    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-        __slots__ = ()
-        ARRIVING: _ClassVar[Status.Phase]
-        LOADING: _ClassVar[Status.Phase]
-        ACCUMULATING: _ClassVar[Status.Phase]
-        READY: _ClassVar[Status.Phase]
-    ARRIVING: Status.Phase
-    LOADING: Status.Phase
-    ACCUMULATING: Status.Phase
-    READY: Status.Phase
-    PHASE_FIELD_NUMBER: _ClassVar[int]
-    HISTORY_FIELD_NUMBER: _ClassVar[int]
+class Pace(_message.Message):
+    __slots__ = ("toward", "samples", "next_report_at", "batch_size", "samples_per_second", "target_samples", "is_helper")
+    TOWARD_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     NEXT_REPORT_AT_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
-    phase: Status.Phase
-    history: History
+    TARGET_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    IS_HELPER_FIELD_NUMBER: _ClassVar[int]
+    toward: int
     samples: int
     next_report_at: int
     batch_size: int
     samples_per_second: float
-    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., history: _Optional[_Union[History, _Mapping]] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ...) -> None: ...
+    target_samples: int
+    is_helper: bool
+    def __init__(self, toward: _Optional[int] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., target_samples: _Optional[int] = ..., is_helper: bool = ...) -> None: ...
 
-class SnapshotHeader(_message.Message):
-    __slots__ = ("history", "strategy", "skeleton", "trainable")
+class Status(_message.Message):
+    __slots__ = ("phase", "kind", "history", "pace", "ready_samples", "is_stale")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ARRIVING: _ClassVar[Status.Phase]
+        LOADING: _ClassVar[Status.Phase]
+        REPLAYING: _ClassVar[Status.Phase]
+        ACCUMULATING: _ClassVar[Status.Phase]
+        READY: _ClassVar[Status.Phase]
+        WATCHING: _ClassVar[Status.Phase]
+        REPORTING: _ClassVar[Status.Phase]
+    ARRIVING: Status.Phase
+    LOADING: Status.Phase
+    REPLAYING: Status.Phase
+    ACCUMULATING: Status.Phase
+    READY: Status.Phase
+    WATCHING: Status.Phase
+    REPORTING: Status.Phase
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
-    STRATEGY_FIELD_NUMBER: _ClassVar[int]
-    SKELETON_FIELD_NUMBER: _ClassVar[int]
-    TRAINABLE_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
+    READY_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    IS_STALE_FIELD_NUMBER: _ClassVar[int]
+    phase: Status.Phase
+    kind: bytes
     history: History
-    strategy: str
-    skeleton: bytes
-    trainable: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, history: _Optional[_Union[History, _Mapping]] = ..., strategy: _Optional[str] = ..., skeleton: _Optional[bytes] = ..., trainable: _Optional[_Iterable[bool]] = ...) -> None: ...
+    pace: Pace
+    ready_samples: int
+    is_stale: bool
+    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., kind: _Optional[bytes] = ..., history: _Optional[_Union[History, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., ready_samples: _Optional[int] = ..., is_stale: bool = ...) -> None: ...

@@ -1,0 +1,58 @@
+"""Checks of what users pass, with errors that say what to pass instead."""
+
+import inspect
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from peergrad.utils import UsageError, require_name
+
+MAX_RUN_ID_BYTES = 200
+
+
+def check_run_id(run_id: str) -> str:
+    if len(require_name("run_id", run_id).encode()) > MAX_RUN_ID_BYTES:
+        raise UsageError(f"run_id must be at most {MAX_RUN_ID_BYTES} bytes long")
+    return run_id
+
+
+def check_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False, not {value!r:.80}")
+    return value
+
+
+def check_training_objects(optimizer: object, model: object, scheduler: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "global_step"):
+        raise UsageError(
+            "the first argument must be a torch optimizer, such as "
+            f"torch.optim.AdamW(model.parameters()), not {type(optimizer).__name__}"
+        )
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+    if needs_closure or isinstance(optimizer, torch.optim.SparseAdam):
+        raise UsageError(f"{type(optimizer).__name__} cannot step from dense gradients alone")
+    if any(len(set(group["params"])) < len(group["params"]) for group in optimizer.param_groups):
+        raise UsageError("the optimizer lists a parameter twice; give it each one once")
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if scheduler is None:
+        return
+    if not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not optimizer:
+        raise UsageError("scheduler must be a torch LRScheduler, built on the inner optimizer")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise UsageError("ReduceLROnPlateau needs a metric at each step, so it cannot be shared")
+
+
+def check_weight(name: str, weight: torch.Tensor) -> None:
+    if weight.is_meta or torch.nn.parameter.is_lazy(weight):
+        raise UsageError(f"{name} has no values yet; initialise the model first")
+    if weight.requires_grad and not weight.is_floating_point():
+        raise UsageError(f"{name} is {weight.dtype}; only real floats can be trained")
+    if weight.layout != torch.strided:
+        raise UsageError(f"{name} is sparse; make it dense, or a buffer with persistent=False")
+    dimensions = zip(weight.stride(), weight.shape, strict=True)
+    if weight.numel() and any(stride == 0 and size > 1 for stride, size in dimensions):
+        raise UsageError(
+            f"{name} is expanded, so it cannot be loaded; clone it, or give it persistent=False"
+        )

@@ -1,0 +1,43 @@
+"""What each member says in a round besides its tensors, and how all settle on one answer."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from peergrad.averaging import RoundResult
+from peergrad.p2p import PeerId
+
+
+@dataclass(frozen=True)
+class Ballot:
+    note: Any = None
+    """The strategy's."""
+    settings: bytes | None = None
+    weights_digest: bytes | None = None
+    """Only in some rounds, since it costs a pass over the weights."""
+
+    def to_metadata(self) -> Any:
+        return [self.note, self.settings, self.weights_digest]
+
+    @classmethod
+    def of(cls, result: RoundResult, member: PeerId) -> Self:
+        """A malformed ballot is blank. Every member reads the same ones, so they still agree."""
+        match result.metadata.get(member):
+            case [note, bytes(settings), bytes() | None as weights_digest]:
+                return cls(note, settings, weights_digest)
+        return cls()
+
+
+def elect(
+    result: RoundResult, question: Literal["settings", "weights_digest"]
+) -> tuple[bytes | None, list[PeerId]]:
+    """The contributors' commonest answer, and who gave it. Samples break a tie, and then ids."""
+    voters: defaultdict[bytes | None, list[PeerId]] = defaultdict(list)
+    for peer in sorted(result.weights):
+        if (answer := getattr(Ballot.of(result, peer), question)) is not None:
+            voters[answer].append(peer)
+    return max(
+        voters.items(),
+        key=lambda item: (len(item[1]), sum(result.weights[peer] for peer in item[1])),
+        default=(None, []),
+    )

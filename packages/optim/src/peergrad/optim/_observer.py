@@ -1,0 +1,134 @@
+"""The progress of a run, for those who have no `Optimizer`: monitors, and loops of their own."""
+
+from collections import Counter
+from typing import Self
+
+from peergrad.averaging import AsyncAverager
+from peergrad.dht import DHT, AsyncDHT
+from peergrad.optim._arguments import check_run_id
+from peergrad.optim._history import DIGEST_BYTES, History, rank
+from peergrad.optim._pacer import Pacer
+from peergrad.optim._progress import Report
+from peergrad.optim._status import RunStatus, summarize
+from peergrad.optim._tracker import Tracker, name_of_run
+from peergrad.optim._wire_pb2 import Pace, Status
+from peergrad.utils import AsyncResource, ClosedError, UsageError, require_int
+
+# How long `start` waits for the first report of each peer that it found.
+SURVEY_SECONDS = 2.0
+MAX_COUNT = 2**62
+
+
+class AsyncProgressTracker(AsyncResource):
+    """Follows the run `run_id`, which neither counts nor waits for it.
+
+    Args:
+        dht: Where the peers find each other.
+        run_id: What the peers of a run have in common.
+        target_samples: Only for `report`: how many samples all peers take for a step.
+    """
+
+    def __init__(self, dht: AsyncDHT, run_id: str, *, target_samples: int | None = None) -> None:
+        if not isinstance(dht, AsyncDHT):
+            raise UsageError(f"dht must be an AsyncDHT, not {type(dht).__name__}")
+        super().__init__(parent=dht)
+        self._us, self._clock = dht.peer_id, dht.node.runtime.clock
+        self._target = (
+            None if target_samples is None else _count("target_samples", target_samples, 1)
+        )
+        self._pacer = Pacer(self._clock)
+        self._ours = Status(phase=Status.WATCHING, history=_history_at(0).to_wire())
+        # It never averages. It is how the peers of a run find each other.
+        self._averager = averager = AsyncAverager(dht, name_of_run(check_run_id(run_id)))
+        self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
+
+    def status(self) -> RunStatus:
+        """It never waits, and any thread may ask."""
+        now = self._clock()
+        everyone = {self._us: Report.of(self._ours, now), **self._tracker.progress.reports}
+        kinds = Counter(each.status.kind for each in everyone.values() if each.is_settled)
+        kind = max(kinds, key=kinds.__getitem__, default=b"")
+        reports = {
+            peer: each
+            for peer, each in everyone.items()
+            if each.status.kind == kind and (kind or each.status.phase == Status.REPORTING)
+        }
+        holders = Counter(each.history for each in reports.values() if each.is_settled or not kind)
+        head = max(holders, key=lambda each: rank(each, holders[each]), default=_history_at(0))
+        return summarize(reports, head, now, step=head.step)
+
+    def report(self, *, step: int, samples: int) -> None:
+        """Tells the other trackers how many samples we have taken since reaching `step`.
+
+        Call it after each batch, from one thread. It never waits, and sends a few times a step.
+        """
+        if self._target is None:
+            raise UsageError("to report progress, give the tracker a target_samples")
+        if self._loop is None or self.closed:
+            raise ClosedError("the ProgressTracker is closed, or was never started")
+        history, samples = _history_at(_count("step", step)), _count("samples", samples)
+        earlier = self._ours.pace
+        is_same_step = earlier.toward == step + 1 and samples >= earlier.samples
+        self._pacer.count(samples - earlier.samples if is_same_step else samples)
+        is_due = not is_same_step or self._pacer.is_report_due(samples)
+        if is_due:
+            others_rate = self._tracker.progress.samples_per_second
+            self._pacer.plan_next_report(samples, self._target, others_rate)
+        pace = self._pacer.pace(toward=step + 1, samples=samples, target_samples=self._target)
+        self._ours = Status(phase=Status.REPORTING, history=history.to_wire(), pace=pace)
+        if is_due:
+            self._loop.call_soon_threadsafe(self._publish, history, pace)
+
+    async def _open(self) -> None:
+        self._tracker.open()
+        await self._averager.start()
+        self._tracker.watch_known_peers()
+        give_up_at = self._clock() + SURVEY_SECONDS
+        while not self._tracker.has_heard_from_all and self._clock() < give_up_at:
+            await self._tracker.wait_for_news()
+        self._pacer.count(0)
+
+    async def _close(self) -> None:
+        await self._averager.close()
+        await self._tracker.close()
+
+    def _publish(self, history: History, pace: Pace) -> None:
+        self._tracker.announce(Status.REPORTING, history)
+        self._tracker.report(pace)
+
+
+class ProgressTracker:
+    """An `AsyncProgressTracker` on its node's thread, started, and callable from any other."""
+
+    def __init__(self, dht: DHT, run_id: str, *, target_samples: int | None = None) -> None:
+        if not isinstance(dht, DHT):
+            raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
+        self._core = AsyncProgressTracker(dht.core, run_id, target_samples=target_samples)
+        self._close_core = dht.node.adopt(self._core, owner=self)
+
+    def status(self) -> RunStatus:
+        return self._core.status()
+
+    def report(self, *, step: int, samples: int) -> None:
+        """See `AsyncProgressTracker.report`."""
+        self._core.report(step=step, samples=samples)
+
+    def close(self) -> None:
+        self._close_core()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _history_at(step: int) -> History:
+    """A loop of the user's own has no hash chain, so its latest step wins."""
+    return History(step=step, samples=step, digest=bytes(DIGEST_BYTES))
+
+
+def _count(name: str, value: int, minimum: int = 0) -> int:
+    if (count := require_int(name, value, minimum=minimum)) > MAX_COUNT:
+        raise UsageError(f"{name} must be at most {MAX_COUNT}, not {count}")
+    return count

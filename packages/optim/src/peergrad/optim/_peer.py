@@ -1,0 +1,108 @@
+"""The blocking calls behind `Optimizer` and `Helper`, on a peer's first rank and on its others."""
+
+import concurrent.futures
+import math
+import time
+from collections.abc import Callable
+
+from peergrad.dht import DHT
+from peergrad.optim._lockstep import failing_together, finish, follow
+from peergrad.optim._ranks import Ranks
+from peergrad.optim._status import RunStatus
+from peergrad.optim._trainer import Trainer, Waits
+from peergrad.optim._worker import Batch, Worker
+from peergrad.utils import UsageError
+
+# A wait that never woke would miss Ctrl-C, and the joiners that need a sharded snapshot.
+WAKE_SECONDS = 0.1
+
+
+class Peer:
+    """It leaves the run if it is dropped."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        ranks: Ranks,
+        dht: DHT | None,
+        *,
+        run_id: str,
+        min_peers: int,
+        verbose: bool,
+        is_helper: bool = False,
+    ) -> None:
+        self._worker = worker
+        self._ranks = ranks
+        with failing_together(ranks):
+            if not isinstance(dht, DHT):
+                raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
+            self._trainer = Trainer(
+                worker,
+                dht.core,
+                dht.node.submit,
+                run_id=run_id,
+                min_peers=min_peers,
+                is_helper=is_helper,
+                verbose=verbose,
+            )
+            self.close = dht.node.adopt(self._trainer.member, owner=self)
+        if not is_helper:
+            try:
+                self._drive(self._trainer.arrive)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def closed(self) -> bool:
+        return self._trainer.member.closed
+
+    @property
+    def has_joined(self) -> bool:
+        return self._trainer.has_joined
+
+    def step(self, batch: Batch) -> None:
+        self._drive(lambda: self._trainer.step(batch))
+
+    def help(self, timeout: float | None) -> None:
+        self._drive(self._trainer.help, math.inf if timeout is None else timeout)
+
+    def load(self, checkpoint: object) -> None:
+        self._drive(lambda: self._trainer.load(self._worker.read_checkpoint(checkpoint)))
+
+    def status(self) -> RunStatus:
+        return self._trainer.status()
+
+    def _drive(self, call: Callable[[], Waits], timeout: float = math.inf) -> None:
+        give_up_at = time.monotonic() + timeout
+        with failing_together(self._ranks):
+            for future in call():
+                if (seconds := give_up_at - time.monotonic()) <= 0:
+                    break
+                concurrent.futures.wait([future], min(seconds, WAKE_SECONDS))
+        if self._ranks.count > 1:
+            finish(self._ranks, self.status())
+
+
+class Follower:
+    """A rank other than the first."""
+
+    def __init__(self, worker: Worker, ranks: Ranks) -> None:
+        self._worker = worker
+        self._ranks = ranks
+        self._status = follow(worker, ranks)
+        self.closed = False
+
+    def step(self, batch: Batch) -> None:
+        self._worker.add_batch(batch)
+        self._status = follow(self._worker, self._ranks)
+
+    def load(self, checkpoint: object) -> None:
+        """We get the first rank's."""
+        self._status = follow(self._worker, self._ranks)
+
+    def status(self) -> RunStatus:
+        return self._status
+
+    def close(self) -> None:
+        self.closed = True

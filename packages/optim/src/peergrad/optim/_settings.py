@@ -1,0 +1,97 @@
+"""The learning rate and the like, which a user may change at any time, on any peer.
+
+Each peer sends its own with a round, and all take that step with the commonest.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+
+from peergrad.optim._tree import from_portable, to_portable
+from peergrad.utils import ProtocolError, UsageError, deserialize, map_leaves, serialize
+
+# They choose a kernel for this machine, and say nothing about the training.
+MACHINE_OPTIONS = ("foreach", "fused", "capturable")
+# They must fit in a round's metadata, beside the rest of the ballot.
+MAX_ENCODED_BYTES = 12 * 2**10
+MAX_DECODED_BYTES = 2**22
+
+Values: TypeAlias = dict[tuple[int, str], Any]
+"""By the index of the parameter group and the name of the setting."""
+
+
+def shared_settings(group: dict[str, Any]) -> dict[str, Any]:
+    left_out = (*MACHINE_OPTIONS, "params", "param_names")
+    return {key: group[key] for key in sorted(group) if key not in left_out}
+
+
+class Settings:
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._seen = self._values()
+
+    def propose(self) -> bytes:
+        """Ours, for a round. The user's changes so far are in it, and are then the vote's."""
+        self._seen = self._values()
+        encoded = zlib.compress(serialize(list(self._seen.items())))
+        if len(encoded) > MAX_ENCODED_BYTES:
+            raise UsageError(
+                f"the settings of {len(self._optimizer.param_groups):,} parameter groups are too "
+                "many to send with each round; merge the groups that have equal settings"
+            )
+        return encoded
+
+    def forget_changes(self) -> None:
+        self._seen = self._values()
+
+    @contextmanager
+    def agreed_on(self, encoded: bytes | None) -> Iterator[dict[str, tuple[Any, Any]]]:
+        """For one step. It yields what we had proposed otherwise: ours and the run's, by name.
+
+        Changes that the user has made since we last proposed are put back afterwards.
+        """
+        ours, agreed = self._values(), _decode(encoded)
+        others = {at: agreed[at] for at in ours if at in agreed and not _same(agreed[at], ours[at])}
+        changes = {at: ours[at] for at in others if not _same(ours[at], self._seen.get(at))}
+        self._assign(others)
+        yield {at[1]: (ours[at], value) for at, value in others.items() if at not in changes}
+        self._seen = self._values()
+        self._assign(changes)
+
+    def _values(self) -> Values:
+        return {
+            (index, key): map_leaves(to_portable(value), _as_number)
+            for index, group in enumerate(self._optimizer.param_groups)
+            for key, value in shared_settings(group).items()
+        }
+
+    def _assign(self, values: Values) -> None:
+        for (index, key), value in values.items():
+            group = self._optimizer.param_groups[index]
+            if isinstance(group[key], torch.Tensor):
+                group[key].fill_(value)
+            else:
+                group[key] = from_portable(value, group[key])
+
+
+def _as_number(leaf: Any) -> Any:
+    """A learning rate may be a tensor. A larger one is some optimizer's state, not a setting."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.item() if leaf.numel() == 1 else None
+    return leaf
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one == other) or repr(one) == repr(other)  # NaN equals only its text.
+
+
+def _decode(encoded: bytes | None) -> Values:
+    """All peers see the same bytes, so all of them ignore the same broken ones."""
+    try:
+        data = zlib.decompressobj().decompress(encoded or b"", MAX_DECODED_BYTES)
+        return dict(deserialize(data))
+    except (zlib.error, ProtocolError, TypeError, ValueError):
+        return {}
