@@ -203,6 +203,19 @@ def assert_one_state():
 
 
 @pytest.fixture
+def until():
+    async def until(condition, every=0.01):
+        """On virtual time."""
+        for _ in range(int(300 / every)):
+            if condition():
+                return
+            await asyncio.sleep(every)
+        pytest.fail("it did not happen in five minutes")
+
+    return until
+
+
+@pytest.fixture
 def connect(sim):
     """Starts a DHT on a new host. All find each other through one seed."""
     seed_dht = []

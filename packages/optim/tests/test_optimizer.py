@@ -2,11 +2,9 @@
 
 import concurrent.futures
 import copy
-import io
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -128,58 +126,6 @@ def test_a_joiner_carries_on_the_schedule_with_buffers_and_frozen_weights(
     assert joined.param_groups is second.inner.param_groups
     second.train(joined, 6)
     second.assert_equals(make(0).replay([first, second], 6))
-
-
-def test_a_checkpoint_restores_a_run_and_others_follow_it(learner, wrap):
-    first, restored, file = learner(0), learner(1), io.BytesIO()
-    with wrap(first) as opt:
-        first.train(opt, 3)
-        torch.save(opt.state_dict(), file)
-    opt = wrap(restored, run_id="again")
-    opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    restored.train(opt, 5)
-    follower = learner(2)
-    assert wrap(follower, run_id="again").global_step == 5
-    follower.assert_equals(learner(0).replay([first, restored], 5))
-
-
-def test_a_checkpoint_of_format_1_opens(learner, wrap):
-    checkpoint = torch.load(Path(__file__).with_name("checkpoint-format-1.pt"), weights_only=True)
-    restored = learner(width=2)
-    opt = wrap(restored)
-    opt.load_state_dict(checkpoint)
-    assert (opt.global_step, restored.scheduler.last_epoch) == (3, 3)
-    assert opt.param_groups[0]["lr"] == pytest.approx(0.01 * 0.97**3)
-    assert torch.equal(restored.model[0].weight, checkpoint["weights"]["0.weight"])
-    assert opt.state[restored.model[0].weight]["step"] == 3
-
-
-def test_a_checkpoint_that_does_not_fit_changes_nothing(learner, wrap):
-    ours = learner()
-    opt, other = wrap(ours), wrap(learner(1, width=3), run_id="other").state_dict()
-    no_groups = opt.state_dict() | {"optimizer": {"state": {}, "param_groups": []}}
-    history = opt.state_dict()["history"]
-    for checkpoint, error, cause in [
-        (other, MismatchError, "differs from the checkpoint: 0.weight"),
-        (ours.inner.state_dict(), UsageError, "not the state_dict"),
-        (other | {"peergrad_format": 99}, UsageError, "format 99"),
-        (other | {"weights": None}, UsageError, "damaged"),
-        (no_groups, MismatchError, "parameter groups"),
-    ]:
-        with pytest.raises(error, match=cause):
-            opt.load_state_dict(checkpoint)
-    ours.assert_equals(learner())
-    assert opt.state_dict()["history"] == history
-
-
-def test_an_edited_checkpoint_starts_a_history_of_its_own(learner, wrap):
-    opt = wrap(learner())
-    checkpoint = copy.deepcopy(opt.state_dict())
-    opt.load_state_dict(checkpoint)
-    assert opt.state_dict()["history"] == checkpoint["history"]
-    checkpoint["weights"]["0.bias"].zero_()
-    opt.load_state_dict(checkpoint)
-    assert opt.state_dict()["history"] != checkpoint["history"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 import torch
 
+from peergrad.averaging import AsyncAverager, RoundFailedError
 from peergrad.optim._donor import Donor
 from peergrad.utils import MismatchError, NetworkError
 
@@ -52,6 +53,13 @@ async def test_the_global_batch_is_near_its_target_and_fast_peers_give_more(join
     assert last[peers[0].id] > 5 * last[peers[3].id] > 0
 
 
+async def test_a_slow_first_batch_does_not_spoil_the_first_step(join):
+    peers = [await join(target_batch_size=800) for _ in range(8)]
+    await asyncio.gather(*(peer.take_batch(seconds=20) for peer in peers))
+    await asyncio.gather(*(peer.train(1) for peer in peers))
+    assert peers[0].history.samples == pytest.approx(800, rel=0.1)
+
+
 async def test_reports_are_paced_by_the_step_and_not_by_the_batch(join):
     peers = [await join(target_batch_size=2000) for _ in range(2)]
     sent = peers[0].host.bytes_sent
@@ -75,6 +83,8 @@ async def test_a_late_joiner_gets_the_whole_state_and_contributes(join, assert_o
 async def test_with_min_peers_unmet_a_step_waits_and_says_why(join, caplog):
     first = await join(min_peers=2)
     training = first.train(1)
+    await asyncio.sleep(2)
+    assert "step 1 waits for more peers: the run has 1, and min_peers is 2" in caplog.text
     await asyncio.sleep(100)
     assert first.step == 0
     assert "nobody else is here; 1 of the 2 peers needed" in caplog.text
@@ -195,3 +205,95 @@ async def test_a_peer_is_told_when_its_samples_are_left_out(join, caplog, assert
     assert_one_state(peers)
     assert list(healthy.rounds[-1].weights) == [healthy.id]
     assert "step 2 is taken without our samples: its tensor 1 holds NaN" in caplog.text
+
+
+async def test_a_failed_round_keeps_its_gradients(join, learner, monkeypatch, caplog):
+    peers, average, failures = [await join(0), await join(1)], AsyncAverager.average, [1, 2, 3]
+
+    async def fail_at_first(*args, **options):
+        if failures:
+            raise RoundFailedError(f"failure {failures.pop()}")
+        return await average(*args, **options)
+
+    monkeypatch.setattr(AsyncAverager, "average", fail_at_first)
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    peers[0].assert_equals(learner(0).replay(peers, 2), tolerance=1e-6)
+    assert caplog.text.count("step 1 has failed, and is tried again") == 3
+
+
+async def test_a_peer_that_is_left_alone_says_so_once(join, caplog):
+    survivor, victim = peers = [await join(), await join()]
+    await asyncio.gather(*(peer.train(1) for peer in peers))
+    victim.host.crash()
+    await survivor.train(4)
+    assert caplog.messages == ["step 2 is taken without any other peer: they have gone"]
+
+
+async def test_a_peer_ten_times_slower_is_in_every_step(join):
+    peers = [await join(seed, target_batch_size=100) for seed in range(3)]
+    await asyncio.gather(
+        *(peer.train(6, seconds=s) for peer, s in zip(peers, [1, 1, 10], strict=True))
+    )
+    assert [len(result.weights) for result in peers[0].rounds] == [3] * 6
+
+
+async def test_a_pause_is_not_waited_out_for_as_long_as_a_slow_peers_batches(sim, join):
+    *active, _ = peers = [await join(seed, target_batch_size=12) for seed in range(3)]
+    paces = [0.1, 10, 0.1]
+    await asyncio.gather(*(peer.train(2, seconds=s) for peer, s in zip(peers, paces, strict=True)))
+    began_at = sim.now
+    await asyncio.gather(active[0].train(3), active[1].train(3, seconds=10))
+    assert sim.now - began_at < 11
+
+
+async def test_with_min_peers_above_half_a_minority_waits_and_nothing_forks(
+    sim, join, until, assert_one_state
+):
+    *majority, loner = peers = [await join(seed, min_peers=2) for seed in range(3)]
+    sim.partition([loner.host], [host for host in sim.hosts if host is not loner.host])
+    waiting = loner.train(8)
+    await asyncio.gather(*(peer.train(5) for peer in majority))
+    assert loner.step == 0
+    sim.heal()
+    await until(lambda: loner.step == 5)
+    await asyncio.gather(waiting, *(peer.train(8) for peer in majority))
+    assert_one_state(peers)
+    assert (loner.loads, loner.replays) == (0, 5)
+
+
+async def join_apart(sim, join, **options):
+    """Two peers that each begin the run, since they can reach only the seed."""
+    first, host = await join(0), sim.add_host()
+    sim.partition([first.host], [host])
+    second = await join(1, host=host, **options)
+    sim.heal()
+    await asyncio.sleep(30)
+    return first, second
+
+
+async def test_peers_that_began_with_different_weights_end_on_one_history(
+    sim, join, assert_one_state
+):
+    peers = await join_apart(sim, join)
+    assert peers[0].history != peers[1].history
+    await asyncio.gather(*(peer.train(3) for peer in peers))
+    assert_one_state(peers)
+    assert sorted(peer.loads for peer in peers) == [0, 1]
+
+
+async def test_peers_that_began_with_different_models_are_told_and_go_on(sim, join, caplog):
+    peers = await join_apart(sim, join, width=3)
+    began_at = sim.now
+    await asyncio.gather(*(peer.train(3) for peer in peers))
+    assert sim.now - began_at == pytest.approx(3 * 1.6, abs=0.1)
+    assert caplog.text.count("1 peers train without us") == 2
+    assert "0.weight is float32 [3, 8], not float32 [16, 8]" in caplog.text
+
+
+async def test_peers_that_all_change_a_setting_keep_it(join, learner, assert_one_state):
+    *peers, reference = [await join(0), await join(1), learner(0)]
+    for each in [*peers, reference]:
+        each.inner.param_groups[0]["betas"] = (0.5, 0.6)
+    await asyncio.gather(*(peer.train(3) for peer in peers))
+    assert_one_state(peers)
+    peers[0].assert_equals(reference.replay(peers, 3), tolerance=1e-5)

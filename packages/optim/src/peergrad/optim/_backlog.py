@@ -7,6 +7,7 @@ from peergrad.averaging import NoStateError
 from peergrad.optim._donor import MAX_ROUNDS_A_REQUEST
 from peergrad.optim._downloads import Downloads
 from peergrad.optim._history import History
+from peergrad.optim._journal import MIN_ROUNDS
 from peergrad.optim._tracker import RECHECK_SECONDS, Tracker
 from peergrad.optim._updates import Round
 from peergrad.utils import Clock, NetworkError
@@ -28,7 +29,7 @@ class Backlog:
         self._began_at = 0.0
         self.rounds: list[Round] = []
         self.has_broken_off = False
-        """Whether we got some rounds, and then the donors no longer had the next."""
+        """Whether the run got so far ahead of us that the donors no longer had the next round."""
 
     def begin_at(self, base: History) -> None:
         self._base, self._began_at, self.rounds = base, self._clock(), []
@@ -58,7 +59,7 @@ class Backlog:
                 rounds = await self._downloads.rounds(progress.holders_of(progress.best), after=tip)
             except NoStateError:
                 if (attempts := attempts + 1) == ATTEMPTS:
-                    self.has_broken_off = bool(self.rounds)
+                    self.has_broken_off = self._lag > MIN_ROUNDS
                     raise
                 await asyncio.sleep(RECHECK_SECONDS)
             else:
@@ -68,8 +69,7 @@ class Backlog:
         return False
 
     def too_slow(self) -> NetworkError:
-        """There must be a round."""
-        round_bytes, steps = self.rounds[-1].nbytes, len(self.rounds) + max(self._lag, 0)
+        round_bytes, steps = self._downloads.round_bytes, max(len(self.rounds) + self._lag, 1)
         seconds_a_step = max(self._clock() - self._began_at, 1e-3) / steps
         megabits = round_bytes * 8 / 1e6 / seconds_a_step
         return NetworkError(

@@ -31,6 +31,10 @@ class Downloads:
         self._worker = worker
         self._random = random
 
+    @property
+    def round_bytes(self) -> int:
+        return self._worker.round_bytes
+
     async def description(self, donors: Collection[PeerId]) -> Description:
         def check(tree: Any, _: int) -> None:
             Description.from_tree(tree)

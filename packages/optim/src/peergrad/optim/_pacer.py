@@ -7,30 +7,41 @@ from peergrad.utils import Clock, PerformanceEMA
 
 # Traffic follows the steps, however small the batches are.
 REPORTS_A_STEP = 4
+# The others forecast from our rate, so they hear early if it is off by more than this part.
+RATE_TOLERANCE = 0.2
 
 
 class Pacer:
     def __init__(self, clock: Clock, *, is_helper: bool = False) -> None:
-        self._speed = PerformanceEMA(clock=clock)
+        self._clock = clock
         self._is_helper = is_helper
-        self._batch_size = self._next_report_at = 0
+        self._speed = PerformanceEMA(clock=clock)
+        self._first_rate = self._reported_rate = 0.0
+        self._batch_size = self._reported_samples = self._next_report_at = 0
 
     def count(self, samples: int) -> None:
         """Notes the end of a batch. With no samples, it leaves the time since the last one out."""
         if not samples:
             self._speed.reset_timer()
             return
-        self._speed.update(samples)
-        if not self._batch_size:
+        rate = self._speed.update(samples)
+        if not self._batch_size:  # Its time is mostly warming up, so the next one starts afresh.
+            self._first_rate, self._speed = rate, PerformanceEMA(clock=self._clock)
             self._next_report_at = 0
         self._batch_size = samples
 
     def is_report_due(self, samples: int) -> bool:
-        return samples >= self._next_report_at
+        if samples >= self._next_report_at:
+            return True
+        has_drifted = not math.isclose(self._rate, self._reported_rate, rel_tol=RATE_TOLERANCE)
+        # At ever longer intervals, so that a rate that never settles costs little.
+        return has_drifted and samples >= 2 * self._reported_samples
 
     def plan_next_report(self, samples: int, target_samples: int, others_rate: float) -> None:
-        rate = self._speed.samples_per_second
+        """Call it with each report."""
+        rate = self._rate
         share = rate / (rate + others_rate) if rate else 0
+        self._reported_samples, self._reported_rate = samples, rate
         self._next_report_at = samples + max(math.ceil(target_samples * share / REPORTS_A_STEP), 1)
 
     def pace(self, *, toward: int, samples: int, target_samples: int) -> Pace:
@@ -39,7 +50,11 @@ class Pacer:
             samples=samples,
             next_report_at=self._next_report_at,
             batch_size=self._batch_size,
-            samples_per_second=self._speed.samples_per_second,
+            samples_per_second=self._rate,
             target_samples=target_samples,
             is_helper=self._is_helper,
         )
+
+    @property
+    def _rate(self) -> float:
+        return self._speed.samples_per_second or self._first_rate

@@ -1,7 +1,7 @@
 """What passes between the training thread and the swarm. Its tensors are whole, on the CPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
@@ -44,9 +44,10 @@ class Round:
 
     @classmethod
     def of(cls, parent: History, contribution: Contribution, result: RoundResult) -> Self:
+        contributors = {peer: weight for peer, weight in result.weights.items() if weight}
         return cls(
             parent=parent,
-            result=result,
+            result=replace(result, weights=contributors),
             trainable=contribution.trainable,
             means=contribution.tensors,
             buffers={index: contribution.buffers[index] for index in result.changed},

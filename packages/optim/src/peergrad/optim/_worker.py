@@ -1,6 +1,7 @@
 """One rank's part in training: its batches, and the steps that it applies. It knows no network."""
 
 import logging
+import math
 import secrets
 import threading
 from collections.abc import Iterator
@@ -136,6 +137,11 @@ class Worker:
         return Snapshot(history, copy_to_cpu(state))
 
     # On any thread.
+
+    @property
+    def round_bytes(self) -> int:
+        layouts = self._work.layouts(_indices(self.replica.trainable))
+        return sum(math.prod(shape) * getattr(torch, dtype).itemsize for dtype, shape in layouts)
 
     def snapshot(self) -> Snapshot:
         """A sharded replica must be asked on the training thread, since it gathers."""

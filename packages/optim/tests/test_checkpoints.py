@@ -1,0 +1,103 @@
+"""`state_dict` and `load_state_dict`, in every format that was ever written."""
+
+import asyncio
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+
+from peergrad.utils import MismatchError, UsageError
+
+
+def test_a_checkpoint_restores_a_run_and_others_follow_it(learner, wrap):
+    first, restored, file = learner(0), learner(1), io.BytesIO()
+    with wrap(first) as opt:
+        first.train(opt, 3)
+        torch.save(opt.state_dict(), file)
+    opt = wrap(restored, run_id="again")
+    opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    restored.train(opt, 5)
+    follower = learner(2)
+    assert wrap(follower, run_id="again").global_step == 5
+    follower.assert_equals(learner(0).replay([first, restored], 5))
+
+
+def stored(version):
+    path = Path(__file__).with_name(f"checkpoint-format-{version}.pt")
+    return torch.load(path, weights_only=True)
+
+
+def test_a_checkpoint_of_format_1_opens(learner, wrap):
+    checkpoint, restored = stored(1), learner(width=2)
+    opt = wrap(restored)
+    opt.load_state_dict(checkpoint)
+    assert (opt.global_step, restored.scheduler.last_epoch) == (3, 3)
+    assert opt.param_groups[0]["lr"] == pytest.approx(0.01 * 0.97**3)
+    assert torch.equal(restored.model[0].weight, checkpoint["weights"]["0.weight"])
+    assert opt.state[restored.model[0].weight]["step"] == 3
+    assert opt.state_dict()["history"] == checkpoint["history"]
+
+
+def test_a_checkpoint_of_format_2_opens_whole(learner, wrap):
+    checkpoint, restored = stored(2), learner(width=2, norm=True)
+    restored.model.bfloat16()
+    opt = wrap(restored, offload=True)
+    opt.load_state_dict(checkpoint)
+    saved = opt.state_dict()
+    assert (opt.global_step, restored.scheduler.last_epoch, len(saved["masters"])) == (3, 3, 6)
+    torch.testing.assert_close(restored.model.state_dict(), checkpoint["weights"], rtol=0, atol=0)
+    for key in "history", "state_digest":
+        assert saved[key] == checkpoint[key]
+
+
+def test_the_present_format_has_a_stored_example(learner, wrap):
+    checkpoint = wrap(learner()).state_dict()
+    assert checkpoint.keys() == stored(checkpoint["peergrad_format"]).keys()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_restoring_one_peer_restarts_a_swarm_that_has_begun_anew(
+    join, learner, assert_one_state, overlap
+):
+    first = await join(0, overlap=overlap)
+    await first.train(8)
+    checkpoint = first.worker.checkpoint()
+    first.host.crash()
+    *_, restored = peers = [await join(seed, overlap=overlap) for seed in (1, 2, 3)]
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    await restored.drive(restored.trainer.load(restored.worker.read_checkpoint(checkpoint)))
+    restored.assert_equals(first)
+    await asyncio.gather(*(peer.train(12) for peer in peers))
+    assert_one_state(peers)
+    assert first.history in [each.parent for each in restored.applied_rounds]
+    assert len(restored.rounds[-1].weights) == 3
+
+
+def test_a_checkpoint_that_does_not_fit_changes_nothing(learner, wrap):
+    ours = learner()
+    opt, other = wrap(ours), wrap(learner(1, width=3), run_id="other").state_dict()
+    no_groups = opt.state_dict() | {"optimizer": {"state": {}, "param_groups": []}}
+    history = opt.state_dict()["history"]
+    for checkpoint, error, cause in [
+        (other, MismatchError, "differs from the checkpoint: 0.weight"),
+        (ours.inner.state_dict(), UsageError, "not the state_dict"),
+        (other | {"peergrad_format": 99}, UsageError, "format 99"),
+        (other | {"weights": None}, UsageError, "damaged"),
+        (no_groups, MismatchError, "parameter groups"),
+    ]:
+        with pytest.raises(error, match=cause):
+            opt.load_state_dict(checkpoint)
+    ours.assert_equals(learner())
+    assert opt.state_dict()["history"] == history
+
+
+def test_an_edited_checkpoint_starts_a_history_of_its_own(learner, wrap):
+    opt = wrap(learner())
+    checkpoint = copy.deepcopy(opt.state_dict())
+    opt.load_state_dict(checkpoint)
+    assert opt.state_dict()["history"] == checkpoint["history"]
+    checkpoint["weights"]["0.bias"].zero_()
+    opt.load_state_dict(checkpoint)
+    assert opt.state_dict()["history"] != checkpoint["history"]

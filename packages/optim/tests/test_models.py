@@ -1,0 +1,177 @@
+"""Buffers, frozen and unused parameters, narrow dtypes, offloading and other inner optimizers."""
+
+import asyncio
+import copy
+import gc
+from functools import partial
+
+import pytest
+import torch
+
+from peergrad.utils import MismatchError, UsageError
+
+
+def tensor_bytes():
+    """Of all the tensors in this process."""
+    gc.collect()
+    tensors = [
+        each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)
+    ]
+    storages = [each.untyped_storage() for each in tensors if each.layout == torch.strided]
+    return sum(
+        {each.data_ptr(): each.nbytes() for each in storages if each.device.type == "cpu"}.values()
+    )
+
+
+async def test_batch_norm_statistics_take_the_weighted_mean_after_every_step(join, learner):
+    peers = [await join(seed, norm=True) for seed in range(2)]
+    agreed = learner(0, norm=True).model[0]
+    for step in range(3):
+        await asyncio.gather(
+            peers[0].train(step + 1), peers[1].train(step + 1, sizes=(9,), seconds=0.3)
+        )
+        norms, weights = [copy.deepcopy(agreed) for _ in peers], peers[0].rounds[-1].weights
+        for peer, norm in zip(peers, norms, strict=True):
+            for batch in peer.batches[step]:
+                norm(batch)
+        shares = [weights[peer.id] / sum(weights.values()) for peer in peers]
+        agreed.running_mean = shares[0] * norms[0].running_mean + shares[1] * norms[1].running_mean
+        agreed.running_var = shares[0] * norms[0].running_var + shares[1] * norms[1].running_var
+        agreed.num_batches_tracked = max(norm.num_batches_tracked for norm in norms)
+        peers[0].assert_equals(peers[1])
+        torch.testing.assert_close(
+            dict(peers[0].model[0].named_buffers()), dict(agreed.named_buffers())
+        )
+
+
+def test_a_constant_mask_may_hold_infinities_and_does_not_travel(learner, wrap):
+    alone = learner(norm=True)
+    alone.model.register_buffer("mask", torch.full((9, 9), -torch.inf).triu(1))
+    opt = wrap(alone)
+    alone.train(opt, 2)
+    assert opt.last_round.changed == (1, 2, 3)
+    assert alone.model.mask[0, 1] == -torch.inf
+
+
+def test_a_buffer_that_an_overflow_has_spoiled_is_put_back(learner, wrap, caplog):
+    alone = learner(norm=True)
+    opt = wrap(alone)
+    alone.model[0].running_var.fill_(torch.inf)
+    alone.train(opt, 1)
+    assert torch.equal(alone.model[0].running_var, torch.ones(8))
+    assert "the buffer 0.running_var is not finite" in caplog.text
+
+
+def test_a_buffer_that_changes_its_shape_is_named(learner, wrap):
+    alone = learner()
+    alone.model.register_buffer("cache", torch.zeros(1))
+    opt = wrap(alone)
+    alone.model.cache = torch.zeros(2)
+    with pytest.raises(UsageError, match="the buffer cache has changed its shape"):
+        alone.train(opt, 1)
+
+
+async def test_frozen_parameters_cost_no_traffic_and_no_standing_memory(join):
+    before, frozen_bytes = tensor_bytes(), 4 * 2**21
+    peers = [await join(seed, ballast=2**21) for seed in range(2)]
+    sent = peers[0].host.bytes_sent
+    await asyncio.gather(*(peer.train(5) for peer in peers))
+    assert peers[0].host.bytes_sent - sent < 30_000
+    peers[1].updates.clear()
+    assert tensor_bytes() - before < 2 * frozen_bytes + 100_000
+
+
+async def test_a_parameter_that_only_one_peer_used_is_stepped_by_all(join, learner):
+    sgd = partial(torch.optim.SGD, weight_decay=0.5)
+    *peers, reference = [await join(0, optimizer=sgd), await join(1, optimizer=sgd), learner(0)]
+    for peer in peers:
+        peer.model[0].bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    peers[0].model[2].bias.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    await asyncio.gather(*(peer.train(1) for peer in peers))
+    peers[0].assert_equals(peers[1])
+    assert torch.equal(peers[0].model[0].bias, reference.model[0].bias)
+    reference.backward(torch.cat(peers[1].batches[0]))
+    bias, share = (
+        reference.model[2].bias,
+        peers[0].rounds[0].weights[peers[1].id] / peers[0].history.samples,
+    )
+    torch.testing.assert_close(
+        peers[0].model[2].bias, bias - 0.01 * (share * bias.grad + 0.5 * bias)
+    )
+
+
+async def test_a_layer_that_all_peers_unfreeze_is_trained_from_then_on(join, assert_one_state):
+    peers = [await join(0), await join(1)]
+    weights = [peers[0].model[0].weight.clone()]
+    for step, is_trained in enumerate([False, True], start=1):
+        for peer in peers:
+            peer.model[0].requires_grad_(is_trained)
+        await asyncio.gather(*(peer.train(step) for peer in peers))
+        weights.append(peers[0].model[0].weight.clone())
+    assert_one_state(peers)
+    assert [torch.equal(*weights[:2]), torch.equal(*weights[1:])] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"],
+)
+async def test_a_joiner_carries_on_any_inner_optimizer_exactly(join, learner, name):
+    options = {"optimizer": getattr(torch.optim, name), "target_batch_size": 4}
+    first = await join(0, **options)
+    await first.train(3)
+    second = await join(1, **options)
+    first.host.crash()
+    await second.train(6)
+    second.assert_equals(learner(0, optimizer=options["optimizer"]).replay([first, second], 6))
+
+
+def step_with(opt, weight, gradients):
+    for gradient in gradients:
+        weight.grad = torch.full_like(weight, gradient)
+        opt.step(batch_size=1)
+
+
+def wrap_weight(wrap, learner, weight, optimizer=torch.optim.SGD, lr=1.0, **options):
+    inner = optimizer([weight], lr=lr)
+    return wrap(learner(), optimizer=inner, model=None, scheduler=None, **options)
+
+
+def test_bf16_gradients_accumulate_in_fp32(learner, wrap):
+    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    opt = wrap_weight(wrap, learner, weight, target=512)
+    step_with(opt, weight, [256] + [1] * 511)  # In bf16, 256 + 1 is 256.
+    assert weight.item() == torch.tensor(-767 / 512).bfloat16().item()
+
+
+def test_offloading_steps_fp32_master_weights_that_a_joiner_gets_too(learner, wrap):
+    weights = [torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16)) for _ in range(2)]
+    options = {"optimizer": torch.optim.Adam, "lr": 1e-4, "target": 1, "offload": True}
+    with wrap_weight(wrap, learner, weights[0], **options) as first:
+        step_with(first, weights[0], [1] * 15)
+        assert torch.all(weights[0] == 1)  # Each step is too small for bf16.
+        second = wrap_weight(wrap, learner, weights[1], **options)
+    step_with(second, weights[1], [1] * 15)
+    master = torch.nn.Parameter(torch.ones(3))
+    reference = torch.optim.Adam([master], lr=1e-4)
+    for _ in range(30):
+        master.grad = torch.ones(3)
+        reference.step()
+    assert torch.equal(second.state_dict()["masters"][0], master)
+    assert torch.equal(weights[1], master.bfloat16())
+    assert weights[1][0] < 1
+    assert second.param_groups[0]["params"][0] is weights[1]
+    torch.testing.assert_close(second.state[weights[1]], reference.state[master], rtol=0, atol=0)
+
+
+def test_offloading_matters_to_the_others_only_if_it_adds_precision(learner, wrap):
+    plain, offloaded = learner(0), learner(1)
+    wrap(plain)
+    wrap(offloaded, offload=True)
+    offloaded.assert_equals(plain)
+    narrow = [learner(), learner()]
+    for each in narrow:
+        each.model.bfloat16()
+    wrap(narrow[0], run_id="narrow")
+    with pytest.raises(MismatchError, match=r"master weights \(offload=True\) is float32"):
+        wrap(narrow[1], run_id="narrow", offload=True)

@@ -1,0 +1,74 @@
+"""Rounds that run during the next batches."""
+
+import asyncio
+import copy
+
+import pytest
+import torch
+
+from peergrad.utils import MismatchError
+
+
+@pytest.mark.parametrize("sim", range(2), indirect=True)
+async def test_every_gradient_is_exactly_one_step_stale(sim, join, learner, assert_one_state):
+    peers = [await join(seed, overlap=True) for seed in range(3)]
+    await asyncio.gather(
+        peers[0].train(10, sizes=(1, 9), seconds=0.05),
+        peers[1].train(10, sizes=(16, 3, 5), seconds=0.2),
+        peers[2].train(10, sizes=(7,), seconds=0.13),
+    )
+    assert_one_state(peers)
+    history = peers[0].history
+    peers[0].assert_equals(learner(0).retrace(history, peers, overlap=True), tolerance=1e-5)
+
+
+@pytest.mark.parametrize(("overlap", "busy"), [(False, (0, 0.75)), (True, (0.99, 1.001))])
+async def test_peers_compute_through_slow_rounds(sim, join, overlap, busy):
+    options = {"overlap": overlap, "target_batch_size": 160}
+    peers = [await join(host=sim.add_host(delay=0.1), **options) for _ in range(2)]
+    began_at = sim.now
+    await asyncio.gather(*(peer.train(8) for peer in peers))
+    batches = max(sum(map(len, peer.batches.values())) for peer in peers)
+    assert busy[0] < batches * 0.1 / (sim.now - began_at) < busy[1]
+
+
+async def test_the_latest_step_is_served_with_no_further_call(join, learner):
+    first = await join(0, overlap=True, target_batch_size=4)
+    await first.train(3)
+    joiner = await join(1, overlap=True, target_batch_size=4)
+    assert (first.step, joiner.step, joiner.trainer._head.step) == (3, 3, 4)
+
+
+def test_a_lone_peer_matches_plain_pytorch_with_delayed_gradients(learner, wrap):
+    alone, reference = learner(), learner()
+    opt = wrap(alone, overlap=True)
+    alone.train(opt, 6)
+    delayed = None
+    for inputs in [batch for step in range(6) for batch in alone.batches[step]]:
+        reference.backward(inputs)
+        fresh = copy.deepcopy([each.grad for each in reference.model.parameters()])
+        if delayed is not None:
+            for parameter, gradient in zip(reference.model.parameters(), delayed, strict=True):
+                parameter.grad = gradient
+            reference.inner.step()
+            reference.scheduler.step()
+        delayed = fresh
+    alone.assert_equals(reference)
+
+
+def test_a_setting_that_is_changed_during_a_round_takes_effect_with_the_next(learner, wrap):
+    alone = learner(optimizer=torch.optim.SGD)
+    opt = wrap(alone, overlap=True, scheduler=None)
+    alone.train(opt, 1)
+    opt.param_groups[0]["lr"] = 0.0
+    weights = [alone.model[0].weight.clone()]
+    for step in 2, 3:
+        alone.train(opt, step)
+        weights.append(alone.model[0].weight.clone())
+    assert [torch.equal(weights[0], weights[1]), torch.equal(*weights[1:])] == [False, True]
+
+
+def test_all_peers_must_overlap_or_none(learner, wrap):
+    wrap(learner())
+    with pytest.raises(MismatchError, match="with overlap=True, not"):
+        wrap(learner(), overlap=True)

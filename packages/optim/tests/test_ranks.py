@@ -1,0 +1,58 @@
+"""A peer of two gloo ranks under `torchrun`, beside peers of one process."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from peergrad.utils import UsageError
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tmp_path, kind):
+    first, last = learner(0, width=5), learner(1, width=5)
+    with wrap(first, target=24) as opt:
+        first.train(opt, 2)
+    checkpoint, opt = opt.state_dict(), wrap(first, target=24, min_peers=2)
+    opt.load_state_dict(checkpoint)
+
+    def train_and_hand_over():
+        with opt:
+            first.train(opt, 5)
+        successor = wrap(last, target=24, min_peers=2)  # Only the ranks have the state now.
+        last.train(successor, 8)
+        return successor
+
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [
+        Path(__file__).with_name("ranks_peer.py"),
+        str(wrap.seed.addresses[0]),
+        kind,
+        tmp_path,
+    ]
+    pool = ThreadPoolExecutor(1)
+    training = pool.submit(train_and_hand_over)
+    pool.shutdown(wait=False)  # If the ranks fail, closing the peers ends its wait.
+    ranks = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    assert ranks.returncode == 0, ranks.stderr[-6000:]
+    successor = training.result()
+
+    reports = [SimpleNamespace(**torch.load(tmp_path / f"{rank}.pt")) for rank in range(2)]
+    for report in reports:
+        assert (report.joined_at, report.step) == (2, 8)
+        for key in "history", "state_digest":
+            assert report.checkpoint[key] == successor.state_dict()[key]
+        theirs = 2 * sum(map(len, report.batches[7]))
+        assert report.samples == sorted([theirs, sum(map(len, last.batches[7]))])
+        report.batches = {step: report.batches.get(step, []) for step in range(8)}
+    last.assert_equals(learner(0, width=5).replay([first, last, *reports], 8), tolerance=1e-5)
+
+
+def test_a_process_group_must_be_one(learner, wrap):
+    with pytest.raises(UsageError, match="process_group must be"):
+        wrap(learner(), process_group="world")
