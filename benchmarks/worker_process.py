@@ -29,20 +29,23 @@ class Worker:
         assert self.process.stdin is not None
         self.process.stdin.write(command.encode() + b"\n")
 
-    def expect(self, name: str) -> Any:
+    def expect(self, name: str, seconds: float = ANSWER_SECONDS) -> Any:
         assert self.process.stdout is not None
-        if not select.select([self.process.stdout], [], [], ANSWER_SECONDS)[0]:
-            raise TimeoutError(f"a worker did not say {name!r} within {ANSWER_SECONDS} s")
+        if not select.select([self.process.stdout], [], [], seconds)[0]:
+            raise TimeoutError(f"a worker did not say {name!r} within {seconds:.0f} s")
         if not (line := self.process.stdout.readline()):
             raise RuntimeError(f"a worker ended with status {self.process.wait()}")
         return json.loads(line)[name]
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+        self.kill()
         self.process.communicate()
 
 
