@@ -79,7 +79,8 @@ class Learner:
             source.model.zero_grad()
             for peer, samples in each.result.weights.items():
                 while samples:
-                    batch = unused[peer][drawn_at].pop(0)
+                    # With overlap, the first weights serve the first two steps.
+                    batch = unused[peer][drawn_at].pop(-1 if index else 0)
                     samples -= len(batch)
                     (source.loss(batch) * len(batch) / each.samples).backward()
             for ours, theirs in zip(

@@ -160,14 +160,10 @@ class Trainer:
     def _finish_job(self) -> Waits:
         job, head = self._job, self._head
         assert job is not None
-        must_wait = not job.future.done()
-        try:
-            while not job.future.done():
-                yield job.future
-                self._take_wanted_snapshots()
-        finally:
-            if must_wait:
-                self._pacer.count(0)
+        while not job.future.done():
+            yield job.future
+            self._take_wanted_snapshots()
+            self._pacer.count(0)
         if job.future.cancelled() or job.future.exception():
             self._job = None
             self._report()
