@@ -93,6 +93,13 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(learner, wrap):
     assert opt.state_dict()["history"] == history
 
 
+def test_optimizer_state_of_another_shape_is_refused_by_a_fresh_peer(learner, wrap):
+    checkpoint = stored(1)
+    checkpoint["optimizer"]["state"][0]["exp_avg"] = torch.zeros(3, 8)
+    with pytest.raises(MismatchError, match=r"exp_avg of 0.weight is a tensor of \[3, 8\]"):
+        wrap(learner(width=2)).load_state_dict(checkpoint)
+
+
 def test_an_edited_checkpoint_starts_a_history_of_its_own(learner, wrap):
     opt = wrap(learner())
     checkpoint = copy.deepcopy(opt.state_dict())

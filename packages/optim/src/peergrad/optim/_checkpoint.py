@@ -16,13 +16,16 @@ def to_checkpoint(history: History, state: State) -> dict[str, Any]:
     return {"peergrad_format": FORMAT, "history": described, "state_digest": seal, **state}
 
 
-def from_checkpoint(checkpoint: object) -> tuple[History, State]:
+def from_checkpoint(checkpoint: object) -> tuple[History, State, bool]:
+    """The last item is whether it has been edited since it was saved."""
     if not isinstance(checkpoint, dict) or "peergrad_format" not in checkpoint:
         raise UsageError(
             "this is not the state_dict() of a peergrad Optimizer; load a plain optimizer's "
             "state into the inner optimizer, before wrapping it"
         )
-    if (version := checkpoint["peergrad_format"]) == 1:
+    if not isinstance(version := checkpoint["peergrad_format"], int):
+        raise UsageError(f"the checkpoint is damaged: its format is {version!r:.80}")
+    if version == 1:
         checkpoint = checkpoint | {"masters": {}, "strategy": {}}
     elif version != FORMAT:
         raise UsageError(f"the checkpoint has format {version!r}; upgrade peergrad-optim for it")
@@ -30,9 +33,9 @@ def from_checkpoint(checkpoint: object) -> tuple[History, State]:
     if history is None or not is_state(checkpoint):
         raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
     # A state that was edited after it was saved must not pass for the one that others hold.
-    if (digest := digest_of(checkpoint)).hex() != checkpoint.get("state_digest"):
-        history = history.branch(digest)
-    return history, {key: checkpoint[key] for key in STATE_KEYS}
+    digest = digest_of(state := {key: checkpoint[key] for key in STATE_KEYS})
+    is_edited = digest.hex() != checkpoint.get("state_digest")
+    return history.branch(digest) if is_edited else history, state, is_edited
 
 
 def _parse_history(described: object) -> History | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from peergrad.optim._state import State
-from peergrad.optim._tree import Layout, digest_of_tree, layout_of
+from peergrad.optim._tree import Layout, digest_of_tree, is_plain, layout_of
 from peergrad.utils import MismatchError, ProtocolError
 
 
@@ -31,7 +31,7 @@ class Description:
             case [dict(weights), dict(kinds), list(groups), str(strategy)] if all(
                 isinstance(each, tuple) and tuple(map(type, each)) == (str, tuple)
                 for each in weights.values()
-            ):
+            ) and is_plain(tree):
                 return cls(weights, kinds, groups, strategy)
         raise ProtocolError("a peer describes its model wrongly")
 

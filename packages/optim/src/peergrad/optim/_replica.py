@@ -76,7 +76,11 @@ class Replica:
 
     def state(self) -> State:
         """Of the latest step. It shares its tensors with the model and the optimizer."""
-        return dict(map_leaves(to_portable(self._state()), gather))
+        return dict(map_leaves(self.outline(), gather))
+
+    def outline(self) -> State:
+        """For its shapes and plain values. Sharded tensors stay so, and no other rank need ask."""
+        return dict(to_portable(self._state()))
 
     def lasting_state(self) -> State:
         """One that later steps leave alone. Frozen weights, which may be most, are not copied."""

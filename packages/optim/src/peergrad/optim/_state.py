@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import torch
 
 from peergrad.optim._settings import shared_settings
-from peergrad.optim._tree import digest_of_tree
+from peergrad.optim._tree import digest_of_tree, is_plain
 
 State: TypeAlias = dict[str, Any]
 STATE_KEYS = ("kinds", "weights", "aliases", "masters", "optimizer", "scheduler", "strategy")
@@ -15,7 +15,7 @@ STATE_KEYS = ("kinds", "weights", "aliases", "masters", "optimizer", "scheduler"
 def is_state(state: object) -> bool:
     match state:
         case {
-            "kinds": dict(),
+            "kinds": dict(kinds),
             "weights": dict(weights),
             "aliases": dict(),
             "masters": dict(masters),
@@ -30,6 +30,7 @@ def is_state(state: object) -> bool:
                 and all(each.shape == shapes.get(index) for index, each in masters.items())
                 and all(isinstance(each, dict) for each in moments.values())
                 and all(isinstance(each, dict) and "params" in each for each in groups)
+                and is_plain([kinds, [each["params"] for each in groups]])
             )
     return False
 

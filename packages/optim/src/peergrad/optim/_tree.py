@@ -46,6 +46,11 @@ def from_portable(tree: Any, ours: Any) -> Any:
     return tree
 
 
+def is_plain(tree: Any) -> bool:
+    """Whether it holds no tensor, and so can be compared with `==`."""
+    return not PackedState.of(tree).tensors
+
+
 def layout_of(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Layout:
     return str(dtype or tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
 

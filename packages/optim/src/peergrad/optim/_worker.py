@@ -15,6 +15,7 @@ from peergrad.averaging import PackedState, RoundResult
 from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._checkpoint import from_checkpoint, to_checkpoint
 from peergrad.optim._description import Description
+from peergrad.optim._fit import require_fit
 from peergrad.optim._history import History
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
@@ -130,9 +131,11 @@ class Worker:
 
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
         """Raises unless `apply` can take it."""
-        history, state = from_checkpoint(checkpoint)
+        history, state, is_edited = from_checkpoint(checkpoint)
         theirs = Description.of(state, self.description.strategy)
         self.description.require_like(theirs, "the checkpoint")
+        if is_edited:
+            require_fit(state, self.replica.outline())
         self.replica.require_loadable(state)
         return Snapshot(history, copy_to_cpu(state))
 
