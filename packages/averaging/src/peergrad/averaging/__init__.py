@@ -2,6 +2,13 @@
 
 from peergrad.averaging._averager import AsyncAverager
 from peergrad.averaging._blocking import Averager
+from peergrad.averaging._codecs._choices import ByName, ByRole, BySize, as_codec
+from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
+from peergrad.averaging._codecs._feedback import ErrorFeedback
+from peergrad.averaging._codecs._floats import BFloat16, Float16
+from peergrad.averaging._codecs._integers import Int4, Int8
+from peergrad.averaging._codecs._lossless import Lossless
+from peergrad.averaging._codecs._top_k import TopK
 from peergrad.averaging._directory import FixedPeers
 from peergrad.averaging._errors import (
     NoContributorsError,
@@ -20,9 +27,20 @@ __all__ = [
     "AsyncAverager",
     "AsyncStateTransfer",
     "Averager",
+    "BFloat16",
+    "ByName",
+    "ByRole",
+    "BySize",
+    "Codec",
+    "CodecChoice",
     "DownloadedState",
+    "ErrorFeedback",
     "FixedPeers",
+    "Float16",
     "Group",
+    "Int4",
+    "Int8",
+    "Lossless",
     "NoContributorsError",
     "NoStateError",
     "PackedState",
@@ -31,4 +49,7 @@ __all__ = [
     "RoundTimeoutError",
     "SharedState",
     "StateTransfer",
+    "TensorInfo",
+    "TopK",
+    "as_codec",
 ]

@@ -4,13 +4,17 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Unpack
 
 import torch
 
+from peergrad.averaging._application import apply
 from peergrad.averaging._bandwidth import Bandwidth
 from peergrad.averaging._call import Call, CallOptions, Costs, SearchOptions
 from peergrad.averaging._cancellation import finish_despite_cancellation
+from peergrad.averaging._codecs._codec import Codec
+from peergrad.averaging._coding import choose_codecs, describe_codecs
 from peergrad.averaging._contribution import Contribution, prepare
 from peergrad.averaging._directory import DHTDirectory, Directory, FixedPeers
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
@@ -43,7 +47,8 @@ class AsyncAverager(AsyncResource):
     Args:
         dht: Where the averagers find each other: an `AsyncDHT`, or `FixedPeers`.
         name: What the averagers have in common. Several names may share a node.
-        codec: How values travel. `"none"` sends them as they are.
+        codec: How values travel: `"none"`, the default, `"fp16"`, `"bf16"`, `"int8"`, `"int4"`,
+            `"topk"`, a `Codec`, a `CodecChoice`, or a list with one of those for each tensor.
         min_peers: The smallest group to be part of, counting this peer; 2 by default.
         group_size: The largest group. In a larger swarm, the groups change from round to round so
             that all approach the swarm's mean. By default, all who are ready form one.
@@ -127,6 +132,11 @@ class AsyncAverager(AsyncResource):
                 and dtypes on every peer. Floats then take the weighted mean, never clipped, and
                 integers and bools the maximum, as part of the same round.
             changed: The indices of the buffers that this peer changed. By default, all of them.
+            codec: Takes the place of the averager's, for this call. Buffers never take one.
+            names: One for each tensor, for a `CodecChoice` to go by. By default, their indices.
+            roles: Likewise. By default they are empty.
+            error_feedback: Carries what a lossy codec drops from our values into the next call.
+            keep_payloads: Fills `RoundResult.payloads`, so that the mean can be stored compactly.
             weight: This peer's weight in the mean. With 0, it uploads nothing and gets the mean.
                 By default it is 1, or the weight in `group`.
             metadata: A small value that every member gets in the result.
@@ -153,7 +163,7 @@ class AsyncAverager(AsyncResource):
             options["changed"] = ()  # Not all buffers need be able to travel.
         call = Call.of(self._node.peer_id, like, **options)
         async with self._turn(call):
-            search = self._search(call, self._terms(call), call.weight)
+            search = self._search(call, self._terms(call, self._codecs(call)), call.weight)
             group = await self._call(self._find_group(search))
             self._session.hold_group()
             return group
@@ -169,18 +179,17 @@ class AsyncAverager(AsyncResource):
     async def _run(self, call: Call, may_apply: Callable[[], bool]) -> RoundResult:
         costs = Costs(self._node.runtime.clock)
         async with self._turn(call) as time_limit:
-            exchanged = await self._call(self._agree(call, costs))
+            ours, exchanged = await self._call(self._agree(call, costs))
             if time_limit.expired() or not may_apply():
                 raise asyncio.CancelledError
             time_limit.reschedule(None)
             try:
+                write = partial(apply, call, ours, exchanged, self._staging, self._node.peer_id)
                 with costs.timing("apply"):
-                    await finish_despite_cancellation(
-                        self._node.runtime.offload(lambda: self._apply(call, exchanged.changed))
-                    )
+                    await finish_despite_cancellation(self._node.runtime.offload(write))
             finally:
                 self._session.rest()
-        return summarize(exchanged, costs)
+        return summarize(exchanged, costs, keep_payloads=call.keep_payloads)
 
     @asynccontextmanager
     async def _turn(self, call: Call) -> AsyncIterator[asyncio.Timeout]:
@@ -205,14 +214,14 @@ class AsyncAverager(AsyncResource):
             message = f"no round of {self._name!r} finished in {call.timeout:g} s: {waiting_for}"
             raise RoundTimeoutError(message, round_id=round_id) from None
 
-    async def _agree(self, call: Call, costs: Costs) -> Exchanged:
+    async def _agree(self, call: Call, costs: Costs) -> tuple[Contribution, Exchanged]:
         """Leaves the mean of a committed round in the staging area."""
         with costs.timing("prepare"):
             contribution, self._staging.tensors = await self._node.runtime.offload(
                 lambda: self._prepare(call)
             )
         try:
-            return await self._attempt_rounds(call, contribution, costs)
+            return contribution, await self._attempt_rounds(call, contribution, costs)
         finally:
             contribution.release()
 
@@ -244,17 +253,20 @@ class AsyncAverager(AsyncResource):
     def _prepare(self, call: Call) -> tuple[Contribution, Staging]:
         for work in call.pending_work:
             work.synchronize()
-        contribution = prepare(call, self._terms(call), self._settings.clip)
-        return contribution, self._staging.tensors.reused_for(call.tensors)
+        if call.error_feedback is not None:
+            call.error_feedback._require_fit(call.tensors)
+        codecs = self._codecs(call)
+        ours = prepare(call, codecs, self._terms(call, codecs), self._settings.clip)
+        return ours, self._staging.tensors.reused_for([call.tensors[index] for index in ours.plain])
 
-    def _apply(self, call: Call, changed: Sequence[int]) -> None:
-        self._staging.tensors.copy_to(call.tensors)
-        if changed:
-            self._staging.buffers.copy_to([call.buffers[index] for index in changed])
+    def _codecs(self, call: Call) -> list[Codec]:
+        choices = self._settings.codec if call.codec is None else call.codec
+        return choose_codecs(choices, call.tensors, call.names, call.roles)
 
-    def _terms(self, call: Call) -> bytes:
+    def _terms(self, call: Call, codecs: Sequence[Codec]) -> bytes:
+        settings = {"codec": describe_codecs(codecs), **self._settings.shared}
         buffers = BufferTerms.of(describe(call.buffers))
-        return Terms(self._settings.shared, describe(call.tensors), buffers).encode()
+        return Terms(settings, describe(call.tensors), buffers).encode()
 
     def _search(self, call: Call, terms: bytes, weight: float) -> Search:
         declared = self._settings.bandwidth

@@ -1,6 +1,6 @@
 """The checked arguments of one call, and the account of what it has cost."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
@@ -8,6 +8,8 @@ from typing import Any, Self, TypedDict
 import torch
 
 from peergrad.averaging._buffers import check_buffers, check_changed
+from peergrad.averaging._codecs._feedback import ErrorFeedback
+from peergrad.averaging._coding import Choices, CodecArgument, check_choices, check_labels
 from peergrad.averaging._group import MAX_METADATA_BYTES, Group
 from peergrad.averaging._tensors import check_tensors, mark_pending_work
 from peergrad.p2p import PeerId
@@ -20,6 +22,9 @@ PHASES = ("prepare", "matchmaking", "exchange", "commit", "apply")
 class SearchOptions(TypedDict, total=False):
     buffers: Iterable[torch.Tensor]
     changed: Collection[int] | None
+    codec: CodecArgument | None
+    names: Sequence[str] | None
+    roles: Sequence[str] | None
     weight: float | None
     metadata: Any
     timeout: float | None
@@ -31,6 +36,8 @@ class SearchOptions(TypedDict, total=False):
 class CallOptions(SearchOptions, total=False):
     group: Group | None
     retry: bool
+    error_feedback: ErrorFeedback | None
+    keep_payloads: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class Call:
     tensors: list[torch.Tensor]
     buffers: list[torch.Tensor]
     changed: frozenset[int]
+    codec: Choices | None
+    names: list[str] | None
+    roles: list[str] | None
+    error_feedback: ErrorFeedback | None
+    keep_payloads: bool
     pending_work: list[torch.cuda.Event]
     weight: float
     metadata: bytes
@@ -56,6 +68,11 @@ class Call:
         *,
         buffers: Iterable[torch.Tensor] = (),
         changed: Collection[int] | None = None,
+        codec: CodecArgument | None = None,
+        names: Sequence[str] | None = None,
+        roles: Sequence[str] | None = None,
+        error_feedback: ErrorFeedback | None = None,
+        keep_payloads: bool = False,
         weight: float | None = None,
         metadata: Any = None,
         timeout: float | None = None,
@@ -86,10 +103,17 @@ class Call:
         except UsageError as error:
             raise UsageError(f"bad metadata: {error}") from None
         tensors, buffers = check_tensors(tensors), check_buffers(buffers)
+        if error_feedback is not None and not isinstance(error_feedback, ErrorFeedback):
+            raise UsageError(f"error_feedback must be an ErrorFeedback, not {error_feedback!r:.80}")
         return cls(
             tensors=tensors,
             buffers=buffers,
             changed=check_changed(changed, buffers),
+            codec=None if codec is None else check_choices(codec),
+            names=check_labels("names", names, len(tensors)),
+            roles=check_labels("roles", roles, len(tensors)),
+            error_feedback=error_feedback,
+            keep_payloads=keep_payloads,
             pending_work=mark_pending_work([*tensors, *buffers]),
             weight=1.0 if weight is None else require_number("weight", weight, allow_zero=True),
             metadata=encoded_metadata,

@@ -1,13 +1,15 @@
 """What this peer brings to a round, checked and ready to send."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from peergrad.averaging._buffers import travel_fault
 from peergrad.averaging._call import Call
+from peergrad.averaging._codecs._codec import Codec
+from peergrad.averaging._coding import Bundle, bundle_up
 from peergrad.averaging._tensors import Source, is_finite
 from peergrad.utils import UsageError
 
@@ -16,7 +18,12 @@ from peergrad.utils import UsageError
 class Contribution:
     terms: bytes
     weight: float
+    plain: list[int]
+    """The tensors that travel as they are."""
     source: Source
+    """Their values."""
+    bundles: list[Bundle]
+    """The other tensors."""
     buffers: list[torch.Tensor]
     changed: frozenset[int]
     """The buffers that we ask to travel; none if the weight is zero."""
@@ -31,22 +38,35 @@ class Contribution:
         self.buffers.clear()
 
 
-def prepare(call: Call, terms: bytes, clip: float | None) -> Contribution:
+def prepare(call: Call, codecs: Sequence[Codec], terms: bytes, clip: float | None) -> Contribution:
     """Reads every value, so run it off the loop."""
     excuse = ""
     if call.weight:
         changed = ((index, call.buffers[index]) for index in sorted(call.changed))
         excuse = _find_excuse("tensor", enumerate(call.tensors)) or _find_excuse("buffer", changed)
     weight = 0 if excuse else call.weight
-    values = [tensor.detach() for tensor in call.tensors] if weight else []
+    bundles = bundle_up(codecs, call.tensors)
+    encoded = {index for bundle in bundles for index in bundle.sizes}
+    plain = [index for index in range(len(call.tensors)) if index not in encoded]
+    values = [call.tensors[index].detach() for index in plain] if weight else []
+    norms = list(map(_norm, values)) if clip else []
+    for bundle in bundles if weight else ():
+        for index in bundle.sizes:
+            tensor = call.tensors[index].detach()
+            if call.error_feedback is not None:
+                tensor = call.error_feedback._corrected(index, tensor, weight)
+            bundle.payloads[index] = bundle.codec.encode(tensor).cpu()
+            norms += [_norm(tensor)] if clip else []
     return Contribution(
         terms=terms,
         weight=weight,
+        plain=plain,
         source=Source(values),
+        bundles=bundles,
         buffers=list(call.buffers),
         changed=call.changed if weight else frozenset(),
         excuse=excuse,
-        norm=math.hypot(*map(_norm, values)) if clip else 0.0,
+        norm=math.hypot(*norms),
         clip=clip,
     )
 

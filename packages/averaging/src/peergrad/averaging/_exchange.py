@@ -5,7 +5,7 @@ share, and gets that share's mean back on the same stream. The owner of a chunk 
 once, and everyone stages those very bytes. The inputs are only read.
 
 The chunks of buffers follow the tensors' on the same streams, once the opening has settled which
-buffers travel.
+buffers travel. A sparse payload has no owner: it goes to everyone, ahead of the means.
 """
 
 import asyncio
@@ -14,22 +14,29 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import xxhash
 
 from peergrad.averaging._arrivals import Arrival
 from peergrad.averaging._call import Costs
 from peergrad.averaging._chunk_stream import ChunkStream
+from peergrad.averaging._coding import Bundle
 from peergrad.averaging._contribution import Contribution, check_changed_by_others
 from peergrad.averaging._errors import ExchangeError
 from peergrad.averaging._feed import Feed
 from peergrad.averaging._group import Group
-from peergrad.averaging._lane import Lane, StagingAreas, check_reduced
-from peergrad.averaging._maximum import maximum
+from peergrad.averaging._lane import (
+    EncodedLane,
+    GatheredLane,
+    Lane,
+    PlainLane,
+    ReducedLane,
+    StagingAreas,
+)
 from peergrad.averaging._mean import WeightedMean, clipping_factors
 from peergrad.averaging._opening import Opening
-from peergrad.averaging._plan import plan_chunks
 from peergrad.averaging._stalls import KNOCK_ON_SECONDS, STALL_SECONDS, watch_for_stalls
-from peergrad.averaging._tensors import Chunk, Source, Staging, bytes_of
+from peergrad.averaging._tensors import Chunk, Source, bytes_of
 from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import (
@@ -52,6 +59,8 @@ class Exchanged:
     """For each contributor, what its values were scaled by."""
     changed: tuple[int, ...]
     """The buffers that were staged."""
+    payloads: dict[int, list[torch.Tensor]]
+    """See `RoundResult.payloads`."""
     digest: bytes
     """Of the headers and all the staged bytes."""
     rates_up: list[float]
@@ -83,7 +92,14 @@ class Exchange:
         self._open_stream = open_stream
         self._wait_for_stream = wait_for_stream
         self._opening = Opening(group, us, contribution)
-        self._lanes = [self._lane(contribution.source, staging.tensors, is_clipped=True)]
+        self._encoded = {
+            each: EncodedLane(group, each)
+            for each in contribution.bundles
+            if not each.codec.is_sparse
+        }
+        self._gathered: dict[Bundle, GatheredLane] = {}
+        plain = PlainLane(group, contribution.source, staging.tensors, is_clipped=True)
+        self._lanes: list[ReducedLane] = [plain, *self._encoded.values()]
         self._digests = {member: xxhash.xxh3_128() for member in group.members}
         self._inbound: dict[PeerId, ChunkStream] = {}
         self._outbound: dict[PeerId, ChunkStream] = {}
@@ -94,7 +110,7 @@ class Exchange:
         self._factors: dict[PeerId, float] = {}
         self._feeds: dict[PeerId, Feed] = {}
         self._rates_up: list[float] = []
-        self._chunks_reduced = 0
+        self._results_ready = 0
         self._reduced_more = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._cleanup = ExitStack()
@@ -122,6 +138,7 @@ class Exchange:
             headers=headers,
             factors=self._factors,
             changed=self._opening.travelling,
+            payloads=self._payloads(),
             digest=digest.digest(),
             rates_up=self._rates_up,
             rates_down=[feed.rate for feed in self._feeds.values()],
@@ -138,6 +155,9 @@ class Exchange:
         norms = [headers[member].norm for member in contributors]
         factors = clipping_factors(norms, self._contribution.clip)
         self._factors = dict(zip(contributors, factors, strict=True))
+        for bundle in self._contribution.bundles:
+            if bundle.codec.is_sparse:
+                self._gathered[bundle] = GatheredLane(self._us, bundle, contributors)
         self._settled.set()
         if contributors:
             for member in self._others:
@@ -182,7 +202,7 @@ class Exchange:
             )
             self._staging.buffers = staging
             self._cleanup.callback(source.release)
-            self._lanes.append(self._lane(source, staging, is_clipped=False))
+            self._lanes.append(PlainLane(self._group, source, staging, is_clipped=False))
 
     async def _upload(self, reducer: PeerId) -> None:
         stream = self._cleanup.enter_context(await self._open_stream(reducer))
@@ -210,14 +230,13 @@ class Exchange:
     async def _download(self, reducer: PeerId, channel: ChunkStream) -> None:
         await self._settled.wait()
         if self._factors:
-            share = self._share_of(reducer)
-            for index, (lane, chunk) in enumerate(share):
-                staged = lane.staging.view(chunk)
+            for index, (lane, chunk) in enumerate(self._results_of(reducer)):
+                staged = lane.staged(reducer, chunk)
                 await channel.receive(index, data := bytes_of(staged), may_wait=True)
-                check_reduced(staged)
+                lane.check(staged)
                 self._digests[reducer].update(data)
             rate = await channel.receive_rate()
-            if share and self._us in self._factors:
+            if self._share_of(reducer) and self._us in self._factors:
                 self._rates_up.append(rate)
             await channel.receive_end()
 
@@ -230,43 +249,59 @@ class Exchange:
             if member != self._us:
                 feeds[member] = Feed(self._inbound[member], chunks, self._costs.clock)
                 self._spawn(member, feeds[member].fill(self._staging.tensors, slot=len(feeds)))
+        for gathered, chunk in self._gathered_from(self._us):
+            self._note_result(gathered.staged(self._us, chunk))
         for lane, chunk in share:
             parts = [
                 await feeds[member].next() if member in feeds else lane.source.read(chunk)
                 for member in contributors
             ]
-            staged, mean = lane.staging.view(chunk), clipped_mean if lane.is_clipped else plain_mean
-            if not staged.is_floating_point():
-                maximum(parts, staged)
-            elif (bad := mean.compute(parts, staged)) is not None:
+            staged = lane.staged(self._us, chunk)
+            mean = clipped_mean if lane.is_clipped else plain_mean
+            if (bad := lane.reduce(parts, mean, staged)) is not None:
                 raise ExchangeError(f"{contributors[bad]} sent NaN or infinity", contributors[bad])
             for feed in feeds.values():
                 feed.recycle()
-            self._digests[self._us].update(bytes_of(staged))
-            self._chunks_reduced += 1
-            self._reduced_more.set()
+            self._note_result(staged)
             await asyncio.sleep(0)  # With no other sender, nothing else would yield to the loop.
+
+    def _note_result(self, staged: torch.Tensor) -> None:
+        self._digests[self._us].update(bytes_of(staged))
+        self._results_ready += 1
+        self._reduced_more.set()
 
     async def _return_means(self, member: PeerId) -> None:
         channel = self._inbound[member]
-        for index, (lane, chunk) in enumerate(self._share_of(self._us)):
-            while self._chunks_reduced <= index:
+        for index, (lane, chunk) in enumerate(self._results_of(self._us)):
+            while self._results_ready <= index:
                 self._reduced_more.clear()
                 try:
                     async with asyncio.timeout(STILL_WAITING_SECONDS):
                         await self._reduced_more.wait()
                 except TimeoutError:
                     await channel.send_still_waiting()
-            await channel.send(index, bytes_of(lane.staging.view(chunk)))
+            await channel.send(index, bytes_of(lane.staged(self._us, chunk)))
         await channel.send_rate(self._feeds[member].rate if member in self._feeds else 0)
         channel.stream.close_write()
 
-    def _lane(self, source: Source, staging: Staging, *, is_clipped: bool) -> Lane:
-        plan = plan_chunks(self._group, staging.counts)
-        return Lane(source=source, staging=staging, plan=plan, is_clipped=is_clipped)
-
-    def _share_of(self, member: PeerId) -> list[tuple[Lane, Chunk]]:
+    def _share_of(self, member: PeerId) -> list[tuple[ReducedLane, Chunk]]:
         return [(lane, chunk) for lane in self._lanes for chunk in lane.plan[member]]
+
+    def _gathered_from(self, member: PeerId) -> list[tuple[Lane, Chunk]]:
+        lanes = self._gathered.values() if member in self._factors else ()
+        return [(lane, chunk) for lane in lanes for chunk in lane.chunks]
+
+    def _results_of(self, member: PeerId) -> list[tuple[Lane, Chunk]]:
+        """What it sends to everyone."""
+        return [*self._gathered_from(member), *self._share_of(member)]
+
+    def _payloads(self) -> dict[int, list[torch.Tensor]]:
+        runs = {bundle: [lane.payload] for bundle, lane in self._encoded.items()}
+        for bundle, gathered in self._gathered.items():
+            runs[bundle] = [gathered.payloads[member] for member in sorted(gathered.payloads)]
+        return {
+            index: each for bundle in runs for index, each in bundle.split(runs[bundle]).items()
+        }
 
     async def _for_each(
         self, members: Iterable[PeerId], step: Callable[[PeerId], Coroutine[Any, Any, None]]

@@ -1,8 +1,10 @@
 """What a committed round tells its members."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from peergrad.averaging._call import Costs
 from peergrad.averaging._exchange import Exchanged
@@ -33,9 +35,16 @@ class RoundResult:
     bytes_received: int = field(compare=False)
     seconds: Mapping[str, float] = field(compare=False)
     """By phase: `prepare`, `matchmaking`, `exchange`, `commit` and `apply`."""
+    payloads: Mapping[int, Sequence[torch.Tensor]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    """With `keep_payloads`, what the mean was decoded from, for each tensor with a lossy codec.
+
+    That is one payload, or for a sparse codec one for each contributor, in the order of their ids.
+    """
 
 
-def summarize(exchanged: Exchanged, costs: Costs) -> RoundResult:
+def summarize(exchanged: Exchanged, costs: Costs, *, keep_payloads: bool) -> RoundResult:
     group, headers = exchanged.group, exchanged.headers
     excuses = {member: header.excuse for member, header in headers.items() if header.excuse}
     return RoundResult(
@@ -49,4 +58,5 @@ def summarize(exchanged: Exchanged, costs: Costs) -> RoundResult:
         bytes_sent=costs.bytes_sent,
         bytes_received=costs.bytes_received,
         seconds=dict(costs.seconds),
+        payloads=exchanged.payloads if keep_payloads else {},
     )

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict
 
+from peergrad.averaging._coding import Choices, CodecArgument, check_choices
 from peergrad.averaging._group import MAX_GROUP_SIZE
 from peergrad.utils import UsageError, require_int, require_number
 
 
 class AveragerOptions(TypedDict, total=False):
-    codec: str
+    codec: CodecArgument
     min_peers: int
     group_size: int | None
     bandwidth: float | None
@@ -17,7 +18,7 @@ class AveragerOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    codec: str
+    codec: Choices
     min_peers: int
     group_size: int | None
     bandwidth: float | None
@@ -27,14 +28,12 @@ class Settings:
     def of(
         cls,
         *,
-        codec: str = "none",
+        codec: CodecArgument = "none",
         min_peers: int = 2,
         group_size: int | None = None,
         bandwidth: float | None = None,
         clip: float | None = None,
     ) -> Self:
-        if codec != "none":
-            raise UsageError(f"unknown codec {codec!r}; the codecs are: 'none'")
         min_peers = require_int("min_peers", min_peers, minimum=1)
         if group_size is not None:
             group_size = require_int("group_size", group_size, minimum=min_peers)
@@ -44,9 +43,9 @@ class Settings:
             bandwidth = require_number("bandwidth", bandwidth, allow_zero=True)
         if clip is not None and (clip := require_number("clip", clip)) < 1:
             raise UsageError(f"clip is a multiple of the median norm, so at least 1, not {clip!r}")
-        return cls(codec, min_peers, group_size, bandwidth, clip)
+        return cls(check_choices(codec), min_peers, group_size, bandwidth, clip)
 
     @property
     def shared(self) -> dict[str, Any]:
-        """What all the members of a group must agree on."""
-        return {"codec": self.codec, "group_size": self.group_size, "clip": self.clip}
+        """What all the members of a group must agree on, besides each call's codecs."""
+        return {"group_size": self.group_size, "clip": self.clip}

@@ -1,0 +1,78 @@
+"""Codecs by their names, and ways to give each tensor its own."""
+
+import math
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
+from peergrad.averaging._codecs._floats import BFloat16, Float16
+from peergrad.averaging._codecs._integers import Int4, Int8
+from peergrad.averaging._codecs._lossless import Lossless
+from peergrad.averaging._codecs._top_k import TopK
+from peergrad.utils import UsageError, require_int
+
+NAMED: Mapping[str, Codec] = {
+    "none": Lossless(),
+    "fp16": Float16(),
+    "bf16": BFloat16(),
+    "int8": Int8(),
+    "int4": Int4(),
+    "topk": TopK(),
+}
+
+
+def as_codec(codec: str | CodecChoice) -> CodecChoice:
+    """Looks a name up. A `Codec`, or any other choice, is returned as it is."""
+    if isinstance(codec, CodecChoice):
+        return codec
+    if isinstance(codec, str) and codec in NAMED:
+        return NAMED[codec]
+    names = ", ".join(map(repr, NAMED))
+    raise UsageError(f"unknown codec {codec!r:.80}; give a Codec object, or one of {names}")
+
+
+class BySize(CodecChoice):
+    """`large` for tensors of at least `threshold` values, and `small` for the rest."""
+
+    def __init__(
+        self, threshold: int, *, large: str | CodecChoice, small: str | CodecChoice = "none"
+    ) -> None:
+        self.threshold = require_int("threshold", threshold, minimum=0)
+        self.large, self.small = as_codec(large), as_codec(small)
+
+    def codec_for(self, tensor: TensorInfo) -> Codec:
+        is_large = math.prod(tensor.shape) >= self.threshold
+        return (self.large if is_large else self.small).codec_for(tensor)
+
+
+class ByRole(CodecChoice):
+    """A codec for each role, as in `ByRole({"parameter": "int4", "optimizer": "bf16"})`."""
+
+    def __init__(
+        self, codecs: Mapping[str, str | CodecChoice], *, default: str | CodecChoice = "none"
+    ) -> None:
+        self.codecs, self.default = dict(sorted(_table(codecs).items())), as_codec(default)
+
+    def codec_for(self, tensor: TensorInfo) -> Codec:
+        return self.codecs.get(tensor.role, self.default).codec_for(tensor)
+
+
+class ByName(CodecChoice):
+    """The codec of the first shell pattern that matches, as in `ByName({"*.weight": "int8"})`."""
+
+    def __init__(
+        self, codecs: Mapping[str, str | CodecChoice], *, default: str | CodecChoice = "none"
+    ) -> None:
+        self.codecs, self.default = _table(codecs), as_codec(default)
+
+    def codec_for(self, tensor: TensorInfo) -> Codec:
+        matches = (
+            each for pattern, each in self.codecs.items() if fnmatchcase(tensor.name, pattern)
+        )
+        return next(matches, self.default).codec_for(tensor)
+
+
+def _table(codecs: Mapping[str, str | CodecChoice]) -> dict[str, CodecChoice]:
+    if not isinstance(codecs, Mapping) or not all(isinstance(key, str) for key in codecs):
+        raise UsageError(f"codecs must be a dict from text to a codec, not {codecs!r:.80}")
+    return {key: as_codec(codec) for key, codec in codecs.items()}
