@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Unpack
@@ -13,8 +13,7 @@ from peergrad.averaging._application import apply
 from peergrad.averaging._bandwidth import Bandwidth
 from peergrad.averaging._call import Call, CallOptions, Costs, SearchOptions
 from peergrad.averaging._cancellation import finish_despite_cancellation
-from peergrad.averaging._codecs._codec import Codec
-from peergrad.averaging._coding import choose_codecs, describe_codecs
+from peergrad.averaging._coding import Coding, choose_codecs
 from peergrad.averaging._contribution import Contribution, prepare
 from peergrad.averaging._directory import DHTDirectory, Directory, FixedPeers
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
@@ -163,7 +162,7 @@ class AsyncAverager(AsyncResource):
             options["changed"] = ()  # Not all buffers need be able to travel.
         call = Call.of(self._node.peer_id, like, **options)
         async with self._turn(call):
-            search = self._search(call, self._terms(call, self._codecs(call)), call.weight)
+            search = self._search(call, self._terms(call, self._coding(call)), call.weight)
             group = await self._call(self._find_group(search))
             self._session.hold_group()
             return group
@@ -180,15 +179,16 @@ class AsyncAverager(AsyncResource):
         costs = Costs(self._node.runtime.clock)
         async with self._turn(call) as time_limit:
             ours, exchanged = await self._call(self._agree(call, costs))
-            if time_limit.expired() or not may_apply():
-                raise asyncio.CancelledError
-            time_limit.reschedule(None)
             try:
+                if time_limit.expired() or not may_apply():
+                    raise asyncio.CancelledError
+                time_limit.reschedule(None)
                 write = partial(apply, call, ours, exchanged, self._staging, self._node.peer_id)
                 with costs.timing("apply"):
                     await finish_despite_cancellation(self._node.runtime.offload(write))
             finally:
-                self._session.rest()
+                ours.release()
+            self._session.rest()
         return summarize(exchanged, costs, keep_payloads=call.keep_payloads)
 
     @asynccontextmanager
@@ -215,15 +215,16 @@ class AsyncAverager(AsyncResource):
             raise RoundTimeoutError(message, round_id=round_id) from None
 
     async def _agree(self, call: Call, costs: Costs) -> tuple[Contribution, Exchanged]:
-        """Leaves the mean of a committed round in the staging area."""
+        """Returns a committed round. The caller must release the contribution."""
         with costs.timing("prepare"):
-            contribution, self._staging.tensors = await self._node.runtime.offload(
+            ours, self._staging.tensors, self._staging.decoded = await self._node.runtime.offload(
                 lambda: self._prepare(call)
             )
         try:
-            return contribution, await self._attempt_rounds(call, contribution, costs)
-        finally:
-            contribution.release()
+            return ours, await self._attempt_rounds(call, ours, costs)
+        except BaseException:
+            ours.release()
+            raise
 
     async def _attempt_rounds(
         self, call: Call, contribution: Contribution, costs: Costs
@@ -250,21 +251,24 @@ class AsyncAverager(AsyncResource):
         self._bandwidth.update(up=outcome.rates_up, down=outcome.rates_down)
         return outcome
 
-    def _prepare(self, call: Call) -> tuple[Contribution, Staging]:
+    def _prepare(self, call: Call) -> tuple[Contribution, Staging, Staging]:
         for work in call.pending_work:
             work.synchronize()
         if call.error_feedback is not None:
             call.error_feedback._require_fit(call.tensors)
-        codecs = self._codecs(call)
-        ours = prepare(call, codecs, self._terms(call, codecs), self._settings.clip)
-        return ours, self._staging.tensors.reused_for([call.tensors[index] for index in ours.plain])
+        coding = self._coding(call)
+        return (
+            prepare(call, coding, self._terms(call, coding), self._settings.clip),
+            self._staging.tensors.reused_for([call.tensors[index] for index in coding.plain]),
+            self._staging.decoded.reused_for([call.tensors[index] for index in coding.encoded]),
+        )
 
-    def _codecs(self, call: Call) -> list[Codec]:
+    def _coding(self, call: Call) -> Coding:
         choices = self._settings.codec if call.codec is None else call.codec
-        return choose_codecs(choices, call.tensors, call.names, call.roles)
+        return Coding.of(choose_codecs(choices, call.tensors, call.names, call.roles), call.tensors)
 
-    def _terms(self, call: Call, codecs: Sequence[Codec]) -> bytes:
-        settings = {"codec": describe_codecs(codecs), **self._settings.shared}
+    def _terms(self, call: Call, coding: Coding) -> bytes:
+        settings = {"codec": coding.description, **self._settings.shared}
         buffers = BufferTerms.of(describe(call.buffers))
         return Terms(settings, describe(call.tensors), buffers).encode()
 

@@ -1,15 +1,16 @@
-"""Which codec each tensor of a call takes, and our payloads for those that take a lossy one."""
+"""Which codec each tensor of a call takes, and which of them travel together."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import torch
 import xxhash
 
-from peergrad.averaging._codecs._choices import as_codec
-from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo, working_dtype
+from peergrad.averaging._codecs._choices import as_codec, choose, signature
+from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
+from peergrad.averaging._codecs._format import Format, working_dtype
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.utils import UsageError
 
@@ -21,25 +22,50 @@ Choices: TypeAlias = CodecChoice | tuple[CodecChoice, ...]
 class Bundle:
     """The tensors that share a lossy codec and a working dtype. Their records travel as one run."""
 
-    codec: Codec
-    dtype: torch.dtype
+    form: Format
     sizes: dict[int, int] = field(default_factory=dict)
     """Of each payload, by its tensor's index."""
-    payloads: dict[int, torch.Tensor] = field(default_factory=dict)
-    """Ours, on the CPU, if we contribute."""
 
     @property
-    def record_bytes(self) -> int:
-        return self.codec.block_bytes(self.dtype)
+    def is_sparse(self) -> bool:
+        return self.form.codec.is_sparse
 
     @property
     def nbytes(self) -> int:
         return sum(self.sizes.values())
 
-    def split(self, runs: Sequence[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
-        """For each tensor, its part of each run."""
-        pieces = [torch.split(run, list(self.sizes.values())) for run in runs]
-        return {index: [each[at] for each in pieces] for at, index in enumerate(self.sizes)}
+    def split(self, run: torch.Tensor) -> dict[int, torch.Tensor]:
+        """Each tensor's payload, as a view."""
+        return dict(zip(self.sizes, torch.split(run, list(self.sizes.values())), strict=True))
+
+
+@dataclass(frozen=True)
+class Coding:
+    plain: list[int]
+    """The tensors that travel as they are."""
+    bundles: list[Bundle]
+    """The others."""
+    description: str
+    """Short, since it travels in each round, and equal only for equal codecs."""
+
+    @classmethod
+    def of(cls, codecs: Sequence[Codec], tensors: Sequence[torch.Tensor]) -> Self:
+        distinct = {id(codec): codec for codec in codecs}  # A user's codec need not be hashable.
+        signatures = {key: signature(codec) for key, codec in distinct.items()}
+        plain: list[int] = []
+        bundles: dict[tuple[str, torch.dtype], Bundle] = {}
+        for index, (codec, tensor) in enumerate(zip(codecs, tensors, strict=True)):
+            if isinstance(codec, Lossless):
+                plain.append(index)
+                continue
+            if (key := (signatures[id(codec)], working_dtype(tensor.dtype))) not in bundles:
+                bundles[key] = Bundle(Format(codec, tensor.dtype))
+            bundles[key].sizes[index] = bundles[key].form.payload_bytes(tensor.shape)
+        return cls(plain, list(bundles.values()), _describe([signatures[id(c)] for c in codecs]))
+
+    @property
+    def encoded(self) -> list[int]:
+        return [index for bundle in self.bundles for index in bundle.sizes]
 
 
 def check_choices(codec: CodecArgument) -> Choices:
@@ -61,10 +87,10 @@ def check_labels(name: str, labels: Sequence[str] | None, count: int) -> list[st
 def choose_codecs(
     choices: Choices,
     tensors: Sequence[torch.Tensor],
-    names: Sequence[str] | None = None,
-    roles: Sequence[str] | None = None,
+    names: Sequence[str] | None,
+    roles: Sequence[str] | None,
 ) -> list[Codec]:
-    if isinstance(choices, Codec):
+    if isinstance(choices, Lossless):
         return [choices] * len(tensors)
     if not isinstance(choices, tuple):
         choices = (choices,) * len(tensors)
@@ -74,27 +100,12 @@ def choose_codecs(
     for index, (choice, tensor) in enumerate(zip(choices, tensors, strict=True)):
         name, role = names[index] if names else str(index), roles[index] if roles else ""
         info = TensorInfo(name=name, role=role, shape=tuple(tensor.shape), dtype=tensor.dtype)
-        if not isinstance(codec := choice.codec_for(info), Codec):
-            raise UsageError(f"{choice!r}.codec_for must return a Codec, not {codec!r:.80}")
-        codecs.append(codec)
+        codecs.append(choose(choice, info))
     return codecs
 
 
-def describe_codecs(codecs: Sequence[Codec]) -> str:
-    """Short, since it travels in each round, and equal only for equal codecs."""
-    texts = {key: repr(codec) for key, codec in {id(each): each for each in codecs}.items()}
-    in_order = [texts[id(codec)] for codec in codecs]
-    if len(counts := Counter(in_order)) == 1:
-        return in_order[0]
-    digest = xxhash.xxh3_64_hexdigest("\n".join(in_order).encode())
+def _describe(signatures: Sequence[str]) -> str:
+    if len(counts := Counter(signatures)) == 1:
+        return signatures[0]
+    digest = xxhash.xxh3_64_hexdigest("\n".join(signatures).encode())
     return f"{', '.join(f'{n} x {text}' for text, n in counts.items())} in the order {digest}"
-
-
-def bundle_up(codecs: Sequence[Codec], tensors: Sequence[torch.Tensor]) -> list[Bundle]:
-    bundles: dict[tuple[str, torch.dtype], Bundle] = {}
-    for index, (codec, tensor) in enumerate(zip(codecs, tensors, strict=True)):
-        if not isinstance(codec, Lossless):
-            dtype = working_dtype(tensor.dtype)
-            bundle = bundles.setdefault((repr(codec), dtype), Bundle(codec, dtype))
-            bundle.sizes[index] = codec.payload_bytes(tensor.shape, dtype)
-    return list(bundles.values())

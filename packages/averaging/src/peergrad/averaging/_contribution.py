@@ -1,16 +1,17 @@
 """What this peer brings to a round, checked and ready to send."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from peergrad.averaging._buffers import travel_fault
 from peergrad.averaging._call import Call
-from peergrad.averaging._codecs._codec import Codec
-from peergrad.averaging._coding import Bundle, bundle_up
-from peergrad.averaging._tensors import Source, is_finite
+from peergrad.averaging._codecs._feedback import error_of
+from peergrad.averaging._codecs._format import Format
+from peergrad.averaging._coding import Bundle, Coding
+from peergrad.averaging._tensors import Source, empty, is_finite
 from peergrad.utils import UsageError
 
 
@@ -18,12 +19,13 @@ from peergrad.utils import UsageError
 class Contribution:
     terms: bytes
     weight: float
-    plain: list[int]
-    """The tensors that travel as they are."""
+    coding: Coding
     source: Source
-    """Their values."""
-    bundles: list[Bundle]
-    """The other tensors."""
+    """The values of the tensors that travel as they are."""
+    runs: dict[Bundle, torch.Tensor]
+    """The payloads of the others, on the CPU; none if the weight is zero."""
+    errors: dict[int, torch.Tensor]
+    """What those lack, for the error feedback to carry if the round commits."""
     buffers: list[torch.Tensor]
     changed: frozenset[int]
     """The buffers that we ask to travel; none if the weight is zero."""
@@ -35,38 +37,32 @@ class Contribution:
     def release(self) -> None:
         """Lets go of the values now, without waiting for the garbage collector."""
         self.source.release()
+        self.runs.clear()
+        self.errors.clear()
         self.buffers.clear()
 
 
-def prepare(call: Call, codecs: Sequence[Codec], terms: bytes, clip: float | None) -> Contribution:
+def prepare(call: Call, coding: Coding, terms: bytes, clip: float | None) -> Contribution:
     """Reads every value, so run it off the loop."""
     excuse = ""
     if call.weight:
         changed = ((index, call.buffers[index]) for index in sorted(call.changed))
         excuse = _find_excuse("tensor", enumerate(call.tensors)) or _find_excuse("buffer", changed)
     weight = 0 if excuse else call.weight
-    bundles = bundle_up(codecs, call.tensors)
-    encoded = {index for bundle in bundles for index in bundle.sizes}
-    plain = [index for index in range(len(call.tensors)) if index not in encoded]
-    values = [call.tensors[index].detach() for index in plain] if weight else []
-    norms = list(map(_norm, values)) if clip else []
-    for bundle in bundles if weight else ():
-        for index in bundle.sizes:
-            tensor = call.tensors[index].detach()
-            if call.error_feedback is not None:
-                tensor = call.error_feedback._corrected(index, tensor, weight)
-            bundle.payloads[index] = bundle.codec.encode(tensor).cpu()
-            norms += [_norm(tensor)] if clip else []
+    values = [call.tensors[index].detach() for index in coding.plain] if weight else []
+    encoder = _Encoder(call, measures_norms=clip is not None)
+    runs = {bundle: encoder.encode(bundle) for bundle in coding.bundles} if weight else {}
     return Contribution(
         terms=terms,
         weight=weight,
-        plain=plain,
+        coding=coding,
         source=Source(values),
-        bundles=bundles,
+        runs=runs,
+        errors=encoder.errors,
         buffers=list(call.buffers),
         changed=call.changed if weight else frozenset(),
         excuse=excuse,
-        norm=math.hypot(*norms),
+        norm=math.hypot(*map(_norm, values), *encoder.norms) if clip else 0,
         clip=clip,
     )
 
@@ -77,6 +73,33 @@ def check_changed_by_others(buffers: Mapping[int, torch.Tensor], weight: float) 
         if fault := travel_fault(buffer):
             raise UsageError(f"another peer changed buffer {index}, but here it {fault}")
     return _find_excuse("buffer", buffers.items()) if weight else ""
+
+
+class _Encoder:
+    """Takes one tensor at a time, so that only one is ever held with its error added."""
+
+    def __init__(self, call: Call, *, measures_norms: bool) -> None:
+        self._call = call
+        self._measures_norms = measures_norms
+        self.errors: dict[int, torch.Tensor] = {}
+        self.norms: list[float] = []
+
+    def encode(self, bundle: Bundle) -> torch.Tensor:
+        run = empty(bundle.nbytes, torch.uint8)
+        for index, place in bundle.split(run).items():
+            place.copy_(self._encode_tensor(bundle.form, index))
+        return run
+
+    def _encode_tensor(self, form: Format, index: int) -> torch.Tensor:
+        values, feedback = self._call.tensors[index].detach(), self._call.error_feedback
+        if feedback is not None:
+            values = feedback._corrected(index, values, self._call.weight)
+        payload = form.encode(values)
+        if feedback is not None and feedback._covers(index):
+            self.errors[index] = error_of(form, values, payload)
+        if self._measures_norms:
+            self.norms.append(_norm(values))
+        return payload
 
 
 def _find_excuse(kind: str, numbered: Iterable[tuple[int, torch.Tensor]]) -> str:

@@ -24,6 +24,10 @@ class NoContributorsError(UsageError):
     """Every member had a weight of zero, or values that are not finite, so there is no mean."""
 
 
+class CodecError(UsageError):
+    """A codec or a choice of codec raised, or returned the wrong thing."""
+
+
 class NoStateError(PeerError):
     """No donor had a state for the request, or all failed. The message says what each did."""
 

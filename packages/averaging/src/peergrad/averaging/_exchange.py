@@ -22,7 +22,7 @@ from peergrad.averaging._call import Costs
 from peergrad.averaging._chunk_stream import ChunkStream
 from peergrad.averaging._coding import Bundle
 from peergrad.averaging._contribution import Contribution, check_changed_by_others
-from peergrad.averaging._errors import ExchangeError
+from peergrad.averaging._errors import CodecError, ExchangeError
 from peergrad.averaging._feed import Feed
 from peergrad.averaging._group import Group
 from peergrad.averaging._lane import (
@@ -93,9 +93,9 @@ class Exchange:
         self._wait_for_stream = wait_for_stream
         self._opening = Opening(group, us, contribution)
         self._encoded = {
-            each: EncodedLane(group, each)
-            for each in contribution.bundles
-            if not each.codec.is_sparse
+            each: EncodedLane(group, each, contribution.runs.get(each))
+            for each in contribution.coding.bundles
+            if not each.is_sparse
         }
         self._gathered: dict[Bundle, GatheredLane] = {}
         plain = PlainLane(group, contribution.source, staging.tensors, is_clipped=True)
@@ -118,7 +118,8 @@ class Exchange:
     async def run(self) -> Exchanged:
         """Fills the staging areas, unless all weights are zero, or raises `ExchangeError`.
 
-        It raises `UsageError` if a buffer that another member changed cannot be written here.
+        It raises `UsageError` if our codec fails, or if a buffer that another member changed cannot
+        be written here.
         """
         try:
             with self._cleanup:
@@ -128,7 +129,8 @@ class Exchange:
                         await self._direct()
                     watching.cancel()
         except* (ExchangeError, UsageError) as errors:
-            raise _most_telling(errors) from None
+            error = _most_telling(errors)
+            raise error from error.__cause__
         headers, digest = self._opening.headers, xxhash.xxh3_128()
         for member, header in headers.items():
             facts = header.weight, header.excuse, header.norm, self._digests[member].digest()
@@ -155,9 +157,10 @@ class Exchange:
         norms = [headers[member].norm for member in contributors]
         factors = clipping_factors(norms, self._contribution.clip)
         self._factors = dict(zip(contributors, factors, strict=True))
-        for bundle in self._contribution.bundles:
-            if bundle.codec.is_sparse:
-                self._gathered[bundle] = GatheredLane(self._us, bundle, contributors)
+        for bundle in self._contribution.coding.bundles:
+            if bundle.is_sparse:
+                ours = self._contribution.runs.get(bundle)
+                self._gathered[bundle] = GatheredLane(bundle, contributors, self._us, ours)
         self._settled.set()
         if contributors:
             for member in self._others:
@@ -296,12 +299,14 @@ class Exchange:
         return [*self._gathered_from(member), *self._share_of(member)]
 
     def _payloads(self) -> dict[int, list[torch.Tensor]]:
-        runs = {bundle: [lane.payload] for bundle, lane in self._encoded.items()}
+        runs = [(bundle, lane.run) for bundle, lane in self._encoded.items()]
         for bundle, gathered in self._gathered.items():
-            runs[bundle] = [gathered.payloads[member] for member in sorted(gathered.payloads)]
-        return {
-            index: each for bundle in runs for index, each in bundle.split(runs[bundle]).items()
-        }
+            runs += [(bundle, run) for run in gathered.runs.values()]
+        payloads: dict[int, list[torch.Tensor]] = {}
+        for bundle, run in runs:
+            for index, payload in bundle.split(run).items():
+                payloads.setdefault(index, []).append(payload)
+        return payloads
 
     async def _for_each(
         self, members: Iterable[PeerId], step: Callable[[PeerId], Coroutine[Any, Any, None]]
@@ -322,6 +327,8 @@ class Exchange:
 async def _blaming(member: PeerId) -> AsyncIterator[None]:
     try:
         yield
+    except CodecError:
+        raise
     except (ProtocolError, DeadlineError) as error:
         raise ExchangeError(f"{member} broke the exchange: {error}", member) from None
     except PeergradError as error:

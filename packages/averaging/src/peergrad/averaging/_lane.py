@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from peergrad.averaging._codecs._codec import decode_records, encode_records
 from peergrad.averaging._coding import Bundle
 from peergrad.averaging._group import Group
 from peergrad.averaging._maximum import maximum
@@ -21,10 +20,13 @@ from peergrad.utils import ProtocolError
 
 
 class StagingAreas:
-    """Of the lanes with no codec. They are kept between rounds."""
+    """They are kept between rounds."""
 
     def __init__(self) -> None:
         self.tensors = Staging([])
+        """Those that travel as they are."""
+        self.decoded = Staging([])
+        """The others, once the round has committed."""
         self.buffers = Staging([])
 
 
@@ -77,49 +79,46 @@ class PlainLane(ReducedLane):
 class EncodedLane(ReducedLane):
     """The owner of a chunk encodes its mean once. Everyone decodes those bytes, and so does it."""
 
-    def __init__(self, group: Group, bundle: Bundle) -> None:
-        self.source = Source(list(bundle.payloads.values()))
-        self.plan = plan_records(group, bundle.nbytes, bundle.record_bytes, bundle.codec.block_size)
-        self.payload = empty(bundle.nbytes, torch.uint8)
-        self._bundle = bundle
+    def __init__(self, group: Group, bundle: Bundle, ours: torch.Tensor | None) -> None:
+        self._form = form = bundle.form
+        self.source = Source([] if ours is None else [ours])
+        self.plan = plan_records(group, bundle.nbytes, form.record_bytes, form.block_size)
+        self.run = empty(bundle.nbytes, torch.uint8)
 
     def staged(self, member: PeerId, chunk: Chunk) -> torch.Tensor:
-        return self.payload[chunk.start : chunk.stop]
+        return self.run[chunk.start : chunk.stop]
 
     def check(self, staged: torch.Tensor) -> None:
-        _check_records(self._bundle, staged)
+        self._form.require_finite(staged)
 
     def reduce(
         self, parts: Sequence[torch.Tensor], mean: WeightedMean, staged: torch.Tensor
     ) -> int | None:
-        codec, dtype, size = self._bundle.codec, self._bundle.dtype, self._bundle.record_bytes
-        tables = [part.view(-1, size) for part in parts]
-        for index, records in enumerate(tables):
-            if not codec.are_finite(records, dtype):
+        form = self._form
+        for index, part in enumerate(parts):
+            if not form.is_finite(part):
                 return index
-        values = [decode_records(codec, records, dtype) for records in tables]
-        if (bad := mean.compute(values, blocks := torch.empty_like(values[0]))) is None:
-            staged.view(-1, size).copy_(encode_records(codec, blocks))
+        values = [form.decode_blocks(form.records(part)) for part in parts]
+        blocks = values[0].new_empty(values[0].shape)
+        if (bad := mean.compute(values, blocks)) is None:
+            form.records(staged).copy_(form.encode_blocks(blocks))
         return bad
 
 
 class GatheredLane(Lane):
-    def __init__(self, us: PeerId, bundle: Bundle, contributors: Sequence[PeerId]) -> None:
-        self.payloads = {member: empty(bundle.nbytes, torch.uint8) for member in contributors}
-        if us in self.payloads:
-            torch.cat(list(bundle.payloads.values()), out=self.payloads[us])
-        step = max(MAX_CHUNK_BYTES // bundle.record_bytes, 1) * bundle.record_bytes
-        starts = range(0, bundle.nbytes, step)
-        self.chunks = [Chunk(torch.uint8, at, min(at + step, bundle.nbytes)) for at in starts]
-        self._bundle = bundle
+    def __init__(
+        self, bundle: Bundle, contributors: Sequence[PeerId], us: PeerId, ours: torch.Tensor | None
+    ) -> None:
+        self._form, size = bundle.form, bundle.nbytes
+        self.runs = {
+            member: ours if member == us and ours is not None else empty(size, torch.uint8)
+            for member in sorted(contributors)
+        }
+        step = max(MAX_CHUNK_BYTES // self._form.record_bytes, 1) * self._form.record_bytes
+        self.chunks = [Chunk(torch.uint8, at, min(at + step, size)) for at in range(0, size, step)]
 
     def staged(self, member: PeerId, chunk: Chunk) -> torch.Tensor:
-        return self.payloads[member][chunk.start : chunk.stop]
+        return self.runs[member][chunk.start : chunk.stop]
 
     def check(self, staged: torch.Tensor) -> None:
-        _check_records(self._bundle, staged)
-
-
-def _check_records(bundle: Bundle, staged: torch.Tensor) -> None:
-    if not bundle.codec.are_finite(staged.view(-1, bundle.record_bytes), bundle.dtype):
-        raise ProtocolError("its payload stands for NaN or infinity")
+        self._form.require_finite(staged)

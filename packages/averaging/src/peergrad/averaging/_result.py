@@ -40,7 +40,8 @@ class RoundResult:
     )
     """With `keep_payloads`, what the mean was decoded from, for each tensor with a lossy codec.
 
-    That is one payload, or for a sparse codec one for each contributor, in the order of their ids.
+    That is one payload, or for a sparse codec one for each peer with a positive weight, in the
+    order of their ids. `Codec.decode_mean` gives the very bits that the call wrote.
     """
 
 

@@ -62,7 +62,7 @@ class Rounds:
                         return exchanged
                     taking_part.cancel()
             except* UsageError as errors:  # The caller gets it bare, and leaves the round.
-                raise errors.exceptions[0] from None
+                raise errors.exceptions[0] from errors.exceptions[0].__cause__
         return await self.ledger.verdict(group.id)
 
     async def _take_part(

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -135,21 +135,27 @@ class Staging:
     def view(self, chunk: Chunk) -> torch.Tensor:
         return self._vectors[chunk.dtype][chunk.start : chunk.stop]
 
-    def copy_to(self, tensors: Sequence[torch.Tensor]) -> None:
+    def places_of(self, tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Where each of the tensors that it was made for is staged."""
         starts = dict.fromkeys(self.counts, 0)
+        for tensor in tensors:
+            if count := tensor.numel():
+                start = starts[tensor.dtype]
+                starts[tensor.dtype] += count
+                yield self._vectors[tensor.dtype][start : start + count].view(tensor.shape)
+            else:
+                yield empty(0, tensor.dtype).view(tensor.shape)
+
+    def copy_to(self, tensors: Sequence[torch.Tensor]) -> None:
         # Inference mode may write to any tensor: one that requires grad, or an inference tensor.
         with torch.inference_mode():
-            for tensor in tensors:
-                if count := tensor.numel():
-                    start = starts[tensor.dtype]
-                    starts[tensor.dtype] += count
-                    tensor.copy_(
-                        self._vectors[tensor.dtype][start : start + count].view(tensor.shape)
-                    )
+            for tensor, staged in zip(tensors, self.places_of(tensors), strict=True):
+                tensor.copy_(staged)
 
 
 def empty(count: int, dtype: torch.dtype, *, pinned: bool = False) -> torch.Tensor:
-    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
+    with torch.inference_mode(False):  # Or a later round, outside that mode, could not write to it.
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
 
 
 def mark_pending_work(tensors: Sequence[torch.Tensor]) -> list[torch.cuda.Event]:

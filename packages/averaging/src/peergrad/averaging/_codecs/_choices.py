@@ -4,8 +4,11 @@ import math
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+import torch
+
 from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
 from peergrad.averaging._codecs._floats import BFloat16, Float16
+from peergrad.averaging._codecs._format import Format, running
 from peergrad.averaging._codecs._integers import Int4, Int8
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._codecs._top_k import TopK
@@ -29,6 +32,21 @@ def as_codec(codec: str | CodecChoice) -> CodecChoice:
         return NAMED[codec]
     names = ", ".join(map(repr, NAMED))
     raise UsageError(f"unknown codec {codec!r:.80}; give a Codec object, or one of {names}")
+
+
+def choose(choice: CodecChoice, tensor: TensorInfo) -> Codec:
+    with running(choice, "codec_for"):
+        if not isinstance(codec := choice.codec_for(tensor), Codec):
+            raise UsageError(f"it must return a Codec, not {codec!r:.80}")
+    return codec
+
+
+def signature(codec: Codec) -> str:
+    """What peers compare: its name, or else its `repr` and its layout, which that may not show."""
+    if name := next((name for name, each in NAMED.items() if each == codec), None):
+        return name
+    form, kind = Format(codec, torch.float32), "sparse" if codec.is_sparse else "dense"
+    return f"{codec!r} [{kind}, {form.block_size} values in {form.record_bytes} bytes]"
 
 
 class BySize(CodecChoice):

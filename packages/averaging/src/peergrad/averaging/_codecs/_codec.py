@@ -2,18 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from peergrad.averaging._tensors import FLOAT_DTYPES, is_finite
-from peergrad.utils import ProtocolError, UsageError, require_int, require_number
-
-# A tensor is worked on in slabs of about this many values, which bounds the temporaries.
-CPU_SLAB_VALUES = 2**18
-DEVICE_SLAB_VALUES = 2**24
-MAX_BLOCK_SIZE = 2**20
+from peergrad.averaging._codecs._format import Format
+from peergrad.averaging._codecs._repr import repr_of
+from peergrad.averaging._tensors import is_finite
+from peergrad.utils import ProtocolError, UsageError, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,21 +24,24 @@ class TensorInfo:
 
 
 class CodecChoice(ABC):
-    """Gives each tensor a codec. Peers compare its `repr`, which must show all of its settings."""
+    """Gives each tensor a codec.
+
+    Peers compare its `repr`, which by default shows every attribute of the object. Override it if
+    one of them is not a setting, such as a cache, or does not print the same on every peer.
+    """
 
     @abstractmethod
     def codec_for(self, tensor: TensorInfo) -> "Codec": ...
 
     def __repr__(self) -> str:
-        settings = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(settings)})"
+        return repr_of(self)
 
 
 class Codec(CodecChoice):
     """To write one, implement `block_bytes`, `encode_blocks` and `decode_blocks`.
 
-    They see only float32, or float64 for tensors of that dtype. A block never spans two tensors,
-    and a tensor's last one is padded with zeros.
+    They see only float32, or float64 for tensors of that dtype, and run on several threads. A block
+    never spans two tensors, and a tensor's last one is padded with zeros.
     """
 
     block_size: int = 256
@@ -54,37 +54,29 @@ class Codec(CodecChoice):
 
     @abstractmethod
     def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
-        """From finite values of `[n, block_size]`, left unchanged, to uint8 of `[n, block_bytes]`."""
+        """From finite values of `[n, block_size]` to uint8 of `[n, block_bytes]`."""
 
     @abstractmethod
     def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """The reverse, for any bytes. Exactly rounded operations give all hardware the same bits."""
+        """The reverse, for any bytes, which it leaves unchanged.
+
+        Use only exactly rounded operations, so that all hardware gives the same bits.
+        """
 
     def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool:
         """Whether they stand for finite values. Override it if that shows without decoding."""
-        return is_finite(decode_records(self, records, dtype))
+        return is_finite(Format(self, dtype).decode_blocks(records))
 
     def codec_for(self, tensor: TensorInfo) -> "Codec":
         return self
 
     def payload_bytes(self, shape: Sequence[int], dtype: torch.dtype) -> int:
-        size = require_int("block_size", self.block_size, minimum=1)
-        return -(-math.prod(shape) // size) * self.block_bytes(working_dtype(dtype))
+        return Format(self, dtype).payload_bytes(shape)
 
     def encode(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a flat uint8 payload, on the tensor's device. The values must be finite."""
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            raise UsageError(f"only a dense tensor can be encoded, not {tensor!r:.80}")
-        dtype, flat = working_dtype(tensor.dtype), tensor.detach().reshape(-1)
-        payload = flat.new_empty(self.payload_bytes(flat.shape, dtype), dtype=torch.uint8)
-        for values, records in self._slabs(flat, payload):
-            if not is_finite(values):
-                raise UsageError("a tensor that holds NaN or infinity cannot be encoded")
-            values = values.to(dtype)
-            if padding := -len(values) % self.block_size:
-                values = torch.nn.functional.pad(values, (0, padding))
-            records.copy_(encode_records(self, values.reshape(-1, self.block_size)))
-        return payload
+        require_dense(tensor)
+        return Format(self, tensor.dtype).encode(tensor)
 
     def decode(
         self, payload: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
@@ -98,93 +90,44 @@ class Codec(CodecChoice):
         weights: Sequence[float],
         shape: Sequence[int],
         dtype: torch.dtype,
+        *,
+        scales: Sequence[float] | None = None,
     ) -> torch.Tensor:
-        """The weighted mean of several payloads, summed in their order."""
-        if not payloads or len(payloads) != len(weights):
-            raise UsageError(f"there are {len(payloads)} payloads and {len(weights)} weights")
-        factors = normalized([require_number("a weight", weight) for weight in weights])
-        return decode_sum(self, payloads, factors, shape, dtype)
+        """The weighted mean of several payloads, summed in their order.
 
-    def _slabs(self, flat: torch.Tensor, *payloads: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-        """Runs of values, each with its records in each payload."""
-        size, record_bytes = self.block_size, self.block_bytes(working_dtype(flat.dtype))
-        blocks = max((CPU_SLAB_VALUES if flat.is_cpu else DEVICE_SLAB_VALUES) // size, 1)
-        tables = [payload.reshape(-1, record_bytes) for payload in payloads]
-        for first in range(0, len(tables[0]), blocks):
-            values = flat[first * size : (first + blocks) * size]
-            yield [values, *(table[first : first + blocks] for table in tables)]
-
-
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in FLOAT_DTYPES:
-        raise UsageError(f"a codec takes float16, bfloat16, float32 and float64, not {dtype}")
-    return torch.promote_types(dtype, torch.float32)
-
-
-def require_block_size(size: int, *, multiple_of: int = 1) -> int:
-    size = require_int("block_size", size, minimum=multiple_of)
-    if size > MAX_BLOCK_SIZE or size % multiple_of:
-        raise UsageError(
-            f"block_size must be a multiple of {multiple_of}, up to {MAX_BLOCK_SIZE:,}, not {size}"
+        Each is first multiplied by its scale, such as its sender's in `RoundResult.clipped`.
+        """
+        scales = [1.0] * len(payloads) if scales is None else scales
+        if not 0 < len(payloads) == len(weights) == len(scales):
+            raise UsageError(
+                f"there are {len(payloads)} payloads, {len(weights)} weights "
+                f"and {len(scales)} scales"
+            )
+        factors = mean_factors(
+            [require_number("a weight", weight) for weight in weights],
+            [require_number("a scale", scale, allow_zero=True) for scale in scales],
         )
-    return size
+        form = Format(self, dtype)
+        for payload in payloads:
+            require_payload(payload, form.payload_bytes(shape))
+            form.require_finite(payload)
+        return form.decode_sum(payloads, factors, payloads[0].new_empty(tuple(shape), dtype=dtype))
 
 
-def normalized(weights: Sequence[float]) -> list[float]:
-    largest = max(weights)
+def mean_factors(weights: Sequence[float], scales: Sequence[float]) -> list[float]:
+    """What each payload is multiplied by in a mean."""
+    largest = max(weights)  # Dividing by it first keeps the total in range.
     total = math.fsum(weight / largest for weight in weights)
-    return [weight / largest / total for weight in weights]
+    return [weight / largest / total * scale for weight, scale in zip(weights, scales, strict=True)]
 
 
-def encode_records(codec: Codec, blocks: torch.Tensor) -> torch.Tensor:
-    shape = len(blocks), codec.block_bytes(blocks.dtype)
-    return _require_layout(codec.encode_blocks(blocks), shape, torch.uint8, codec, "encode_blocks")
-
-
-def decode_records(codec: Codec, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    shape = len(records), codec.block_size
-    return _require_layout(
-        codec.decode_blocks(records, dtype), shape, dtype, codec, "decode_blocks"
-    )
-
-
-def decode_sum(
-    codec: Codec,
-    payloads: Sequence[torch.Tensor],
-    factors: Sequence[float],
-    shape: Sequence[int],
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    working, largest = working_dtype(dtype), torch.finfo(dtype).max
-    for payload in payloads:
-        require_payload(payload, codec.payload_bytes(shape, dtype))
-        records = payload.reshape(-1, codec.block_bytes(working))
-        if len(records) and not codec.are_finite(records, working):
-            raise ProtocolError("a payload stands for NaN or infinity")
-    result = torch.empty(tuple(shape), dtype=dtype, device=payloads[0].device)
-    for values, *tables in codec._slabs(result.view(-1), *payloads):
-        total = None
-        for records, factor in zip(tables, factors, strict=True):
-            # Multiplied and added apart, since only some hardware would fuse the two.
-            part = decode_records(codec, records, working)
-            part = part if factor == 1 else part.clamp(-largest, largest).mul_(factor)
-            total = part if total is None else total + part
-        assert total is not None
-        values.copy_(total.reshape(-1)[: len(values)].clamp(-largest, largest))
-    return result
+def require_dense(tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        raise UsageError(f"only a dense tensor with values can be encoded, not {tensor!r:.80}")
 
 
 def require_payload(payload: object, size: int) -> None:
     if not isinstance(payload, torch.Tensor) or (payload.dtype, payload.dim()) != (torch.uint8, 1):
-        raise ProtocolError("a payload must be a flat uint8 tensor")
+        raise ProtocolError("its payload is not a flat uint8 tensor")
     if len(payload) != size:
-        raise ProtocolError(f"a payload has {len(payload):,} bytes, in place of {size:,}")
-
-
-def _require_layout(
-    result: object, shape: tuple[int, int], dtype: torch.dtype, codec: Codec, method: str
-) -> torch.Tensor:
-    if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (shape, dtype):
-        found = f"{result.dtype} {list(result.shape)}" if torch.is_tensor(result) else repr(result)
-        raise UsageError(f"{codec!r}.{method} must return {dtype} {list(shape)}, not {found:.80}")
-    return result
+        raise ProtocolError(f"its payload has {len(payload):,} bytes, in place of {size:,}")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from peergrad.averaging._codecs._codec import working_dtype
+from peergrad.averaging._codecs._format import Format, working_dtype
 from peergrad.utils import UsageError, require_int, require_number
 
 
@@ -23,38 +23,43 @@ class ErrorFeedback:
         self._decay = require_number("decay", decay)
         if self._decay > 1:
             raise UsageError(f"decay must be at most 1, not {decay!r}")
+        if not isinstance(skip, Collection):
+            raise UsageError(f"skip must be a collection of indices, not {skip!r:.80}")
         self._skip = frozenset(require_int("an index in skip", i, minimum=0) for i in skip)
-        self._errors: dict[int, torch.Tensor] = {}
-        self._weight = 0.0
+        self._carried: dict[int, tuple[torch.Tensor, float]] = {}
+        """For each tensor, its error and the weight that this had."""
 
     @property
     def errors(self) -> Mapping[int, torch.Tensor]:
-        """What the last round dropped, by the tensor's index."""
-        return dict(self._errors)
+        """What the codec last dropped, by the tensor's index."""
+        return {index: error for index, (error, _) in self._carried.items()}
 
     def clear(self) -> None:
-        self._errors = {}
+        self._carried = {}
 
     def _require_fit(self, tensors: Sequence[torch.Tensor]) -> None:
-        for index, error in self._errors.items():
+        for index, error in self.errors.items():
             if index >= len(tensors) or tensors[index].shape != error.shape:
                 raise UsageError(
                     f"tensor {index} is not the one that this ErrorFeedback was last used with; "
                     "keep one for each list of tensors"
                 )
 
+    def _covers(self, index: int) -> bool:
+        return index not in self._skip
+
     def _corrected(self, index: int, tensor: torch.Tensor, weight: float) -> torch.Tensor:
-        tensor = tensor.detach()
-        if (error := self._errors.get(index)) is None:
+        if (carried := self._carried.get(index)) is None:
             return tensor
-        dtype = working_dtype(tensor.dtype)
-        factor = min(self._decay * self._weight / weight, torch.finfo(dtype).max)
+        (error, its_weight), dtype = carried, working_dtype(tensor.dtype)
+        factor = min(self._decay * its_weight / weight, torch.finfo(dtype).max)
         return error.to(tensor.device, dtype).mul(factor).add_(tensor).nan_to_num_()
 
-    def _note(self, index: int, tensor: torch.Tensor, sent: torch.Tensor, weight: float) -> None:
-        """For each tensor of a committed round, before `_finish`."""
-        if index not in self._skip:
-            self._errors[index] = (self._corrected(index, tensor, weight) - sent).nan_to_num_()
+    def _carry(self, errors: Mapping[int, torch.Tensor], weight: float) -> None:
+        self._carried = self._carried | {index: (error, weight) for index, error in errors.items()}
 
-    def _finish(self, weight: float) -> None:
-        self._weight = weight
+
+def error_of(form: Format, values: torch.Tensor, payload: torch.Tensor) -> torch.Tensor:
+    """What `payload` lacks of `values`."""
+    sent = form.decode_sum([payload], [1.0], values.new_empty(values.shape, dtype=form.dtype))
+    return sent.neg_().add_(values).nan_to_num_()

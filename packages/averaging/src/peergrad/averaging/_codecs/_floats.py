@@ -25,7 +25,8 @@ class _HalfFloats(Codec):
         integers, bias, mantissa_bits = _FORMATS[blocks.dtype]
         exponents = torch.frexp(blocks.abs().amax(1, keepdim=True)).exponent.to(integers)
         biased = (exponents - self._top_exponent + bias).clamp_(min=1)
-        scales, largest = (biased << mantissa_bits).view(blocks.dtype), torch.finfo(self._dtype).max
+        scales = (biased << mantissa_bits).view(blocks.dtype)
+        largest = torch.finfo(self._dtype).max
         return join(scales, (blocks / scales).clamp_(-largest, largest).to(self._dtype))
 
     def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -38,17 +39,17 @@ class _HalfFloats(Codec):
         return is_finite(field(records, 0, 1, dtype)) and is_finite(values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Float16(_HalfFloats):
-    """A value x is off by at most |x| / 2**11, or its block's largest magnitude / 2**40."""
+    """A value x is off by at most |x| / 2**11 + its block's largest magnitude / 2**40."""
 
     _dtype = torch.float16
     _top_exponent = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class BFloat16(_HalfFloats):
-    """A value x is off by at most |x| / 2**8, or its block's largest magnitude / 2**250."""
+    """A value x is off by at most |x| / 2**8 + its block's largest magnitude / 2**250."""
 
     _dtype = torch.bfloat16
     _top_exponent = 127

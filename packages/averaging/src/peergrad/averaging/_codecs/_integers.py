@@ -6,18 +6,22 @@ from typing import ClassVar
 
 import torch
 
-from peergrad.averaging._codecs._codec import Codec, require_block_size
+from peergrad.averaging._codecs._codec import Codec
+from peergrad.averaging._codecs._format import require_block_size
 from peergrad.averaging._codecs._records import field, join
 from peergrad.averaging._tensors import is_finite
+from peergrad.utils import UsageError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class _Integers(Codec):
     block_size: int = 256
     _bits: ClassVar[int]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "block_size", require_block_size(self.block_size, multiple_of=2))
+        if (size := require_block_size(self.block_size)) * self._bits % 8:
+            raise UsageError(f"block_size must be even, to fill whole bytes, not {size}")
+        object.__setattr__(self, "block_size", size)
 
     def block_bytes(self, dtype: torch.dtype) -> int:
         return dtype.itemsize + self.block_size * self._bits // 8
@@ -39,7 +43,7 @@ class _Integers(Codec):
     @property
     def _steps(self) -> int:
         """On each side of zero, which is kept exactly."""
-        return (1 << self._bits - 1) - 1
+        return (1 << (self._bits - 1)) - 1
 
     @abstractmethod
     def _pack(self, steps: torch.Tensor) -> torch.Tensor: ...
@@ -48,7 +52,7 @@ class _Integers(Codec):
     def _unpack(self, packed: torch.Tensor) -> torch.Tensor: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Int8(_Integers):
     """A value is off by at most its block's largest magnitude / 254."""
 
@@ -61,7 +65,7 @@ class Int8(_Integers):
         return packed
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Int4(_Integers):
     """A value is off by at most its block's largest magnitude / 14."""
 
@@ -72,4 +76,5 @@ class Int4(_Integers):
         return (high << 4).bitwise_or_(low & 15)
 
     def _unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        # Shifting a signed byte to the right restores each half's sign.
         return torch.cat([packed << 4 >> 4, packed >> 4], dim=1)

@@ -1,18 +1,20 @@
 """The codec `"none"`."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import final
 
 import torch
 
-from peergrad.averaging._codecs._codec import Codec, require_payload
+from peergrad.averaging._codecs._codec import Codec, require_dense, require_payload
+from peergrad.averaging._codecs._format import count_values, working_dtype
 from peergrad.averaging._codecs._records import field, join
 
 
-@dataclass(frozen=True)
+@final
+@dataclass(frozen=True, repr=False)
 class Lossless(Codec):
-    """Values travel as they are, in their own dtype."""
+    """Values travel as they are, in their own dtype. `encode` and `decode` let NaN through."""
 
     block_size = 1
 
@@ -26,10 +28,11 @@ class Lossless(Codec):
         return field(records, 0, 1, dtype)
 
     def payload_bytes(self, shape: Sequence[int], dtype: torch.dtype) -> int:
-        return math.prod(shape) * dtype.itemsize
+        return count_values(shape) * dtype.itemsize
 
     def encode(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.encode_blocks(tensor.detach().reshape(-1, 1)).view(-1)
+        require_dense(tensor)
+        return self.encode_blocks(tensor.detach().resolve_neg().reshape(-1, 1)).view(-1)
 
     def decode(
         self, payload: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
@@ -43,6 +46,9 @@ class Lossless(Codec):
         weights: Sequence[float],
         shape: Sequence[int],
         dtype: torch.dtype,
+        *,
+        scales: Sequence[float] | None = None,
     ) -> torch.Tensor:
-        wide = [self.encode(self.decode(each, shape, dtype).double()) for each in payloads]
-        return super().decode_mean(wide, weights, shape, torch.float64).to(dtype)
+        if (working := working_dtype(dtype)) != dtype:  # Blocks are never of half precision.
+            payloads = [self.encode(self.decode(p, shape, dtype).to(working)) for p in payloads]
+        return super().decode_mean(payloads, weights, shape, working, scales=scales).to(dtype)

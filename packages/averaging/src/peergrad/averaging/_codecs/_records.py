@@ -15,14 +15,21 @@ def field(records: torch.Tensor, start: int, width: int, dtype: torch.dtype) -> 
 
 def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Rows of integers under `2**bits`, to rows of bytes, lowest bit first."""
-    flags = (codes[..., None] >> _positions(bits, codes)).bitwise_and_(1).flatten(1)
-    flags = torch.nn.functional.pad(flags, (0, -flags.shape[1] % 8)).unflatten(1, (-1, 8))
-    return (flags << _positions(8, codes)).sum(2).to(torch.uint8)
+    flags = _to_flags(codes, bits)
+    return _from_flags(torch.nn.functional.pad(flags, (0, -flags.shape[1] % 8)), 8).to(torch.uint8)
 
 
 def unpack_bits(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-    flags = (packed[..., None] >> _positions(8, packed)).bitwise_and_(1).flatten(1)
-    return (flags[:, : count * bits].unflatten(1, (count, bits)) << _positions(bits, packed)).sum(2)
+    """The reverse, as int64."""
+    return _from_flags(_to_flags(packed, 8)[:, : count * bits], bits)
+
+
+def _to_flags(rows: torch.Tensor, bits: int) -> torch.Tensor:
+    return (rows[..., None] >> _positions(bits, rows)).bitwise_and_(1).flatten(1)
+
+
+def _from_flags(flags: torch.Tensor, bits: int) -> torch.Tensor:
+    return (flags.reshape(len(flags), -1, bits) << _positions(bits, flags)).sum(2)
 
 
 def _positions(count: int, like: torch.Tensor) -> torch.Tensor:

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
-from peergrad.averaging._codecs._codec import Codec, require_block_size
+from peergrad.averaging._codecs._codec import Codec
+from peergrad.averaging._codecs._format import require_block_size
 from peergrad.averaging._codecs._records import field, join, pack_bits, unpack_bits
 from peergrad.averaging._tensors import is_finite
 from peergrad.utils import UsageError, require_int
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class TopK(Codec):
     """Keeps the `k` largest magnitudes of each block, as an index, a sign and one of two levels.
 

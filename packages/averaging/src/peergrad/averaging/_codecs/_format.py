@@ -1,0 +1,137 @@
+"""A codec at work on one dtype. It may be a user's, so all that it does is checked."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+
+from peergrad.averaging._errors import CodecError
+from peergrad.averaging._tensors import FLOAT_DTYPES, is_finite
+from peergrad.utils import ProtocolError, UsageError, require_int
+
+if TYPE_CHECKING:
+    from peergrad.averaging._codecs._codec import Codec
+
+# A tensor is worked on in slabs of about this many values, which bounds the temporaries.
+CPU_SLAB_VALUES = 2**18
+DEVICE_SLAB_VALUES = 2**24
+MAX_BLOCK_SIZE = 2**20
+
+
+class Format:
+    """A payload is a flat run of records, one for each block. A failing codec is a `CodecError`."""
+
+    def __init__(self, codec: "Codec", dtype: torch.dtype) -> None:
+        self.codec, self.dtype = codec, working_dtype(dtype)
+        with running(codec, "block_size"):
+            self.block_size = require_block_size(codec.block_size)
+        with running(codec, "block_bytes"):
+            self.record_bytes = require_int("its result", codec.block_bytes(self.dtype), minimum=1)
+
+    def payload_bytes(self, shape: Sequence[int]) -> int:
+        return -(-count_values(shape) // self.block_size) * self.record_bytes
+
+    def encode(self, tensor: torch.Tensor) -> torch.Tensor:
+        flat = tensor.detach().reshape(-1)
+        payload = flat.new_empty(self.payload_bytes(flat.shape), dtype=torch.uint8)
+        for values, records in self._slabs(flat, [payload]):
+            if not is_finite(values):
+                raise UsageError("a tensor that holds NaN or infinity cannot be encoded")
+            # A copy, so that no codec can change the caller's tensor.
+            blocks = flat.new_empty(len(records) * self.block_size, dtype=self.dtype)
+            blocks[: len(values)], blocks[len(values) :] = values, 0
+            records.copy_(self.encode_blocks(blocks.view(-1, self.block_size)))
+        return payload
+
+    def decode_sum(
+        self, payloads: Sequence[torch.Tensor], factors: Sequence[float], out: torch.Tensor
+    ) -> torch.Tensor:
+        """Of payloads that have been checked. `out` is contiguous, and on any device."""
+        largest = torch.finfo(out.dtype).max
+        for values, first, *others in self._slabs(out.view(-1), payloads):
+            total = self.decode_blocks(first) * factors[0]
+            for records, factor in zip(others, factors[1:], strict=True):
+                # Multiplied and added apart, since only some hardware would fuse the two.
+                total += self.decode_blocks(records) * factor
+            values.copy_(total.clamp_(-largest, largest).reshape(-1)[: len(values)])
+        return out
+
+    def require_finite(self, payload: torch.Tensor) -> None:
+        if not self.is_finite(payload):
+            raise ProtocolError("its payload stands for NaN or infinity")
+
+    def is_finite(self, payload: torch.Tensor) -> bool:
+        records, step = self.records(payload), self._slab_blocks(payload)
+        with running(self.codec, "are_finite"):
+            slabs = (records[first : first + step] for first in range(0, len(records), step))
+            return all(self.codec.are_finite(slab, self.dtype) for slab in slabs)
+
+    def records(self, payload: torch.Tensor) -> torch.Tensor:
+        return payload.reshape(-1, self.record_bytes)
+
+    def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
+        """It may overwrite `blocks`."""
+        shape = len(blocks), self.record_bytes
+        with running(self.codec, "encode_blocks"):
+            records = _require_layout(self.codec.encode_blocks(blocks), shape, torch.uint8)
+            # Our peers would refuse them, and with no peers nobody would.
+            if not self.is_finite(records):
+                raise UsageError("it turned finite values into NaN or infinity")
+        return records
+
+    def decode_blocks(self, records: torch.Tensor) -> torch.Tensor:
+        shape = len(records), self.block_size
+        with running(self.codec, "decode_blocks"):
+            return _require_layout(self.codec.decode_blocks(records, self.dtype), shape, self.dtype)
+
+    def _slabs(
+        self, flat: torch.Tensor, payloads: Sequence[torch.Tensor]
+    ) -> Iterator[list[torch.Tensor]]:
+        """Runs of values, each with its records in each payload."""
+        tables, step = list(map(self.records, payloads)), self._slab_blocks(payloads[0])
+        for first in range(0, len(tables[0]), step):
+            values = flat[first * self.block_size : (first + step) * self.block_size]
+            yield [values, *(table[first : first + step] for table in tables)]
+
+    def _slab_blocks(self, payload: torch.Tensor) -> int:
+        values = CPU_SLAB_VALUES if payload.is_cpu else DEVICE_SLAB_VALUES
+        return max(values // self.block_size, 1)
+
+
+@contextmanager
+def running(owner: object, method: str) -> Iterator[None]:
+    """Names a user's code in what it raises, so that no peer gets the blame."""
+    try:
+        yield
+    except CodecError:
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, UsageError) else repr(error)
+        raise CodecError(f"{owner!r}.{method} failed: {cause}") from error
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in FLOAT_DTYPES:
+        raise UsageError(f"a codec takes float16, bfloat16, float32 and float64, not {dtype}")
+    return torch.promote_types(dtype, torch.float32)
+
+
+def count_values(shape: Sequence[int]) -> int:
+    return math.prod(require_int("a size in shape", size, minimum=0) for size in shape)
+
+
+def require_block_size(size: int) -> int:
+    if (size := require_int("block_size", size, minimum=1)) > MAX_BLOCK_SIZE:
+        raise UsageError(f"block_size must be at most {MAX_BLOCK_SIZE:,}, not {size:,}")
+    return size
+
+
+def _require_layout(result: object, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    if not isinstance(result, torch.Tensor):
+        raise UsageError(f"it must return a tensor, not {result!r:.80}")
+    if (result.dtype, result.shape) != (dtype, shape):
+        found = f"{result.dtype} {list(result.shape)}"
+        raise UsageError(f"it must return {dtype} {list(shape)}, not {found}")
+    return result.detach()
