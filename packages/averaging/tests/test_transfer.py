@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,17 @@ import torch
 
 from peergrad.averaging import (
     AsyncStateTransfer,
+    ByName,
+    ByRole,
+    Int8,
+    Lossless,
     NoStateError,
     PackedState,
     SharedState,
     StateTransfer,
+    as_codec,
 )
+from peergrad.averaging._codecs._format import Format
 from peergrad.averaging._transfer._donor import MAX_UPLOADS, SILENCE_SECONDS
 from peergrad.averaging._transfer._download import (
     MAX_MANIFESTS,
@@ -24,7 +31,12 @@ from peergrad.averaging._transfer._download import (
     MIN_PATIENCE_SECONDS,
 )
 from peergrad.averaging._transfer._fetcher import STALL_SECONDS
-from peergrad.averaging._transfer._manifest import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, chunk_bytes_for
+from peergrad.averaging._transfer._manifest import (
+    MAX_CHUNK_BYTES,
+    MIN_CHUNK_BYTES,
+    chunk_bytes_for,
+    hash_of,
+)
 from peergrad.averaging._transfer._messages import (
     ANSWER_SECONDS,
     LINGER_SECONDS,
@@ -40,7 +52,14 @@ from peergrad.averaging._transfer._speed import RECENT_SECONDS
 from peergrad.dht import DHT, AsyncDHT
 from peergrad.p2p import AsyncNode, BrokenStreamError, Node
 from peergrad.p2p.testing import Host
-from peergrad.utils import ClosedError, DeadlineError, ProtocolError, UsageError, serialize
+from peergrad.utils import (
+    ClosedError,
+    DeadlineError,
+    ProtocolError,
+    UsageError,
+    deserialize,
+    serialize,
+)
 
 PROTOCOL = "/peergrad/state/2/a%2Frun"
 NAME = "a/run"
@@ -83,19 +102,21 @@ class Joiner:
     """A downloader, and donors that are connected to it."""
 
     @classmethod
-    async def start(cls, sim, **link):
+    async def start(cls, sim, codec="none", **link):
         self = cls()
         self.sim, self.host = sim, sim.add_host(delay=DELAY, **link)
         self.node = await self.host.start_node()
-        self.transfer = await AsyncStateTransfer(self.node, NAME).start()
+        self.transfer = await AsyncStateTransfer(self.node, NAME, codec=codec).start()
         return self
 
-    async def add(self, offer, *, seconds=0, bandwidth=MB, handler=None):
+    async def add(self, offer, *, seconds=0, bandwidth=MB, handler=None, codec="none"):
         host = self.sim.add_host(delay=DELAY, bandwidth=bandwidth)
         donor = Donor(host, await host.start_node(), offer, seconds)
         await self.node.connect(donor.node.addresses)
         if handler is None:
-            donor.transfer = AsyncStateTransfer(donor.node, NAME, provide=donor.provide)
+            donor.transfer = AsyncStateTransfer(
+                donor.node, NAME, provide=donor.provide, codec=codec
+            )
             await donor.transfer.start()
         else:
             donor.node.add_handler(PROTOCOL, handler)
@@ -253,7 +274,7 @@ async def test_provide_may_take_two_minutes(sim):
 
 async def test_a_state_is_hashed_once_for_all_its_downloads(sim, monkeypatch):
     taken, take = [], Snapshot.of
-    monkeypatch.setattr(Snapshot, "of", lambda state: taken.append(state) or take(state))
+    monkeypatch.setattr(Snapshot, "of", lambda state, c: taken.append(state) or take(state, c))
     joiner = await Joiner.start(sim)
     donor = await joiner.add(shared(100))
     await asyncio.gather(joiner.download([donor]), joiner.download([donor]))
@@ -542,7 +563,7 @@ async def test_a_donor_that_never_stops_moving_on_is_given_up(sim):
     async def send_one_chunk_of_a_new_state(stream):
         offer = shared(2 * MIN_CHUNK_BYTES, seed=len(streams))
         streams.append(stream)
-        snapshot = Snapshot.of(offer)
+        snapshot = Snapshot.of(offer, Lossless())
         await stream.write_message(snapshot.answer)
         await stream.write(snapshot.memory[0][:MIN_CHUNK_BYTES])
         await asyncio.sleep(1)
@@ -569,7 +590,7 @@ async def test_the_error_says_what_each_donor_did(sim, caplog):
         "the limit is 1,000,000": await joiner.add(shared(MB + 4)),
         "reset the stream": await joiner.add(None, handler=reset),
         f"no data for {STALL_SECONDS} s": await joiner.add(
-            None, handler=answering(Snapshot.of(shared(MB)).answer)
+            None, handler=answering(Snapshot.of(shared(MB), Lossless()).answer)
         ),
         f"did not answer in {ANSWER_SECONDS} s": await joiner.add(
             None, handler=lambda _: asyncio.Event().wait()
@@ -610,6 +631,9 @@ MALFORMED_ANSWERS = {
     "too few hashes": serialize((0, outline_of("int8", (2**35,)), bytes(16))),
     "too many hashes": serialize((0, outline_of("int8", (1,)), bytes(32))),
     "part of a hash": serialize((0, outline_of("int8", (1,)), bytes(15))),
+    "codecs that are no table": serialize((0, serialize(None), b"", ["int8"])),
+    "a codec that is no text": serialize((0, outline_of("float32", (999,)), bytes(16), {0: 8})),
+    "too many fields": serialize((0, serialize(None), b"", {}, {})),
     "a refusal with control codes": serialize("\x1b[2J"),
 }
 
@@ -635,9 +659,121 @@ async def test_a_state_over_max_bytes_is_refused_before_it_takes_memory(sim, all
 
 async def test_a_donor_that_sends_what_was_not_requested_is_dropped(sim):
     joiner = await Joiner.start(sim)
-    pushy = await joiner.add(None, handler=answering(Snapshot.of(shared()).answer, then=b"more"))
+    pushy = await joiner.add(
+        None, handler=answering(Snapshot.of(shared(), Lossless()).answer, then=b"more")
+    )
     with pytest.raises(NoStateError, match="not requested"):
         await joiner.download([pushy], background=True)
+
+
+# Codecs.
+
+
+def round_trip(name, tensor):
+    codec = as_codec(name)
+    return codec.decode(codec.encode(tensor), tensor.shape, tensor.dtype)
+
+
+async def test_a_codec_takes_the_finite_floats_that_it_makes_smaller(sim):
+    lossy = [noise(4 * MB).reshape(100, -1).T, noise(4000).bfloat16(), noise(4000).double()]
+    exact = [torch.arange(999), noise(4000).fill_(-math.inf), noise(40), torch.empty(0)]
+    offer = SharedState(state=[[each.requires_grad_() for each in lossy], exact, "text"])
+    joiner = await Joiner.start(sim, "int4")
+    donors = [await joiner.add(offer, bandwidth=MB // 10, codec="int4") for _ in range(2)]
+
+    got = await joiner.download(donors)
+
+    decoded = [round_trip("int4", each) for each in lossy]
+    assert_same(got, SharedState(state=[decoded, exact, "text"]))
+    payloads = [as_codec("int4").encode(each) for each in lossy]
+    assert sum(got.donors.values()) == sum(each.nbytes for each in payloads + exact)
+    assert all(given_by(donor, got) for donor in donors)
+
+
+async def test_a_choice_goes_by_path_and_top_key_and_plain_tensors_are_reused(sim):
+    choice = ByRole({"optimizer": ByName({"optimizer.7.0.mean": "int8"}, default="bf16")})
+    weights, mean, square = (noise(400_000, seed) for seed in range(3))
+    offer = SharedState(state={"model": weights, "optimizer": {7: [{"mean": mean}, square]}})
+    joiner = await Joiner.start(sim, choice)
+    donor = await joiner.add(offer, codec=choice)
+
+    got = await joiner.download([donor], reuse=[weights, mean, square])
+
+    optimizer = {7: [{"mean": round_trip("int8", mean)}, round_trip("bf16", square)]}
+    assert_same(got, SharedState(state={"model": weights, "optimizer": optimizer}))
+    assert given_by(donor, got) == 391 * (260 + 516)
+
+
+async def test_a_state_is_encoded_once_and_limits_apply_to_it_decoded(sim, allocated, monkeypatch):
+    encoded, encode, seen = [], Format.encode, []
+    monkeypatch.setattr(Format, "encode", lambda *given: encoded.append(1) or encode(*given))
+    joiner = await Joiner.start(sim, "int8")
+    donor = await joiner.add(shared(MB), codec="int8")
+    with pytest.raises(NoStateError, match="1,000,000 bytes, and the limit is 999,999"):
+        await joiner.download([donor], max_bytes=MB - 1)
+    assert not allocated
+    await joiner.download([donor], max_bytes=MB, on_outline=lambda state, _: seen.append(state))
+    assert [(s["weights"].dtype, s["weights"].nbytes) for s in seen] == [(torch.float32, MB)]
+    assert len(encoded) == 1
+
+
+@pytest.mark.parametrize("ours", ["none", "int4"])
+async def test_a_donor_with_another_codec_is_dropped_and_a_plain_one_never(sim, allocated, ours):
+    joiner = await Joiner.start(sim, ours)
+    lossy, plain = await joiner.add(shared(version=1), codec="int8"), await joiner.add(shared())
+    cause = f"'weights' with the codec 'int8', and here .* '{ours}'; give both .* same `codec`"
+    with pytest.raises(NoStateError, match=cause):
+        await joiner.download([lossy])
+    assert not allocated
+    assert_same(await joiner.download([lossy, plain]), plain.offer)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "signatures", "cause"),
+    [
+        ("float32", 999, {1: "int8"}, "tensor 1 of 1"),
+        ("float32", 999, {-1: "int8"}, "tensor -1 of 1"),
+        ("int32", 999, {0: "int8"}, "takes 'none'"),
+        ("float32", 1, {0: "int8"}, "takes 'none'"),
+        ("float32", 2**33, {0: "int8"}, "bytes of hashes"),
+        ("float32", 2**50, {0: "int8"}, "the limit is"),
+    ],
+)
+async def test_a_wrong_encoding_is_refused_before_it_takes_memory(
+    sim, allocated, dtype, size, signatures, cause
+):
+    joiner = await Joiner.start(sim, "int8")
+    answer = serialize((0, outline_of(dtype, (size,)), bytes(16), signatures))
+    with pytest.raises(NoStateError, match=cause):
+        await joiner.download([await joiner.add(None, handler=answering(answer))])
+    assert not allocated
+
+
+class Fragile(Int8):
+    def are_finite(self, records, dtype):
+        if records.min() == 255:
+            raise IndexError("it did not expect these bytes")
+        return True
+
+
+@pytest.mark.parametrize(
+    ("codec", "cause"), [(Int8(), "stands for NaN or infinity"), (Fragile(), "did not expect")]
+)
+async def test_a_payload_that_cannot_be_decoded_drops_only_its_donors(sim, codec, cause):
+    joiner, payload = await Joiner.start(sim, codec), b"\xff" * 260
+    _, outline, _, signatures = deserialize(Snapshot.of(shared(1024), codec).answer)
+    handler = answering(serialize((1, outline, hash_of(payload), signatures)), then=payload)
+    broken = [await joiner.add(None, handler=handler) for _ in range(5)]
+    sound = await joiner.add(shared(1024), codec=codec)
+    with pytest.raises(NoStateError, match=cause):
+        await joiner.download(broken)
+    got = await joiner.download([*broken[:2], sound, *broken[2:]])
+    assert torch.equal(got.state["weights"], round_trip("int8", noise(1024)))
+
+
+def test_a_plain_manifest_says_nothing_of_codecs():
+    fields = deserialize(Snapshot.of(shared(1024), Lossless()).answer)
+    assert list(map(type, fields)) == [int, bytes, bytes]
 
 
 # The donor's side.
@@ -847,6 +983,8 @@ async def test_bad_arguments_to_the_constructors_are_too(sim):
         AsyncStateTransfer(node, "")
     with pytest.raises(UsageError, match="provide must be a function"):
         AsyncStateTransfer(node, NAME, provide=shared(100))
+    with pytest.raises(UsageError, match="unknown codec 'zip'"):
+        AsyncStateTransfer(node, NAME, codec="zip")
     with pytest.raises(ClosedError, match="start the StateTransfer first"):
         await AsyncStateTransfer(node, NAME).download([])
     for version in (1.0, "1", True, None, 2**64):
@@ -916,6 +1054,17 @@ def test_the_blocking_twin_downloads_from_two_donors():
     transfer.close()
     with pytest.raises(ClosedError):
         transfer.download([first.peer_id])
+
+
+def test_the_blocking_twin_takes_a_codec():
+    with (
+        DHT() as first,
+        DHT(first.addresses) as second,
+        StateTransfer(first, NAME, provide=lambda _: shared(MB), codec="bf16"),
+        StateTransfer(second, NAME, codec="bf16") as transfer,
+    ):
+        got = transfer.download([first.peer_id])
+    assert torch.equal(got.state["weights"], noise(MB).bfloat16().float())
 
 
 def test_calls_of_a_blocking_provide_run_side_by_side_off_the_loop():

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from peergrad.averaging._errors import CodecError
 from peergrad.averaging._packed_state import PackedState
+from peergrad.averaging._tensors import bytes_of, empty
 from peergrad.averaging._transfer._manifest import Manifest, hash_of
+from peergrad.utils import ProtocolError
 
 
 class Assembly:
@@ -16,8 +19,14 @@ class Assembly:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self._packed = PackedState.empty(manifest.outline, max_bytes=manifest.size)
+        self._packed = PackedState.empty(manifest.outline, max_bytes=manifest.decoded_size)
+        self._payloads = {
+            position: empty(each.nbytes, torch.uint8)
+            for position, each in manifest.encodings.items()
+        }
         self._memory = list(self._packed.raw())
+        for position, payload in self._payloads.items():
+            self._memory[position] = bytes_of(payload)
         self._stored = [False] * len(manifest.chunks)
         # A late duplicate must not be writing when the caller already has the tensors.
         self._lock = threading.Lock()
@@ -30,7 +39,11 @@ class Assembly:
         """Takes the chunks that `local` has right. It must come before all other writing."""
         copied = set()
         for position, (ours, theirs) in enumerate(zip(self._packed.tensors, local, strict=False)):
-            if theirs is not None and _can_stand_for(theirs, ours):
+            if (
+                position not in self._payloads
+                and theirs is not None
+                and _can_stand_for(theirs, ours)
+            ):
                 ours.copy_(theirs.detach().to_dense())
                 copied.add(position)
         # It is the copy that is hashed, since training may be changing the original.
@@ -56,13 +69,25 @@ class Assembly:
                 self._stored[index] = True
         return True
 
+    def decode(self) -> None:
+        """Once all chunks are in. Raises `ProtocolError` for a payload that cannot be decoded."""
+        with self._lock:
+            tensors, payloads = self._packed.tensors, self._payloads
+        try:
+            for position, payload in payloads.items():
+                form = self.manifest.encodings[position].form
+                form.require_finite(payload)
+                form.decode_sum([payload], [1.0], out=tensors[position])
+        except CodecError as error:  # Another donor's payloads may do.
+            raise ProtocolError(str(error)) from error
+
     def unpack(self) -> Any:
         return self._packed.unpack()
 
     def release(self) -> None:
         """Lets go of the memory now. Tracebacks may keep this object until the next GC."""
         with self._lock:
-            self._packed, self._memory = PackedState.of(None), []
+            self._packed, self._payloads, self._memory = PackedState.of(None), {}, []
 
     def _by_hash(self) -> dict[bytes, memoryview]:
         memory = self._memory

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import torch
 
+from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
 from peergrad.averaging._transfer._donor import MAX_UPLOADS
 from peergrad.averaging._transfer._download import OnOutline
@@ -27,7 +28,12 @@ class StateTransfer:
     """
 
     def __init__(
-        self, dht: DHT | Node, name: str, *, provide: BlockingProvide | None = None
+        self,
+        dht: DHT | Node,
+        name: str,
+        *,
+        provide: BlockingProvide | None = None,
+        codec: str | CodecChoice = "none",
     ) -> None:
         if not isinstance(dht, DHT | Node):
             raise UsageError(f"dht must be a DHT or a Node, not {type(dht).__name__}")
@@ -36,7 +42,7 @@ class StateTransfer:
         # Threads of its own, since calls that wait for a lock could take all of the node's.
         self._threads = ThreadPoolExecutor(MAX_UPLOADS, thread_name_prefix="peergrad-provide")
         off_loop = None if provide is None else partial(_call_on, self._threads, provide)
-        self._core = AsyncStateTransfer(dht.core, name, provide=off_loop)
+        self._core = AsyncStateTransfer(dht.core, name, provide=off_loop, codec=codec)
         self._close_core = self._node.adopt(self._core, owner=self)
 
     @property

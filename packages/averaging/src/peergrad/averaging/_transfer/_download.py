@@ -80,7 +80,7 @@ class Download:
                 assembly = await self._offload(partial(self._allocate, manifest, assembly))
                 self._hold(assembly)
                 manifests += 1
-            if await self._fetch(assembly):
+            if await self._fetch(assembly) and await self._decode(assembly):
                 return assembly
             self._panel.recall()
         raise NoStateError(f"the donors moved on {MAX_MANIFESTS} times:{self._panel.describe()}")
@@ -116,10 +116,13 @@ class Download:
         try:
             self._on_outline(outline, manifest.version)
         except ProtocolError as error:
-            for source in self._panel.serving(manifest):
-                self._panel.drop(source, str(error))
+            self._turn_down(manifest, str(error))
             return False
         return True
+
+    def _turn_down(self, manifest: Manifest, reason: str) -> None:
+        for source in self._panel.serving(manifest):
+            self._panel.drop(source, reason)
 
     def _allocate(self, manifest: Manifest, earlier: Assembly | None) -> Assembly:
         assembly = Assembly(manifest)
@@ -142,6 +145,16 @@ class Download:
             await self._job.changes.wait()
         return True
 
+    async def _decode(self, assembly: Assembly) -> bool:
+        """Tells whether it worked. The hashes matched, so all its donors have the same fault."""
+        try:
+            if assembly.manifest.encodings:
+                await self._offload(assembly.decode)
+        except ProtocolError as error:
+            self._turn_down(assembly.manifest, str(error))
+            return False
+        return True
+
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while True:
             self._panel.replace_failed()
@@ -151,4 +164,5 @@ class Download:
 
 
 def _with_meta_tensors(manifest: Manifest) -> Any:
-    return PackedState.empty(manifest.outline, device="meta", max_bytes=manifest.size).unpack()
+    packed = PackedState.empty(manifest.outline, device="meta", max_bytes=manifest.decoded_size)
+    return packed.unpack()

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._transfer._concurrency import Changes
 from peergrad.averaging._transfer._messages import Ask
 from peergrad.averaging._transfer._pacing import RightOfWay
@@ -15,6 +16,7 @@ class Job:
     protocol: str
     ask: Ask
     max_bytes: int
+    codec: CodecChoice
     background: bool
     right_of_way: RightOfWay
     changes: Changes = field(default_factory=Changes)

@@ -1,12 +1,14 @@
 """How a state is cut into chunks, and what tells a good chunk from a bad one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import xxhash
 
+from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._packed_state import PackedState
+from peergrad.averaging._transfer._encoding import Encoding, accept
 from peergrad.utils import ProtocolError
 
 HASH_BYTES = 16
@@ -34,27 +36,47 @@ class Manifest:
     version: int
     outline: bytes
     hashes: bytes
+    encodings: Mapping[int, Encoding] = field(hash=False)
+    """By position, for the tensors whose chunks hold a codec's payload."""
     size: int = field(compare=False)
+    """Of all the chunks."""
+    decoded_size: int = field(compare=False)
     chunks: Sequence[Chunk] = field(compare=False)
 
     @classmethod
-    def of(cls, version: int, outline: bytes, memory: Sequence[memoryview]) -> Self:
-        """Hashes `memory`, the bytes of each tensor."""
+    def of(
+        cls,
+        version: int,
+        packed: PackedState,
+        encodings: Mapping[int, Encoding],
+        memory: Sequence[memoryview],
+    ) -> Self:
+        """Hashes `memory`, the bytes that travel for each tensor."""
         sizes = [len(each) for each in memory]
         chunks = _cut(sizes)
         hashes = b"".join(hash_of(chunk.within(memory)) for chunk in chunks)
-        return cls(version, outline, hashes, sum(sizes), chunks)
+        return cls(version, packed.outline, hashes, encodings, sum(sizes), _size(packed), chunks)
 
     @classmethod
-    def checked(cls, version: int, outline: bytes, hashes: bytes, *, max_bytes: int) -> Self:
+    def checked(
+        cls,
+        version: int,
+        outline: bytes,
+        hashes: bytes,
+        signatures: Mapping[int, str],
+        *,
+        max_bytes: int,
+        codec: CodecChoice,
+    ) -> Self:
         """From a donor's words. If they do not fit together, that is a `ProtocolError`."""
-        tensors = PackedState.empty(outline, device="meta", max_bytes=max_bytes).tensors
-        sizes = [tensor.nbytes for tensor in tensors]
+        packed = PackedState.empty(outline, device="meta", max_bytes=max_bytes)
+        encodings = accept(packed, signatures, codec)
+        sizes = [encodings.get(at, tensor).nbytes for at, tensor in enumerate(packed.tensors)]
         step = chunk_bytes_for(sum(sizes))
         count = sum(len(range(0, size, step)) for size in sizes)
         if len(hashes) != count * HASH_BYTES:
             raise ProtocolError(f"it sent {len(hashes):,} bytes of hashes for {count:,} chunks")
-        return cls(version, outline, hashes, sum(sizes), _cut(sizes))
+        return cls(version, outline, hashes, encodings, sum(sizes), _size(packed), _cut(sizes))
 
     def hash_at(self, index: int) -> bytes:
         return self.hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
@@ -68,6 +90,10 @@ def chunk_bytes_for(state_bytes: int) -> int:
     """A power of two, so that a state which has grown a little is still cut the same way."""
     size = 1 << (state_bytes // TARGET_CHUNKS).bit_length()
     return min(max(size, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+
+
+def _size(packed: PackedState) -> int:
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in packed.tensors)
 
 
 def _cut(sizes: Sequence[int]) -> list[Chunk]:

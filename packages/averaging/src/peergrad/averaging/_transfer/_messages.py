@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import quote
 
+from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.utils import PeerError, ProtocolError, deserialize, serialize
 
@@ -68,7 +69,9 @@ class Ask:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    fields = manifest.version, manifest.outline, manifest.hashes
+    fields: tuple[object, ...] = manifest.version, manifest.outline, manifest.hashes
+    if manifest.encodings:
+        fields += ({position: each.signature for position, each in manifest.encodings.items()},)
     return serialize(fields, max_bytes=MAX_ANSWER_BYTES)
 
 
@@ -76,11 +79,14 @@ def encode_refusal(reason: str) -> bytes:
     return serialize(reason)
 
 
-def decode_answer(data: bytes, *, max_bytes: int) -> Manifest:
-    """A refusal raises `PeerError`, and a state of over `max_bytes` raises `ProtocolError`."""
+def decode_answer(data: bytes, *, max_bytes: int, codec: CodecChoice) -> Manifest:
+    """A refusal raises `PeerError`, and a state that we cannot take raises `ProtocolError`."""
     match deserialize(data, max_bytes=MAX_ANSWER_BYTES):
-        case int(version), bytes(outline), bytes(hashes) if not isinstance(version, bool):
-            return Manifest.checked(version, outline, hashes, max_bytes=max_bytes)
+        case int(version), bytes(outline), bytes(hashes), *rest if not isinstance(version, bool):
+            signatures = _parse_signatures(rest)
+            return Manifest.checked(
+                version, outline, hashes, signatures, max_bytes=max_bytes, codec=codec
+            )
         case str(reason) if reason.isprintable():
             raise PeerError(reason[:MAX_REASON_CHARACTERS])
     raise ProtocolError("it sent a malformed manifest")
@@ -88,3 +94,15 @@ def decode_answer(data: bytes, *, max_bytes: int) -> Manifest:
 
 def encode_indices(indices: Sequence[int]) -> bytes:
     return b"".join(map(INDEX.pack, indices))
+
+
+def _parse_signatures(fields: Sequence[object]) -> dict[int, str]:
+    """The codec of each encoded tensor, by its position. A plain state has no such field."""
+    match fields:
+        case []:
+            return {}
+        case [dict(table)] if all(
+            (type(at), type(text)) == (int, str) for at, text in table.items()
+        ):
+            return table
+    raise ProtocolError("it sent a malformed manifest")

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from peergrad.averaging._codecs._choices import as_codec
+from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
 from peergrad.averaging._transfer._donor import Donor, Provide
 from peergrad.averaging._transfer._download import Download, OnOutline
@@ -28,14 +30,23 @@ class AsyncStateTransfer(AsyncResource):
         provide: Gets a downloader's `request`, and returns the state for it, or None if there is
             none. It is cancelled after 120 s, or when the downloader leaves. Without it, this peer
             only downloads.
+        codec: How the float tensors of our state travel, and the only lossy form in which we take
+            another's: a name, a `Codec` or a `CodecChoice`. For a choice, a tensor's name is its
+            dotted path in the state, and its role the first key. By default nothing is lost.
     """
 
     def __init__(
-        self, dht: AsyncDHT | AsyncNode, name: str, *, provide: Provide | None = None
+        self,
+        dht: AsyncDHT | AsyncNode,
+        name: str,
+        *,
+        provide: Provide | None = None,
+        codec: str | CodecChoice = "none",
     ) -> None:
         if not isinstance(dht, AsyncDHT | AsyncNode):
             raise UsageError(f"dht must be an AsyncDHT or an AsyncNode, not {type(dht).__name__}")
         _require_function("provide", provide)
+        self._codec = as_codec(codec)
         super().__init__(parent=dht)
         self._node = dht.node if isinstance(dht, AsyncDHT) else dht
         self._protocol = protocol_id(require_name("name", name))
@@ -64,11 +75,12 @@ class AsyncStateTransfer(AsyncResource):
             donors: Whom to ask. The first four are asked at once, and the rest are spares.
             request: A small value for each donor's `provide`.
             reuse: Tensors that may equal the state's, in the order of `PackedState.tensors`.
-                Chunks that match are copied and not fetched. They are only read.
+                Chunks that match are copied and not fetched, unless their tensor travels encoded.
+                They are only read.
             on_outline: Gets each chosen state, with meta tensors, and its version, before any
                 memory is taken. If it raises `ProtocolError`, that state's donors are dropped.
             background: Pauses while another download of this transfer is moving data.
-            max_bytes: Donors of a larger state are dropped.
+            max_bytes: Donors of a state that is larger, once decoded, are dropped.
             timeout: The seconds allowed for the whole call. By default there is no limit.
         """
         require_plain_function("on_outline", on_outline)
@@ -89,6 +101,7 @@ class AsyncStateTransfer(AsyncResource):
             protocol=self._protocol,
             ask=ask,
             max_bytes=require_int("max_bytes", max_bytes, minimum=0),
+            codec=self._codec,
             background=background,
             right_of_way=self._right_of_way,
         )
@@ -97,8 +110,8 @@ class AsyncStateTransfer(AsyncResource):
 
     async def _open(self) -> None:
         if self._provide is not None:
-            donor = Donor(self._provide, Snapshots(self._tasks, self._node.runtime.offload))
-            self._node.add_handler(self._protocol, donor.serve)
+            snapshots = Snapshots(self._tasks, self._node.runtime.offload, self._codec)
+            self._node.add_handler(self._protocol, Donor(self._provide, snapshots).serve)
             self._is_serving = True
 
     async def _close(self) -> None:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 from weakref import WeakKeyDictionary
 
+from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._packed_state import PackedState
+from peergrad.averaging._transfer._encoding import encode
 from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.averaging._transfer._messages import encode_manifest
 from peergrad.averaging._transfer._states import SharedState
@@ -21,17 +23,19 @@ class Snapshot:
     memory: list[memoryview]
 
     @classmethod
-    def of(cls, shared: SharedState) -> Self:
+    def of(cls, shared: SharedState, codec: CodecChoice) -> Self:
         packed = PackedState.of(shared.state)
-        memory = list(packed.raw())
-        manifest = Manifest.of(int(shared.version), packed.outline, memory)
+        travelling, encodings = encode(packed, codec)
+        memory = list(travelling.raw())
+        manifest = Manifest.of(int(shared.version), packed, encodings, memory)
         return cls(manifest, encode_manifest(manifest), memory)
 
 
 class Snapshots:
-    def __init__(self, tasks: TaskOwner, offload: Offload) -> None:
+    def __init__(self, tasks: TaskOwner, offload: Offload, codec: CodecChoice) -> None:
         self._tasks = tasks
         self._offload = offload
+        self._codec = codec
         self._known: WeakKeyDictionary[SharedState, asyncio.Task[Snapshot]] = WeakKeyDictionary()
 
     async def get(self, shared: SharedState) -> Snapshot:
@@ -44,7 +48,7 @@ class Snapshots:
 
     async def _take(self, shared: SharedState) -> Snapshot:
         try:
-            return await self._offload(lambda: Snapshot.of(shared))
+            return await self._offload(lambda: Snapshot.of(shared, self._codec))
         except BaseException:
             del self._known[shared]  # The traceback refers to it.
             raise

@@ -99,7 +99,7 @@ class Source:
             await stream.write_message(job.ask.encode())
             answer = await stream.read_message(max_bytes=MAX_ANSWER_BYTES)
         round_trip = runtime.clock() - asked_at
-        decode = partial(decode_answer, answer, max_bytes=job.max_bytes)
+        decode = partial(decode_answer, answer, max_bytes=job.max_bytes, codec=job.codec)
         self.manifest = await runtime.offload(decode)
         if self._work is not None and self._work[0].manifest != self.manifest:
             self._work = None

@@ -13,7 +13,8 @@ from peergrad.utils import UsageError
 class SharedState:
     """A state on offer. The donor holds this object while an upload of it lasts or lingers.
 
-    It is hashed once, however many peers download it, so offer the same object again if you can.
+    It is encoded and hashed once, however many peers download it, so offer the same object again
+    if you can.
     """
 
     state: Any = field(repr=False)
