@@ -9,32 +9,65 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from peergrad.averaging import BySize, TopK
 from peergrad.dht import DHT, AsyncDHT
-from peergrad.optim import Optimizer, Synchronous
+from peergrad.optim import DiLoCo, LocalSGD, Optimizer, PowerSGD, Synchronous
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
+from peergrad.optim._state import digest_of
 from peergrad.optim._trainer import Trainer
 from peergrad.optim._updates import Round
 from peergrad.optim._worker import Batch, Worker
+
+SPARSE = BySize(32, large=TopK(k=4, block_size=16))
+STRATEGIES = {
+    "synchronous": Synchronous(target_batch_size=32),
+    "int8": Synchronous(target_batch_size=32, codec="int8"),
+    "topk": Synchronous(target_batch_size=32, codec=SPARSE),
+    "powersgd": PowerSGD(target_batch_size=32, rank=1),
+    "local-sgd": LocalSGD(inner_steps=4, statistics=["exp_avg", "exp_avg_sq"]),
+    "diloco": DiLoCo(inner_steps=4, codec="int4"),
+    "sparseloco": DiLoCo(inner_steps=4, codec=SPARSE),
+    "streaming": DiLoCo(inner_steps=8, fragments=2, codec="int8"),
+}
 
 
 class Learner:
     """A small model with its optimizer, its scheduler and a stream of batches."""
 
-    def __init__(self, seed=0, width=16, optimizer=torch.optim.AdamW, norm=False, ballast=0):
+    def __init__(
+        self, seed=0, width=16, optimizer=torch.optim.AdamW, norm=False, ballast=0, dtype=None
+    ):
         """`ballast` values of frozen weights make a snapshot large, and a round no larger."""
         torch.manual_seed(seed)
         layers = [torch.nn.Linear(8, width), torch.nn.Tanh(), torch.nn.Linear(width, 1)]
-        self.model = torch.nn.Sequential(*[torch.nn.BatchNorm1d(8)] * norm, *layers)
+        self.model = torch.nn.Sequential(*[torch.nn.BatchNorm1d(8)] * norm, *layers).to(dtype)
+        self.dtype = dtype
         if ballast:
             self.model.ballast = torch.nn.Parameter(torch.randn(ballast), requires_grad=False)
-        self.inner = optimizer(self.model.parameters(), lr=0.01)
-        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.inner, lambda step: 0.97**step)
+        self.optimize_with(optimizer)
         self.generator = torch.Generator().manual_seed(seed)
         self.batches = defaultdict(list)
 
+    def optimize_with(self, optimizer):
+        self.inner = optimizer(self.model.parameters(), lr=0.01)
+        self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.inner, lambda step: 0.97**step)
+
+    def over_ranks(self, kind):
+        from torch.distributed.fsdp import fully_shard  # Slow to import.
+
+        if kind == "ddp":
+            self.model = torch.nn.parallel.DistributedDataParallel(self.model)
+        else:
+            mesh = torch.distributed.init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+            fully_shard(self.model[0], mesh=mesh)
+            fully_shard(self.model, mesh=mesh)
+        self.optimize_with(type(self.inner))
+        return self
+
     def loss(self, inputs):
+        inputs = inputs.to(self.dtype)
         return (self.model(inputs).squeeze(1) - inputs.sum(1).sin()).square().mean()
 
     def backward(self, inputs):
@@ -111,11 +144,11 @@ class RecordingWorker(Worker):
 class SimulatedPeer(Learner):
     """Drives a `Trainer` as `Optimizer` and `Helper` do, on virtual time."""
 
-    async def start(self, host, dht, rules, *, is_helper, **options):
+    async def start(self, host, dht, rules, *, is_helper, offload, **options):
         self.host, self.dht, self.id = host, dht, dht.peer_id
         self.updates, self.drawn_at, self.on_update = [], defaultdict(list), lambda peer: None
         self.worker = RecordingWorker(
-            Replica(self.inner, self.model, self.scheduler), rules, Ranks()
+            Replica(self.inner, self.model, self.scheduler, offload=offload), rules, Ranks()
         )
         self.worker.on_update = lambda update: self.updates.append(update) or self.on_update(self)
         self.trainer = Trainer(
@@ -138,6 +171,10 @@ class SimulatedPeer(Learner):
     @property
     def step(self):
         return self.history.step
+
+    @property
+    def shared_digest(self):
+        return digest_of(self.worker.snapshot().state)
 
     @property
     def applied_rounds(self):
@@ -193,6 +230,19 @@ def learner():
     return Learner
 
 
+@pytest.fixture(params=STRATEGIES)
+def strategy(request):
+    return STRATEGIES[request.param]
+
+
+@pytest.fixture
+def assert_one_shared_state():
+    def assert_one_shared_state(peers):
+        assert len({(peer.history, peer.shared_digest) for peer in peers}) == 1
+
+    return assert_one_shared_state
+
+
 @pytest.fixture
 def assert_one_state():
     def assert_one_state(peers):
@@ -241,14 +291,17 @@ def join(sim, connect):
         overlap=False,
         min_peers=1,
         is_helper=False,
+        max_grad_norm=None,
+        offload=False,
         host=None,
         **options,
     ):
         host = host or sim.add_host(delay=0.005, jitter=0.005)
-        rules = Rules(strategy or Synchronous(target_batch_size=target_batch_size), None, overlap)
+        strategy = strategy or Synchronous(target_batch_size=target_batch_size)
+        rules = Rules(strategy, max_grad_norm, overlap)
         peer, dht = SimulatedPeer(*args, **options), await connect(host)
         return await host.spawn(
-            peer.start(host, dht, rules, min_peers=min_peers, is_helper=is_helper)
+            peer.start(host, dht, rules, min_peers=min_peers, is_helper=is_helper, offload=offload)
         )
 
     return join

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 from conftest import Learner
 from peergrad.dht import DHT
@@ -21,15 +19,7 @@ from peergrad.utils import MismatchError, UsageError
 address, kind, folder = sys.argv[1:]
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-learner = Learner(seed=10 + rank, width=5)
-if kind == "ddp":
-    learner.model = DistributedDataParallel(learner.model)
-else:
-    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    fully_shard(learner.model[0], mesh=mesh)
-    fully_shard(learner.model, mesh=mesh)
-learner.inner = torch.optim.AdamW(learner.model.parameters(), lr=0.01)
-learner.scheduler = torch.optim.lr_scheduler.LambdaLR(learner.inner, lambda step: 0.97**step)
+learner = Learner(seed=10 + rank, width=5).over_ranks(kind)
 
 
 def join(dht, target=24, **options):

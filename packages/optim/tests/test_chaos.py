@@ -18,9 +18,10 @@ MODEL = {"width": 4, "norm": True, "optimizer": partial(torch.optim.SGD, momentu
 class Swarm:
     FAULTS = ("kill", "freeze", "join", "partition")
 
-    def __init__(self, sim, join, size, overlap=False):
+    def __init__(self, sim, join, size, overlap=False, strategy=None):
         self.sim, self.random = sim, sim.random
         self.size, self.overlap, self._join = size, overlap, join
+        self.strategy = strategy
         self.everyone, self.alive, self.training, self.joining = [], [], {}, []
         self.states = {}
         self.last_step = None
@@ -34,7 +35,8 @@ class Swarm:
 
     async def add(self):
         options = {"target_batch_size": 16 * self.size, "overlap": self.overlap}
-        peer = await self._join(next(self._seeds), **options, **MODEL)
+        model = MODEL if self.strategy is None else {"norm": True, "strategy": self.strategy}
+        peer = await self._join(next(self._seeds), **options, **model)
         peer.on_update = self.check_state
         self.check_state(peer)
         self.everyone.append(peer)
@@ -43,7 +45,7 @@ class Swarm:
 
     def check_state(self, peer):
         """Equal histories must mean equal states, whenever and however a peer gets to one."""
-        digest = digest_of_tree(peer.state())
+        digest = digest_of_tree(peer.state()) if self.strategy is None else peer.shared_digest
         assert self.states.setdefault(peer.history, digest) == digest, peer.history
 
     def train(self, peer):
@@ -119,16 +121,32 @@ async def survive(swarm, faults, learner, assert_one_state):
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.function is test_small_swarms_converge_after_random_faults:
-        # Each takes as long as 25 of the fault simulation of rounds.
+    # So many seeds of the fault simulation of rounds make one of these.
+    costs = {
+        test_small_swarms_converge_after_random_faults: 50,
+        test_small_swarms_converge_with_every_strategy: 200,
+    }
+    if cost := costs.get(metafunc.function):
         first, last = map(int, metafunc.config.getoption("--seeds").split(":"))
-        seeds = range(first, first + -(-(last - first) // 25))
+        seeds = range(first, first + -(-(last - first) // cost))
         metafunc.parametrize("sim", seeds, indirect=True)
 
 
 async def test_small_swarms_converge_after_random_faults(sim, join, learner, assert_one_state):
     swarm = Swarm(sim, join, size=5, overlap=sim.seed % 3 == 2)
     await survive(swarm, Swarm.FAULTS * 2, learner, assert_one_state)
+
+
+async def test_small_swarms_converge_with_every_strategy(
+    sim, join, strategy, assert_one_shared_state
+):
+    overlap = (sim.seed + len(repr(strategy))) % 2 == 1
+    swarm = Swarm(sim, join, size=4, overlap=overlap, strategy=strategy)
+    await swarm.start()
+    await swarm.suffer(Swarm.FAULTS)
+    await swarm.converge()
+    assert_one_shared_state(swarm.alive)
+    assert swarm.alive[0].rounds[-1].weights.keys() == {peer.id for peer in swarm.alive}
 
 
 @pytest.mark.large

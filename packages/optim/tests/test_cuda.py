@@ -37,6 +37,23 @@ def test_a_cuda_peer_with_amp_trains_beside_a_cpu_peer(learner, wrap, offload):
     learners[0].assert_equals(reference.replay(learners, 20), tolerance=1e-3)
 
 
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_cuda_peer_and_a_cpu_peer_agree_with_every_strategy(learner, wrap, strategy, offload):
+    learners = [learner(0), learner(1)]
+    learners[1].model.cuda()
+    options = {"strategy": strategy, "min_peers": 2, "batch_size": 4, "offload": offload}
+    opts = [wrap(each, **options) for each in learners]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(train_with_amp, learners, opts, [6] * 2))
+    ours, theirs = (opt.state_dict() for opt in opts)
+    assert ours["history"] == theirs["history"]
+    # Only the inner optimizer's step may round differently, and only with gradients is it shared.
+    tolerance = 0 if offload or hasattr(strategy, "inner_steps") else 1e-5
+    torch.testing.assert_close(
+        ours["weights"], theirs["weights"], rtol=0, atol=tolerance, check_device=False
+    )
+
+
 def test_offloading_keeps_the_optimizers_state_off_the_device(learner, wrap):
     donor, joiner = learner(0, norm=True), learner(1, norm=True)
     donor.model.cuda()

@@ -3,14 +3,13 @@
 import asyncio
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
 
-from peergrad.optim import Synchronous, _backlog, _donor, _journal
+from peergrad.optim import _backlog, _donor, _journal
 from peergrad.optim._donor import SNAPSHOT, Donor
-from peergrad.optim._strategy import _GradientAveraging
 from peergrad.optim._updates import Round, Snapshot
 from peergrad.utils import NetworkError
 
@@ -188,40 +187,6 @@ async def test_rounds_that_do_not_fit_are_never_applied(
     await paused.train(1)
     assert [type(each) for each in paused.updates] == [Snapshot]
     assert_one_state(peers)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Smoothed(Synchronous):
-    """Steps with a running mean of the gradients, which is state of the strategy's own."""
-
-    def _start(self, replica, ranks, max_grad_norm):
-        return SmoothedWork(replica, ranks, self.target_batch_size, max_grad_norm)
-
-
-class SmoothedWork(_GradientAveraging):
-    smoothed = ()
-
-    def apply(self, trainable, means, notes):
-        self.smoothed = [(a + b) / 2 for a, b in zip(means, self.smoothed or means, strict=True)]
-        super().apply(trainable, self.smoothed, notes)
-
-    def state(self):
-        return {"smoothed": list(self.smoothed)}
-
-    def load(self, state):
-        self.smoothed = state["smoothed"]
-
-
-async def test_a_joiner_and_a_checkpoint_get_the_strategys_state(join, assert_one_state):
-    strategy = Smoothed(target_batch_size=16)
-    first = await join(0, strategy=strategy)
-    await first.train(3)
-    peers = [first, await join(1, strategy=strategy)]
-    await asyncio.gather(*(peer.train(6) for peer in peers))
-    assert_one_state(peers)
-    saved = [peer.worker.checkpoint()["strategy"]["smoothed"] for peer in peers]
-    assert len(saved[0]) == 4
-    torch.testing.assert_close(*saved, rtol=0, atol=0)
 
 
 async def test_a_peer_whose_weights_have_drifted_realigns_once(join, caplog, assert_one_state):

@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 
+from peergrad.optim import DiLoCo, PowerSGD, Synchronous
 from peergrad.optim._description import Description
 from peergrad.optim._updates import Round, Snapshot
 from peergrad.utils import MismatchError, ProtocolError, UsageError
@@ -27,10 +28,17 @@ def damaged(tree, path=()):
                 yield at, type(tree)([*tree[:index], each, *tree[index + 1 :]])
 
 
-@pytest.fixture
-def trained(join):
+@pytest.fixture(
+    params=[
+        (Synchronous(target_batch_size=4), 1),
+        (PowerSGD(target_batch_size=4, rank=1), 4),
+        (DiLoCo(inner_steps=1, codec="int4"), 1),
+    ],
+    ids=lambda param: type(param[0]).__name__,
+)
+def trained(join, request):
     async def trained():
-        peer = await join(width=1, target_batch_size=4)
+        peer = await join(strategy=request.param[0], width=request.param[1])
         await peer.train(1)
         return peer
 

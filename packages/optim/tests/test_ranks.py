@@ -12,6 +12,15 @@ import torch
 from peergrad.utils import UsageError
 
 
+def run_two_ranks(script, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [Path(__file__).with_name(script), *arguments]
+    ranks = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
+    assert ranks.returncode == 0, ranks.stderr[-6000:]
+    return ranks.stdout
+
+
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tmp_path, kind):
     first, last = learner(0, width=5), learner(1, width=5)
@@ -27,19 +36,10 @@ def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tm
         last.train(successor, 8)
         return successor
 
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [
-        Path(__file__).with_name("ranks_peer.py"),
-        str(wrap.seed.addresses[0]),
-        kind,
-        tmp_path,
-    ]
     pool = ThreadPoolExecutor(1)
     training = pool.submit(train_and_hand_over)
     pool.shutdown(wait=False)  # If the ranks fail, closing the peers ends its wait.
-    ranks = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
-    assert ranks.returncode == 0, ranks.stderr[-6000:]
+    run_two_ranks("ranks_peer.py", str(wrap.seed.addresses[0]), kind, tmp_path)
     successor = training.result()
 
     reports = [SimpleNamespace(**torch.load(tmp_path / f"{rank}.pt")) for rank in range(2)]
@@ -51,6 +51,11 @@ def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tm
         assert report.samples == sorted([theirs, sum(map(len, last.batches[7]))])
         report.batches = {step: report.batches.get(step, []) for step in range(8)}
     last.assert_equals(learner(0, width=5).replay([first, last, *reports], 8), tolerance=1e-5)
+
+
+@pytest.mark.large
+def test_two_ranks_do_what_one_process_does_with_every_strategy():
+    assert run_two_ranks("ranks_strategies.py").count("passed") == 16
 
 
 def test_a_process_group_must_be_one(learner, wrap):

@@ -1,12 +1,14 @@
 """Loss scaling and gradient clipping, against plain PyTorch."""
 
 import asyncio
+import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
-from peergrad.optim._gradients import clipping_factor
+from peergrad.optim._strategies._gradients import clipping_factor
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -45,6 +47,22 @@ def test_peers_with_different_scales_or_none_match_plain_pytorch(learner, wrap):
     for each in learners:
         each.assert_equals(learners[0])
     learners[0].assert_equals(reference.replay(learners, 8), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 0.5])
+def test_scaling_and_overflows_leave_no_trace_with_any_strategy(
+    learner, wrap, strategy, max_grad_norm
+):
+    scaled, plain = (learner(optimizer=partial(torch.optim.Adam, eps=0.1)) for _ in range(2))
+    options = {"strategy": strategy, "batch_size": 4, "max_grad_norm": max_grad_norm}
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+    train_scaled(scaled, wrap(scaled, run_id="scaled", **options), scaler, until=4)
+    opt = wrap(plain, **options)
+    for inputs in itertools.chain(*scaled.batches.values()):
+        plain.backward(inputs)
+        opt.step()
+    assert opt.global_step == 4
+    scaled.assert_equals(plain, tolerance=1e-7)
 
 
 def test_a_step_that_raises_leaves_no_scale_behind(learner, wrap):

@@ -34,7 +34,8 @@ async def test_trainers_and_observers_see_the_same_run(sim, join, observe, until
         assert activities == {fast.id: "training", slow.id: "training", helper.id: "helping"}
         assert status.peers[slow.id].samples_per_second == pytest.approx(20, rel=0.02)
         assert status.samples_per_second == pytest.approx(60, rel=0.02)
-        assert status.samples == pytest.approx(fast.worker.samples + slow.worker.samples, abs=8)
+        counted = fast.worker.tally.samples + slow.worker.tally.samples
+        assert status.samples == pytest.approx(counted, abs=8)
         assert status.target_samples == 600
     await until(lambda: fast.step == 2)
     assert ours.seconds_to_next_step == pytest.approx(sim.now - asked_at, abs=0.3)

@@ -4,14 +4,21 @@ from peergrad.optim._helper import Helper
 from peergrad.optim._observer import AsyncProgressTracker, ProgressTracker
 from peergrad.optim._optimizer import Optimizer
 from peergrad.optim._status import PeerStatus, RunStatus
-from peergrad.optim._strategy import Synchronous
+from peergrad.optim._strategies._local import DiLoCo, LocalSGD
+from peergrad.optim._strategies._power_sgd import PowerSGD
+from peergrad.optim._strategies._synchronous import Synchronous
+from peergrad.optim._work import Strategy
 
 __all__ = [
     "AsyncProgressTracker",
+    "DiLoCo",
     "Helper",
+    "LocalSGD",
     "Optimizer",
     "PeerStatus",
+    "PowerSGD",
     "ProgressTracker",
     "RunStatus",
+    "Strategy",
     "Synchronous",
 ]

@@ -32,8 +32,9 @@ def from_checkpoint(checkpoint: object) -> tuple[History, State, bool]:
     history = _parse_history(checkpoint.get("history"))
     if history is None or not is_state(checkpoint):
         raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
+    state: State = {key: checkpoint[key] for key in STATE_KEYS}
     # A state that was edited after it was saved must not pass for the one that others hold.
-    digest = digest_of(state := {key: checkpoint[key] for key in STATE_KEYS})
+    digest = digest_of(state)
     is_edited = digest.hex() != checkpoint.get("state_digest")
     return history.branch(digest) if is_edited else history, state, is_edited
 

@@ -33,7 +33,7 @@ class Downloads:
 
     @property
     def round_bytes(self) -> int:
-        return self._worker.round_bytes
+        return self._worker.round_bytes(contributors=len(self._tracker.progress.allies))
 
     async def description(self, donors: Collection[PeerId]) -> Description:
         def check(tree: Any, _: int) -> None:

@@ -12,7 +12,7 @@ from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
 from peergrad.optim._status import RunStatus
-from peergrad.optim._strategy import Strategy
+from peergrad.optim._work import Strategy
 from peergrad.optim._worker import Worker
 from peergrad.utils import ClosedError, UsageError, require_number
 

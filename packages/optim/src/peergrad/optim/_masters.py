@@ -50,18 +50,22 @@ class Masters:
         finally:
             self._replace(masters, self._parameters)
 
+    def of(self, index: int) -> torch.Tensor:
+        self._make_copies([index])
+        return self._copies.get(index, self._parameters[index])
+
     @torch.no_grad()
     def write_back(self, stepped: Iterable[int]) -> None:
-        for index in self._copies.keys() & stepped:
+        for index in filter(self._copies.__contains__, stepped):
             parameter = self._parameters[index]
             # Rounded here, so that peers with any device get the same bits.
             parameter.copy_(self._copies[index].to(parameter.dtype))
 
     def _make_copies(self, needed: Iterable[int]) -> None:
         """Only when a parameter is first stepped, so that frozen ones cost nothing."""
-        for index in set(needed) - self._copies.keys() if self._offload else ():
+        for index in needed if self._offload else ():
             parameter = self._parameters[index]
-            if _is_narrow(parameter) or not parameter.is_cpu:
+            if index not in self._copies and (_is_narrow(parameter) or not parameter.is_cpu):
                 self._copies[index] = _on_cpu(parameter.detach()).requires_grad_()
 
     def _replace(self, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:

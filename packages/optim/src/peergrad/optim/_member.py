@@ -52,7 +52,7 @@ class Member(AsyncResource):
     ) -> None:
         super().__init__(parent=dht)
         node, name = dht.node, name_of_run(check_run_id(run_id))
-        self._clock = node.runtime.clock
+        self._us, self._runtime, self._clock = node.peer_id, node.runtime, node.runtime.clock
         self._min_peers = min_peers
         self._head = worker.history
         self._arriving_as: Status.Phase | None = Status.WATCHING if is_helper else Status.ARRIVING
@@ -183,7 +183,9 @@ class Member(AsyncResource):
         """A batch begun during a round would be for a step that is gone by the time it is done."""
         wait_until = 0.0
         while not self.is_behind():
-            if self.progress.callers(self._head).keys() & self._averager.busy_peers:
+            progress = self.progress
+            is_busy = progress.callers(self._head).keys() & self._averager.busy_peers
+            if is_busy or progress.sketchers(self._head):
                 wait_until = self._clock() + ROUND_NEWS_SECONDS
             elif not wait_until or self._clock() >= wait_until:
                 return
@@ -195,9 +197,15 @@ class Member(AsyncResource):
         head, samples = self._head, contribution.samples
         self._explain_company()
         while True:
-            self._tracker.announce(Status.READY, ready_samples=samples, is_stale=is_stale)
             meeting = Meeting(
-                self._averager, self._tracker, self._clock, head, contribution, ballot
+                self._averager,
+                self._tracker,
+                self._runtime,
+                head,
+                contribution,
+                ballot,
+                min_peers=self._min_peers,
+                is_stale=is_stale,
             )
             try:
                 result = await meeting.hold()
@@ -210,7 +218,7 @@ class Member(AsyncResource):
                 return []
             if result is not None:
                 self._compare_weights(ballot, result)
-                return [Round.of(head, contribution, result)]
+                return [Round.of(head, contribution, result, self._us)]
             if updates := await self._catch_up.overtake(head):
                 return updates
             if not meeting.has_samples:

@@ -18,7 +18,7 @@ from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
 from peergrad.optim._status import RunStatus
-from peergrad.optim._strategy import Strategy
+from peergrad.optim._work import Strategy
 from peergrad.optim._worker import Batch
 from peergrad.utils import ClosedError, UsageError, require_int
 
@@ -35,13 +35,14 @@ class Optimizer(torch.optim.Optimizer):
         optimizer: The inner optimizer. Its `param_groups` and `state` are this one's too.
         dht: Where the peers find each other. With `process_group`, only its first rank needs one.
         run_id: What the peers of a run have in common.
-        strategy: What to average and when, such as `Synchronous(target_batch_size=4096)`.
+        strategy: What to average and when, such as `Synchronous(target_batch_size=4096)` or
+            `DiLoCo(inner_steps=100, codec="int4")`.
         batch_size: The number of samples behind each `step` on this rank, unless given there.
         model: With it, the buffers are shared, and a joining peer gets the frozen parameters.
-        scheduler: A scheduler of the inner optimizer. It is stepped once a global step.
+        scheduler: A scheduler of the inner optimizer. It advances with that one's steps.
         min_peers: A step waits until this many peers, counting this one, take part.
-        max_grad_norm: Clips the averaged gradient to this norm, as `clip_grad_norm_` would.
-        overlap: Runs each round during the next batches, so that gradients are one step stale.
+        max_grad_norm: Clips the gradient of each inner step, as `clip_grad_norm_` would.
+        overlap: Runs each round during the next batches. Mean gradients are then one step stale.
         offload: Keeps the inner optimizer's state, and fp32 master weights, on the CPU.
         process_group: The `torch.distributed` ranks that make up this peer, under DDP or FSDP2.
             They must all make the same calls.
@@ -91,7 +92,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def global_step(self) -> int:
-        """The number of steps that the swarm has taken, as far as this peer's weights go."""
+        """The number of rounds that the swarm has had, as far as this peer's weights go."""
         return self._worker.history.step
 
     @property
@@ -107,10 +108,10 @@ class Optimizer(torch.optim.Optimizer):
     ) -> Any:
         """Counts the current gradients as a mean over `batch_size` samples.
 
-        Most calls return at once. When the swarm has enough samples, this one waits for the round
-        and takes the global step. If the swarm has moved on without us, it catches up and drops
-        our samples. After Ctrl-C the round goes on, and the next call finishes it in place of
-        counting its own batch.
+        With `LocalSGD` or `DiLoCo`, that is a step of our own weights. Most calls then return at
+        once. When the swarm has done enough, this one waits for the round and takes the global
+        step. If the swarm has moved on without us, it catches up and drops our samples. After
+        Ctrl-C the round goes on, and the next call finishes it.
         """
         try:
             return self._step(closure, _check_batch_size(batch_size) or self._batch_size)

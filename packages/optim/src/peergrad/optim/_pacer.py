@@ -19,6 +19,11 @@ class Pacer:
         self._first_rate = self._reported_rate = 0.0
         self._batch_size = self._reported_samples = self._next_report_at = 0
 
+    @property
+    def batch_size(self) -> int:
+        """The latest, or 0 before the first."""
+        return self._batch_size
+
     def count(self, samples: int) -> None:
         """Notes the end of a batch. With no samples, it leaves the time since the last one out."""
         if not samples:
@@ -44,10 +49,11 @@ class Pacer:
         self._reported_samples, self._reported_rate = samples, rate
         self._next_report_at = samples + max(math.ceil(target_samples * share / REPORTS_A_STEP), 1)
 
-    def pace(self, *, toward: int, samples: int, target_samples: int) -> Pace:
+    def pace(self, *, toward: int, samples: int, target_samples: int, batches: int = 0) -> Pace:
         return Pace(
             toward=toward,
             samples=samples,
+            batches=batches,
             next_report_at=self._next_report_at,
             batch_size=self._batch_size,
             samples_per_second=self._rate,

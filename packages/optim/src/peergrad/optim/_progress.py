@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
+from peergrad.optim._goal import Tally
 from peergrad.optim._history import History, rank
 from peergrad.optim._wire_pb2 import Status
 from peergrad.p2p import PeerId
@@ -18,6 +19,16 @@ MIN_PATIENCE_SECONDS = 5.0
 MAX_PATIENCE_SECONDS = 600.0
 # And this much more while it replays rounds, and for its first batch at the start of the run.
 JOINING_PATIENCE_SECONDS = 30.0
+
+
+class Call(NamedTuple):
+    """Our call for the step after `head`."""
+
+    head: History
+    at: float
+    grace: float
+    """The seconds that any peer may need to prepare its tensors."""
+    sketch_id: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +66,15 @@ class Report:
         unreported = max(pace.next_report_at - pace.samples - 1, 0)
         since = min(pace.samples_per_second * (now - self.paced_at), unreported)
         return pace.samples + int(since) // pace.batch_size * pace.batch_size
+
+    def tally_at(self, now: float) -> Tally:
+        """What it would bring if the step were called now. It would finish its batch."""
+        pace, samples = self.status.pace, self.samples_at(now)
+        batches = pace.batches + (samples - pace.samples) // (pace.batch_size or 1)
+        return Tally(samples, batches).plus_batch(pace.batch_size)
+
+    def is_ready_after(self, head: History) -> bool:
+        return self.status.phase == Status.READY and self.history == head
 
     def is_near(self, history: History) -> bool:
         """Whether it is on `history`, or may be just one round away from it."""
@@ -126,27 +146,36 @@ class Progress:
         ready = ((peer, each) for peer, each in self.allies.items() if each.status.ready_samples)
         return {peer: report for peer, report in ready if report.history == head}
 
-    def forecast(self, head: History, toward: int, now: float) -> int:
-        """What the others would bring to a step if it were called now. Each finishes its batch."""
-        return sum(
-            each.samples_at(now) + each.status.pace.batch_size
-            for each in self.allies.values()
-            if each.status.pace.toward == toward and each.is_settled and each.is_near(head)
-        )
+    def sketchers(self, head: History) -> list[PeerId]:
+        """The peers that are between the two exchanges of the step after `head`."""
+        sketching = ((peer, each) for peer, each in self.allies.items() if each.status.sketch_id)
+        return [peer for peer, report in sketching if report.is_ready_after(head)]
 
-    def awaited(
-        self, peers: Iterable[PeerId], head: History, called_at: float, now: float
-    ) -> dict[PeerId, float]:
-        """Which of `peers` the step after `head` should wait for, and for how much longer."""
+    def forecast(self, head: History, toward: int, now: float) -> list[Tally]:
+        """What each other trainer would bring to a step if it were called now."""
+        return [
+            each.tally_at(now)
+            for each in self.allies.values()
+            if each.status.pace.toward == toward and not each.status.pace.is_helper
+            if each.is_settled and each.is_near(head)
+        ]
+
+    def awaited(self, peers: Iterable[PeerId], call: Call, now: float) -> dict[PeerId, float]:
+        """Which of `peers` a step should wait for, and for how much longer."""
         waits = {}
         for peer in peers:
             if (report := self.reports.get(peer)) is None:
-                waits[peer] = called_at + MIN_PATIENCE_SECONDS - now
-            elif peer in self.allies and report.can_make_step_after(head):
-                waits[peer] = max(called_at, report.since) + report.patience - now
+                waits[peer] = call.at + MIN_PATIENCE_SECONDS - now
+            elif peer not in self.allies or not report.can_make_step_after(call.head):
+                continue
+            elif not report.is_ready_after(call.head):
+                waits[peer] = max(call.at, report.since) + report.patience + call.grace - now
+            elif call.sketch_id not in ("", report.status.sketch_id):
+                # Its news may be on the way, or it may have given our sketch up.
+                waits[peer] = call.at + MIN_PATIENCE_SECONDS - now
+            else:
                 # It may be in a long round without us. To go on without it would fork the run.
-                if report.status.phase == Status.READY and report.history == head:
-                    waits[peer] = MIN_PATIENCE_SECONDS
+                waits[peer] = MIN_PATIENCE_SECONDS + call.grace
         return {peer: seconds for peer, seconds in waits.items() if seconds > 0}
 
     @cached_property

@@ -11,8 +11,8 @@ from peergrad.optim._buffers import Buffers
 from peergrad.optim._masters import Masters
 from peergrad.optim._settings import MACHINE_OPTIONS, Settings
 from peergrad.optim._shards import assign, gather, is_sharded, spread_like
-from peergrad.optim._state import State
-from peergrad.optim._tree import copy_to_cpu, from_portable, to_portable
+from peergrad.optim._state import State, outline
+from peergrad.optim._tree import at_least_float32, copy_to_cpu, from_portable
 from peergrad.utils import UsageError, map_leaves
 
 
@@ -27,7 +27,7 @@ class Replica:
     ) -> None:
         check_training_objects(optimizer, model, scheduler)
         self.optimizer = optimizer
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self.parameters = _parameters_of(optimizer)
         self.weights, self._aliases = _name_weights(self.parameters, model)
         """The optimizer's parameters, and then the rest of the model."""
@@ -57,62 +57,47 @@ class Replica:
             raise UsageError("the inner optimizer's parameters cannot change once it is in a run")
 
     def step(self, gradients: Mapping[int, torch.Tensor], factor: float = 1.0) -> None:
-        """Steps these parameters with `factor` times these gradients, which it leaves unchanged."""
+        """Steps these parameters with `factor` times these gradients.
+
+        A parameter's own gradient is scaled in place. Any other is left unchanged.
+        """
         with self._masters.in_optimizer(gradients) as masters:
             own_grads = [master.grad for master in masters]
             try:
                 for index, master in enumerate(masters):
-                    master.grad = None
-                    if (gradient := gradients.get(index)) is not None:
-                        gradient = gradient if factor == 1 else gradient * factor
-                        master.grad = assign(torch.empty_like(master), gradient)
+                    master.grad = _as_gradient_of(master, gradients.get(index), factor)
                 self.optimizer.step()
             finally:
                 for master, grad in zip(masters, own_grads, strict=True):
                     master.grad = grad
         self._masters.write_back(gradients)
-        if self._scheduler is not None:
-            self._scheduler.step()
+
+    def step_scheduler(self) -> None:
+        if self.scheduler is not None:
+            # It warns if it is the first to step, as it is on a peer that has had no batch yet.
+            vars(self.optimizer)["_opt_called"] = True
+            self.scheduler.step()
+
+    def precision_of(self, index: int) -> torch.dtype:
+        """The dtype in which a parameter is stepped."""
+        return self._masters.of(index).dtype
+
+    def read(self, index: int, *, rounded: bool = False) -> torch.Tensor:
+        """A whole copy on the CPU, in float32 or wider. `rounded` passes over its master."""
+        weight = gather(self.parameters[index] if rounded else self._masters.of(index)).detach()
+        dtype = at_least_float32(weight.dtype)
+        return torch.empty(weight.shape, dtype=dtype, device="cpu").copy_(weight)
+
+    def write(self, index: int, whole: torch.Tensor) -> None:
+        master = self._masters.of(index)
+        assign(master, whole.to(master.dtype))
+        self._masters.write_back([index])
 
     def state(self) -> State:
-        """Of the latest step. It shares its tensors with the model and the optimizer."""
-        return dict(map_leaves(self.outline(), gather))
-
-    def outline(self) -> State:
-        """For its shapes and plain values. Sharded tensors stay so, and no other rank need ask."""
-        return dict(to_portable(self._state()))
-
-    def lasting_state(self) -> State:
-        """One that later steps leave alone. Frozen weights, which may be most, are not copied."""
-        constant = {id(each) for each in self.weights.values() if not each.requires_grad}
-        constant |= set(map(id, self.buffers.agreed.values()))
-
-        def keep(leaf: Any) -> Any:
-            return gather(leaf) if is_sharded(leaf) or id(leaf) in constant else copy_to_cpu(leaf)
-
-        return dict(to_portable(map_leaves(self._state(), keep)))
-
-    def require_loadable(self, state: State) -> None:
-        self._with_local_values(state)
-
-    def load(self, state: State) -> None:
-        """Takes `state` over, with its tensors."""
-        own, agreed = self._with_local_values(state), self.buffers.agreed
-        values = dict(zip(self.weights, state["weights"].values(), strict=True))
-        for name, weight in self.weights.items():
-            if name not in agreed:
-                assign(weight, values[name])
-        self.buffers.agree_on(enumerate(values[name] for name in agreed))
-        self._masters.load(state["masters"])
-        self._load_optimizer(own["optimizer"])
-        if self._scheduler is not None:
-            self._scheduler.load_state_dict(own["scheduler"])
-        self.settings.forget_changes()
-
-    def _state(self) -> State:
+        """It holds the very tensors of the model and the optimizer, and their local values."""
         kinds = {
             "the optimizer": type(self.optimizer).__name__,
-            "the scheduler": self._scheduler and type(self._scheduler).__name__,
+            "the scheduler": self.scheduler and type(self.scheduler).__name__,
             "the size of each parameter group": [
                 len(group["params"]) for group in self.optimizer.param_groups
             ],
@@ -125,7 +110,37 @@ class Replica:
             "aliases": self._aliases,
             "masters": self._masters.state(),
             **self._own_states(),
+            "strategy": {},
         }
+
+    def lasting(self, state: State) -> State:
+        """A copy that later steps leave alone. Frozen weights, which may be most, are shared."""
+        constant = {id(each) for each in self.weights.values() if not each.requires_grad}
+        constant |= set(map(id, self.buffers.agreed.values()))
+
+        def keep(leaf: Any) -> Any:
+            return gather(leaf) if is_sharded(leaf) or id(leaf) in constant else copy_to_cpu(leaf)
+
+        return outline(map_leaves(state, keep))
+
+    def require_loadable(self, state: State) -> None:
+        self._with_local_values(state)
+
+    def load(self, state: State, *, keep_moments: bool = False) -> None:
+        """Takes `state` over, with its tensors."""
+        own, agreed = self._with_local_values(state), self.buffers.agreed
+        values = dict(zip(self.weights, state["weights"].values(), strict=True))
+        for name, weight in self.weights.items():
+            if name not in agreed:
+                assign(weight, values[name])
+        self.buffers.agree_on(enumerate(values[name] for name in agreed))
+        self._masters.load(state["masters"])
+        if keep_moments:
+            own["optimizer"]["state"] = self.optimizer.state_dict()["state"]
+        self._load_optimizer(own["optimizer"])
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(own["scheduler"])
+        self.settings.forget_changes()
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         for new, old in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
@@ -146,11 +161,23 @@ class Replica:
         optimizer = self.optimizer.state_dict()
         # In one order on all peers, so that any of them can serve a part of one snapshot.
         optimizer["state"] = dict(sorted(optimizer["state"].items(), key=lambda at: repr(at[0])))
-        scheduler = None if self._scheduler is None else self._scheduler.state_dict()
+        scheduler = None if self.scheduler is None else self.scheduler.state_dict()
         return {"optimizer": optimizer, "scheduler": scheduler}
 
     def _with_local_values(self, state: State) -> dict[str, Any]:
         return {key: from_portable(state[key], ours) for key, ours in self._own_states().items()}
+
+
+def _as_gradient_of(
+    master: torch.Tensor, gradient: torch.Tensor | None, factor: float
+) -> torch.Tensor | None:
+    if gradient is None:
+        return None
+    if gradient is master.grad:
+        return gradient if factor == 1 else gradient.mul_(factor)
+    if factor != 1:
+        gradient = gradient.to(at_least_float32(gradient.dtype)) * factor
+    return assign(torch.empty_like(master), gradient)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

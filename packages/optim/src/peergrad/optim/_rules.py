@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from peergrad.optim._arguments import check_flag
-from peergrad.optim._strategy import Strategy
+from peergrad.optim._arguments import check_flag, normalize
+from peergrad.optim._work import Strategy
 from peergrad.utils import UsageError, require_number
 
 
@@ -20,8 +20,7 @@ class Rules:
                 f"not {self.strategy!r:.80}"
             )
         if self.max_grad_norm is not None:
-            norm = require_number("max_grad_norm", self.max_grad_norm)
-            object.__setattr__(self, "max_grad_norm", norm)
+            normalize(self, max_grad_norm=require_number("max_grad_norm", self.max_grad_norm))
         check_flag("overlap", self.overlap)
 
     def __str__(self) -> str:

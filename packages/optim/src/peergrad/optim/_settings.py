@@ -21,6 +21,8 @@ MAX_DECODED_BYTES = 2**22
 
 Values: TypeAlias = dict[tuple[int, str], Any]
 """By the index of the parameter group and the name of the setting."""
+Overruled: TypeAlias = dict[str, tuple[Any, Any]]
+"""The settings that we had proposed otherwise: ours and the run's, by name."""
 
 
 def shared_settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -31,11 +33,11 @@ def shared_settings(group: dict[str, Any]) -> dict[str, Any]:
 class Settings:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._seen = self._values()
+        self._seen = self.values()
 
     def propose(self) -> bytes:
         """Ours, for a round. The user's changes so far are in it, and are then the vote's."""
-        self._seen = self._values()
+        self._seen = self.values()
         encoded = zlib.compress(serialize(list(self._seen.items())))
         if len(encoded) > MAX_ENCODED_BYTES:
             raise UsageError(
@@ -45,36 +47,38 @@ class Settings:
         return encoded
 
     def forget_changes(self) -> None:
-        self._seen = self._values()
+        self._seen = self.values()
 
     @contextmanager
-    def agreed_on(self, encoded: bytes | None) -> Iterator[dict[str, tuple[Any, Any]]]:
-        """For one step. It yields what we had proposed otherwise: ours and the run's, by name.
-
-        Changes that the user has made since we last proposed are put back afterwards.
-        """
-        ours, agreed = self._values(), _decode(encoded)
-        others = {at: agreed[at] for at in ours if at in agreed and not _same(agreed[at], ours[at])}
+    def agreed_on(self, encoded: bytes | None) -> Iterator[Overruled]:
+        """For one step. The user's changes since we last proposed are put back afterwards."""
+        ours, agreed = self.values(), decode(encoded)
+        others = differences(ours, agreed)
         changes = {at: ours[at] for at in others if not _same(ours[at], self._seen.get(at))}
-        self._assign(others)
-        yield {at[1]: (ours[at], value) for at, value in others.items() if at not in changes}
-        self._seen = self._values()
-        self._assign(changes)
+        self.assign(agreed)
+        yield {at[1]: pair for at, pair in others.items() if at not in changes}
+        self._seen = self.values()
+        self.assign(changes)
 
-    def _values(self) -> Values:
+    def values(self) -> Values:
         return {
             (index, key): map_leaves(to_portable(value), _as_number)
             for index, group in enumerate(self._optimizer.param_groups)
             for key, value in shared_settings(group).items()
         }
 
-    def _assign(self, values: Values) -> None:
-        for (index, key), value in values.items():
+    def assign(self, values: Values) -> None:
+        for (index, key), (_, value) in differences(self.values(), values).items():
             group = self._optimizer.param_groups[index]
             if isinstance(group[key], torch.Tensor):
                 group[key].fill_(value)
             else:
                 group[key] = from_portable(value, group[key])
+
+
+def differences(ours: Values, theirs: Values) -> dict[tuple[int, str], tuple[Any, Any]]:
+    pairs = {at: (ours[at], theirs[at]) for at in ours if at in theirs}
+    return {at: pair for at, pair in pairs.items() if not _same(*pair)}
 
 
 def _as_number(leaf: Any) -> Any:
@@ -88,7 +92,7 @@ def _same(one: Any, other: Any) -> bool:
     return bool(one == other) or repr(one) == repr(other)  # NaN equals only its text.
 
 
-def _decode(encoded: bytes | None) -> Values:
+def decode(encoded: bytes | None) -> Values:
     """All peers see the same bytes, so all of them ignore the same broken ones."""
     try:
         data = zlib.decompressobj().decompress(encoded or b"", MAX_DECODED_BYTES)

@@ -22,7 +22,7 @@ def gather(leaf: Any) -> Any:
 
 def spread_like(weight: Any, whole: torch.Tensor) -> torch.Tensor:
     """Splits `whole` as `weight` is split, or repeats it on each rank if its shape is another."""
-    if not is_sharded(weight) or not whole.dim():
+    if not is_sharded(weight) or is_sharded(whole) or not whole.dim():
         return whole
     from torch.distributed.tensor import distribute_tensor
 

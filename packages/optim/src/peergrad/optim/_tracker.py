@@ -65,6 +65,7 @@ class Tracker(Service, protocol="/peergrad/progress/2"):
         *,
         ready_samples: int = 0,
         is_stale: bool = False,
+        sketch_id: str = "",
     ) -> None:
         self._publish(
             Status(
@@ -74,6 +75,7 @@ class Tracker(Service, protocol="/peergrad/progress/2"):
                 pace=self.status.pace,
                 ready_samples=ready_samples,
                 is_stale=is_stale,
+                sketch_id=sketch_id,
             )
         )
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from peergrad.dht import AsyncDHT
+from peergrad.optim._goal import Tally
 from peergrad.optim._history import History
 from peergrad.optim._member import Member
 from peergrad.optim._narrator import Narrator
@@ -53,6 +54,7 @@ class Trainer:
         self._worker = worker
         self._submit = submit
         self._us, self._runtime = dht.peer_id, dht.node.runtime
+        self._is_helper = is_helper
         self._overlaps = worker.rules.overlap and not is_helper
         self._pacer = Pacer(self._runtime.clock, is_helper=is_helper)
         self._narrator = Narrator(self._us, verbose=verbose)
@@ -73,7 +75,7 @@ class Trainer:
         before = self._worker.history
         if batch is not None:
             self._pacer.count(self._worker.add_batch(batch))
-            if self._pacer.is_report_due(self._worker.samples):
+            if self._pacer.is_report_due(self._worker.tally.samples):
                 self._report()
         yield from self._keep_up()
         if self._is_due():
@@ -125,8 +127,10 @@ class Trainer:
         progress, worker = self.member.progress, self._worker
         if self._job is None and progress.callers(self._head):
             return True
-        others = progress.forecast(self._head, self._toward, self._runtime.clock())
-        return worker.samples > 0 and worker.samples + others >= worker.target_samples
+        return worker.tally.samples > 0 and worker.goal.is_reached([worker.tally, *self._others()])
+
+    def _others(self) -> list[Tally]:
+        return self.member.progress.forecast(self._head, self._toward, self._runtime.clock())
 
     def _call_step(self) -> None:
         worker, is_stale = self._worker, bool(self._pending)
@@ -135,7 +139,7 @@ class Trainer:
         is_early = not is_stale and any(each.status.is_stale for each in callers)
         contribution = worker.abstain() if is_early else worker.contribute()
         self._apply(len(self._pending))
-        ballot = worker.ballot(contribution.note, contribution.trainable)
+        ballot = worker.ballot(contribution.cargo.note, contribution.trainable)
         job = self.member.take_step(contribution, ballot, is_stale=is_stale)
         self._start(job, contribution.samples)
         self._pacer.count(0)
@@ -180,14 +184,17 @@ class Trainer:
         self._report()
 
     def _apply_what_is_due(self) -> int:
-        """With overlap, the latest round waits for the next step. Returns the samples dropped."""
-        count = len(self._pending)
-        if count and self._overlaps and isinstance(self._pending[-1], Round):
+        """Returns the samples dropped."""
+        worker, count, dropped = self._worker, len(self._pending), 0
+        # All the gradients of a step are taken at one set of weights, so the latest round waits.
+        holds_back = self._overlaps and not worker.takes_local_steps
+        if count and holds_back and isinstance(self._pending[-1], Round):
             count -= 1
         if not count:
             return 0
-        dropped = self._worker.samples
-        self._worker.drop_batches()
+        if not worker.takes_local_steps or any(each.is_replayed for each in self._pending):
+            dropped = worker.tally.samples
+            worker.drop_batches()
         self._apply(count)
         self._pacer.count(0)
         return dropped
@@ -214,15 +221,21 @@ class Trainer:
             self._job.future.cancel()
 
     def _report(self, *, will_wait: bool = False) -> None:
-        worker, others_rate = self._worker, self.member.progress.samples_per_second
+        others_rate = self.member.progress.samples_per_second
         # While we wait, the others must not forecast batches of ours.
-        target = 0 if will_wait else worker.target_samples
-        self._pacer.plan_next_report(worker.samples, target, others_rate)
+        target = 0 if will_wait else self._target_samples()
+        self._pacer.plan_next_report(self._worker.tally.samples, target, others_rate)
         self.member.report(self._pace())
 
     def _pace(self) -> Pace:
-        samples, target = self._worker.samples, self._worker.target_samples
-        return self._pacer.pace(toward=self._toward, samples=samples, target_samples=target)
+        (samples, batches), target = self._worker.tally, self._target_samples()
+        return self._pacer.pace(
+            toward=self._toward, samples=samples, batches=batches, target_samples=target
+        )
+
+    def _target_samples(self) -> int:
+        ours = [] if self._is_helper else [self._worker.tally.plus_batch(self._pacer.batch_size)]
+        return self._worker.goal.in_samples([*ours, *self._others()])
 
     def _take_wanted_snapshots(self) -> None:
         if wanted := [self._wanted_snapshots.popleft() for _ in range(len(self._wanted_snapshots))]:

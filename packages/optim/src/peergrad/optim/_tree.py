@@ -1,6 +1,7 @@
 """Nested state, as `state_dict()` gives it, in forms that can be saved and sent without pickle."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,8 +52,12 @@ def is_plain(tree: Any) -> bool:
     return not PackedState.of(tree).tensors
 
 
-def layout_of(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Layout:
-    return str(dtype or tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+def make_layout(dtype: torch.dtype, shape: Sequence[int]) -> Layout:
+    return str(dtype).removeprefix("torch."), tuple(shape)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return make_layout(tensor.dtype, tensor.shape)
 
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:

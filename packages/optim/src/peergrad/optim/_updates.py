@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 import torch
 
 from peergrad.averaging import RoundResult
+from peergrad.optim._cargo import Cargo
 from peergrad.optim._history import History
 from peergrad.optim._state import State, is_state
 from peergrad.p2p import PeerId
@@ -24,8 +25,7 @@ class Contribution:
 
     samples: int
     trainable: bytes
-    tensors: list[torch.Tensor]
-    note: Any
+    cargo: Cargo
     buffers: list[torch.Tensor]
     changed_buffers: list[int]
 
@@ -38,18 +38,21 @@ class Round:
     result: RoundResult
     trainable: bytes
     means: list[torch.Tensor]
+    """As each `Slot` keeps its own."""
     buffers: dict[int, torch.Tensor]
     is_replayed: bool = False
     """Whether it came from a donor, and not from a round of our own."""
 
     @classmethod
-    def of(cls, parent: History, contribution: Contribution, result: RoundResult) -> Self:
+    def of(
+        cls, parent: History, contribution: Contribution, result: RoundResult, us: PeerId
+    ) -> Self:
         contributors = {peer: weight for peer, weight in result.weights.items() if weight}
         return cls(
             parent=parent,
-            result=replace(result, weights=contributors),
+            result=replace(result, weights=contributors, payloads={}),
             trainable=contribution.trainable,
-            means=contribution.tensors,
+            means=contribution.cargo.conclude(result, was_counted=us in contributors),
             buffers={index: contribution.buffers[index] for index in result.changed},
         )
 
@@ -83,6 +86,7 @@ class Round:
                 dict(buffers),
             ] if (
                 all(isinstance(each, torch.Tensor) for each in [*means, *buffers.values()])
+                and weights
                 and all(type(index) is int for index in buffers)
                 and all(type(each) is float and 0 < each < torch.inf for each in weights.values())
             ):
@@ -116,6 +120,7 @@ class Snapshot:
     history: History
     state: State
     trainable: bytes | None = None
+    """A checkpoint does not say."""
     is_replayed: ClassVar[bool] = True
 
     def to_tree(self) -> Any:

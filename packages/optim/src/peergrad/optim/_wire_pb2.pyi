@@ -20,7 +20,7 @@ class History(_message.Message):
     def __init__(self, step: _Optional[int] = ..., samples: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Pace(_message.Message):
-    __slots__ = ("toward", "samples", "next_report_at", "batch_size", "samples_per_second", "target_samples", "is_helper")
+    __slots__ = ("toward", "samples", "next_report_at", "batch_size", "samples_per_second", "target_samples", "is_helper", "batches")
     TOWARD_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     NEXT_REPORT_AT_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class Pace(_message.Message):
     SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     TARGET_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     IS_HELPER_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
     toward: int
     samples: int
     next_report_at: int
@@ -35,10 +36,11 @@ class Pace(_message.Message):
     samples_per_second: float
     target_samples: int
     is_helper: bool
-    def __init__(self, toward: _Optional[int] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., target_samples: _Optional[int] = ..., is_helper: bool = ...) -> None: ...
+    batches: int
+    def __init__(self, toward: _Optional[int] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., target_samples: _Optional[int] = ..., is_helper: bool = ..., batches: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("phase", "kind", "history", "pace", "ready_samples", "is_stale")
+    __slots__ = ("phase", "kind", "history", "pace", "ready_samples", "is_stale", "sketch_id")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ARRIVING: _ClassVar[Status.Phase]
@@ -61,10 +63,12 @@ class Status(_message.Message):
     PACE_FIELD_NUMBER: _ClassVar[int]
     READY_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     IS_STALE_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_ID_FIELD_NUMBER: _ClassVar[int]
     phase: Status.Phase
     kind: bytes
     history: History
     pace: Pace
     ready_samples: int
     is_stale: bool
-    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., kind: _Optional[bytes] = ..., history: _Optional[_Union[History, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., ready_samples: _Optional[int] = ..., is_stale: bool = ...) -> None: ...
+    sketch_id: str
+    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., kind: _Optional[bytes] = ..., history: _Optional[_Union[History, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., ready_samples: _Optional[int] = ..., is_stale: bool = ..., sketch_id: _Optional[str] = ...) -> None: ...

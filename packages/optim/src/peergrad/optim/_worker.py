@@ -1,30 +1,29 @@
 """One rank's part in training: its batches, and the steps that it applies. It knows no network."""
 
 import logging
-import math
 import secrets
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-
-import torch
 
 from peergrad.averaging import PackedState, RoundResult
 from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._checkpoint import from_checkpoint, to_checkpoint
 from peergrad.optim._description import Description
 from peergrad.optim._fit import require_fit
+from peergrad.optim._goal import Goal, Tally
 from peergrad.optim._history import History
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
-from peergrad.optim._shards import gather
-from peergrad.optim._state import State, digest_of
+from peergrad.optim._state import State, digest_of, outline, whole
 from peergrad.optim._tree import copy_to_cpu, digest_of_tree, layout_of
 from peergrad.optim._updates import Contribution, Round, Snapshot, Update
-from peergrad.utils import ProtocolError
+from peergrad.optim._work import Agenda, Outcome
+from peergrad.utils import MismatchError, ProtocolError
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -61,12 +60,16 @@ class Worker:
         self.last_round: RoundResult | None = None
 
     @property
-    def samples(self) -> int:
-        return self._work.samples
+    def tally(self) -> Tally:
+        return self._work.tally
 
     @property
-    def target_samples(self) -> int:
-        return self._work.target_samples
+    def goal(self) -> Goal:
+        return self._work.goal
+
+    @property
+    def takes_local_steps(self) -> bool:
+        return self._work.takes_local_steps
 
     def add_batch(self, batch: Batch) -> int:
         """Returns the samples that it counted, over all ranks."""
@@ -76,23 +79,24 @@ class Worker:
         )
         if overflows or not gradients:
             return 0
-        self._work.add_batch(samples, batch.scale)
-        return samples
+        with self._moving():
+            return samples if self._work.add_batch(samples, batch.scale) else 0
 
     def drop_batches(self) -> None:
-        self._work.clear()
+        with self._moving():
+            self._work.clear()
 
     def contribute(self) -> Contribution:
         """Hands the batches so far over to a round. Later ones count toward the next."""
         self.replica.require_same_parameters()
-        samples, trainable = self._work.samples, self.replica.trainable
+        samples, trainable = self.tally.samples, self.replica.trainable
         buffers, changed = self.replica.buffers.take()
-        tensors, note = self._work.take(_indices(trainable))
+        with self._moving():
+            cargo = self._work.take(self._agenda(trainable))
         return Contribution(
             samples=samples,
             trainable=trainable,
-            tensors=tensors,
-            note=note,
+            cargo=cargo,
             buffers=buffers,
             changed_buffers=changed,
         )
@@ -100,12 +104,10 @@ class Worker:
     def abstain(self) -> Contribution:
         """For a round that we take part in without our batches."""
         trainable = self.replica.trainable
-        layouts = self._work.layouts(_indices(trainable))
         return Contribution(
             samples=0,
             trainable=trainable,
-            tensors=[torch.zeros(s, dtype=getattr(torch, d), device="cpu") for d, s in layouts],
-            note=None,
+            cargo=self._work.blank(self._agenda(trainable)),
             buffers=copy_to_cpu(list(self.replica.buffers.agreed.values())),
             changed_buffers=[],
         )
@@ -113,15 +115,18 @@ class Worker:
     def ballot(self, note: Any, trainable: bytes) -> Ballot:
         digest = None
         if self.history.step % STEPS_A_COMPARISON == 0:
-            parameters = (self.replica.parameters[index] for index in _indices(trainable))
-            digest = digest_of_tree([digest_of_tree(gather(each)) for each in parameters])
+            weights = self._work.agreed_weights(self._agenda(trainable))
+            digest = digest_of_tree(list(map(digest_of_tree, weights)))
         return Ballot(note, self.replica.settings.propose(), digest)
 
     def apply(self, update: Update) -> None:
         if isinstance(update, Snapshot):
             self.replica.require_loadable(update.state)
+            change = partial(self._load, update)
+        else:
+            change = partial(self._step, update, self._outcome_of(update))
         with self._changing():
-            self._load(update) if isinstance(update, Snapshot) else self._step(update)
+            change()
             self.history = update.history
 
     def checkpoint(self) -> dict[str, Any]:
@@ -135,21 +140,22 @@ class Worker:
         theirs = Description.of(state, self.description.strategy)
         self.description.require_like(theirs, "the checkpoint")
         if is_edited:
-            require_fit(state, self.replica.outline())
+            require_fit(state, outline(self.replica.state()))
+        if not self._work.fits(state):
+            raise MismatchError("in the checkpoint, the strategy's state does not fit the model")
         self.replica.require_loadable(state)
         return Snapshot(history, copy_to_cpu(state))
 
     # On any thread.
 
-    @property
-    def round_bytes(self) -> int:
-        layouts = self._work.layouts(_indices(self.replica.trainable))
-        return sum(math.prod(shape) * getattr(torch, dtype).itemsize for dtype, shape in layouts)
+    def round_bytes(self, *, contributors: int) -> int:
+        slots = self._work.slots(self._agenda(self.replica.trainable))
+        return sum(slot.kept_bytes(contributors) for slot in slots)
 
     def snapshot(self) -> Snapshot:
         """A sharded replica must be asked on the training thread, since it gathers."""
         with self._lock:
-            state = self.replica.lasting_state() | {"strategy": copy_to_cpu(self._work.state())}
+            state = self.replica.lasting(self._work.shared_state())
             return Snapshot(self.history, state, self.replica.trainable)
 
     def check_snapshot(self, snapshot: Snapshot) -> None:
@@ -160,6 +166,8 @@ class Worker:
         self.description.require_like(theirs, "the run")
         if len(snapshot.trainable or b"") != len(self.replica.parameters):
             raise ProtocolError("a snapshot does not say which parameters are trained")
+        if not self._work.fits(snapshot.state):
+            raise ProtocolError("in a snapshot, the strategy's state does not fit the model")
         weight_bytes = sum(weight.nbytes for weight in snapshot.state["weights"].values())
         limit = MAX_STATE_BYTES_A_WEIGHT_BYTE * weight_bytes + STATE_ALLOWANCE_BYTES
         if sum(tensor.nbytes for tensor in PackedState.of(snapshot.state).tensors) > limit:
@@ -167,15 +175,24 @@ class Worker:
 
     def check_round(self, update: Round) -> None:
         buffers = dict(enumerate(self.replica.buffers.layouts))
-        if (
-            len(update.trainable) != len(self.replica.parameters)
-            or list(map(layout_of, update.means)) != self._work.layouts(_indices(update.trainable))
-            or any(layout_of(each) != buffers.get(index) for index, each in update.buffers.items())
+        if len(update.trainable) != len(self.replica.parameters):
+            raise ProtocolError("a replayed round does not fit the model")
+        slots = self._work.slots(Agenda.of(update.trainable, update.parent.step))
+        layouts = [slot.kept_layout(len(update.result.weights)) for slot in slots]
+        if list(map(layout_of, update.means)) != layouts or any(
+            layout_of(each) != buffers.get(index) for index, each in update.buffers.items()
         ):
             raise ProtocolError("a replayed round does not fit the model")
 
     def _state(self) -> State:
-        return self.replica.state() | {"strategy": self._work.state()}
+        return whole(self._work.state())
+
+    def _agenda(self, trainable: bytes) -> Agenda:
+        return Agenda.of(trainable, self.history.step)
+
+    def _moving(self) -> AbstractContextManager[object]:
+        """Local steps leave the shared state alone, but change what a snapshot reads it from."""
+        return self._lock if self.takes_local_steps else nullcontext()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -190,21 +207,29 @@ class Worker:
             self._is_torn = False
 
     def _load(self, snapshot: Snapshot) -> None:
-        self.replica.load(snapshot.state)
-        self._work.load(snapshot.state["strategy"])
+        self._work.load(snapshot.state, is_checkpoint=snapshot.trainable is None)
         if snapshot.trainable is not None:
             self.replica.train_only(snapshot.trainable)
         self.last_round = None
 
-    def _step(self, update: Round) -> None:
-        result = update.result
+    def _outcome_of(self, update: Round) -> Outcome:
+        result, agenda = update.result, self._agenda(update.trainable)
+        weights = [result.weights[peer] for peer in sorted(result.weights)]
+        kept = zip(self._work.slots(agenda), update.means, strict=True)
+        return Outcome(
+            agenda=agenda,
+            means=[slot.mean_of(each, weights) for slot, each in kept],
+            notes=[Ballot.of(result, contributor).note for contributor in result.weights],
+            settings=elect(result, "settings")[0],
+            is_replayed=update.is_replayed,
+        )
+
+    def _step(self, update: Round, outcome: Outcome) -> None:
         if update.is_replayed:  # The user's code has not run at the steps that we missed.
             self.replica.train_only(update.trainable)
-        notes = [Ballot.of(result, contributor).note for contributor in result.weights]
-        with self.replica.settings.agreed_on(elect(result, "settings")[0]) as overruled:
-            self._work.apply(_indices(update.trainable), update.means, notes)
+        overruled = self._work.apply(outcome)
         self.replica.buffers.agree_on(update.buffers.items())
-        self.last_round = result
+        self.last_round = update.result
         is_outvoted = bool(overruled) and not update.is_replayed
         if is_outvoted and not self._was_outvoted:
             logger.warning(
@@ -213,7 +238,3 @@ class Worker:
                 "; ".join(f"{name} is {to}, not {ours}" for name, (ours, to) in overruled.items()),
             )
         self._was_outvoted = is_outvoted
-
-
-def _indices(trainable: bytes) -> list[int]:
-    return [index for index, is_trainable in enumerate(trainable) if is_trainable]

@@ -1,10 +1,11 @@
-"""The mean gradient over this peer's batches since the last step."""
+"""This peer's gradients: their mean over several batches, and their norm."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from torch.nn.utils import get_total_norm
 
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._shards import gather, is_sharded
@@ -18,28 +19,25 @@ class MeanGradient:
         self._parameters = parameters
         self._means: dict[int, torch.Tensor] = {}
         """Of the parameters that any batch has given a gradient."""
-        self.samples = 0
 
     @torch.no_grad()
-    def add(self, samples: int, scale: float) -> None:
-        """Adds the parameters' gradients, `scale` times a mean over `samples`. None is zero."""
-        fraction = samples / (self.samples + samples)
-        for index, parameter in enumerate(self._parameters):
+    def add(self, fraction: float, scale: float) -> None:
+        """Gives the parameters' gradients, over `scale`, this part of the mean. None is zero."""
+        gradients = own_gradients(self._parameters)
+        for index in range(len(self._parameters)):
             mean = self._means.get(index)
-            if parameter.grad is None or not parameter.requires_grad:
+            if (gradient := gradients.pop(index, None)) is None:
                 if mean is not None:
                     mean.mul_(1 - fraction)
                 continue
-            gradient = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
             gradient = gradient.to(at_least_float32(gradient.dtype))
             gradient = gradient if scale == 1 else gradient / scale
             if mean is None:
                 mean = self._means[index] = gradient.clone(memory_format=torch.contiguous_format)
-                if self.samples:
+                if fraction < 1:
                     mean.mul_(fraction)
             else:
                 mean.lerp_(gradient, fraction)
-        self.samples += samples
 
     def take(self, indices: Sequence[int], ranks: Ranks) -> tuple[list[torch.Tensor], list[bool]]:
         """Hands over these parameters' means, whole and on the CPU, and whether each was used."""
@@ -59,7 +57,22 @@ class MeanGradient:
         return wholes, used
 
     def clear(self) -> None:
-        self._means, self.samples = {}, 0
+        self._means = {}
+
+
+def own_gradients(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By index, and dense. A frozen parameter may still hold one from before."""
+    return {
+        index: parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+        for index, parameter in enumerate(parameters)
+        if parameter.grad is not None and parameter.requires_grad
+    }
+
+
+def total_norm(gradients: Sequence[torch.Tensor]) -> float:
+    """As `clip_grad_norm_` finds it: on their devices, and over all their shards."""
+    kinds = ([each for each in gradients if is_sharded(each) is kind] for kind in (True, False))
+    return math.hypot(*(gather(get_total_norm(each)).item() for each in kinds if each))
 
 
 def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:

@@ -1,0 +1,1 @@
+"""The strategies: their public settings, and the `Work` behind each."""

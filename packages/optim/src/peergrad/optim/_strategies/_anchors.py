@@ -1,0 +1,64 @@
+"""The trained weights as of the last round, from which each peer's own drift until the next."""
+
+from collections.abc import Collection, Iterable
+
+import torch
+
+from peergrad.optim._replica import Replica
+from peergrad.optim._state import State
+
+
+class Anchors:
+    """They are whole, on the CPU, and float32 or wider."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._anchors: dict[int, torch.Tensor] = {}
+        self._refined: set[int] = set()
+        """Those that have come to hold more than their parameter's dtype can."""
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self._anchors[index]
+
+    def cover(self, indices: Iterable[int]) -> None:
+        """Call it before these parameters can move. Frozen ones need no anchor."""
+        for index in indices:
+            if index not in self._anchors:
+                self._anchors[index] = self._replica.read(index, rounded=True)
+                self._replica.write(index, self._anchors[index])
+
+    def keep_only(self, indices: Collection[int]) -> None:
+        for index in sorted(self._anchors.keys() - indices):
+            self._replica.write(index, self._anchors.pop(index))
+            self._refined.discard(index)
+
+    def start_of(self, index: int) -> torch.Tensor:
+        """As our own weights hold it. Its rounding is no part of how far they have moved."""
+        anchor = self._anchors[index]
+        return anchor.to(self._replica.precision_of(index)).to(anchor.dtype)
+
+    def subtract(self, index: int, update: torch.Tensor) -> None:
+        anchor, dtype = self._anchors[index], self._replica.parameters[index].dtype
+        # A new tensor, since a checkpoint may share the old one.
+        self._anchors[index] = anchor - update
+        if anchor.dtype != dtype:
+            self._refined.add(index)
+
+    def rewind(self) -> None:
+        """Puts our own weights back."""
+        for index in sorted(self._anchors):
+            self._replica.write(index, self._anchors[index])
+
+    def put_in(self, state: State) -> State:
+        """In the place of our own weights."""
+        weights = {
+            name: self._anchors[index].to(weight.dtype) if index in self._anchors else weight
+            for index, (name, weight) in enumerate(state["weights"].items())
+        }
+        masters = {index: self._anchors[index] for index in sorted(self._refined)}
+        return state | {"weights": weights, "masters": masters}
+
+    def load(self, state: State) -> None:
+        """Once the replica has loaded it."""
+        self._anchors = {index: each.float() for index, each in state["masters"].items()}
+        self._refined = set(self._anchors)

@@ -1,0 +1,59 @@
+"""Gives each tensor of a strategy its codec, and keeps the errors that lossy ones leave."""
+
+import re
+from collections.abc import Sequence
+
+from peergrad.averaging import Codec, CodecChoice, ErrorFeedback, TensorInfo
+from peergrad.optim._cargo import Slot
+from peergrad.optim._replica import Replica
+from peergrad.optim._tree import at_least_float32
+from peergrad.utils import UsageError
+
+# What DDP and `torch.compile` put in names. Only some peers of a run may use them.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+
+
+class Coder:
+    """The slots for one kind of tensor that has its parameter's shape."""
+
+    def __init__(self, replica: Replica, choice: CodecChoice, role: str, suffix: str = "") -> None:
+        self._slots: dict[int, Slot] = {}
+        # The replica's first weights are its parameters.
+        for index, (name, parameter) in enumerate(
+            zip(replica.weights, replica.parameters, strict=False)
+        ):
+            shape, dtype = tuple(parameter.shape), at_least_float32(parameter.dtype)
+            name = _WRAPPERS.sub("", name) + suffix
+            codec = choice.codec_for(TensorInfo(name=name, role=role, shape=shape, dtype=dtype))
+            if not isinstance(codec, Codec):
+                raise UsageError(f"{choice!r}.codec_for must return a Codec, not {codec!r:.80}")
+            self._slots[index] = Slot(shape, dtype, codec)
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(slot.codec.is_sparse for slot in self._slots.values())
+
+    def slots(self, indices: Sequence[int]) -> list[Slot]:
+        return [self._slots[index] for index in indices]
+
+
+class Feedbacks:
+    """An `ErrorFeedback` for each of the lists of tensors that take turns."""
+
+    def __init__(self, *, is_on: bool, decay: float = 1.0) -> None:
+        self._is_on = is_on
+        self._decay = decay
+        self._by_turn: dict[int, tuple[Sequence[int], ErrorFeedback]] = {}
+
+    def of(self, indices: Sequence[int], *, turn: int = 0, extra: int = 0) -> ErrorFeedback | None:
+        """For a tensor of each of these parameters, and `extra` more that get no feedback."""
+        if not self._is_on:
+            return None
+        if turn not in self._by_turn or self._by_turn[turn][0] != indices:
+            skip = range(len(indices), len(indices) + extra)
+            self._by_turn[turn] = indices, ErrorFeedback(decay=self._decay, skip=skip)
+        return self._by_turn[turn][1]
+
+    def forget(self) -> None:
+        """For when we have missed a round. It may have counted the errors that we still hold."""
+        self._by_turn = {}

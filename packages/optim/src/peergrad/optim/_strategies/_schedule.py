@@ -1,0 +1,89 @@
+"""The scheduler and the optimizer's settings, for peers that take unequal numbers of steps.
+
+Ours advance with our own steps, up to the end of the round. The shared ones go from the end of one
+round to the next, in the same way on every peer.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from peergrad.optim._replica import Replica
+from peergrad.optim._settings import Overruled, Values, decode, differences, shared_settings
+from peergrad.optim._state import State
+from peergrad.optim._tree import copy_to_cpu, from_portable, to_portable
+
+
+@dataclass(frozen=True)
+class _Point:
+    values: Values
+    groups: list[dict[str, Any]]
+    """The same, as a state holds them."""
+    scheduler: dict[str, Any] | None
+
+
+class Schedule:
+    def __init__(self, replica: Replica, steps_a_round: int) -> None:
+        self._replica = replica
+        self._steps_a_round = steps_a_round
+        self.reset()
+
+    def reset(self) -> None:
+        """Takes ours for the shared ones."""
+        self._agreed = self._capture()
+        self._steps = 0
+        """How far ours are ahead."""
+        self._proposed: Values | None = None
+        """Ours at the end of the round that is under way."""
+
+    def advance(self) -> None:
+        rounds = 1 if self._proposed is None else 2
+        self._advance_to(min(self._steps + 1, rounds * self._steps_a_round))
+
+    def top_up(self) -> None:
+        if self._steps > self._steps_a_round:  # The last round that we went to never came about.
+            self.rewind()
+        self._advance_to(self._steps_a_round)
+        self._proposed = self._replica.settings.values()
+
+    def agree_on(self, encoded: bytes | None) -> Overruled:
+        """Moves the shared ones on by a round, at whose end most peers had these settings."""
+        ours, proposed, agreed = self._capture(), self._proposed, decode(encoded)
+        steps_since = max(self._steps - self._steps_a_round, 0)
+        self.rewind()
+        self._advance_to(self._steps_a_round)
+        self._replica.settings.assign(agreed)
+        self.reset()
+        overruled = differences(proposed or {}, agreed)
+        if proposed is None or overruled:
+            self._advance_to(steps_since)
+        else:  # The user may have changed a setting during the round.
+            self._restore(ours)
+            self._steps = steps_since
+        return {key: pair for (_, key), pair in overruled.items()}
+
+    def rewind(self) -> None:
+        self._restore(self._agreed)
+        self._steps, self._proposed = 0, None
+
+    def put_in(self, state: State) -> State:
+        """The shared ones, in the place of ours."""
+        pairs = zip(state["optimizer"]["param_groups"], self._agreed.groups, strict=True)
+        optimizer = state["optimizer"] | {"param_groups": [ours | agreed for ours, agreed in pairs]}
+        return state | {"optimizer": optimizer, "scheduler": self._agreed.scheduler}
+
+    def _advance_to(self, steps: int) -> None:
+        while self._steps < steps:
+            self._replica.step_scheduler()
+            self._steps += 1
+
+    def _capture(self) -> _Point:
+        replica = self._replica
+        groups = list(map(shared_settings, replica.optimizer.param_groups))
+        scheduler = None if replica.scheduler is None else replica.scheduler.state_dict()
+        return _Point(replica.settings.values(), *copy_to_cpu(to_portable([groups, scheduler])))
+
+    def _restore(self, point: _Point) -> None:
+        if (scheduler := self._replica.scheduler) is not None:
+            saved = from_portable(copy_to_cpu(point.scheduler), scheduler.state_dict())
+            scheduler.load_state_dict(saved)
+        self._replica.settings.assign(point.values)

@@ -1,0 +1,105 @@
+"""What a strategy does: it says what to average and when, and what to do with the mean."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+
+from peergrad.optim._cargo import Cargo, Slot
+from peergrad.optim._goal import Goal, Tally
+from peergrad.optim._ranks import Ranks
+from peergrad.optim._replica import Replica
+from peergrad.optim._settings import Overruled
+from peergrad.optim._shards import gather
+from peergrad.optim._state import State
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """What a round is about."""
+
+    trainable: tuple[int, ...]
+    """The indices of parameters."""
+    after_step: int
+
+    @classmethod
+    def of(cls, trainable: bytes, after_step: int) -> Self:
+        return cls(tuple(index for index, is_so in enumerate(trainable) if is_so), after_step)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Outcome:
+    """Notes and settings may be malformed. All peers must then still do the same."""
+
+    agenda: Agenda
+    means: Sequence[torch.Tensor]
+    """One for each slot. Nothing may write to them."""
+    notes: Sequence[object]
+    settings: bytes | None
+    is_replayed: bool
+
+
+class Work(ABC):
+    """A strategy at work on one rank. It holds this peer's progress toward the next round."""
+
+    takes_local_steps: ClassVar[bool] = False
+    """If so, progress outlasts a round of our own, which is applied as soon as it has committed."""
+
+    def __init__(self, replica: Replica, goal: Goal) -> None:
+        self._replica = replica
+        self.goal = goal
+        self.tally = Tally()
+        """Its samples are our weight in the next round."""
+
+    @abstractmethod
+    def add_batch(self, samples: int, scale: float) -> bool:
+        """Takes in the parameters' gradients, of a loss times `scale`, and says if they count."""
+
+    @abstractmethod
+    def slots(self, agenda: Agenda) -> list[Slot]:
+        """Any thread may ask."""
+
+    @abstractmethod
+    def take(self, agenda: Agenda) -> Cargo:
+        """Hands the progress over."""
+
+    def blank(self, agenda: Agenda) -> Cargo:
+        """What to bring to a round with no progress. Other ranks need not call it."""
+        slots = self.slots(agenda)
+        return Cargo(tensors=[slot.zeros() for slot in slots], slots=slots)
+
+    @abstractmethod
+    def apply(self, outcome: Outcome) -> Overruled:
+        """Takes the global step, and keeps the progress since `take`."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Forgets the progress."""
+
+    def agreed_weights(self, agenda: Agenda) -> Iterator[torch.Tensor]:
+        return (gather(self._replica.parameters[index]) for index in agenda.trainable)
+
+    def state(self) -> State:
+        """For a checkpoint, in the form of `Replica.state`."""
+        return self._replica.state()
+
+    def shared_state(self) -> State:
+        """The part of it that is equal on peers with equal histories."""
+        return self.state()
+
+    def fits(self, state: State) -> bool:
+        """Whether `load` can take its `"strategy"`, which may be another strategy's."""
+        return True
+
+    def load(self, state: State, *, is_checkpoint: bool) -> None:
+        """Takes over what `state` or `shared_state` gave, with its tensors."""
+        self._replica.load(state)
+
+
+class Strategy(ABC):
+    """Immutable settings, which all the peers of a run must share. Its `repr` is compared."""
+
+    @abstractmethod
+    def _start(self, replica: Replica, ranks: Ranks, max_grad_norm: float | None) -> Work: ...

@@ -1,0 +1,90 @@
+"""One rank under `torchrun`, which takes each strategy through a run under DDP and under FSDP2.
+
+The first rank also runs the peers of one process that the two ranks are compared with.
+"""
+
+import copy
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+
+from conftest import STRATEGIES, Learner
+from peergrad.dht import DHT
+from peergrad.optim import Optimizer
+
+dist.init_process_group("gloo")
+is_first = dist.get_rank() == 0
+
+
+class Run(ExitStack):
+    def __init__(self, strategy):
+        super().__init__()
+        self.strategy = strategy
+        self.seed = self.enter_context(DHT())
+
+    def join(self, learner, run_id, **options):
+        dht = self.enter_context(DHT(self.seed.addresses)) if is_first else None
+        options |= {"model": learner.model, "scheduler": learner.scheduler, "max_grad_norm": 1}
+        opt = Optimizer(learner.inner, dht, run_id=run_id, strategy=self.strategy, **options)
+        return self.enter_context(opt)
+
+
+def assert_same_step(ours, theirs, tolerance):
+    assert ours["history"]["samples"] == theirs["history"]["samples"]
+    parts = ([list(s["weights"].values()), s["strategy"]] for s in (ours, theirs))
+    torch.testing.assert_close(*parts, rtol=0, atol=tolerance)
+
+
+def join_and_train_alone(run, ranks):
+    """As one process would, given both ranks' batches at once."""
+    if is_first:
+        founder = run.join(donor := Learner(0, width=5), "first")
+        donor.train(founder, 2)
+    opt = run.join(ranks, "first", process_group=dist.group.WORLD)
+    joined = copy.deepcopy(opt.state_dict())
+    if is_first:
+        assert_same_step(joined, founder.state_dict(), tolerance=0)
+        founder.close()
+    ranks.train(opt, 5)
+    checkpoint, batches = copy.deepcopy(opt.state_dict()), [None, None]
+    dist.all_gather_object(batches, list(itertools.chain(*ranks.batches.values())))
+    opt.close()
+    if is_first:
+        plain = run.join(twin := Learner(1, width=5), "twin")
+        plain.load_state_dict(joined)
+        for halves in zip(*batches, strict=True):
+            twin.backward(torch.cat(halves))
+            plain.step(batch_size=8)
+        assert_same_step(checkpoint, plain.state_dict(), tolerance=1e-5)
+    return checkpoint
+
+
+def resume_and_take_a_joiner(run, ranks, checkpoint):
+    def join_late():
+        opt = run.join(late := Learner(2, width=5), "second", min_peers=2, overlap=overlap)
+        late.train(opt, 9)
+        return opt.state_dict()
+
+    overlap = hasattr(run.strategy, "inner_steps")
+    opt = run.join(ranks, "second", process_group=dist.group.WORLD, min_peers=2, overlap=overlap)
+    opt.load_state_dict(checkpoint)
+    with ThreadPoolExecutor(1) as pool:
+        joiner = pool.submit(join_late) if is_first else None
+        ranks.train(opt, 9)
+        ours = opt.state_dict()
+        if is_first:
+            assert ours["history"] == joiner.result()["history"]
+            assert_same_step(ours, joiner.result(), tolerance=0)
+
+
+for kind, (name, strategy) in itertools.product(["ddp", "fsdp"], STRATEGIES.items()):
+    with Run(strategy) as run:
+        ranks = Learner(10 + dist.get_rank(), width=5).over_ranks(kind)
+        resume_and_take_a_joiner(run, ranks, join_and_train_alone(run, ranks))
+    if is_first:
+        print(kind, name, "passed", flush=True)
+dist.barrier()
+dist.destroy_process_group()
