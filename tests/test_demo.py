@@ -17,13 +17,14 @@ from peergrad.cli import main
 from peergrad.demo._chaos import Chaos
 from peergrad.demo._command import DemoFailedError, conclude
 from peergrad.demo._messages import Outcome
+from peergrad.demo._plans import CODECS, STRATEGIES, make_plan
 from peergrad.demo._swarm import Result
 from peergrad.demo._text import read_text
 
 DEMO = [Path(sys.executable).with_name("peergrad"), "demo"]
 PROSE = "The quick brown fox jumps over the lazy dög.\n" * 100
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-OUTCOME = Outcome(peer_id="", digest="a", held_out_loss=2, sample="")
+OUTCOME = Outcome(peer_id="", digest="a", held_out_loss=2, sample="", bytes_sent=0)
 
 
 def run_demo(arguments):
@@ -55,6 +56,22 @@ def test_four_peers_train_and_agree():
     assert after < 3.5 < 5 < before
     ids, digests = zip(*re.findall(r"peer \d  (12D3\w+)  (\w+)", run.stdout), strict=True)
     assert (len(set(ids)), len(set(digests))) == (4, 1)
+
+
+def test_another_strategy_and_codec_send_far_less_and_still_agree():
+    output = run_demo("--peers 2 --steps 33 --strategy streaming-diloco --codec int4").stdout
+    assert output.count("step 33/33") == 1
+    before, after = losses_in(output)
+    assert after < 4 < 5 < before
+    assert len(set(digests_in(output).values())) == 1
+    # Seven halves of a model of 1.9 MB, at about 4 bits a value.
+    assert "up to 0.9 MB a peer" in output
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_strategy_takes_every_codec(strategy):
+    plans = {make_plan(strategy, codec, 32).strategy for codec in CODECS}
+    assert len(plans) == (1 if strategy == "powersgd" else len(CODECS))
 
 
 @pytest.mark.parametrize(
@@ -164,6 +181,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
         ("--data empty.txt", "empty.txt is empty"),
         ("--data short.txt", "too short, at 5 bytes"),
         ("--steps 0", "--steps must be"),
+        ("--strategy powersgd --codec int8", "takes no --codec"),
         ("--peers 65", "--peers must be"),
         ("--chaos --peers 1", "--chaos needs at least 2 peers"),
         ("--chaos 0", "--chaos must be"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from peergrad.demo._chaos import Chaos
 from peergrad.demo._display import Display, show_outcomes
 from peergrad.demo._messages import Job
+from peergrad.demo._plans import CODECS, STRATEGIES
 from peergrad.demo._swarm import Result, Swarm
 from peergrad.demo._text import read_text
 from peergrad.dht import AsyncDHT
@@ -31,7 +32,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--peers", type=int, default=4, help="processes (default: %(default)s)")
     parser.add_argument(
-        "--steps", type=int, default=350, help="global steps (default: %(default)s)"
+        "--steps", type=int, default=350, help="optimizer steps (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--strategy",
+        choices=STRATEGIES,
+        default="synchronous",
+        help="what the peers average, and when (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--codec", choices=CODECS, default="none", help="how it travels (default: %(default)s)"
     )
     parser.add_argument(
         "--chaos",
@@ -61,11 +71,13 @@ def _run(options: argparse.Namespace) -> None:
     require_int("--steps", options.steps, minimum=1)
     if require_int("--peers", options.peers, minimum=1) > MAX_PEERS:
         raise UsageError(f"--peers must be at most {MAX_PEERS}, since each is a process")
+    if options.strategy == "powersgd" and options.codec != "none":
+        raise UsageError("--strategy powersgd compresses in its own way, and takes no --codec")
     chaos = None if options.chaos is None else _plan_chaos(options.peers, options.chaos)
     text = read_text(options.data)
     source = ", ".join(map(str, options.data)) or "Python's standard library"
     print(f"Starting {options.peers} peers on {len(text):,} bytes of {source}", flush=True)
-    result = asyncio.run(_train(text, options.peers, options.steps, chaos))
+    result = asyncio.run(_train(text, options, chaos))
     show_outcomes(result.loss_before, result.outcomes)
     closing_line = conclude(result)
     if chaos and not result.kills:
@@ -79,16 +91,18 @@ def _plan_chaos(peers: int, mean_seconds: float) -> Chaos:
     return Chaos(peers=peers, mean_seconds=require_number("--chaos", mean_seconds))
 
 
-async def _train(text: bytes, peers: int, steps: int, chaos: Chaos | None) -> Result:
+async def _train(text: bytes, options: argparse.Namespace, chaos: Chaos | None) -> Result:
     # This process is only the first node of the DHT, and takes no part in the training. It is
     # never killed, so a replacement can always join through it.
     async with AsyncDHT() as seed:
         job = Job(
             number=1,
-            peers=peers,
-            min_peers=chaos.survivors if chaos else peers,
-            steps=steps,
+            peers=options.peers,
+            min_peers=chaos.survivors if chaos else options.peers,
+            steps=options.steps,
+            strategy=options.strategy,
+            codec=options.codec,
             seed_address=str(seed.addresses[0]),
         )
-        with Display(peers, steps) as display:
+        with Display(job.peers, job.steps) as display:
             return await Swarm(job, text, display, chaos).run()

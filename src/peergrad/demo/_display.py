@@ -79,6 +79,8 @@ class Display:
 def show_outcomes(loss_before: float, outcomes: Mapping[int, Outcome]) -> None:
     first = outcomes[min(outcomes)]
     print(f"\nHeld-out loss: {loss_before:.3f} before, {first.held_out_loss:.3f} after")
+    megabytes = max(outcome.bytes_sent for outcome in outcomes.values()) / 1e6
+    print(f"Sent in rounds: up to {megabytes:,.1f} MB a peer")
     print("\nGenerated text:")
     encoding = sys.stdout.encoding or "ascii"
     for line in first.sample.split("\n"):

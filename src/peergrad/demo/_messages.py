@@ -12,6 +12,8 @@ class Job:
     peers: int
     min_peers: int
     steps: int
+    strategy: str
+    codec: str
     seed_address: str
 
 
@@ -36,6 +38,8 @@ class Outcome:
     digest: str
     held_out_loss: float
     sample: str
+    bytes_sent: int
+    """Of tensor data, in rounds."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,9 @@ import torch
 
 from peergrad.demo._messages import Job, Joined, Outcome, Progress
 from peergrad.demo._model import CONTEXT, ByteTransformer
+from peergrad.demo._plans import make_plan
 from peergrad.dht import DHT
-from peergrad.optim import Optimizer, Synchronous
+from peergrad.optim import Optimizer
 
 BATCH_SIZE = 8
 LEARNING_RATE = 3e-3
@@ -24,16 +25,18 @@ class Learner:
 
     def __init__(self, job: Job, dht: DHT, text: bytearray) -> None:
         torch.manual_seed(job.number)  # Each peer draws its own weights, and its own batches.
-        self._steps = job.steps
+        self._steps, self._bytes_sent = job.steps, 0
+        self._plan = plan = make_plan(job.strategy, job.codec, BATCH_SIZE * job.peers)
         self._peer_id = str(dht.peer_id)
-        self._training, self._held_out = _split_into_rows(text)
+        self._training, self._held_out = split_into_rows(text, HELD_OUT_ROWS)
         self._model = ByteTransformer()
         inner = torch.optim.AdamW(self._model.parameters(), lr=LEARNING_RATE)
         self._optimizer = Optimizer(
             inner,
             dht,
             run_id="demo",
-            strategy=Synchronous(target_batch_size=BATCH_SIZE * job.peers),
+            strategy=plan.strategy,
+            overlap=plan.overlap,
             batch_size=BATCH_SIZE,
             model=self._model,
             scheduler=torch.optim.lr_scheduler.LambdaLR(inner, lambda at: _schedule(at, job.steps)),
@@ -41,19 +44,22 @@ class Learner:
         )
 
     def joined(self) -> Joined:
-        return Joined(step=self._optimizer.global_step, held_out_loss=self._evaluate())
+        return Joined(step=self._step, held_out_loss=self._evaluate())
 
     def train(self) -> Iterator[Progress]:
         model, optimizer, rows, samples = self._model, self._optimizer, self._training, 0
-        while (step := optimizer.global_step) < self._steps:
+        while (step := self._step) < self._steps:
             loss = model.loss(rows[torch.randint(len(rows), (BATCH_SIZE,))].long())
             torch.autograd.backward(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
             samples += BATCH_SIZE
-            if optimizer.global_step > step:
-                yield Progress(step=optimizer.global_step, loss=loss.item(), samples=samples)
+            if self._step > step:
+                self._bytes_sent += optimizer.last_round.bytes_sent if optimizer.last_round else 0
+                yield Progress(step=self._step, loss=loss.item(), samples=samples)
+        # With overlap, each peer's own weights are a few steps on from the agreed ones.
+        model.load_state_dict(optimizer.state_dict()["weights"])
 
     def outcome(self) -> Outcome:
         return Outcome(
@@ -61,6 +67,7 @@ class Learner:
             digest=self._model.digest(),
             held_out_loss=self._evaluate(),
             sample=self._model.generate(b"\n\n", SAMPLE_BYTES).decode(errors="replace"),
+            bytes_sent=self._bytes_sent,
         )
 
     def __enter__(self) -> Self:
@@ -69,20 +76,24 @@ class Learner:
     def __exit__(self, *_: object) -> None:
         self._optimizer.close()
 
+    @property
+    def _step(self) -> int:
+        return min(self._optimizer.global_step * self._plan.steps_a_round, self._steps)
+
     @torch.no_grad()
     def _evaluate(self) -> float:
         return self._model.loss(self._held_out).item()
 
 
-def _split_into_rows(text: bytearray) -> tuple[torch.Tensor, torch.Tensor]:
+def split_into_rows(text: bytearray, held_out_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns every row of the training text, and evenly spaced rows of the held-out text."""
     data = torch.frombuffer(text, dtype=torch.uint8)
     split = int(len(data) * (1 - HELD_OUT_FRACTION))
     training, held_out = (part.unfold(0, CONTEXT + 1, 1) for part in (data[:split], data[split:]))
-    spaced = torch.linspace(0, len(held_out) - 1, HELD_OUT_ROWS, dtype=torch.float64).long()
+    spaced = torch.linspace(0, len(held_out) - 1, held_out_rows, dtype=torch.float64).long()
     return training, held_out[spaced].long()
 
 
 def _schedule(step: int, steps: int) -> float:
     warm_up = min((step + 1) / (WARM_UP_FRACTION * steps), 1)
-    return warm_up * (1 + math.cos(math.pi * step / steps)) / 2
+    return warm_up * (1 + math.cos(math.pi * min(step / steps, 1))) / 2

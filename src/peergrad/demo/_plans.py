@@ -1,0 +1,34 @@
+"""What `--strategy` and `--codec` stand for."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from peergrad.optim import Strategy
+
+STRATEGIES = ("synchronous", "powersgd", "local-sgd", "diloco", "streaming-diloco")
+CODECS = ("none", "fp16", "bf16", "int8", "int4", "topk")
+# Few, since the whole run is a few hundred steps.
+INNER_STEPS = 10
+FRAGMENTS = 2
+
+
+@dataclass(frozen=True)
+class Plan:
+    strategy: "Strategy"
+    steps_a_round: int = 1
+    overlap: bool = False
+
+
+def make_plan(name: str, codec: str, target_batch_size: int) -> Plan:
+    # Here, so that the command can read the names above without waiting for torch.
+    from peergrad.optim import DiLoCo, LocalSGD, PowerSGD, Synchronous
+
+    streaming = DiLoCo(inner_steps=INNER_STEPS, fragments=FRAGMENTS, codec=codec)
+    return {
+        "synchronous": Plan(Synchronous(target_batch_size=target_batch_size, codec=codec)),
+        "powersgd": Plan(PowerSGD(target_batch_size=target_batch_size)),
+        "local-sgd": Plan(LocalSGD(inner_steps=INNER_STEPS, codec=codec), INNER_STEPS),
+        "diloco": Plan(DiLoCo(inner_steps=INNER_STEPS, codec=codec), INNER_STEPS),
+        "streaming-diloco": Plan(streaming, INNER_STEPS // FRAGMENTS, overlap=True),
+    }[name]
