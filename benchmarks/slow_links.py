@@ -1,0 +1,74 @@
+"""Measures how much of the time DiLoCo's peers compute, on links where a dense round takes 10 s.
+
+Each peer is a process in a network namespace of its own, and a sleep stands in for its GPU. It
+needs Linux and iproute2.
+"""
+
+import argparse
+import secrets
+import statistics
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from hosts import SWITCH_ADDRESS, Switch
+from rivals import restart_isolated
+from slow_links_peer import BATCH_SECONDS, INNER_STEPS, MODEL_VALUES, PEERS, RUNS
+
+from peergrad.dht import DHT
+
+PEER = str(Path(__file__).with_name("slow_links_peer.py"))
+MEGABITS = 20
+TARGET = 0.95
+
+
+def train(switch: Switch, name: str, periods: int) -> list[dict[str, Any]]:
+    secret = secrets.token_hex()
+    with ExitStack() as stack:
+        first_node = stack.enter_context(DHT(listen=f"{SWITCH_ADDRESS}:0", secret=secret))
+        command = [sys.executable, PEER, name, str(periods)]
+        peers = [switch.start(command, stack) for _ in range(PEERS)]
+        for peer in peers:
+            peer.send(f"{first_node.addresses[0]} {secret}")
+            peer.expect("joined")
+        for peer in peers:
+            peer.send("begin")
+        seconds = periods * 4 * INNER_STEPS * BATCH_SECONDS
+        return [peer.expect("outcome", seconds) for peer in peers]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), metavar="NAME")
+    parser.add_argument("--periods", type=int, default=6, help="times that each weight is averaged")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if not options.isolated:
+        restart_isolated(["peergrad"])
+
+    print(
+        f"{PEERS} peers at {MEGABITS} Mbit/s, {4 * MODEL_VALUES / 1e6:g} MB, "
+        f"{INNER_STEPS} inner steps of {1000 * BATCH_SECONDS:g} ms\n"
+    )
+    print("| Run | Median round | Time spent computing, by the worst peer |\n|---|---|---|")
+    switch, targets = Switch(megabits=MEGABITS), {}
+    for name in options.runs:
+        outcomes = train(switch, name, options.periods)
+        seconds = statistics.median(each for peer in outcomes for each in peer["round_seconds"])
+        busy = min(peer["busy"] for peer in outcomes)
+        print(f"| {name} | {seconds:.1f} s | {busy:.1%} |", flush=True)
+        if RUNS[name].overlap:
+            targets[f"{name}: at least {TARGET:.0%}"] = busy >= TARGET
+        targets[f"{name}: all peers are in every round, and agree"] = (
+            all(peer["was_whole"] for peer in outcomes)
+            and len({peer["digest"] for peer in outcomes}) == 1
+        )
+    print()
+    for name, is_met in targets.items():
+        print(f"{'Met' if is_met else 'MISSED'}: {name}")
+    return int(not all(targets.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
