@@ -12,7 +12,15 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from peergrad.averaging import AsyncAverager, FixedPeers, NoContributorsError, RoundTimeoutError
+from peergrad.averaging import (
+    AsyncAverager,
+    ErrorFeedback,
+    FixedPeers,
+    Int8,
+    NoContributorsError,
+    RoundTimeoutError,
+    TopK,
+)
 from peergrad.averaging._commit import Commit, Verdict
 from peergrad.averaging._wire_pb2 import CommitMessage
 from peergrad.p2p import Identity, Stream
@@ -22,6 +30,8 @@ from peergrad.utils import ClosedError
 
 # Rare runs, such as a member that commits and then freezes before it can say so.
 REGRESSION_SEEDS = [3219, 3862, 4608]
+# By the seed's remainder of seven.
+CODECS = {0: Int8(), 3: TopK(k=32, block_size=256)}
 
 
 @dataclass
@@ -33,6 +43,8 @@ class Call:
     buffers_before: list[torch.Tensor]
     buffers: list[torch.Tensor]
     changed: list[int]
+    corrected: torch.Tensor | None = None
+    """With a codec: `before`, and the error that the peer should be carrying."""
     result: object = None
 
 
@@ -50,6 +62,7 @@ class Peer:
         self.writes = 0
         self.is_gone = False
         self.thawed_at = -math.inf
+        self.feedback, self.error, self.error_weight = ErrorFeedback(), torch.zeros(1024), 0
 
     async def start(self, **options):
         node = await self.host.start_node(identity=self.identity, listen="0.0.0.0:1")
@@ -68,6 +81,9 @@ class Peer:
         copies = [buffer.clone() for buffer in buffers]
         calls.append(call := Call(self, weight, values, values.clone(), buffers, copies, changed))
         options |= {"buffers": call.buffers, "changed": changed}
+        if codec := self.world.codec:
+            options |= {"codec": codec, "error_feedback": self.feedback}
+            call.corrected = self.error * (self.error_weight / (weight or 1)) + values
         self.task = asyncio.create_task(
             self.averager.average([call.tensor], weight=weight, metadata=len(calls) - 1, **options)
         )
@@ -75,7 +91,16 @@ class Peer:
         if not self.task.cancelled():
             with contextlib.suppress(RoundTimeoutError, NoContributorsError, ClosedError):
                 call.result = self.task.result()
+        if codec:
+            self._check_feedback(call)
         return call.result
+
+    def _check_feedback(self, call):
+        if call.result is not None and call.result.weights.get(self.id):
+            self.error = call.corrected - self.world.as_sent(call)
+            self.error_weight = call.weight
+        carried = self.feedback.errors.get(0, torch.zeros(1024))
+        assert self.is_gone or torch.equal(carried, self.error), "G1: the wrong error is carried"
 
     def crash(self):
         self.is_gone = True
@@ -85,8 +110,8 @@ class Peer:
 class World:
     """Peers whose calls are recorded, with a hook before each message that one of them writes."""
 
-    def __init__(self, seed, size, patch, has_buffers):
-        self.sim, self.has_buffers = Simulation(seed=seed), has_buffers
+    def __init__(self, seed, size, patch, has_buffers, codec=None):
+        self.sim, self.has_buffers, self.codec = Simulation(seed=seed), has_buffers, codec
         self.peers = sorted((Peer(self) for _ in range(size)), key=lambda peer: peer.id)
         self.calls, self.commits, self.suspected = [], defaultdict(dict), defaultdict(set)
         self.before_write = lambda peer, data: None
@@ -126,6 +151,11 @@ class World:
         patch.setattr(Commit, "__init__", watched_begin)
         patch.setattr(Commit, "lose", watched_lose)
 
+    def as_sent(self, call):
+        if self.codec is None:
+            return call.before
+        return self.codec.decode(self.codec.encode(call.corrected), [1024], torch.float32)
+
     def check_safety(self):
         rounds = {}
         for call in self.calls:
@@ -144,9 +174,13 @@ class World:
     def _check_whole_mean(self, call):
         inputs = {peer: self.calls[call.result.metadata[peer]] for peer in call.result.weights}
         assert call.result.weights == {peer: each.weight for peer, each in inputs.items()}
-        total = sum(each.weight * each.before for each in inputs.values() if each.weight)
+        total = sum(each.weight * self.as_sent(each) for each in inputs.values() if each.weight)
         mean = total / sum(call.result.weights.values())
-        assert torch.equal(call.tensor, mean), "G1: not the mean of the named contributors"
+        allowed = 0
+        if self.codec:  # A dense codec rounds the mean too.
+            allowed = mean.abs().max() * (1e-6 if self.codec.is_sparse else 1 / 250)
+        is_mean = (call.tensor - mean).abs().max() <= allowed
+        assert is_mean, "G1: not the mean of the named contributors"
         assert all(call.result.excluded.values()), "G4: an exclusion has no reason"
 
     def _check_buffers(self, call):
@@ -314,10 +348,10 @@ class Chaos:
         world.check_safety()
 
 
-def run_chaos(seed):
+def run_chaos(seed, codec=None):
     with pytest.MonkeyPatch.context() as patch:
         size = [3, 3, 4, 3, 4, 3, 3, 5][seed % 8]
-        chaos = Chaos(World(seed, size, patch, has_buffers=seed % 5 < 2))
+        chaos = Chaos(World(seed, size, patch, has_buffers=seed % 5 < 2, codec=codec))
         chaos.sim.run(chaos.run())
     return chaos.struck
 
@@ -328,7 +362,7 @@ def test_random_faults_break_no_guarantee_and_progress_follows_healing(request, 
     struck, failures = Counter(), {}
     for seed in itertools.chain(REGRESSION_SEEDS, seeds):
         try:
-            struck += run_chaos(seed)
+            struck += run_chaos(seed, CODECS.get(seed % 7))
             assert not caplog.records, caplog.text
         except Exception as error:
             failures[seed] = repr(error)
