@@ -43,9 +43,6 @@ RUNS = {
         DiLoCo(inner_steps=30, outer_lr=0.7, outer_momentum=0.9), is_plotted=False
     ),
     "DiLoCo 100, int4": Run(DiLoCo(inner_steps=100, codec="int4")),
-    "DiLoCo 30, int4, overlapped": Run(
-        DiLoCo(inner_steps=30, codec="int4"), overlap=True, is_plotted=False
-    ),
     "Streaming DiLoCo 30, 3 fragments, int4": Run(
         DiLoCo(inner_steps=30, fragments=3, codec="int4"), overlap=True
     ),
