@@ -168,3 +168,21 @@ def test_a_joiner_keeps_the_state_that_its_optimizer_was_built_with(learner, wra
         opt = wrap(late, strategy=DiLoCo(inner_steps=2))
     late.train(opt, 3)
     assert late.inner.state[late.model[0].bias]["step"] == len(late.batches[2])
+
+
+def test_an_overlapped_run_may_go_to_the_very_end_of_one_cycle(learner, wrap):
+    alone = learner()
+    alone.scheduler = lr_scheduler.OneCycleLR(alone.inner, max_lr=0.1, total_steps=10)
+    alone.train(wrap(alone, strategy=DiLoCo(inner_steps=5), overlap=True), 3)
+    assert alone.scheduler.last_epoch == 10
+
+
+async def test_two_peers_own_moments_do_not_pass_for_one_shared_state(join):
+    peers = [await join(seed, strategy=DiLoCo(inner_steps=2)) for seed in range(2)]
+    await asyncio.gather(*(peer.train(1) for peer in peers))
+    saved = [peer.worker.checkpoint() for peer in peers]
+    assert {peers[0].worker.read_checkpoint(each).history for each in saved} == {peers[0].history}
+    for peer in peers:
+        await peer.trainer.member.close()
+    synchronous = await join()
+    assert len({synchronous.worker.read_checkpoint(each).history for each in saved}) == 2

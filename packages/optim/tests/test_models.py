@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 import torch
 
+from peergrad.optim import DiLoCo, LocalSGD, PowerSGD
+from peergrad.optim._masters import Masters
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -175,3 +177,74 @@ def test_offloading_matters_to_the_others_only_if_it_adds_precision(learner, wra
     wrap(narrow[0], run_id="narrow")
     with pytest.raises(MismatchError, match=r"master weights \(offload=True\) is float32"):
         wrap(narrow[1], run_id="narrow", offload=True)
+
+
+def test_loading_makes_no_master_of_a_frozen_weight(learner, wrap):
+    states = []
+    for seed in range(2):
+        peer = learner(seed, optimizer=torch.optim.Adagrad, ballast=5, dtype=torch.bfloat16)
+        peer.model.bfloat16()
+        opt = wrap(peer, offload=True)
+        peer.train(opt, 1)
+        states.append(opt.state_dict())
+    assert states[0]["masters"].keys() == states[1]["masters"].keys() == {1, 2, 3, 4}
+    assert states[0]["state_digest"] == states[1]["state_digest"]
+
+
+@pytest.mark.parametrize("interrupted", [0, 1])
+def test_ctrl_c_among_the_masters_leaves_the_optimizer_whole(monkeypatch, interrupted):
+    weights = [torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16)) for _ in range(2)]
+    inner = torch.optim.Adagrad(weights)
+    masters, replace, calls = Masters(inner, weights, offload=True), Masters._replace, []
+
+    def replace_half(self, old, new):
+        calls.append(None)
+        if len(calls) == interrupted + 1:
+            replace(self, old[:1], new[:1])
+            raise KeyboardInterrupt
+        replace(self, old, new)
+
+    monkeypatch.setattr(Masters, "_replace", replace_half)
+    with pytest.raises(KeyboardInterrupt), masters.in_optimizer([0, 1]):
+        pass
+    assert set(inner.param_groups[0]["params"]) == inner.state.keys() == set(weights)
+
+
+def test_fp16_gradients_whose_norm_is_beyond_fp16_are_clipped(learner, wrap):
+    weight = torch.nn.Parameter(torch.zeros(4, dtype=torch.float16))
+    opt = wrap_weight(wrap, learner, weight, strategy=LocalSGD(inner_steps=9), max_grad_norm=100)
+    step_with(opt, weight, [60_000])
+    assert weight.tolist() == [-50] * 4
+
+
+def test_the_groups_and_a_tensor_for_a_learning_rate_outlast_a_load(learner, wrap):
+    weights, rate = [torch.nn.Parameter(torch.zeros(1)) for _ in range(2)], torch.tensor(1.0)
+    saved = wrap_weight(wrap, learner, weights[0], lr=torch.tensor(0.5)).state_dict()
+    opt = wrap_weight(wrap, learner, weights[1], lr=rate, run_id="other", target=1)
+    [group] = opt.param_groups
+    opt.load_state_dict(saved)
+    assert (opt.param_groups[0] is group, group["lr"] is rate, rate) == (True, True, 0.5)
+
+
+def test_parameters_that_nobody_would_share_are_named(learner, wrap, caplog):
+    alone = learner()
+    wrap(alone, optimizer=torch.optim.SGD(alone.model[0].parameters()), scheduler=None)
+    assert "the optimizer lacks 2.weight and 1 other parameters" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "strategy", [PowerSGD(target_batch_size=4, rank=1), DiLoCo(inner_steps=1)], ids=repr
+)
+def test_a_step_or_a_load_in_inference_mode_spoils_nothing(learner, wrap, strategy):
+    alone, reference = learner(), learner()
+    opt = wrap(alone, strategy=strategy)
+    alone.compute_batch(4, 0)
+    with torch.inference_mode():
+        opt.step(batch_size=4)
+        opt.load_state_dict(opt.state_dict())
+    alone.train(opt, 3)
+    reference_opt = wrap(reference, strategy=strategy, run_id="other")
+    reference.train(reference_opt, 1)
+    reference_opt.load_state_dict(reference_opt.state_dict())
+    reference.train(reference_opt, 3)
+    alone.assert_equals(reference)

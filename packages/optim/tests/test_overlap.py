@@ -32,6 +32,13 @@ async def test_peers_compute_through_slow_rounds(sim, join, overlap, busy):
     assert busy[0] < batches * 0.1 / (sim.now - began_at) < busy[1]
 
 
+async def test_buffers_agree_after_each_step(join, assert_one_state):
+    peers = [await join(seed, overlap=True, norm=True) for seed in range(2)]
+    await asyncio.gather(*(peer.train(4) for peer in peers))
+    assert_one_state(peers)
+    assert peers[0].model[0].running_mean.any()
+
+
 async def test_the_latest_step_is_served_with_no_further_call(join, learner):
     first = await join(0, overlap=True, target_batch_size=4)
     await first.train(3)

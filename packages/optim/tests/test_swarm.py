@@ -154,7 +154,10 @@ async def test_a_learning_rate_that_differs_is_outvoted(join, caplog, learner, a
     [
         ({"width": 17}, r"0.weight is float32 \[17, 8\], not float32 \[16, 8\]"),
         ({"optimizer": torch.optim.SGD}, "the optimizer is SGD, not AdamW"),
-        ({"target_batch_size": 65}, r"the strategy is Synchronous\(target_batch_size=65, .*\), not"),
+        (
+            {"target_batch_size": 65},
+            r"the strategy is Synchronous\(target_batch_size=65, .*\), not",
+        ),
     ],
 )
 async def test_a_peer_that_differs_is_told_how_and_disturbs_nobody(sim, join, options, difference):

@@ -10,13 +10,21 @@ from peergrad.utils import UsageError
 FORMAT = 2
 
 
-def to_checkpoint(history: History, state: State) -> dict[str, Any]:
-    described = {"step": history.step, "samples": history.samples, "digest": history.digest.hex()}
-    seal = digest_of(state).hex()
-    return {"peergrad_format": FORMAT, "history": described, "state_digest": seal, **state}
+def to_checkpoint(history: History, state: State, *, shares_moments: bool) -> dict[str, Any]:
+    return {
+        "peergrad_format": FORMAT,
+        "history": {
+            "step": history.step,
+            "samples": history.samples,
+            "digest": history.digest.hex(),
+        },
+        "state_digest": digest_of(state).hex(),
+        "has_own_moments": not shares_moments,
+        **state,
+    }
 
 
-def from_checkpoint(checkpoint: object) -> tuple[History, State, bool]:
+def from_checkpoint(checkpoint: object, *, shares_moments: bool) -> tuple[History, State, bool]:
     """The last item is whether it has been edited since it was saved."""
     if not isinstance(checkpoint, dict) or "peergrad_format" not in checkpoint:
         raise UsageError(
@@ -33,10 +41,12 @@ def from_checkpoint(checkpoint: object) -> tuple[History, State, bool]:
     if history is None or not is_state(checkpoint):
         raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
     state: State = {key: checkpoint[key] for key in STATE_KEYS}
-    # A state that was edited after it was saved must not pass for the one that others hold.
     digest = digest_of(state)
     is_edited = digest.hex() != checkpoint.get("state_digest")
-    return history.branch(digest) if is_edited else history, state, is_edited
+    # Neither an edited state nor one peer's own moments may pass for what others hold.
+    if is_edited or (shares_moments and checkpoint.get("has_own_moments") is True):
+        history = history.branch(digest)
+    return history, state, is_edited
 
 
 def _parse_history(described: object) -> History | None:

@@ -33,7 +33,7 @@ class Masters:
 
     @torch.no_grad()
     def load(self, state: Mapping[int, torch.Tensor]) -> None:
-        """Call it once the weights have been loaded."""
+        """Call it once the weights and the optimizer have been loaded."""
         self._copies = {}
         self._make_copies(state)
         for index, copy in self._copies.items():
@@ -44,11 +44,15 @@ class Masters:
         """Yields what the optimizer now holds in the place of each parameter."""
         self._make_copies(needed)
         masters = [self._copies.get(index, each) for index, each in enumerate(self._parameters)]
-        self._replace(self._parameters, masters)
         try:
+            self._replace(self._parameters, masters)
             yield masters
         finally:
-            self._replace(masters, self._parameters)
+            try:
+                self._replace(masters, self._parameters)
+            except KeyboardInterrupt:
+                self._replace(masters, self._parameters)
+                raise
 
     def of(self, index: int) -> torch.Tensor:
         self._make_copies([index])
@@ -69,13 +73,16 @@ class Masters:
                 self._copies[index] = _on_cpu(parameter.detach()).requires_grad_()
 
     def _replace(self, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:
-        if self._copies:
-            swap, state = dict(zip(old, new, strict=True)), self._optimizer.state
-            for group in self._optimizer.param_groups:
-                group["params"] = [swap[each] for each in group["params"]]
-            swapped = {swap.get(key, key): moments for key, moments in state.items()}
-            state.clear()
-            state.update(swapped)
+        """Wherever Ctrl-C cuts it short, another call finishes it or undoes it."""
+        if not self._copies:
+            return
+        swap = {one: other for one, other in zip(old, new, strict=True) if one is not other}
+        for group in self._optimizer.param_groups:
+            group["params"] = [swap.get(each, each) for each in group["params"]]
+        state = self._optimizer.state
+        for key in [key for key in state if key in swap]:
+            state[swap[key]] = state[key]
+            del state[key]
 
 
 def _is_narrow(tensor: torch.Tensor) -> bool:

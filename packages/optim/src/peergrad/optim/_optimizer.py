@@ -150,7 +150,7 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def close(self) -> None:
-        """Leaves the run. The model keeps the weights of `global_step`."""
+        """Leaves the run. The model keeps its weights."""
         self._peer.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -189,7 +189,7 @@ class Optimizer(torch.optim.Optimizer):
             self._share_containers()
 
     def _share_containers(self) -> None:
-        """Loading a state gives the inner optimizer new ones."""
+        """Loading a state gives the inner optimizer a new `state`."""
         inner = self._worker.replica.optimizer
         self.param_groups, self.state = inner.param_groups, inner.state
 

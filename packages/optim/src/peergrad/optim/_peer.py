@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Callable
 
+import torch
+
 from peergrad.dht import DHT
 from peergrad.optim._lockstep import failing_together, finish, follow
 from peergrad.optim._ranks import Ranks
@@ -75,7 +77,8 @@ class Peer:
 
     def _drive(self, call: Callable[[], Waits], timeout: float = math.inf) -> None:
         give_up_at = time.monotonic() + timeout
-        with failing_together(self._ranks):
+        # Tensors that are made in inference mode could never be stepped outside it.
+        with failing_together(self._ranks), torch.inference_mode(False):
             for future in call():
                 if (seconds := give_up_at - time.monotonic()) <= 0:
                     break
@@ -94,12 +97,14 @@ class Follower:
         self.closed = False
 
     def step(self, batch: Batch) -> None:
-        self._worker.add_batch(batch)
-        self._status = follow(self._worker, self._ranks)
+        with torch.inference_mode(False):
+            self._worker.add_batch(batch)
+            self._status = follow(self._worker, self._ranks)
 
     def load(self, checkpoint: object) -> None:
         """We get the first rank's."""
-        self._status = follow(self._worker, self._ranks)
+        with torch.inference_mode(False):
+            self._status = follow(self._worker, self._ranks)
 
     def status(self) -> RunStatus:
         return self._status

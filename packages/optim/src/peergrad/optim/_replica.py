@@ -1,10 +1,11 @@
 """This rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 from peergrad.optim._arguments import check_training_objects, check_weight
 from peergrad.optim._buffers import Buffers
@@ -14,6 +15,8 @@ from peergrad.optim._shards import assign, gather, is_sharded, spread_like
 from peergrad.optim._state import State, outline
 from peergrad.optim._tree import at_least_float32, copy_to_cpu, from_portable
 from peergrad.utils import UsageError, map_leaves
+
+logger = logging.getLogger("peergrad.optim")
 
 
 class Replica:
@@ -37,6 +40,13 @@ class Replica:
         if offload and self.is_sharded:
             raise UsageError("offload=True cannot be used with FSDP2, which has its own policy")
         others = list(self.weights.items())[len(self.parameters) :]
+        if left_out := [name for name, each in others if each.requires_grad]:
+            logger.warning(
+                "the optimizer lacks %s and %d other parameters that require gradients, and peers "
+                "will not share changes to them; add them to it, or freeze them",
+                left_out[0],
+                len(left_out) - 1,
+            )
         self.buffers = Buffers(
             model, {name: each for name, each in others if not isinstance(each, torch.nn.Parameter)}
         )
@@ -73,10 +83,15 @@ class Replica:
         self._masters.write_back(gradients)
 
     def step_scheduler(self) -> None:
-        if self.scheduler is not None:
+        scheduler = self.scheduler
+        # `OneCycleLR` raises past its end, where overlap or a replay may take a peer.
+        is_over = (
+            isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps
+        )
+        if scheduler is not None and not is_over:
             # It warns if it is the first to step, as it is on a peer that has had no batch yet.
             vars(self.optimizer)["_opt_called"] = True
-            self.scheduler.step()
+            scheduler.step()
 
     def precision_of(self, index: int) -> torch.dtype:
         """The dtype in which a parameter is stepped."""
@@ -134,10 +149,10 @@ class Replica:
             if name not in agreed:
                 assign(weight, values[name])
         self.buffers.agree_on(enumerate(values[name] for name in agreed))
-        self._masters.load(state["masters"])
         if keep_moments:
             own["optimizer"]["state"] = self.optimizer.state_dict()["state"]
         self._load_optimizer(own["optimizer"])
+        self._masters.load(state["masters"])
         if self.scheduler is not None:
             self.scheduler.load_state_dict(own["scheduler"])
         self.settings.forget_changes()
@@ -151,7 +166,7 @@ class Replica:
                 moments = saved["state"][index]
                 for key, value in _tensors_of(moments):
                     moments[key] = spread_like(masters[index], value)
-            self.optimizer.load_state_dict(saved)
+            _load_in_place(self.optimizer, saved)
             for index in indices:
                 loaded = self.optimizer.state[masters[index]]
                 for key, value in _tensors_of(saved["state"][index]):
@@ -166,6 +181,19 @@ class Replica:
 
     def _with_local_values(self, state: State) -> dict[str, Any]:
         return {key: from_portable(state[key], ours) for key, ours in self._own_states().items()}
+
+
+def _load_in_place(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch would replace the groups, and settings that are tensors, which the user may hold."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(saved)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        for key, value in _tensors_of(group):
+            if not value.dim() and isinstance(loaded.get(key), torch.Tensor | float):
+                loaded[key] = value.fill_(float(loaded[key]))
+        group.clear()
+        group.update(loaded)
+    optimizer.param_groups = groups
 
 
 def _as_gradient_of(

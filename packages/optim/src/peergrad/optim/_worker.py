@@ -132,11 +132,13 @@ class Worker:
     def checkpoint(self) -> dict[str, Any]:
         if self._is_torn:
             logger.warning("a step was cut short, so this state is part of the way through it")
-        return to_checkpoint(self.history, self._state())
+        return to_checkpoint(self.history, self._state(), shares_moments=not self.takes_local_steps)
 
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
         """Raises unless `apply` can take it."""
-        history, state, is_edited = from_checkpoint(checkpoint)
+        history, state, is_edited = from_checkpoint(
+            checkpoint, shares_moments=not self.takes_local_steps
+        )
         theirs = Description.of(state, self.description.strategy)
         self.description.require_like(theirs, "the checkpoint")
         if is_edited:

@@ -70,8 +70,9 @@ def own_gradients(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]
 
 
 def total_norm(gradients: Sequence[torch.Tensor]) -> float:
-    """As `clip_grad_norm_` finds it: on their devices, and over all their shards."""
-    kinds = ([each for each in gradients if is_sharded(each) is kind] for kind in (True, False))
+    """On their devices, and over all their shards. In fp16 it would overflow before they do."""
+    norms = [torch.linalg.vector_norm(g, dtype=at_least_float32(g.dtype)) for g in gradients]
+    kinds = ([each for each in norms if is_sharded(each) is kind] for kind in (True, False))
     return math.hypot(*(gather(get_total_norm(each)).item() for each in kinds if each))
 
 
