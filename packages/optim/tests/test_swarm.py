@@ -300,3 +300,9 @@ async def test_peers_that_all_change_a_setting_keep_it(join, learner, assert_one
     await asyncio.gather(*(peer.train(3) for peer in peers))
     assert_one_state(peers)
     peers[0].assert_equals(reference.replay(peers, 3), tolerance=1e-5)
+
+
+async def test_a_peer_catches_up_with_one_that_steps_faster_than_a_round_trip(sim, join):
+    peers = [await join(host=sim.add_host(delay=0.05), target_batch_size=16) for _ in range(2)]
+    await asyncio.gather(*(peer.train(20, seconds=0.02) for peer in peers))
+    assert [len(result.weights) for result in peers[0].rounds[10:]] == [2] * 10

@@ -166,8 +166,12 @@ class Progress:
         for peer in peers:
             if (report := self.reports.get(peer)) is None:
                 waits[peer] = call.at + MIN_PATIENCE_SECONDS - now
-            elif peer not in self.allies or not report.can_make_step_after(call.head):
+            elif peer not in self.allies:
                 continue
+            elif not report.can_make_step_after(call.head):
+                # It would never catch up with steps that come faster than it can ask for them.
+                if report.status.phase == Status.REPLAYING and report.history.step < call.head.step:
+                    waits[peer] = report.since + MIN_PATIENCE_SECONDS - now
             elif not report.is_ready_after(call.head):
                 waits[peer] = max(call.at, report.since) + report.patience + call.grace - now
             elif call.sketch_id not in ("", report.status.sketch_id):
