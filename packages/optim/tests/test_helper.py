@@ -101,3 +101,20 @@ def test_a_helper_with_another_model_is_told(learner, wrap):
     wrap(learner())
     with pytest.raises(MismatchError, match=r"0\.weight is float32 \[3, 8\]"):
         wrap(learner(width=3), wrapper=Helper).step()
+
+
+async def test_it_does_not_spin_while_a_trainer_waits_for_more_peers(join, monkeypatch):
+    trainer = await join(min_peers=3, target_batch_size=4)
+    helper, rounds = await join(is_helper=True, target_batch_size=4), []
+    average = helper.trainer.member._averager.average
+
+    def count(*args, **options):
+        rounds.append(None)
+        assert len(rounds) < 100
+        return average(*args, **options)
+
+    monkeypatch.setattr(helper.trainer.member._averager, "average", count)
+    tasks = [helper.help(1), trainer.train(1)]
+    await asyncio.sleep(5)
+    await asyncio.gather(*tasks, (await join(target_batch_size=4)).train(1))
+    assert helper.history == trainer.history

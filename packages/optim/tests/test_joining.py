@@ -214,3 +214,18 @@ async def test_a_step_that_is_cut_short_is_never_served_as_the_runs_state(join, 
     await asyncio.gather(training, torn.train(4))
     assert_one_state(peers)
     assert [peer.loads for peer in peers] == [0, 1]
+
+
+async def test_a_step_waits_for_a_replay_as_long_as_the_link_needs(sim, join):
+    def start():
+        return join(host=sim.add_host(bandwidth=4000), width=8000, target_batch_size=16)
+
+    early = [await start() for _ in range(2)]
+    tasks = [peer.train(10**6, seconds=5) for peer in early]
+    await asyncio.sleep(100)
+    joining = asyncio.create_task(start())
+    await asyncio.wait([joining], timeout=1000)
+    for task in *tasks, joining:
+        task.cancel()
+    assert min(result.seconds["exchange"] for result in early[0].rounds) > 60
+    assert joining.result().step == early[0].step

@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 
+from peergrad.optim import DiLoCo, Synchronous
 from peergrad.utils import MismatchError
 
 
@@ -79,3 +80,63 @@ def test_all_peers_must_overlap_or_none(learner, wrap):
     wrap(learner())
     with pytest.raises(MismatchError, match="with overlap=True, not"):
         wrap(learner(), overlap=True)
+
+
+def freeze_at_step_3(peer, until, *, is_helper=False):
+    async def train():
+        while peer.step < until:
+            if peer.step == 3:
+                peer.model[0].weight.requires_grad_(False)
+            await (peer.drive(peer.trainer.help()) if is_helper else peer.take_batch())
+
+    return peer.host.spawn(train())
+
+
+async def test_a_helper_freezes_in_the_same_round_as_the_trainers(join):
+    options = {"overlap": True, "min_peers": 2, "target_batch_size": 16}
+    trainer, helper = await join(**options), await join(is_helper=True, **options)
+    async with asyncio.timeout(60):
+        await asyncio.gather(
+            freeze_at_step_3(trainer, 6), freeze_at_step_3(helper, 7, is_helper=True)
+        )
+    assert [each.trainable[0] for each in helper.applied_rounds] == [1] * 4 + [0] * 3
+
+
+@pytest.mark.parametrize("back_at", [3, 4])
+async def test_a_peer_that_replays_a_freeze_agrees_on_the_next_round(join, back_at):
+    stays, leaves, pauses = peers = [
+        await join(overlap=True, min_peers=2, target_batch_size=32) for _ in range(3)
+    ]
+    await asyncio.gather(*(freeze_at_step_3(peer, 1) for peer in peers))
+    await asyncio.gather(*(freeze_at_step_3(peer, back_at) for peer in (stays, leaves)))
+    await asyncio.sleep(20)
+    await leaves.trainer.member.close()
+    async with asyncio.timeout(60):
+        await asyncio.gather(*(freeze_at_step_3(peer, 7) for peer in (stays, pauses)))
+    assert [each.trainable[0] for each in pauses.applied_rounds] == [1] * 4 + [0] * 3
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_errors_that_a_missed_round_may_have_counted_are_not_sent_again(join, overlap):
+    options = {"overlap": overlap, "strategy": Synchronous(target_batch_size=32, codec="int4")}
+    peers, had_errors = [await join(**options) for _ in range(3)], {}
+    paused, contribute = peers[2], peers[2].worker.contribute
+
+    def spy():
+        contribution = contribute()
+        had_errors[paused.trainer._head.step + 1] = bool(contribution.cargo.feedback.errors)
+        return contribution
+
+    paused.worker.contribute = spy
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    await asyncio.gather(*(peer.train(3) for peer in peers[:2]))
+    await asyncio.sleep(10)
+    await asyncio.gather(*(peer.train(6) for peer in peers))
+    [missed] = [each.history.step for each in paused.applied_rounds if each.is_replayed]
+    assert [had_errors[missed + n] for n in (-1, 1, 2)] == [True, False, True]
+
+
+async def test_a_round_may_follow_every_local_step(join):
+    peers = [await join(strategy=DiLoCo(inner_steps=1), overlap=True) for _ in range(2)]
+    await asyncio.gather(*(peer.train(6, seconds=1) for peer in peers))
+    assert [each.samples for each in peers[0].applied_rounds] == [8] * 6

@@ -11,6 +11,7 @@ from typing import Any
 from peergrad import utils
 from peergrad.averaging import NoContributorsError
 from peergrad.optim._ballot import Ballot
+from peergrad.optim._history import History
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
@@ -45,6 +46,10 @@ class LeadingWorker(Worker):
     def ballot(self, note: Any, trainable: bytes) -> Ballot:
         self._ranks.send(["ballot", trainable])
         return super().ballot(note, trainable)
+
+    def expect(self, replayed: History, trainable: bytes) -> None:
+        self._ranks.send(["expect", replayed.to_tree(), trainable])
+        super().expect(replayed, trainable)
 
     def apply(self, update: Update) -> None:
         command = "step" if isinstance(update, Round) else "load"
@@ -121,6 +126,8 @@ def _obey(worker: Worker, command: Any) -> None:
             worker.contribute()
         case ["ballot", trainable]:
             worker.ballot(None, trainable)
+        case ["expect", history, trainable]:
+            worker.expect(History.from_tree(history), trainable)
         case ["step", tree, is_replayed]:
             worker.apply(Round.from_tree(tree, is_replayed=is_replayed))
         case ["load", tree, _]:

@@ -37,6 +37,7 @@ class Meeting:
         *,
         min_peers: int,
         is_stale: bool,
+        replay_seconds: float,
     ) -> None:
         self._averager = averager
         self._tracker = tracker
@@ -46,6 +47,7 @@ class Meeting:
         self._ballot = ballot
         self._min_peers = min_peers
         self._is_stale = is_stale
+        self._replay_seconds = replay_seconds
         self._grace_seconds = contribution.cargo.dense_bytes / PREPARED_BYTES_PER_SECOND
         self._called_at = self._clock()
         self._sketched: RoundResult | None = None
@@ -150,7 +152,9 @@ class Meeting:
 
     def _awaited(self) -> Mapping[PeerId, float]:
         progress, peers = self._tracker.progress, self._averager.peers
-        call = Call(self._head, self._called_at, self._grace_seconds, self._sketch_id)
+        call = Call(
+            self._head, self._called_at, self._grace_seconds, self._replay_seconds, self._sketch_id
+        )
         if self._sketched is not None:
             peers = tuple(peer for peer in peers if peer in self._sketched.metadata)
         return progress.awaited(peers, call, self._clock())

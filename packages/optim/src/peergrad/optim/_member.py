@@ -37,6 +37,8 @@ logger = logging.getLogger("peergrad.optim")
 
 # A round's members tell the averager that it is over a little before they tell the tracker.
 ROUND_NEWS_SECONDS = 1.0
+# The time for a peer to download a round, which must allow for a link slower than ours.
+REPLAY_IN_EXCHANGES = 2
 
 
 class Member(AsyncResource):
@@ -58,6 +60,7 @@ class Member(AsyncResource):
         self._arriving_as: Status.Phase | None = Status.WATCHING if is_helper else Status.ARRIVING
         self._realign_with: list[PeerId] = []
         self._known_strangers: set[bytes] = set()
+        self._exchange_seconds = 0.0
         self._one_job = asyncio.Lock()
         self._averager = averager = AsyncAverager(dht, name, min_peers=min_peers)
         status = Status(
@@ -206,6 +209,7 @@ class Member(AsyncResource):
                 ballot,
                 min_peers=self._min_peers,
                 is_stale=is_stale,
+                replay_seconds=REPLAY_IN_EXCHANGES * self._exchange_seconds,
             )
             try:
                 result = await meeting.hold()
@@ -215,8 +219,10 @@ class Member(AsyncResource):
             except NoContributorsError:
                 if samples:
                     raise
-                return []
+                await self._tracker.wait_for_news()  # The caller may be waiting for more peers.
+                continue
             if result is not None:
+                self._exchange_seconds = result.seconds["exchange"]
                 self._compare_weights(ballot, result)
                 return [Round.of(head, contribution, result, self._us)]
             if updates := await self._catch_up.overtake(head):

@@ -28,6 +28,8 @@ class Call(NamedTuple):
     at: float
     grace: float
     """The seconds that any peer may need to prepare its tensors."""
+    replay: float
+    """And those for the download of a round."""
     sketch_id: str
 
 
@@ -57,6 +59,10 @@ class Report:
         """Whether the peer stands by its history, and serves it."""
         return self.status.phase in (Status.ACCUMULATING, Status.READY)
 
+    @property
+    def is_replaying(self) -> bool:
+        return self.status.phase == Status.REPLAYING
+
     def samples_at(self, now: float) -> int:
         """An estimate of the samples that it has taken toward `pace.toward`."""
         pace = self.status.pace
@@ -82,7 +88,7 @@ class Report:
 
     def can_make_step_after(self, head: History) -> bool:
         if self.history == head:
-            return self.is_settled or self.status.phase == Status.REPLAYING
+            return self.is_settled or self.is_replaying
         is_about_to_arrive = self.status.phase in (Status.READY, Status.REPLAYING)
         return is_about_to_arrive and self.history.step + 1 == head.step
 
@@ -92,7 +98,7 @@ class Report:
         rate = pace.samples_per_second
         seconds = PATIENCE_BATCHES * pace.batch_size / rate if rate else 0.0
         is_starting = not (rate or pace.is_helper or self.history.step)
-        if is_starting or self.status.phase == Status.REPLAYING:
+        if is_starting or self.is_replaying:
             seconds += JOINING_PATIENCE_SECONDS
         return min(max(seconds, MIN_PATIENCE_SECONDS), MAX_PATIENCE_SECONDS)
 
@@ -170,10 +176,11 @@ class Progress:
                 continue
             elif not report.can_make_step_after(call.head):
                 # It would never catch up with steps that come faster than it can ask for them.
-                if report.status.phase == Status.REPLAYING and report.history.step < call.head.step:
+                if report.is_replaying and report.history.step < call.head.step:
                     waits[peer] = report.since + MIN_PATIENCE_SECONDS - now
             elif not report.is_ready_after(call.head):
-                waits[peer] = max(call.at, report.since) + report.patience + call.grace - now
+                grace = call.grace + (call.replay if report.is_replaying else 0)
+                waits[peer] = max(call.at, report.since) + report.patience + grace - now
             elif call.sketch_id not in ("", report.status.sketch_id):
                 # Its news may be on the way, or it may have given our sketch up.
                 waits[peer] = call.at + MIN_PATIENCE_SECONDS - now

@@ -81,7 +81,7 @@ class Trainer:
         if self._is_due():
             yield from self._keep_up(finish_round=True)
             # At new weights, the others will wait for a batch of ours.
-            if self._worker.history is before:
+            if self._worker.history is before or (self._worker.tally.samples and self._is_due()):
                 self._call_step()
                 yield from self._keep_up()
 
@@ -176,6 +176,8 @@ class Trainer:
         # In one statement, which Ctrl-C cannot split.
         self._job, self._pending, self._is_settled = None, self._pending + updates, is_settled
         dropped = self._apply_what_is_due()
+        if not is_settled and self._pending and isinstance(held := self._pending[-1], Round):
+            self._worker.expect(held.history, held.trainable)
         if not self.has_joined:
             self.has_joined = True
             self._narrator.joined(self._head, has_company=bool(updates))

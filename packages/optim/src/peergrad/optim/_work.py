@@ -38,7 +38,6 @@ class Outcome:
     """One for each slot. Nothing may write to them."""
     notes: Sequence[object]
     settings: bytes | None
-    is_replayed: bool
 
 
 class Work(ABC):
@@ -77,6 +76,10 @@ class Work(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Forgets the progress."""
+
+    @abstractmethod
+    def forget_errors(self) -> None:
+        """Those of error feedback. A round that we have missed may have counted them."""
 
     def agreed_weights(self, agenda: Agenda) -> Iterator[torch.Tensor]:
         return (gather(self._replica.parameters[index]) for index in agenda.trainable)

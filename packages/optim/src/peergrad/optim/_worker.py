@@ -58,6 +58,8 @@ class Worker:
             str(rules).encode() + replica.trainable
         )
         self.last_round: RoundResult | None = None
+        self._expected: History | None = None
+        self._trained_a_step_ago = replica.trainable
 
     @property
     def tally(self) -> Tally:
@@ -102,8 +104,8 @@ class Worker:
         )
 
     def abstain(self) -> Contribution:
-        """For a round that we take part in without our batches."""
-        trainable = self.replica.trainable
+        """For an overlapped round that the others have called from a step before ours."""
+        trainable = self._trained_a_step_ago
         return Contribution(
             samples=0,
             trainable=trainable,
@@ -118,6 +120,11 @@ class Worker:
             weights = self._work.agreed_weights(self._agenda(trainable))
             digest = digest_of_tree(list(map(digest_of_tree, weights)))
         return Ballot(note, self.replica.settings.propose(), digest)
+
+    def expect(self, replayed: History, trainable: bytes) -> None:
+        """For a replayed round that will be applied only once we have contributed to the next."""
+        self._follow_missed_round(trainable)
+        self._expected = replayed
 
     def apply(self, update: Update) -> None:
         if isinstance(update, Snapshot):
@@ -210,9 +217,14 @@ class Worker:
 
     def _load(self, snapshot: Snapshot) -> None:
         self._work.load(snapshot.state, is_checkpoint=snapshot.trainable is None)
-        if snapshot.trainable is not None:
-            self.replica.train_only(snapshot.trainable)
-        self.last_round = None
+        self._follow_missed_round(snapshot.trainable or self.replica.trainable)
+        self.last_round, self._expected = None, None
+        self._trained_a_step_ago = self.replica.trainable
+
+    def _follow_missed_round(self, trainable: bytes) -> None:
+        """The user's code, which may freeze parameters, has not run at the steps that we missed."""
+        self.replica.train_only(trainable)
+        self._work.forget_errors()
 
     def _outcome_of(self, update: Round) -> Outcome:
         result, agenda = update.result, self._agenda(update.trainable)
@@ -223,12 +235,12 @@ class Worker:
             means=[slot.mean_of(each, weights) for slot, each in kept],
             notes=[Ballot.of(result, contributor).note for contributor in result.weights],
             settings=elect(result, "settings")[0],
-            is_replayed=update.is_replayed,
         )
 
     def _step(self, update: Round, outcome: Outcome) -> None:
-        if update.is_replayed:  # The user's code has not run at the steps that we missed.
-            self.replica.train_only(update.trainable)
+        if update.is_replayed and update.history != self._expected:
+            self._follow_missed_round(update.trainable)
+        self._trained_a_step_ago = self.replica.trainable
         overruled = self._work.apply(outcome)
         self.replica.buffers.agree_on(update.buffers.items())
         self.last_round = update.result

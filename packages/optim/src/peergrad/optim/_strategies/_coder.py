@@ -55,5 +55,4 @@ class Feedbacks:
         return self._by_turn[turn][1]
 
     def forget(self) -> None:
-        """For when we have missed a round. It may have counted the errors that we still hold."""
         self._by_turn = {}

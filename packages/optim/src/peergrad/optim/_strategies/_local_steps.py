@@ -107,8 +107,6 @@ class LocalSteps(Work):
         return Cargo(tensors=moves + statistics, slots=self.slots(agenda), feedback=feedback)
 
     def apply(self, outcome: Outcome) -> Overruled:
-        if outcome.is_replayed:
-            self._feedbacks.forget()
         recipe, fragment = self._recipe, self._fragment(outcome.agenda)
         self._anchors.keep_only(outcome.agenda.trainable)
         self._anchors.cover(outcome.agenda.trainable)
@@ -124,6 +122,9 @@ class LocalSteps(Work):
         self._anchors.rewind()
         self._schedule.rewind()
         self.tally, self._sent = Tally(), {}
+
+    def forget_errors(self) -> None:
+        self._feedbacks.forget()
 
     def agreed_weights(self, agenda: Agenda) -> Iterator[torch.Tensor]:
         return (self._anchors[index] for index in agenda.trainable)
@@ -144,7 +145,6 @@ class LocalSteps(Work):
         self._anchors.load(state)
         self._outer.load(state["strategy"])
         self._schedule.reset()
-        self._feedbacks.forget()
 
     def _merged(self, index: int) -> torch.Tensor:
         """Our own weights from now on, given the new anchor."""

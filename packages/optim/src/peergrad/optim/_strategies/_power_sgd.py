@@ -91,6 +91,9 @@ class _LowRankAveraging(GradientAveraging):
                 others.append(slot)
         return lefts + others
 
+    def forget_errors(self) -> None:
+        self._last_sent = _LastSent()
+
     def state(self) -> State:
         return super().state() | {"strategy": {STATE_KEY: self._rights} if self._rights else {}}
 
@@ -134,9 +137,6 @@ class _LowRankAveraging(GradientAveraging):
                 gradients.append(mean)
         self._rights = rights
         return gradients
-
-    def _forget_errors(self) -> None:
-        self._last_sent = _LastSent()
 
     def _is_factored(self, shape: Sequence[int]) -> bool:
         if len(shape) < 2 or 0 in shape:

@@ -13,7 +13,6 @@ from peergrad.optim._goal import SampleGoal, Tally
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._settings import Overruled
-from peergrad.optim._state import State
 from peergrad.optim._strategies._coder import Coder, Feedbacks
 from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor
 from peergrad.optim._work import Agenda, Outcome, Strategy, Work
@@ -79,8 +78,6 @@ class GradientAveraging(Work):
         return self._pack(agenda, zeros, samples=0, note=None)
 
     def apply(self, outcome: Outcome) -> Overruled:
-        if outcome.is_replayed:
-            self._forget_errors()
         indices, means = outcome.agenda.trainable, self._unpack(outcome)
         used = _used_by_anyone(outcome.notes, len(indices))
         gradients = {i: mean for i, mean, bit in zip(indices, means, used, strict=True) if bit}
@@ -96,9 +93,8 @@ class GradientAveraging(Work):
         self._gradient.clear()
         self.tally = Tally()
 
-    def load(self, state: State, *, is_checkpoint: bool) -> None:
-        super().load(state, is_checkpoint=is_checkpoint)
-        self._forget_errors()
+    def forget_errors(self) -> None:
+        self._feedbacks.forget()
 
     def _pack(
         self, agenda: Agenda, gradients: list[torch.Tensor], samples: int, note: bytes | None
@@ -109,9 +105,6 @@ class GradientAveraging(Work):
     def _unpack(self, outcome: Outcome) -> Sequence[torch.Tensor]:
         """The mean gradient of each trainable parameter."""
         return outcome.means
-
-    def _forget_errors(self) -> None:
-        self._feedbacks.forget()
 
 
 def _used_by_anyone(masks: Sequence[object], count: int) -> list[bool]:
