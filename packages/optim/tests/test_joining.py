@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from peergrad.optim import _backlog, _donor, _journal
+from peergrad.optim import _backlog, _donor, _journal, _progress
 from peergrad.optim._donor import SNAPSHOT, Donor
 from peergrad.optim._updates import Round, Snapshot
 from peergrad.utils import NetworkError
@@ -216,16 +216,13 @@ async def test_a_step_that_is_cut_short_is_never_served_as_the_runs_state(join, 
     assert [peer.loads for peer in peers] == [0, 1]
 
 
-async def test_a_step_waits_for_a_replay_as_long_as_the_link_needs(sim, join):
-    def start():
-        return join(host=sim.add_host(bandwidth=4000), width=8000, target_batch_size=16)
-
-    early = [await start() for _ in range(2)]
-    tasks = [peer.train(10**6, seconds=5) for peer in early]
-    await asyncio.sleep(100)
-    joining = asyncio.create_task(start())
-    await asyncio.wait([joining], timeout=1000)
-    for task in *tasks, joining:
-        task.cancel()
-    assert min(result.seconds["exchange"] for result in early[0].rounds) > 60
-    assert joining.result().step == early[0].step
+async def test_a_step_waits_for_a_replay_as_long_as_the_link_needs(sim, join, monkeypatch):
+    monkeypatch.setattr(_progress, "JOINING_PATIENCE_SECONDS", 0)
+    *steady, late = peers = [
+        await join(host=sim.add_host(bandwidth=1e5), width=40_000) for _ in range(3)
+    ]
+    await asyncio.gather(*(peer.train(1) for peer in peers))
+    await asyncio.gather(*(peer.train(2) for peer in steady))
+    assert steady[0].rounds[1].seconds["exchange"] > 2 * _progress.MIN_PATIENCE_SECONDS
+    await asyncio.gather(*(peer.train(3) for peer in peers))
+    assert [late.id in each.weights for each in steady[0].rounds] == [True, False, True]
