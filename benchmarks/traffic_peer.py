@@ -39,7 +39,7 @@ def main(name: str, seed: int, number: int) -> None:
     run = RUNS[name]
     rows, held_out = split_into_rows(bytearray(read_text([])), HELD_OUT_ROWS)
     torch.manual_seed(seed)
-    model = ByteTransformer()
+    model = ByteTransformer(run.embedding_std)
     torch.manual_seed(1000 * (seed + 1) + number)
     inner = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     say(ready=True)

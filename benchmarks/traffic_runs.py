@@ -19,6 +19,8 @@ class Run:
     strategy: Strategy
     overlap: bool = False
     is_plotted: bool = True
+    embedding_std: float = 1.0
+    """torch's default. The demo's own 0.1 learns faster, and makes local steps cost more."""
 
     @property
     def steps_a_round(self) -> int:
@@ -35,19 +37,22 @@ RUNS = {
     BASELINE: Run(Synchronous(target_batch_size=_BATCH)),
     TARGET: Run(DiLoCo(inner_steps=30, codec="int4")),
     "Synchronous, int4": Run(Synchronous(target_batch_size=_BATCH, codec="int4")),
-    "Synchronous, topk": Run(Synchronous(target_batch_size=_BATCH, codec="topk")),
     "PowerSGD, rank 4": Run(PowerSGD(target_batch_size=_BATCH, rank=4)),
     "LocalSGD 30": Run(LocalSGD(inner_steps=30)),
-    "DiLoCo 30": Run(DiLoCo(inner_steps=30)),
-    "DiLoCo 30, outer 0.7 / 0.9": Run(
-        DiLoCo(inner_steps=30, outer_lr=0.7, outer_momentum=0.9), is_plotted=False
+    "DiLoCo 30, int4, outer 0.7 / 0.9": Run(
+        DiLoCo(inner_steps=30, codec="int4", outer_lr=0.7, outer_momentum=0.9), is_plotted=False
     ),
-    "DiLoCo 100, int4": Run(DiLoCo(inner_steps=100, codec="int4")),
     "Streaming DiLoCo 30, 3 fragments, int4": Run(
         DiLoCo(inner_steps=30, fragments=3, codec="int4"), overlap=True
     ),
     "DiLoCo 15, topk": Run(DiLoCo(inner_steps=15, codec="topk")),
     "DiLoCo 15, topk, outer 1 / 0": Run(
         DiLoCo(inner_steps=15, codec="topk", outer_lr=1.0), is_plotted=False
+    ),
+    "Small embeddings: Synchronous": Run(
+        Synchronous(target_batch_size=_BATCH), embedding_std=0.1, is_plotted=False
+    ),
+    "Small embeddings: DiLoCo 30, int4": Run(
+        DiLoCo(inner_steps=30, codec="int4"), embedding_std=0.1, is_plotted=False
     ),
 }

@@ -31,7 +31,7 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, embedding_std: float = 0.1) -> None:
         super().__init__()
         self.bytes = nn.Embedding(VOCABULARY, WIDTH)
         self.positions = nn.Embedding(CONTEXT, WIDTH)
@@ -39,7 +39,7 @@ class ByteTransformer(nn.Module):
             *(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
         )
         for embedding in self.bytes, self.positions:
-            nn.init.normal_(embedding.weight, std=0.1)
+            nn.init.normal_(embedding.weight, std=embedding_std)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.body(self.bytes(text) + self.positions.weight[: text.shape[1]])
