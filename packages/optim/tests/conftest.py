@@ -11,7 +11,7 @@ import torch
 
 from peergrad.averaging import BySize, TopK
 from peergrad.dht import DHT, AsyncDHT
-from peergrad.optim import DiLoCo, LocalSGD, Optimizer, PowerSGD, Synchronous
+from peergrad.optim import Adaptive, DiLoCo, LocalSGD, Optimizer, PowerSGD, Synchronous
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
@@ -23,6 +23,7 @@ from peergrad.optim._worker import Batch, Worker
 SPARSE = BySize(32, large=TopK(k=4, block_size=16))
 STRATEGIES = {
     "synchronous": Synchronous(target_batch_size=32),
+    "adaptive": Synchronous(target_batch_size=Adaptive(reference=32, largest=64)),
     "int8": Synchronous(target_batch_size=32, codec="int8"),
     "topk": Synchronous(target_batch_size=32, codec=SPARSE),
     "powersgd": PowerSGD(target_batch_size=32, rank=1),

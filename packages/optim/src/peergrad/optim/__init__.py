@@ -1,15 +1,19 @@
 """A PyTorch optimizer that trains one model across peers that come and go."""
 
 from peergrad.optim._helper import Helper
+from peergrad.optim._loader import AdaptiveDataLoader
 from peergrad.optim._observer import AsyncProgressTracker, ProgressTracker
 from peergrad.optim._optimizer import Optimizer
 from peergrad.optim._status import PeerStatus, RunStatus
+from peergrad.optim._strategies._adaptive import Adaptive
 from peergrad.optim._strategies._local import DiLoCo, LocalSGD
 from peergrad.optim._strategies._power_sgd import PowerSGD
 from peergrad.optim._strategies._synchronous import Synchronous
 from peergrad.optim._work import Strategy
 
 __all__ = [
+    "Adaptive",
+    "AdaptiveDataLoader",
     "AsyncProgressTracker",
     "DiLoCo",
     "Helper",

@@ -15,16 +15,18 @@ class Ballot:
     settings: bytes | None = None
     weights_digest: bytes | None = None
     """Only in some rounds, since it costs a pass over the weights."""
+    report: Any = None
+    """The strategy's too. Unlike the note, it is written after any pending step."""
 
     def to_metadata(self) -> Any:
-        return [self.note, self.settings, self.weights_digest]
+        return [self.note, self.settings, self.weights_digest, self.report]
 
     @classmethod
     def of(cls, result: RoundResult, member: PeerId) -> Self:
         """A malformed ballot is blank. Every member reads the same ones, so they still agree."""
         match result.metadata.get(member):
-            case [note, bytes(settings), bytes() | None as weights_digest]:
-                return cls(note, settings, weights_digest)
+            case [note, bytes(settings), bytes() | None as weights_digest, report]:
+                return cls(note, settings, weights_digest, report)
         return cls()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from peergrad import utils
 from peergrad.averaging import NoContributorsError
 from peergrad.optim._ballot import Ballot
+from peergrad.optim._goal import Share, Timing
 from peergrad.optim._history import History
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
@@ -43,9 +44,9 @@ class LeadingWorker(Worker):
         self._ranks.send(["contribute"])
         return super().contribute()
 
-    def ballot(self, note: Any, trainable: bytes) -> Ballot:
+    def ballot(self, note: Any, trainable: bytes, timing: Timing | None = None) -> Ballot:
         self._ranks.send(["ballot", trainable])
-        return super().ballot(note, trainable)
+        return super().ballot(note, trainable, timing)
 
     def expect(self, replayed: History, trainable: bytes) -> None:
         self._ranks.send(["expect", replayed.to_tree(), trainable])
@@ -93,19 +94,22 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
         raise
 
 
-def finish(ranks: Ranks, status: RunStatus) -> None:
+def finish(ranks: Ranks, status: RunStatus, share: Share) -> None:
     peers = {bytes(peer): asdict(each) for peer, each in status.peers.items()}
-    ranks.send(["done", asdict(replace(status, peers={}, last_round=None)) | {"peers": peers}])
+    plain = asdict(replace(status, peers={}, last_round=None)) | {"peers": peers}
+    ranks.send(["done", plain, asdict(share)])
 
 
-def follow(worker: Worker, ranks: Ranks) -> RunStatus:
+def follow(worker: Worker, ranks: Ranks) -> tuple[RunStatus, Share]:
     """On the other ranks. After an error of our own we go on, since the first does."""
     errors: list[BaseException] = []
     while True:
         match ranks.receive():
-            case ["done", status] if not errors:
+            case ["done", status, share] if not errors:
                 peers = {PeerId(raw): PeerStatus(**each) for raw, each in status["peers"].items()}
-                return RunStatus(**status | {"peers": peers, "last_round": worker.last_round})
+                status |= {"peers": peers, "last_round": worker.last_round}
+                share["owner"] += ranks.index.to_bytes(4)
+                return RunStatus(**status), Share(**share)
             case ["done" | "failed", *_] if errors:
                 raise errors[0]
             case ["failed", kind, message]:

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
 from peergrad.optim._arguments import check_flag
+from peergrad.optim._goal import Share
 from peergrad.optim._lockstep import start_worker
 from peergrad.optim._peer import Follower, Peer
 from peergrad.optim._ranks import Ranks
@@ -37,7 +38,8 @@ class Optimizer(torch.optim.Optimizer):
         run_id: What the peers of a run have in common.
         strategy: What to average and when, such as `Synchronous(target_batch_size=4096)` or
             `DiLoCo(inner_steps=100, codec="int4")`.
-        batch_size: The number of samples behind each `step` on this rank, unless given there.
+        batch_size: The number of samples behind each `step` on this rank, unless it is given there,
+            or by an `AdaptiveDataLoader`.
         model: With it, the buffers are shared, and a joining peer gets the frozen parameters.
         scheduler: A scheduler of the inner optimizer. It advances with that one's steps.
         min_peers: A step waits until this many peers, counting this one, take part.
@@ -71,6 +73,8 @@ class Optimizer(torch.optim.Optimizer):
         verbose: bool = False,
     ) -> None:
         self._batch_size = _check_batch_size(batch_size)
+        self._loaded_batch_size: int | None = None
+        """Of the latest batch from an `AdaptiveDataLoader`."""
         self._warned_of_scheduler = False
         check_flag("verbose", verbose)
         rules = Rules(strategy, max_grad_norm, overlap)
@@ -114,7 +118,8 @@ class Optimizer(torch.optim.Optimizer):
         Ctrl-C the round goes on, and the next call finishes it.
         """
         try:
-            return self._step(closure, _check_batch_size(batch_size) or self._batch_size)
+            samples = _check_batch_size(batch_size) or self._loaded_batch_size or self._batch_size
+            return self._step(closure, samples)
         except BaseException:
             # `GradScaler` removes these only if the call returns, and would build on a stale scale.
             for name in "grad_scale", "found_inf":
@@ -161,6 +166,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _share(self) -> Share:
+        return self._peer.share
 
     def _step(self, closure: Callable[[], Any] | None, samples: int | None) -> Any:
         if samples is None:

@@ -38,13 +38,13 @@ class Pacer:
     def is_report_due(self, samples: int) -> bool:
         if samples >= self._next_report_at:
             return True
-        has_drifted = not math.isclose(self._rate, self._reported_rate, rel_tol=RATE_TOLERANCE)
+        has_drifted = not math.isclose(self.rate, self._reported_rate, rel_tol=RATE_TOLERANCE)
         # At ever longer intervals, so that a rate that never settles costs little.
         return has_drifted and samples >= 2 * self._reported_samples
 
     def plan_next_report(self, samples: int, target_samples: int, others_rate: float) -> None:
         """Call it with each report."""
-        rate = self._rate
+        rate = self.rate
         share = rate / (rate + others_rate) if rate else 0
         self._reported_samples, self._reported_rate = samples, rate
         self._next_report_at = samples + max(math.ceil(target_samples * share / REPORTS_A_STEP), 1)
@@ -56,11 +56,11 @@ class Pacer:
             batches=batches,
             next_report_at=self._next_report_at,
             batch_size=self._batch_size,
-            samples_per_second=self._rate,
+            samples_per_second=self.rate,
             target_samples=target_samples,
             is_helper=self._is_helper,
         )
 
     @property
-    def _rate(self) -> float:
+    def rate(self) -> float:
         return self._speed.samples_per_second or self._first_rate

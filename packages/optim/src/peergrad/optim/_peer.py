@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from peergrad.dht import DHT
+from peergrad.optim._goal import Share
 from peergrad.optim._lockstep import failing_together, finish, follow
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._status import RunStatus
@@ -21,6 +22,9 @@ WAKE_SECONDS = 0.1
 
 class Peer:
     """It leaves the run if it is dropped."""
+
+    share: Share
+    """As of the last call, so that it is the same on all ranks."""
 
     def __init__(
         self,
@@ -83,8 +87,9 @@ class Peer:
                 if (seconds := give_up_at - time.monotonic()) <= 0:
                     break
                 concurrent.futures.wait([future], min(seconds, WAKE_SECONDS))
+        self.share = self._trainer.share(self._ranks.count)
         if self._ranks.count > 1:
-            finish(self._ranks, self.status())
+            finish(self._ranks, self.status(), self.share)
 
 
 class Follower:
@@ -93,18 +98,18 @@ class Follower:
     def __init__(self, worker: Worker, ranks: Ranks) -> None:
         self._worker = worker
         self._ranks = ranks
-        self._status = follow(worker, ranks)
+        self._status, self.share = follow(worker, ranks)
         self.closed = False
 
     def step(self, batch: Batch) -> None:
         with torch.inference_mode(False):
             self._worker.add_batch(batch)
-            self._status = follow(self._worker, self._ranks)
+            self._status, self.share = follow(self._worker, self._ranks)
 
     def load(self, checkpoint: object) -> None:
         """We get the first rank's."""
         with torch.inference_mode(False):
-            self._status = follow(self._worker, self._ranks)
+            self._status, self.share = follow(self._worker, self._ranks)
 
     def status(self) -> RunStatus:
         return self._status

@@ -134,6 +134,12 @@ class Progress:
     def samples_per_second(self) -> float:
         return sum(each.status.pace.samples_per_second for each in self.allies.values())
 
+    def part_of(self, rate: float) -> float:
+        """How much of a step falls to a peer of this rate. Until rates are known, all are equal."""
+        if rate and self.samples_per_second:
+            return rate / (rate + self.samples_per_second)
+        return 1 / (1 + sum(not each.status.pace.is_helper for each in self.allies.values()))
+
     def holders_of(self, history: History) -> list[PeerId]:
         return [peer for peer, served in self._served.items() if served == history]
 

@@ -18,7 +18,7 @@ class Ranks:
     """All make the same calls in the same order, but the others `receive` for a `send`."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        self.count, self.is_first = 1, True
+        self.count, self.index = 1, 0
         if group is None:
             return
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
@@ -27,7 +27,7 @@ class Ranks:
                 f"torch.distributed.group.WORLD, not {group!r:.80}"
             )
         members = dist.get_process_group_ranks(group)
-        self.count, self.is_first = len(members), dist.get_rank() == members[0]
+        self.count, self.index = len(members), members.index(dist.get_rank())
         self._first = members[0]
         # Our own group: the user's may be NCCL, which takes no CPU tensors and gives up in minutes.
         self._group = dist.new_group(
@@ -36,6 +36,10 @@ class Ranks:
             backend="gloo",
             use_local_synchronization=self.count < dist.get_world_size(),
         )
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
 
     def add_up(self, counts: Sequence[int]) -> list[int]:
         if self.count == 1:

@@ -60,6 +60,17 @@ class Settings:
         self._seen = self.values()
         self.assign(changes)
 
+    @contextmanager
+    def lr_times(self, factor: float) -> Iterator[None]:
+        rates = {}
+        if factor != 1:
+            rates = {at: lr for at, lr in self.values().items() if at[1] == "lr" and lr is not None}
+        self.assign({at: lr * factor for at, lr in rates.items()})
+        try:
+            yield
+        finally:
+            self.assign(rates)
+
     def values(self) -> Values:
         return {
             (index, key): map_leaves(to_portable(value), _as_number)
@@ -68,7 +79,7 @@ class Settings:
         }
 
     def assign(self, values: Values) -> None:
-        for (index, key), (_, value) in differences(self.values(), values).items():
+        for (index, key), (_, value) in differences(values and self.values(), values).items():
             group = self._optimizer.param_groups[index]
             if isinstance(group[key], torch.Tensor):
                 group[key].fill_(value)

@@ -38,6 +38,12 @@ class RunStatus:
     seconds_to_next_step: float | None
     """Until the target is reached. It is None while no rate is known."""
     last_round: RoundResult | None = None
+    noise_scale: float | None = None
+    """With `Adaptive`, once measured: the batch size at which a gradient is half noise."""
+    efficiency: float | None = None
+    """With `Adaptive`: what a sample is worth at the target, if it is worth 1 at the reference."""
+    progress: float | None = None
+    """With `Adaptive`: the steps at the reference batch size that the run is worth so far."""
 
 
 def summarize(
@@ -46,12 +52,15 @@ def summarize(
     now: float,
     *,
     step: int,
+    target: int | None = None,
     last_round: RoundResult | None = None,
 ) -> RunStatus:
     peers = {peer: _describe(report, head, now) for peer, report in reports.items()}
     samples = sum(each.samples for each in peers.values())
     rate = sum(each.samples_per_second for each in peers.values() if each.activity == "training")
-    target = max((each.status.pace.target_samples for each in reports.values()), default=0)
+    if target is None:
+        current = (each for each in reports.values() if each.is_near(head))
+        target = max((each.status.pace.target_samples for each in current), default=0)
     return RunStatus(
         step=step,
         peers=peers,

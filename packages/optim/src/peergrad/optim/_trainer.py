@@ -9,11 +9,11 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from peergrad.dht import AsyncDHT
-from peergrad.optim._goal import Tally
+from peergrad.optim._goal import SampleGoal, Share, Tally, Timing
 from peergrad.optim._history import History
 from peergrad.optim._member import Member
 from peergrad.optim._narrator import Narrator
@@ -61,6 +61,8 @@ class Trainer:
         self._job: _Running | None = None
         self._pending: list[Update] = []
         self._is_settled = False
+        self._called_at = 0.0
+        self._overhead: float | None = None
         self._wanted_snapshots: deque[Future[Snapshot]] = deque()
         self.has_joined = False
         self.member = Member(
@@ -110,7 +112,23 @@ class Trainer:
         ours.pace.CopyFrom(self._pace())
         reports = {self._us: Report.of(ours, now), **self.member.progress.allies}
         step, last_round = self._worker.history.step, self._worker.last_round
-        return summarize(reports, reports[self._us].history, now, step=step, last_round=last_round)
+        head, target = reports[self._us].history, ours.pace.target_samples
+        status = summarize(reports, head, now, step=step, target=target, last_round=last_round)
+        if (adaptation := self._worker.goal.adaptation) is None:
+            return status
+        return replace(
+            status,
+            noise_scale=adaptation.noise_scale,
+            efficiency=adaptation.efficiency,
+            progress=adaptation.progress,
+        )
+
+    def share(self, ranks: int) -> Share:
+        goal, samples = self._worker.goal, None
+        if isinstance(goal, SampleGoal):
+            samples = goal.samples * self.member.progress.part_of(self._pacer.rate) / ranks
+        pieces = 1 if goal.adaptation is None else goal.adaptation.pieces
+        return Share(owner=bytes(self._us), samples=samples, pieces=pieces)
 
     @property
     def _head(self) -> History:
@@ -134,12 +152,14 @@ class Trainer:
 
     def _call_step(self) -> None:
         worker, is_stale = self._worker, bool(self._pending)
+        self._called_at = self._runtime.clock()
         callers = self.member.progress.callers(self._head).values()
         # We have joined with weights a step newer than theirs, so our batches are for the next.
         is_early = not is_stale and any(each.status.is_stale for each in callers)
         contribution = worker.abstain() if is_early else worker.contribute()
         self._apply(len(self._pending))
-        ballot = worker.ballot(contribution.cargo.note, contribution.trainable)
+        timing = Timing(self._pacer.rate, self._overhead, self._overlaps)
+        ballot = worker.ballot(contribution.cargo.note, contribution.trainable, timing)
         job = self.member.take_step(contribution, ballot, is_stale=is_stale)
         self._start(job, contribution.samples)
         self._pacer.count(0)
@@ -178,6 +198,8 @@ class Trainer:
         dropped = self._apply_what_is_due()
         if not is_settled and self._pending and isinstance(held := self._pending[-1], Round):
             self._worker.expect(held.history, held.trainable)
+        if job.samples is not None:
+            self._overhead = self._runtime.clock() - self._called_at if is_settled else None
         if not self.has_joined:
             self.has_joined = True
             self._narrator.joined(self._head, has_company=bool(updates))

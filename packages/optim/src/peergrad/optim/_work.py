@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
+from peergrad.optim._ballot import Ballot
 from peergrad.optim._cargo import Cargo, Slot
-from peergrad.optim._goal import Goal, Tally
+from peergrad.optim._goal import Goal, Tally, Timing
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._settings import Overruled
@@ -31,12 +32,14 @@ class Agenda:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Outcome:
-    """Notes and settings may be malformed. All peers must then still do the same."""
+    """Ballots and settings may be malformed. All peers must then still do the same."""
 
     agenda: Agenda
     means: Sequence[torch.Tensor]
     """One for each slot. Nothing may write to them."""
-    notes: Sequence[object]
+    samples: int
+    ballots: Sequence[Ballot]
+    """The contributors', in the order of their ids."""
     settings: bytes | None
 
 
@@ -68,6 +71,10 @@ class Work(ABC):
         """What to bring to a round with no progress. Other ranks need not call it."""
         slots = self.slots(agenda)
         return Cargo(tensors=[slot.zeros() for slot in slots], slots=slots)
+
+    def report(self, timing: Timing | None) -> Any:
+        """Plain data for the other members of the next round."""
+        return None
 
     @abstractmethod
     def apply(self, outcome: Outcome) -> Overruled:

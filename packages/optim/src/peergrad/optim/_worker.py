@@ -14,7 +14,7 @@ from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._checkpoint import from_checkpoint, to_checkpoint
 from peergrad.optim._description import Description
 from peergrad.optim._fit import require_fit
-from peergrad.optim._goal import Goal, Tally
+from peergrad.optim._goal import Goal, Tally, Timing
 from peergrad.optim._history import History
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
@@ -114,12 +114,12 @@ class Worker:
             changed_buffers=[],
         )
 
-    def ballot(self, note: Any, trainable: bytes) -> Ballot:
+    def ballot(self, note: Any, trainable: bytes, timing: Timing | None = None) -> Ballot:
         digest = None
         if self.history.step % STEPS_A_COMPARISON == 0:
             weights = self._work.agreed_weights(self._agenda(trainable))
             digest = digest_of_tree(list(map(digest_of_tree, weights)))
-        return Ballot(note, self.replica.settings.propose(), digest)
+        return Ballot(note, self.replica.settings.propose(), digest, self._work.report(timing))
 
     def expect(self, replayed: History, trainable: bytes) -> None:
         """For a replayed round that will be applied only once we have contributed to the next."""
@@ -233,7 +233,8 @@ class Worker:
         return Outcome(
             agenda=agenda,
             means=[slot.mean_of(each, weights) for slot, each in kept],
-            notes=[Ballot.of(result, contributor).note for contributor in result.weights],
+            samples=update.samples,
+            ballots=[Ballot.of(result, contributor) for contributor in sorted(result.weights)],
             settings=elect(result, "settings")[0],
         )
 

@@ -1,5 +1,6 @@
 """What the peergrad packages share, free of frameworks and of the network."""
 
+from peergrad.utils import goodput
 from peergrad.utils._arguments import require_int, require_name, require_number
 from peergrad.utils._errors import (
     ClosedError,
@@ -41,6 +42,7 @@ __all__ = [
     "deadline",
     "deserialize",
     "enter_off_loop",
+    "goodput",
     "map_leaves",
     "read_text_file",
     "require_int",

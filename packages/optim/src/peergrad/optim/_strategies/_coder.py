@@ -30,6 +30,10 @@ class Coder:
             self._slots[index] = Slot(shape, dtype, codec)
 
     @property
+    def is_lossy(self) -> bool:
+        return any(slot.is_lossy for slot in self._slots.values())
+
+    @property
     def is_sparse(self) -> bool:
         return any(slot.codec.is_sparse for slot in self._slots.values())
 

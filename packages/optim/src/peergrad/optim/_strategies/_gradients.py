@@ -1,7 +1,7 @@
 """This peer's gradients: their mean over several batches, and their norm."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +19,10 @@ class MeanGradient:
         self._parameters = parameters
         self._means: dict[int, torch.Tensor] = {}
         """Of the parameters that any batch has given a gradient."""
+
+    @property
+    def means(self) -> Mapping[int, torch.Tensor]:
+        return self._means
 
     @torch.no_grad()
     def add(self, fraction: float, scale: float) -> None:

@@ -16,6 +16,7 @@ from peergrad.optim._cargo import Cargo, Sketch, Slot
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._state import State, tensors_fit
+from peergrad.optim._strategies._adaptive import Adaptive, check_target
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
 from peergrad.optim._strategies._synchronous import GradientAveraging, Synchronous
 from peergrad.optim._work import Agenda, Outcome, Strategy, Work
@@ -31,18 +32,18 @@ class PowerSGD(Strategy):
     """`Synchronous` with low-rank gradients, warm starts and error feedback.
 
     Args:
-        target_batch_size: How many samples the peers take together for a step.
+        target_batch_size: How many samples the peers take together for a step, or `Adaptive`.
         rank: Of each matrix's gradient. A larger tensor counts as a matrix with its first
             dimension for rows. Vectors and small matrices travel as they are.
     """
 
-    target_batch_size: int
+    target_batch_size: int | Adaptive
     rank: int = 4
 
     def __post_init__(self) -> None:
         normalize(
             self,
-            target_batch_size=require_int("target_batch_size", self.target_batch_size, minimum=1),
+            target_batch_size=check_target(self.target_batch_size),
             rank=require_int("rank", self.rank, minimum=1),
         )
 
@@ -71,6 +72,8 @@ class _LastSent:
 class _LowRankAveraging(GradientAveraging):
     """The slots are each matrix's P, and then each parameter's Q or whole gradient."""
 
+    _always_lossy = True
+
     def __init__(
         self, strategy: PowerSGD, replica: Replica, ranks: Ranks, max_grad_norm: float | None
     ) -> None:
@@ -95,14 +98,16 @@ class _LowRankAveraging(GradientAveraging):
         self._last_sent = _LastSent()
 
     def state(self) -> State:
-        return super().state() | {"strategy": {STATE_KEY: self._rights} if self._rights else {}}
+        state, ours = super().state(), {STATE_KEY: self._rights} if self._rights else {}
+        return state | {"strategy": state["strategy"] | ours}
 
     def fits(self, state: State) -> bool:
         def is_right_factor(factor: torch.Tensor, parameter: torch.Tensor) -> bool:
             return factor.dim() == 2 and len(factor) == math.prod(parameter.shape[1:])
 
         factors = state["strategy"].get(STATE_KEY, {})
-        return tensors_fit(factors, self._replica.parameters, is_right_factor)
+        parameters = self._replica.parameters
+        return super().fits(state) and tensors_fit(factors, parameters, is_right_factor)
 
     def load(self, state: State, *, is_checkpoint: bool) -> None:
         super().load(state, is_checkpoint=is_checkpoint)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -9,14 +10,15 @@ import torch
 from peergrad.averaging import CodecChoice, as_codec
 from peergrad.optim._arguments import check_flag, normalize
 from peergrad.optim._cargo import Cargo, Slot
-from peergrad.optim._goal import SampleGoal, Tally
+from peergrad.optim._goal import SampleGoal, Tally, Timing
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._settings import Overruled
+from peergrad.optim._state import State
+from peergrad.optim._strategies._adaptive import Adapter, Adaptive, Scaling, check_target
 from peergrad.optim._strategies._coder import Coder, Feedbacks
-from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor
+from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor, own_gradients
 from peergrad.optim._work import Agenda, Outcome, Strategy, Work
-from peergrad.utils import require_int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,19 +29,20 @@ class Synchronous(Strategy):
 
     Args:
         target_batch_size: How many samples the peers take together for a step. They cannot stop
-            in the middle of a batch, so the real number varies around this one.
+            in the middle of a batch, so the real number varies around this one. With `Adaptive`,
+            the swarm chooses it.
         codec: How gradients travel: a codec, its name, or a choice among codecs.
         error_feedback: Adds what a lossy codec drops to this peer's next gradient.
     """
 
-    target_batch_size: int
+    target_batch_size: int | Adaptive
     codec: str | CodecChoice = "none"
     error_feedback: bool = True
 
     def __post_init__(self) -> None:
         normalize(
             self,
-            target_batch_size=require_int("target_batch_size", self.target_batch_size, minimum=1),
+            target_batch_size=check_target(self.target_batch_size),
             codec=as_codec(self.codec),
             error_feedback=check_flag("error_feedback", self.error_feedback),
         )
@@ -49,18 +52,28 @@ class Synchronous(Strategy):
 
 
 class GradientAveraging(Work):
+    _always_lossy: ClassVar[bool] = False
+
     def __init__(
         self, strategy: Synchronous, replica: Replica, ranks: Ranks, max_grad_norm: float | None
     ) -> None:
-        super().__init__(replica, SampleGoal(strategy.target_batch_size))
+        target = strategy.target_batch_size
+        super().__init__(replica, SampleGoal(target if isinstance(target, int) else 0))
         self._ranks = ranks
         self._max_grad_norm = max_grad_norm
         self._gradient = MeanGradient(replica.parameters)
         self._coder = Coder(replica, as_codec(strategy.codec), "gradient")
         self._feedbacks = Feedbacks(is_on=strategy.error_feedback)
+        self._adapter = None
+        if isinstance(target, Adaptive):
+            is_lossy = self._always_lossy or self._coder.is_lossy
+            self._adapter = Adapter(target, replica, is_lossy=is_lossy)
+            self.goal = self._adapter.goal
 
     def add_batch(self, samples: int, scale: float) -> bool:
         self._gradient.add(samples / (self.tally.samples + samples), scale)
+        if self._adapter is not None:
+            self._adapter.meter.add(own_gradients(self._replica.parameters), samples, scale)
         self.tally = self.tally.plus_batch(samples)
         return True
 
@@ -69,6 +82,8 @@ class GradientAveraging(Work):
 
     def take(self, agenda: Agenda) -> Cargo:
         samples, self.tally = self.tally.samples, Tally()
+        if self._adapter is not None:
+            self._adapter.take(self._gradient.means)
         gradients, used = self._gradient.take(agenda.trainable, self._ranks)
         note = np.packbits(np.array(used, dtype=bool)).tobytes()
         return self._pack(agenda, gradients, samples, note)
@@ -77,24 +92,48 @@ class GradientAveraging(Work):
         zeros = [slot.zeros() for slot in self._coder.slots(agenda.trainable)]
         return self._pack(agenda, zeros, samples=0, note=None)
 
+    def report(self, timing: Timing | None) -> Any:
+        return None if self._adapter is None else self._adapter.report(timing)
+
     def apply(self, outcome: Outcome) -> Overruled:
         indices, means = outcome.agenda.trainable, self._unpack(outcome)
-        used = _used_by_anyone(outcome.notes, len(indices))
+        used = _used_by_anyone([each.note for each in outcome.ballots], len(indices))
         gradients = {i: mean for i, mean, bit in zip(indices, means, used, strict=True) if bit}
         factor = 1.0
         if self._max_grad_norm is not None:
             factor = clipping_factor(gradients.values(), self._max_grad_norm)
-        with self._replica.settings.agreed_on(outcome.settings) as overruled:
-            self._replica.step(gradients, factor)
-            self._replica.step_scheduler()
+        settings, scaling = self._replica.settings, Scaling()
+        if self._adapter is not None:
+            reports = [each.report for each in outcome.ballots]
+            scaling = self._adapter.step(outcome.samples, reports, gradients)
+            self.goal = self._adapter.goal
+        with settings.agreed_on(outcome.settings) as overruled:
+            with settings.lr_times(scaling.lr_factor):
+                self._replica.step(gradients, factor)
+            for _ in range(scaling.scheduler_steps):
+                self._replica.step_scheduler()
         return overruled
 
     def clear(self) -> None:
         self._gradient.clear()
         self.tally = Tally()
+        if self._adapter is not None:
+            self._adapter.meter.clear()
+
+    def state(self) -> State:
+        return super().state() | {"strategy": self._adapter.state() if self._adapter else {}}
+
+    def fits(self, state: State) -> bool:
+        return self._adapter is None or self._adapter.fits(state["strategy"])
 
     def forget_errors(self) -> None:
         self._feedbacks.forget()
+
+    def load(self, state: State, *, is_checkpoint: bool) -> None:
+        super().load(state, is_checkpoint=is_checkpoint)
+        if self._adapter is not None:
+            self._adapter.load(state["strategy"])
+            self.goal = self._adapter.goal
 
     def _pack(
         self, agenda: Agenda, gradients: list[torch.Tensor], samples: int, note: bytes | None

@@ -1,0 +1,87 @@
+"""Measures gradients as the inner optimizer sees them, for the estimate of their noise."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from peergrad.optim._replica import Replica
+from peergrad.optim._shards import spread_like
+from peergrad.optim._strategies._gradients import total_norm
+from peergrad.optim._tree import at_least_float32
+from peergrad.utils.goodput import Norms
+
+SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
+# A second moment is floored at this part of its tensor's mean. Otherwise the first gradient of a
+# rare embedding would be divided by almost nothing, and drown all the others.
+MOMENT_FLOOR = 0.01
+
+
+class NoiseMeter:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._scales: dict[int, torch.Tensor] | None = None
+        self.clear()
+
+    def add(self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float) -> None:
+        """One micro-batch's gradients, of a loss times `scale`."""
+        self._weighted_square_norms += samples * self.square_norm(gradients) / scale**2
+        self._samples += samples
+        self._pieces += 1
+
+    def take(self, means: Mapping[int, torch.Tensor]) -> Norms | None:
+        """Of the micro-batches since it was last taken, whose mean gradients these are."""
+        norms = None
+        if self._pieces:
+            of_one_piece = self._weighted_square_norms / self._samples
+            norms = Norms(
+                batch_size=self._samples,
+                pieces=self._pieces,
+                weighted_square_norms=self._weighted_square_norms,
+                mean_square_norm=self.square_norm(means) if self._pieces > 1 else of_one_piece,
+            )
+        self.clear()
+        return norms
+
+    def clear(self) -> None:
+        self._weighted_square_norms, self._samples, self._pieces = 0.0, 0, 0
+
+    def forget_scales(self) -> None:
+        """Call it when the optimizer's state has changed."""
+        self._scales = None
+
+    @torch.no_grad()
+    def square_norm(self, gradients: Mapping[int, torch.Tensor]) -> float:
+        """They may be whole or sharded, and on any device."""
+        if self._scales is None:
+            self._scales = dict(self._find_scales())
+        scaled = []
+        for index, gradient in gradients.items():
+            gradient = gradient.to(at_least_float32(gradient.dtype))
+            if not self._scales:
+                scaled.append(gradient)
+            elif (scale := self._scales.get(index)) is not None:
+                scaled.append(spread_like(scale, gradient).to(scale.device) * scale)
+        norm = total_norm(scaled)
+        return norm * norm
+
+    def _find_scales(self) -> Iterator[tuple[int, torch.Tensor]]:
+        """What an optimizer like Adam multiplies each gradient by. A few bits of it are enough."""
+        optimizer = self._replica.optimizer
+        groups = (group for group in optimizer.param_groups for _ in group["params"])
+        pairs = zip(self._replica.parameters, groups, strict=True)
+        for index, (parameter, group) in enumerate(pairs):
+            moment = _second_moment(optimizer.state.get(parameter, {}), group)
+            if moment is not None and moment.shape == parameter.shape and parameter.requires_grad:
+                scale = moment.add_(MOMENT_FLOOR * moment.mean()).rsqrt_().nan_to_num_(0, 0, 0)
+                yield index, scale.to(parameter.device, torch.bfloat16)
+
+
+def _second_moment(state: dict[str, Any], group: dict[str, Any]) -> torch.Tensor | None:
+    """A new tensor, with no bias toward its start at zero."""
+    moment = next((state[key] for key in SECOND_MOMENTS if key in state), None)
+    if not (isinstance(moment, torch.Tensor) and moment.is_floating_point()):
+        return None
+    decay = float(group["betas"][1] if "betas" in group else group.get("alpha", 0))
+    bias = decay ** float(state["step"]) if state.get("step") else 0
+    return moment.to(at_least_float32(moment.dtype)) / (1 - bias)
