@@ -51,7 +51,9 @@ def test_the_example_in_a_packages_readme_runs(name, tmp_path):
     assert (run.returncode, run.stderr.decode()) == (0, "")
 
 
-@pytest.mark.parametrize("page", ["adaptive.md", "admission.md", "codecs.md", "dht.md", "state-transfer.md"])
+@pytest.mark.parametrize(
+    "page", ["adaptive.md", "admission.md", "codecs.md", "dht.md", "state-transfer.md"]
+)
 def test_the_whole_programs_in_the_docs_run(page, tmp_path):
     [program] = re.findall(
         r"```python\n(from .*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL

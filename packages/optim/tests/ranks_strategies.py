@@ -13,10 +13,12 @@ import torch.distributed as dist
 
 from conftest import STRATEGIES, Learner
 from peergrad.dht import DHT
-from peergrad.optim import Optimizer
+from peergrad.optim import Adaptive, Optimizer, Synchronous
 
 dist.init_process_group("gloo")
 is_first = dist.get_rank() == 0
+# A target that could move would follow the times, which no twin can repeat.
+STRATEGIES["adaptive"] = Synchronous(target_batch_size=Adaptive(reference=32, largest=32))
 
 
 class Run(ExitStack):
@@ -34,6 +36,12 @@ class Run(ExitStack):
 
 def assert_same_step(ours, theirs, tolerance):
     assert ours["history"]["samples"] == theirs["history"]["samples"]
+    if tolerance and "goodput" in ours["strategy"]:
+        contexts = [s["strategy"]["goodput"]["context"] for s in (ours, theirs)]
+        noise = ([each[key] for key in ("variance", "square_norm")] for each in contexts)
+        assert contexts[0]["observations"]
+        torch.testing.assert_close(*noise, rtol=0.01, atol=0)
+        ours, theirs = (s | {"strategy": {}} for s in (ours, theirs))
     parts = ([list(s["weights"].values()), s["strategy"]] for s in (ours, theirs))
     torch.testing.assert_close(*parts, rtol=0, atol=tolerance)
 
@@ -48,7 +56,7 @@ def join_and_train_alone(run, ranks):
     if is_first:
         assert_same_step(joined, founder.state_dict(), tolerance=0)
         founder.close()
-    ranks.train(opt, 5)
+    ranks.train(opt, 8)  # Past the steps that `Adaptive` does not measure.
     checkpoint, batches = copy.deepcopy(opt.state_dict()), [None, None]
     dist.all_gather_object(batches, list(itertools.chain(*ranks.batches.values())))
     opt.close()
@@ -65,7 +73,7 @@ def join_and_train_alone(run, ranks):
 def resume_and_take_a_joiner(run, ranks, checkpoint):
     def join_late():
         opt = run.join(late := Learner(2, width=5), "second", min_peers=2, overlap=overlap)
-        late.train(opt, 9)
+        late.train(opt, 11)
         return opt.state_dict()
 
     overlap = hasattr(run.strategy, "inner_steps")
@@ -73,7 +81,7 @@ def resume_and_take_a_joiner(run, ranks, checkpoint):
     opt.load_state_dict(checkpoint)
     with ThreadPoolExecutor(1) as pool:
         joiner = pool.submit(join_late) if is_first else None
-        ranks.train(opt, 9)
+        ranks.train(opt, 11)
         ours = opt.state_dict()
         if is_first:
             assert ours["history"] == joiner.result()["history"]
@@ -86,5 +94,11 @@ for kind, (name, strategy) in itertools.product(["ddp", "fsdp"], STRATEGIES.item
         resume_and_take_a_joiner(run, ranks, join_and_train_alone(run, ranks))
     if is_first:
         print(kind, name, "passed", flush=True)
+with Run(STRATEGIES["adaptive"]) as run:
+    unsynced = Learner(10 + dist.get_rank(), optimizer=torch.optim.SGD).over_ranks("ddp")
+    opt = run.join(unsynced, "unsynced", process_group=dist.group.WORLD)
+    with unsynced.model.no_sync():
+        unsynced.train(opt, 3)
+    assert opt.status().noise_scale is None
 dist.barrier()
 dist.destroy_process_group()

@@ -86,6 +86,18 @@ async def test_adam_is_measured_by_the_noise_in_its_steps_and_not_in_the_gradien
     assert peer.trainer.status().noise_scale == pytest.approx(16, rel=0.2)  # And not 2.56.
 
 
+async def test_adams_estimate_has_no_trace_of_the_gradients_size(noisy):
+    estimates = []
+    for factor in 1, 1024:
+        peer = await noisy(optimizer=torch.optim.Adam, spread=0.2)
+        for _ in range(48):
+            peer.compute_batch(4, 0)
+            await peer.drive(peer.trainer.step(Batch(4, 1 / factor)))
+        estimates.append(peer.trainer.status().noise_scale)
+        await peer.trainer.member.close()
+    assert estimates[0] == pytest.approx(estimates[1], rel=0.01)
+
+
 async def test_the_scale_of_the_loss_does_not_matter(noisy):
     estimates = []
     for scales in [1.0, 1.0], [2.0**10, 2.0**-3]:
@@ -144,6 +156,12 @@ async def test_the_target_is_the_best_for_the_swarms_speed(sim, noisy, overlap):
     forgone = 400 * statistics.median(sum(each.seconds.values()) for each in peers[0].rounds)
     best = forgone if overlap else math.sqrt(NOISE_SCALE * forgone)
     assert peers[0].trainer.status().target_samples == pytest.approx(best, rel=0.25)
+
+
+async def test_with_overlap_long_batches_do_not_pass_for_long_rounds(noisy):
+    peers = [await noisy(seed, overlap=True) for seed in range(2)]
+    await train(peers, 15, sizes=(64,), seconds=1)
+    assert peers[0].trainer.status().target_samples == 16
 
 
 async def test_the_target_follows_a_swarm_that_doubles_and_halves_with_no_jump_in_the_loss(

@@ -76,9 +76,30 @@ def test_each_pass_and_each_peer_has_every_sample_in_an_order_of_its_own(load):
 
 
 def test_a_short_last_batch_can_be_dropped(load):
-    loader = load(smallest=4, drop_last=True)
-    assert [list(map(len, loader)) for _ in range(2)] == [[7] * 7] * 2
-    assert len(loader) == 7
+    loader = load(target=8, drop_last=True)
+    assert [list(map(len, loader)) for _ in range(2)] == [[8] * 6] * 2
+    assert (len(loader), loader.epoch) == (6, 2)
+    assert list(map(len, load(target=64, largest=64, drop_last=True))) == [50]
+
+
+def test_a_size_counts_for_one_step_and_skipped_batches_are_warned_of(learner, wrap, caplog):
+    opt = wrap(alone := learner(), target=100, batch_size=32)
+    batches = iter(AdaptiveDataLoader(torch.randn(66, 8), opt, largest=5))
+    alone.backward(next(batches))
+    opt.step()
+    opt.step()
+    assert (opt.status().samples, "several batches" in caplog.text) == (5 + 32, False)
+    alone.backward(torch.cat([next(batches), next(batches)]))
+    opt.step()
+    assert (opt.status().samples, "several batches" in caplog.text) == (5 + 32 + 5, True)
+
+
+def test_the_next_loop_begins_after_a_batch_that_has_failed(load):
+    loader = load(target=1, collate_fn=lambda batch: 1 / (batch[0] - 7))
+    given = []
+    with pytest.raises(ZeroDivisionError):
+        given.extend(loader)
+    assert len(given if loader.epoch else [*given, *loader]) == 49
 
 
 @pytest.mark.parametrize(
@@ -109,7 +130,7 @@ def test_peers_that_load_one_state_finish_its_pass_in_different_orders(load):
 def test_a_state_of_format_1_gives_the_same_samples_as_ever():
     stored = """{"peergrad_loader_format": 1, "length": 10, "owner": "ab", "step": 4, "epoch": 2,
         "legs": [[5, 3], [6, 2]]}"""
-    order = Order(10, b"\xab", step=9, fewest=1)
+    order = Order(10, b"\xab", step=9)
     order.load(json.loads(stored))
     assert (order.epoch, order.rest().tolist()) == (2, [2, 3, 1, 9, 0])
 

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -184,6 +185,24 @@ def test_the_estimate_follows_a_change_and_withstands_a_spike():
     assert context.noise_scale == pytest.approx(100, rel=0.01)
     context.observe(batch_size=64, pieces=2, weighted_square_norms=64e30, mean_square_norm=1e30)
     assert context.noise_scale > 25
+
+
+def test_one_low_estimate_from_a_huge_batch_hardly_moves_the_learning_rate():
+    context, size = Context(reference_batch_size=32), 4096
+    for square_norm in [1.0] * 100 + [0.0]:
+        total = square_norm + 1000 / size
+        norms = {"weighted_square_norms": size * total + 1000, "mean_square_norm": total}
+        before = context.lr_factor(size)
+        assert context.observe(batch_size=size, pieces=2, **norms)
+    assert before < context.lr_factor(size) < 1.1 * before
+
+
+def test_scalars_of_array_libraries_count_as_plain_numbers():
+    plain, wrapped = (Context(reference_batch_size=4) for _ in range(2))
+    norms = measure((2, 6), [(3, 0), (1, 2)])
+    assert plain.observe(**norms)
+    assert wrapped.observe(**{name: np.array(value) for name, value in norms.items()})
+    assert repr(wrapped.state_dict()) == repr(plain.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -28,14 +28,15 @@ class AdaptiveDataLoader(DataLoader[T]):
     """Picks the size of each batch, and tells it to `optimizer`, so that `step()` needs none.
 
     Each peer and rank shuffles the whole dataset in its own way. A loop over the loader goes on to
-    the end of the present pass, wherever the last one stopped.
+    the end of the present pass, wherever the last one stopped. A peer's ranks must all give the
+    same arguments, or their passes end at different steps.
 
     Args:
         dataset: One with a length and indices.
         optimizer: The peergrad `Optimizer` that the batches are for.
-        largest: The largest batch that fits on this rank.
+        largest: The largest batch that fits on a rank.
         smallest: The smallest that is worth computing. Only the last of a pass may be smaller.
-        drop_last: Leaves such a last batch out.
+        drop_last: Leaves the last batch of a pass out if it is short.
         options: For `DataLoader`, such as `num_workers`, `collate_fn` and `pin_memory`.
     """
 
@@ -57,15 +58,14 @@ class AdaptiveDataLoader(DataLoader[T]):
             raise UsageError("the dataset must have a length and indices, so that it can shuffle")
         self._smallest = require_int("smallest", smallest, minimum=1)
         self._largest = require_int("largest", largest, minimum=self._smallest)
-        fewest = self._smallest if check_flag("drop_last", drop_last) else 1
-        if len(dataset) < fewest:
+        if len(dataset) < (self._smallest if check_flag("drop_last", drop_last) else 1):
             raise UsageError(f"the dataset has {len(dataset)} samples, too few for a batch")
         for name, value in _FIXED_OPTIONS.items():
             if options.pop(name, value) is not value:
                 raise UsageError(f"an AdaptiveDataLoader sets {name} by itself")
         self._optimizer = optimizer
-        self._order = Order(len(dataset), optimizer._share.owner, optimizer.global_step, fewest)
-        self._batches = _Batches(self._order, lambda: self.micro_batch_size)
+        self._order = Order(len(dataset), optimizer._share.owner, optimizer.global_step)
+        self._batches = _Batches(self._order, lambda: self.micro_batch_size, drop_last)
         super().__init__(dataset, batch_sampler=self._batches, **options)
 
     @property
@@ -85,12 +85,15 @@ class AdaptiveDataLoader(DataLoader[T]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._batches.sizes = sizes = deque[int]()
-        for batch in super().__iter__():
+        epoch = self.epoch
+        for batch in self._load(sizes):
             self._order.advance(size := sizes.popleft())
-            self._optimizer._loaded_batch_size = size
+            self._optimizer._loaded_sizes.append(size)
             yield batch
             if self._batches.sizes is not sizes:
                 raise UsageError("this loop is out of date: the loader was restored or restarted")
+        if self.epoch == epoch:
+            self._order.end_pass()
 
     def state_dict(self) -> dict[str, Any]:
         """How far this peer has got, by the batches that it has been given. It is plain data."""
@@ -103,22 +106,35 @@ class AdaptiveDataLoader(DataLoader[T]):
         self._order.load(state_dict)
         self._batches.sizes = deque()
 
+    def _load(self, sizes: deque[int]) -> Iterator[Any]:
+        batches = super().__iter__()
+        try:
+            yield from batches
+        except Exception:
+            if sizes:  # Or every later loop would begin with the sample that has failed.
+                self._order.advance(sizes.popleft())
+            raise
+
 
 class _Batches(Sampler[list[int]]):
-    def __init__(self, order: Order, size: Callable[[], int]) -> None:
+    def __init__(self, order: Order, size: Callable[[], int], drop_last: bool) -> None:
         self._order = order
-        self._size = size
+        self._size = lambda: min(size(), order.length)
+        self._drop_last = drop_last
         self.sizes: deque[int] = deque()
         """Of the batches that are being loaded."""
 
     def __iter__(self) -> Iterator[list[int]]:
         rest, sizes = self._order.rest(), self.sizes
-        while len(rest) >= self._order.fewest:
-            batch, rest = rest[: (size := self._size())], rest[size:]
+        while len(rest) >= self._fewest(size := self._size()):
+            batch, rest = rest[:size], rest[size:]
             sizes.append(len(batch))
             yield batch.tolist()
 
     def __len__(self) -> int:
         """Of a whole pass at the present size."""
-        full, tail = divmod(self._order.length, self._size())
-        return full + (tail >= self._order.fewest)
+        full, tail = divmod(self._order.length, size := self._size())
+        return full + (tail >= self._fewest(size))
+
+    def _fewest(self, size: int) -> int:
+        return size if self._drop_last else 1

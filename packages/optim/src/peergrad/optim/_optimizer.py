@@ -1,6 +1,7 @@
 """The `torch.optim.Optimizer` that users hold."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -73,9 +74,9 @@ class Optimizer(torch.optim.Optimizer):
         verbose: bool = False,
     ) -> None:
         self._batch_size = _check_batch_size(batch_size)
-        self._loaded_batch_size: int | None = None
-        """Of the latest batch from an `AdaptiveDataLoader`."""
-        self._warned_of_scheduler = False
+        self._loaded_sizes: deque[int] = deque(maxlen=2)
+        """Of the latest batches that an `AdaptiveDataLoader` has given since the last `step()`."""
+        self._warned_of_scheduler = self._warned_of_loader = False
         check_flag("verbose", verbose)
         rules = Rules(strategy, max_grad_norm, overlap)
         replica = Replica(optimizer, model, scheduler, offload=check_flag("offload", offload))
@@ -118,8 +119,7 @@ class Optimizer(torch.optim.Optimizer):
         Ctrl-C the round goes on, and the next call finishes it.
         """
         try:
-            samples = _check_batch_size(batch_size) or self._loaded_batch_size or self._batch_size
-            return self._step(closure, samples)
+            return self._step(closure, self._samples(_check_batch_size(batch_size)))
         except BaseException:
             # `GradScaler` removes these only if the call returns, and would build on a stale scale.
             for name in "grad_scale", "found_inf":
@@ -171,9 +171,20 @@ class Optimizer(torch.optim.Optimizer):
     def _share(self) -> Share:
         return self._peer.share
 
-    def _step(self, closure: Callable[[], Any] | None, samples: int | None) -> Any:
-        if samples is None:
+    def _samples(self, given: int | None) -> int:
+        loaded = list(self._loaded_sizes)
+        self._loaded_sizes.clear()
+        if given is None and len(loaded) > 1 and not self._warned_of_loader:
+            self._warned_of_loader = True
+            logger.warning(
+                "the AdaptiveDataLoader has given several batches since the last step(), which "
+                "counts only the latest; pass step(batch_size=) if that is not the one behind it"
+            )
+        if (samples := given or (loaded[-1] if loaded else self._batch_size)) is None:
             raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
+        return samples
+
+    def _step(self, closure: Callable[[], Any] | None, samples: int) -> Any:
         if hasattr(self.step, "_wrapped_by_lr_sched") and not self._warned_of_scheduler:
             self._warned_of_scheduler = True
             logger.warning(

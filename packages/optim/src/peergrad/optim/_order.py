@@ -14,12 +14,9 @@ FORMAT = 1
 class Order:
     """A pass is made of legs. Each shuffles what is left, and takes some of that."""
 
-    def __init__(self, length: int, owner: bytes, step: int, fewest: int) -> None:
-        """With `step`, a peer that restarts with no saved place still takes a new order.
-
-        A pass ends when under `fewest` samples are left.
-        """
-        self.length, self.fewest = length, fewest
+    def __init__(self, length: int, owner: bytes, step: int) -> None:
+        """With `step`, a peer that restarts with no saved place still takes a new order."""
+        self.length = length
         self._owner, self._step = owner.hex(), step
         self.epoch = 0
         self._legs: list[tuple[int, int]] = []
@@ -37,9 +34,12 @@ class Order:
     def advance(self, samples: int) -> None:
         seed, taken = self._legs[-1]
         self._legs[-1] = seed, taken + samples
-        if self.length - sum(taken for _, taken in self._legs) < self.fewest:
-            self.epoch, self._legs = self.epoch + 1, []
-            self._begin_leg()
+        if sum(taken for _, taken in self._legs) >= self.length:
+            self.end_pass()
+
+    def end_pass(self) -> None:
+        self.epoch, self._legs = self.epoch + 1, []
+        self._begin_leg()
 
     def state(self) -> dict[str, Any]:
         return {

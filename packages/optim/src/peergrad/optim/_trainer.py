@@ -199,13 +199,20 @@ class Trainer:
         if not is_settled and self._pending and isinstance(held := self._pending[-1], Round):
             self._worker.expect(held.history, held.trainable)
         if job.samples is not None:
-            self._overhead = self._runtime.clock() - self._called_at if is_settled else None
+            self._overhead = self._overhead_of(updates) if is_settled else None
         if not self.has_joined:
             self.has_joined = True
             self._narrator.joined(self._head, has_company=bool(updates))
         elif not is_settled:
             self._narrator.fell_behind(head, updates, offered=job.samples or 0, dropped=dropped)
         self._report()
+
+    def _overhead_of(self, updates: list[Update]) -> float:
+        match updates:
+            case [Round(result=result)] if self._overlaps:
+                # We notice its end only after a batch, which would keep large batches large.
+                return sum(result.seconds.values())
+        return self._runtime.clock() - self._called_at
 
     def _apply_what_is_due(self) -> int:
         """Returns the samples dropped."""

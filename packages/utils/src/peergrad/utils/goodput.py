@@ -24,6 +24,8 @@ Rule: TypeAlias = Literal["adascale", "adamscale", "linear", "sqrt", "legw"]
 
 _FORMAT = 1
 _MEMORY_IN_REFERENCE_BATCHES = 100
+# However large they are. With fewer, one low estimate of μ can double SGD's learning rate.
+_MIN_MEMORY_IN_UPDATES = 20
 # A spike in the gradients, or a broken peer, counts for at most this many ordinary observations.
 _MAX_OBSERVATION_RATIO = 10
 # The first estimates of μ are rough, and a low one would ask for the largest batch.
@@ -45,6 +47,10 @@ class Norms:
     """The sum of b ‖g‖²."""
     mean_square_norm: float
     """The square norm of the whole batch's mean gradient."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, _plain(value))
 
     @property
     def is_sound(self) -> bool:
@@ -80,7 +86,7 @@ class Context:
         rule: How `lr_factor` follows the batch.
         warmup_steps: For `"legw"`, the length of its warm-up at the reference batch size.
         memory: About how many of the latest samples the estimates rest on. By default, 100 times
-            the reference.
+            the reference. It is never under 20 updates.
     """
 
     def __init__(
@@ -127,6 +133,7 @@ class Context:
         The variance comes from within the peers where it can, since a difference between their
         data is not noise that a larger batch would remove. Otherwise it needs the mean's norm.
         """
+        mean_square_norm = _plain(mean_square_norm)
         if not all(each.is_sound for each in peers) or not _is_amount(mean_square_norm or 0):
             return False
         size = sum(each.batch_size for each in peers)
@@ -278,7 +285,7 @@ class Context:
             return False
         limit = _MAX_OBSERVATION_RATIO * (self.variance / batch_size + self.square_norm)
         shrink = limit / size if 0 < limit < size else 1
-        new = batch_size / (self._memory + batch_size)
+        new = min(batch_size / (self._memory + batch_size), 1 / _MIN_MEMORY_IN_UPDATES)
         self._state = replace(
             state,
             variance=(1 - new) * state.variance + new * shrink * variance,
@@ -291,6 +298,11 @@ class Context:
 
 def _forgone_samples(rate: float, overhead: float) -> float:
     return require_number("rate", rate) * require_number("overhead", overhead, allow_zero=True)
+
+
+def _plain(number: Any) -> Any:
+    """Python's own number for a scalar of numpy or torch."""
+    return number.item() if hasattr(number, "item") else number
 
 
 def _is_amount(value: Any) -> bool:

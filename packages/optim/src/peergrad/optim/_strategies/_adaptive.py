@@ -6,15 +6,18 @@ only after it, so the noise of each round is observed in the next.
 """
 
 import math
+import operator
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import reduce
 from typing import Any, Self
 
 import torch
 
 from peergrad.optim._arguments import check_flag, normalize
 from peergrad.optim._goal import Adaptation, SampleGoal, Timing
+from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._strategies._noise import NoiseMeter
 from peergrad.utils import UsageError, require_int
@@ -106,7 +109,9 @@ class Scaling:
 
 
 class Adapter:
-    def __init__(self, settings: Adaptive, replica: Replica, *, is_lossy: bool) -> None:
+    def __init__(
+        self, settings: Adaptive, replica: Replica, ranks: Ranks, *, is_lossy: bool
+    ) -> None:
         """With `is_lossy`, the norm of a round's mean is not that of the true mean."""
         self._settings = settings
         self._rule: Rule = (
@@ -115,7 +120,7 @@ class Adapter:
         self._is_lossy = is_lossy
         self._context, self._last = self._parse(None)
         self._ours = _Report()
-        self.meter = NoiseMeter(replica)
+        self.meter = NoiseMeter(replica, ranks)
 
     @property
     def goal(self) -> SampleGoal:
@@ -144,14 +149,15 @@ class Adapter:
         has_learned = self._observe_last_round(reports)
         timings = [each.timing for each in reports if each.timing is not None]
         if overheads := [each.overhead for each in timings if each.overhead is not None]:
-            rate = sum(each.rate for each in timings)
+            # `sum` rounds in another way from Python 3.12 on.
+            rate = reduce(operator.add, (each.rate for each in timings))
             context.observe_time(rate=rate, overhead=statistics.median(overheads))
         factor, progress = context.lr_factor(samples), context.progress
         context.advance(samples)
         context.update_target(overlap=any(each.overlaps for each in timings))
 
         norms = tuple(each.norms for each in reports if each.norms is not None)
-        is_blind = not has_learned and all(each.pieces == 1 for each in norms)
+        is_blind = not has_learned and {each.pieces for each in norms} == {1}
         blind_steps = self._last.blind_steps + 1 if is_blind else 0
         self._last = _LastRound(norms=norms, samples=samples, blind_steps=blind_steps)
         is_known = not self._is_lossy and len(norms) == len(reports) > 1

@@ -73,7 +73,7 @@ def own_gradients(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]
     }
 
 
-def total_norm(gradients: Sequence[torch.Tensor]) -> float:
+def total_norm(gradients: Iterable[torch.Tensor]) -> float:
     """On their devices, and over all their shards. In fp16 it would overflow before they do."""
     norms = [torch.linalg.vector_norm(g, dtype=at_least_float32(g.dtype)) for g in gradients]
     kinds = ([each for each in norms if is_sharded(each) is kind] for kind in (True, False))

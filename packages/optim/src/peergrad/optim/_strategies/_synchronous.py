@@ -67,7 +67,7 @@ class GradientAveraging(Work):
         self._adapter = None
         if isinstance(target, Adaptive):
             is_lossy = self._always_lossy or self._coder.is_lossy
-            self._adapter = Adapter(target, replica, is_lossy=is_lossy)
+            self._adapter = Adapter(target, replica, ranks, is_lossy=is_lossy)
             self.goal = self._adapter.goal
 
     def add_batch(self, samples: int, scale: float) -> bool:
