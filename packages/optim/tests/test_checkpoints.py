@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from peergrad.optim import Adaptive, DiLoCo, PowerSGD, Synchronous
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -38,6 +39,22 @@ def test_a_checkpoint_of_format_1_opens(learner, wrap):
     assert torch.equal(restored.model[0].weight, checkpoint["weights"]["0.weight"])
     assert opt.state[restored.model[0].weight]["step"] == 3
     assert opt.state_dict()["history"] == checkpoint["history"]
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [
+        ("adaptive", Synchronous(target_batch_size=Adaptive(reference=32, largest=64))),
+        ("powersgd", PowerSGD(target_batch_size=32, rank=1)),
+        ("diloco", DiLoCo(inner_steps=4)),
+    ],
+)
+def test_a_strategys_state_of_format_2_opens_whole(learner, wrap, name, strategy):
+    checkpoint, opt = stored("2-strategies")[name], wrap(learner(width=4), strategy=strategy)
+    opt.load_state_dict(checkpoint)
+    saved = opt.state_dict()
+    assert (saved["history"], len(saved["strategy"])) == (checkpoint["history"], 1)
+    torch.testing.assert_close(saved["strategy"], checkpoint["strategy"], rtol=0, atol=0)
 
 
 def test_a_checkpoint_of_format_2_opens_whole(learner, wrap):
