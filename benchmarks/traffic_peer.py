@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from traffic_runs import (
     BATCH_SIZE,
+    EMBEDDING_STD,
     HELD_OUT_ROWS,
     LEARNING_RATE,
     PEERS,
@@ -39,7 +40,7 @@ def main(name: str, seed: int, number: int) -> None:
     run = RUNS[name]
     rows, held_out = split_into_rows(bytearray(read_text([])), HELD_OUT_ROWS)
     torch.manual_seed(seed)
-    model = ByteTransformer(run.embedding_std)
+    model = ByteTransformer(EMBEDDING_STD)
     torch.manual_seed(1000 * (seed + 1) + number)
     inner = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     say(ready=True)

@@ -11,6 +11,7 @@ LEARNING_RATE = 3e-3
 WARM_UP_STEPS = 50
 HELD_OUT_ROWS = 2048
 STEPS_A_POINT = 150
+EMBEDDING_STD = 1.0  # As torch initialises them.
 _BATCH = PEERS * BATCH_SIZE
 
 
@@ -19,8 +20,6 @@ class Run:
     strategy: Strategy
     overlap: bool = False
     is_plotted: bool = True
-    embedding_std: float = 1.0
-    """torch's default. The demo's own 0.1 learns faster, and makes local steps cost more."""
 
     @property
     def steps_a_round(self) -> int:
@@ -39,6 +38,9 @@ RUNS = {
     "Synchronous, int4": Run(Synchronous(target_batch_size=_BATCH, codec="int4")),
     "PowerSGD, rank 4": Run(PowerSGD(target_batch_size=_BATCH, rank=4)),
     "LocalSGD 30": Run(LocalSGD(inner_steps=30)),
+    "DiLoCo 30, int4, outer 1 / 0.6": Run(
+        DiLoCo(inner_steps=30, codec="int4", outer_momentum=0.6), is_plotted=False
+    ),
     "DiLoCo 30, int4, outer 0.7 / 0.9": Run(
         DiLoCo(inner_steps=30, codec="int4", outer_lr=0.7, outer_momentum=0.9), is_plotted=False
     ),
@@ -48,11 +50,5 @@ RUNS = {
     "DiLoCo 15, topk": Run(DiLoCo(inner_steps=15, codec="topk")),
     "DiLoCo 15, topk, outer 1 / 0": Run(
         DiLoCo(inner_steps=15, codec="topk", outer_lr=1.0), is_plotted=False
-    ),
-    "Small embeddings: Synchronous": Run(
-        Synchronous(target_batch_size=_BATCH), embedding_std=0.1, is_plotted=False
-    ),
-    "Small embeddings: DiLoCo 30, int4": Run(
-        DiLoCo(inner_steps=30, codec="int4"), embedding_std=0.1, is_plotted=False
     ),
 }

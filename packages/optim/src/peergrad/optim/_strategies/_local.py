@@ -13,7 +13,7 @@ from peergrad.optim._work import Strategy, Work
 from peergrad.utils import UsageError, require_int, require_number
 
 # docs/strategies.md gives the runs behind these.
-DENSE_RULE = OuterRule(lr=1.0, momentum=0.6)
+DENSE_RULE = OuterRule(lr=1.0, momentum=0.5)
 SPARSE_RULE = OuterRule(lr=2.5, momentum=0.0)
 PLAIN_MEAN = OuterRule(lr=1.0, momentum=0.0)
 
@@ -69,7 +69,7 @@ class DiLoCo(Strategy):
     Args:
         inner_steps: Each weight is averaged when the peers have taken this many steps on average.
         outer_lr: By default 1, and 2.5 for tensors with a sparse codec.
-        outer_momentum: By default 0.6, and 0 for tensors with a sparse codec.
+        outer_momentum: By default 0.5, and 0 for tensors with a sparse codec.
         codec: How the changes to the weights travel: a codec, its name, or a choice among codecs.
         error_feedback: Adds what a lossy codec drops to this peer's next changes.
         sparse_error_decay: With a sparse codec, what that error is multiplied by in each round.
