@@ -119,7 +119,7 @@ class AdaptiveDataLoader(DataLoader[T]):
 class _Batches(Sampler[list[int]]):
     def __init__(self, order: Order, size: Callable[[], int], drop_last: bool) -> None:
         self._order = order
-        self._size = lambda: min(size(), order.length)
+        self._wanted_size = size
         self._drop_last = drop_last
         self.sizes: deque[int] = deque()
         """Of the batches that are being loaded."""
@@ -135,6 +135,9 @@ class _Batches(Sampler[list[int]]):
         """Of a whole pass at the present size."""
         full, tail = divmod(self._order.length, size := self._size())
         return full + (tail >= self._fewest(size))
+
+    def _size(self) -> int:
+        return min(self._wanted_size(), self._order.length)
 
     def _fewest(self, size: int) -> int:
         return size if self._drop_last else 1
