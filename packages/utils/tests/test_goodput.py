@@ -3,8 +3,8 @@ import math
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -201,7 +201,8 @@ def test_scalars_of_array_libraries_count_as_plain_numbers():
     plain, wrapped = (Context(reference_batch_size=4) for _ in range(2))
     norms = measure((2, 6), [(3, 0), (1, 2)])
     assert plain.observe(**norms)
-    assert wrapped.observe(**{name: np.array(value) for name, value in norms.items()})
+    scalars = {name: SimpleNamespace(item=lambda v=value: v) for name, value in norms.items()}
+    assert wrapped.observe(**scalars)
     assert repr(wrapped.state_dict()) == repr(plain.state_dict())
 
 
