@@ -151,7 +151,8 @@ async def test_a_node_that_cannot_be_dialled_is_a_client(sim, tables, kind):
     assert (client.is_client, server.is_client) == (True, False)
     assert tables.holders([client, server], "key") == [server]
     assert await server.nearest_peers("key") == [server.peer_id]
-    assert await server.find_peer(client.peer_id) == ()
+    assert await server.find_peer(client.peer_id) == client.addresses
+    assert [each.relay for each in client.addresses] == [server.peer_id] * (kind == "behind NAT")
 
     sim.partition([host], [server.host])
     for call in client.get("key"), client.store("key", "other"):

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from peergrad.p2p import (
+    BrokenStreamError,
     Identity,
     IdentityInUseError,
     RefusedError,
@@ -141,11 +142,11 @@ async def test_a_reachable_peer_becomes_a_server_though_many_behind_nat_keep_the
     sim, tables
 ):
     seed, other = await tables.swarm(2)
-    hidden = [await sim.add_host(behind_nat=True).start_node(seed.addresses) for _ in range(20)]
-    asks = asyncio.gather(
-        *(node.can_be_dialled_by(seed.peer_id) for node in hidden), return_exceptions=True
-    )
+    hosts = [sim.add_host(behind_nat=True) for _ in range(40)]
+    hidden = await asyncio.gather(*(host.start_node(seed.addresses) for host in hosts))
+    with pytest.raises(BrokenStreamError, match="it is busy"):
+        await hidden[0].can_be_dialled_by(seed.peer_id)
     newcomer = await tables.join(seed)
-    assert (await asks).count(False) == 16
+    await asyncio.sleep(1)
     assert not newcomer.is_client
     assert newcomer.peer_id in await other.nearest_peers("key")

@@ -134,12 +134,12 @@ def test_a_damaged_value_is_refused_or_can_be_sent_again(data):
 def test_a_contact_comes_back_with_its_first_addresses(addresses, instance):
     contact = Contact.decode(Contact.of(OWNER.peer_id, addresses, instance).encoded)
     assert (contact.peer_id, contact.position) == (OWNER.peer_id, position_of(bytes(OWNER.peer_id)))
-    assert contact.addresses() == addresses[:MAX_ADDRESSES]
+    assert contact.addresses() == tuple(addresses[:MAX_ADDRESSES])
 
 
 def test_a_contact_cut_short_is_refused_or_keeps_only_whole_addresses():
     contacts = accepted(Contact.decode, prefixes(CONTACT.encoded))
-    assert [contact.addresses() for contact in contacts] == [ADDRESSES[:n] for n in range(4)]
+    assert [list(each.addresses()) for each in contacts] == [ADDRESSES[:n] for n in range(4)]
 
 
 @given(mutated(CONTACT.encoded))

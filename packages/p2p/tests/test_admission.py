@@ -106,7 +106,7 @@ async def test_another_libp2p_stack_gets_nothing_from_a_node_with_a_secret(sim):
     stock = await sim.add_host().start_node()
     stock._switchboard._upgrader._instance = b""
 
-    async def skip_admission(peer):
+    async def skip_admission(peer, as_relay):
         return stock._permits.begin(peer.peer_id)
 
     stock._switchboard._gate.admit = skip_admission

@@ -23,7 +23,8 @@ async def test_a_second_live_node_with_one_key_is_refused_and_disturbs_nobody(wo
 async def test_of_nodes_that_start_at_once_with_one_key_all_but_one_are_told(sim):
     seed, identity = await sim.add_host().start_node(), Identity(random=sim.random)
     starts = [sim.add_host().start_node(seed.addresses, identity=identity) for _ in range(3)]
-    winner, *losers = await asyncio.gather(*starts, return_exceptions=True)
+    outcomes = await asyncio.gather(*starts, return_exceptions=True)
+    winner, *losers = sorted(outcomes, key=lambda each: isinstance(each, Exception))
     assert list(map(type, losers)) == [IdentityInUseError] * 2
     assert await winner.ping(seed.peer_id) > 0
 

@@ -43,8 +43,9 @@ async def test_unfinished_handshakes_are_bounded_and_cost_only_their_own_host(si
     assert sum(not each.is_open for each in loiterers) == 1
     newcomer = await sim.add_host().start_node(server.addresses)
     assert await newcomer.ping(server.peer_id) > 0
+    await asyncio.sleep(2 - sim.now)
+    assert len(server.peers) == 2
     await slow_peer
-    assert sim.now < 2
     await asyncio.sleep(HANDSHAKE_SECONDS)
     assert not any(each.is_open for each in loiterers)
 

@@ -174,9 +174,13 @@ async def test_peers_that_dial_each_other_at_once_end_with_one_connection(world)
         *(check_echo(one, other.peer_id, data) for _ in range(3)),
         *(check_echo(other, one.peer_id, data) for _ in range(3)),
     )
-    for _ in range(5):
-        await one.ping(other.peer_id)
-    assert [len(node._switchboard._sockets) for node in (one, other)] == [1, 1]
+    async with asyncio.timeout(10):
+        for switchboard in one._switchboard, other._switchboard:
+            while len(switchboard.pool.connections) > 1:
+                switchboard._socket_gone.clear()
+                await switchboard._socket_gone.wait()
+    ours, theirs = (node._switchboard.pool.connections[0].socket for node in (one, other))
+    assert ours.local_address == theirs.remote_address
 
 
 async def test_an_address_needs_no_peer_id_but_a_wrong_one_is_refused(world):

@@ -28,7 +28,7 @@ from peergrad.averaging._tensors import Staging, describe
 from peergrad.averaging._terms import BufferTerms, Terms
 from peergrad.averaging._wire_pb2 import Offer
 from peergrad.dht import AsyncDHT
-from peergrad.p2p import AsyncNode, PeerId
+from peergrad.p2p import AsyncNode, PeerId, Reachability
 from peergrad.utils import AsyncResource, UsageError, require_name
 
 logger = logging.getLogger("peergrad.averaging")
@@ -283,6 +283,7 @@ class AsyncAverager(AsyncResource):
             addresses=encode_addresses(self._node.addresses),
             bandwidth=self._bandwidth.estimate if declared is None else declared,
             measured=declared is None,
+            hidden=self._node.reachability != Reachability.DIRECT,
         )
         return Search(offer=offer, patience=call.patience, wait_for=call.wait_for)
 

@@ -1,8 +1,8 @@
 """Matchmaking, as a state machine with no I/O.
 
 Each averager tells its linked peers whether it is idle, ready (with an offer) or busy in a round.
-The lowest id among the ready leads: once everyone awaited is ready, the group is full or its
-patience has run out, it sends the group to the members.
+The lowest id among the ready leads, of those that can be dialled if there are any: once everyone
+awaited is ready, the group is full or its patience has run out, it sends the group to the members.
 
 Views may differ, so two leaders may invite one peer. It takes the first invitation and declines
 the other, whose round is then aborted and tried again. Safety rests on the commit alone.

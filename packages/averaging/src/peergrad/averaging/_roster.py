@@ -12,7 +12,7 @@ from typing import Protocol
 
 from peergrad.averaging._directory import Directory, Listing
 from peergrad.averaging._mesh import Mesh
-from peergrad.p2p import AsyncNode, PeerId
+from peergrad.p2p import Address, AsyncNode, PeerId
 from peergrad.utils import NetworkError, PeerError, TaskOwner
 
 logger = logging.getLogger("peergrad.averaging")
@@ -51,11 +51,13 @@ class Roster:
         self._is_stale = asyncio.Event()
 
     async def open(self) -> None:
+        announced = self._node.addresses
         await self._directory._announce()
         await self._read_listing()
         if links := [self._tasks.spawn(self._mesh.link(peer)) for peer in sorted(self._tended)]:
             await asyncio.wait(links, timeout=START_SECONDS)
         self._tasks.spawn(self._keep_fresh())
+        self._tasks.spawn(self._follow_addresses(announced))
 
     async def close(self) -> None:
         await self._directory._withdraw()
@@ -88,6 +90,13 @@ class Roster:
             self._is_stale.clear()
             pause = min(2 * pause, LAST_REFRESH_SECONDS)
             await self.refresh(announce=True)
+
+    async def _follow_addresses(self, announced: tuple[Address, ...]) -> None:
+        async with contextlib.aclosing(self._node.watch_addresses()) as changes:
+            async for addresses in changes:
+                if addresses != announced:
+                    announced = addresses
+                    self.refresh_soon()
 
     async def _read_listing(self) -> None:
         listing = await self._directory._list()

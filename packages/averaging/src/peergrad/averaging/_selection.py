@@ -31,7 +31,7 @@ def select(offers: Offers) -> list[PeerId]:
     peers.sort(key=lambda peer: offers[peer].min_peers)
     while peers and offers[peers[-1]].min_peers > len(peers):
         peers.pop()
-    return sorted(peers, key=lambda peer: (offers[peer].stray, peer))
+    return sorted(peers, key=lambda peer: (offers[peer].stray, offers[peer].hidden, peer))
 
 
 def pick_members(
@@ -47,16 +47,17 @@ def pick_members(
 
 
 def describe_members(members: Sequence[PeerId], offers: Offers) -> list[wire.Member]:
+    shares = _shares({peer: offers[peer] for peer in members})
     return [
         wire.Member(
             peer_id=bytes(peer),
             ticket=offers[peer].ticket,
             weight=offers[peer].weight,
-            share=share,
+            share=shares[peer],
             metadata=offers[peer].metadata,
             addresses=offers[peer].addresses,
         )
-        for peer, share in zip(members, shares_of([offers[peer] for peer in members]), strict=True)
+        for peer in members
     ]
 
 
@@ -73,6 +74,14 @@ def mismatches(offers: Offers) -> dict[PeerId, str]:
         return f"it differs from {other}: {difference}"
 
     return {peer: explain(peer, odd if offers[peer].terms == terms else usual) for peer in offers}
+
+
+def _shares(offers: Offers) -> dict[PeerId, float]:
+    """If a peer that can be dialled reduces, only such peers do, and no values need a relay."""
+    if any(reduces(offer) and not offer.hidden for offer in offers.values()):
+        idle = wire.Offer(bandwidth=0)
+        offers = {peer: idle if offer.hidden else offer for peer, offer in offers.items()}
+    return dict(zip(offers, shares_of(list(offers.values())), strict=True))
 
 
 def _commonest_terms(offers: Offers) -> bytes:

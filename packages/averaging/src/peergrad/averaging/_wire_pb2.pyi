@@ -25,7 +25,7 @@ class Control(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., idle: _Optional[_Union[Idle, _Mapping]] = ..., busy: _Optional[_Union[Busy, _Mapping]] = ..., invitation: _Optional[_Union[Invitation, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., commit: _Optional[_Union[CommitMessage, _Mapping]] = ..., turn: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("ticket", "topic", "terms", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "stray", "swarm_size")
+    __slots__ = ("ticket", "topic", "terms", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "stray", "swarm_size", "hidden")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,7 @@ class Offer(_message.Message):
     LINE_FIELD_NUMBER: _ClassVar[int]
     STRAY_FIELD_NUMBER: _ClassVar[int]
     SWARM_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     topic: str
     terms: bytes
@@ -52,7 +53,8 @@ class Offer(_message.Message):
     line: str
     stray: bool
     swarm_size: int
-    def __init__(self, ticket: _Optional[int] = ..., topic: _Optional[str] = ..., terms: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ..., bandwidth: _Optional[float] = ..., measured: bool = ..., line: _Optional[str] = ..., stray: bool = ..., swarm_size: _Optional[int] = ...) -> None: ...
+    hidden: bool
+    def __init__(self, ticket: _Optional[int] = ..., topic: _Optional[str] = ..., terms: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ..., bandwidth: _Optional[float] = ..., measured: bool = ..., line: _Optional[str] = ..., stray: bool = ..., swarm_size: _Optional[int] = ..., hidden: bool = ...) -> None: ...
 
 class Idle(_message.Message):
     __slots__ = ()

@@ -19,6 +19,7 @@ from peergrad.dht._service import DHTService
 from peergrad.dht._storage import Storage
 from peergrad.dht._upkeep import Upkeep
 from peergrad.dht._validation import Validator, Validators
+from peergrad.dht._whereabouts import Whereabouts
 from peergrad.dht._wire_pb2 import Query
 from peergrad.dht._writer import Change, Writer
 from peergrad.p2p import Address, Addresses, AsyncNode, NodeOptions, PeerId
@@ -79,6 +80,7 @@ class AsyncDHT(AsyncResource):
         self._reader = Reader(self._overlay, cache, clock)
         self._writer = Writer(node, self._overlay, self._validators, cache)
         self._cache = cache
+        self._whereabouts = Whereabouts(node, self._reader, self._writer, self._tasks)
 
     @property
     def node(self) -> AsyncNode:
@@ -196,7 +198,7 @@ class AsyncDHT(AsyncResource):
         return {decode_key(subkey): record for subkey, record in records.items()}
 
     async def find_peer(self, peer_id: PeerId) -> tuple[Address, ...]:
-        """Where the table last saw a peer. It knows no address of a client.
+        """Where the table last saw a peer, or through which relays a client can be reached.
 
         The node calls this by itself, so `node.connect(peer_id)` and stubs need only the id.
         """
@@ -204,7 +206,8 @@ class AsyncDHT(AsyncResource):
             raise UsageError(f"expected a PeerId, not {peer_id!r:.80}; for text, use PeerId.parse")
         if peer_id == self.peer_id:
             return self.addresses
-        return await self._call(self._overlay.find_peer(peer_id))
+        found = await self._call(self._overlay.find_peer(peer_id))
+        return found or await self._call(self._whereabouts.find(peer_id))
 
     async def nearest_peers(self, key: Key, *, count: int = DEFAULT_REPLICAS) -> list[PeerId]:
         """Up to 20 live nodes that are nearest to `key`, nearest first, perhaps with this one."""
@@ -219,6 +222,7 @@ class AsyncDHT(AsyncResource):
             await self._node.start()
         await self._upkeep.join()
         self._replicator.start()
+        self._tasks.spawn(self._follow_node())
         self._node.set_peer_finder(self._find_for_node)
 
     async def _close(self) -> None:
@@ -234,6 +238,12 @@ class AsyncDHT(AsyncResource):
         super()._require_open()
         if self._owns_node and self._node.closed:
             raise ClosedError("the DHT's node is closed")
+
+    async def _follow_node(self) -> None:
+        async with contextlib.aclosing(self._node.watch_addresses()) as changes:
+            async for _ in changes:
+                self._upkeep.follow_node()
+                self._whereabouts.follow_node()
 
     async def _find_for_node(self, peer_id: PeerId) -> tuple[Address, ...]:
         with contextlib.suppress(ClosedError):  # The node's caller has not closed anything.

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from peergrad.dht._absences import Absences
 from peergrad.dht._routing import Contact, RoutingTable
-from peergrad.p2p import AsyncNode, PeerId
+from peergrad.p2p import AsyncNode, PeerId, Reachability
 from peergrad.utils import DeadlineError, NetworkError, ProtocolError
 
 logger = logging.getLogger("peergrad.dht")
@@ -22,6 +22,7 @@ class Neighbours:
         self._node = node
         self._clock = node.runtime.clock
         self._heard_at: dict[int, float] = {}
+        self._instance = node.runtime.random.getrandbits(64)
         self.replicas = replicas
         self.us = Contact.of(node.peer_id)
         self.is_server = False
@@ -41,10 +42,14 @@ class Neighbours:
     def is_alone(self) -> bool:
         return not self.table
 
-    def become_server(self) -> None:
-        instance = self._node.runtime.random.getrandbits(64)
-        self.us = Contact.of(self._node.peer_id, self._node.addresses, instance)
-        self.is_server = True
+    def follow_node(self) -> bool:
+        """Holds records while the node can be dialled. Returns whether our introduction changed."""
+        node, before = self._node, self.introduction
+        self.is_server = node.reachability == Reachability.DIRECT
+        self.us = Contact.of(node.peer_id, node.addresses, self._instance)
+        if before and before != self.introduction:
+            self.on_change(self.us)
+        return before != self.introduction
 
     def heard_from(
         self, peer_id: PeerId, introduction: bytes, *, is_reply: bool = False

@@ -14,8 +14,8 @@ from peergrad.utils import ProtocolError, UsageError
 
 BUCKET_SIZE = 20
 MAX_ADDRESSES = 8
-# Room for that many addresses with the longest host names.
-MAX_CONTACT_BYTES = 2200
+# Room for that many addresses with the longest host names, through relays.
+MAX_CONTACT_BYTES = 2600
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +40,10 @@ class Contact:
                 return cls(peer_id, position_of(bytes(peer_id)), encoded)
         raise ProtocolError("a contact is malformed")
 
-    def addresses(self) -> list[Address]:
+    def addresses(self) -> tuple[Address, ...]:
         """Most contacts are only passed on, so these are parsed only to be dialled."""
-        parsed: list[Address] = []
-        for data in wire.Contact.FromString(self.encoded).addresses[:MAX_ADDRESSES]:
-            with contextlib.suppress(ProtocolError, UsageError):  # Of a kind that we cannot dial.
-                parsed += Address.parse_all(Address.from_bytes(data).with_peer(self.peer_id))
-        return parsed
+        encoded = wire.Contact.FromString(self.encoded).addresses[:MAX_ADDRESSES]
+        return Address.decode_all(encoded, self.peer_id)
 
 
 class RoutingTable:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Sequence
 
 from peergrad.dht._keys import POSITION_BITS
@@ -12,19 +11,12 @@ from peergrad.dht._routing import BUCKET_SIZE, Contact
 from peergrad.dht._search import Search
 from peergrad.dht._seeds import Seed, Seeds
 from peergrad.dht._wire_pb2 import Query
-from peergrad.p2p import AsyncNode, IdentityInUseError, PeerId, UnreachableError
-from peergrad.utils import NetworkError, PeerError, TaskOwner
-
-logger = logging.getLogger("peergrad.dht")
+from peergrad.p2p import AsyncNode, IdentityInUseError, UnreachableError
+from peergrad.utils import TaskOwner
 
 # A seed's node accepts connections a moment before its DHT does.
 JOIN_ATTEMPTS = 40
 JOIN_RETRY_SECONDS = 0.25
-# Behind a NAT, dialling back takes seconds to fail. Joining goes on as a client meanwhile.
-DIAL_BACK_WAIT_SECONDS = 1.0
-DIAL_BACK_PEERS = 3
-DIAL_BACK_ATTEMPTS = 20
-DIAL_BACK_RETRY_SECONDS = 0.25
 # The table is refreshed soon after joining, when peers that started together may have missed
 # each other, and then ever more rarely.
 FIRST_REFRESH_SECONDS = 2.0
@@ -45,17 +37,13 @@ class Upkeep:
         self._tasks = tasks
         self._random = node.runtime.random
         self._is_stale = asyncio.Event()
-        self._dial_back: asyncio.Task[None] | None = None
 
     async def join(self) -> None:
         """Meets the table through the node's peers. With no initial peers, we may be its first."""
         is_first = not self._node.initial_peers
-        if is_first and self._node.addresses:
-            self._neighbours.become_server()
+        self._neighbours.follow_node()
         reasons: dict[Contact, str] = {}
         for _ in range(JOIN_ATTEMPTS):
-            if dial_back := self._check_dialable():
-                await asyncio.wait([dial_back], timeout=DIAL_BACK_WAIT_SECONDS)
             self._is_stale.clear()
             peers = list(map(Contact.of, self._node.peers))
             await self._refresh(via=peers)
@@ -75,6 +63,10 @@ class Upkeep:
         self._tasks.spawn(self._keep_fresh())
         self._tasks.spawn(self._keep_reconnecting())
 
+    def follow_node(self) -> None:
+        if self._neighbours.follow_node():
+            self._is_stale.set()  # The refresh tells our neighbours.
+
     async def _keep_fresh(self) -> None:
         pause = FIRST_REFRESH_SECONDS
         while True:
@@ -84,7 +76,6 @@ class Upkeep:
             pause = FIRST_REFRESH_SECONDS if self._is_stale.is_set() else pause
             pause = min(8 * pause, LAST_REFRESH_SECONDS)
             self._is_stale.clear()
-            self._check_dialable()
             for seed in self._seeds.all():
                 self._tasks.spawn(self._meet_seed(seed))
             await self._refresh()
@@ -139,28 +130,3 @@ class Upkeep:
     ) -> list[Contact]:
         query = query_for(position, Query.CONTACTS)
         return await Search(self._neighbours, self._remote, query, width).run(via=via)
-
-    def _check_dialable(self) -> asyncio.Task[None] | None:
-        """Starts a check, unless there is no need or one is under way."""
-        is_open_question = self._node.addresses and not self._neighbours.is_server
-        if not is_open_question or (self._dial_back and not self._dial_back.done()):
-            return None
-        self._dial_back = self._tasks.spawn(self._ask_to_be_dialled())
-        return self._dial_back
-
-    async def _ask_to_be_dialled(self) -> None:
-        doubters: set[PeerId] = set()
-        for _ in range(DIAL_BACK_ATTEMPTS):
-            unasked = [peer for peer in self._node.peers if peer not in doubters]
-            if not unasked or len(doubters) == DIAL_BACK_PEERS:
-                break
-            peer = self._random.choice(unasked)
-            try:
-                if await self._node.can_be_dialled_by(peer):
-                    self._neighbours.become_server()
-                    self._is_stale.set()
-                    return
-                doubters.add(peer)
-            except (NetworkError, PeerError):  # A seed that many join at once is busy.
-                await asyncio.sleep(DIAL_BACK_RETRY_SECONDS)
-        logger.info("nobody has dialled this node, so it works as a client, and holds no records")

@@ -14,9 +14,12 @@ from peergrad.p2p._errors import (
 )
 from peergrad.p2p._identify import PeerInfo
 from peergrad.p2p._identity import Identity, verify_signature
+from peergrad.p2p._nat._presence import Reachability
+from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
 from peergrad.p2p._network import Listener, Network
 from peergrad.p2p._node import AsyncNode, NodeOptions
 from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._perf import Bandwidth
 from peergrad.p2p._service import Service, rpc
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._token import Token
@@ -29,6 +32,7 @@ __all__ = [
     "AdmissionError",
     "Applicant",
     "AsyncNode",
+    "Bandwidth",
     "BrokenStreamError",
     "Identity",
     "IdentityInUseError",
@@ -38,7 +42,10 @@ __all__ = [
     "NodeOptions",
     "PeerId",
     "PeerInfo",
+    "Reachability",
     "RefusedError",
+    "RelayLimits",
+    "RelayUsage",
     "RemoteError",
     "Service",
     "Stream",

@@ -1,4 +1,4 @@
-"""Where a peer can be dialled: the TCP subset of multiaddr, as text and as bytes."""
+"""Where a peer can be dialled: the TCP and relay subset of multiaddr, as text and as bytes."""
 
 import contextlib
 import re
@@ -13,9 +13,11 @@ from peergrad.utils import ProtocolError, UsageError
 
 _HOST_CODES = {"ip4": 4, "ip6": 41, "dns": 53, "dns4": 54, "dns6": 55}
 _HOST_KINDS = {code: kind for kind, code in _HOST_CODES.items()}
-_TCP, _P2P = encode_varint(6), encode_varint(421)
+_TCP, _P2P, _CIRCUIT = encode_varint(6), encode_varint(421), encode_varint(290)
 
-_MULTIADDR = re.compile(r"/(\w+)/([^/]+)/tcp/([^/]+)(?:/(?:p2p|ipfs)/([^/]+))?")
+_MULTIADDR = re.compile(
+    r"/(\w+)/([^/]+)/tcp/([^/]+)(?:/p2p/([^/]+)/p2p-circuit)?(?:/(?:p2p|ipfs)/([^/]+))?"
+)
 _HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)(?:/p2p/([^/]+))?")
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)([\w-]{1,63}\.)*(?!\d+\.?\Z)[\w-]{1,63}\.?", re.ASCII)
 # What stands around addresses in a message, a file or a printed list, but not the brackets of
@@ -39,6 +41,8 @@ class Address:
     host: str
     port: int
     peer_id: PeerId | None = None
+    relay: PeerId | None = None
+    """If it is set, the host and port are this relay's, which passes the connection on."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "host", _normalize_host(self.kind, self.host))
@@ -51,9 +55,9 @@ class Address:
         bare = text.strip().rstrip("/").removeprefix("tcp://")
         try:
             if match := _MULTIADDR.fullmatch(bare):
-                kind, host, port, peer = match.groups()
-                peer_id = PeerId.parse(peer) if peer else None
-                return cls(kind=kind, host=host, port=_parse_port(port), peer_id=peer_id)
+                kind, host, port, *ids = match.groups()
+                relay, peer = (PeerId.parse(each) if each else None for each in ids)
+                return cls(kind=kind, host=host, port=_parse_port(port), peer_id=peer, relay=relay)
             if match := _HOST_AND_PORT.fullmatch(bare):
                 address = cls._of(match[1] or match[2], _parse_port(match[3]))
                 return address.with_peer(PeerId.parse(match[4]) if match[4] else None)
@@ -80,13 +84,25 @@ class Address:
                 size = 4 if kind == "ip4" else 16
                 host = str(ip_address(rest[:size]))
             transport, rest = rest[size : size + 3], rest[size + 3 :]
-            peer_id = PeerId(rest[len(_P2P) + 1 :]) if rest else None
-            address = cls(kind=kind, host=host, port=int.from_bytes(transport[1:]), peer_id=peer_id)
+            relay, (peer_id, rest) = None, _split_peer_id(rest)
+            if rest:
+                relay, (peer_id, _) = peer_id, _split_peer_id(rest[len(_CIRCUIT) :])
+            port = int.from_bytes(transport[1:])
+            address = cls(kind=kind, host=host, port=port, peer_id=peer_id, relay=relay)
         except ValueError:
             raise ProtocolError("the multiaddr is malformed, or not a TCP address") from None
         if bytes(address) != data:
             raise ProtocolError("the multiaddr is malformed, or not a TCP address")
         return address
+
+    @classmethod
+    def decode_all(cls, encoded: Iterable[bytes], peer_id: PeerId) -> tuple[Self, ...]:
+        """Reads a peer's addresses, and leaves out those that we could not dial, such as QUIC."""
+        addresses = []
+        for data in encoded:
+            with contextlib.suppress(ProtocolError):
+                addresses.append(cls.from_bytes(data).with_peer(peer_id))
+        return tuple(filter(is_dialable, addresses))
 
     @classmethod
     def _of(cls, host: str, port: int) -> Self:
@@ -106,11 +122,14 @@ class Address:
         is_name = self.kind.startswith("dns")
         host = frame(self.host.encode()) if is_name else ip_address(self.host).packed
         peer = _P2P + frame(bytes(self.peer_id)) if self.peer_id else b""
-        return encode_varint(_HOST_CODES[self.kind]) + host + _TCP + self.port.to_bytes(2) + peer
+        relay = _P2P + frame(bytes(self.relay)) + _CIRCUIT if self.relay else b""
+        port = _TCP + self.port.to_bytes(2)
+        return encode_varint(_HOST_CODES[self.kind]) + host + port + relay + peer
 
     def __str__(self) -> str:
         peer = f"/p2p/{self.peer_id}" if self.peer_id else ""
-        return f"/{self.kind}/{self.host}/tcp/{self.port}{peer}"
+        relay = f"/p2p/{self.relay}/p2p-circuit" if self.relay else ""
+        return f"/{self.kind}/{self.host}/tcp/{self.port}{relay}{peer}"
 
     def __repr__(self) -> str:
         return f"<Address {self}>"
@@ -132,20 +151,11 @@ def parse_addresses(name: str, given: object, *, dialled: bool = True) -> tuple[
         else:
             raise UsageError(f"{name} takes addresses or strings, not {item!r:.80}")
     for address in addresses:
-        if dialled and not is_dialable(address):
+        if dialled and not (is_dialable(address) and (address.peer_id or not address.relay)):
             raise UsageError(
                 f"{name}: nobody can dial {address}; use one of the listening peer's `addresses`"
             )
     return tuple(dict.fromkeys(addresses))
-
-
-def decode_addresses(encoded: Iterable[bytes], peer_id: PeerId) -> tuple[Address, ...]:
-    """Leaves out those that we could not dial, such as QUIC."""
-    addresses = []
-    for data in encoded:
-        with contextlib.suppress(ProtocolError):
-            addresses.append(Address.from_bytes(data).with_peer(peer_id))
-    return tuple(filter(is_dialable, addresses))
 
 
 def socket_address(host: str, port: int) -> Address:
@@ -156,8 +166,28 @@ def is_dialable(address: Address) -> bool:
     return address.port != 0 and not is_wildcard(address)
 
 
+def direct_only(addresses: Iterable[Address]) -> list[Address]:
+    return [address for address in addresses if address.relay is None]
+
+
+def relay_of(address: Address) -> Address:
+    return replace(address, peer_id=address.relay, relay=None)
+
+
+def is_public(address: Address) -> bool:
+    """Whether the host is an IP address that the whole internet routes to."""
+    return address.kind.startswith("ip") and ip_address(address.host).is_global
+
+
 def is_wildcard(address: Address) -> bool:
     return address.host in ("0.0.0.0", "::")
+
+
+def _split_peer_id(data: bytes) -> tuple[PeerId | None, bytes]:
+    if not data:
+        return None, b""
+    size, rest = split_varint(data[len(_P2P) :])
+    return PeerId(rest[:size]), rest[size:]
 
 
 def _normalize_host(kind: str, host: str) -> str:

@@ -10,8 +10,11 @@ from typing import Any, Self, TypeVar, Unpack
 from peergrad.p2p._address import Address, Addresses
 from peergrad.p2p._identify import PeerInfo
 from peergrad.p2p._loop_thread import LoopThread
+from peergrad.p2p._nat._presence import Reachability
+from peergrad.p2p._nat._relay_limits import RelayUsage
 from peergrad.p2p._node import AsyncNode, NodeOptions
 from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._perf import Bandwidth
 from peergrad.p2p._service import Service
 from peergrad.utils import AsyncResource, ClosedError
 
@@ -51,6 +54,20 @@ class Node:
     def peers(self) -> tuple[PeerId, ...]:
         return self._core.peers
 
+    @property
+    def reachability(self) -> Reachability:
+        return self._core.reachability
+
+    @property
+    def relay_usage(self) -> RelayUsage:
+        async def read() -> RelayUsage:
+            return self._core.relay_usage
+
+        return self.run(read())
+
+    def is_relayed(self, peer_id: PeerId) -> bool:
+        return self._core.is_relayed(peer_id)
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Runs `coroutine` on the node's thread, and waits for it. Ctrl-C cancels it."""
         return self._thread.run(coroutine)
@@ -67,6 +84,9 @@ class Node:
 
     def identify(self, peer_id: PeerId) -> PeerInfo:
         return self.run(self._core.identify(peer_id))
+
+    def measure_bandwidth(self, peer_id: PeerId) -> Bandwidth:
+        return self.run(self._core.measure_bandwidth(peer_id))
 
     def serve(self, service: Service, *, namespace: str | None = None) -> None:
         async def serve() -> None:

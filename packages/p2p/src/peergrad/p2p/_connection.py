@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from peergrad.p2p._address import Address
 from peergrad.p2p._errors import BrokenStreamError
 from peergrad.p2p._inbox import Inbox, WindowBudget
 from peergrad.p2p._peer_id import PeerId
@@ -45,6 +46,9 @@ class Connection:
         *,
         outbound: bool,
         round_trip: float,
+        is_kin: bool = True,
+        is_guest: bool = False,
+        is_punched: bool = False,
     ) -> None:
         self.round_trip = max(round_trip, MIN_ROUND_TRIP_SECONDS)
         self._pinged_at: float | None = None
@@ -52,8 +56,14 @@ class Connection:
         self.peer_id = peer_id
         self.outbound = outbound
         self.socket = channel.socket
-        self.retired = False
-        """Whether new streams must use another connection."""
+        self.is_kin = is_kin
+        """Whether the peer is a peergrad node, and not another libp2p implementation."""
+        self.is_guest = is_guest
+        """Whether the peer is a relay that we do not admit."""
+        self.is_punched = is_punched
+        self.observed_address: Address | None = None
+        """Where the peer sees our end, once it has said so."""
+        self._retired = asyncio.Event()
         self.idle_since = host.clock()
         self._ponged = asyncio.Event()
         self._channel = channel
@@ -77,8 +87,34 @@ class Connection:
         self._channel.attach(self, self._on_lost)
 
     @property
+    def retired(self) -> bool:
+        """Whether new streams must use another connection."""
+        return self._retired.is_set()
+
+    @property
     def is_idle(self) -> bool:
         return not self._streams and not self.retired
+
+    @property
+    def is_relayed(self) -> bool:
+        return self.socket.relay is not None
+
+    @property
+    def was_cut(self) -> bool:
+        """Whether it has ended with no goodbye from either side."""
+        return self._closed and not self._sent_go_away and not self._received_go_away
+
+    async def wait_until_retired(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._retired.wait()
+        return self.retired
+
+    def check_life(self) -> None:
+        """Has the connection dropped unless the peer shows some life soon, though it be idle."""
+        if not self._closed:
+            self._watchdog.start()
+            self.send(Header(FrameType.PING, SYN, 0, 0))
 
     async def is_alive(self, seconds: float) -> bool:
         """Tells whether the peer answers a ping within `seconds`, or is still sending by then."""
@@ -122,9 +158,15 @@ class Connection:
             self._accepted_protocols.add(protocol)
         return stream
 
+    async def open_own_stream(self, protocol: str) -> Stream:
+        """For the node's own protocols, which concern this very connection and must not queue."""
+        if stream := await self.open_stream(protocol, urgent=True):
+            return stream
+        raise BrokenStreamError(f"lost {self.peer_id}")
+
     def retire(self) -> None:
         """Closes the connection once both sides have finished with it. No stream is cut."""
-        self.retired = True
+        self._retired.set()
         if self._closed:
             return
         self._watchdog.start()
@@ -260,7 +302,8 @@ class Connection:
             self.send(Header(FrameType.GO_AWAY, 0, 0, 0))
 
     def _on_lost(self, reason: str) -> None:
-        self._closed = self.retired = True
+        self._closed = True
+        self._retired.set()
         self._watchdog.stop()
         self._ponged.set()
         for stream in list(self._streams.values()):

@@ -9,13 +9,11 @@ from typing import TypeVar
 
 from peergrad.p2p._address import Address
 from peergrad.p2p._errors import AdmissionError, IdentityInUseError, RefusedError, UnreachableError
-from peergrad.p2p._network import Network
 from peergrad.p2p._socket import Socket
-from peergrad.utils import NetworkError, PeerError, PeergradError, deadline
+from peergrad.utils import NetworkError, PeerError, PeergradError
 
 T = TypeVar("T")
 
-CONNECT_SECONDS = 5.0
 # An address gets this head start over the next, as in RFC 8305.
 STAGGER_SECONDS = 0.25
 # Most listeners speak first, but the specification lets them wait for us.
@@ -42,12 +40,11 @@ class DialError(UnreachableError):
 
 
 async def dial_first(
-    network: Network,
     addresses: Sequence[Address],
-    make_socket: Callable[[], Socket],
+    connect: Callable[[Address], Awaitable[Socket]],
     shake_hands: Callable[[Socket, Address], Awaitable[T]],
 ) -> T:
-    """Races the TCP connections, but shakes hands over one at a time.
+    """Races the sockets, but shakes hands over one at a time.
 
     So the peer never sees a second connection that we are about to drop.
     """
@@ -57,10 +54,9 @@ async def dial_first(
     is_decided = False
 
     async def attempt(address: Address) -> None:
-        socket = make_socket()
+        socket = None
         try:
-            async with deadline(CONNECT_SECONDS, f"no answer within {CONNECT_SECONDS:g} s"):
-                await network.dial(address, socket)
+            socket = await connect(address)
             if len(addresses) > 1:  # One that accepts and stays silent must not hold up the rest.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(socket.wait_for_greeting(), GREETING_SECONDS)
@@ -73,7 +69,8 @@ async def dial_first(
         except (OSError, NetworkError, PeerError) as error:
             failures[address] = error
         except asyncio.CancelledError:
-            socket.abort("the dial was cancelled")
+            if socket is not None:
+                socket.abort("the dial was cancelled")
             raise
 
     def cancel_others() -> None:

@@ -11,6 +11,7 @@ M = TypeVar("M", bound=Message)
 
 # The multiformats limit: 63 bits.
 MAX_VARINT_BYTES = 9
+MAX_REASON_CHARACTERS = 500
 
 
 def encode_varint(number: int) -> bytes:
@@ -57,6 +58,11 @@ def parse_protobuf(kind: type[M], data: bytes) -> M:
 def as_text(field: str | bytes) -> str:
     """proto2 gives bytes for a string that is not UTF-8."""
     return field.decode(errors="replace") if isinstance(field, bytes) else field
+
+
+def as_printable(field: str | bytes) -> str:
+    """A peer's reason for something, made fit for a log or a terminal."""
+    return "".join(c if c.isprintable() else " " for c in as_text(field)[:MAX_REASON_CHARACTERS])
 
 
 class ByteChannel(ABC):

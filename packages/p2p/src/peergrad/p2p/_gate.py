@@ -6,6 +6,7 @@ for its refusal. No stream exists before both verdicts are in, so this covers ev
 
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from peergrad.p2p._admission import MAX_CREDENTIALS_BYTES
 from peergrad.p2p._errors import (
@@ -14,7 +15,7 @@ from peergrad.p2p._errors import (
     RefusedError,
     UnreachableError,
 )
-from peergrad.p2p._framing import as_text, frame, parse_protobuf, read_frame
+from peergrad.p2p._framing import as_printable, frame, parse_protobuf, read_frame
 from peergrad.p2p._permits import Permit, Permits
 from peergrad.p2p._secret import Secret
 from peergrad.p2p._upgrade import Secured
@@ -22,7 +23,6 @@ from peergrad.p2p._wire_pb2 import Entrance
 
 logger = logging.getLogger("peergrad.p2p")
 
-MAX_REASON_CHARACTERS = 500
 MAX_ENTRANCE_BYTES = MAX_CREDENTIALS_BYTES + 2**10
 
 
@@ -39,30 +39,37 @@ class Gate:
         self._permits = permits
         self._make_room = make_room
 
-    async def admit(self, peer: Secured) -> Permit:
+    async def admit(self, peer: Secured, *, as_relay: bool = False) -> Permit:
+        """A peer that we dial `as_relay` stays as a guest if we do not admit it."""
         permit = self._permits.begin(peer.peer_id)
+        judge = partial(self._judge, peer, permit, as_relay)
         if not peer.instance:  # Another libp2p implementation, which can neither show nor be told.
-            await self._judge(peer, permit, Entrance())
+            await judge(Entrance())
             return permit
         ours = Entrance(credentials=permit.shown)
         if self._secret:
             ours.proof_of_secret = self._secret.prove(peer.transcript, as_dialler=peer.outbound)
         if peer.outbound:
             await _send(peer, ours)
-            await self._judge(peer, permit, await _hear_verdict(peer))
+            await judge(await _hear_verdict(peer))
             await _send(peer, Entrance(verdict=Entrance.ADMITTED))
         else:
-            await self._judge(peer, permit, await _receive(peer))
+            await judge(await _receive(peer))
             ours.verdict = Entrance.ADMITTED
             await _send(peer, ours)
             await _hear_verdict(peer)
         return permit
 
-    async def _judge(self, peer: Secured, permit: Permit, theirs: Entrance) -> None:
+    async def _judge(self, peer: Secured, permit: Permit, as_relay: bool, theirs: Entrance) -> None:
         try:
-            self._check_secret(peer, theirs.proof_of_secret)
-            permit.credentials = theirs.credentials
-            await self._permits.check(permit)
+            try:
+                self._check_secret(peer, theirs.proof_of_secret)
+                permit.credentials = theirs.credentials
+                await self._permits.check(permit)
+            except AdmissionError:
+                if not as_relay:
+                    raise
+                permit.is_guest = True
             await self._make_room(peer)
         except UnreachableError as error:
             await _refuse(peer, Entrance.FULL, error)
@@ -94,7 +101,7 @@ async def _receive(peer: Secured) -> Entrance:
 async def _refuse(peer: Secured, verdict: Entrance.Verdict, error: Exception) -> None:
     logger.info("refusing %s at %s: %s", peer.peer_id, peer.channel.socket.remote_address, error)
     if peer.instance:
-        await _send(peer, Entrance(verdict=verdict, reason=_printable(str(error))))
+        await _send(peer, Entrance(verdict=verdict, reason=as_printable(str(error))))
         peer.channel.finish("the peer was refused")
 
 
@@ -104,8 +111,4 @@ async def _hear_verdict(peer: Secured) -> Entrance:
         return message
     kinds = {Entrance.FULL: UnreachableError, Entrance.IDENTITY_IN_USE: IdentityInUseError}
     kind = kinds.get(message.verdict, RefusedError)
-    raise kind(f"that peer refused this node: {_printable(message.reason)}")
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in as_text(text)[:MAX_REASON_CHARACTERS])
+    raise kind(f"that peer refused this node: {as_printable(message.reason)}")

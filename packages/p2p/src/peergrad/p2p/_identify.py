@@ -2,19 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
-from peergrad.p2p._address import Address, decode_addresses
+from peergrad.p2p._address import Address
+from peergrad.p2p._connection import Connection
 from peergrad.p2p._framing import as_text, parse_protobuf
 from peergrad.p2p._identity import encoded_public_key
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._wire_pb2 import Identify
-from peergrad.utils import ProtocolError
+from peergrad.utils import ProtocolError, deadline
 
 PROTOCOL = "/ipfs/id/1.0.0"
 # go-libp2p may split its answer into several messages, and holds ours to these limits too.
 MAX_MESSAGE_BYTES = 8 * 2**10
 MAX_MESSAGES = 10
+SECONDS = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,15 +35,13 @@ class PeerInfo:
 async def answer(
     stream: Stream, our_id: PeerId, addresses: Iterable[Address], protocols: Iterable[str]
 ) -> None:
-    from importlib.metadata import version  # Slow to import, and seldom needed.
-
     observed = stream._connection.socket.remote_address
     message = Identify(
         public_key=encoded_public_key(our_id),
         listen_addresses=[bytes(address.with_peer(None)) for address in addresses],
         observed_address=bytes(observed) if observed else None,
         protocol_version="peergrad/1",
-        agent_version=f"peergrad/{version('peergrad-p2p')}",
+        agent_version=_agent(),
     )
     for protocol in protocols:
         message.protocols.append(protocol)
@@ -50,7 +51,15 @@ async def answer(
     await stream.write_message(message.SerializeToString())
 
 
-async def ask(stream: Stream) -> PeerInfo:
+async def ask(connection: Connection) -> PeerInfo:
+    async with deadline(SECONDS, lambda: f"{connection.peer_id} did not identify itself"):
+        with await connection.open_own_stream(PROTOCOL) as stream:
+            info = await read_answer(stream)
+    connection.observed_address = info.observed_address
+    return info
+
+
+async def read_answer(stream: Stream) -> PeerInfo:
     parts: list[bytes] = []
     while not await stream.at_end():
         if len(parts) == MAX_MESSAGES:
@@ -60,10 +69,17 @@ async def ask(stream: Stream) -> PeerInfo:
     return PeerInfo(
         peer_id=stream.peer_id,
         agent=as_text(message.agent_version),
-        addresses=decode_addresses(message.listen_addresses, stream.peer_id),
+        addresses=Address.decode_all(message.listen_addresses, stream.peer_id),
         protocols=tuple(map(as_text, message.protocols)),
         observed_address=_tcp_address(message.observed_address),
     )
+
+
+@cache
+def _agent() -> str:
+    from importlib.metadata import version  # Slow to import.
+
+    return f"peergrad/{version('peergrad-p2p')}"
 
 
 def _tcp_address(data: bytes) -> Address | None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from peergrad.p2p._address import Address
 from peergrad.p2p._dial import DialError
+from peergrad.p2p._dialler import Dialler
 from peergrad.p2p._errors import AdmissionError, IdentityInUseError
-from peergrad.p2p._switchboard import Switchboard
 from peergrad.p2p._upgrade import OwnAddressError
 from peergrad.utils import DeadlineError, PeerError, TaskOwner
 
@@ -23,9 +23,7 @@ def group_by_peer(addresses: Sequence[Address]) -> list[list[Address]]:
     return list(groups.values())
 
 
-async def join(
-    switchboard: Switchboard, seeds: Sequence[Address], tasks: TaskOwner
-) -> tuple[Address, ...]:
+async def join(dialler: Dialler, seeds: Sequence[Address], tasks: TaskOwner) -> tuple[Address, ...]:
     """Returns once one seed is connected. Dials to the others finish in `tasks`.
 
     The result is `seeds` without this node's own addresses, which a list that all peers share has.
@@ -39,7 +37,7 @@ async def join(
         nonlocal joined, is_twin
         while not joined:
             try:
-                await switchboard.dial(addresses)
+                await dialler.dial(addresses)
                 joined = True
             except DialError as error:
                 failures.update(error.failures)

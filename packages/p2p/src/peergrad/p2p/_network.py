@@ -1,6 +1,7 @@
 """The seam between a node and the network, and its real side: TCP."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ import ifaddr
 from peergrad.p2p._address import Address, is_wildcard, socket_address
 
 _BACKLOG = 1024
+# The kernel's probes keep a NAT's mapping of an idle connection alive, and end a dead one.
+KEEPALIVE_IDLE_SECONDS, KEEPALIVE_PAUSE_SECONDS, KEEPALIVE_PROBES = 20, 5, 4
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,10 @@ class Listener:
 class Network(Protocol):
     """Connects asyncio protocols as TCP would. Both methods fail with `OSError`."""
 
-    async def dial(self, address: Address, protocol: asyncio.BufferedProtocol) -> None: ...
+    async def dial(
+        self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
+    ) -> None:
+        """With `source`, the connection shares that local end with an earlier one."""
 
     async def listen(
         self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
@@ -33,10 +39,27 @@ class Network(Protocol):
 
 
 class TcpNetwork:
-    async def dial(self, address: Address, protocol: asyncio.BufferedProtocol) -> None:
-        await asyncio.get_running_loop().create_connection(
-            lambda: protocol, address.host, address.port, family=_family(address)
-        )
+    async def dial(
+        self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        if source is None:
+            transport, _ = await loop.create_connection(
+                lambda: protocol, address.host, address.port, family=_family(address)
+            )
+            if not transport.is_closing():
+                _share_port(transport.get_extra_info("socket"))
+            return
+        raw = socket.socket(_family(address), proto=socket.IPPROTO_TCP)
+        try:
+            raw.setblocking(False)
+            _share_port(raw)
+            raw.bind((source.host, source.port))
+            await loop.sock_connect(raw, (address.host, address.port))
+        except BaseException:
+            raw.close()
+            raise
+        await loop.create_connection(lambda: protocol, sock=raw)
 
     async def listen(
         self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
@@ -46,6 +69,31 @@ class TcpNetwork:
         )
         bound = [socket_address(*sock.getsockname()[:2]) for sock in server.sockets]
         return Listener(tuple(each for one in bound for each in _expand(one)), server.close)
+
+
+def tune(raw: socket.socket, unsent_bytes: int) -> None:
+    """Sets what this platform has of the options that every connection should get."""
+    _set(raw, socket.SOL_SOCKET, SO_KEEPALIVE=1)
+    _set(
+        raw,
+        socket.IPPROTO_TCP,
+        TCP_NOTSENT_LOWAT=unsent_bytes,
+        TCP_KEEPIDLE=KEEPALIVE_IDLE_SECONDS,
+        TCP_KEEPALIVE=KEEPALIVE_IDLE_SECONDS,  # The same, on macOS.
+        TCP_KEEPINTVL=KEEPALIVE_PAUSE_SECONDS,
+        TCP_KEEPCNT=KEEPALIVE_PROBES,
+    )
+
+
+def _share_port(raw: socket.socket) -> None:
+    """Never for a listener, or a second node could take its port unnoticed."""
+    _set(raw, socket.SOL_SOCKET, SO_REUSEADDR=1, SO_REUSEPORT=1)
+
+
+def _set(raw: socket.socket, level: int, **options: int) -> None:
+    for name, value in options.items():
+        with contextlib.suppress(AttributeError, OSError):
+            raw.setsockopt(level, getattr(socket, name), value)
 
 
 def _family(address: Address) -> int:

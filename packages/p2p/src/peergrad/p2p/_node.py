@@ -3,23 +3,29 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from functools import partial
 from typing import Any, TypeAlias, TypedDict
 
-from peergrad.p2p import _dial_back, _identify, _permits, _ping
+from peergrad.p2p import _identify, _perf, _permits, _ping
 from peergrad.p2p._address import Address, Addresses, is_dialable, parse_addresses
 from peergrad.p2p._admission import Admission, PeerFilter, as_rule
 from peergrad.p2p._call_server import answer_call
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._dial import DialError
+from peergrad.p2p._dialler import Dialler
 from peergrad.p2p._errors import UnreachableError
 from peergrad.p2p._identify import PeerInfo
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._join import join
 from peergrad.p2p._multistream import require_protocol
+from peergrad.p2p._nat._presence import Reachability
+from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage, as_limits
+from peergrad.p2p._nat._survey import Ports
+from peergrad.p2p._nat._traversal import Traversal
 from peergrad.p2p._network import Network, TcpNetwork
 from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._perf import Bandwidth
 from peergrad.p2p._router import Router, StreamHandler
 from peergrad.p2p._secret import Secret
 from peergrad.p2p._service import Service, protocol_id
@@ -41,6 +47,8 @@ class NodeOptions(TypedDict, total=False):
 
     listen: Addresses | None
     announce: Addresses
+    relays: Addresses
+    relaying: RelayLimits | bool
     identity: Identity | str | os.PathLike[str] | None
     secret: str | bytes | os.PathLike[str] | None
     admission: Admission | PeerFilter | None
@@ -54,8 +62,12 @@ class AsyncNode(AsyncResource):
     Args:
         initial_peers: Where to join. One that answers is enough.
         listen: Where to accept connections; port 0 takes any. By default that is loopback, or
-            every interface if an initial peer's address is not loopback. `()` accepts none.
+            every interface if an initial peer's address is not loopback. `()` accepts none,
+            not even through a relay, unless `relays` names one.
         announce: What to give out as `addresses`, in place of the listening ones.
+        relays: Relays to hold a place at, such as stock ones. They need no admission. A node that
+            cannot be dialled also finds relays among its peers.
+        relaying: Whether to relay for peers once this node can be dialled, or within what limits.
         identity: A key, or the path of a key file, which is made if missing. By default, a new key.
         secret: Admits only the peers that have the same one. A `Path` names a file that holds it.
         admission: A rule for whom to admit, such as `TokenAdmission`, or a function of a `PeerId`.
@@ -69,6 +81,8 @@ class AsyncNode(AsyncResource):
         *,
         listen: Addresses | None = None,
         announce: Addresses = (),
+        relays: Addresses = (),
+        relaying: RelayLimits | bool = True,
         identity: Identity | str | os.PathLike[str] | None = None,
         secret: str | bytes | os.PathLike[str] | None = None,
         admission: Admission | PeerFilter | None = None,
@@ -79,28 +93,44 @@ class AsyncNode(AsyncResource):
         self._seeds = parse_addresses("initial_peers", initial_peers)
         if listen is None:
             listen = _default_listen(self._seeds)
-        self._listen = parse_addresses("listen", listen, dialled=False)
-        self._announce = parse_addresses("announce", announce)
+        self._listen = _parse_direct("listen", listen, dialled=False)
+        self._announce = _parse_direct("announce", announce)
         self._runtime = runtime or Runtime()
         self._identity = _load_identity(identity, self._runtime)
         self._is_unguarded = network is None and secret is None and admission is None
-        self._addresses: tuple[Address, ...] = ()
+        network = network or TcpNetwork()
         self._finder: PeerFinder | None = None
         self._router = Router()
         self._permits = _permits.Permits(as_rule(admission), self._runtime, self._tasks)
         self._switchboard = Switchboard(
             self._identity,
-            network or TcpNetwork(),
+            network,
             self._runtime,
             self._tasks,
             secret=None if secret is None else Secret(secret),
             permits=self._permits,
             on_stream=self._router.route,
         )
+        self._dialler = Dialler(
+            self.peer_id, self._switchboard, network, self._runtime.clock, self._tasks
+        )
+        self._switchboard.on_connection.append(self._dialler.note_connection)
+        self._traversal = Traversal(
+            self.peer_id,
+            self._switchboard,
+            self._dialler,
+            self._router,
+            self._runtime,
+            self._tasks,
+            listens=bool(self._listen),
+            relays=_parse_relays(relays),
+            limits=as_limits(relaying),
+        )
+        self._presence = self._traversal.presence
         self._router.add(_permits.PROTOCOL, self._permits.receive_update)
-        self._router.add(_dial_back.PROTOCOL, _dial_back.DialBack(self._switchboard).answer)
-        self._router.add(_ping.PROTOCOL, _ping.answer)
-        self._router.add(_identify.PROTOCOL, self._answer_identify)
+        self._router.add(_perf.PROTOCOL, _perf.PerfServer().answer)
+        self._router.add(_ping.PROTOCOL, _ping.answer, for_guests=True)
+        self._router.add(_identify.PROTOCOL, self._answer_identify, for_guests=True)
 
     @property
     def peer_id(self) -> PeerId:
@@ -112,8 +142,20 @@ class AsyncNode(AsyncResource):
 
     @property
     def addresses(self) -> tuple[Address, ...]:
-        """Where others can dial this node. Each is fit for their `initial_peers`."""
-        return self._addresses
+        """Where others can dial this node. Each is fit for their `initial_peers`.
+
+        They change as the node learns where it is seen, and as it takes or loses relays.
+        """
+        return self._presence.addresses
+
+    @property
+    def reachability(self) -> Reachability:
+        return self._presence.reachability
+
+    @property
+    def relay_usage(self) -> RelayUsage:
+        """What this node carries for others."""
+        return self._traversal.relay_usage
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
@@ -132,6 +174,15 @@ class AsyncNode(AsyncResource):
     def is_connected(self, peer_id: PeerId) -> bool:
         return self._switchboard.pool.usable(peer_id) is not None
 
+    def is_relayed(self, peer_id: PeerId) -> bool:
+        """Whether new streams to a connected peer go through a relay."""
+        connection = self._switchboard.pool.usable(peer_id)
+        return connection is not None and connection.is_relayed
+
+    def watch_addresses(self) -> AsyncGenerator[tuple[Address, ...], None]:
+        """Yields `addresses` now, and whenever they or `reachability` change, until the end."""
+        return self._presence.watch()
+
     async def connect(self, addresses: Addresses | PeerId) -> PeerId:
         """Connects to one peer, at the first of its `addresses` that works, and returns its id.
 
@@ -146,20 +197,20 @@ class AsyncNode(AsyncResource):
             raise UsageError("connect() takes one or more addresses of a single peer")
         if not named:
             try:
-                return (await self._call(self._switchboard.dial(parsed))).peer_id
+                return (await self._call(self._dialler.dial(parsed))).peer_id
             except DialError as error:
                 if error.first(OwnAddressError):
                     raise UsageError("a node cannot connect to itself") from None
                 raise error.for_users() from None
         peer_id = self._require_other(named.pop())
         self.add_addresses(peer_id, parsed)
-        await self._call(self._switchboard.connection_to(peer_id))
+        await self._call(self._dialler.connection_to(peer_id))
         return peer_id
 
     def add_addresses(self, peer_id: PeerId, addresses: Addresses) -> None:
         """Notes where a peer may be dialled, for when a stream to it is opened."""
         parsed = parse_addresses("addresses", addresses, dialled=False)
-        self._switchboard.add_addresses(peer_id, filter(is_dialable, parsed))
+        self._dialler.add_addresses(peer_id, filter(is_dialable, parsed))
 
     def set_peer_finder(self, finder: PeerFinder | None) -> None:
         """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
@@ -176,6 +227,7 @@ class AsyncNode(AsyncResource):
         while True:
             self._require_open()
             connection = await self._connection_to(peer_id)
+            await self._traversal.puncher.give_time(connection)
             if stream := await connection.open_stream(protocol):
                 return stream
 
@@ -209,7 +261,7 @@ class AsyncNode(AsyncResource):
         """Asks a peer to describe itself, and notes its addresses."""
         async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not identify itself"):
             with await self.open_stream(peer_id, _identify.PROTOCOL) as stream:
-                info = await _identify.ask(stream)
+                info = await _identify.read_answer(stream)
         self.add_addresses(peer_id, info.addresses)
         return info
 
@@ -218,14 +270,25 @@ class AsyncNode(AsyncResource):
 
         One that is too busy for that raises `BrokenStreamError`, and may be asked again.
         """
-        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not dial back"):
-            with await self.open_stream(peer_id, _dial_back.PROTOCOL) as stream:
-                return await _dial_back.ask(stream, self._addresses)
+        connection = await self._call(self._connection_to(self._require_other(peer_id)))
+        return await self._call(self._presence.survey.can_be_dialled_by(connection))
+
+    async def measure_bandwidth(self, peer_id: PeerId) -> Bandwidth:
+        """Sends to a peer and then takes from it, for 3 s or 64 MiB each."""
+        clock = self._runtime.clock
+        async with deadline(_perf.MAX_SECONDS, lambda: f"{peer_id} did not finish a measurement"):
+            with await self.open_stream(peer_id, _perf.PROTOCOL) as stream:
+                up = await _perf.measure_upload(stream, clock)
+            with await self.open_stream(peer_id, _perf.PROTOCOL) as stream:
+                return Bandwidth(up=up, down=await _perf.measure_download(stream, clock))
 
     async def _open(self) -> None:
         self._permits.open(self.peer_id)
         bound = [each for one in self._listen for each in await self._switchboard.listen(one)]
-        self._addresses = tuple(each.with_peer(self.peer_id) for each in self._announce or bound)
+        chosen = [each for each in bound if any(each.host == one.host for one in self._listen)]
+        self._presence.listen(
+            Ports(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
+        )
         if self._is_unguarded and not all(address.is_loopback for address in bound):
             logger.warning(
                 "listening on %s with no admission rule: anyone who can reach that port can "
@@ -233,28 +296,33 @@ class AsyncNode(AsyncResource):
                 ", ".join(map(str, self._listen)),
             )
         if self._seeds:
-            self._seeds = await join(self._switchboard, self._seeds, self._tasks)
+            self._seeds = await join(self._dialler, self._seeds, self._tasks)
+        await self._presence.open(is_first=not self._seeds)
 
     async def _close(self) -> None:
+        self._presence.close()
+        self._dialler.close()
         await self._permits.close()
+        await self._switchboard.close_circuits()
         await self._router.close()
         await self._switchboard.close()
 
     async def _connection_to(self, peer_id: PeerId) -> Connection:
         try:
-            return await self._switchboard.connection_to(peer_id)
+            return await self._dialler.connection_to(peer_id)
         except UnreachableError:
-            tried = self._switchboard.addresses_of(peer_id)
+            tried = self._dialler.addresses_of(peer_id)
             found = await self._call(self._finder(peer_id)) if self._finder else ()
             parsed = parse_addresses("the peer finder", found, dialled=False)
             fresh = [each for each in parsed if each.with_peer(peer_id) not in tried]
             if not fresh and not self.is_connected(peer_id):
                 raise
         self.add_addresses(peer_id, fresh)
-        return await self._switchboard.connection_to(peer_id)
+        return await self._dialler.connection_to(peer_id)
 
     async def _answer_identify(self, stream: Stream) -> None:
-        await _identify.answer(stream, self.peer_id, self._addresses, self._router.protocols)
+        protocols = self._traversal.worth_naming(self._router.protocols_for(stream))
+        await _identify.answer(stream, self.peer_id, self.addresses, protocols)
 
     def _require_other(self, peer_id: PeerId) -> PeerId:
         if not isinstance(peer_id, PeerId):
@@ -269,6 +337,20 @@ def _bare_peer_id(given: object) -> PeerId | None:
         with contextlib.suppress(UsageError):
             return PeerId.parse(given.strip().removeprefix("/p2p/"))
     return given if isinstance(given, PeerId) else None
+
+
+def _parse_direct(name: str, given: object, *, dialled: bool = True) -> tuple[Address, ...]:
+    addresses = parse_addresses(name, given, dialled=dialled)
+    if circuits := [address for address in addresses if address.relay]:
+        raise UsageError(f"{name} takes no address through a relay, such as {circuits[0]}")
+    return addresses
+
+
+def _parse_relays(given: object) -> tuple[Address, ...]:
+    relays = _parse_direct("relays", given)
+    if bare := [address for address in relays if address.peer_id is None]:
+        raise UsageError(f"relays: {bare[0]} lacks its /p2p/ part")
+    return relays
 
 
 def _default_listen(seeds: tuple[Address, ...]) -> list[str]:

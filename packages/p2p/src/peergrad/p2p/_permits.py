@@ -35,6 +35,7 @@ class Permit:
     """Our credentials, as the peer last took them."""
     rule_version: int
     credentials: bytes = b""
+    is_guest: bool = False
     valid_until: float | None = None
     """On the loop's clock."""
     needs_check: asyncio.Event = field(default_factory=asyncio.Event)
@@ -91,7 +92,7 @@ class Permits:
         permit.valid_until = None if seconds == math.inf else asked_at + seconds
 
     def watch(self, connection: Connection, permit: Permit) -> None:
-        if self._rule is not None:
+        if self._rule is not None and not permit.is_guest:
             self._watched[connection] = permit
             for loop in self._keep_checking, self._keep_showing:
                 permit.tasks.append(self._tasks.spawn(loop(connection, permit)))

@@ -1,7 +1,7 @@
 """Hands each inbound stream to the handler of its protocol."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -24,16 +24,18 @@ class Router:
     def __init__(self) -> None:
         self._routes: dict[str, _Route] = {}
         self._by_opening: dict[bytes, _Route] = {}
+        self._for_guests: list[str] = []
         self._tasks = TaskOwner()
 
-    @property
-    def protocols(self) -> tuple[str, ...]:
-        return tuple(self._routes)
+    def protocols_for(self, stream: Stream) -> Collection[str]:
+        return self._for_guests if stream._connection.is_guest else self._routes
 
-    def add(self, protocol: str, handler: StreamHandler) -> None:
+    def add(self, protocol: str, handler: StreamHandler, *, for_guests: bool = False) -> None:
         if _multistream.require_protocol(protocol) in self._routes:
             raise UsageError(f"this node already serves {protocol}; use another name or node")
         self._routes[protocol] = self._by_opening[_multistream.opening(protocol)] = _Route(handler)
+        if for_guests:
+            self._for_guests.append(protocol)
 
     async def remove(self, protocol: str) -> None:
         if route := self._routes.pop(protocol, None):
@@ -68,11 +70,12 @@ class Router:
     async def _negotiate(self, stream: Stream) -> _Route:
         # Nearly always, the whole proposal has come with the stream.
         opening = _multistream.opening_in(stream._inbox.peek())
-        if opening in self._by_opening:
+        if opening in self._by_opening and not stream._connection.is_guest:
             await _multistream.answer(stream, await stream.read_exactly(len(opening)))
         else:
             async with deadline(NEGOTIATION_SECONDS, "no protocol was proposed in time"):
-                opening = _multistream.opening(await _multistream.accept(stream, self._routes))
+                protocol = await _multistream.accept(stream, self.protocols_for(stream))
+            opening = _multistream.opening(protocol)
         if (route := self._by_opening.get(opening)) is None:
             raise ClosedError("the handler was removed while we were answering")
         return route

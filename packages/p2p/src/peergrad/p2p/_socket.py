@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import logging
 import math
-import socket
 from collections.abc import Callable
 from typing import cast
 
 from peergrad.p2p._address import Address, socket_address
 from peergrad.p2p._errors import BrokenStreamError
 from peergrad.p2p._framing import ByteChannel
+from peergrad.p2p._network import tune
+from peergrad.p2p._peer_id import PeerId
 from peergrad.utils import ProtocolError
 
 logger = logging.getLogger("peergrad.p2p")
@@ -49,6 +50,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._failure: str | None = None
         self._linger_timer: asyncio.TimerHandle | None = None
         self.remote_address: Address | None = None
+        self.local_address: Address | None = None
         self.bytes_received = 0
         self.bytes_sent = 0
 
@@ -79,6 +81,11 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
     @property
     def is_finishing(self) -> bool:
         return self._linger_timer is not None
+
+    @property
+    def relay(self) -> PeerId | None:
+        """The peer through which it runs, if it is a circuit."""
+        return self.remote_address.relay if self.remote_address else None
 
     async def write(self, data: bytes) -> None:
         self.send(data)
@@ -121,9 +128,10 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._transport.set_write_buffer_limits(high=UNSENT_BYTES)
         if peer := transport.get_extra_info("peername"):
             self.remote_address = socket_address(*peer[:2])
-        if (raw := transport.get_extra_info("socket")) and hasattr(socket, "TCP_NOTSENT_LOWAT"):
-            with contextlib.suppress(OSError):
-                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+        if local := transport.get_extra_info("sockname"):
+            self.local_address = socket_address(*local[:2])
+        if raw := transport.get_extra_info("socket"):
+            tune(raw, UNSENT_BYTES)
         if self._failure is not None:
             self._transport.abort()
         else:

@@ -1,16 +1,14 @@
-"""A node's listeners and sockets, and the dials and handshakes that make connections of them."""
+"""A node's listeners and sockets, and the handshakes that make connections of them."""
 
 import asyncio
-import copy
-import logging
-import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 from peergrad.p2p._address import Address
 from peergrad.p2p._connection import Connection, ConnectionHost
-from peergrad.p2p._dial import DialError, dial_first, explain
-from peergrad.p2p._errors import RefusedError, UnreachableError
+from peergrad.p2p._dial import explain
+from peergrad.p2p._errors import UnreachableError
 from peergrad.p2p._gate import Gate
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._inbox import WindowBudget
@@ -22,15 +20,9 @@ from peergrad.p2p._secret import Secret
 from peergrad.p2p._socket import Socket
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._upgrade import Upgrader
-from peergrad.utils import ClosedError, ExpiringStore, Runtime, TaskOwner, UsageError
+from peergrad.utils import Runtime, TaskOwner, UsageError
 
-logger = logging.getLogger("peergrad.p2p")
-
-SECONDS_BETWEEN_WARNINGS = 600.0
 MAX_INBOUND_HANDSHAKES = 256
-MAX_KNOWN_PEERS = 10_000
-MAX_ADDRESSES_A_PEER = 16
-ADDRESS_SECONDS = 24 * 3600.0
 
 
 class Switchboard:
@@ -54,19 +46,14 @@ class Switchboard:
         self._tasks = tasks
         self._listeners: list[Listener] = []
         self._sockets: dict[Socket, None] = {}
-        self._no_sockets = asyncio.Event()
-        self._dials: dict[PeerId, asyncio.Future[Exception | None]] = {}
+        self._socket_gone = asyncio.Event()
         self._inbound_handshakes: dict[Socket, str] = {}  # With their hosts, oldest first.
-        self._next_warning_at = -math.inf
-        self._address_book: ExpiringStore[PeerId, tuple[Address, ...]] = ExpiringStore(
-            max_size=MAX_KNOWN_PEERS, clock=runtime.clock
-        )
+        self.on_connection: list[Callable[[Connection], None]] = []
+        self.on_loss: list[Callable[[Connection], None]] = []
 
     async def listen(self, address: Address) -> tuple[Address, ...]:
         try:
-            listener = await self._network.listen(
-                address, lambda: Socket(on_connected=self._accept, on_gone=self._forget_socket)
-            )
+            listener = await self._network.listen(address, self.new_inbound_socket)
         except OSError as error:
             raise UsageError(
                 f"cannot listen on {address}: {explain(error)}; choose a free port, "
@@ -75,83 +62,30 @@ class Switchboard:
         self._listeners.append(listener)
         return listener.addresses
 
-    def addresses_of(self, peer_id: PeerId) -> tuple[Address, ...]:
-        return self._address_book.get(peer_id) or ()
+    def new_socket(self) -> Socket:
+        return Socket(on_connected=self._track, on_gone=self._forget_socket)
 
-    def add_addresses(self, peer_id: PeerId, addresses: Iterable[Address]) -> None:
-        known = self.addresses_of(peer_id)
-        merged = tuple(dict.fromkeys([*(each.with_peer(peer_id) for each in addresses), *known]))
-        if merged:
-            self._address_book.set(peer_id, merged[:MAX_ADDRESSES_A_PEER], ttl=ADDRESS_SECONDS)
+    def new_inbound_socket(self) -> Socket:
+        """Its handshake begins by itself, once it is connected."""
+        return Socket(on_connected=self._accept, on_gone=self._forget_socket)
 
-    async def connection_to(self, peer_id: PeerId) -> Connection:
-        """Callers share one dial, and a connection from the peer ends their wait too."""
-        while (connection := self.pool.usable(peer_id)) is None:
-            if (outcome := self._dials.get(peer_id)) is None:
-                outcome = asyncio.get_running_loop().create_future()
-                self._tasks.spawn(self._dial_known(peer_id, outcome))
-                self._dials[peer_id] = outcome
-            if error := await asyncio.shield(outcome):
-                raise copy.copy(error)
-        return connection
+    async def probe(self, socket: Socket, expected: PeerId | None) -> None:
+        await self._upgrader.probe(socket, expected)
 
-    async def dial(self, addresses: Sequence[Address]) -> Connection:
-        """Connects to one peer, at the first of its addresses that works."""
-        return await dial_first(self._network, addresses, self._new_socket, self._shake_hands)
-
-    async def probe(self, addresses: Sequence[Address]) -> None:
-        """Raises unless a new connection to one of a peer's addresses would reach it."""
-
-        async def probe(socket: Socket, address: Address) -> None:
-            await self._upgrader.probe(socket, address.peer_id)
-
-        await dial_first(self._network, addresses, self._new_socket, probe)
-
-    async def close(self) -> None:
-        """The owner of `tasks` has closed them by now."""
-        for listener in self._listeners:
-            listener.close()
-        for outcome in self._dials.values():
-            outcome.set_result(ClosedError("the node was closed during the call"))
-        self._dials.clear()
-        for connection in self.pool.connections:
-            connection.close("this node was closed")
-        for socket in list(self._sockets):
-            if not socket.is_finishing:
-                socket.abort("this node was closed")
-        while self._sockets:
-            self._no_sockets.clear()
-            await self._no_sockets.wait()
-
-    async def _dial_known(self, peer_id: PeerId, outcome: asyncio.Future[Exception | None]) -> None:
-        error: Exception = UnreachableError(f"cannot reach {peer_id}: no address of it is known")
-        tried: set[Address] = set()
-        # A newer address may be added while we are trying the old ones.
-        while not outcome.done() and len(tried) < 2 * MAX_ADDRESSES_A_PEER:
-            if not (fresh := [each for each in self.addresses_of(peer_id) if each not in tried]):
-                break
-            tried.update(fresh)
-            try:
-                await self.dial(fresh)
-                error = UnreachableError(f"{peer_id} closed the connection at once")
-            except DialError as failure:
-                error = failure.for_users()
-            except Exception as failure:
-                error = failure
-        if not outcome.done():
-            self._dials.pop(peer_id).set_result(error)
-        # Services take a refusal for a peer that has left, and would go on alone in silence.
-        if isinstance(error, RefusedError) and self._host.clock() >= self._next_warning_at:
-            self._next_warning_at = self._host.clock() + SECONDS_BETWEEN_WARNINGS
-            logger.warning("%s", error)
-
-    async def _shake_hands(self, socket: Socket, address: Address | None) -> Connection:
-        outbound = address is not None
-        expected = address.peer_id if address else None
+    async def shake_hands(
+        self,
+        socket: Socket,
+        *,
+        outbound: bool,
+        expected: PeerId | None = None,
+        as_relay: bool = False,
+        is_punched: bool = False,
+    ) -> Connection:
         started_at = self._host.clock()
+        admit = partial(self._gate.admit, as_relay=as_relay)
         try:
             peer, permit = await self._upgrader.upgrade(
-                socket, self._gate.admit, outbound=outbound, expected=expected
+                socket, admit, outbound=outbound, expected=expected
             )
         finally:
             self.pool.end_claim(socket)
@@ -160,23 +94,51 @@ class Switchboard:
         except UnreachableError as error:
             socket.abort(str(error))
             raise
-        if address is not None:
-            self.add_addresses(peer.peer_id, [address])
-        round_trip = (self._host.clock() - started_at) / 3  # The handshake takes three.
         connection = Connection(
-            peer.channel, peer.peer_id, self._host, outbound=outbound, round_trip=round_trip
+            peer.channel,
+            peer.peer_id,
+            self._host,
+            outbound=outbound,
+            round_trip=(self._host.clock() - started_at) / 3,  # The handshake takes three.
+            is_kin=bool(peer.instance),
+            is_guest=permit.is_guest,
+            is_punched=is_punched,
         )
         self.pool.add(connection, peer.instance)
         self._permits.watch(connection, permit)
         connection.start()
         self.pool.retire_duplicates(peer.peer_id)
-        if self.pool.usable(peer.peer_id) and (outcome := self._dials.pop(peer.peer_id, None)):
-            outcome.set_result(None)
+        if not connection.retired:
+            for observer in self.on_connection:
+                observer(connection)
         return connection
+
+    async def close_circuits(self) -> None:
+        """They go first, since their last words need the relay's connection and its handlers."""
+        await self._close_sockets(lambda socket: socket.relay is not None)
+
+    async def close(self) -> None:
+        """The owner of `tasks` has closed them by now."""
+        for listener in self._listeners:
+            listener.close()
+        await self._close_sockets(lambda _: True)
+
+    async def _close_sockets(self, is_meant: Callable[[Socket], bool]) -> None:
+        for connection in self.pool.connections:
+            if is_meant(connection.socket):
+                connection.close("this node was closed")
+        for socket in list(filter(is_meant, self._sockets)):
+            if not socket.is_finishing:
+                socket.abort("this node was closed")
+        while any(map(is_meant, self._sockets)):
+            self._socket_gone.clear()
+            await self._socket_gone.wait()
 
     def _remove(self, connection: Connection) -> None:
         self.pool.remove(connection)
         self._permits.forget(connection)
+        for observer in self.on_loss:
+            observer(connection)
 
     def _accept(self, socket: Socket) -> None:
         self._track(socket)
@@ -191,16 +153,12 @@ class Switchboard:
             oldest_of_busiest = max(pending, key=lambda each: counts[pending[each]])
             del pending[oldest_of_busiest]
             oldest_of_busiest.abort("too many handshakes are under way")
-        handshake = self._tasks.spawn(self._shake_hands(socket, None))
+        handshake = self._tasks.spawn(self.shake_hands(socket, outbound=False))
         handshake.add_done_callback(lambda _: pending.pop(socket, None))
-
-    def _new_socket(self) -> Socket:
-        return Socket(on_connected=self._track, on_gone=self._forget_socket)
 
     def _track(self, socket: Socket) -> None:
         self._sockets[socket] = None
 
     def _forget_socket(self, socket: Socket) -> None:
         self._sockets.pop(socket, None)
-        if not self._sockets:
-            self._no_sockets.set()
+        self._socket_gone.set()

@@ -10,6 +10,8 @@ TICK_SECONDS = 0.5
 PING_AFTER_TICKS = 2
 # Ticks are counted, not seconds, so that a stall of our own loop is blamed on nobody.
 MAX_SILENT_TICKS = 10
+# A circuit shares its way with others, and the relay resets it as soon as the far end is lost.
+MAX_SILENT_TICKS_OF_A_CIRCUIT = 60
 
 
 class Watchdog:
@@ -46,8 +48,10 @@ class Watchdog:
         socket = self._socket
         self._silent_ticks = 0 if socket.bytes_received > self._received else self._silent_ticks + 1
         self._quiet_ticks = 0 if socket.bytes_sent > self._sent else self._quiet_ticks + 1
-        if self._silent_ticks >= MAX_SILENT_TICKS:
-            socket.abort(f"the peer was silent for {MAX_SILENT_TICKS * TICK_SECONDS:g} s")
+        if self._silent_ticks >= (
+            MAX_SILENT_TICKS_OF_A_CIRCUIT if socket.relay else MAX_SILENT_TICKS
+        ):
+            socket.abort(f"the peer was silent for {self._silent_ticks * TICK_SECONDS:g} s")
             return
         # A suspicion is followed up even if the callers have given up, or they would be sent
         # to a dead connection for ever.

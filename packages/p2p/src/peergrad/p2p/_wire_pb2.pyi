@@ -111,15 +111,3 @@ class TokenCredentials(_message.Message):
     token: Signed
     revocations: _containers.RepeatedCompositeFieldContainer[Signed]
     def __init__(self, token: _Optional[_Union[Signed, _Mapping]] = ..., revocations: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
-
-class DialBackRequest(_message.Message):
-    __slots__ = ("addresses",)
-    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
-    addresses: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, addresses: _Optional[_Iterable[bytes]] = ...) -> None: ...
-
-class DialBackReply(_message.Message):
-    __slots__ = ("reached",)
-    REACHED_FIELD_NUMBER: _ClassVar[int]
-    reached: bool
-    def __init__(self, reached: bool = ...) -> None: ...

@@ -4,10 +4,12 @@ import asyncio
 from collections import deque
 from contextvars import Context
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from peergrad.p2p.testing._host import Host
+
+Port: TypeAlias = tuple[str, int]
 
 # The unit in which a host's connections take turns on its link: this much of the slower link's
 # time, within these sizes.
@@ -29,10 +31,12 @@ class Endpoint(asyncio.Transport):
     other: "Endpoint"
 
     def __init__(
-        self, host: "Host", protocol: asyncio.BufferedProtocol, peer: tuple[str, int]
+        self, host: "Host", protocol: asyncio.BufferedProtocol, local: Port, peer: Port
     ) -> None:
-        super().__init__({"peername": peer})
+        super().__init__({"sockname": local, "peername": peer})
         self.host = host
+        self.is_stranded = False
+        """Whether nothing gets through any more, since one of the ends has changed its address."""
         self._protocol = protocol
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[bytes | Signal] = deque()
@@ -134,7 +138,7 @@ class Endpoint(asyncio.Transport):
         self.other._deliver()
 
     def _deliver(self) -> None:
-        while self._arrived and self.other.host._reaches(self.host):
+        while self._arrived and not self.is_stranded and self.other.host._reaches(self.host):
             if not self._closed and (self._reading_paused or self.host.frozen):
                 return
             item = self._arrived.popleft()

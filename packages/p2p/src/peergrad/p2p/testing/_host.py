@@ -1,6 +1,7 @@
 """One simulated machine: a `Network` and a `Runtime` for the nodes on it."""
 
 import asyncio
+import contextlib
 import errno
 import itertools
 from collections.abc import Callable, Coroutine
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack
 from peergrad.p2p._address import Address, Addresses, is_wildcard, socket_address
 from peergrad.p2p._network import Listener
 from peergrad.p2p._node import AsyncNode, NodeOptions
-from peergrad.p2p.testing._endpoint import Endpoint
+from peergrad.p2p.testing._endpoint import Endpoint, Port
 from peergrad.p2p.testing._loop import Process, current_process
 from peergrad.utils import Runtime
 
@@ -28,12 +29,24 @@ START_DATE = 1_577_836_800.0
 
 
 @dataclass
+class _Dial:
+    """A SYN that is being sent again and again. It keeps a hole open in the sender's NAT."""
+
+    host: "Host"
+    protocol: asyncio.BufferedProtocol
+    port: int
+    is_connected: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
 class Internet:
     """What the hosts of one simulation share."""
 
     random: Random
     hosts: dict[str, "Host"] = field(default_factory=dict)
     blocked: set[tuple["Host", "Host"]] = field(default_factory=set)
+    dials: dict[tuple[Port, Port], _Dial] = field(default_factory=dict)
+    """By where they seem to come from, and where they go."""
 
 
 class Host:
@@ -43,7 +56,7 @@ class Host:
     seconds. `bandwidth` is in bytes a second, each way, shared by all the host's connections.
     """
 
-    def __init__(self, internet: Internet, ip: str, *, behind_nat: bool) -> None:
+    def __init__(self, internet: Internet, ip: str, *, behind_nat: bool, keeps_ports: bool) -> None:
         self.ip = ip
         self.delay = self.jitter = 0.0
         self.bandwidth = float("inf")
@@ -57,6 +70,7 @@ class Host:
         )
         self._internet = internet
         self._behind_nat = behind_nat
+        self._keeps_ports = keeps_ports or not behind_nat
         self._process = Process()
         self._crashed = False
         self._ports = itertools.count(1024)
@@ -119,22 +133,22 @@ class Host:
 
         return Listener((socket_address(self.ip, port),), close)
 
-    async def dial(self, address: Address, protocol: asyncio.BufferedProtocol) -> None:
-        while True:
-            target = self._internet.hosts.get(address.host)
-            if target is not None and self._can_dial(target):
-                break
-            await asyncio.sleep(SYN_RETRY_SECONDS)
-        await asyncio.sleep(2 * (self.delay + target.delay))
-        make_protocol = target._listeners.get(address.port)
-        if make_protocol is None or self._crashed:
-            raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
-        source = _nat_address(self.ip) if self._behind_nat else self.ip
-        ours = Endpoint(self, protocol, (target.ip, address.port))
-        theirs = Endpoint(target, make_protocol(), (source, next(self._ports)))
-        ours.other, theirs.other = theirs, ours
-        theirs.open()
-        ours.open()
+    async def dial(
+        self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
+    ) -> None:
+        dial = _Dial(self, protocol, source.port if source else next(self._ports))
+        route = self._seen_as(dial.port), (address.host, address.port)
+        if self._internet.dials.setdefault(route, dial) is not dial:
+            raise OSError(errno.EADDRNOTAVAIL, "the same dial is under way")
+        try:
+            while True:
+                await self._try(dial, *route)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(SYN_RETRY_SECONDS):
+                        await dial.is_connected.wait()
+                    return
+        finally:
+            del self._internet.dials[route]
 
     def __repr__(self) -> str:
         return f"<Host {self.ip}>"
@@ -142,9 +156,31 @@ class Host:
     def _reaches(self, other: "Host") -> bool:
         return (self, other) not in self._internet.blocked
 
+    def _has_path_to(self, other: "Host") -> bool:
+        return self._reaches(other) and other._reaches(self)
+
     def _can_dial(self, target: "Host") -> bool:
-        hidden = target._behind_nat and target is not self
-        return not hidden and self._reaches(target) and target._reaches(self)
+        return (target is self or not target._behind_nat) and self._has_path_to(target)
+
+    def _seen_as(self, port: int) -> Port:
+        ip = _nat_address(self.ip) if self._behind_nat else self.ip
+        return ip, port if self._keeps_ports else self._internet.random.randrange(1024, 2**16)
+
+    async def _try(self, dial: _Dial, ours: Port, theirs: Port) -> None:
+        """Sends one SYN. It meets the peer's own, or a listener, or nothing."""
+        dials, target = self._internet.dials, self._internet.hosts.get(theirs[0])
+        if (crossing := dials.get((theirs, ours))) and self._has_path_to(crossing.host):
+            await asyncio.sleep(2 * (self.delay + crossing.host.delay))
+            if dials.get((theirs, ours)) is crossing and not dial.is_connected.is_set():
+                _connect(dial, ours, crossing, theirs)
+        elif target is not None and self._can_dial(target):
+            await asyncio.sleep(2 * (self.delay + target.delay))
+            if dial.is_connected.is_set():
+                return
+            make_protocol = target._listeners.get(theirs[1])
+            if make_protocol is None or self._crashed:
+                raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
+            _connect(dial, ours, _Dial(target, make_protocol(), theirs[1]), theirs)
 
     def _carry(self, size: int, target: "Host") -> tuple[float, float]:
         """Books both hosts' links for a segment. Returns when it has left, and when it arrives."""
@@ -177,6 +213,15 @@ async def _run_inline(function: Callable[[], T]) -> T:
     # The clock must not jump while work is under way, so there are no threads.
     await asyncio.sleep(0)
     return function()
+
+
+def _connect(one: _Dial, one_seen_as: Port, other: _Dial, other_seen_as: Port) -> None:
+    ours = Endpoint(one.host, one.protocol, (one.host.ip, one.port), other_seen_as)
+    theirs = Endpoint(other.host, other.protocol, (other.host.ip, other.port), one_seen_as)
+    ours.other, theirs.other = theirs, ours
+    for dial, endpoint in (other, theirs), (one, ours):
+        endpoint.open()
+        dial.is_connected.set()
 
 
 def _nat_address(ip: str) -> str:

@@ -32,6 +32,7 @@ class Simulation:
         self.seed = seed
         self.random = Random(seed)
         self._internet = Internet(Random(self.random.getrandbits(64)))
+        self._ips = (str(_FIRST_IP + offset) for offset in itertools.count())
 
     @property
     def now(self) -> float:
@@ -49,16 +50,28 @@ class Simulation:
         jitter: float = 0.0,
         bandwidth: float | None = None,
         behind_nat: bool = False,
+        keeps_ports: bool = True,
     ) -> Host:
-        """Adds a machine; see `Host` for the units. One behind NAT can dial, but not be dialled."""
-        ip = str(_FIRST_IP + len(self._internet.hosts))
-        host = Host(self._internet, ip, behind_nat=behind_nat)
+        """Adds a machine; see `Host` for the units.
+
+        One behind NAT can dial, but not be dialled. A hole can be punched if the NAT `keeps_ports`,
+        and not if it picks a random one for each connection.
+        """
+        ip = next(self._ips)
+        host = Host(self._internet, ip, behind_nat=behind_nat, keeps_ports=keeps_ports)
         host.delay = require_number("delay", delay, allow_zero=True)
         host.jitter = require_number("jitter", jitter, allow_zero=True)
         if bandwidth is not None:
             host.bandwidth = require_number("bandwidth", bandwidth)
         self._internet.hosts[ip] = host
         return host
+
+    def change_address(self, host: Host) -> None:
+        """Gives a host, and its NAT, a new address. Its open connections go silent for good."""
+        host.ip = next(self._ips)
+        self._internet.hosts = {each.ip: each for each in self.hosts}
+        for endpoint in host._endpoints:
+            endpoint.is_stranded = endpoint.other.is_stranded = True
 
     def block(self, source: Host, target: Host) -> None:
         """Holds back all that `source` sends to `target`, but not the reverse, until `heal`."""

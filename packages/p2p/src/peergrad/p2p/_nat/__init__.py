@@ -1,0 +1,1 @@
+"""Being reached from behind NAT: AutoNAT, circuit relay v2 and DCUtR, as libp2p specifies them."""

@@ -1,0 +1,89 @@
+"""The client's side of circuit relay v2: reserving, and both ends of a circuit."""
+
+from dataclasses import replace
+from enum import IntEnum
+
+from peergrad.p2p._address import Address, direct_only
+from peergrad.p2p._connection import Connection
+from peergrad.p2p._errors import BrokenStreamError, UnreachableError
+from peergrad.p2p._nat._messages import parse_peer_id, receive, send
+from peergrad.p2p._nat._stream_transport import StreamTransport
+from peergrad.p2p._nat._wire_pb2 import Hop, Peer, Stop
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._socket import Socket
+from peergrad.p2p._stream import Stream
+from peergrad.utils import ProtocolError, deadline
+
+HOP = "/libp2p/circuit/relay/0.2.0/hop"
+STOP = "/libp2p/circuit/relay/0.2.0/stop"
+SECONDS = 15.0
+
+
+class Status(IntEnum):
+    OK = 100
+    RESERVATION_REFUSED = 200
+    RESOURCE_LIMIT_EXCEEDED = 201
+    PERMISSION_DENIED = 202
+    CONNECTION_FAILED = 203
+    NO_RESERVATION = 204
+    MALFORMED_MESSAGE = 400
+    UNEXPECTED_MESSAGE = 401
+
+
+_REASONS: dict[int, str] = {
+    Status.RESERVATION_REFUSED: "it takes no more reservations",
+    Status.RESOURCE_LIMIT_EXCEEDED: "it carries as many circuits as it may",
+    Status.PERMISSION_DENIED: "it does not relay for this node",
+    Status.CONNECTION_FAILED: "the peer did not take the circuit",
+    Status.NO_RESERVATION: "the peer holds no reservation there",
+}
+
+
+async def reserve(relay: Connection) -> list[Address]:
+    """Returns the addresses that the relay gives for itself."""
+    async with deadline(SECONDS, "the relay did not answer in time"):
+        with await relay.open_own_stream(HOP) as stream:
+            reply = await _request(stream, Hop(type=Hop.RESERVE))
+    return direct_only(Address.decode_all(reply.reservation.addresses, relay.peer_id))
+
+
+async def open_circuit(relay: Connection, peer_id: PeerId, socket: Socket) -> None:
+    """Connects `socket` to a peer that holds a reservation at the relay."""
+    async with deadline(SECONDS, "the relay did not answer in time"):
+        stream = await relay.open_own_stream(HOP)
+        try:
+            await _request(stream, Hop(type=Hop.CONNECT, peer=Peer(id=bytes(peer_id))))
+            _plug(stream, peer_id, socket)
+        except BaseException:
+            stream.reset()
+            raise
+
+
+async def accept_circuit(stream: Stream, socket: Socket) -> None:
+    """Connects `socket` to the peer that a relay brings, and returns when the circuit ends."""
+    async with deadline(SECONDS, "the relay did not say who is calling"):
+        request = await receive(stream, Stop)
+        if request.type != Stop.CONNECT or stream._connection.is_relayed:
+            await send(stream, Stop(type=Stop.STATUS, status=Status.UNEXPECTED_MESSAGE))
+            return
+        caller = parse_peer_id(request.peer.id)
+        await send(stream, Stop(type=Stop.STATUS, status=Status.OK))
+    await _plug(stream, caller, socket).task
+
+
+async def _request(stream: Stream, request: Hop) -> Hop:
+    await send(stream, request)
+    reply = await receive(stream, Hop)
+    if reply.type != Hop.STATUS:
+        raise ProtocolError("the relay answered with no status")
+    if reply.status != Status.OK:
+        reason = _REASONS.get(reply.status, f"its status is {reply.status}")
+        raise UnreachableError(f"the relay refused: {reason}")
+    return reply
+
+
+def _plug(stream: Stream, peer_id: PeerId, socket: Socket) -> StreamTransport:
+    if (relay := stream._connection.socket.remote_address) is None:
+        raise BrokenStreamError("the connection to the relay is gone")
+    socket.remote_address = replace(relay, relay=stream.peer_id, peer_id=peer_id)
+    return StreamTransport(stream, socket)

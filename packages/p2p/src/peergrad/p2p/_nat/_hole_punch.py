@@ -1,0 +1,135 @@
+"""DCUtR: two peers that met through a relay dial each other at once, and both NATs let it in.
+
+Each dials from the local port of its connection to the relay, and is dialled where the relay sees
+that port. So the mapping is known and alive, whether or not the node listens.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+
+from peergrad.p2p import _identify
+from peergrad.p2p._address import Address, direct_only
+from peergrad.p2p._connection import Connection
+from peergrad.p2p._dialler import Dialler
+from peergrad.p2p._errors import UnreachableError
+from peergrad.p2p._nat._messages import MAX_ADDRESSES, encode_addresses, receive, send
+from peergrad.p2p._nat._wire_pb2 import HolePunch
+from peergrad.p2p._pool import Pool
+from peergrad.p2p._stream import Stream
+from peergrad.utils import Clock, NetworkError, PeerError, ProtocolError, TaskOwner, deadline
+
+logger = logging.getLogger("peergrad.p2p")
+
+PROTOCOL = "/libp2p/dcutr"
+ATTEMPTS = 3
+SECONDS = 30.0
+RETRY_SECONDS = 600.0
+# A stream stays where it was opened, so the first ones wait for the direct connection: this long,
+# and the round trips that it takes to make.
+WAIT_SECONDS, WAIT_ROUND_TRIPS, MAX_WAIT_SECONDS = 1.0, 12, 5.0
+# A plain dial goes first, if the peer has addresses of its own.
+HEAD_START_SECONDS, HEAD_START_ROUND_TRIPS = 0.25, 4
+
+
+class HolePuncher:
+    def __init__(
+        self,
+        dialler: Dialler,
+        pool: Pool,
+        clock: Clock,
+        tasks: TaskOwner,
+        listening: Callable[[], Sequence[Address]],
+    ) -> None:
+        self._dialler = dialler
+        self._pool = pool
+        self._clock = clock
+        self._tasks = tasks
+        self._listening = listening
+        self._awaited_until: dict[Connection, float] = {}
+
+    def note_connection(self, connection: Connection) -> None:
+        if connection.is_relayed and not self._tasks.closed:
+            seconds = min(WAIT_SECONDS + WAIT_ROUND_TRIPS * connection.round_trip, MAX_WAIT_SECONDS)
+            self._awaited_until[connection] = self._clock() + seconds
+            self._tasks.spawn(self._replace(connection))
+
+    def note_loss(self, connection: Connection) -> None:
+        self._awaited_until.pop(connection, None)
+
+    async def give_time(self, connection: Connection) -> None:
+        """Waits a little for a new relayed connection to be replaced by a direct one."""
+        if (until := self._awaited_until.get(connection)) and (left := until - self._clock()) > 0:
+            await connection.wait_until_retired(left)
+
+    async def answer(self, stream: Stream) -> None:
+        """The side that dialled the circuit. It is the client of the new connection too."""
+        relayed = stream._connection
+        if not relayed.is_relayed or not relayed.outbound or relayed.retired:
+            raise ProtocolError("hole punching needs a circuit that we dialled and still use")
+        async with deadline(SECONDS, "the peer did not finish planning the hole punch"):
+            source, mapping = await self._our_port(relayed)
+            theirs = await _expect(stream, HolePunch.CONNECT)
+            await send(stream, _connect(mapping or self._listening()))
+            await _expect(stream, HolePunch.SYNC)
+        stream.close()
+        await self._dialler.punch(theirs, source, as_client=True)
+
+    async def _replace(self, relayed: Connection) -> None:
+        if direct := self._pool.direct(relayed.peer_id):
+            # Two dials have crossed, or else the peer knows that this one is dead.
+            direct.check_life()
+            if await direct.is_alive(SECONDS) and not direct.retired:
+                relayed.retire()
+        while not relayed.outbound and not relayed.retired:
+            with contextlib.suppress(NetworkError, PeerError):
+                await self._try_both_ways(relayed)
+            await relayed.wait_until_retired(RETRY_SECONDS)
+
+    async def _try_both_ways(self, relayed: Connection) -> None:
+        if addresses := direct_only((await _identify.ask(relayed)).addresses):
+            self._tasks.spawn(self._dialler.dial(addresses[:MAX_ADDRESSES]))
+            await relayed.wait_until_retired(
+                HEAD_START_SECONDS + HEAD_START_ROUND_TRIPS * relayed.round_trip
+            )
+        for _ in range(ATTEMPTS):
+            if relayed.retired:
+                return
+            try:
+                await self._initiate(relayed)
+            except UnreachableError as error:
+                logger.debug("a hole punch failed: %s", error)
+
+    async def _initiate(self, relayed: Connection) -> None:
+        async with deadline(SECONDS, "the peer did not finish planning the hole punch"):
+            source, mapping = await self._our_port(relayed)
+            # Behind one NAT, the peer reaches us on the LAN. It is the client, as a listener needs.
+            on_the_lan = [each for each in self._listening() if not each.is_loopback]
+            with await relayed.open_own_stream(PROTOCOL) as stream:
+                sent_at = self._clock()
+                await send(stream, _connect([*mapping, *on_the_lan]))
+                theirs = await _expect(stream, HolePunch.CONNECT)
+                round_trip = self._clock() - sent_at
+                await send(stream, HolePunch(type=HolePunch.SYNC))
+        await asyncio.sleep(round_trip / 2)
+        await self._dialler.punch(theirs, source, as_client=False)
+
+    async def _our_port(self, relayed: Connection) -> tuple[Address | None, list[Address]]:
+        """The local end of our connection to the relay, and where the relay sees it, if we can."""
+        relay = relayed.socket.relay and self._pool.direct(relayed.socket.relay)
+        if not relay or not relay.outbound:  # The local end is then a port that we listen on.
+            return None, []
+        seen = relay.observed_address or (await _identify.ask(relay)).observed_address
+        return relay.socket.local_address, [seen] if seen else []
+
+
+def _connect(addresses: Sequence[Address]) -> HolePunch:
+    return HolePunch(type=HolePunch.CONNECT, addresses=encode_addresses(addresses))
+
+
+async def _expect(stream: Stream, kind: HolePunch.Type) -> list[Address]:
+    message = await receive(stream, HolePunch)
+    if not message.HasField("type") or message.type != kind:
+        raise ProtocolError(f"{stream.peer_id} sent the messages of a hole punch out of order")
+    return direct_only(Address.decode_all(message.addresses, stream.peer_id))[:MAX_ADDRESSES]

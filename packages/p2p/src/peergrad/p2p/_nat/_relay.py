@@ -1,0 +1,162 @@
+"""The server's side of circuit relay v2. All that it carries is encrypted from end to end."""
+
+import asyncio
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from peergrad.p2p._address import Address
+from peergrad.p2p._connection import Connection
+from peergrad.p2p._nat._circuits import SECONDS, STOP, Status
+from peergrad.p2p._nat._messages import encode_addresses, parse_peer_id, receive, send
+from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
+from peergrad.p2p._nat._wire_pb2 import Hop, Limit, Peer, Reservation, Stop
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._pool import Pool
+from peergrad.p2p._stream import MAX_FRAME_BYTES, Stream
+from peergrad.utils import (
+    ExpiringStore,
+    NetworkError,
+    PeerError,
+    PeergradError,
+    Runtime,
+    deadline,
+)
+
+RESERVATION_SECONDS = 3600
+# Under a limit on bandwidth, circuits take turns of about this long.
+TURN_SECONDS = 0.02
+MIN_TURN_BYTES = 1024
+
+
+class Relay:
+    def __init__(self, our_id: PeerId, limits: RelayLimits, pool: Pool, runtime: Runtime) -> None:
+        self._our_id = our_id
+        self._limits = limits
+        self._pool = pool
+        self._runtime = runtime
+        self._circuits: Counter[PeerId] = Counter()  # Each counts at both of its ends.
+        self._bytes_relayed = 0
+        self._link_free_at = -math.inf
+        self._reservations: ExpiringStore[PeerId, bool] = ExpiringStore(clock=runtime.clock)
+        pool.protect(self._reservations.__contains__)
+        self.addresses: list[Address] = []
+        """Where peers can dial us. With none, we are no relay."""
+
+    @property
+    def usage(self) -> RelayUsage:
+        return RelayUsage(
+            reservations=len(self._reservations),
+            circuits=self._circuits.total() // 2,
+            bytes_relayed=self._bytes_relayed,
+        )
+
+    def note_loss(self, connection: Connection) -> None:
+        if not self._pool.direct(connection.peer_id):
+            self._reservations.pop(connection.peer_id)
+
+    async def answer(self, stream: Stream) -> None:
+        async with deadline(SECONDS, "the peer asked nothing of the relay in time"):
+            request = await receive(stream, Hop)
+        if not self.addresses or stream._connection.is_relayed:
+            await _refuse(stream, Status.PERMISSION_DENIED)
+        elif request.type == Hop.RESERVE:
+            await self._reserve(stream)
+        elif request.type == Hop.CONNECT:
+            await self._connect(stream, parse_peer_id(request.peer.id))
+        else:
+            await _refuse(stream, Status.UNEXPECTED_MESSAGE)
+
+    async def _reserve(self, stream: Stream) -> None:
+        held = self._reservations
+        is_full = stream.peer_id not in held and len(held) >= self._limits.reservations
+        if is_full or not self._pool.direct(stream.peer_id):
+            await _refuse(stream, Status.RESERVATION_REFUSED)
+            return
+        held.set(stream.peer_id, True, ttl=RESERVATION_SECONDS)
+        reservation = Reservation(
+            expires_at=int(self._runtime.wall_clock()) + RESERVATION_SECONDS,
+            addresses=encode_addresses(self.addresses, self._our_id),
+        )
+        reply = Hop(type=Hop.STATUS, status=Status.OK, reservation=reservation, limit=self._limit)
+        await send(stream, reply)
+
+    async def _connect(self, caller: Stream, target: PeerId) -> None:
+        ends, limits = (caller.peer_id, target), self._limits
+        if target not in self._reservations or not (connection := self._pool.direct(target)):
+            await _refuse(caller, Status.NO_RESERVATION)
+        elif self.usage.circuits >= limits.circuits or any(
+            self._circuits[end] >= limits.circuits_a_peer for end in ends
+        ):
+            await _refuse(caller, Status.RESOURCE_LIMIT_EXCEEDED)
+        else:
+            with self._counting(ends):
+                try:
+                    callee = await self._call(connection, caller.peer_id)
+                except (NetworkError, PeerError):
+                    await _refuse(caller, Status.CONNECTION_FAILED)
+                    return
+                with callee:
+                    await send(caller, Hop(type=Hop.STATUS, status=Status.OK, limit=self._limit))
+                    await self._splice(caller, callee)
+
+    async def _call(self, connection: Connection, caller: PeerId) -> Stream:
+        async with deadline(SECONDS, "the peer did not take the circuit in time"):
+            stream = await connection.open_own_stream(STOP)
+            try:
+                peer = Peer(id=bytes(caller))
+                await send(stream, Stop(type=Stop.CONNECT, peer=peer, limit=self._limit))
+                if (await receive(stream, Stop)).status != Status.OK:
+                    raise NetworkError("the peer refused the circuit")
+            except BaseException:
+                stream.reset()
+                raise
+        return stream
+
+    async def _splice(self, one: Stream, other: Stream) -> None:
+        try:
+            async with (
+                deadline(self._limits.circuit_seconds, "the circuit has had its time"),
+                asyncio.TaskGroup() as pumps,
+            ):
+                pumps.create_task(self._pump(one, other))
+                pumps.create_task(self._pump(other, one))
+        except* PeergradError:
+            one.reset()
+            other.reset()
+
+    async def _pump(self, source: Stream, sink: Stream) -> None:
+        most, bandwidth = self._limits.circuit_bytes or math.inf, self._limits.bandwidth
+        size = max(int(bandwidth * TURN_SECONDS), MIN_TURN_BYTES) if bandwidth else MAX_FRAME_BYTES
+        carried = 0
+        while data := await source.read(size):
+            if (carried := carried + len(data)) > most:
+                raise NetworkError("the circuit has carried all that it may")
+            if bandwidth:
+                now = self._runtime.clock()
+                self._link_free_at = (
+                    max(self._link_free_at, now - TURN_SECONDS) + len(data) / bandwidth
+                )
+                await asyncio.sleep(self._link_free_at - now)
+            await sink.write(data)
+            self._bytes_relayed += len(data)
+        sink.close_write()
+
+    @property
+    def _limit(self) -> Limit | None:
+        """go-libp2p keeps its services off any circuit that comes with one, even of zeros."""
+        seconds, size = self._limits.circuit_seconds, self._limits.circuit_bytes
+        return Limit(seconds=seconds, size=size) if seconds or size else None
+
+    @contextlib.contextmanager
+    def _counting(self, ends: tuple[PeerId, PeerId]) -> Iterator[None]:
+        self._circuits += Counter(ends)
+        try:
+            yield
+        finally:
+            self._circuits -= Counter(ends)
+
+
+async def _refuse(stream: Stream, status: Status) -> None:
+    await send(stream, Hop(type=Hop.STATUS, status=status))

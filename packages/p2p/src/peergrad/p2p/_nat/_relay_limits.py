@@ -1,0 +1,53 @@
+"""What a relay's owner allows, and what has been used of it."""
+
+from dataclasses import dataclass
+
+from peergrad.utils import UsageError, require_int, require_number
+
+# What the wire can carry.
+_MAX_SECONDS, _MAX_BYTES = 2**32 - 1, 2**64 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelayLimits:
+    """What a node gives to the peers that it relays for. None is no limit.
+
+    A circuit is the connection of two peers through the relay. At a limit on its size or its
+    time, it is reset.
+    """
+
+    reservations: int = 256
+    """The peers that can be reached through this node."""
+    circuits: int = 1024
+    circuits_a_peer: int = 256
+    circuit_bytes: int | None = None
+    """In each direction."""
+    circuit_seconds: int | None = None
+    bandwidth: float | None = None
+    """In bytes a second, for all circuits together."""
+
+    def __post_init__(self) -> None:
+        for name in "reservations", "circuits", "circuits_a_peer":
+            require_int(name, getattr(self, name), minimum=1)
+        for name, most in ("circuit_bytes", _MAX_BYTES), ("circuit_seconds", _MAX_SECONDS):
+            value = getattr(self, name)
+            if value is not None and require_int(name, value, minimum=1) > most:
+                raise UsageError(f"{name} must be at most {most:,}, or None for no limit")
+        if self.bandwidth is not None:
+            require_number("bandwidth", self.bandwidth)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelayUsage:
+    reservations: int
+    circuits: int
+    bytes_relayed: int
+    """Since the node started, in both directions."""
+
+
+def as_limits(relaying: object) -> RelayLimits | None:
+    if isinstance(relaying, RelayLimits):
+        return relaying
+    if isinstance(relaying, bool):
+        return RelayLimits() if relaying else None
+    raise UsageError(f"relaying must be True, False or RelayLimits, not {relaying!r:.80}")

@@ -1,0 +1,66 @@
+"""Wires the parts of NAT traversal to a node's connections and handlers."""
+
+from collections.abc import Collection, Sequence
+
+from peergrad.p2p._address import Address
+from peergrad.p2p._dialler import Dialler
+from peergrad.p2p._nat import _autonat, _circuits, _hole_punch
+from peergrad.p2p._nat._presence import Presence
+from peergrad.p2p._nat._relay import Relay
+from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._router import Router
+from peergrad.p2p._stream import Stream
+from peergrad.p2p._switchboard import Switchboard
+from peergrad.utils import Runtime, TaskOwner
+
+
+class Traversal:
+    def __init__(
+        self,
+        our_id: PeerId,
+        switchboard: Switchboard,
+        dialler: Dialler,
+        router: Router,
+        runtime: Runtime,
+        tasks: TaskOwner,
+        *,
+        listens: bool,
+        relays: Sequence[Address],
+        limits: RelayLimits | None,
+    ) -> None:
+        self._switchboard = switchboard
+        pool = switchboard.pool
+        self._relay = relay = Relay(our_id, limits, pool, runtime) if limits else None
+        self.presence = presence = Presence(our_id, relays, relay, dialler, pool, runtime, tasks)
+        survey = presence.survey
+        self.puncher = puncher = _hole_punch.HolePuncher(
+            dialler, pool, runtime.clock, tasks, lambda: survey.ports.listening
+        )
+        switchboard.on_connection += [
+            puncher.note_connection,
+            survey.note_connection,
+            lambda _: presence.reservations.fill(),
+        ]
+        switchboard.on_loss += [puncher.note_loss, survey.note_loss]
+        router.add(_autonat.PROTOCOL, _autonat.Witness(dialler).answer)
+        router.add(_hole_punch.PROTOCOL, puncher.answer)
+        if listens or relays:
+            router.add(_circuits.STOP, self._accept_circuit, for_guests=True)
+        if relay is not None:
+            switchboard.on_loss.append(relay.note_loss)
+            router.add(_circuits.HOP, relay.answer)
+
+    @property
+    def relay_usage(self) -> RelayUsage:
+        if self._relay is None:
+            return RelayUsage(reservations=0, circuits=0, bytes_relayed=0)
+        return self._relay.usage
+
+    def worth_naming(self, protocols: Collection[str]) -> list[str]:
+        """Peers take a node that names the relay's protocol for one that can be dialled."""
+        relays_now = self._relay is not None and bool(self._relay.addresses)
+        return [each for each in protocols if each != _circuits.HOP or relays_now]
+
+    async def _accept_circuit(self, stream: Stream) -> None:
+        await _circuits.accept_circuit(stream, self._switchboard.new_inbound_socket())

@@ -1,0 +1,174 @@
+"""Whether a node can be dialled, and which addresses it gives out."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from peergrad.p2p import Address, AsyncNode, BrokenStreamError, Reachability
+from peergrad.p2p._nat import _autonat
+from peergrad.utils import UsageError
+
+
+def relays_of(node):
+    return {address.relay for address in node.addresses}
+
+
+async def test_a_first_node_and_one_that_a_peer_can_dial_are_direct_from_the_start(world):
+    seed, node = await world.pair()
+    assert seed.reachability == Reachability.DIRECT
+    async for _ in node.watch_addresses():
+        if node.reachability == Reachability.DIRECT:
+            break
+    assert await node.can_be_dialled_by(seed.peer_id)
+
+
+async def test_one_dial_back_settles_it_within_a_few_round_trips(sim):
+    seed = await sim.add_host(delay=0.025).start_node()
+    node = await sim.add_host(delay=0.025).start_node(seed.addresses)
+    assert sim.now < 1.5
+    assert node.reachability == Reachability.DIRECT
+    assert relays_of(node) == {None}
+    assert seed.relay_usage.reservations == 0
+
+
+async def test_a_node_behind_nat_gives_out_only_its_relay_and_knows_why_within_seconds(sim):
+    seed = await sim.add_host().start_node()
+    node = await sim.add_host(behind_nat=True).start_node(seed.addresses)
+    assert sim.now < 1.1
+    circuit = replace(seed.addresses[0], relay=seed.peer_id, peer_id=node.peer_id)
+    assert (node.addresses, node.reachability) == ((circuit,), Reachability.UNKNOWN)
+    await asyncio.sleep(5)
+    assert (node.addresses, node.reachability) == ((circuit,), Reachability.RELAYED)
+
+
+async def test_a_far_node_gives_its_relay_up_once_it_has_been_dialled(sim):
+    seed = await sim.add_host().start_node()
+    node = await sim.add_host(delay=0.3).start_node(seed.addresses)
+    assert relays_of(node) == {seed.peer_id}
+    await asyncio.sleep(5)
+    assert (relays_of(node), node.reachability) == ({None}, Reachability.DIRECT)
+
+
+@pytest.mark.parametrize(
+    ("seed_options", "options"), [({"relaying": False}, {}), ({}, {"listen": ()})]
+)
+async def test_a_node_with_no_relay_or_no_wish_for_one_is_unreachable(sim, seed_options, options):
+    seed = await sim.add_host().start_node(**seed_options)
+    node = await sim.add_host(behind_nat=True).start_node(seed.addresses, **options)
+    await asyncio.sleep(6)
+    assert node.reachability == Reachability.NONE
+    assert seed.relay_usage.reservations == 0
+
+
+async def test_a_wrong_announcement_is_named_and_a_relay_stands_in(sim, caplog):
+    seed, wrong = await sim.add_host().start_node(), Address.parse(f"{sim.add_host().ip}:80")
+    node = await sim.add_host().start_node(seed.addresses, announce=wrong)
+    assert node.reachability == Reachability.RELAYED
+    assert node.addresses[0] == wrong.with_peer(node.peer_id)
+    assert f"peers cannot dial {wrong}, which this node announces" in caplog.text
+    assert await (await sim.add_host().start_node()).connect(node.addresses) == node.peer_id
+
+
+async def test_a_new_address_is_learned_from_a_peer_and_given_out(sim):
+    seed, host = await sim.add_host().start_node(), sim.add_host()
+    node = await host.start_node(seed.addresses)
+    sim.change_address(host)
+    with pytest.raises(BrokenStreamError, match="silent"):
+        await node.ping(seed.peer_id)
+    assert await node.ping(seed.peer_id) > 0
+    await asyncio.sleep(3)
+    assert [address.host for address in node.addresses] == [host.ip]
+    assert await (await sim.add_host().start_node()).connect(node.addresses) == node.peer_id
+
+
+async def test_a_bad_moment_does_not_undo_a_success(sim):
+    seed = await sim.add_host().start_node()
+    node = await (host := sim.add_host()).start_node(seed.addresses)
+    host._listeners.clear()
+    await asyncio.sleep(1000)
+    assert node.reachability == Reachability.DIRECT
+
+
+async def test_a_peer_behind_nat_is_no_witness(sim):
+    """It might be next door."""
+    seed = await sim.add_host().start_node()
+    hidden, node = await sim.add_host(behind_nat=True).start_node(seed.addresses), sim.add_host()
+    node = await node.start_node(hidden.addresses)
+    await asyncio.sleep(10)
+    assert node._presence.survey._witnesses()[0].peer_id == seed.peer_id
+    assert (
+        await node._presence.survey._consult(node._switchboard.pool.usable(hidden.peer_id)) is None
+    )
+
+
+async def test_a_node_that_only_its_lan_can_dial_takes_a_relay_for_the_rest(sim):
+    host = sim.add_host()
+    seed = await host.start_node(
+        listen="0.0.0.0:4001", announce=["1.2.3.4:4001", f"{host.ip}:4001"]
+    )
+    node = await sim.add_host().start_node(f"{host.ip}:4001")
+    assert node.reachability == Reachability.DIRECT
+    assert relays_of(node) == {None, seed.peer_id}
+
+
+async def test_another_libp2p_stack_is_dialled_back_only_at_its_own_host(sim):
+    seed, third = await sim.add_host().start_node(), await sim.add_host().start_node()
+    node = await sim.add_host().start_node(seed.addresses)
+    seed._switchboard.pool.usable(node.peer_id).is_kin = False
+    connection = node._switchboard.pool.usable(seed.peer_id)
+    with pytest.raises(BrokenStreamError, match="it may dial none of the addresses"):
+        await _autonat.ask(connection, node.peer_id, third.addresses)
+    with pytest.raises(BrokenStreamError, match="only about itself"):
+        await _autonat.ask(connection, third.peer_id, node.addresses)
+    both = [*third.addresses, *node.addresses]
+    assert await _autonat.ask(connection, node.peer_id, both) == node.addresses[0]
+    assert sim.hosts[1].bytes_sent == 0
+
+
+async def test_watching_the_addresses_ends_with_the_node(sim):
+    seed = await sim.add_host().start_node()
+    node = await sim.add_host(behind_nat=True).start_node(seed.addresses)
+
+    async def watch():
+        return [(node.reachability, len(each)) async for each in node.watch_addresses()]
+
+    watching = asyncio.create_task(watch())
+    await asyncio.sleep(100)
+    await node.close()
+    assert await watching == [(Reachability.UNKNOWN, 1), (Reachability.RELAYED, 1)]
+
+
+async def test_the_bandwidth_is_measured_each_way(sim):
+    seed = await sim.add_host(delay=0.02).start_node()
+    node = await sim.add_host(bandwidth=1e6).start_node(seed.addresses)
+    bandwidth = await node.measure_bandwidth(seed.peer_id)
+    assert (bandwidth.up, bandwidth.down) == pytest.approx((1e6, 1e6), rel=0.05)
+
+
+ID = "12D3KooWC7g9W2BhrqXZKnRwuB1kWpGCxLYwHrt2wUAe6GLsGCYx"
+CIRCUIT = f"/ip4/192.0.2.1/tcp/1/p2p/{ID}/p2p-circuit"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"relays": "192.0.2.1:1"}, "lacks its /p2p/ part"),
+        ({"relays": f"{CIRCUIT}/p2p/{ID}"}, "relays takes no address through a relay"),
+        ({"listen": CIRCUIT}, "listen takes no address through a relay"),
+        ({"initial_peers": CIRCUIT}, "nobody can dial"),
+        ({"relaying": "no"}, "relaying must be True, False or RelayLimits"),
+    ],
+)
+def test_a_mistake_in_the_options_is_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        AsyncNode(**options)
+
+
+def test_a_circuit_address_has_libp2ps_forms():
+    address = Address.parse(f"{CIRCUIT}/p2p/{ID}")
+    assert str(address) == f"{CIRCUIT}/p2p/{ID}"
+    peer = bytes.fromhex("a50326") + bytes(address.relay)
+    assert bytes(address) == bytes.fromhex("04c0000201060001") + peer + bytes.fromhex("a202") + peer
+    for each in address, address.with_peer(None):
+        assert Address.from_bytes(bytes(each)) == Address.parse(str(each)) == each
