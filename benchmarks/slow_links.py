@@ -1,18 +1,17 @@
 """Measures how much of the time DiLoCo's peers compute, on links where a dense round takes 10 s.
 
 Each peer is a process in a network namespace of its own, and a sleep stands in for its GPU. It
-needs Linux and iproute2.
+needs Linux, iproute2 and nftables.
 """
 
 import argparse
 import secrets
 import statistics
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hosts import SWITCH_ADDRESS, Switch
+from hosts import ROUTER_IP, Internet
 from rivals import restart_isolated
 from slow_links_peer import BATCH_SECONDS, INNER_STEPS, MODEL_VALUES, PEERS, RUNS
 
@@ -23,12 +22,11 @@ MEGABITS = 20
 TARGET = 0.95
 
 
-def train(switch: Switch, name: str, periods: int) -> list[dict[str, Any]]:
+def train(name: str, periods: int) -> list[dict[str, Any]]:
     secret = secrets.token_hex()
-    with ExitStack() as stack:
-        first_node = stack.enter_context(DHT(listen=f"{SWITCH_ADDRESS}:0", secret=secret))
+    with Internet() as internet, DHT(listen=f"{ROUTER_IP}:0", secret=secret) as first_node:
         command = [sys.executable, PEER, name, str(periods)]
-        peers = [switch.start(command, stack) for _ in range(PEERS)]
+        peers = [internet.add_host(megabits=MEGABITS).start(command) for _ in range(PEERS)]
         for peer in peers:
             peer.send(f"{first_node.addresses[0]} {secret}")
             peer.expect("joined")
@@ -52,9 +50,9 @@ def main() -> int:
         f"{INNER_STEPS} inner steps of {1000 * BATCH_SECONDS:g} ms\n"
     )
     print("| Run | Median round | Time spent computing, by the worst peer |\n|---|---|---|")
-    switch, targets = Switch(megabits=MEGABITS), {}
+    targets = {}
     for name in options.runs:
-        outcomes = train(switch, name, options.periods)
+        outcomes = train(name, options.periods)
         seconds = statistics.median(each for peer in outcomes for each in peer["round_seconds"])
         busy = min(peer["busy"] for peer in outcomes)
         print(f"| {name} | {seconds:.1f} s | {busy:.1%} |", flush=True)

@@ -56,7 +56,6 @@ def main(run: Run, periods: int) -> None:
     inner, computing = torch.optim.SGD(weights, lr=1e-3), Stopwatch()
     inner.register_step_pre_hook(computing.start)
     inner.register_step_post_hook(computing.stop)
-    say(ready=True)
 
     address, secret = wait_for_command().split()
     optimizer = Optimizer(

@@ -45,8 +45,10 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.kill()
-        self.process.communicate()
+        assert self.process.stdout is not None
+        if not self.process.stdout.closed:  # A worker on a host has the laboratory as an owner too.
+            self.kill()
+            self.process.communicate()
 
 
 def say(**fields: Any) -> None:

@@ -1,0 +1,50 @@
+"""Linux network namespaces, and running commands in them."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from worker_process import Worker
+
+COMMAND_SECONDS = 60
+
+
+class Namespace:
+    """The one that the process `pid` is in, or else our own."""
+
+    def __init__(self, pid: int | None = None) -> None:
+        self.pid = pid
+
+    def command(self, argv: Sequence[str]) -> list[str]:
+        enter = ["nsenter", f"--target={self.pid}", "--net"] if self.pid else []
+        return [*enter, *argv]
+
+    def run(self, command: str | Sequence[str]) -> str:
+        """Returns the output, or raises if it fails. A string is split at its spaces."""
+        argv = self.command(command.split() if isinstance(command, str) else command)
+        return subprocess.check_output(argv, text=True, timeout=COMMAND_SECONDS)
+
+    def configure(self, *commands: str) -> None:
+        for command in commands:
+            self.run(command)
+
+
+def create_namespace(stack: ExitStack) -> Namespace:
+    """Its holder ends with `stack`, or with this process, since it waits for our input."""
+    hold = ["unshare", "--net", "sh", "-c", """echo '{"ready": true}' && exec cat"""]
+    holder = stack.enter_context(Worker(hold))
+    holder.expect("ready")
+    namespace = Namespace(holder.process.pid)
+    namespace.run("ip link set lo up")
+    return namespace
+
+
+def require_no_way_out(namespace: Namespace) -> None:
+    """Any live interface counts, since it reaches its neighbours without a default route."""
+    links = json.loads(namespace.run("ip -json link show up"))
+    if names := {link.get("ifname", "lo") for link in links} - {"lo"}:  # One that is down is {}.
+        raise RuntimeError(
+            f"this network namespace has a way out, through {', '.join(sorted(names))}; "
+            "run one laboratory at a time, inside tools/isolate"
+        )
