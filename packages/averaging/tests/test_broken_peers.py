@@ -175,7 +175,9 @@ async def test_one_unreachable_pair_does_not_block_the_group(sim, swarm, pair):
 
 
 async def test_peers_that_are_here_but_unreachable_are_told_apart_from_nobody(swarm):
-    one, _ = await swarm.of(2, {"behind_nat": True})
+    one, other = await swarm.of(2)
+    swarm.sim.partition([one.host], [other.host])
+    await asyncio.sleep(30)
     with pytest.raises(RoundTimeoutError, match="1 other peers are here but unreachable"):
         await one.average(filled(1, 10), timeout=20)
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from peergrad import demo
+from peergrad import demo, doctor
 from peergrad.utils import PeergradError, UsageError
 
 __all__ = ["main"]
@@ -19,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     summary = "train a small language model with several peers on this machine"
     demo.configure(commands.add_parser("demo", help=summary, description=summary))
+    summary = "check this machine's way into a swarm, and say what to change"
+    doctor.configure(commands.add_parser("doctor", help=summary, description=summary))
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -54,8 +54,7 @@ class Roster:
         announced = self._node.addresses
         await self._directory._announce()
         await self._read_listing()
-        if links := [self._tasks.spawn(self._mesh.link(peer)) for peer in sorted(self._tended)]:
-            await asyncio.wait(links, timeout=START_SECONDS)
+        await self._link_to_all()
         self._tasks.spawn(self._keep_fresh())
         self._tasks.spawn(self._follow_addresses(announced))
 
@@ -79,6 +78,16 @@ class Roster:
             self._tended.add(peer)
             self._node.add_addresses(peer, self._listing.get(peer, ()))
             self._tasks.spawn(self._keep_linked(peer))
+
+    async def _link_to_all(self) -> None:
+        """A newcomer that missed the others would take itself for the first."""
+        links = {peer: self._tasks.spawn(self._mesh.link(peer)) for peer in sorted(self._tended)}
+        if links:
+            await asyncio.wait(links.values(), timeout=START_SECONDS)
+        for peer, link in links.items():
+            # A circuit takes many round trips to make, and a relay soon tells of a dead peer.
+            if not self._mesh.links or any(each.relay for each in self._listing.get(peer, ())):
+                await asyncio.wait([link])
 
     async def _keep_fresh(self) -> None:
         pause = FIRST_REFRESH_SECONDS

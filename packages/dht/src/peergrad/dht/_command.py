@@ -1,24 +1,21 @@
-"""`peergrad-dht`: a node that does nothing but let others join, and hold records."""
+"""`peergrad-dht`: a node that does nothing but let others join, hold records and relay."""
 
 import argparse
 import contextlib
 import logging
-import os
 import signal
 import sys
 import time
 from collections.abc import Sequence
 from ipaddress import ip_address
-from pathlib import Path
 
 from peergrad.dht._blocking import DHT
 from peergrad.dht._dht import DEFAULT_REPLICAS
-from peergrad.p2p import Address, TokenAdmission
-from peergrad.utils import PeergradError, UsageError
+from peergrad.p2p import Address, NodeOptions, RelayLimits, add_node_flags, node_options_from
+from peergrad.utils import PeergradError, UsageError, require_int, require_number
 
 logger = logging.getLogger("peergrad.dht")
 
-SECRET_VARIABLE = "PEERGRAD_SECRET"
 STATUS_SECONDS = 30.0
 SIGNAL_CHECK_SECONDS = 0.2
 _EXIT_FAILED, _EXIT_MISUSED = 1, 2
@@ -42,21 +39,29 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="peergrad-dht",
         description="Run a seed node, through which peers join. SIGTERM or Ctrl-C stops it.",
-        epilog=f"Without --secret-file, the secret is ${SECRET_VARIABLE}, if that is set.",
-        allow_abbrev=False,  # Or `--secret WORD` would print the word, as a missing file's name.
+        epilog="With no --listen and no --initial-peers, it listens on loopback only.",
     )
-    for flag, text in {
-        "--listen": "where to accept connections, such as 0.0.0.0:4001 (default: loopback)",
-        "--announce": "what peers must dial instead, such as a forwarded port",
-        "--initial-peers": "peers of an existing swarm to join",
-    }.items():
-        parser.add_argument(flag, nargs="+", action="extend", metavar="ADDRESS", help=text)
-    for flag, text in {
-        "--identity": "a key file, made if missing, which keeps the peer id over restarts",
-        "--secret-file": "admit only peers that have the secret in this file",
-        "--token-file": "this node's token; admit only peers with one from the same organiser",
-    }.items():
-        parser.add_argument(flag, type=Path, metavar="FILE", help=text)
+    add_node_flags(parser)
+    parser.add_argument(
+        "--initial-peers",
+        nargs="+",
+        action="extend",
+        metavar="ADDRESS",
+        help="peers of an existing swarm to join",
+    )
+    parser.add_argument(
+        "--relay-peers",
+        type=int,
+        default=RelayLimits().reservations,
+        metavar="N",
+        help="how many peers behind NAT to relay for; 0 for none (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--relay-megabits",
+        type=float,
+        metavar="RATE",
+        help="the Mbit/s that relaying may use in all (default: no limit)",
+    )
     parser.add_argument(
         "--replicas",
         type=int,
@@ -68,18 +73,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _start(options: argparse.Namespace) -> DHT:
-    secret = options.secret_file or os.environ.get(SECRET_VARIABLE)
-    if isinstance(secret, str) and not secret.strip():
-        raise UsageError(f"${SECRET_VARIABLE} is empty; set it to the secret, or unset it")
-    return DHT(
-        options.initial_peers or (),
-        listen=options.listen,
-        announce=options.announce or (),
-        identity=options.identity,
-        secret=secret,
-        admission=TokenAdmission(options.token_file) if options.token_file else None,
-        replicas=options.replicas,
-    )
+    node_options = node_options_from(options) | NodeOptions(relaying=_relay_limits(options))
+    return DHT(options.initial_peers or (), replicas=options.replicas, **node_options)
+
+
+def _relay_limits(options: argparse.Namespace) -> RelayLimits | bool:
+    if not require_int("--relay-peers", options.relay_peers, minimum=0):
+        return False
+    rate = options.relay_megabits
+    bandwidth = None if rate is None else require_number("--relay-megabits", rate) * 1e6 / 8
+    return RelayLimits(reservations=options.relay_peers, bandwidth=bandwidth)
 
 
 def _invitation(addresses: Sequence[Address], options: argparse.Namespace) -> str:
@@ -104,10 +107,13 @@ def _is_private(address: Address) -> bool:
 
 
 def _report_for_ever(dht: DHT) -> None:
-    reported = 0
+    reported = 0, 0, 0
     while True:
         # In short sleeps, since a signal that goes to another thread does not end one.
         for _ in range(int(STATUS_SECONDS / SIGNAL_CHECK_SECONDS)):
             time.sleep(SIGNAL_CHECK_SECONDS)
-        if (count := len(dht.node.peers)) != reported:
-            logger.info("connected peers: %d", reported := count)
+        usage = dht.node.relay_usage
+        status = len(dht.node.peers), usage.reservations, usage.bytes_relayed // 10**6
+        if status != reported:
+            logger.info("connected peers: %d; relaying for %d, %d MB so far", *status)
+            reported = status

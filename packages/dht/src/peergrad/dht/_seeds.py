@@ -25,11 +25,8 @@ class Seeds:
         self._node = node
         self._neighbours = neighbours
         self._clock = node.runtime.clock
-        seeds: dict[object, Seed] = {}
-        for address in node.initial_peers:
-            seed = seeds.setdefault(address.peer_id or address, Seed([], address.peer_id))
-            seed.addresses.append(address)
-        self._seeds = list(seeds.values())
+        groups = Address.group_by_peer(node.initial_peers)
+        self._seeds = [Seed(addresses, addresses[0].peer_id) for addresses in groups]
 
     def all(self) -> list[Seed]:
         return list(self._seeds)

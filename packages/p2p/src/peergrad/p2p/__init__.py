@@ -12,6 +12,7 @@ from peergrad.p2p._errors import (
     UnreachableError,
     UnsupportedProtocolError,
 )
+from peergrad.p2p._flags import add_node_flags, node_options_from
 from peergrad.p2p._identify import PeerInfo
 from peergrad.p2p._identity import Identity, verify_signature
 from peergrad.p2p._nat._presence import Reachability
@@ -53,6 +54,8 @@ __all__ = [
     "TokenAdmission",
     "UnreachableError",
     "UnsupportedProtocolError",
+    "add_node_flags",
+    "node_options_from",
     "rpc",
     "verify_signature",
 ]

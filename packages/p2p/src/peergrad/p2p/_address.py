@@ -70,6 +70,14 @@ class Address:
         """Reads whatever `initial_peers` takes."""
         return parse_addresses("addresses", addresses)
 
+    @staticmethod
+    def group_by_peer(addresses: Iterable["Address"]) -> list[list["Address"]]:
+        """An address with no peer id is a group of its own."""
+        groups: dict[object, list[Address]] = {}
+        for address in addresses:
+            groups.setdefault(address.peer_id or address, []).append(address)
+        return list(groups.values())
+
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Reads what `bytes(address)` gives. Anything else raises `ProtocolError`."""

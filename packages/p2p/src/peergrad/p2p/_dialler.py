@@ -18,11 +18,11 @@ from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._socket import Socket
 from peergrad.p2p._switchboard import Switchboard
 from peergrad.utils import (
-    Clock,
     ClosedError,
     ExpiringStore,
     NetworkError,
     PeerError,
+    Runtime,
     TaskOwner,
     deadline,
 )
@@ -50,18 +50,18 @@ class Dialler:
         our_id: PeerId,
         switchboard: Switchboard,
         network: Network,
-        clock: Clock,
+        runtime: Runtime,
         tasks: TaskOwner,
     ) -> None:
         self._our_id = our_id
         self._switchboard = switchboard
         self._network = network
-        self._clock = clock
+        self._clock, self._random = runtime.clock, runtime.random
         self._tasks = tasks
         self._dials: dict[_Goal, asyncio.Future[Exception | None]] = {}
         self._next_warning_at = -math.inf
         self._address_book: ExpiringStore[PeerId, tuple[Address, ...]] = ExpiringStore(
-            max_size=MAX_KNOWN_PEERS, clock=clock
+            max_size=MAX_KNOWN_PEERS, clock=runtime.clock
         )
 
     def addresses_of(self, peer_id: PeerId) -> tuple[Address, ...]:
@@ -103,13 +103,14 @@ class Dialler:
             self.add_addresses(connection.peer_id, [address])
             return connection
 
-        routes: dict[object, Address] = {}  # One circuit for each relay, whatever its addresses.
-        for address in addresses:
-            routes.setdefault(address.relay or address, address)
+        by_relay: dict[PeerId, Address] = {}  # One circuit for each, whatever its addresses.
         for address in reversed(addresses):
             if address.relay is not None:
+                by_relay[address.relay] = address
                 self.add_addresses(address.relay, [relay_of(address)])
-        return await dial_first(list(routes.values()), self._connect, shake_hands)
+        circuits = list(by_relay.values())
+        self._random.shuffle(circuits)  # To spread the load.
+        return await dial_first([*direct_only(addresses), *circuits], self._connect, shake_hands)
 
     async def probe(self, addresses: Sequence[Address]) -> Address:
         """Returns one of a peer's addresses at which a new connection would reach it, or raises."""

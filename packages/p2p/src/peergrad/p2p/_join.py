@@ -16,13 +16,6 @@ JOIN_SECONDS = 10.0
 RETRY_SECONDS = 0.25
 
 
-def group_by_peer(addresses: Sequence[Address]) -> list[list[Address]]:
-    groups: dict[object, list[Address]] = {}
-    for address in addresses:
-        groups.setdefault(address.peer_id or address, []).append(address)
-    return list(groups.values())
-
-
 async def join(dialler: Dialler, seeds: Sequence[Address], tasks: TaskOwner) -> tuple[Address, ...]:
     """Returns once one seed is connected. Dials to the others finish in `tasks`.
 
@@ -53,7 +46,7 @@ async def join(dialler: Dialler, seeds: Sequence[Address], tasks: TaskOwner) -> 
                     return  # The wrong thing answers there, and waiting will not change that.
                 await asyncio.sleep(RETRY_SECONDS)
 
-    pending = {tasks.spawn(reach(group)) for group in group_by_peer(seeds)}
+    pending = {tasks.spawn(reach(group)) for group in Address.group_by_peer(seeds)}
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(JOIN_SECONDS):
             while pending and not joined and not is_twin:

@@ -112,7 +112,7 @@ class AsyncNode(AsyncResource):
             on_stream=self._router.route,
         )
         self._dialler = Dialler(
-            self.peer_id, self._switchboard, network, self._runtime.clock, self._tasks
+            self.peer_id, self._switchboard, network, self._runtime, self._tasks
         )
         self._switchboard.on_connection.append(self._dialler.note_connection)
         self._traversal = Traversal(

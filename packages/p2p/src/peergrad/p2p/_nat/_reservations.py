@@ -48,7 +48,7 @@ class Reservations:
         on_change: Callable[[], None],
     ) -> None:
         self._named = {
-            a.peer_id: [b for b in named if b.peer_id == a.peer_id] for a in named if a.peer_id
+            each[0].peer_id: each for each in Address.group_by_peer(named) if each[0].peer_id
         }
         self._dialler = dialler
         self._pool = pool

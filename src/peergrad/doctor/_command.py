@@ -1,0 +1,37 @@
+"""The doctor's arguments, and its verdict."""
+
+import argparse
+import asyncio
+import logging
+
+from peergrad.doctor._examination import examine
+from peergrad.doctor._report import describe
+from peergrad.p2p import Address, Reachability, add_node_flags, node_options_from
+from peergrad.utils import PeergradError, UsageError
+
+
+class UnfitError(PeergradError):
+    pass
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("seeds", nargs="+", metavar="ADDRESS", help="the swarm's initial peers")
+    add_node_flags(parser)
+    parser.set_defaults(run=_run)
+
+
+def _run(flags: argparse.Namespace) -> None:
+    if not (seeds := Address.parse_all(flags.seeds)):
+        raise UsageError("give the address of a seed, such as 192.0.2.1:4001")
+    options = node_options_from(flags)
+    print("Checking, which may take half a minute.\n", flush=True)
+    logging.disable(logging.WARNING)  # The report says what warnings would.
+    try:
+        findings = asyncio.run(examine(seeds, options))
+    finally:
+        logging.disable(logging.NOTSET)
+    print(describe(findings, options), flush=True)
+    if findings.place is None:
+        raise UnfitError("this machine cannot join the swarm")
+    if findings.place.reachability not in (Reachability.DIRECT, Reachability.RELAYED):
+        raise UnfitError("this machine can join the swarm, but no peer is known to reach it")
