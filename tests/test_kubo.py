@@ -4,65 +4,19 @@ import asyncio
 import contextlib
 import json
 import logging
-import os
-import shutil
-import subprocess
-from pathlib import Path
 from random import Random
 
 import pytest
 
-from peergrad.p2p import Address, AdmissionError, AsyncNode, Identity, PeerId
+from peergrad.p2p import AdmissionError, AsyncNode, Identity, PeerId
 
 pytestmark = pytest.mark.interop
 
-# kubo must contact nobody: no bootstrap list, discovery, port mapping or routing.
-SETTINGS = {
-    "Addresses.Swarm": ["/ip4/127.0.0.1/tcp/0", "/ip4/127.0.0.1/udp/0/quic-v1"],
-    "Addresses.Gateway": [],
-    "AutoConf.Enabled": False,
-    "AutoTLS.Enabled": False,
-    "Bootstrap": [],
-    "Discovery.MDNS.Enabled": False,
-    "Routing.Type": "none",
-    "Swarm.DisableNatPortMap": True,
-}
-
-
-class Kubo:
-    def __init__(self, folder):
-        self.environment = os.environ | {"IPFS_PATH": str(folder), "IPFS_TELEMETRY": "off"}
-
-    def run(self, *arguments):
-        run = subprocess.run(
-            ["ipfs", *arguments], env=self.environment, capture_output=True, text=True, timeout=60
-        )
-        assert run.returncode == 0, run.stderr
-        return run.stdout
-
-    async def call(self, *arguments):
-        return await asyncio.to_thread(self.run, *arguments)
-
 
 @pytest.fixture
-def kubo(tmp_path):
-    assert shutil.which("ipfs"), "kubo's `ipfs` is not on the PATH; see CONTRIBUTING.md"
-    routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    assert not routes, "this network has a way out; use `hatch run test-interop`"
-    kubo = Kubo(tmp_path)
-    kubo.run("init", "--profile=test", "--empty-repo")
-    for name, value in SETTINGS.items():
-        kubo.run("config", "--json", name, json.dumps(value))
-    options = {"env": kubo.environment, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(["ipfs", "daemon"], **options) as daemon:
-        try:
-            assert any("Daemon is ready" in line for line in daemon.stdout)
-            about = json.loads(kubo.run("id"))
-            kubo.peer_id = PeerId.parse(about["ID"])
-            [kubo.address] = [Address.parse(each) for each in about["Addresses"] if "/tcp/" in each]
-            yield kubo
-        finally:
-            daemon.kill()
+def kubo(unstarted_kubo):
+    unstarted_kubo.start()
+    return unstarted_kubo
 
 
 @pytest.mark.parametrize("dialler", ["ours", "kubo"])
