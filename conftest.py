@@ -22,6 +22,13 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:200", help="the seeds of the fault simulation, FROM:TO")
 
 
+def pytest_collection_finish():
+    """Keeps the garbage collector from scanning the modules, and open connections so often."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
 @pytest.fixture
 def sim(request):
     return Simulation(seed=getattr(request, "param", 0))
@@ -31,10 +38,17 @@ def sim(request):
 def _no_logged_errors(request, caplog):
     """A background task that fails can only log, so a logged error fails the test."""
     yield
-    gc.collect(0)
     errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
     if errors and not request.node.get_closest_marker("logs_errors"):
         pytest.fail("\n".join(logging.Formatter().format(record) for record in errors))
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    finally:
+        gc.collect(1)  # A failed task that nobody awaited logs only when it is collected.
 
 
 @pytest.hookimpl(tryfirst=True)

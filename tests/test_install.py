@@ -17,10 +17,14 @@ pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parent.parent
 USER_ENVIRONMENT = {
-    name: value for name, value in os.environ.items() if name != "PEERGRAD_SIBLINGS"
+    name: value
+    for name, value in os.environ.items()
+    if name not in ("PEERGRAD_SIBLINGS", "PYTHONDONTWRITEBYTECODE")
 }
 # The published range would take the newest torch, with gigabytes of CUDA.
 TORCH = f"torch=={version('torch').partition('+')[0]}"
+# Compiling all of torch takes three times as long as installing it, and little of it is imported.
+PIP_INSTALL = ["install", "--no-compile"]
 
 STORE_AND_GET = """
 import importlib.util
@@ -84,7 +88,7 @@ def install(request, programs, way, package=None, extra=()):
         wheels = request.getfixturevalue("wheels")
         [wheel] = wheels.glob(f"peergrad_{package}-*" if package else "peergrad-*")
         arguments = ["--find-links", wheels, wheel]
-    run(programs / "pip", "install", *arguments, *extra, cwd=checkout)
+    run(programs / "pip", *PIP_INSTALL, *arguments, *extra, cwd=checkout)
     shutil.rmtree(checkout)
     run(programs / "pip", "check", cwd=programs)
 
@@ -92,14 +96,8 @@ def install(request, programs, way, package=None, extra=()):
 @pytest.mark.parametrize("way", ["path", "git", "wheel"])
 def test_the_meta_package_gives_a_demo_that_runs(request, programs, way):
     install(request, programs, way, extra=[TORCH])
-    output = run(programs / "peergrad", "demo", "--steps", "10", cwd=programs)
+    output = run(programs / "peergrad", "demo", "--steps", "10", "--peers", "2", cwd=programs)
     assert "All peers hold the same weights" in output
-
-
-@pytest.mark.parametrize("way", ["path", "git", "wheel"])
-def test_the_dht_alone_needs_no_torch_and_no_numpy(request, programs, way):
-    install(request, programs, way, "dht")
-    run(programs / "python", "-c", STORE_AND_GET, cwd=programs)
 
 
 def test_the_lower_bounds_other_than_torchs_are_true(request, programs, snapshot):
@@ -130,7 +128,7 @@ def test_the_torch_free_packages_pass_their_tests_alone(
     tools = ["hypothesis", "mypy", "pytest-timeout", "types-protobuf"]
     run(
         programs / "pip",
-        "install",
+        *PIP_INSTALL,
         "--find-links",
         wheels,
         f"{wheel}[schema]",
@@ -141,3 +139,10 @@ def test_the_torch_free_packages_pass_their_tests_alone(
         run(programs / "pip", "uninstall", "--yes", "uvloop", cwd=tmp_path)
     packages = [f"packages/{name}" for name in ("utils", "p2p", "dht")]
     run(programs / "pytest", *packages, "-p", "no:cacheprovider", cwd=snapshot)
+
+
+# The shortest come last, so that the two test processes end together.
+@pytest.mark.parametrize("way", ["path", "git", "wheel"])
+def test_the_dht_alone_needs_no_torch_and_no_numpy(request, programs, way):
+    install(request, programs, way, "dht")
+    run(programs / "python", "-c", STORE_AND_GET, cwd=programs)

@@ -2,11 +2,15 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
+import torch
 
 from peergrad.averaging import AsyncAverager, FixedPeers
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import PeerId
 from peergrad.p2p.testing import Host
+
+# The tensors are small, and torch's idle threads would spin on the other test process's core.
+torch.set_num_threads(1)
 
 
 @dataclass

@@ -388,15 +388,17 @@ def commit_on_reporting(commit, digest):
 
 
 @pytest.mark.parametrize(
-    ("method", "broken"),
+    ("method", "broken", "likely_seed"),
     [
-        ("_propose_if_complete", commit_without_an_acknowledgement),
-        ("_follow_successor", abort_without_asking_the_others),
-        ("finish", commit_on_reporting),
+        ("_propose_if_complete", commit_without_an_acknowledgement, 25),
+        ("_follow_successor", abort_without_asking_the_others, 204),
+        ("finish", commit_on_reporting, 17),
     ],
     ids=lambda item: getattr(item, "__name__", ""),
 )
-def test_the_simulation_catches_a_broken_commit(monkeypatch, method, broken):
+def test_the_simulation_catches_a_broken_commit(monkeypatch, method, broken, likely_seed):
+    """A change to the protocol moves the faults. If this gets slow, `-rP` shows the new seed."""
     monkeypatch.setattr(Commit, method, broken)
-    with pytest.raises(AssertionError, match="G3"):
-        list(map(run_chaos, range(1000)))
+    with pytest.raises(AssertionError, match="G3") as caught:
+        list(map(run_chaos, [likely_seed, *range(1000)]))
+    print(*caught.value.__notes__)

@@ -20,6 +20,9 @@ from peergrad.optim._trainer import Trainer
 from peergrad.optim._updates import Round
 from peergrad.optim._worker import Batch, Worker
 
+# The tensors are small, and torch's idle threads would spin on the other test process's core.
+torch.set_num_threads(1)
+
 SPARSE = BySize(32, large=TopK(k=4, block_size=16))
 STRATEGIES = {
     "synchronous": Synchronous(target_batch_size=32),
