@@ -7,6 +7,7 @@ from tools.fuzz._wire import THEM
 
 ADDRESSES = [
     f"/ip4/192.0.2.1/tcp/80/p2p/{THEM.peer_id}",
+    f"/ip4/192.0.2.1/tcp/80/p2p/{THEM.peer_id}/p2p-circuit/p2p/{THEM.peer_id}",
     "/ip6/2001:db8::1/tcp/65535",
     "/dns4/seed.example/tcp/1",
     "[::ffff:192.0.2.1]:80",

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from peergrad.dht import DHT
-from peergrad.dht._command import _invitation
-from peergrad.p2p import Address, Identity, RefusedError, Token, TokenAdmission
+from peergrad.dht._command import _invitation, _relay_limits
+from peergrad.p2p import Address, Identity, Node, RefusedError, Token, TokenAdmission
 
 COMMAND = Path(sys.executable).with_name("peergrad-dht")
 
@@ -64,12 +64,25 @@ def test_a_seed_keeps_its_key_and_takes_a_token(tmp_path):
             DHT(address)
 
 
+@pytest.mark.parametrize("places", [0, 1])
+def test_a_seed_relays_for_as_many_as_it_is_told(places):
+    with seed("--relay-peers", str(places)) as address, contextlib.ExitStack() as stack:
+        nodes = [stack.enter_context(Node(listen=(), relays=address)) for _ in range(2)]
+        assert [node.reachability for node in nodes].count("relayed") == places
+
+
+def test_the_relays_rate_is_in_megabits():
+    assert _relay_limits(Namespace(relay_peers=1, relay_megabits=8.0)).bandwidth == 1e6
+
+
 @pytest.mark.parametrize(
     ("arguments", "variables", "cause"),
     [
         (["--secret-file", "missing"], {}, "cannot read the secret file missing"),
         ([], {"PEERGRAD_SECRET": ""}, "$PEERGRAD_SECRET is empty"),
         (["--listen", "4001"], {}, "HOST:PORT"),
+        (["--relay-peers", "-1"], {}, "--relay-peers must be"),
+        (["--relay-megabits", "0"], {}, "--relay-megabits must be"),
         (["--listen", "127.0.0.1:{port}"], {}, "address already in use"),
     ],
 )

@@ -208,6 +208,18 @@ async def test_a_frozen_host_is_silent_whoever_opened_its_streams(sim):
     assert (hosts[1].bytes_sent, client.peers) == (sent, (server.peer_id,))
 
 
+@pytest.mark.parametrize(("delay", "patience"), [(0.001, 5), (0.25, 11), (1.5, 30)])
+async def test_a_silence_may_last_longer_once_the_queues_have_filled(sim, delay, patience):
+    hosts, server, client = await connected(sim)
+    stream = await client.open_stream(server.peer_id, SINK)
+    for step in range(1, 11):
+        hosts[0].delay = hosts[1].delay = delay * step / 10
+        await asyncio.sleep(15)
+    hosts[0].freeze()
+    with pytest.raises(BrokenStreamError, match=f"silent for {patience} s"):
+        await stream.read()
+
+
 async def test_idle_streams_leave_window_for_a_long_path(sim):
     _, server, client = await connected(sim, bandwidth=1e8)
     for _ in range(17):

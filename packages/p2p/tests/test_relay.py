@@ -56,7 +56,7 @@ def relays_of(node):
 
 
 async def test_a_circuit_carries_bulk_data_and_last_words(world):
-    """On loopback the hole punch would work, so it is kept from starting."""
+    """On loopback a hole punch might work, so it is kept from starting."""
     relay = await world.node()
     callee = await world.node(listen=(), relays=relay.addresses)
     callee._traversal.puncher._replace = lambda _: asyncio.sleep(0)

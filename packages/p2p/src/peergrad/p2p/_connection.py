@@ -80,7 +80,8 @@ class Connection:
         self._watchdog = Watchdog(
             self.socket,
             in_use=lambda: bool(self._streams) or self.retired,
-            send_ping=lambda: self.send(Header(FrameType.PING, SYN, 0, 0)),
+            round_trip=lambda: self.round_trip,
+            send_ping=self._ping,
         )
 
     def start(self) -> None:
@@ -114,7 +115,7 @@ class Connection:
         """Has the connection dropped unless the peer shows some life soon, though it be idle."""
         if not self._closed:
             self._watchdog.start()
-            self.send(Header(FrameType.PING, SYN, 0, 0))
+            self._ping()
 
     async def is_alive(self, seconds: float) -> bool:
         """Tells whether the peer answers a ping within `seconds`, or is still sending by then."""
@@ -286,6 +287,12 @@ class Connection:
             if stream._received_fin:
                 raise ProtocolError("the peer wrote to a stream that it had finished")
             stream._inbox.expect(header.length)
+
+    def _ping(self) -> None:
+        if self._pinged_at is None:
+            self.measure_round_trip()
+        else:
+            self.send(Header(FrameType.PING, SYN, 0, 0))
 
     def _refuse(self, stream_id: int) -> None:
         self.send(Header(FrameType.WINDOW_UPDATE, RST, stream_id, 0))

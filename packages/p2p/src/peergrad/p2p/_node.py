@@ -91,6 +91,7 @@ class AsyncNode(AsyncResource):
     ) -> None:
         super().__init__()
         self._seeds = parse_addresses("initial_peers", initial_peers)
+        self._chose_where_to_listen = listen is not None
         if listen is None:
             listen = _default_listen(self._seeds)
         self._listen = _parse_direct("listen", listen, dialled=False)
@@ -284,7 +285,7 @@ class AsyncNode(AsyncResource):
 
     async def _open(self) -> None:
         self._permits.open(self.peer_id)
-        bound = [each for one in self._listen for each in await self._switchboard.listen(one)]
+        bound = [each for one in self._listen for each in await self._bind(one)]
         chosen = [each for each in bound if any(each.host == one.host for one in self._listen)]
         self._presence.listen(
             Ports(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
@@ -298,6 +299,14 @@ class AsyncNode(AsyncResource):
         if self._seeds:
             self._seeds = await join(self._dialler, self._seeds, self._tasks)
         await self._presence.open(is_first=not self._seeds)
+
+    async def _bind(self, address: Address) -> tuple[Address, ...]:
+        try:
+            return await self._switchboard.listen(address)
+        except UsageError:
+            if self._chose_where_to_listen or address.kind != "ip6":
+                raise
+            return ()  # This machine has no IPv6.
 
     async def _close(self) -> None:
         self._presence.close()
@@ -357,8 +366,8 @@ def _default_listen(seeds: tuple[Address, ...]) -> list[str]:
     remote = [seed for seed in seeds if not seed.is_loopback]
     if not remote:
         return ["127.0.0.1:0"]
-    needs_ipv6 = any(seed.kind.endswith("6") for seed in remote)
-    return ["0.0.0.0:0", "[::]:0"] if needs_ipv6 else ["0.0.0.0:0"]
+    only_ipv4 = all(seed.kind.endswith("4") for seed in remote)
+    return ["0.0.0.0:0"] if only_ipv4 else ["0.0.0.0:0", "[::]:0"]
 
 
 def _load_identity(identity: object, runtime: Runtime) -> Identity:
