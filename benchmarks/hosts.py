@@ -1,8 +1,8 @@
 """A small internet of network namespaces: slow links, delay, NAT, new addresses and partitions.
 
-Use it inside `tools/isolate`, whose namespace has no way out and becomes the router. It needs
-iproute2 and nftables. Site n has its public addresses in 10.n.0.0/16 and fd00:n::/32, and those
-behind its NAT in 192.168.n.0/24. Packets for any other address vanish without an answer.
+It has no way out, and needs root, iproute2 and nftables. Site n has its public addresses in
+10.n.0.0/16 and fd00:n::/32, and those behind its NAT in 192.168.n.0/24. Packets for any other
+address vanish without an answer.
 """
 
 import itertools
@@ -12,15 +12,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
-from namespaces import Namespace, create_namespace, require_no_way_out
+from namespaces import Namespace, create_namespace
 from worker_process import Worker
 
 Nat: TypeAlias = Literal["preserving", "randomising"]
 
-ROUTER_IP = "10.0.0.1"
-"""Where every host reaches the laboratory's own process, without the added delay."""
-
-_ROUTER = Namespace()
+_ROUTER_IP = "10.0.0.1"
 _DELAY_LINE = str(Path(__file__).with_name("delay_line.py"))
 _MASQUERADE = {"preserving": "masquerade", "randomising": "masquerade fully-random"}
 # A SYN that is dropped leaves no mapping and gets no reset, so TCP's simultaneous open can work.
@@ -35,17 +32,17 @@ _NAT_RULES = """table ip home {
 class _Site:
     """One link to the router. At its far end, the `edge`, is either a host or a NAT."""
 
-    def __init__(self, number: int, stack: ExitStack) -> None:
+    def __init__(self, number: int, router: Namespace, stack: ExitStack) -> None:
         self.number = number
+        self._router = router
         self.edge = create_namespace(stack)
         self.has_nat = False
         self._port = port = f"site{number}"
         self._lease = 0
         self._lan_hosts = 0
-        _ROUTER.run(f"ip link add {port} type veth peer name eth0 netns {self.edge.pid}")
-        stack.callback(_ROUTER.run, f"ip link delete {port}")  # The kernel would take its time.
+        self._router.run(f"ip link add {port} type veth peer name eth0 netns {self.edge.pid}")
         # Detecting duplicate addresses would hold IPv6 up for a second or two.
-        _ROUTER.configure(
+        self._router.configure(
             f"ip link set {port} addrgenmode none",
             f"ip link set {port} up",
             f"ip address add fe80::1/64 dev {port} nodad",
@@ -71,12 +68,12 @@ class _Site:
     def limit(self, megabits: float, queue_seconds: float) -> None:
         burst = max(2**15, round(megabits * 1e6 / 8 * 0.002))  # Timers may be 2 ms late.
         tbf = f"root tbf rate {megabits}mbit burst {burst} latency {queue_seconds}s"
-        _ROUTER.run(f"tc qdisc add dev {self._port} {tbf}")
+        self._router.run(f"tc qdisc add dev {self._port} {tbf}")
         self.edge.run(f"tc qdisc add dev eth0 {tbf}")
 
     def route_out(self, route_options: str) -> None:
         self.edge.configure(
-            f"ip route add default via {ROUTER_IP} dev eth0 onlink {route_options}",
+            f"ip route add default via {_ROUTER_IP} dev eth0 onlink {route_options}",
             f"ip -6 route add default via fe80::1 dev eth0 {route_options}",
         )
 
@@ -111,7 +108,7 @@ class _Site:
         self.edge.configure(
             f"ip address {verb} {ip}/32 dev eth0", f"ip address {verb} {ipv6}/128 dev eth0 nodad"
         )
-        _ROUTER.configure(*(f"ip route {verb} {each} dev {self._port}" for each in (ip, ipv6)))
+        self._router.configure(*(f"ip route {verb} {each} dev {self._port}" for each in (ip, ipv6)))
 
 
 class Host:
@@ -165,7 +162,6 @@ class Internet:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        require_no_way_out(_ROUTER)
         try:
             self._start_router()
             if self._round_trip:
@@ -192,7 +188,7 @@ class Internet:
         A host `beside` another shares that one's NAT and link.
         """
         if beside is None:
-            site = _Site(next(self._site_numbers), self._stack)
+            site = _Site(next(self._site_numbers), self._router, self._stack)
             if megabits is not None:
                 site.limit(megabits, queue_seconds)
             if nat is not None:
@@ -217,34 +213,32 @@ class Internet:
             for source, number in pairs
             for destination in (f"ip daddr 10.{number}.0.0/16", f"ip6 daddr fd00:{number}::/32")
         ]
-        _ROUTER.run(["nft", "\n".join(rules)])
+        self._router.run(["nft", "\n".join(rules)])
 
     def heal(self) -> None:
-        _ROUTER.run("nft flush chain inet internet forward")
+        self._router.run("nft flush chain inet internet forward")
 
     def _start_router(self) -> None:
-        self._add("nft {} table inet internet")
-        _ROUTER.configure(
+        self._router = create_namespace(self._stack)
+        self._router.configure(
+            "nft add table inet internet",
             "nft add chain inet internet forward { type filter hook forward priority filter; }",
             "sysctl -w net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1",
             "sysctl -w net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0",
+            f"ip address add {_ROUTER_IP}/32 dev lo",
+            "ip -4 route add blackhole default",
+            "ip -6 route add blackhole default",
         )
-        self._add(f"ip address {{}} {ROUTER_IP}/32 dev lo")
-        self._add("ip -4 route {} blackhole default")
-        self._add("ip -6 route {} blackhole default")
 
     def _start_delay(self) -> None:
         """What is forwarded goes through the delay line, and what comes out of that goes on."""
         command = [sys.executable, _DELAY_LINE, "delay", str(self._round_trip / 2)]
-        self._stack.enter_context(Worker(command)).expect("ready")
-        _ROUTER.run("ip link set delay txqueuelen 10000 up")
+        self._stack.enter_context(Worker(self._router.command(command))).expect("ready")
+        self._router.run("ip link set delay txqueuelen 10000 up")
         for family in ("-4", "-6"):
-            _ROUTER.run(f"ip {family} route add default dev delay table 100")
-            self._add(f"ip {family} rule {{}} priority 1 iif lo table main")
-            self._add(f"ip {family} rule {{}} priority 2 iif delay table main")
-            self._add(f"ip {family} rule {{}} priority 3 table 100")
-
-    def _add(self, command: str) -> None:
-        """Runs it on the router with `add` in its gap, and at the end with `delete`."""
-        _ROUTER.run(command.format("add"))
-        self._stack.callback(_ROUTER.run, command.format("delete"))
+            self._router.configure(
+                f"ip {family} route add default dev delay table 100",
+                f"ip {family} rule add priority 1 iif lo table main",
+                f"ip {family} rule add priority 2 iif delay table main",
+                f"ip {family} rule add priority 3 table 100",
+            )

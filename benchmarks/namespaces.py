@@ -1,6 +1,5 @@
 """Linux network namespaces, and running commands in them."""
 
-import json
 import subprocess
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,14 +10,13 @@ COMMAND_SECONDS = 60
 
 
 class Namespace:
-    """The one that the process `pid` is in, or else our own."""
+    """The one that the process `pid` is in."""
 
-    def __init__(self, pid: int | None = None) -> None:
+    def __init__(self, pid: int) -> None:
         self.pid = pid
 
     def command(self, argv: Sequence[str]) -> list[str]:
-        enter = ["nsenter", f"--target={self.pid}", "--net"] if self.pid else []
-        return [*enter, *argv]
+        return ["nsenter", f"--target={self.pid}", "--net", *argv]
 
     def run(self, command: str | Sequence[str]) -> str:
         """Returns the output, or raises if it fails. A string is split at its spaces."""
@@ -38,13 +36,3 @@ def create_namespace(stack: ExitStack) -> Namespace:
     namespace = Namespace(holder.process.pid)
     namespace.run("ip link set lo up")
     return namespace
-
-
-def require_no_way_out(namespace: Namespace) -> None:
-    """Any live interface counts, since it reaches its neighbours without a default route."""
-    links = json.loads(namespace.run("ip -json link show up"))
-    if names := {link.get("ifname", "lo") for link in links} - {"lo"}:  # One that is down is {}.
-        raise RuntimeError(
-            f"this network namespace has a way out, through {', '.join(sorted(names))}; "
-            "run one laboratory at a time, inside tools/isolate"
-        )

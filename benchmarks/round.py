@@ -7,11 +7,14 @@ since all peers run in a network namespace with no way out.
 import argparse
 import json
 import os
+import secrets
 import statistics
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from hosts import Host
 from rivals import python_for, restart_isolated
 from worker_process import Worker
 
@@ -20,27 +23,34 @@ SYSTEMS = ("peergrad", "hivemind", "gloo")
 TARGET_SPEED_UP = 3.0
 
 
-def time_rounds(system: str, peers: int, values: int, rounds: int) -> tuple[list[float], int]:
-    """Returns the rounds' times, and how many rounds left some peer without the mean."""
+def time_rounds(
+    system: str, hosts: Sequence[Host | None], values: int, rounds: int
+) -> tuple[list[float], int]:
+    """Runs a peer on each host, or on loopback for None.
+
+    Returns the rounds' times, and how many rounds left some peer without the mean.
+    """
     with ExitStack() as stack:
         workers: list[Worker] = []
-        address = ""
-        for rank in range(peers):
-            job = {"rank": rank, "peers": peers, "values": values, "address": address}
+        address, secret = "", secrets.token_hex()
+        for rank, host in enumerate(hosts):
+            job = {"rank": rank, "peers": len(hosts), "values": values, "address": address}
+            if host:
+                job |= {"ip": host.ip, "interface": "eth0", "secret": secret}
             command = [python_for(system), str(HERE / "round_peer.py"), system, json.dumps(job)]
-            workers.append(stack.enter_context(Worker(command)))
+            workers.append(stack.enter_context(host.start(command) if host else Worker(command)))
             address = address or workers[0].expect("address")
         times, wrong = [], 0
         for worker in workers:
             worker.expect("correct")
-        for _ in range(1 + rounds):
+        for _ in range(rounds):
             for worker in workers:
                 worker.send("go")
             times.append(max(worker.expect("seconds") for worker in workers))
             for worker in workers:  # Only now, so that checking does not slow a peer's round.
                 worker.send("check")
             wrong += False in [worker.expect("correct") for worker in workers]
-    return times[1:], wrong  # The first is a warm-up.
+    return times, wrong
 
 
 def main() -> int:
@@ -58,7 +68,9 @@ def main() -> int:
     print("| System | Median round | Range | Wrong results |\n|---|---|---|---|")
     medians = {}
     for system in options.systems:
-        times, wrong = time_rounds(system, options.peers, options.values, options.rounds)
+        on_loopback = [None] * options.peers
+        times, wrong = time_rounds(system, on_loopback, options.values, 1 + options.rounds)
+        del times[0]  # A warm-up.
         medians[system] = statistics.median(times)
         row = f"| {system} | {medians[system]:.3f} s | {min(times):.3f} to {max(times):.3f} s |"
         print(f"{row} {wrong} of {options.rounds + 1} |", flush=True)

@@ -1,4 +1,4 @@
-"""One peer of `round.py`. It imports only the system that it is asked to run."""
+"""One peer of `round.py` and `links.py`. It imports only the system that it is asked to run."""
 
 import json
 import os
@@ -19,13 +19,16 @@ class Job:
     values: int
     address: str
     """The first peer's. That one has none, and says its own."""
+    ip: str = "127.0.0.1"
+    interface: str = "lo"
+    secret: str | None = None
 
 
 def start_peergrad(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
     from peergrad.averaging import Averager
     from peergrad.dht import DHT
 
-    dht = DHT(job.address)
+    dht = DHT(job.address, listen=f"{job.ip}:0", secret=job.secret)
     if job.rank == 0:
         say(address=str(dht.addresses[0]))
     averager = Averager(dht, "benchmark", min_peers=job.peers)
@@ -37,7 +40,7 @@ def start_hivemind(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
 
     dht = hivemind.DHT(
         initial_peers=[job.address] if job.address else [],
-        host_maddrs=["/ip4/127.0.0.1/tcp/0"],
+        host_maddrs=[f"/ip4/{job.ip}/tcp/0"],
         nat_port_map=False,
         auto_nat=False,
         use_relay=False,
@@ -60,10 +63,10 @@ def start_hivemind(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
 def start_gloo(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
     address = job.address
     if job.rank == 0:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+        with socket.create_server((job.ip, 0)) as probe:
+            address = f"tcp://{job.ip}:{probe.getsockname()[1]}"
         say(address=address)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = job.interface
     torch.distributed.init_process_group("gloo", address, rank=job.rank, world_size=job.peers)
 
     def average() -> None:

@@ -11,11 +11,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hosts import ROUTER_IP, Internet
+from hosts import Internet
 from rivals import restart_isolated
 from slow_links_peer import BATCH_SECONDS, INNER_STEPS, MODEL_VALUES, PEERS, RUNS
-
-from peergrad.dht import DHT
 
 PEER = str(Path(__file__).with_name("slow_links_peer.py"))
 MEGABITS = 20
@@ -24,12 +22,13 @@ TARGET = 0.95
 
 def train(name: str, periods: int) -> list[dict[str, Any]]:
     secret = secrets.token_hex()
-    with Internet() as internet, DHT(listen=f"{ROUTER_IP}:0", secret=secret) as first_node:
+    with Internet() as internet:
         command = [sys.executable, PEER, name, str(periods)]
-        peers = [internet.add_host(megabits=MEGABITS).start(command) for _ in range(PEERS)]
-        for peer in peers:
-            peer.send(f"{first_node.addresses[0]} {secret}")
-            peer.expect("joined")
+        hosts = [internet.add_host(megabits=MEGABITS) for _ in range(PEERS)]
+        peers, address = [host.start(command) for host in hosts], ""
+        for host, peer in zip(hosts, peers, strict=True):
+            peer.send(f"{host.ip} {secret} {address}")
+            address = peer.expect("address")
         for peer in peers:
             peer.send("begin")
         seconds = periods * 4 * INNER_STEPS * BATCH_SECONDS

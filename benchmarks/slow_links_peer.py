@@ -57,16 +57,17 @@ def main(run: Run, periods: int) -> None:
     inner.register_step_pre_hook(computing.start)
     inner.register_step_post_hook(computing.stop)
 
-    address, secret = wait_for_command().split()
+    ip, secret, *initial_peers = wait_for_command().split()
+    dht = DHT(initial_peers, listen=f"{ip}:0", secret=secret)
     optimizer = Optimizer(
         inner,
-        DHT(address, secret=secret),
+        dht,
         run_id="benchmark",
         strategy=run.strategy,
         batch_size=1,
         overlap=run.overlap,
     )
-    say(joined=True)
+    say(address=str(dht.addresses[0]))
 
     wait_for_command()
     began_at, rounds = time.monotonic(), {}
