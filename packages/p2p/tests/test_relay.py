@@ -122,6 +122,16 @@ async def test_hidden_peers_that_dial_each_other_at_once_end_with_one_connection
         assert connection.is_relayed != keeps_ports
 
 
+async def test_closing_at_any_point_of_a_hole_punch_logs_no_error(sim):
+    seed = await start(sim)
+    for step in range(30):
+        one, other = await hidden_pair(sim, seed, keeps_ports=True, admission=lambda _: True)
+        await one.connect(other.addresses)
+        await asyncio.sleep(step * 0.02)
+        await one.close()
+        await other.close()
+
+
 async def test_a_hidden_peer_dials_back_a_caller_that_can_be_dialled(sim):
     seed = await start(sim)
     caller, callee = await start(sim, seed), await hidden(sim, seed)

@@ -74,7 +74,8 @@ class HolePuncher:
             await send(stream, _connect(mapping or self._listening()))
             await _expect(stream, HolePunch.SYNC)
         stream.close()
-        await self._dialler.punch(theirs, source, as_client=True)
+        # Handlers outlast the node's tasks, and no connection may be made once those have ended.
+        self._tasks.spawn(self._dialler.punch(theirs, source, as_client=True))
 
     async def _replace(self, relayed: Connection) -> None:
         if direct := self._pool.direct(relayed.peer_id):
