@@ -6,6 +6,7 @@ from random import Random
 import pytest
 
 from peergrad.p2p import (
+    Address,
     AdmissionError,
     BrokenStreamError,
     Reachability,
@@ -14,8 +15,10 @@ from peergrad.p2p import (
     UnsupportedProtocolError,
     _pool,
 )
-from peergrad.p2p._nat import _circuits
+from peergrad.p2p._nat import _circuits, _hole_punch
+from peergrad.p2p._nat._messages import receive, send
 from peergrad.p2p._nat._relay import Relay
+from peergrad.p2p._nat._wire_pb2 import HolePunch
 from peergrad.utils import UsageError
 
 ECHO = "/echo/1"
@@ -130,6 +133,21 @@ async def test_closing_at_any_point_of_a_hole_punch_logs_no_error(sim):
         await asyncio.sleep(step * 0.02)
         await one.close()
         await other.close()
+
+
+async def test_a_peer_gets_one_hole_punch_at_a_time(sim):
+    one, other = await hidden_pair(sim, await start(sim))
+    await one.ping(other.peer_id)
+    await asyncio.sleep(60)
+    circuit = other._switchboard.pool.usable(one.peer_id)
+    silent = sim.add_host(behind_nat=True).ip
+    for port in range(1, 21):
+        with await circuit.open_own_stream(_hole_punch.PROTOCOL) as stream:
+            await send(stream, _hole_punch._connect([Address.parse(f"{silent}:{port}")]))
+            await receive(stream, HolePunch)
+            await send(stream, HolePunch(type=HolePunch.SYNC))
+    await asyncio.sleep(0.1)
+    assert [target for _, target in sim._internet.dials] == [(silent, 20)]
 
 
 async def test_a_hidden_peer_dials_back_a_caller_that_can_be_dialled(sim):

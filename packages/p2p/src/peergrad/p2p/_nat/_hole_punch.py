@@ -16,6 +16,7 @@ from peergrad.p2p._dialler import Dialler
 from peergrad.p2p._errors import UnreachableError
 from peergrad.p2p._nat._messages import MAX_ADDRESSES, encode_addresses, receive, send
 from peergrad.p2p._nat._wire_pb2 import HolePunch
+from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._pool import Pool
 from peergrad.p2p._stream import Stream
 from peergrad.utils import Clock, NetworkError, PeerError, ProtocolError, TaskOwner, deadline
@@ -48,6 +49,7 @@ class HolePuncher:
         self._tasks = tasks
         self._listening = listening
         self._awaited_until: dict[Connection, float] = {}
+        self._punches: dict[PeerId, asyncio.Task[None]] = {}  # Those that peers asked for.
 
     def note_connection(self, connection: Connection) -> None:
         if connection.is_relayed and not self._tasks.closed:
@@ -73,9 +75,14 @@ class HolePuncher:
             theirs = await _expect(stream, HolePunch.CONNECT)
             await send(stream, _connect(mapping or self._listening()))
             await _expect(stream, HolePunch.SYNC)
-        stream.close()
+        peer_id = relayed.peer_id
+        while earlier := self._punches.get(peer_id):  # The peer has given that one up.
+            earlier.cancel()
+            await asyncio.wait([earlier])
         # Handlers outlast the node's tasks, and no connection may be made once those have ended.
-        self._tasks.spawn(self._dialler.punch(theirs, source, as_client=True))
+        punch = self._tasks.spawn(self._dialler.punch(theirs, source, as_client=True))
+        self._punches[peer_id] = punch
+        punch.add_done_callback(lambda _: self._punches.pop(peer_id))
 
     async def _replace(self, relayed: Connection) -> None:
         if direct := self._pool.direct(relayed.peer_id):
