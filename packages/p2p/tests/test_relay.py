@@ -327,6 +327,17 @@ async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(s
         await asyncio.sleep(1)
 
 
+async def test_reservations_never_take_the_room_that_newcomers_need(sim, monkeypatch):
+    with pytest.raises(UsageError, match="reservations must be at most 512"):
+        RelayLimits(reservations=_pool.ROOMY_CONNECTIONS + 1)
+    monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 8)
+    monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 16)
+    seed = await start(sim, relaying=RelayLimits(reservations=8))
+    for _ in range(30):
+        await hidden(sim, seed)
+    assert seed.relay_usage.reservations == 8
+
+
 @pytest.mark.parametrize(
     "limits", [{"reservations": 0}, {"circuit_seconds": 2**32}, {"bandwidth": float("nan")}]
 )

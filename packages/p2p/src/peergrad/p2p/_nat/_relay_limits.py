@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from peergrad.p2p._pool import ROOMY_CONNECTIONS
 from peergrad.utils import UsageError, require_int, require_number
 
 # What the wire can carry.
@@ -17,7 +18,7 @@ class RelayLimits:
     """
 
     reservations: int = 256
-    """The peers that can be reached through this node."""
+    """The peers that can be reached through this node; at most 512."""
     circuits: int = 1024
     circuits_a_peer: int = 256
     circuit_bytes: int | None = None
@@ -29,6 +30,11 @@ class RelayLimits:
     def __post_init__(self) -> None:
         for name in "reservations", "circuits", "circuits_a_peer":
             require_int(name, getattr(self, name), minimum=1)
+        if self.reservations > ROOMY_CONNECTIONS:
+            raise UsageError(
+                f"reservations must be at most {ROOMY_CONNECTIONS}, since each keeps a connection "
+                "open and newcomers need the rest; for more, run another relay"
+            )
         for name, most in ("circuit_bytes", _MAX_BYTES), ("circuit_seconds", _MAX_SECONDS):
             value = getattr(self, name)
             if value is not None and require_int(name, value, minimum=1) > most:
