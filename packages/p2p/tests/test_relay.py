@@ -7,6 +7,7 @@ import pytest
 
 from peergrad.p2p import (
     Address,
+    Admission,
     AdmissionError,
     BrokenStreamError,
     Reachability,
@@ -247,6 +248,13 @@ async def test_a_relay_that_the_user_names_needs_no_admission_and_gets_no_servic
         await hidden(sim, callee, secret="other")
 
 
+async def test_the_relay_in_an_initial_peers_address_needs_no_admission_either(sim):
+    relay = await start(sim)
+    first = await hidden(sim, relays=relay.addresses, secret="s", listen=())
+    node = await hidden(sim, first, secret="s")
+    assert relays_of(node) == {relay.peer_id}
+
+
 async def test_a_relay_serves_only_the_peers_that_it_admits(sim, caplog):
     seed = await start(sim, secret="s")
     member = await hidden(sim, seed, secret="s")
@@ -255,6 +263,30 @@ async def test_a_relay_serves_only_the_peers_that_it_admits(sim, caplog):
     with pytest.raises(UnreachableError, match=r"the relay failed.*secret is missing"):
         await stranger.connect(member.addresses)
     assert (seed.relay_usage.reservations, seed.relay_usage.bytes_relayed) == (1, 0)
+
+
+class Blocklist(Admission):
+    def __init__(self):
+        self.blocked = set()
+
+    async def check(self, applicant):
+        return applicant.peer_id not in self.blocked
+
+
+async def test_a_node_leaves_a_relay_that_it_admits_no_longer(sim):
+    relays, rule = [await start(sim) for _ in range(3)], Blocklist()
+    node = await hidden(sim, relays[0], admission=rule)
+    for relay in relays[1:]:
+        await node.connect(relay.addresses)
+    await asyncio.sleep(10)
+    assert relays_of(node) == {relays[0].peer_id, relays[1].peer_id}
+    rule.blocked.add(relays[0].peer_id)
+    rule.changed()
+    await asyncio.sleep(10)
+    assert relays_of(node) == {relays[1].peer_id, relays[2].peer_id}
+    relays[1].host.crash()
+    await asyncio.sleep(300)
+    assert relays_of(node) == {relays[2].peer_id}
 
 
 async def test_a_node_that_cannot_be_dialled_relays_for_nobody(sim):

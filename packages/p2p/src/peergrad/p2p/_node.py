@@ -298,7 +298,7 @@ class AsyncNode(AsyncResource):
             )
         if self._seeds:
             self._seeds = await join(self._dialler, self._seeds, self._tasks)
-        await self._presence.open(is_first=not self._seeds)
+        await self._presence.open(self._seeds)
 
     async def _bind(self, address: Address) -> tuple[Address, ...]:
         try:

@@ -59,9 +59,10 @@ class Presence:
         self.survey.ports = ports
         self.addresses = self._as_ours(ports.announced or ports.listening)
 
-    async def open(self, *, is_first: bool) -> None:
+    async def open(self, seeds: Sequence[Address]) -> None:
         """Returns once `addresses` are of use. The first node of a swarm is taken at its word."""
-        self._is_first = is_first and self._listens
+        self._is_first = not seeds and self._listens
+        self.reservations.vouched_for |= {seed.relay for seed in seeds if seed.relay}
         self._update()
         if self._listens:
             self._tasks.spawn(self.survey.run())

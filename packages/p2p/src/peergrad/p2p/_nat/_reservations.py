@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from peergrad.p2p._address import Address, is_public, relay_of
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._dialler import Dialler
+from peergrad.p2p._errors import AdmissionError
 from peergrad.p2p._nat import _circuits
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._pool import Pool
@@ -62,6 +63,8 @@ class Reservations:
         self._failures: ExpiringStore[PeerId, _Failure] = self._memory()
         self._timer: asyncio.TimerHandle | None = None
         pool.protect(self._holders.__contains__)
+        self.vouched_for = set(self._named)
+        """The relays that may be used though we do not admit them."""
 
     @property
     def addresses(self) -> list[Address]:
@@ -106,15 +109,22 @@ class Reservations:
     def _candidates(self) -> list[PeerId]:
         if not self._is_needed or len(self._holders) >= WANTED:
             return []
-        connected = [each.peer_id for each in self._pool.plain_connections]
+        connected = [each.peer_id for each in self._pool.plain_connections if self._trusts(each)]
         self._runtime.random.shuffle(connected)  # Or all would crowd onto the seed.
         return [*connected, *(relay for relay, _ in self._former.items())]
+
+    def _trusts(self, relay: Connection) -> bool:
+        return not relay.is_guest or relay.peer_id in self.vouched_for
 
     async def _hold(self, relay: PeerId) -> None:
         try:
             while True:
                 self._dialler.add_addresses(relay, self._named.get(relay, ()))
                 connection = await self._dialler.connection_to(relay, as_relay=True)
+                if not self._trusts(connection):
+                    self._former.pop(relay)
+                    connection.retire()
+                    raise AdmissionError("this node admits it no longer")
                 stated = await _circuits.reserve(connection)
                 self._held[relay] = _circuit_addresses(connection, stated)
                 self._dialler.add_addresses(relay, map(relay_of, self._held[relay]))
