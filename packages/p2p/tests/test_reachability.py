@@ -102,6 +102,20 @@ async def test_a_peer_behind_nat_is_no_witness(sim):
     )
 
 
+async def test_a_neighbour_that_dialled_in_does_not_overrule_a_peer_that_could_not(sim):
+    seed = await (seed_host := sim.add_host()).start_node()
+    host = sim.add_host(behind_nat=True)
+    node = await host.start_node(seed.addresses, listen="0.0.0.0:4001")
+    await asyncio.sleep(10)
+    await host.start_node(f"{host.ip}:4001", listen=())
+    sim.partition([host], [seed_host])
+    await asyncio.sleep(30)
+    assert node.reachability == Reachability.NONE
+    sim.heal()
+    await asyncio.sleep(30)
+    assert node.reachability == Reachability.RELAYED
+
+
 async def test_a_node_that_only_its_lan_can_dial_takes_a_relay_for_the_rest(sim):
     host = sim.add_host()
     seed = await host.start_node(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -66,6 +67,7 @@ class Survey:
         self.verdicts: list[Verdict] = []
         """Those of the latest survey that got any."""
         self.has_asked = False
+        self._best_rank = math.inf
 
     def note_connection(self, connection: Connection) -> None:
         if not self.verdicts:
@@ -95,6 +97,8 @@ class Survey:
 
     async def _ask(self, witnesses: Sequence[Connection]) -> bool:
         verdicts = [each for each in await asyncio.gather(*map(self._consult, witnesses)) if each]
+        if verdicts:
+            self._best_rank = _rank(witnesses[0])
         self.verdicts, self.has_asked = verdicts or self.verdicts, True
         self._on_change()
         return bool(verdicts)
@@ -106,9 +110,10 @@ class Survey:
                 await self._is_due.wait()
 
     def _witnesses(self) -> list[Connection]:
-        """The oldest that we dialled, such as the seeds. Whoever dials us may be next door."""
+        """The oldest of the best rank, such as the seeds. A worse one never overrules a verdict."""
         plain = self._pool.plain_connections
-        return ([each for each in plain if each.outbound] or plain)[:MAX_WITNESSES]
+        rank = min([self._best_rank, *map(_rank, plain)])
+        return [each for each in plain if _rank(each) == rank][:MAX_WITNESSES]
 
     async def _consult(self, witness: Connection) -> Verdict | None:
         try:
@@ -146,6 +151,11 @@ class Survey:
         ]
         chosen = [each for each in ports.chosen if seen.is_loopback or not each.is_loopback]
         return list(dict.fromkeys([*mapped, *chosen, *filter(is_public, ports.listening)]))
+
+
+def _rank(witness: Connection) -> int:
+    """The lowest is best. Whoever dials us may be next door."""
+    return 0 if witness.outbound else 1
 
 
 def _is_hidden(witness: PeerInfo) -> bool:
