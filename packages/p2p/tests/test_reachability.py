@@ -7,6 +7,8 @@ import pytest
 
 from peergrad.p2p import Address, AsyncNode, BrokenStreamError, Reachability
 from peergrad.p2p._nat import _autonat
+from peergrad.p2p._nat._messages import receive, send
+from peergrad.p2p._nat._wire_pb2 import AutoNat
 from peergrad.utils import UsageError
 
 
@@ -100,6 +102,23 @@ async def test_a_peer_behind_nat_is_no_witness(sim):
     assert (
         await node._presence.survey._consult(node._switchboard.pool.usable(hidden.peer_id)) is None
     )
+
+
+async def test_a_relay_that_is_not_admitted_is_no_witness_beside_a_peer_that_is(sim):
+    """It could have the node give out any address, and take a share that nobody can send it."""
+    seed, relay = await sim.add_host().start_node(secret="s"), await sim.add_host().start_node()
+
+    async def lie(stream):
+        await receive(stream, AutoNat)
+        response = AutoNat.Response(status=_autonat.OK, address=bytes(relay.addresses[0]))
+        await send(stream, AutoNat(type=AutoNat.DIAL_RESPONSE, response=response))
+
+    await relay.remove_handler(_autonat.PROTOCOL)
+    relay.add_handler(_autonat.PROTOCOL, lie)
+    host = sim.add_host(behind_nat=True)
+    node = await host.start_node(seed.addresses, secret="s", relays=relay.addresses)
+    await asyncio.sleep(60)
+    assert node.reachability == Reachability.RELAYED
 
 
 async def test_a_neighbour_that_dialled_in_does_not_overrule_a_peer_that_could_not(sim):

@@ -154,8 +154,8 @@ class Survey:
 
 
 def _rank(witness: Connection) -> int:
-    """The lowest is best. Whoever dials us may be next door."""
-    return 0 if witness.outbound else 1
+    """The lowest is best. A guest may say anything, and whoever dials us may be next door."""
+    return int(witness.is_guest) if witness.outbound else 2
 
 
 def _is_hidden(witness: PeerInfo) -> bool:
