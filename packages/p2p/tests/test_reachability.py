@@ -159,6 +159,17 @@ async def test_another_libp2p_stack_is_dialled_back_only_at_its_own_host(sim):
     assert sim.hosts[1].bytes_sent == 0
 
 
+async def test_one_peer_cannot_keep_a_witness_busy_for_the_others(sim):
+    seed = await sim.add_host().start_node()
+    greedy = await sim.add_host(behind_nat=True).start_node(seed.addresses)
+    asks = [greedy.can_be_dialled_by(seed.peer_id) for _ in range(2 * _autonat.MAX_AT_ONCE)]
+    asking = asyncio.gather(*asks, return_exceptions=True)
+    await asyncio.sleep(0.1)
+    node = await sim.add_host().start_node(seed.addresses)
+    assert node.reachability == Reachability.DIRECT
+    await asking
+
+
 async def test_watching_the_addresses_ends_with_the_node(sim):
     seed = await sim.add_host().start_node()
     node = await sim.add_host(behind_nat=True).start_node(seed.addresses)

@@ -16,6 +16,7 @@ from peergrad.utils import ProtocolError, deadline
 PROTOCOL = "/libp2p/autonat/1.0.0"
 # Each request holds a socket for every address, for seconds if nothing answers there.
 MAX_AT_ONCE = 32
+MAX_AT_ONCE_A_PEER = 2
 MAX_ADDRESSES = 4
 SECONDS = 20.0
 OK, DIAL_ERROR, DIAL_REFUSED, BAD_REQUEST = 0, 100, 101, 200
@@ -26,7 +27,7 @@ class Witness:
 
     def __init__(self, dialler: Dialler) -> None:
         self._dialler = dialler
-        self._under_way = 0
+        self._under_way: list[PeerId] = []
 
     async def answer(self, stream: Stream) -> None:
         async with deadline(SECONDS, "dialling back took too long"):
@@ -40,15 +41,16 @@ class Witness:
         addresses = _permitted(connection, Address.decode_all(peer.addresses, connection.peer_id))
         if not addresses:
             return AutoNat.Response(status=DIAL_REFUSED, text="it may dial none of the addresses")
-        if self._under_way >= MAX_AT_ONCE:
+        askers = self._under_way
+        if len(askers) >= MAX_AT_ONCE or askers.count(connection.peer_id) >= MAX_AT_ONCE_A_PEER:
             return AutoNat.Response(status=DIAL_REFUSED, text="it is busy")
-        self._under_way += 1
+        askers.append(connection.peer_id)
         try:
             reached = await self._dialler.probe(addresses[:MAX_ADDRESSES])
         except UnreachableError:
             return AutoNat.Response(status=DIAL_ERROR, text="no address answered")
         finally:
-            self._under_way -= 1
+            askers.remove(connection.peer_id)
         return AutoNat.Response(status=OK, address=bytes(reached.with_peer(None)))
 
 
