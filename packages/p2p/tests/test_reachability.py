@@ -170,6 +170,25 @@ async def test_one_peer_cannot_keep_a_witness_busy_for_the_others(sim):
     await asking
 
 
+@pytest.mark.parametrize(
+    "inner", ["127.0.0.1:80", "localhost:80", "[::ffff:127.0.0.1]:80", "[fe80::1]:80"]
+)
+async def test_a_witness_dials_nothing_on_its_own_machine_or_link_for_a_far_peer(sim, inner):
+    host, dialled = sim.add_host(), []
+
+    async def dial(address, protocol):
+        dialled.append(address)
+        raise ConnectionRefusedError
+
+    host.dial = dial
+    seed = await host.start_node()
+    node = await sim.add_host().start_node(seed.addresses, announce=inner)
+    assert node.reachability == Reachability.RELAYED
+    connection = node._switchboard.pool.usable(seed.peer_id)
+    assert await _autonat.ask(connection, node.peer_id, [Address.parse(inner)]) is None
+    assert not dialled
+
+
 async def test_watching_the_addresses_ends_with_the_node(sim):
     seed = await sim.add_host().start_node()
     node = await sim.add_host(behind_nat=True).start_node(seed.addresses)

@@ -1,6 +1,7 @@
 """AutoNAT v1: a peer tries to dial us back, and says which address worked."""
 
 from collections.abc import Sequence
+from ipaddress import ip_address
 
 from peergrad.p2p._address import Address, direct_only
 from peergrad.p2p._connection import Connection
@@ -41,6 +42,8 @@ class Witness:
         addresses = _permitted(connection, Address.decode_all(peer.addresses, connection.peer_id))
         if not addresses:
             return AutoNat.Response(status=DIAL_REFUSED, text="it may dial none of the addresses")
+        if not (addresses := [each for each in addresses if _may_lead_to(connection, each)]):
+            return AutoNat.Response(status=DIAL_ERROR, text="no address leads off this machine")
         askers = self._under_way
         if len(askers) >= MAX_AT_ONCE or askers.count(connection.peer_id) >= MAX_AT_ONCE_A_PEER:
             return AutoNat.Response(status=DIAL_REFUSED, text="it is busy")
@@ -84,3 +87,15 @@ def _permitted(connection: Connection, addresses: Sequence[Address]) -> list[Add
     if seen is None or connection.is_relayed:
         return []
     return [each for each in direct_only(addresses) if connection.is_kin or each.host == seen.host]
+
+
+def _may_lead_to(connection: Connection, address: Address) -> bool:
+    """Our loopback and our link have services that count on being out of a far peer's reach."""
+    seen = connection.socket.remote_address
+    if seen is not None and (seen.is_loopback or seen.host == address.host):
+        return True
+    if address.kind.startswith("dns"):
+        return not address.is_loopback
+    ip = ip_address(address.host)
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return not (ip.is_loopback or ip.is_link_local or ip.is_unspecified)
