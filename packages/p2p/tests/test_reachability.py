@@ -213,6 +213,18 @@ ID = "12D3KooWC7g9W2BhrqXZKnRwuB1kWpGCxLYwHrt2wUAe6GLsGCYx"
 CIRCUIT = f"/ip4/192.0.2.1/tcp/1/p2p/{ID}/p2p-circuit"
 
 
+@pytest.mark.parametrize("seen", ["0.0.0.0:1", "10.9.9.9:0", CIRCUIT])
+async def test_a_node_gives_out_no_reported_address_that_cannot_be_dialled(sim, seen):
+    seed = await sim.add_host().start_node()
+    addresses, node = seed.addresses, await sim.add_host().start_node()
+    node._switchboard.on_connection.append(
+        lambda connection: setattr(connection.socket, "remote_address", Address.parse(seen))
+    )
+    await node.connect(addresses)
+    await asyncio.sleep(5)
+    assert seed.addresses == addresses
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

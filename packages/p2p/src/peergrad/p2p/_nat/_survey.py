@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from peergrad.p2p import _identify
-from peergrad.p2p._address import Address, direct_only, is_public
+from peergrad.p2p._address import Address, direct_only, is_dialable, is_public
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._identify import PeerInfo
 from peergrad.p2p._nat import _autonat, _circuits
@@ -118,7 +118,8 @@ class Survey:
     async def _consult(self, witness: Connection) -> Verdict | None:
         try:
             info = await _identify.ask(witness)
-            if (seen := info.observed_address) is None or _is_hidden(info):
+            seen = info.observed_address
+            if seen is None or seen.relay or not is_dialable(seen) or _is_hidden(info):
                 return None
             remote = witness.socket.remote_address
             return Verdict(
