@@ -145,6 +145,23 @@ async def test_a_node_that_only_its_lan_can_dial_takes_a_relay_for_the_rest(sim)
     assert relays_of(node) == {None, seed.peer_id}
 
 
+def add_public_host(sim, ip):
+    host = sim.add_host()
+    sim._internet.hosts[ip] = sim._internet.hosts.pop(host.ip)
+    host.ip = ip
+    return host
+
+
+async def test_a_node_that_is_reached_by_name_across_the_internet_takes_no_relay(sim):
+    seed_host, host = add_public_host(sim, "1.2.3.4"), add_public_host(sim, "1.2.3.5")
+    dial = seed_host.dial
+    seed_host.dial = lambda name, protocol: dial(replace(name, kind="ip4", host=host.ip), protocol)
+    seed = await seed_host.start_node()
+    node = await host.start_node(seed.addresses, listen="0.0.0.0:80", announce="node.example:80")
+    await asyncio.sleep(5)
+    assert (node.reachability, relays_of(node)) == (Reachability.DIRECT, {None})
+
+
 async def test_another_libp2p_stack_is_dialled_back_only_at_its_own_host(sim):
     seed, third = await sim.add_host().start_node(), await sim.add_host().start_node()
     node = await sim.add_host().start_node(seed.addresses)

@@ -47,11 +47,17 @@ class Verdict:
     """Whether the witness is on another machine."""
     is_from_public: bool
     """Whether the witness has a public address."""
+    is_seen_in_public: bool
+    """Whether `seen_at` is public, so that the internet lies between us."""
 
     @property
     def holds_for_all(self) -> bool:
         """A witness on our LAN may reach us where its peers on the internet cannot."""
-        return self.reached is not None and (is_public(self.reached) or not self.is_from_public)
+        if self.reached is None:
+            return False
+        is_name = self.reached.kind.startswith("dns")
+        is_open = self.is_seen_in_public if is_name else is_public(self.reached)
+        return is_open or not self.is_from_public
 
 
 class Survey:
@@ -127,6 +133,7 @@ class Survey:
                 reached=await self._reach(witness, seen),
                 is_from_afar=not seen.is_loopback and (remote is None or remote.host != seen.host),
                 is_from_public=any(map(is_public, info.addresses)),
+                is_seen_in_public=is_public(seen),
             )
         except (NetworkError, PeerError) as error:
             logger.debug("no word on whether this node can be dialled: %s", error)
