@@ -145,6 +145,23 @@ async def test_a_node_that_only_its_lan_can_dial_takes_a_relay_for_the_rest(sim)
     assert relays_of(node) == {None, seed.peer_id}
 
 
+async def test_a_node_that_only_its_lan_can_dial_takes_no_relay_that_is_no_better_off(sim):
+    host = sim.add_host()
+    seed = await host.start_node(
+        listen="0.0.0.0:4001", announce=["1.2.3.4:4001", f"{host.ip}:4001"]
+    )
+    node, *neighbours = [await sim.add_host().start_node(f"{host.ip}:4001") for _ in range(3)]
+    for neighbour in neighbours:
+        await node.connect(neighbour.addresses)
+    await asyncio.sleep(5)
+    host.reset_connections()
+    sim.partition([host], sim.hosts[1:2])
+    await asyncio.sleep(30)
+    sim.heal()
+    await asyncio.sleep(60)
+    assert relays_of(node) == {None, seed.peer_id}
+
+
 def add_public_host(sim, ip):
     host = sim.add_host()
     sim._internet.hosts[ip] = sim._internet.hosts.pop(host.ip)

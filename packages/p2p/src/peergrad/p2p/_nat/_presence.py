@@ -94,7 +94,10 @@ class Presence:
         verdicts = self.survey.verdicts
         is_direct = self._is_first or any(each.reached for each in verdicts)
         is_in_doubt = self._is_in_doubt and not is_direct
-        self.reservations.set_needed(is_in_doubt or not all(v.holds_for_all for v in verdicts))
+        self.reservations.set_needed(
+            is_in_doubt or not all(v.holds_for_all for v in verdicts),
+            must_be_public=any(v.reached and not v.holds_for_all for v in verdicts),
+        )
         circuits = self.reservations.addresses
         direct = self._direct_addresses(is_direct, has_relays=bool(circuits))
         if self._relay is not None:

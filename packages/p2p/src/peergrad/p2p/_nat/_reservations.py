@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from peergrad.p2p._address import Address, is_public, relay_of
+from peergrad.p2p import _identify
+from peergrad.p2p._address import Address, direct_only, is_public, relay_of
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._dialler import Dialler
-from peergrad.p2p._errors import AdmissionError
+from peergrad.p2p._errors import AdmissionError, UnreachableError
 from peergrad.p2p._nat import _circuits
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._pool import Pool
@@ -56,7 +57,7 @@ class Reservations:
         self._runtime = runtime
         self._tasks = tasks
         self._on_change = on_change
-        self._is_needed = False
+        self._is_needed = self._must_be_public = False
         self._holders: dict[PeerId, asyncio.Task[None]] = {}
         self._held: dict[PeerId, list[Address]] = {}
         self._former: ExpiringStore[PeerId, bool] = self._memory()
@@ -75,8 +76,8 @@ class Reservations:
         """Whether we hold none, and are asking for one."""
         return bool(self._holders) and not self._held
 
-    def set_needed(self, is_needed: bool) -> None:
-        self._is_needed = is_needed
+    def set_needed(self, is_needed: bool, *, must_be_public: bool) -> None:
+        self._is_needed, self._must_be_public = is_needed, must_be_public
         if not is_needed:
             for relay, holder in self._holders.items():
                 if relay not in self._named:
@@ -125,6 +126,8 @@ class Reservations:
                     self._former.pop(relay)
                     connection.retire()
                     raise AdmissionError("this node admits it no longer")
+                if self._must_be_public and relay not in self.vouched_for:
+                    await _require_public(connection)
                 stated = await _circuits.reserve(connection)
                 self._held[relay] = _circuit_addresses(connection, stated)
                 self._dialler.add_addresses(relay, map(relay_of, self._held[relay]))
@@ -149,6 +152,14 @@ class Reservations:
 
     def _memory(self) -> ExpiringStore[PeerId, Any]:
         return ExpiringStore(max_size=MAX_REMEMBERED_PEERS, clock=self._runtime.clock)
+
+
+async def _require_public(relay: Connection) -> None:
+    addresses = direct_only((await _identify.ask(relay)).addresses)
+    if remote := relay.socket.remote_address:
+        addresses.append(remote)
+    if not any(is_public(each) or each.kind.startswith("dns") for each in addresses):
+        raise UnreachableError("only our LAN can dial it, and our LAN can dial us")
 
 
 async def _watch(relay: Connection) -> None:
