@@ -19,7 +19,7 @@ from peergrad.p2p import (
 from peergrad.p2p._nat import _circuits, _hole_punch
 from peergrad.p2p._nat._messages import receive, send
 from peergrad.p2p._nat._relay import Relay
-from peergrad.p2p._nat._wire_pb2 import HolePunch
+from peergrad.p2p._nat._wire_pb2 import HolePunch, Hop, Stop
 from peergrad.utils import UsageError
 
 ECHO = "/echo/1"
@@ -296,6 +296,17 @@ async def test_a_node_that_cannot_be_dialled_relays_for_nobody(sim):
     assert _circuits.HOP not in (await one.identify(other.peer_id)).protocols
     with pytest.raises(UnreachableError, match="does not relay for this node"):
         await _circuits.reserve(one._switchboard.pool.direct(other.peer_id))
+
+
+async def test_a_malformed_request_for_a_circuit_gets_the_status_that_libp2p_specifies(sim):
+    seed = await start(sim)
+    node = await start(sim, seed)
+    for protocol, kind in (_circuits.HOP, Hop), (_circuits.STOP, Stop):
+        for request in kind(type=kind.CONNECT).SerializeToString(), b"\xff":
+            with await node.open_stream(seed.peer_id, protocol) as stream:
+                await stream.write_message(request)
+                reply = await receive(stream, kind)
+            assert (reply.type, reply.status) == (kind.STATUS, _circuits.Status.MALFORMED_MESSAGE)
 
 
 async def test_a_full_relay_refuses_reservations_until_one_is_free(sim):

@@ -62,11 +62,15 @@ async def open_circuit(relay: Connection, peer_id: PeerId, socket: Socket) -> No
 async def accept_circuit(stream: Stream, socket: Socket) -> None:
     """Connects `socket` to the peer that a relay brings, and returns when the circuit ends."""
     async with deadline(SECONDS, "the relay did not say who is calling"):
-        request = await receive(stream, Stop)
-        if request.type != Stop.CONNECT or stream._connection.is_relayed:
-            await send(stream, Stop(type=Stop.STATUS, status=Status.UNEXPECTED_MESSAGE))
+        try:
+            request = await receive(stream, Stop)
+            if request.type != Stop.CONNECT or stream._connection.is_relayed:
+                await send(stream, Stop(type=Stop.STATUS, status=Status.UNEXPECTED_MESSAGE))
+                return
+            caller = parse_peer_id(request.peer.id)
+        except ProtocolError:
+            await send(stream, Stop(type=Stop.STATUS, status=Status.MALFORMED_MESSAGE))
             return
-        caller = parse_peer_id(request.peer.id)
         await send(stream, Stop(type=Stop.STATUS, status=Status.OK))
     await _plug(stream, caller, socket).task
 

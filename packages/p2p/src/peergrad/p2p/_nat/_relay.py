@@ -20,6 +20,7 @@ from peergrad.utils import (
     NetworkError,
     PeerError,
     PeergradError,
+    ProtocolError,
     Runtime,
     deadline,
 )
@@ -57,14 +58,19 @@ class Relay:
             self._reservations.pop(connection.peer_id)
 
     async def answer(self, stream: Stream) -> None:
-        async with deadline(SECONDS, "the peer asked nothing of the relay in time"):
-            request = await receive(stream, Hop)
+        try:
+            async with deadline(SECONDS, "the peer asked nothing of the relay in time"):
+                request = await receive(stream, Hop)
+            target = parse_peer_id(request.peer.id) if request.type == Hop.CONNECT else None
+        except ProtocolError:
+            await _refuse(stream, Status.MALFORMED_MESSAGE)
+            return
         if not self.addresses or stream._connection.is_relayed:
             await _refuse(stream, Status.PERMISSION_DENIED)
         elif request.type == Hop.RESERVE:
             await self._reserve(stream)
-        elif request.type == Hop.CONNECT:
-            await self._connect(stream, parse_peer_id(request.peer.id))
+        elif target is not None:
+            await self._connect(stream, target)
         else:
             await _refuse(stream, Status.UNEXPECTED_MESSAGE)
 
