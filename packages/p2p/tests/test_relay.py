@@ -309,6 +309,15 @@ async def test_a_malformed_request_for_a_circuit_gets_the_status_that_libp2p_spe
             assert (reply.type, reply.status) == (kind.STATUS, _circuits.Status.MALFORMED_MESSAGE)
 
 
+async def test_places_that_far_nodes_took_in_doubt_are_soon_free_again(sim):
+    seed = await start(sim, relaying=RelayLimits(reservations=2))
+    far = [await start(sim, seed, {"delay": 0.3}) for _ in range(2)]
+    node = await hidden(sim, seed)
+    await asyncio.sleep(60)
+    assert [each.reachability for each in far] == [Reachability.DIRECT] * 2
+    assert node.reachability == Reachability.RELAYED
+
+
 async def test_a_full_relay_refuses_reservations_until_one_is_free(sim):
     seed = await start(sim, relaying=RelayLimits(reservations=1))
     first, second = await hidden_pair(sim, seed)

@@ -16,6 +16,8 @@ from peergrad.utils import ProtocolError, deadline
 
 HOP = "/libp2p/circuit/relay/0.2.0/hop"
 STOP = "/libp2p/circuit/relay/0.2.0/stop"
+# Our own: libp2p ends a reservation only with its connection, which may be in use.
+RELEASE = "/peergrad/relay-release/1"
 SECONDS = 15.0
 
 
@@ -45,6 +47,12 @@ async def reserve(relay: Connection) -> list[Address]:
         with await relay.open_own_stream(HOP) as stream:
             reply = await _request(stream, Hop(type=Hop.RESERVE))
     return direct_only(Address.decode_all(reply.reservation.addresses, relay.peer_id))
+
+
+async def release(relay: Connection) -> None:
+    """Opening the stream says it all."""
+    async with deadline(SECONDS, "the relay did not answer in time"):
+        (await relay.open_own_stream(RELEASE)).close()
 
 
 async def open_circuit(relay: Connection, peer_id: PeerId, socket: Socket) -> None:

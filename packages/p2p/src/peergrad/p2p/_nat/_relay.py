@@ -57,6 +57,9 @@ class Relay:
         if not self._pool.direct(connection.peer_id):
             self._reservations.pop(connection.peer_id)
 
+    async def release(self, stream: Stream) -> None:
+        self._reservations.pop(stream.peer_id)
+
     async def answer(self, stream: Stream) -> None:
         try:
             async with deadline(SECONDS, "the peer asked nothing of the relay in time"):

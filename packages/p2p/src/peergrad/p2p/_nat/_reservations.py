@@ -146,6 +146,9 @@ class Reservations:
     def _let_go(self, relay: PeerId, holder: asyncio.Task[None]) -> None:
         del self._holders[relay]
         self._held.pop(relay, None)
+        connection = self._pool.direct(relay)
+        if holder.cancelled() and connection and connection.is_kin and not self._tasks.closed:
+            self._tasks.spawn(_circuits.release(connection))
         if holder.cancelled() or holder.exception() is None:  # A bug must not become a busy loop.
             self.fill()
         self._on_change()

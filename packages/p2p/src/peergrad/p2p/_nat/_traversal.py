@@ -50,6 +50,7 @@ class Traversal:
         if relay is not None:
             switchboard.on_loss.append(relay.note_loss)
             router.add(_circuits.HOP, relay.answer)
+            router.add(_circuits.RELEASE, relay.release)
 
     @property
     def relay_usage(self) -> RelayUsage:
