@@ -171,7 +171,9 @@ async def test_the_relay_is_the_fallback_when_a_direct_connection_dies(sim):
     assert one.is_relayed(other.peer_id)
     assert other.is_relayed(one.peer_id)
     sim.heal()
+    await one.open_stream(other.peer_id, ECHO)  # Or the circuit would end for being idle.
     await asyncio.sleep(620)
+    assert one.is_connected(other.peer_id)
     assert not one.is_relayed(other.peer_id)
 
 
@@ -377,6 +379,22 @@ async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(s
     for node in nodes:
         assert await node.ping(seed.peer_id) > 0
         await asyncio.sleep(1)
+
+
+async def test_idle_circuits_end_so_that_a_seed_can_trim_their_callers(sim, monkeypatch):
+    monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 3)
+    monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 5)
+    seed = await start(sim, relaying=RelayLimits(reservations=1))
+    busy, callee = await hidden(sim, seed, listen=()), await hidden(sim, seed)
+    stream = await busy.open_stream(await busy.connect(callee.addresses), ECHO)
+    for _ in range(5):
+        caller = await hidden(sim, seed, listen=())
+        await caller.ping(await caller.connect(callee.addresses))
+        await asyncio.sleep(200)
+    assert seed.relay_usage.circuits == 1
+    await stream.write(b"x")
+    assert await stream.read() == b"x"
+    await check_echo(caller, callee, b"x")
 
 
 async def test_reservations_never_take_the_room_that_newcomers_need(sim, monkeypatch):

@@ -12,13 +12,15 @@ from peergrad.p2p._nat._wire_pb2 import Hop, Peer, Stop
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._socket import Socket
 from peergrad.p2p._stream import Stream
-from peergrad.utils import ProtocolError, deadline
+from peergrad.utils import Clock, ProtocolError, deadline
 
 HOP = "/libp2p/circuit/relay/0.2.0/hop"
 STOP = "/libp2p/circuit/relay/0.2.0/stop"
 # Our own: libp2p ends a reservation only with its connection, which may be in use.
 RELEASE = "/peergrad/relay-release/1"
 SECONDS = 15.0
+# A circuit keeps the relay from trimming its connections to both ends.
+IDLE_SECONDS = 120.0
 
 
 class Status(IntEnum):
@@ -81,6 +83,12 @@ async def accept_circuit(stream: Stream, socket: Socket) -> None:
             return
         await send(stream, Stop(type=Stop.STATUS, status=Status.OK))
     await _plug(stream, caller, socket).task
+
+
+async def retire_when_idle(circuit: Connection, clock: Clock) -> None:
+    while not await circuit.wait_until_retired(IDLE_SECONDS / 4):
+        if circuit.is_idle and clock() - circuit.idle_since >= IDLE_SECONDS:
+            circuit.retire()
 
 
 async def _request(stream: Stream, request: Hop) -> Hop:

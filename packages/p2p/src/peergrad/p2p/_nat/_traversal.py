@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from peergrad.p2p._address import Address
+from peergrad.p2p._connection import Connection
 from peergrad.p2p._dialler import Dialler
 from peergrad.p2p._nat import _autonat, _circuits, _hole_punch
 from peergrad.p2p._nat._presence import Presence
@@ -30,6 +31,8 @@ class Traversal:
         limits: RelayLimits | None,
     ) -> None:
         self._switchboard = switchboard
+        self._clock = runtime.clock
+        self._tasks = tasks
         pool = switchboard.pool
         self._relay = relay = Relay(our_id, limits, pool, runtime) if limits else None
         self.presence = presence = Presence(our_id, relays, relay, dialler, pool, runtime, tasks)
@@ -40,6 +43,7 @@ class Traversal:
         switchboard.on_connection += [
             puncher.note_connection,
             survey.note_connection,
+            self._watch_if_circuit,
             lambda _: presence.reservations.fill(),
         ]
         switchboard.on_loss += [puncher.note_loss, survey.note_loss]
@@ -62,6 +66,10 @@ class Traversal:
         """Peers take a node that names the relay's protocol for one that can be dialled."""
         relays_now = self._relay is not None and bool(self._relay.addresses)
         return [each for each in protocols if each != _circuits.HOP or relays_now]
+
+    def _watch_if_circuit(self, connection: Connection) -> None:
+        if connection.is_relayed and not self._tasks.closed:
+            self._tasks.spawn(_circuits.retire_when_idle(connection, self._clock))
 
     async def _accept_circuit(self, stream: Stream) -> None:
         await _circuits.accept_circuit(stream, self._switchboard.new_inbound_socket())
