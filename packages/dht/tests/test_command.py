@@ -82,6 +82,7 @@ def test_the_relays_rate_is_in_megabits():
         ([], {"PEERGRAD_SECRET": ""}, "$PEERGRAD_SECRET is empty"),
         (["--listen", "4001"], {}, "HOST:PORT"),
         (["--relay-peers", "-1"], {}, "--relay-peers must be"),
+        (["--relay-peers", "513"], {}, "--relay-peers: reservations must be at most 512"),
         (["--relay-megabits", "0"], {}, "--relay-megabits must be"),
         (["--listen", "127.0.0.1:{port}"], {}, "address already in use"),
     ],

@@ -9,7 +9,7 @@ from peergrad.p2p import Address, AsyncNode, BrokenStreamError, Reachability
 from peergrad.p2p._nat import _autonat
 from peergrad.p2p._nat._messages import receive, send
 from peergrad.p2p._nat._wire_pb2 import AutoNat
-from peergrad.utils import UsageError
+from peergrad.utils import ClosedError, UsageError
 
 
 def relays_of(node):
@@ -59,7 +59,7 @@ async def test_a_node_with_no_relay_or_no_wish_for_one_is_unreachable(sim, seed_
     seed = await sim.add_host().start_node(**seed_options)
     node = await sim.add_host(behind_nat=True).start_node(seed.addresses, **options)
     await asyncio.sleep(6)
-    assert node.reachability == Reachability.NONE
+    assert node.reachability == Reachability.UNREACHABLE
     assert seed.relay_usage.reservations == 0
 
 
@@ -129,7 +129,7 @@ async def test_a_neighbour_that_dialled_in_does_not_overrule_a_peer_that_could_n
     await host.start_node(f"{host.ip}:4001", listen=())
     sim.partition([host], [seed_host])
     await asyncio.sleep(30)
-    assert node.reachability == Reachability.NONE
+    assert node.reachability == Reachability.UNREACHABLE
     sim.heal()
     await asyncio.sleep(30)
     assert node.reachability == Reachability.RELAYED
@@ -234,6 +234,11 @@ async def test_watching_the_addresses_ends_with_the_node(sim):
     await asyncio.sleep(100)
     await node.close()
     assert await watching == [(Reachability.UNKNOWN, 1), (Reachability.RELAYED, 1)]
+
+
+async def test_a_node_that_never_started_has_no_addresses_to_watch():
+    with pytest.raises(ClosedError, match="start the"):
+        AsyncNode().watch_addresses()
 
 
 async def test_the_bandwidth_is_measured_each_way(sim):

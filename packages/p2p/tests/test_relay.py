@@ -204,7 +204,7 @@ async def test_a_reservation_comes_back_by_itself(sim, fault):
     else:
         sim.partition([other.host], [seed.host])
         await asyncio.sleep(100)
-        assert other.reachability == Reachability.NONE
+        assert other.reachability == Reachability.UNREACHABLE
         sim.heal()
         await asyncio.sleep(100)
     await asyncio.sleep(20)
@@ -324,13 +324,16 @@ async def test_a_full_relay_refuses_reservations_until_one_is_free(sim):
     seed = await start(sim, relaying=RelayLimits(reservations=1))
     first, second = await hidden_pair(sim, seed)
     await asyncio.sleep(10)
-    assert (first.reachability, second.reachability) == (Reachability.RELAYED, Reachability.NONE)
+    assert (first.reachability, second.reachability) == (
+        Reachability.RELAYED,
+        Reachability.UNREACHABLE,
+    )
     await first.close()
     await asyncio.sleep(30)
     assert second.reachability == Reachability.RELAYED
 
 
-@pytest.mark.parametrize("limit", ["circuits", "circuits_a_peer"])
+@pytest.mark.parametrize("limit", ["circuits", "circuits_per_peer"])
 async def test_a_full_relay_refuses_circuits_until_one_is_free(sim, limit):
     seed = await start(sim, relaying=RelayLimits(**{limit: 1}))
     (first, callee), second = await hidden_pair(sim, seed), await hidden(sim, seed)

@@ -19,7 +19,7 @@ SLOW_MEGABITS = 20
 _REACHABILITY = {
     Reachability.DIRECT: "Peers can reach it directly, at:",
     Reachability.RELAYED: "Peers cannot dial it, and reach it by relay, at:",
-    Reachability.NONE: "Peers cannot reach it at all, directly or by relay.",
+    Reachability.UNREACHABLE: "Peers cannot reach it at all, directly or by relay.",
     Reachability.UNKNOWN: "No peer has said whether it can be reached.",
 }
 _FORWARD = (

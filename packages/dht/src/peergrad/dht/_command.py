@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         default=RelayLimits().reservations,
         metavar="N",
-        help="how many peers behind NAT to relay for; 0 for none (default: %(default)s)",
+        help="how many peers behind NAT to relay for, up to 512; 0 for none (default: %(default)s)",
     )
     parser.add_argument(
         "--relay-megabits",
@@ -82,7 +82,10 @@ def _relay_limits(options: argparse.Namespace) -> RelayLimits | bool:
         return False
     rate = options.relay_megabits
     bandwidth = None if rate is None else require_number("--relay-megabits", rate) * 1e6 / 8
-    return RelayLimits(reservations=options.relay_peers, bandwidth=bandwidth)
+    try:
+        return RelayLimits(reservations=options.relay_peers, bandwidth=bandwidth)
+    except UsageError as error:
+        raise UsageError(f"--relay-peers: {error}") from None
 
 
 def _invitation(addresses: Sequence[Address], options: argparse.Namespace) -> str:

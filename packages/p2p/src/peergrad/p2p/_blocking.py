@@ -85,6 +85,9 @@ class Node:
     def identify(self, peer_id: PeerId) -> PeerInfo:
         return self.run(self._core.identify(peer_id))
 
+    def can_be_dialled_by(self, peer_id: PeerId) -> bool:
+        return self.run(self._core.can_be_dialled_by(peer_id))
+
     def measure_bandwidth(self, peer_id: PeerId) -> Bandwidth:
         return self.run(self._core.measure_bandwidth(peer_id))
 

@@ -182,6 +182,7 @@ class AsyncNode(AsyncResource):
 
     def watch_addresses(self) -> AsyncGenerator[tuple[Address, ...], None]:
         """Yields `addresses` now, and whenever they or `reachability` change, until the end."""
+        self._require_open()
         return self._presence.watch()
 
     async def connect(self, addresses: Addresses | PeerId) -> PeerId:

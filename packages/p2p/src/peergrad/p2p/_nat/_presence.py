@@ -31,7 +31,7 @@ class Reachability(StrEnum):
     DIRECT = "direct"
     RELAYED = "relayed"
     """Only through a relay, from which a hole punch may lead to a direct connection."""
-    NONE = "none"
+    UNREACHABLE = "unreachable"
 
 
 class Presence:
@@ -117,7 +117,7 @@ class Presence:
         if self.reachability == Reachability.UNKNOWN and self.reservations.is_pending:
             return Reachability.UNKNOWN
         is_known = self.survey.verdicts or not self._listens
-        return Reachability.NONE if is_known else Reachability.UNKNOWN
+        return Reachability.UNREACHABLE if is_known else Reachability.UNKNOWN
 
     def _direct_addresses(self, is_direct: bool, *, has_relays: bool) -> Sequence[Address]:
         ports, verdicts = self.survey.ports, self.survey.verdicts

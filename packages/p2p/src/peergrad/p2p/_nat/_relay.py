@@ -96,7 +96,7 @@ class Relay:
         if target not in self._reservations or not (connection := self._pool.direct(target)):
             await _refuse(caller, Status.NO_RESERVATION)
         elif self.usage.circuits >= limits.circuits or any(
-            self._circuits[end] >= limits.circuits_a_peer for end in ends
+            self._circuits[end] >= limits.circuits_per_peer for end in ends
         ):
             await _refuse(caller, Status.RESOURCE_LIMIT_EXCEEDED)
         else:

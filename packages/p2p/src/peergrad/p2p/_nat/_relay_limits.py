@@ -11,16 +11,16 @@ _MAX_SECONDS, _MAX_BYTES = 2**32 - 1, 2**64 - 1
 
 @dataclass(frozen=True, kw_only=True)
 class RelayLimits:
-    """What a node gives to the peers that it relays for. None is no limit.
+    """What a node gives to the peers that it relays for.
 
     A circuit is the connection of two peers through the relay. At a limit on its size or its
-    time, it is reset.
+    time, it is reset. Where the default is None, there is no limit.
     """
 
     reservations: int = 256
     """The peers that can be reached through this node; at most 512."""
     circuits: int = 1024
-    circuits_a_peer: int = 256
+    circuits_per_peer: int = 256
     circuit_bytes: int | None = None
     """In each direction."""
     circuit_seconds: int | None = None
@@ -28,7 +28,7 @@ class RelayLimits:
     """In bytes a second, for all circuits together."""
 
     def __post_init__(self) -> None:
-        for name in "reservations", "circuits", "circuits_a_peer":
+        for name in "reservations", "circuits", "circuits_per_peer":
             require_int(name, getattr(self, name), minimum=1)
         if self.reservations > ROOMY_CONNECTIONS:
             raise UsageError(
