@@ -134,8 +134,10 @@ async def test_a_few_missed_rounds_are_replayed_and_many_take_a_snapshot(
 async def test_a_joiner_gets_in_when_rounds_take_nearly_all_of_the_time(sim, join):
     options = {"target_batch_size": 8}
     early = [await join(0, host=sim.add_host(delay=0.2), **options) for _ in range(2)]
+    await asyncio.sleep(2)  # Or the first would finish alone before it heard of the second.
     training = [peer.train(12, seconds=0.01) for peer in early]
     await asyncio.sleep(10)
+    assert len(early[0].rounds[-1].weights) == 2
     late = await join(1, **options)
     await asyncio.gather(*training, late.train(12, seconds=0.5))
     assert late.replays == 0
