@@ -213,7 +213,7 @@ async def test_a_slow_peer_gets_no_share(swarm, declared):
     for _ in range(1 if declared else 2):
         [slow, *_] = await average_all(peers, [filled(1, 1_500_000) for _ in peers])
     assert slow.bytes_sent == slow.bytes_received == 6_000_000
-    assert sum(slow.seconds.values()) < 1.35 * 6e6 / 1.25e6  # Equal shares would take 1.5 times.
+    assert sum(slow.seconds.values()) < 1.15 * 6e6 / 1.25e6  # Equal shares would take 1.5 times.
 
 
 async def test_peers_on_like_links_keep_equal_shares(swarm):

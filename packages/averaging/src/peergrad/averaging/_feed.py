@@ -10,7 +10,10 @@ from peergrad.averaging._tensors import Chunk, Staging, bytes_of
 from peergrad.utils import Clock
 
 # While one chunk is being summed, the next can arrive.
-BUFFERS = 2
+MIN_BUFFERS = 2
+# What is read ahead is also what measures the bandwidth, so small chunks get more buffers.
+CHUNKS_A_BUFFER = 4
+MAX_AHEAD_BYTES = 2**21
 
 
 class Feed:
@@ -18,20 +21,23 @@ class Feed:
         self._channel = channel
         self._share = share
         self._clock = clock
-        self._free = asyncio.Semaphore(BUFFERS)
+        self._chunk_bytes = max((chunk.nbytes for chunk in share), default=1)
+        affordable = MAX_AHEAD_BYTES // self._chunk_bytes
+        self._buffer_count = max(min(len(share) // CHUNKS_A_BUFFER, affordable), MIN_BUFFERS)
+        self._free = asyncio.Semaphore(self._buffer_count)
         self._filled: asyncio.Queue[torch.Tensor] = asyncio.Queue()
         self.rate = 0.0
         """Of the first chunks, which wait for no other sender; 0 if they were too few to tell."""
 
     async def fill(self, staging: Staging, slot: int) -> None:
         """Each of a round's feeds needs a `slot` of its own."""
-        size = max((chunk.nbytes for chunk in self._share), default=0)
-        buffers = [staging.scratch(slot * BUFFERS + index, size) for index in range(BUFFERS)]
-        stream, opening = self._channel.stream, self._share[:BUFFERS]
+        count, size = self._buffer_count, -(-self._chunk_bytes // 64) * 64  # Aligned for any dtype.
+        buffers = staging.scratch(slot, count * size).split(size)
+        stream, opening = self._channel.stream, self._share[:count]
         started_at, received_before = self._clock(), stream.bytes_received
         for index, chunk in enumerate(self._share):
             await self._free.acquire()
-            buffer = buffers[index % BUFFERS][: chunk.nbytes]
+            buffer = buffers[index % count][: chunk.nbytes]
             await self._channel.receive(index, bytes_of(buffer), may_wait=False)
             if index == len(opening) - 1:
                 timed = stream.bytes_received - received_before

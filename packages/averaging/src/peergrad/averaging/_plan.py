@@ -16,14 +16,16 @@ MAX_CHUNK_BYTES = 2**20 - 2**11
 MIN_CHUNK_BYTES = 2**18 - 2**11
 # Several chunks to a share let sending, summing and returning overlap, and keep scratch small.
 CHUNKS_A_SHARE = 8
+# A member that reduces little or nothing has nothing to receive until the first chunk of each share
+# has gone up, so its round is longer by that much. It is there because its link is the slowest.
+FINE_CHUNKS_A_SHARE = 64
+MIN_FINE_CHUNK_BYTES = 2**16 - 2**10
 # Shares and chunks start at multiples of this many elements.
 ALIGNMENT = 256
 
 
 def plan_chunks(group: Group, counts: Mapping[torch.dtype, int]) -> dict[PeerId, list[Chunk]]:
-    total_bytes = sum(count * dtype.itemsize for dtype, count in counts.items())
-    chunk_bytes = total_bytes // (CHUNKS_A_SHARE * len(group.members))
-    chunk_bytes = min(max(chunk_bytes, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+    chunk_bytes = _chunk_bytes(group, sum(n * dtype.itemsize for dtype, n in counts.items()))
     plan: dict[PeerId, list[Chunk]] = {member: [] for member in group.members}
     for dtype, count in counts.items():
         step = chunk_bytes // dtype.itemsize // ALIGNMENT * ALIGNMENT
@@ -36,8 +38,17 @@ def plan_records(
     group: Group, nbytes: int, record_bytes: int, block_size: int
 ) -> dict[PeerId, list[Chunk]]:
     """Chunks of a codec's payload. They must fit in the cache both as they are and decoded."""
-    records = max(MAX_CHUNK_BYTES // max(record_bytes, block_size * torch.float32.itemsize), 1)
+    in_cache = MAX_CHUNK_BYTES // (block_size * torch.float32.itemsize)
+    records = max(min(in_cache, _chunk_bytes(group, nbytes) // record_bytes), 1)
     return _cut(group, torch.uint8, nbytes, record_bytes, records * record_bytes)
+
+
+def _chunk_bytes(group: Group, total_bytes: int) -> int:
+    shares = group.shares.values()
+    is_even = 2 * min(shares) >= max(shares)
+    chunks = (CHUNKS_A_SHARE if is_even else FINE_CHUNKS_A_SHARE) * sum(map(bool, shares))
+    least = MIN_CHUNK_BYTES if is_even else MIN_FINE_CHUNK_BYTES
+    return min(max(total_bytes // chunks, least), MAX_CHUNK_BYTES)
 
 
 def _cut(
