@@ -67,17 +67,20 @@ def read_payload(payload: bytes) -> PeerId | None:
 
 
 class Sink(bytearray):
-    """Takes messages of odd sizes in place, and the others as copies."""
+    """Takes the shorter messages in place, and the others as copies."""
 
     def receive(self, data: bytes) -> None:
         self.extend(data)
 
-    def offer_space(self, size: int) -> memoryview | None:
-        self._space = memoryview(bytearray(size))
-        return self._space if size % 2 else None
+    def offer_space(self) -> memoryview:
+        self._space = memoryview(bytearray(8))
+        return self._space
 
     def filled_space(self, size: int) -> None:
-        self.extend(self._space)
+        self.extend(self._space[:size])
+
+    def expects_space(self) -> bool:
+        return False
 
 
 async def receive(pieces: list[bytes]) -> bytes:

@@ -61,7 +61,7 @@ async def settle():
 class Wire(asyncio.Transport):
     """An in-memory transport under a real socket."""
 
-    set_write_buffer_limits = resume_reading = write_eof = ignore
+    set_write_buffer_limits = pause_reading = resume_reading = write_eof = ignore
 
     def __init__(self):
         super().__init__()
@@ -382,3 +382,39 @@ async def test_a_failure_that_is_not_utf8_still_gives_its_kind_as_text(sim):
     with pytest.raises(RemoteError) as caught:
         await call([OPENING + frame(FAILURE + failure)], name="once")
     assert caught.value.kind == "Error\ufffd"
+
+
+@pytest.mark.parametrize("ending", ["none", "eof", "lost"])
+async def test_bulk_data_waits_a_turn_for_its_reader_but_never_outlasts_the_socket(sim, ending):
+    wire, streams, body = Wire(), [], Random(0).randbytes(50_000)
+    wire.connect(streams.append, outbound=False)
+    start, *rest = sealed([data_frame(b"", SYN), data_frame(b"head" + body)[:16], body])
+    await wire.deliver([start])
+    (stream,) = streams
+
+    async def read():
+        return await stream.read_exactly(4), await stream.read_exactly(len(body))
+
+    reading = asyncio.create_task(read())
+    await settle()
+    unsent = b"".join(rest)
+    while unsent:
+        space = wire.socket.get_buffer(-1)[: len(unsent)]
+        space[:], unsent = unsent[: len(space)], unsent[len(space) :]
+        wire.socket.buffer_updated(len(space))
+    assert stream.bytes_received == len(b"head")
+    if ending == "eof":
+        wire.socket.eof_received()
+    elif ending == "lost":
+        wire.socket.connection_lost(ConnectionResetError())
+    assert await reading == (b"head", body)
+
+
+async def test_bytes_that_a_transport_still_holds_are_not_overwritten(sim):
+    slow, quick, held = Wire(), Wire(), []
+    slow.write, slow.get_write_buffer_size = held.append, lambda: sum(map(len, held))
+    for wire, byte in (quick, b"q"), (slow, b"s"), (quick, b"r"):
+        wire.channel.send(data_frame(byte * 50_000)[:12], memoryview(byte * 50_000))
+    slow.sent = b"".join(held)
+    assert slow.sent_on_streams() == b"s" * 50_000
+    assert quick.sent_on_streams() == b"q" * 50_000 + b"r" * 50_000

@@ -32,7 +32,7 @@ class Feed:
     async def fill(self, staging: Staging, slot: int) -> None:
         """Each of a round's feeds needs a `slot` of its own."""
         count, size = self._buffer_count, -(-self._chunk_bytes // 64) * 64  # Aligned for any dtype.
-        buffers = staging.scratch(slot, count * size).split(size)
+        buffers = torch.split(staging.scratch(slot, count * size), size)
         stream, opening = self._channel.stream, self._share[:count]
         started_at, received_before = self._clock(), stream.bytes_received
         for index, chunk in enumerate(self._share):

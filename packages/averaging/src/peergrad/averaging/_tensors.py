@@ -79,7 +79,9 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    # One pass and no temporary, unlike `isfinite().all()`. NaN reaches both extremes.
+    # One pass and no temporary, unlike `isfinite().all()`. A sum is the quickest, but may overflow.
+    if tensor.dtype != torch.float16 and math.isfinite(tensor.sum().item()):
+        return True
     return not tensor.numel() or all(math.isfinite(end.item()) for end in torch.aminmax(tensor))
 
 

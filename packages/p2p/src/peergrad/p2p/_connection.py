@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from peergrad.p2p._address import Address
 from peergrad.p2p._errors import BrokenStreamError
-from peergrad.p2p._inbox import Inbox, WindowBudget
+from peergrad.p2p._inbox import NO_SPACE, Inbox, WindowBudget
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._secure_channel import SecureChannel
 from peergrad.p2p._stream import Stream
@@ -226,12 +226,15 @@ class Connection:
     def receive(self, data: bytes) -> None:
         self._decoder.feed(data)
 
-    def offer_space(self, size: int) -> memoryview | None:
-        if size <= self._decoder.payload_left:
-            stream = self._streams.get(self._decoder.header.stream_id)
-            if stream and size <= len(stream._inbox.space) and not stream._awaited_echo:
-                return stream._inbox.space[:size]
-        return None
+    def offer_space(self) -> memoryview:
+        stream = self._streams.get(self._decoder.header.stream_id)
+        if stream is None or stream._awaited_echo:
+            return NO_SPACE
+        return stream._inbox.space[: self._decoder.payload_left]
+
+    def expects_space(self) -> bool:
+        stream = self._streams.get(self._decoder.header.stream_id)
+        return stream is not None and stream._is_waking
 
     def filled_space(self, size: int) -> None:
         stream = self._streams[self._decoder.header.stream_id]

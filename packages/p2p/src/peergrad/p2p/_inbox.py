@@ -14,6 +14,7 @@ WINDOW_BUDGET_BYTES = 256 * 2**20
 BUDGET_PARTS = 16
 # Pieces under this size are joined, since each costs an object and pins the message it came in.
 SMALL_PIECE_BYTES = 2**14
+NO_SPACE = memoryview(b"")
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Inbox:
         self._last_credit_at = clock()
         self.taken = 0
         self.buffered = 0
-        self.space = memoryview(b"")
+        self.space = NO_SPACE
 
     @property
     def received(self) -> int:

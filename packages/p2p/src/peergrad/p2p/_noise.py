@@ -9,9 +9,10 @@ binds the peer id to the session.
 """
 
 import hashlib
+import itertools
+import struct
 from dataclasses import dataclass
 from random import Random
-from typing import Literal
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -37,14 +38,16 @@ _PATTERN = (("e",), ("e", "ee", "s", "es"), ("s", "se"))
 class Suite:
     name: bytes
     aead: type[AESGCM] | type[ChaCha20Poly1305]
-    nonce_order: Literal["big", "little"]
+    nonce: struct.Struct
 
 
 # By protocol id, in order of preference. AES-GCM is the faster on most processors, but libp2p's
 # `/noise` is fixed to ChaCha20-Poly1305, so it needs an id of our own.
 SUITES = {
-    "/peergrad/noise-aesgcm/1": Suite(b"Noise_XX_25519_AESGCM_SHA256", AESGCM, "big"),
-    "/noise": Suite(b"Noise_XX_25519_ChaChaPoly_SHA256", ChaCha20Poly1305, "little"),
+    "/peergrad/noise-aesgcm/1": Suite(
+        b"Noise_XX_25519_AESGCM_SHA256", AESGCM, struct.Struct(">4xQ")
+    ),
+    "/noise": Suite(b"Noise_XX_25519_ChaChaPoly_SHA256", ChaCha20Poly1305, struct.Struct("<4xQ")),
 }
 
 
@@ -53,8 +56,7 @@ class Cipher:
 
     def __init__(self, suite: Suite, key: bytes) -> None:
         self._aead = suite.aead(key)
-        self._nonce_order = suite.nonce_order
-        self._counter = 0
+        self._next_nonce = map(suite.nonce.pack, itertools.count()).__next__
 
     def encrypt(self, plaintext: bytes | bytearray, associated: bytes | None = None) -> bytes:
         return self._aead.encrypt(self._next_nonce(), plaintext, associated)
@@ -73,11 +75,6 @@ class Cipher:
             self._aead.decrypt_into(self._next_nonce(), ciphertext, None, output)
         except InvalidTag:
             raise ProtocolError("a message was altered on the way") from None
-
-    def _next_nonce(self) -> bytes:
-        nonce = b"\0\0\0\0" + self._counter.to_bytes(8, self._nonce_order)
-        self._counter += 1
-        return nonce
 
 
 class Handshake:

@@ -5,6 +5,8 @@ buffer, and decrypted from the socket's buffer straight into the memory of a wai
 """
 
 import asyncio
+import struct
+import threading
 from collections.abc import Callable
 from typing import Protocol
 
@@ -12,16 +14,39 @@ from peergrad.p2p._framing import ByteChannel
 from peergrad.p2p._noise import MAX_PLAINTEXT_BYTES, TAG_BYTES, Cipher
 from peergrad.p2p._socket import Socket
 
-_LENGTH_BYTES = 2
+_LENGTH = struct.Struct(">H")
+_LENGTH_BYTES = _LENGTH.size
+_OVERHEAD_BYTES = _LENGTH_BYTES + TAG_BYTES
+# From this size on, a turn of the loop costs less than copying the messages that follow.
+_WORTH_A_TURN_BYTES = 2**15
 
 
 class PlaintextSink(Protocol):
     def receive(self, data: bytes) -> None: ...
 
-    def offer_space(self, size: int) -> memoryview | None:
-        """The final home of the next `size` bytes, if it is known and holds them all."""
+    def offer_space(self) -> memoryview:
+        """The final home of the next bytes, as far as it is known."""
 
     def filled_space(self, size: int) -> None: ...
+
+    def expects_space(self) -> bool:
+        """Whether the reader of the next bytes has been woken, and has yet to ask for them."""
+
+
+class _Spare(threading.local):
+    """One outgoing buffer for all of a loop's connections, so that it stays in the cache.
+
+    It is given back only if the kernel took all of it, since a transport keeps what is unsent.
+    """
+
+    buffer: memoryview | None = None
+
+    def take(self, size: int) -> memoryview:
+        buffer, self.buffer = self.buffer, None
+        return buffer if buffer and len(buffer) >= size else memoryview(bytearray(size))
+
+
+_spare = _Spare()
 
 
 async def read_noise_message(socket: Socket) -> bytes:
@@ -69,20 +94,19 @@ class SecureChannel(ByteChannel):
                 asyncio.get_running_loop().call_soon(self.flush)
             self._gathered += head
             return
-        head, self._gathered = bytes(self._gathered) + head, bytearray()
-        parts = [memoryview(head)]
-        parts += [
-            body[start : start + MAX_PLAINTEXT_BYTES]
-            for start in range(0, len(body), MAX_PLAINTEXT_BYTES)
-        ]
-        output = bytearray(len(head) + len(body) + len(parts) * (_LENGTH_BYTES + TAG_BYTES))
-        rest = memoryview(output)
+        self._gathered += head
+        parts = [memoryview(self._gathered)]
+        self._gathered = bytearray()
+        for start in range(0, len(body), MAX_PLAINTEXT_BYTES):
+            parts.append(body[start : start + MAX_PLAINTEXT_BYTES])
+        output, end = _spare.take(len(parts[0]) + len(body) + len(parts) * _OVERHEAD_BYTES), 0
         for part in parts:
-            size = len(part) + TAG_BYTES
-            rest[:_LENGTH_BYTES] = size.to_bytes(_LENGTH_BYTES)
-            self._sending.encrypt_into(part, rest[_LENGTH_BYTES : _LENGTH_BYTES + size])
-            rest = rest[_LENGTH_BYTES + size :]
-        self.socket.send(output)
+            _LENGTH.pack_into(output, end, len(part) + TAG_BYTES)
+            start, end = end + _LENGTH_BYTES, end + len(part) + _OVERHEAD_BYTES
+            self._sending.encrypt_into(part, output[start:end])
+        self.socket.send(output[:end])
+        if not self.socket.backlog:
+            _spare.buffer = output
 
     def flush(self) -> None:
         if self._gathered:
@@ -98,16 +122,26 @@ class SecureChannel(ByteChannel):
         if self._unread:
             unread, self._unread = self._unread, b""
             sink.receive(unread)
-        used = 0
+        used = filled = 0
+        space = sink.offer_space()
         while (start := used + _LENGTH_BYTES) <= len(data):
             end = start + (data[used] << 8 | data[used + 1])
             if end > len(data):
                 break
             size = end - start - TAG_BYTES
-            if size > 0 and (space := sink.offer_space(size)) is not None:
-                self._receiving.decrypt_into(data[start:end], space)
-                sink.filled_space(size)
+            if 0 < size <= len(space) - filled:
+                self._receiving.decrypt_into(data[start:end], space[filled : filled + size])
+                filled += size
             else:
+                if filled:
+                    sink.filled_space(filled)
+                    filled = 0
+                is_worth_a_turn = size >= _WORTH_A_TURN_BYTES and sink.expects_space()
+                if is_worth_a_turn and self.socket.hold_for_a_turn():
+                    break
                 sink.receive(self._receiving.decrypt(data[start:end]))
+                space = sink.offer_space()
             used = end
+        if filled:
+            sink.filled_space(filled)
         return used

@@ -41,7 +41,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._transport: asyncio.Transport | None = None
         self._buffer = memoryview(bytearray(MIN_BUFFER_BYTES))
         self._start = self._end = 0
-        self._was_filled = False
+        self._was_filled = self._is_held = False
         self._consume: Callable[[memoryview], int] | None = None
         self._on_lost: Callable[[str], None] | None = None
         self._readable = asyncio.Event()
@@ -63,6 +63,15 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         else:
             self._on_lost = on_lost
             self._resume_reading()
+
+    def hold_for_a_turn(self) -> bool:
+        """For `consume`: whether it may leave the rest until the woken tasks have run."""
+        if self._transport is None or self._is_held:
+            return False
+        self._is_held = True
+        self._transport.pause_reading()
+        asyncio.get_running_loop().call_soon(self._end_hold)
+        return True
 
     async def read_exactly(self, size: int) -> bytes:
         while self._end - self._start < size:
@@ -90,8 +99,8 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
     async def write(self, data: bytes) -> None:
         self.send(data)
 
-    def send(self, data: bytes | bytearray) -> None:
-        """Queues `data`, which must not change afterwards. After a failure it is dropped."""
+    def send(self, data: bytes | bytearray | memoryview) -> None:
+        """Queues `data`, which must not change while there is a `backlog`. A failure drops it."""
         if self._failure is not None or self._transport is None or self._transport.is_closing():
             return
         if not self._writable.is_set() and self.backlog > MAX_BACKLOG_BYTES:
@@ -161,11 +170,13 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
             self._transport.pause_reading()
 
     def eof_received(self) -> bool:
+        self._push_what_is_held()
         self.abort("the peer closed the connection")
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
+        self._push_what_is_held()
         if self._linger_timer is not None:
             self._linger_timer.cancel()
         self._fail(f"the connection was lost ({exc})" if exc else "the connection was closed")
@@ -194,8 +205,18 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
             logger.info("dropping the connection with %s: %s", self.remote_address, error)
             self.abort(str(error))
 
+    def _push_what_is_held(self) -> None:
+        if self._is_held and self._failure is None:
+            self._push()
+
+    def _end_hold(self) -> None:
+        self._is_held = False
+        if self._failure is None:
+            self._push()
+        self._resume_reading()
+
     def _resume_reading(self) -> None:
-        if self._transport is not None and not self._transport.is_closing():
+        if self._transport and not self._transport.is_closing() and not self._is_held:
             self._transport.resume_reading()
 
     def _fail(self, reason: str) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 from peergrad.p2p import _multistream
 from peergrad.p2p._errors import BrokenStreamError, UnsupportedProtocolError
 from peergrad.p2p._framing import ByteChannel, find_frame, frame, read_frame
-from peergrad.p2p._inbox import Inbox
+from peergrad.p2p._inbox import NO_SPACE, Inbox
 from peergrad.p2p._noise import MAX_PLAINTEXT_BYTES
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._yamux import ACK, FIN, INITIAL_WINDOW_BYTES, RST, SYN, FrameType, Header
@@ -107,7 +107,7 @@ class Stream(ByteChannel):
                         raise ProtocolError(f"{self.peer_id} ended its stream too early")
                     await self._wait_for_peer()
             finally:
-                inbox.space = memoryview(b"")
+                inbox.space = NO_SPACE
 
     async def read_message(self, *, max_bytes: int = DEFAULT_MAX_MESSAGE_BYTES) -> bytes:
         """Reads what one `write_message` sent. A longer one is refused before it is read."""
@@ -179,6 +179,10 @@ class Stream(ByteChannel):
             self.reset()
 
     # What follows is for the connection and the rest of this package.
+
+    @property
+    def _is_waking(self) -> bool:
+        return self._reader is not None and self._reader.done()
 
     def _propose(self, protocol: str) -> None:
         """Opens the stream. The echo is checked as it arrives, so data may follow at once."""
