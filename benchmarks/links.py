@@ -12,7 +12,7 @@ from itertools import product
 
 from hosts import Internet
 from rivals import restart_isolated
-from round import SYSTEMS, time_rounds
+from round import SYSTEMS, Rounds, Work, equal_shapes, time_rounds
 
 from peergrad.averaging._shares import water_fill
 
@@ -42,13 +42,14 @@ CASES = {
 }
 
 
-def time_case(case: Case, system: str, congestion: str, rounds: int) -> tuple[list[float], int]:
+def time_case(case: Case, system: str, congestion: str, count: int) -> Rounds:
     with Internet(round_trip=case.round_trip) as internet:
         hosts = [
             internet.add_host(megabits=each, congestion_control=congestion)
             for each in case.megabits
         ]
-        return time_rounds(system, hosts, case.values, rounds)
+        work = Work(peers=len(hosts), shapes=equal_shapes(case.values))
+        return time_rounds(system, work, count, hosts)
 
 
 def main() -> int:
@@ -67,7 +68,8 @@ def main() -> int:
     targets = {}
     for name, congestion, system in product(options.cases, options.congestion, options.systems):
         case = CASES[name]
-        times, wrong = time_case(case, system, congestion, 1 + options.rounds)
+        rounds = time_case(case, system, congestion, options.rounds)
+        times, wrong = rounds.seconds, rounds.wrong
         first, *rest = (seconds / case.wire_seconds for seconds in times)
         median = statistics.median(rest)
         print(

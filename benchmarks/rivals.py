@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import venv
+from collections.abc import Collection
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +16,7 @@ def python_for(system: str) -> str:
     return sys.executable if system == "peergrad" else str(RIVALS / "bin/python")
 
 
-def restart_isolated(systems: list[str]) -> NoReturn:
+def restart_isolated(systems: Collection[str]) -> NoReturn:
     """Runs this program again with `--isolated`, in a network namespace with no way out."""
     if set(systems) != {"peergrad"}:
         _install()

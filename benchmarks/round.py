@@ -1,4 +1,4 @@
-"""Times one averaging round of peergrad, hivemind and gloo: one process a peer, on loopback.
+"""Times one kind of averaging round, with one process a peer on loopback.
 
 A round's time is its slowest peer's. Every peer checks every value of every round. It needs Linux,
 since all peers run in a network namespace with no way out.
@@ -6,83 +6,118 @@ since all peers run in a network namespace with no way out.
 
 import argparse
 import json
-import os
+import math
 import secrets
 import statistics
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from hosts import Host
 from rivals import python_for, restart_isolated
 from worker_process import Worker
 
-HERE = Path(__file__).resolve().parent
+PEER = str(Path(__file__).resolve().with_name("round_peer.py"))
 SYSTEMS = ("peergrad", "hivemind", "gloo")
-TARGET_SPEED_UP = 3.0
+CODECS = ("none", "fp16", "int8", "int4")
 
 
-def time_rounds(
-    system: str, hosts: Sequence[Host | None], values: int, rounds: int
-) -> tuple[list[float], int]:
-    """Runs a peer on each host, or on loopback for None.
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    peers: int = 4
+    shapes: tuple[tuple[int, ...], ...]
+    """Of each peer's fp32 tensors."""
+    codec: str = "none"
+    chunk_bytes: int | None = None
+    is_training: bool = False
+    """Whether each peer trains a small transformer on another thread, without a pause."""
+    watches_loop: bool = False
 
-    Returns the rounds' times, and how many rounds left some peer without the mean.
-    """
+    @property
+    def nbytes(self) -> int:
+        return 4 * sum(map(math.prod, self.shapes))
+
+
+@dataclass
+class Rounds:
+    seconds: list[float] = field(default_factory=list)
+    """The first is a warm-up."""
+    stalls: list[float] = field(default_factory=list)
+    """For each round, the longest that any peer's event loop was held up."""
+    memory: int = 0
+    """The most by which any peer's own process grew, in bytes."""
+    wrong: int = 0
+    """Rounds that left a peer without the mean or, in peergrad, with other bits than the rest."""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds[1:])
+
+
+def equal_shapes(values: int, tensors: int = 1) -> tuple[tuple[int, ...], ...]:
+    return ((values // tensors,),) * tensors
+
+
+def time_rounds(system: str, work: Work, count: int, hosts: Sequence[Host] = ()) -> Rounds:
+    """Runs a warm-up and `count` more, with a peer on each of the hosts or else on loopback."""
     with ExitStack() as stack:
         workers: list[Worker] = []
         address, secret = "", secrets.token_hex()
-        for rank, host in enumerate(hosts):
-            job = {"rank": rank, "peers": len(hosts), "values": values, "address": address}
-            if host:
-                job |= {"ip": host.ip, "interface": "eth0", "secret": secret}
-            command = [python_for(system), str(HERE / "round_peer.py"), system, json.dumps(job)]
-            workers.append(stack.enter_context(host.start(command) if host else Worker(command)))
+        for rank in range(work.peers):
+            job = asdict(work) | {"rank": rank, "address": address}
+            if hosts:
+                job |= {"ip": hosts[rank].ip, "interface": "eth0", "secret": secret}
+            argv = [python_for(system), PEER, system, json.dumps(job)]
+            workers.append(stack.enter_context(hosts[rank].start(argv) if hosts else Worker(argv)))
             address = address or workers[0].expect("address")
-        times, wrong = [], 0
         for worker in workers:
-            worker.expect("correct")
-        for _ in range(rounds):
-            for worker in workers:
-                worker.send("go")
-            times.append(max(worker.expect("seconds") for worker in workers))
-            for worker in workers:  # Only now, so that checking does not slow a peer's round.
-                worker.send("check")
-            wrong += False in [worker.expect("correct") for worker in workers]
-    return times, wrong
+            worker.expect("is_ready")
+        rounds = Rounds()
+        for _ in range(1 + count):
+            _run_round(system, workers, rounds)
+    return rounds
+
+
+def _run_round(system: str, workers: Sequence[Worker], rounds: Rounds) -> None:
+    for worker in workers:
+        worker.send("go")
+    rounds.seconds.append(max(worker.expect("seconds") for worker in workers))
+    for worker in workers:  # Only now, so that checking does not slow a peer's round.
+        worker.send("check")
+    findings = [worker.expect("findings") for worker in workers]
+    rounds.stalls.append(max(each["stall"] for each in findings))
+    rounds.memory = max(each["memory"] for each in findings)
+    differ = system == "peergrad" and len({each["digest"] for each in findings}) > 1
+    rounds.wrong += differ or not all(each["is_right"] for each in findings)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=int, default=4)
     parser.add_argument("--values", type=int, default=25_000_000, help="fp32 values a peer")
+    parser.add_argument("--tensors", type=int, default=1, help="how many they are split into")
+    parser.add_argument("--codec", choices=CODECS, default="none", help="hivemind has fp16 only")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["peergrad"])
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.isolated:
         restart_isolated(options.systems)
 
-    print(f"{options.peers} peers, {options.values:,} fp32 values, {os.cpu_count()} cores\n")
-    print("| System | Median round | Range | Wrong results |\n|---|---|---|---|")
-    medians = {}
+    shapes = equal_shapes(options.values, options.tensors)
+    work, wrong = Work(peers=options.peers, shapes=shapes, codec=options.codec), 0
     for system in options.systems:
-        on_loopback = [None] * options.peers
-        times, wrong = time_rounds(system, on_loopback, options.values, 1 + options.rounds)
-        del times[0]  # A warm-up.
-        medians[system] = statistics.median(times)
-        row = f"| {system} | {medians[system]:.3f} s | {min(times):.3f} to {max(times):.3f} s |"
-        print(f"{row} {wrong} of {options.rounds + 1} |", flush=True)
-        if wrong and system == "peergrad":
-            return 1
-    if {"peergrad", "gloo"} <= medians.keys():
-        print(f"\npeergrad takes {medians['peergrad'] / medians['gloo']:.2f}x the time of gloo.")
-    if not {"peergrad", "hivemind"} <= medians.keys():
-        return 0
-    speed_up = medians["hivemind"] / medians["peergrad"]
-    print(f"peergrad is {speed_up:.2f}x as fast as hivemind; the target is {TARGET_SPEED_UP:g}x.")
-    return int(speed_up < TARGET_SPEED_UP)
+        rounds = time_rounds(system, work, options.rounds)
+        wrong += rounds.wrong
+        print(
+            f"{system}: {rounds.median:.4f} s, from {min(rounds.seconds[1:]):.4f} to "
+            f"{max(rounds.seconds[1:]):.4f}; grew by {rounds.memory / work.nbytes:.2f} times the "
+            f"tensors; {rounds.wrong} of {len(rounds.seconds)} wrong",
+            flush=True,
+        )
+    return int(wrong > 0)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,35 @@
-"""One peer of `round.py` and `links.py`. It imports only the system that it is asked to run."""
+"""One peer of a timed round. It imports only the system that it is asked to run."""
 
+import asyncio
 import json
 import os
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
+from round_work import Values
 from worker_process import say, wait_for_command
 
+TICK_SECONDS = 0.005
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    rank: int
+    """The first fields are those of `round.Work`."""
+
     peers: int
-    values: int
+    shapes: list[list[int]]
+    codec: str
+    chunk_bytes: int | None
+    is_training: bool
+    watches_loop: bool
+    rank: int
     address: str
     """The first peer's. That one has none, and says its own."""
     ip: str = "127.0.0.1"
@@ -24,43 +37,72 @@ class Job:
     secret: str | None = None
 
 
-def start_peergrad(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
-    from peergrad.averaging import Averager
+class LoopWatch:
+    """How late a timer has been on the loop that also sends the heartbeats."""
+
+    worst = 0.0
+
+    async def run(self) -> None:
+        while True:
+            due_at = time.perf_counter() + TICK_SECONDS
+            await asyncio.sleep(TICK_SECONDS)
+            self.worst = max(self.worst, time.perf_counter() - due_at)
+
+
+loop_watch = LoopWatch()
+
+
+def start_peergrad(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
+    from peergrad.averaging import Averager, _plan
     from peergrad.dht import DHT
 
+    if job.chunk_bytes:
+        _plan.MIN_CHUNK_BYTES = _plan.MAX_CHUNK_BYTES = job.chunk_bytes
     dht = DHT(job.address, listen=f"{job.ip}:0", secret=job.secret)
     if job.rank == 0:
         say(address=str(dht.addresses[0]))
-    averager = Averager(dht, "benchmark", min_peers=job.peers)
-    return lambda: averager.average([tensor])
+    if job.watches_loop:
+        dht.node.submit(loop_watch.run())
+    averager = Averager(dht, "benchmark", min_peers=job.peers, codec=job.codec)
+    averager.average([torch.ones(1000)])  # Or loading torch's code would count as memory.
+    return lambda: averager.average(tensors)
 
 
-def start_hivemind(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
+def start_hivemind_dht(ip: str, address: str) -> Any:
     import hivemind
 
     dht = hivemind.DHT(
-        initial_peers=[job.address] if job.address else [],
-        host_maddrs=[f"/ip4/{job.ip}/tcp/0"],
+        initial_peers=[address] if address else [],
+        host_maddrs=[f"/ip4/{ip}/tcp/0"],
         nat_port_map=False,
         auto_nat=False,
         use_relay=False,
         start=True,
     )
-    if job.rank == 0:
+    if not address:
         say(address=str(dht.get_visible_maddrs()[0]))
-    # With a target size, it starts as soon as the group is full. It averages `tensor` in place.
+    return dht
+
+
+def start_hivemind(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
+    import hivemind
+    from hivemind.compression import Float16Compression, NoCompression
+
+    codecs = {"none": NoCompression, "fp16": Float16Compression}
+    # With a target size, it starts as soon as the group is full. It averages in place.
     averager = hivemind.DecentralizedAverager(
-        [tensor],
-        dht,
+        tensors,
+        start_hivemind_dht(job.ip, job.address),
         prefix="benchmark",
         target_group_size=job.peers,
         min_group_size=job.peers,
+        compression=codecs[job.codec](),
         start=True,
     )
     return lambda: averager.step()
 
 
-def start_gloo(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
+def start_gloo(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
     address = job.address
     if job.rank == 0:
         with socket.create_server((job.ip, 0)) as probe:
@@ -70,28 +112,47 @@ def start_gloo(job: Job, tensor: torch.Tensor) -> Callable[[], object]:
     torch.distributed.init_process_group("gloo", address, rank=job.rank, world_size=job.peers)
 
     def average() -> None:
-        torch.distributed.all_reduce(tensor)
-        tensor.div_(job.peers)
+        for tensor in tensors:
+            torch.distributed.all_reduce(tensor)
+            tensor.div_(job.peers)
 
     return average
+
+
+def train_for_ever() -> None:
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    optimizer, batch = torch.optim.AdamW(layer.parameters()), torch.randn(16, 64, 128)
+    while True:
+        layer(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def peak_resident_bytes() -> int:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def main() -> None:
     start = {"peergrad": start_peergrad, "hivemind": start_hivemind, "gloo": start_gloo}
     job = Job(**json.loads(sys.argv[2]))
-    base = torch.randn(job.values, generator=torch.Generator().manual_seed(0))
-    tensor = torch.empty_like(base)
-    average = start[sys.argv[1]](job, tensor)
-    correct = True
+    values = Values(job.shapes, job.rank, job.peers)
+    values.hold_the_mean(job.codec)  # For its own memory, which must come before the baseline.
+    average = start[sys.argv[1]](job, values.tensors)
+    if job.is_training:
+        threading.Thread(target=train_for_ever, daemon=True).start()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
+    baseline = peak_resident_bytes()
+    say(is_ready=True)
     while True:
-        torch.mul(base, job.rank + 1, out=tensor)
-        say(correct=correct)
         wait_for_command()
-        started_at = time.perf_counter()
+        started_at, loop_watch.worst = time.perf_counter(), 0
         average()
         say(seconds=time.perf_counter() - started_at)
+        costs = {"stall": loop_watch.worst, "memory": peak_resident_bytes() - baseline}
         wait_for_command()
-        correct = tensor.sub_(base, alpha=(job.peers + 1) / 2).abs_().max().item() < 1e-4
+        findings = costs | {"is_right": values.hold_the_mean(job.codec), "digest": values.digest()}
+        values.reset()
+        say(findings=findings)
 
 
 if __name__ == "__main__":
