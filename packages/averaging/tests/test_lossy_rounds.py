@@ -20,7 +20,7 @@ from peergrad.averaging import (
     as_codec,
 )
 from peergrad.averaging._chunk_stream import ChunkStream
-from peergrad.averaging._codecs._format import Format
+from peergrad.averaging._codecs._scaled import ScaledFormat
 from peergrad.p2p.testing._loop import current_process
 from peergrad.utils import MismatchError, UsageError
 
@@ -424,8 +424,10 @@ async def test_feedback_stays_as_it_was_unless_our_values_count(swarm, codec, en
 
 async def test_a_retry_encodes_nothing_again_and_carries_the_error_once(swarm, monkeypatch):
     us, other, lost = await swarm.fixed(3, {"bandwidth": 1e4}, codec="int4")
-    feedback, encoded, encode = ErrorFeedback(), [], Format.encode
-    monkeypatch.setattr(Format, "encode", lambda *given: encoded.append(1) or encode(*given))
+    feedback, encoded, encode = ErrorFeedback(), [], ScaledFormat.encode
+    monkeypatch.setattr(
+        ScaledFormat, "encode", lambda *args, **named: encoded.append(1) or encode(*args, **named)
+    )
     ours = us.average([noise(50_000)], error_feedback=feedback)
     theirs = [peer.average([noise(50_000)]) for peer in (other, lost)]
     await asyncio.sleep(1)

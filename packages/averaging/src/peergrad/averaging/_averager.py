@@ -24,7 +24,7 @@ from peergrad.averaging._matchmaker import Search
 from peergrad.averaging._result import RoundResult, summarize
 from peergrad.averaging._session import Session
 from peergrad.averaging._settings import AveragerOptions, Settings
-from peergrad.averaging._tensors import Staging, describe
+from peergrad.averaging._tensors import SpareRuns, Staging, describe
 from peergrad.averaging._terms import BufferTerms, Terms
 from peergrad.averaging._wire_pb2 import Offer
 from peergrad.dht import AsyncDHT
@@ -186,6 +186,8 @@ class AsyncAverager(AsyncResource):
                 write = partial(apply, call, ours, exchanged, self._staging, self._node.peer_id)
                 with costs.timing("apply"):
                     await finish_despite_cancellation(self._node.runtime.offload(write))
+                runs = [] if call.keep_payloads else [*ours.runs.values(), *exchanged.runs]
+                self._staging.runs = SpareRuns(runs)
             finally:
                 ours.release()
             self._session.rest()
@@ -258,9 +260,11 @@ class AsyncAverager(AsyncResource):
             call.error_feedback._require_fit(call.tensors)
         coding = self._coding(call)
         return (
-            prepare(call, coding, self._terms(call, coding), self._settings.clip),
+            prepare(
+                call, coding, self._terms(call, coding), self._settings.clip, self._staging.runs
+            ),
             self._staging.tensors.reused_for([call.tensors[index] for index in coding.plain]),
-            self._staging.decoded.reused_for([call.tensors[index] for index in coding.encoded]),
+            self._staging.decoded.reused_for([call.tensors[index] for index in coding.staged]),
         )
 
     def _coding(self, call: Call) -> Coding:

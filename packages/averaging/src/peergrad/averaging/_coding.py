@@ -45,6 +45,8 @@ class Coding:
     """The tensors that travel as they are."""
     bundles: list[Bundle]
     """The others."""
+    staged: list[int]
+    """Those of the others that cannot be decoded in place."""
     description: str
     """Short, since it travels in each round, and equal only for equal codecs."""
 
@@ -53,19 +55,19 @@ class Coding:
         distinct = {id(codec): codec for codec in codecs}  # A user's codec need not be hashable.
         signatures = {key: signature(codec) for key, codec in distinct.items()}
         plain: list[int] = []
+        staged: list[int] = []
         bundles: dict[tuple[str, torch.dtype], Bundle] = {}
         for index, (codec, tensor) in enumerate(zip(codecs, tensors, strict=True)):
             if isinstance(codec, Lossless):
                 plain.append(index)
                 continue
             if (key := (signatures[id(codec)], working_dtype(tensor.dtype))) not in bundles:
-                bundles[key] = Bundle(Format(codec, tensor.dtype))
+                bundles[key] = Bundle(codec._format(tensor.dtype))
             bundles[key].sizes[index] = bundles[key].form.payload_bytes(tensor.shape)
-        return cls(plain, list(bundles.values()), _describe([signatures[id(c)] for c in codecs]))
-
-    @property
-    def encoded(self) -> list[int]:
-        return [index for bundle in self.bundles for index in bundle.sizes]
+            if not bundles[key].form.can_decode_into(tensor):
+                staged.append(index)
+        description = _describe([signatures[id(codec)] for codec in codecs])
+        return cls(plain, list(bundles.values()), staged, description)
 
 
 def check_choices(codec: CodecArgument) -> Choices:

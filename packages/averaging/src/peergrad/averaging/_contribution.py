@@ -9,9 +9,9 @@ import torch
 from peergrad.averaging._buffers import travel_fault
 from peergrad.averaging._call import Call
 from peergrad.averaging._codecs._feedback import error_of
-from peergrad.averaging._codecs._format import Format
+from peergrad.averaging._codecs._format import Format, NotFiniteError
 from peergrad.averaging._coding import Bundle, Coding
-from peergrad.averaging._tensors import Source, empty, is_finite
+from peergrad.averaging._tensors import Source, SpareRuns, is_finite
 from peergrad.utils import UsageError
 
 
@@ -42,22 +42,20 @@ class Contribution:
         self.buffers.clear()
 
 
-def prepare(call: Call, coding: Coding, terms: bytes, clip: float | None) -> Contribution:
+def prepare(
+    call: Call, coding: Coding, terms: bytes, clip: float | None, spare: SpareRuns
+) -> Contribution:
     """Reads every value, so run it off the loop."""
-    excuse = ""
-    if call.weight:
-        changed = ((index, call.buffers[index]) for index in sorted(call.changed))
-        excuse = _find_excuse("tensor", enumerate(call.tensors)) or _find_excuse("buffer", changed)
+    encoder = _Encoder(call, spare, measures_norms=clip is not None)
+    excuse = (_check_values(call, coding) or encoder.encode(coding.bundles)) if call.weight else ""
     weight = 0 if excuse else call.weight
     values = [call.tensors[index].detach() for index in coding.plain] if weight else []
-    encoder = _Encoder(call, measures_norms=clip is not None)
-    runs = {bundle: encoder.encode(bundle) for bundle in coding.bundles} if weight else {}
     return Contribution(
         terms=terms,
         weight=weight,
         coding=coding,
         source=Source(values),
-        runs=runs,
+        runs=encoder.runs,
         errors=encoder.errors,
         buffers=list(call.buffers),
         changed=call.changed if weight else frozenset(),
@@ -78,35 +76,56 @@ def check_changed_by_others(buffers: Mapping[int, torch.Tensor], weight: float) 
 class _Encoder:
     """Takes one tensor at a time, so that only one is ever held with its error added."""
 
-    def __init__(self, call: Call, *, measures_norms: bool) -> None:
+    def __init__(self, call: Call, spare: SpareRuns, *, measures_norms: bool) -> None:
         self._call = call
+        self._spare = spare
         self._measures_norms = measures_norms
+        self.runs: dict[Bundle, torch.Tensor] = {}
         self.errors: dict[int, torch.Tensor] = {}
         self.norms: list[float] = []
 
-    def encode(self, bundle: Bundle) -> torch.Tensor:
-        run = empty(bundle.nbytes, torch.uint8)
-        for index, place in bundle.split(run).items():
-            place.copy_(self._encode_tensor(bundle.form, index))
-        return run
+    def encode(self, bundles: Iterable[Bundle]) -> str:
+        """Returns our excuse, and keeps nothing, if a tensor gives us one."""
+        for bundle in bundles:
+            self.runs[bundle] = run = self._spare.take(bundle.nbytes)
+            for index, place in bundle.split(run).items():
+                try:
+                    self._encode_tensor(bundle.form, index, place)
+                except NotFiniteError:
+                    self.runs, self.errors, self.norms = {}, {}, []
+                    return _excuse_for("tensor", index)
+        return ""
 
-    def _encode_tensor(self, form: Format, index: int) -> torch.Tensor:
+    def _encode_tensor(self, form: Format, index: int, place: torch.Tensor) -> None:
         values, feedback = self._call.tensors[index].detach(), self._call.error_feedback
         if feedback is not None:
             values = feedback._corrected(index, values, self._call.weight)
-        payload = form.encode(values)
+        payload = form.encode(values, out=place if values.is_cpu else None)
+        if payload is not place:
+            place.copy_(payload)
         if feedback is not None and feedback._covers(index):
             self.errors[index] = error_of(form, values, payload)
         if self._measures_norms:
             self.norms.append(_norm(values))
-        return payload
+
+
+def _check_values(call: Call, coding: Coding) -> str:
+    # Encoding finds NaN and infinity as it goes, but adding a carried error would hide them.
+    unchecked = coding.plain if call.error_feedback is None else range(len(call.tensors))
+    tensors = ((index, call.tensors[index]) for index in unchecked)
+    changed = ((index, call.buffers[index]) for index in sorted(call.changed))
+    return _find_excuse("tensor", tensors) or _find_excuse("buffer", changed)
 
 
 def _find_excuse(kind: str, numbered: Iterable[tuple[int, torch.Tensor]]) -> str:
     for index, tensor in numbered:
         if tensor.is_floating_point() and not is_finite(tensor.detach()):
-            return f"its {kind} {index} holds NaN or infinity"
+            return _excuse_for(kind, index)
     return ""
+
+
+def _excuse_for(kind: str, index: int) -> str:
+    return f"its {kind} {index} holds NaN or infinity"
 
 
 def _norm(tensor: torch.Tensor) -> float:

@@ -61,6 +61,8 @@ class Exchanged:
     """The buffers that were staged."""
     payloads: dict[int, list[torch.Tensor]]
     """See `RoundResult.payloads`."""
+    runs: list[torch.Tensor]
+    """The memory of the dense codecs' payloads."""
     digest: bytes
     """Of the headers and all the staged bytes."""
     rates_up: list[float]
@@ -93,7 +95,7 @@ class Exchange:
         self._wait_for_stream = wait_for_stream
         self._opening = Opening(group, us, contribution)
         self._encoded = {
-            each: EncodedLane(group, each, contribution.runs.get(each))
+            each: EncodedLane(group, each, contribution.runs.get(each), staging.runs)
             for each in contribution.coding.bundles
             if not each.is_sparse
         }
@@ -141,6 +143,7 @@ class Exchange:
             factors=self._factors,
             changed=self._opening.travelling,
             payloads=self._payloads(),
+            runs=[lane.run for lane in self._encoded.values()],
             digest=digest.digest(),
             rates_up=self._rates_up,
             rates_down=[feed.rate for feed in self._feeds.values()],

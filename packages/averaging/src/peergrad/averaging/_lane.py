@@ -14,7 +14,7 @@ from peergrad.averaging._group import Group
 from peergrad.averaging._maximum import maximum
 from peergrad.averaging._mean import WeightedMean
 from peergrad.averaging._plan import MAX_CHUNK_BYTES, plan_chunks, plan_records
-from peergrad.averaging._tensors import Chunk, Source, Staging, empty, is_finite
+from peergrad.averaging._tensors import Chunk, Source, SpareRuns, Staging, empty, is_finite
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError
 
@@ -26,8 +26,9 @@ class StagingAreas:
         self.tensors = Staging([])
         """Those that travel as they are."""
         self.decoded = Staging([])
-        """The others, once the round has committed."""
+        """Those that are decoded, but not in place, once the round has committed."""
         self.buffers = Staging([])
+        self.runs = SpareRuns()
 
 
 class Lane(ABC):
@@ -79,11 +80,13 @@ class PlainLane(ReducedLane):
 class EncodedLane(ReducedLane):
     """The owner of a chunk encodes its mean once. Everyone decodes those bytes, and so does it."""
 
-    def __init__(self, group: Group, bundle: Bundle, ours: torch.Tensor | None) -> None:
+    def __init__(
+        self, group: Group, bundle: Bundle, ours: torch.Tensor | None, spare: SpareRuns
+    ) -> None:
         self._form = form = bundle.form
         self.source = Source([] if ours is None else [ours])
         self.plan = plan_records(group, bundle.nbytes, form.record_bytes, form.block_size)
-        self.run = empty(bundle.nbytes, torch.uint8)
+        self.run = spare.take(bundle.nbytes)
 
     def staged(self, member: PeerId, chunk: Chunk) -> torch.Tensor:
         return self.run[chunk.start : chunk.stop]
@@ -94,15 +97,7 @@ class EncodedLane(ReducedLane):
     def reduce(
         self, parts: Sequence[torch.Tensor], mean: WeightedMean, staged: torch.Tensor
     ) -> int | None:
-        form = self._form
-        for index, part in enumerate(parts):
-            if not form.is_finite(part):
-                return index
-        values = [form.decode_blocks(form.records(part)) for part in parts]
-        blocks = values[0].new_empty(values[0].shape)
-        if (bad := mean.compute(values, blocks)) is None:
-            form.records(staged).copy_(form.encode_blocks(blocks))
-        return bad
+        return self._form.encode_mean(parts, mean, staged)
 
 
 class GatheredLane(Lane):

@@ -22,6 +22,11 @@ class WeightedMean:
         if factors is not None:
             self._weights = [w * factor for w, factor in zip(self._weights, factors, strict=True)]
 
+    @property
+    def fractions(self) -> list[float]:
+        """What each part is multiplied by, all told."""
+        return [weight / self._total for weight in self._weights]
+
     def compute(self, parts: Sequence[torch.Tensor], out: torch.Tensor) -> int | None:
         """Writes the mean to `out`, or returns the index of a part that is not finite."""
         self._sum(parts, out)

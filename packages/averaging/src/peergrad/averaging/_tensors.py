@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from peergrad.utils import UsageError
@@ -18,6 +19,8 @@ DTYPES = (
     *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
     torch.bool,
 )
+HUGE_PAGES_FROM_BYTES = 2**22
+CACHE_LINE_BYTES = 64
 
 
 class Chunk(NamedTuple):
@@ -76,6 +79,11 @@ def count_elements(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, int]:
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a flat, contiguous CPU tensor, with no copy."""
     return tensor.view(torch.uint8).numpy().data
+
+
+def is_flat_on_cpu(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in order in our memory, where they can be read and written."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -155,9 +163,32 @@ class Staging:
                 tensor.copy_(staged)
 
 
+class SpareRuns:
+    """Memory for payloads, handed from a finished call to the next, which saves the page faults.
+
+    Nothing comes back from a call that was cut short, since its thread may still be encoding.
+    """
+
+    def __init__(self, runs: Iterable[torch.Tensor] = ()) -> None:
+        self._by_size: dict[int, list[torch.Tensor]] = {}
+        for run in runs:
+            self._by_size.setdefault(len(run), []).append(run)
+
+    def take(self, size: int) -> torch.Tensor:
+        try:
+            return self._by_size[size].pop()
+        except LookupError:
+            return empty(size, torch.uint8)
+
+
 def empty(count: int, dtype: torch.dtype, *, pinned: bool = False) -> torch.Tensor:
     with torch.inference_mode(False):  # Or a later round, outside that mode, could not write to it.
-        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
+        if pinned or (size := count * dtype.itemsize) < HUGE_PAGES_FROM_BYTES:
+            return torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
+        # numpy asks Linux for huge pages, which are several times as quick to touch first.
+        memory = np.empty(size + CACHE_LINE_BYTES, np.uint8)
+        start = -memory.ctypes.data % CACHE_LINE_BYTES
+        return torch.from_numpy(memory[start : start + size]).view(dtype)
 
 
 def mark_pending_work(tensors: Sequence[torch.Tensor]) -> list[torch.cuda.Event]:
@@ -171,7 +202,7 @@ def _any_on_cuda(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _flatten(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+    if is_flat_on_cpu(tensor):
         # `view` would keep the odd stride that a single element may have.
         return tensor.as_strided((tensor.numel(),), (1,))
     flat = empty(tensor.numel(), tensor.dtype, pinned=tensor.is_cuda)

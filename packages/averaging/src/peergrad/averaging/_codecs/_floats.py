@@ -5,15 +5,15 @@ from typing import ClassVar
 
 import torch
 
-from peergrad.averaging._codecs._codec import Codec
-from peergrad.averaging._codecs._records import field, join
+from peergrad.averaging._codecs._records import borrow_field, field, set_field
+from peergrad.averaging._codecs._scaled import ScaledCodec
 from peergrad.averaging._tensors import is_finite
 
 # The integer dtype of the same size, the exponent's bias, and the bits of the mantissa.
 _FORMATS = {torch.float32: (torch.int32, 127, 23), torch.float64: (torch.int64, 1023, 52)}
 
 
-class _HalfFloats(Codec):
+class _HalfFloats(ScaledCodec):
     _dtype: ClassVar[torch.dtype]
     _top_exponent: ClassVar[int]
     """A block's largest magnitude is scaled to just under two to this power."""
@@ -21,22 +21,34 @@ class _HalfFloats(Codec):
     def block_bytes(self, dtype: torch.dtype) -> int:
         return dtype.itemsize + 2 * self.block_size
 
-    def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
-        integers, bias, mantissa_bits = _FORMATS[blocks.dtype]
-        exponents = torch.frexp(blocks.abs().amax(1, keepdim=True)).exponent.to(integers)
-        biased = (exponents - self._top_exponent + bias).clamp_(min=1)
-        scales = (biased << mantissa_bits).view(blocks.dtype)
-        largest = torch.finfo(self._dtype).max
-        return join(scales, (blocks / scales).clamp_(-largest, largest).to(self._dtype))
-
-    def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        values = field(records, dtype.itemsize, self.block_size, self._dtype)
-        largest = torch.finfo(dtype).max
-        return values.to(dtype).mul_(field(records, 0, 1, dtype)).clamp_(-largest, largest)
-
     def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool:
-        values = field(records, dtype.itemsize, self.block_size, self._dtype)
-        return is_finite(field(records, 0, 1, dtype)) and is_finite(values)
+        return is_finite(field(records, 0, 1, dtype)) and is_finite(self._codes(records, dtype))
+
+    @property
+    def _unit(self) -> int:
+        return 1
+
+    def _encode(
+        self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        dtype, largest = blocks.dtype, torch.finfo(self._dtype).max
+        integers, bias, mantissa_bits = _FORMATS[dtype]
+        exponents = torch.frexp(peaks).exponent.to(integers)
+        biased = exponents.add_(bias - self._top_exponent).clamp_(min=1)
+        scales = (biased << mantissa_bits).view(dtype)
+        set_field(out, 0, scales, dtype)
+        codes = torch.div(blocks, scales, out=spare).clamp_(-largest, largest)
+        set_field(out, dtype.itemsize, codes, self._dtype)
+
+    def _read_codes(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        return out.copy_(self._codes(records, out.dtype))
+
+    def _decode(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        scales, largest = field(records, 0, 1, out.dtype), torch.finfo(out.dtype).max
+        return self._read_codes(records, out).mul_(scales).clamp_(-largest, largest)
+
+    def _codes(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return borrow_field(records, dtype.itemsize, self.block_size, self._dtype)
 
 
 @dataclass(frozen=True, repr=False)

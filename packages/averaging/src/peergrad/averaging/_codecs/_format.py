@@ -8,16 +8,25 @@ from typing import TYPE_CHECKING
 import torch
 
 from peergrad.averaging._errors import CodecError
+from peergrad.averaging._mean import WeightedMean
 from peergrad.averaging._tensors import FLOAT_DTYPES, is_finite
 from peergrad.utils import ProtocolError, UsageError, require_int
 
 if TYPE_CHECKING:
     from peergrad.averaging._codecs._codec import Codec
 
-# A tensor is worked on in slabs of about this many values, which bounds the temporaries.
-CPU_SLAB_VALUES = 2**18
+# A tensor is worked on in slabs of about this many values, which bounds the temporaries. On the CPU
+# that is for each of torch's threads: few enough for the cache, and enough to hide Python's cost.
+CPU_SLAB_VALUES = 2**19
 DEVICE_SLAB_VALUES = 2**24
 MAX_BLOCK_SIZE = 2**20
+
+
+class NotFiniteError(UsageError):
+    def __init__(
+        self, message: str = "a tensor that holds NaN or infinity cannot be encoded"
+    ) -> None:
+        super().__init__(message)
 
 
 class Format:
@@ -33,16 +42,19 @@ class Format:
     def payload_bytes(self, shape: Sequence[int]) -> int:
         return -(-count_values(shape) // self.block_size) * self.record_bytes
 
-    def encode(self, tensor: torch.Tensor) -> torch.Tensor:
+    def new_payload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty(self.payload_bytes(tensor.shape), dtype=torch.uint8)
+
+    def encode(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """`out` is on the tensor's device."""
         flat = tensor.detach().reshape(-1)
-        payload = flat.new_empty(self.payload_bytes(flat.shape), dtype=torch.uint8)
-        for values, records in self._slabs(flat, [payload]):
+        payload = self.new_payload(flat) if out is None else out
+        for values, records in self.slabs(flat, [payload]):
             if not is_finite(values):
-                raise UsageError("a tensor that holds NaN or infinity cannot be encoded")
+                raise NotFiniteError
             # A copy, so that no codec can change the caller's tensor.
-            blocks = flat.new_empty(len(records) * self.block_size, dtype=self.dtype)
-            blocks[: len(values)], blocks[len(values) :] = values, 0
-            records.copy_(self.encode_blocks(blocks.view(-1, self.block_size)))
+            blocks = flat.new_empty((len(records), self.block_size), dtype=self.dtype)
+            records.copy_(self.encode_blocks(pad_into(blocks, values)))
         return payload
 
     def decode_sum(
@@ -50,7 +62,7 @@ class Format:
     ) -> torch.Tensor:
         """Of payloads that have been checked. `out` is contiguous, and on any device."""
         largest = torch.finfo(out.dtype).max
-        for values, first, *others in self._slabs(out.view(-1), payloads):
+        for values, first, *others in self.slabs(out.view(-1), payloads):
             total = self.decode_blocks(first) * factors[0]
             for records, factor in zip(others, factors[1:], strict=True):
                 # Multiplied and added apart, since only some hardware would fuse the two.
@@ -58,12 +70,29 @@ class Format:
             values.copy_(total.clamp_(-largest, largest).reshape(-1)[: len(values)])
         return out
 
+    def can_decode_into(self, tensor: torch.Tensor) -> bool:
+        """Whether `decode_sum` can write to it, and cannot fail half way."""
+        return False
+
+    def encode_mean(
+        self, payloads: Sequence[torch.Tensor], mean: WeightedMean, out: torch.Tensor
+    ) -> int | None:
+        """Of one chunk on the CPU. Writes to `out`, or returns the index of one not finite."""
+        for index, payload in enumerate(payloads):
+            if not self.is_finite(payload):
+                return index
+        parts = [self.decode_blocks(self.records(payload)) for payload in payloads]
+        blocks = parts[0].new_empty(parts[0].shape)
+        if (bad := mean.compute(parts, blocks)) is None:
+            self.records(out).copy_(self.encode_blocks(blocks))
+        return bad
+
     def require_finite(self, payload: torch.Tensor) -> None:
         if not self.is_finite(payload):
             raise ProtocolError("its payload stands for NaN or infinity")
 
     def is_finite(self, payload: torch.Tensor) -> bool:
-        records, step = self.records(payload), self._slab_blocks(payload)
+        records, step = self.records(payload), self.slab_blocks(payload)
         with running(self.codec, "are_finite"):
             slabs = (records[first : first + step] for first in range(0, len(records), step))
             return all(self.codec.are_finite(slab, self.dtype) for slab in slabs)
@@ -86,17 +115,17 @@ class Format:
         with running(self.codec, "decode_blocks"):
             return _require_layout(self.codec.decode_blocks(records, self.dtype), shape, self.dtype)
 
-    def _slabs(
+    def slabs(
         self, flat: torch.Tensor, payloads: Sequence[torch.Tensor]
     ) -> Iterator[list[torch.Tensor]]:
         """Runs of values, each with its records in each payload."""
-        tables, step = list(map(self.records, payloads)), self._slab_blocks(payloads[0])
+        tables, step = list(map(self.records, payloads)), self.slab_blocks(payloads[0])
         for first in range(0, len(tables[0]), step):
             values = flat[first * self.block_size : (first + step) * self.block_size]
             yield [values, *(table[first : first + step] for table in tables)]
 
-    def _slab_blocks(self, payload: torch.Tensor) -> int:
-        values = CPU_SLAB_VALUES if payload.is_cpu else DEVICE_SLAB_VALUES
+    def slab_blocks(self, payload: torch.Tensor) -> int:
+        values = CPU_SLAB_VALUES * torch.get_num_threads() if payload.is_cpu else DEVICE_SLAB_VALUES
         return max(values // self.block_size, 1)
 
 
@@ -110,6 +139,13 @@ def running(owner: object, method: str) -> Iterator[None]:
     except Exception as error:
         cause = str(error) if isinstance(error, UsageError) else repr(error)
         raise CodecError(f"{owner!r}.{method} failed: {cause}") from error
+
+
+def pad_into(blocks: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Fills `blocks` with the values and then zeros, and returns it."""
+    flat = blocks.view(-1)
+    flat[: len(values)], flat[len(values) :] = values, 0
+    return blocks
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

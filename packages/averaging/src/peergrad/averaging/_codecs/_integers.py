@@ -6,15 +6,15 @@ from typing import ClassVar
 
 import torch
 
-from peergrad.averaging._codecs._codec import Codec
 from peergrad.averaging._codecs._format import require_block_size
-from peergrad.averaging._codecs._records import field, join
+from peergrad.averaging._codecs._records import field, set_field
+from peergrad.averaging._codecs._scaled import ScaledCodec
 from peergrad.averaging._tensors import is_finite
 from peergrad.utils import UsageError
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class _Integers(Codec):
+class _Integers(ScaledCodec):
     block_size: int = 256
     _bits: ClassVar[int]
 
@@ -26,30 +26,37 @@ class _Integers(Codec):
     def block_bytes(self, dtype: torch.dtype) -> int:
         return dtype.itemsize + self.block_size * self._bits // 8
 
-    def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
-        peaks = blocks.abs().amax(1, keepdim=True)
-        steps = (blocks / torch.where(peaks > 0, peaks, 1)).mul_(self._steps).round_()
-        return join(peaks, self._pack(steps.to(torch.int8)))
-
-    def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        values = self._unpack(records[:, dtype.itemsize :].view(torch.int8)).to(dtype)
-        # As a tensor, since CUDA divides by a number through its rounded reciprocal.
-        steps = values.new_full((1, 1), self._steps)
-        return values.clamp_(min=-self._steps).div_(steps).mul_(field(records, 0, 1, dtype))
-
     def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool:
         return is_finite(field(records, 0, 1, dtype))
 
     @property
-    def _steps(self) -> int:
-        """On each side of zero, which is kept exactly."""
+    def _unit(self) -> int:
+        """The steps on each side of zero, which is kept exactly."""
         return (1 << (self._bits - 1)) - 1
 
-    @abstractmethod
-    def _pack(self, steps: torch.Tensor) -> torch.Tensor: ...
+    def _encode(
+        self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        set_field(out, 0, peaks, peaks.dtype)
+        torch.div(blocks, torch.where(peaks > 0, peaks, 1), out=spare).mul_(self._unit).round_()
+        self._pack(spare, out[:, peaks.dtype.itemsize :].view(torch.int8))
+
+    def _read_codes(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        self._unpack(records[:, out.dtype.itemsize :].view(torch.int8), out)
+        return out
+
+    def _decode(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        steps = self._read_codes(records, out).clamp_(min=-self._unit)
+        # As a tensor, since CUDA divides by a number through its rounded reciprocal.
+        return steps.div_(out.new_full((1, 1), self._unit)).mul_(field(records, 0, 1, out.dtype))
 
     @abstractmethod
-    def _unpack(self, packed: torch.Tensor) -> torch.Tensor: ...
+    def _pack(self, steps: torch.Tensor, out: torch.Tensor) -> None:
+        """From floats to int8."""
+
+    @abstractmethod
+    def _unpack(self, packed: torch.Tensor, out: torch.Tensor) -> None:
+        """The reverse."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -58,11 +65,11 @@ class Int8(_Integers):
 
     _bits = 8
 
-    def _pack(self, steps: torch.Tensor) -> torch.Tensor:
-        return steps
+    def _pack(self, steps: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(steps)
 
-    def _unpack(self, packed: torch.Tensor) -> torch.Tensor:
-        return packed
+    def _unpack(self, packed: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(packed)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -71,10 +78,12 @@ class Int4(_Integers):
 
     _bits = 4
 
-    def _pack(self, steps: torch.Tensor) -> torch.Tensor:
-        low, high = steps.chunk(2, dim=1)
-        return (high << 4).bitwise_or_(low & 15)
+    def _pack(self, steps: torch.Tensor, out: torch.Tensor) -> None:
+        low, high = steps.to(torch.int8).chunk(2, dim=1)
+        torch.add(low & 15, high, alpha=16, out=out)
 
-    def _unpack(self, packed: torch.Tensor) -> torch.Tensor:
+    def _unpack(self, packed: torch.Tensor, out: torch.Tensor) -> None:
+        low, high = out.chunk(2, dim=1)
         # Shifting a signed byte to the right restores each half's sign.
-        return torch.cat([packed << 4 >> 4, packed >> 4], dim=1)
+        low.copy_(packed << 4 >> 4)
+        high.copy_(packed >> 4)

@@ -13,6 +13,21 @@ def field(records: torch.Tensor, start: int, width: int, dtype: torch.dtype) -> 
     return _repack(records[:, start : start + width * dtype.itemsize], copy=True).view(dtype)
 
 
+def borrow_field(records: torch.Tensor, start: int, width: int, dtype: torch.dtype) -> torch.Tensor:
+    """Like `field`, but only for reading, which saves the copy if the bytes are aligned."""
+    place = records[:, start : start + width * dtype.itemsize]
+    return place.view(dtype) if _is_aligned(place, dtype) else field(records, start, width, dtype)
+
+
+def set_field(records: torch.Tensor, start: int, values: torch.Tensor, dtype: torch.dtype) -> None:
+    """Writes a row of `values` into each record, as `dtype`, from its byte `start`."""
+    place = records[:, start : start + values.shape[1] * dtype.itemsize]
+    if _is_aligned(place, dtype):
+        place.view(dtype).copy_(values)
+    else:
+        place.copy_(_repack(values.to(dtype)).view(torch.uint8))
+
+
 def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Rows of integers under `2**bits`, to rows of bytes, lowest bit first."""
     flags = _to_flags(codes, bits)
@@ -34,6 +49,11 @@ def _from_flags(flags: torch.Tensor, bits: int) -> torch.Tensor:
 
 def _positions(count: int, like: torch.Tensor) -> torch.Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
+
+
+def _is_aligned(rows: torch.Tensor, dtype: torch.dtype) -> bool:
+    offsets = rows.data_ptr(), int(rows.storage_offset()), rows.stride(0)
+    return rows.stride(1) == 1 and not any(offset % dtype.itemsize for offset in offsets)
 
 
 def _repack(rows: torch.Tensor, *, copy: bool = False) -> torch.Tensor:

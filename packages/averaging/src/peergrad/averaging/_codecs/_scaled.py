@@ -1,0 +1,122 @@
+"""Codecs whose record is a scale and then a code for each value, and how they work in place.
+
+This is the hot path of a lossy round. A pass over values in the cache costs a small part of what a
+pass over memory does, or a temporary whose pages are new. So each slab is read once, worked on in
+one reused scratch, and written once, to where it is needed. These codecs cannot fail, so they need
+none of the checks that a user's gets.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from peergrad.averaging._codecs._codec import Codec
+from peergrad.averaging._codecs._format import Format, NotFiniteError, pad_into
+from peergrad.averaging._codecs._records import field
+from peergrad.averaging._mean import WeightedMean
+from peergrad.averaging._tensors import empty, is_finite, is_flat_on_cpu
+
+
+class ScaledCodec(Codec):
+    def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
+        blocks, shape = blocks.detach(), (len(blocks), self.block_bytes(blocks.dtype))
+        records, spare = blocks.new_empty(shape, dtype=torch.uint8), blocks.new_empty(blocks.shape)
+        self._encode(blocks, _peaks_of(blocks, spare), spare, records)
+        return records
+
+    def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        blocks = records.new_empty((len(records), self.block_size), dtype=dtype)
+        return self._decode(records, blocks)
+
+    def _format(self, dtype: torch.dtype) -> Format:
+        methods = "encode_blocks", "decode_blocks", "are_finite"
+        is_ours = all(getattr(self, name).__module__.startswith("peergrad.") for name in methods)
+        return ScaledFormat(self, dtype) if is_ours else Format(self, dtype)
+
+    @property
+    @abstractmethod
+    def _unit(self) -> int:
+        """The code that stands for the scale itself."""
+
+    @abstractmethod
+    def _encode(
+        self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        """`spare` is like `blocks`, and is overwritten. It may be `blocks` itself."""
+
+    @abstractmethod
+    def _read_codes(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Writes them to `out` as floats, and returns it."""
+
+    @abstractmethod
+    def _decode(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Returns `out`."""
+
+
+class ScaledFormat(Format):
+    codec: ScaledCodec
+    _sum_scratch = empty(0, torch.uint8)
+    """Kept from one chunk's mean to the next."""
+
+    def encode(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        flat = tensor.detach().reshape(-1)
+        payload = self.new_payload(flat) if out is None else out
+        scratch = self._scratch_for(payload)
+        for values, records in self.slabs(flat, [payload]):
+            spare = scratch[: len(records)]
+            if self._is_blocks(values):
+                blocks = values.view(spare.shape)
+            else:
+                blocks = pad_into(torch.empty_like(spare), values)
+            if not is_finite(peaks := _peaks_of(blocks, spare)):
+                raise NotFiniteError
+            self.codec._encode(blocks, peaks, spare, records)
+        return payload
+
+    def decode_sum(
+        self, payloads: Sequence[torch.Tensor], factors: Sequence[float], out: torch.Tensor
+    ) -> torch.Tensor:
+        if list(factors) != [1]:
+            return super().decode_sum(payloads, factors, out)
+        largest, scratch = torch.finfo(out.dtype).max, self._scratch_for(payloads[0])
+        for values, records in self.slabs(out.view(-1), payloads):
+            if values.device == records.device and self._is_blocks(values):
+                self.codec._decode(records, values.view(-1, self.block_size))
+            else:
+                blocks = self.codec._decode(records, scratch[: len(records)])
+                values.copy_(blocks.clamp_(-largest, largest).view(-1)[: len(values)])
+        return out
+
+    def can_decode_into(self, tensor: torch.Tensor) -> bool:
+        return is_flat_on_cpu(tensor) and not self.codec.is_sparse
+
+    def encode_mean(
+        self, payloads: Sequence[torch.Tensor], mean: WeightedMean, out: torch.Tensor
+    ) -> int | None:
+        codec, records = self.codec, self.records(out)
+        if len(self._sum_scratch) < 2 * len(records):
+            self._sum_scratch = empty(2 * len(records) * self.block_size, self.dtype)
+            self._sum_scratch = self._sum_scratch.view(-1, self.block_size)
+        total, spare = self._sum_scratch[: 2 * len(records)].chunk(2)
+        total.zero_()
+        for part, fraction in zip(map(self.records, payloads), mean.fractions, strict=True):
+            codes, scales = codec._read_codes(part, spare), field(part, 0, 1, self.dtype)
+            total.addcmul_(codes, scales, value=fraction / codec._unit)
+        # NaN or infinity in any part shows here. So does a mean at the very end of the range.
+        if not is_finite(peaks := _peaks_of(total, spare)):
+            return super().encode_mean(payloads, mean, out)
+        codec._encode(total, peaks, total, records)
+        return None
+
+    def _scratch_for(self, payload: torch.Tensor) -> torch.Tensor:
+        count = min(self.slab_blocks(payload), len(payload) // self.record_bytes)
+        return payload.new_empty((count, self.block_size), dtype=self.dtype)
+
+    def _is_blocks(self, values: torch.Tensor) -> bool:
+        return values.dtype == self.dtype and len(values) % self.block_size == 0
+
+
+def _peaks_of(blocks: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
+    """Each block's largest magnitude, or NaN."""
+    return torch.abs(blocks, out=spare).amax(1, keepdim=True)
