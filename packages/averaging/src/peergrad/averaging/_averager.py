@@ -10,7 +10,7 @@ from typing import Unpack
 import torch
 
 from peergrad.averaging._application import apply
-from peergrad.averaging._bandwidth import Bandwidth
+from peergrad.averaging._bandwidth import Bandwidth, sustained_rate
 from peergrad.averaging._call import Call, CallOptions, Costs, SearchOptions
 from peergrad.averaging._cancellation import finish_despite_cancellation
 from peergrad.averaging._coding import Coding, choose_codecs
@@ -250,8 +250,15 @@ class AsyncAverager(AsyncResource):
                 f"{p}: {h.excuse or 'its weight is zero'}" for p, h in outcome.headers.items()
             ]
             raise NoContributorsError(f"there is nothing to average ({'; '.join(causes)})")
-        self._bandwidth.update(up=outcome.rates_up, down=outcome.rates_down)
+        self._note_bandwidth(outcome, costs)
         return outcome
+
+    def _note_bandwidth(self, outcome: Exchanged, costs: Costs) -> None:
+        # What an aborted attempt sent may never have left.
+        moved = min(costs.bytes_sent, costs.bytes_received) if costs.attempts == 1 else 0
+        seconds = costs.seconds["exchange"] + costs.seconds["commit"]
+        floor = sustained_rate(moved, len(outcome.headers) - 1, seconds)
+        self._bandwidth.update(up=outcome.rates_up, down=outcome.rates_down, floor=floor)
 
     def _prepare(self, call: Call) -> tuple[Contribution, Staging, Staging]:
         for work in call.pending_work:

@@ -1,7 +1,7 @@
 """This peer's bandwidth, measured from the rounds that it takes part in.
 
 Only the opening of each upload counts. After it, a stream moves at the pace of the slowest member,
-which says nothing about the others' links.
+which says only that the others' links are at least as fast.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ SINK_FACTOR = 0.7
 # A direction that a round did not use gets the benefit of the doubt, or a peer that once lost its
 # share could never show that its link has recovered.
 RECOVERY_FACTOR = 1.1
+# What one member may have sent before our own exchange began: a new stream's window.
+HEAD_START_BYTES = 2**18
 
 
 def opening_rate(opening_bytes: int, timed_bytes: int, seconds: float) -> float:
@@ -22,6 +24,11 @@ def opening_rate(opening_bytes: int, timed_bytes: int, seconds: float) -> float:
     if timed_bytes < max(MIN_SAMPLE_BYTES, opening_bytes // 3):
         return 0
     return min(timed_bytes / max(seconds, MIN_SAMPLE_SECONDS), MAX_BYTES_A_SECOND)
+
+
+def sustained_rate(moved_bytes: int, others: int, seconds: float) -> float:
+    """Bytes a second that a whole round has shown the link to carry, at the least."""
+    return max(moved_bytes - others * HEAD_START_BYTES, 0) / max(seconds, MIN_SAMPLE_SECONDS)
 
 
 class Bandwidth:
@@ -33,12 +40,16 @@ class Bandwidth:
     def estimate(self) -> float | None:
         return min(filter(None, [self._up, self._down]), default=None)
 
-    def update(self, *, up: Sequence[float], down: Sequence[float]) -> None:
-        """Takes the opening rate of each upload from us, and of each to us."""
-        self._up, self._down = _updated(self._up, up), _updated(self._down, down)
+    def update(self, *, up: Sequence[float], down: Sequence[float], floor: float = 0) -> None:
+        """Takes the opening rate of each upload from us, and of each to us.
+
+        Openings are short, so a busy processor can make them look slower than the `floor`, which
+        the link is known to carry both ways.
+        """
+        self._up, self._down = _updated(self._up, up, floor), _updated(self._down, down, floor)
 
 
-def _updated(estimate: float | None, rates: Sequence[float]) -> float | None:
+def _updated(estimate: float | None, rates: Sequence[float], floor: float) -> float | None:
     if rates and all(rates):
-        return min(max(sum(rates), SINK_FACTOR * (estimate or 0)), MAX_BYTES_A_SECOND)
-    return estimate and min(RECOVERY_FACTOR * estimate, MAX_BYTES_A_SECOND)
+        return min(max(sum(rates), floor, SINK_FACTOR * (estimate or 0)), MAX_BYTES_A_SECOND)
+    return estimate and min(max(RECOVERY_FACTOR * estimate, floor), MAX_BYTES_A_SECOND)
