@@ -112,7 +112,7 @@ class Exchange:
         self._factors: dict[PeerId, float] = {}
         self._feeds: dict[PeerId, Feed] = {}
         self._rates_up: list[float] = []
-        self._results_ready = 0
+        self._results: list[memoryview] = []
         self._reduced_more = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
         self._cleanup = ExitStack()
@@ -230,7 +230,7 @@ class Exchange:
         """Sends as far as the lanes are known, and returns the index of the next chunk."""
         share = self._share_of(reducer)
         for index, (lane, chunk) in enumerate(share[start:], start):
-            await self._outbound[reducer].send(index, bytes_of(lane.source.read(chunk)))
+            await self._outbound[reducer].send(index, lane.source.read_bytes(chunk))
         return len(share)
 
     async def _download(self, reducer: PeerId, channel: ChunkStream) -> None:
@@ -272,21 +272,21 @@ class Exchange:
             await asyncio.sleep(0)  # With no other sender, nothing else would yield to the loop.
 
     def _note_result(self, staged: torch.Tensor) -> None:
-        self._digests[self._us].update(bytes_of(staged))
-        self._results_ready += 1
+        self._results.append(data := bytes_of(staged))
+        self._digests[self._us].update(data)
         self._reduced_more.set()
 
     async def _return_means(self, member: PeerId) -> None:
         channel = self._inbound[member]
-        for index, (lane, chunk) in enumerate(self._results_of(self._us)):
-            while self._results_ready <= index:
+        for index in range(len(self._results_of(self._us))):
+            while len(self._results) <= index:
                 self._reduced_more.clear()
                 try:
                     async with asyncio.timeout(STILL_WAITING_SECONDS):
                         await self._reduced_more.wait()
                 except TimeoutError:
                     await channel.send_still_waiting()
-            await channel.send(index, bytes_of(lane.staged(self._us, chunk)))
+            await channel.send(index, self._results[index])
         await channel.send_rate(self._feeds[member].rate if member in self._feeds else 0)
         channel.stream.close_write()
 

@@ -12,8 +12,12 @@ from peergrad.utils import Clock
 # While one chunk is being summed, the next can arrive.
 MIN_BUFFERS = 2
 # What is read ahead is also what measures the bandwidth, so small chunks get more buffers.
-CHUNKS_A_BUFFER = 4
+CHUNKS_A_BUFFER = 5
 MAX_AHEAD_BYTES = 2**21
+# A sender that is ahead of the others fills its window, so that bounds a round's memory. This
+# leaves a share a few round trips at the least, which a window needs to grow anyway.
+WINDOWS_A_SHARE = 6
+MIN_WINDOW_LIMIT_BYTES = 2**20
 
 
 class Feed:
@@ -24,6 +28,8 @@ class Feed:
         self._chunk_bytes = max((chunk.nbytes for chunk in share), default=1)
         affordable = MAX_AHEAD_BYTES // self._chunk_bytes
         self._buffer_count = max(min(len(share) // CHUNKS_A_BUFFER, affordable), MIN_BUFFERS)
+        window = sum(chunk.nbytes for chunk in share) // WINDOWS_A_SHARE
+        channel.stream.limit_window(max(window, MIN_WINDOW_LIMIT_BYTES))
         self._free = asyncio.Semaphore(self._buffer_count)
         self._filled: asyncio.Queue[torch.Tensor] = asyncio.Queue()
         self.rate = 0.0
@@ -32,18 +38,18 @@ class Feed:
     async def fill(self, staging: Staging, slot: int) -> None:
         """Each of a round's feeds needs a `slot` of its own."""
         count, size = self._buffer_count, -(-self._chunk_bytes // 64) * 64  # Aligned for any dtype.
-        buffers = torch.split(staging.scratch(slot, count * size), size)
+        scratch = bytes_of(staging.scratch(slot, count * size))
         stream, opening = self._channel.stream, self._share[:count]
         started_at, received_before = self._clock(), stream.bytes_received
         for index, chunk in enumerate(self._share):
             await self._free.acquire()
-            buffer = buffers[index % count][: chunk.nbytes]
-            await self._channel.receive(index, bytes_of(buffer), may_wait=False)
+            buffer = scratch[index % count * size :][: chunk.nbytes]
+            await self._channel.receive(index, buffer, may_wait=False)
             if index == len(opening) - 1:
                 timed = stream.bytes_received - received_before
                 opening_bytes = sum(each.nbytes for each in opening)
                 self.rate = opening_rate(opening_bytes, timed, self._clock() - started_at)
-            self._filled.put_nowait(buffer.view(chunk.dtype))
+            self._filled.put_nowait(torch.frombuffer(buffer, dtype=chunk.dtype))
         await self._channel.receive_end()
 
     async def next(self) -> torch.Tensor:

@@ -10,12 +10,12 @@ from peergrad.averaging._group import Group
 from peergrad.averaging._tensors import Chunk
 from peergrad.p2p import PeerId
 
-# Just under sixteen full Noise messages. Larger chunks fall out of the cache between their
-# arrival and their sum; smaller ones cost more Python for each byte.
-MAX_CHUNK_BYTES = 2**20 - 2**11
+# Just under 32 full Noise messages. Smaller chunks cost more Python for each byte, and larger ones
+# gain nothing for their memory. docs/speed.md has the sweep.
+MAX_CHUNK_BYTES = 2**21 - 2**12
 MIN_CHUNK_BYTES = 2**18 - 2**11
 # Several chunks to a share let sending, summing and returning overlap, and keep scratch small.
-CHUNKS_A_SHARE = 8
+CHUNKS_A_SHARE = 12
 # A member that reduces little or nothing has nothing to receive until the first chunk of each share
 # has gone up, so its round is longer by that much. It is there because its link is the slowest.
 FINE_CHUNKS_A_SHARE = 64

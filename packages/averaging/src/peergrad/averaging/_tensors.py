@@ -60,7 +60,7 @@ def storage_fault(tensor: torch.Tensor) -> str | None:
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialised yet; run a forward pass first"
     dimensions = zip(tensor.stride(), tensor.shape, strict=True)
-    if tensor.numel() and any(stride == 0 and size > 1 for stride, size in dimensions):
+    if not tensor.is_contiguous() and any(step == 0 and size > 1 for step, size in dimensions):
         return "is expanded, so the mean cannot be written to it; pass a clone"
     return None
 
@@ -97,26 +97,31 @@ class Source:
     """Our own values. A contiguous CPU tensor is read where it lies, and any other is copied."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._flat: dict[torch.dtype, list[torch.Tensor]] = {}
+        self._memory: dict[torch.dtype, list[memoryview]] = {}
         for tensor in tensors:
             if tensor.numel():
-                self._flat.setdefault(tensor.dtype, []).append(_flatten(tensor))
+                self._memory.setdefault(tensor.dtype, []).append(bytes_of(_flatten(tensor)))
         self._starts = {
-            dtype: [0, *itertools.accumulate(map(len, flat))] for dtype, flat in self._flat.items()
+            dtype: [0, *itertools.accumulate(map(len, memory))]
+            for dtype, memory in self._memory.items()
         }
 
     def release(self) -> None:
         """Lets go of the values now, without waiting for the garbage collector."""
-        self._flat.clear()
+        self._memory.clear()
+
+    def read_bytes(self, chunk: Chunk) -> memoryview:
+        memory, starts = self._memory[chunk.dtype], self._starts[chunk.dtype]
+        start, stop = chunk.start * chunk.dtype.itemsize, chunk.stop * chunk.dtype.itemsize
+        first = bisect.bisect_right(starts, start) - 1
+        last = bisect.bisect_left(starts, stop) - 1
+        pieces = memory[first : last + 1]
+        pieces[-1] = pieces[-1][: stop - starts[last]]
+        pieces[0] = pieces[0][start - starts[first] :]
+        return pieces[0] if len(pieces) == 1 else memoryview(bytearray().join(pieces))
 
     def read(self, chunk: Chunk) -> torch.Tensor:
-        flat, starts = self._flat[chunk.dtype], self._starts[chunk.dtype]
-        first = bisect.bisect_right(starts, chunk.start) - 1
-        last = bisect.bisect_left(starts, chunk.stop) - 1
-        pieces = flat[first : last + 1]
-        pieces[-1] = pieces[-1][: chunk.stop - starts[last]]
-        pieces[0] = pieces[0][chunk.start - starts[first] :]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return torch.frombuffer(self.read_bytes(chunk), dtype=chunk.dtype)
 
 
 class Staging:
@@ -147,14 +152,17 @@ class Staging:
 
     def places_of(self, tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         """Where each of the tensors that it was made for is staged."""
-        starts = dict.fromkeys(self.counts, 0)
+        sizes: dict[torch.dtype, list[int]] = {}
         for tensor in tensors:
-            if count := tensor.numel():
-                start = starts[tensor.dtype]
-                starts[tensor.dtype] += count
-                yield self._vectors[tensor.dtype][start : start + count].view(tensor.shape)
-            else:
-                yield empty(0, tensor.dtype).view(tensor.shape)
+            sizes.setdefault(tensor.dtype, []).append(tensor.numel())
+        # One split is far quicker than a slice for each of thousands of tensors.
+        pieces = {
+            dtype: iter(self._vectors.get(dtype, empty(0, dtype)).split_with_sizes(each))
+            for dtype, each in sizes.items()
+        }
+        for tensor in tensors:
+            piece = next(pieces[tensor.dtype])
+            yield piece if tensor.dim() == 1 else piece.view(tensor.shape)
 
     def copy_to(self, tensors: Sequence[torch.Tensor]) -> None:
         # Inference mode may write to any tensor: one that requires grad, or an inference tensor.

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from peergrad.p2p._address import Address
+from peergrad.p2p._burst import Burst
 from peergrad.p2p._errors import BrokenStreamError
 from peergrad.p2p._inbox import NO_SPACE, Inbox, WindowBudget
 from peergrad.p2p._peer_id import PeerId
@@ -76,6 +77,8 @@ class Connection:
         self._inbound_count = 0
         self._accepted_protocols: set[str] = set()
         self._bulk_turn = asyncio.Lock()
+        self._bulk_writers = 0
+        self.burst = Burst(host.clock)
         self._sent_go_away = self._received_go_away = self._closed = False
         self._watchdog = Watchdog(
             self.socket,
@@ -191,16 +194,27 @@ class Connection:
     def must_take_turns(self, size: int) -> bool:
         return size > SMALL_FRAME_BYTES or self.socket.backlog > SMALL_FRAME_BACKLOG_BYTES
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether nothing waits to be sent."""
+        return not self.socket.backlog and not self._bulk_writers
+
     async def wait_for_turn(self, size: int) -> None:
         """Bulk writers take turns, a frame each, whenever the socket has room."""
         if self.must_take_turns(size):
-            async with self._bulk_turn:
-                await self.socket.wait_writable()
+            self._bulk_writers += 1
+            try:
+                async with self._bulk_turn:
+                    await self.socket.wait_writable()
+            finally:
+                self._bulk_writers -= 1
 
     def send(self, header: Header, payload: memoryview | None = None) -> None:
-        if payload is not None and len(payload) <= SMALL_FRAME_BYTES:
-            self._channel.send(header.encode() + payload)
+        if payload is None or len(payload) <= SMALL_FRAME_BYTES:
+            self._channel.send(header.encode() + (payload or b""))
         else:
+            if self.burst.note_sent(len(payload)):
+                self.socket.limit_unsent(self.burst.unsent_bytes)
             self._channel.send(header.encode(), payload)
 
     def measure_round_trip(self) -> None:

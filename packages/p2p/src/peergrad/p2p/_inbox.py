@@ -34,6 +34,7 @@ class Inbox:
         self._unacknowledged = 0  # Announced by the peer, and not yet given back as credit.
         self._consumed = 0  # The part of that which the reader has taken.
         self._last_credit_at = clock()
+        self.max_window = MAX_WINDOW_BYTES
         self.taken = 0
         self.buffered = 0
         self.space = NO_SPACE
@@ -105,7 +106,7 @@ class Inbox:
         # If half a window lasts two round trips, the window is not what limits the stream.
         if not self.buffered and now - self._last_credit_at < 2 * round_trip:
             share = self._budget.left // BUDGET_PARTS
-            growth = min(self._window, MAX_WINDOW_BYTES - self._window, share)
+            growth = min(self._window, max(self.max_window - self._window, 0), share)
         self._window += growth
         self._budget.left -= growth
         self._last_credit_at = now

@@ -71,18 +71,21 @@ class TcpNetwork:
         return Listener(tuple(each for one in bound for each in _expand(one)), server.close)
 
 
-def tune(raw: socket.socket, unsent_bytes: int) -> None:
+def tune(raw: socket.socket) -> None:
     """Sets what this platform has of the options that every connection should get."""
     _set(raw, socket.SOL_SOCKET, SO_KEEPALIVE=1)
     _set(
         raw,
         socket.IPPROTO_TCP,
-        TCP_NOTSENT_LOWAT=unsent_bytes,
         TCP_KEEPIDLE=KEEPALIVE_IDLE_SECONDS,
         TCP_KEEPALIVE=KEEPALIVE_IDLE_SECONDS,  # The same, on macOS.
         TCP_KEEPINTVL=KEEPALIVE_PAUSE_SECONDS,
         TCP_KEEPCNT=KEEPALIVE_PROBES,
     )
+
+
+def limit_unsent(raw: socket.socket, size: int) -> None:
+    _set(raw, socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT=size)
 
 
 def _share_port(raw: socket.socket) -> None:

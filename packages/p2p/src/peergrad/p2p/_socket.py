@@ -10,7 +10,7 @@ from typing import cast
 from peergrad.p2p._address import Address, socket_address
 from peergrad.p2p._errors import BrokenStreamError
 from peergrad.p2p._framing import ByteChannel
-from peergrad.p2p._network import tune
+from peergrad.p2p._network import limit_unsent, tune
 from peergrad.p2p._peer_id import PeerId
 from peergrad.utils import ProtocolError
 
@@ -18,10 +18,10 @@ logger = logging.getLogger("peergrad.p2p")
 
 # The buffer doubles whenever a read fills it, so that only busy connections pay for a large one.
 MIN_BUFFER_BYTES = 2**12
-MAX_BUFFER_BYTES = 2**20
+MAX_BUFFER_BYTES = 2**19
 # More than any one message of the handshake. Reading pauses here until somebody takes the bytes.
 MAX_UNCLAIMED_BYTES = 2**17
-# What may wait unsent in our buffer, and again in the kernel's, ahead of a heartbeat.
+# What may wait unsent in our buffer, and at first again in the kernel's, ahead of a heartbeat.
 UNSENT_BYTES = 2**17
 # Replies to pings skip back-pressure, so a peer that never reads must be cut off somewhere.
 MAX_BACKLOG_BYTES = 2**24
@@ -113,6 +113,12 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
     def backlog(self) -> int:
         return self._transport.get_write_buffer_size() if self._transport else 0
 
+    def limit_unsent(self, size: int) -> None:
+        """Sets what may wait in the kernel."""
+        transport = self._transport
+        if transport and not transport.is_closing() and (raw := transport.get_extra_info("socket")):
+            limit_unsent(raw, size)
+
     async def wait_writable(self) -> None:
         await self._writable.wait()
 
@@ -140,7 +146,8 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         if local := transport.get_extra_info("sockname"):
             self.local_address = socket_address(*local[:2])
         if raw := transport.get_extra_info("socket"):
-            tune(raw, UNSENT_BYTES)
+            tune(raw)
+        self.limit_unsent(UNSENT_BYTES)
         if self._failure is not None:
             self._transport.abort()
         else:

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self, TypeAlias
 
 from peergrad.p2p import _multistream
+from peergrad.p2p._burst import MIN_FRAME_MESSAGES
 from peergrad.p2p._errors import BrokenStreamError, UnsupportedProtocolError
 from peergrad.p2p._framing import ByteChannel, find_frame, frame, read_frame
-from peergrad.p2p._inbox import NO_SPACE, Inbox
+from peergrad.p2p._inbox import MAX_WINDOW_BYTES, NO_SPACE, Inbox
 from peergrad.p2p._noise import MAX_PLAINTEXT_BYTES
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._yamux import ACK, FIN, INITIAL_WINDOW_BYTES, RST, SYN, FrameType, Header
@@ -20,9 +21,8 @@ if TYPE_CHECKING:
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
-# Whole Noise messages, so that each can be decrypted in place. More of them spread the cost of a
-# frame; fewer keep a heartbeat's wait behind it short.
-MAX_FRAME_BYTES = 4 * MAX_PLAINTEXT_BYTES
+# The usual frame of bulk data.
+PIECE_BYTES = MIN_FRAME_MESSAGES * MAX_PLAINTEXT_BYTES
 DEFAULT_MAX_MESSAGE_BYTES = 4 * 2**20
 LINGER_SECONDS = 60.0
 
@@ -61,6 +61,15 @@ class Stream(ByteChannel):
         """How much has arrived so far, read or not. It shows progress during a long read."""
         return self._inbox.received
 
+    def limit_window(self, max_bytes: int) -> None:
+        """Keeps the window from growing past this, which bounds what can wait here unread.
+
+        It starts at 256 KiB, never shrinks, and by default grows to 16 MiB.
+        """
+        self._inbox.max_window = min(
+            require_int("max_bytes", max_bytes, minimum=1), MAX_WINDOW_BYTES
+        )
+
     async def at_end(self) -> bool:
         """Waits for a byte or for the peer to finish, and tells whether it has finished."""
         self._require_readable()
@@ -70,7 +79,7 @@ class Stream(ByteChannel):
             await self._wait_for_peer()
         return False
 
-    async def read(self, max_bytes: int = MAX_FRAME_BYTES) -> bytes:
+    async def read(self, max_bytes: int = PIECE_BYTES) -> bytes:
         """Returns at least one byte, or `b""` once the peer has finished."""
         require_int("max_bytes", max_bytes, minimum=1)
         await self.at_end()
@@ -87,7 +96,7 @@ class Stream(ByteChannel):
         pieces = []
         with self._all_or_reset():
             while True:
-                pieces.append(piece := bytearray(min(size, MAX_FRAME_BYTES)))
+                pieces.append(piece := bytearray(min(size, PIECE_BYTES)))
                 await self.read_into(piece)
                 if not (size := size - len(piece)):
                     return b"".join(pieces)
@@ -98,16 +107,19 @@ class Stream(ByteChannel):
         if space.readonly:
             raise UsageError("read_into needs a writable buffer")
         self._require_readable()
-        with self._all_or_reset():
-            inbox.fill(space)
-            try:
-                self._send_credit()
-                while inbox.space:
-                    if self._received_fin:
-                        raise ProtocolError(f"{self.peer_id} ended its stream too early")
-                    await self._wait_for_peer()
-            finally:
-                inbox.space = NO_SPACE
+        inbox.fill(space)
+        try:
+            self._send_credit()
+            while inbox.space:
+                if self._received_fin:
+                    raise ProtocolError(f"{self.peer_id} ended its stream too early")
+                await self._wait_for_peer()
+        except asyncio.CancelledError:  # As `_all_or_reset`, which costs too much for each chunk.
+            if len(inbox.space) < len(space):
+                self.reset()
+            raise
+        finally:
+            inbox.space = NO_SPACE
 
     async def read_message(self, *, max_bytes: int = DEFAULT_MAX_MESSAGE_BYTES) -> bytes:
         """Reads what one `write_message` sent. A longer one is refused before it is read."""
@@ -129,8 +141,10 @@ class Stream(ByteChannel):
         async with self._write_lock:
             try:
                 while rest:
-                    size = min(len(rest), MAX_FRAME_BYTES, await self._wait_for_window())
-                    await self._connection.wait_for_turn(size)
+                    window = self._send_window or await self._wait_for_window()
+                    size = min(len(rest), self._connection.burst.frame_bytes, window)
+                    if not self._connection.is_clear:
+                        await self._connection.wait_for_turn(size)
                     self._send_data(rest[:size])
                     rest = rest[size:]
             except asyncio.CancelledError:

@@ -14,7 +14,7 @@ from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
 from peergrad.p2p._nat._wire_pb2 import Hop, Limit, Peer, Reservation, Stop
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._pool import Pool
-from peergrad.p2p._stream import MAX_FRAME_BYTES, Stream
+from peergrad.p2p._stream import PIECE_BYTES, Stream
 from peergrad.utils import (
     ExpiringStore,
     NetworkError,
@@ -137,7 +137,7 @@ class Relay:
 
     async def _pump(self, source: Stream, sink: Stream) -> None:
         most, bandwidth = self._limits.circuit_bytes or math.inf, self._limits.bandwidth
-        size = max(int(bandwidth * TURN_SECONDS), MIN_TURN_BYTES) if bandwidth else MAX_FRAME_BYTES
+        size = max(int(bandwidth * TURN_SECONDS), MIN_TURN_BYTES) if bandwidth else PIECE_BYTES
         carried = 0
         while data := await source.read(size):
             if (carried := carried + len(data)) > most:
