@@ -62,22 +62,34 @@ def equal_shapes(values: int, tensors: int = 1) -> tuple[tuple[int, ...], ...]:
 
 def time_rounds(system: str, work: Work, count: int, hosts: Sequence[Host] = ()) -> Rounds:
     """Runs a warm-up and `count` more, with a peer on each of the hosts or else on loopback."""
+    return time_in_turns([(system, work)], count, hosts)[0]
+
+
+def time_in_turns(
+    entries: Sequence[tuple[str, Work]], count: int, hosts: Sequence[Host] = ()
+) -> list[Rounds]:
+    """All are up at once and take turns, so that the machine's changing speed hits all alike."""
     with ExitStack() as stack:
-        workers: list[Worker] = []
-        address, secret = "", secrets.token_hex()
-        for rank in range(work.peers):
-            job = asdict(work) | {"rank": rank, "address": address}
-            if hosts:
-                job |= {"ip": hosts[rank].ip, "interface": "eth0", "secret": secret}
-            argv = [python_for(system), PEER, system, json.dumps(job)]
-            workers.append(stack.enter_context(hosts[rank].start(argv) if hosts else Worker(argv)))
-            address = address or workers[0].expect("address")
-        for worker in workers:
-            worker.expect("is_ready")
-        rounds = Rounds()
+        runs = [(system, _start(stack, system, work, hosts), Rounds()) for system, work in entries]
         for _ in range(1 + count):
-            _run_round(system, workers, rounds)
-    return rounds
+            for run in runs:
+                _run_round(*run)
+    return [rounds for _, _, rounds in runs]
+
+
+def _start(stack: ExitStack, system: str, work: Work, hosts: Sequence[Host]) -> list[Worker]:
+    workers: list[Worker] = []
+    address, secret = "", secrets.token_hex()
+    for rank in range(work.peers):
+        job = asdict(work) | {"rank": rank, "address": address}
+        if hosts:
+            job |= {"ip": hosts[rank].ip, "interface": "eth0", "secret": secret}
+        argv = [python_for(system), PEER, system, json.dumps(job)]
+        workers.append(stack.enter_context(hosts[rank].start(argv) if hosts else Worker(argv)))
+        address = address or workers[0].expect("address")
+    for worker in workers:
+        worker.expect("is_ready")
+    return workers
 
 
 def _run_round(system: str, workers: Sequence[Worker], rounds: Rounds) -> None:

@@ -7,21 +7,20 @@ target is missed. It needs Linux, since all peers run in a network namespace wit
 import argparse
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from accumulation import time_batches
 from download import time_downloads
 from rivals import restart_isolated
-from round import SYSTEMS, Rounds, Work, equal_shapes, time_rounds
+from round import SYSTEMS, Rounds, Work, equal_shapes, time_in_turns, time_rounds
 from speed_report import Row, plot_chunks, plot_rivals, seconds, table, write_page
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PARTS = ("rivals", "codecs", "scale", "memory", "download", "step", "load", "chunks")
 # Just under a whole number of Noise messages, as the default is.
-CHUNK_SIZES = [2**power - 2**11 for power in range(16, 24)]
+CHUNK_SIZES = [2**power - 2 ** (power - 9) for power in range(17, 24)]
 
 USUAL = Work(shapes=equal_shapes(25_000_000))
 MANY_PEERS = Work(peers=16, shapes=equal_shapes(6_000_000))
@@ -38,13 +37,20 @@ def transformer_layer(hidden: int) -> tuple[tuple[int, ...], ...]:
     return (*matrices, *((rows,) for rows, _ in matrices), *[(hidden,)] * 5)
 
 
-@cache
-def measure(work: Work, system: str = "peergrad") -> Rounds:
-    is_long = system == "hivemind" and work.peers * work.nbytes > 10**9
-    rounds = time_rounds(system, work, 29 if work == TINY else 3 if is_long else 9)
-    if rounds.wrong and system == "peergrad":
-        raise WrongResultError(f"{rounds.wrong} rounds gave a wrong mean")
-    return rounds
+def compare(entries: Sequence[tuple[str, Work]]) -> list[Rounds]:
+    """Small groups take turns. Several groups of 16 would not fit in memory."""
+    if any(work.peers > 4 for _, work in entries):
+        results = [time_rounds(system, work, 5) for system, work in entries]
+    else:
+        results = time_in_turns(entries, 49 if entries[0][1] == TINY else 19)
+    for (system, _), rounds in zip(entries, results, strict=True):
+        if rounds.wrong and system == "peergrad":
+            raise WrongResultError(f"{rounds.wrong} rounds gave a wrong mean")
+    return results
+
+
+def measure(*works: Work) -> list[Rounds]:
+    return compare([("peergrad", work) for work in works])
 
 
 def against_rivals(hidden: int) -> Iterator[Row]:
@@ -57,7 +63,7 @@ def against_rivals(hidden: int) -> Iterator[Row]:
         ("4 peers, 1,000 values", TINY, 8),
     ):
         systems = SYSTEMS if work.codec == "none" else ("peergrad", "hivemind")
-        results = {system: measure(work, system) for system in systems}
+        results = dict(zip(systems, compare([(system, work) for system in systems]), strict=True))
         row = Row.faster(name, {system: each.median for system, each in results.items()}, target)
         faults = [
             f"; {system} was wrong in {each.wrong} of {len(each.seconds)} rounds"
@@ -68,23 +74,24 @@ def against_rivals(hidden: int) -> Iterator[Row]:
 
 
 def codecs() -> Iterator[Row]:
-    for codec in "int8", "int4":
-        ours, plain = measure(replace(USUAL, codec=codec)).median, measure(USUAL).median
-        yield Row.within(f"4 peers, 25M values, {codec}", ours, plain, "with no codec", 1)
+    names = "int8", "int4"
+    plain, *others = measure(USUAL, *(replace(USUAL, codec=name) for name in names))
+    for name, ours in zip(names, others, strict=True):
+        yield Row.within(
+            f"4 peers, 25M values, {name}", ours.median, plain.median, "with no codec", 1
+        )
 
 
 def scale() -> Iterator[Row]:
-    pieces = measure(Work(shapes=equal_shapes(25_000_000, tensors=2000))).median
-    yield Row.within("25M values as 2,000 tensors", pieces, measure(USUAL).median, "as one", 1.25)
-    small, large = (Work(peers=2, shapes=equal_shapes(n)) for n in (25_000_000, 250_000_000))
-    yield Row.within(
-        "2 peers, 250M values", measure(large).median, measure(small).median, "for 25M", 11
-    )
+    pieces, whole = measure(Work(shapes=equal_shapes(25_000_000, tensors=2000)), USUAL)
+    yield Row.within("25M values as 2,000 tensors", pieces.median, whole.median, "as one", 1.25)
+    small, large = measure(*(Work(peers=2, shapes=equal_shapes(n * 10**6)) for n in (25, 250)))
+    yield Row.within("2 peers, 250M values", large.median, small.median, "for 25M", 11)
 
 
 def memory() -> Iterator[Row]:
-    for work in USUAL, MANY_PEERS:
-        name, grown = f"Peak memory beyond the tensors, {work.peers} peers", measure(work).memory
+    for work in USUAL, replace(USUAL, peers=16):
+        name, grown = f"Peak memory beyond the tensors, {work.peers} peers", measure(work)[0].memory
         texts = f"{grown / 1e6:.0f} MB", f"{work.nbytes / 1e6:.0f} MB of tensors"
         yield Row(name, *texts, ratio=grown / work.nbytes, target=1.5)
 
@@ -106,18 +113,21 @@ def step() -> Iterator[Row]:
 def under_load() -> list[list[str]]:
     rows = [["4 peers, 25M values", "Median round", "The loop's worst stall: median", "Longest"]]
     for codec, is_training in ("none", False), ("int4", False), ("none", True), ("int4", True):
-        rounds = measure(replace(USUAL, codec=codec, is_training=is_training, watches_loop=True))
+        [rounds] = measure(replace(USUAL, codec=codec, is_training=is_training, watches_loop=True))
         name = f'`"{codec}"`' + (", beside a training thread" if is_training else "")
         figures = rounds.median, statistics.median(rounds.stalls), max(rounds.stalls)
         rows.append([name, *map(seconds, figures)])
     return rows
 
 
-def chunk_sweep() -> dict[str, dict[int, float]]:
-    return {
-        name: {size: measure(replace(work, chunk_bytes=size)).median for size in CHUNK_SIZES}
-        for name, work in {"4 peers, 25M values": USUAL, "16 peers, 6M values": MANY_PEERS}.items()
-    }
+def chunk_sweep() -> dict[str, dict[int, Rounds]]:
+    sweep = {}
+    for name, work in {"4 peers, 25M values": USUAL, "16 peers, 6M values": MANY_PEERS}.items():
+        # Beyond the first size that holds a whole share, nothing changes.
+        sizes = [size for size in CHUNK_SIZES if size < 2 * work.nbytes / work.peers]
+        results = measure(*(replace(work, chunk_bytes=size) for size in sizes))
+        sweep[name] = dict(zip(sizes, results, strict=True))
+    return sweep
 
 
 def main() -> int:
@@ -141,8 +151,9 @@ def main() -> int:
         tables["load"] = table(under_load())
         print(tables["load"], flush=True)
     sweep = chunk_sweep() if "chunks" in parts else {}
-    for name, medians in sweep.items():
-        print(name, *(f"{size:,}: {seconds(each)}" for size, each in medians.items()), sep="; ")
+    for name, results in sweep.items():
+        for size, each in results.items():
+            print(f"{name}, chunks of {size:,}: {seconds(each.median)}, {each.memory / 1e6:.0f} MB")
     if not options.parts:
         write_page(DOCS / "speed.md", tables)
         plot_rivals(rows, DOCS / "speed.png")

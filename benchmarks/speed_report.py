@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
 
+from round import Rounds
+
 
 @dataclass(frozen=True)
 class Row:
@@ -78,16 +80,19 @@ def plot_rivals(rows: Sequence[Row], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def plot_chunks(sweep: Mapping[str, Mapping[int, float]], path: Path) -> None:
+def plot_chunks(sweep: Mapping[str, Mapping[int, Rounds]], path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(7, 3.5), layout="constrained")
-    axes.set_xscale("log")
-    for name, medians in sweep.items():
-        axes.plot(list(medians), list(medians.values()), marker="o", label=name)
-        axes.set_xticks(list(medians), [f"{size / 1024:,.0f}" for size in medians])
-    axes.minorticks_off()
-    axes.set(xlabel="Chunk size, in KiB", ylabel="Median round, in seconds", ylim=(0, None))
-    axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
+    figure, (time, memory) = pyplot.subplots(ncols=2, figsize=(10, 3.5), layout="constrained")
+    for name, results in sweep.items():
+        time.plot(list(results), [each.median for each in results.values()], "o-", label=name)
+        memory.plot(list(results), [each.memory / 1e6 for each in results.values()], "o-")
+    sizes = max(map(list, sweep.values()), key=len)
+    for axes, label in (time, "Median round, in seconds"), (memory, "Peak growth, in MB"):
+        axes.set_xscale("log")
+        axes.set_xticks(sizes, [f"{2 ** size.bit_length() // 1024:,}" for size in sizes])
+        axes.minorticks_off()
+        axes.set(xlabel="Chunk size, in KiB", ylabel=label, ylim=(0, None))
+        axes.grid(alpha=0.3)
+    time.legend(frameon=False)
+    figure.savefig(path, dpi=100)

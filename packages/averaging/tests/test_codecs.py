@@ -276,3 +276,51 @@ class Slotted(Codec):
 )
 def test_a_repr_shows_every_setting(make):
     assert repr(make(1)) == repr(make(1)) != repr(make(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["fp16", "bf16", "int8", "int4"])
+def test_stored_records_decode_to_the_bits_of_their_formula(name, dtype):
+    codec, tensor = as_codec(name), noise(8, 256).to(dtype)
+    records = codec.encode(tensor).view(8, -1)
+    scales, codes = records[:, :4].clone().view(torch.float32), records[:, 4:].clone()
+    if name == "int4":
+        values = ((torch.cat([codes & 15, codes >> 4], dim=1).float() + 8) % 16 - 8) / 7
+    elif name == "int8":
+        values = codes.view(torch.int8).float() / 127
+    else:
+        values = codes.view(torch.float16 if name == "fp16" else torch.bfloat16).float()
+    assert torch.equal(round_trip(codec, tensor), (values * scales).to(dtype))
+
+
+@pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan, -math.nan])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("name", "half"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_one_bad_scale_or_value_among_halves_is_found(name, half, dtype, bad):
+    codec, tensor = as_codec(name), noise(512).to(dtype)
+    for start, kind in (0, dtype), (dtype.itemsize + 510, half):
+        payload = codec.encode(tensor)
+        payload[start : start + kind.itemsize] = torch.tensor([bad], dtype=kind).view(torch.uint8)
+        with pytest.raises(ProtocolError, match="NaN or infinity"):
+            codec.decode(payload, tensor.shape, dtype)
+
+
+def test_a_subclass_of_a_built_in_codec_has_its_own_methods_used():
+    class Negated(Int8):
+        def decode_blocks(self, records, dtype):
+            return -super().decode_blocks(records, dtype)
+
+    assert torch.equal(round_trip(Negated(), noise(512)), -round_trip(Int8(), noise(512)))
+
+
+@pytest.mark.parametrize("name", ["fp16", "int4"])
+def test_more_threads_give_the_same_bytes(name):
+    codec, tensor, before = as_codec(name), noise(3 * CPU_SLAB_VALUES + 7), torch.get_num_threads()
+    results = []
+    try:
+        for threads in 1, 2:
+            torch.set_num_threads(threads)
+            results.append((codec.encode(tensor), round_trip(codec, tensor)))
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))

@@ -218,7 +218,8 @@ async def test_a_peer_with_another_codec_is_told_and_the_rest_go_on(swarm, usual
 
 
 @pytest.mark.parametrize(
-    ("codec", "poisons_uploads"), [("int8", True), ("int8", False), ("topk", False)]
+    ("codec", "poisons_uploads"),
+    [("int8", True), ("int8", False), ("fp16", True), ("fp16", False), ("topk", False)],
 )
 async def test_a_member_whose_records_are_not_finite_is_left_out(
     swarm, monkeypatch, codec, poisons_uploads
@@ -435,3 +436,40 @@ async def test_a_retry_encodes_nothing_again_and_carries_the_error_once(swarm, m
     assert ((await ours).attempts, len(encoded)) == (2, 3)
     await theirs[0]
     assert torch.equal(feedback.errors[0], noise(50_000) - round_trip("int4", noise(50_000)))
+
+
+@pytest.mark.parametrize("codec", DENSE_AND_SPARSE)
+async def test_later_rounds_leave_kept_payloads_alone(swarm, codec):
+    peers = await swarm.fixed(2, codec=codec)
+    await average_all(peers, [[noise(5000)] for _ in peers])
+    inputs = [[noise(5000, seed=seed)] for seed in (1, 2)]
+    result, _ = await average_all(peers, inputs, keep_payloads=True)
+    before = [payload.clone() for payload in result.payloads[0]]
+    for seed in 3, 4:
+        await average_all(peers, [[noise(5000, seed=seed)] for _ in peers])
+    assert all(map(torch.equal, result.payloads[0], before))
+
+
+@pytest.mark.parametrize("has_feedback", [False, True])
+@pytest.mark.parametrize("codec", ["fp16", *DENSE_AND_SPARSE])
+async def test_a_peer_that_cannot_encode_its_values_still_gets_the_mean(swarm, codec, has_feedback):
+    sound, broken = await swarm.fixed(2, codec=codec)
+    feedback = ErrorFeedback() if has_feedback else None
+    for poison in 0, math.nan, -math.inf:
+        good, bad = [noise(300), noise(700)], [noise(300), noise(700)]
+        bad[1][-1] += poison
+        result, _ = await asyncio.gather(
+            sound.average(good), broken.average(bad, error_feedback=feedback)
+        )
+        excuses = {broken.id: "its tensor 1 holds NaN or infinity"} if poison else {}
+        assert result.excluded == excuses
+        assert all(map(same_bits, good, bad))
+
+
+@pytest.mark.parametrize("codec", ["fp16", "bf16", "int8", "int4"])
+async def test_a_mean_at_the_end_of_the_range_blames_nobody(swarm, codec):
+    peers, largest = await swarm.fixed(3, codec=codec), torch.finfo(torch.float32).max
+    inputs = [[torch.full((1024,), largest)] for _ in peers]
+    results = await average_all(peers, inputs, [1, 7, 0.3])
+    assert (results[0].attempts, results[0].excluded) == (1, {})
+    torch.testing.assert_close(inputs[0][0], torch.full((1024,), largest), rtol=2**-7, atol=0)

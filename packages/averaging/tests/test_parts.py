@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from peergrad.averaging._bandwidth import HEAD_START_BYTES, Bandwidth, sustained_rate
 from peergrad.averaging._group import Group
 from peergrad.averaging._mean import WeightedMean
 from peergrad.averaging._plan import MAX_CHUNK_BYTES, plan_chunks
@@ -128,3 +129,13 @@ def test_a_group_is_validated_and_immutable():
         group([0, 0])
     with pytest.raises(TypeError):
         group([1]).weights[IDS[0]] = 2
+
+
+def test_a_slow_opening_cannot_rate_a_link_below_what_the_round_carried():
+    bandwidth, floor = Bandwidth(), sustained_rate(3 * HEAD_START_BYTES + 10**7, 3, seconds=0.5)
+    bandwidth.update(up=[1e6] * 3, down=[9e6] * 3, floor=floor)
+    assert bandwidth.estimate == floor == 2e7
+
+
+def test_what_may_have_arrived_before_the_round_shows_no_rate():
+    assert sustained_rate(3 * HEAD_START_BYTES, 3, seconds=0.001) == 0

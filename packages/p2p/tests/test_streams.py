@@ -249,3 +249,16 @@ async def test_nothing_can_be_read_after_our_own_reset(world):
     theirs.reset()
     with pytest.raises(ClosedError):
         await theirs.read()
+
+
+@pytest.mark.parametrize("limit", [2**20, 2**22])
+async def test_a_limit_on_the_window_bounds_what_waits_unread(sim, limit):
+    server = await sim.add_host(delay=0.05).start_node()
+    client = await sim.add_host().start_node(server.addresses)
+    ours, theirs = await open_both_ends(server, client)
+    theirs.limit_window(limit)
+    writing = asyncio.create_task(ours.write(bytes(2**26)))
+    await theirs.read_into(bytearray(2**25))
+    await asyncio.sleep(10)
+    assert limit // 2 < theirs.bytes_received - 2**25 <= limit
+    writing.cancel()

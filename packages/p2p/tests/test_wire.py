@@ -7,9 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peergrad.p2p import Identity
+from peergrad.p2p._burst import MAX_BURST_BYTES, Burst
 from peergrad.p2p._framing import encode_varint, split_varint
 from peergrad.p2p._inbox import MAX_WINDOW_BYTES, Inbox, WindowBudget
 from peergrad.p2p._noise import SUITES, Handshake
+from peergrad.p2p._socket import UNSENT_BYTES
 from peergrad.p2p._yamux import FIN, INITIAL_WINDOW_BYTES, SYN, FrameDecoder, FrameType, Header
 from peergrad.utils import ProtocolError
 
@@ -131,3 +133,20 @@ def test_a_window_grows_within_the_budget_and_gives_it_back(budget_bytes, expect
     assert window == expected == INITIAL_WINDOW_BYTES + budget_bytes - budget.left
     inbox.release()
     assert budget.left == budget_bytes
+
+
+def test_bursts_grow_on_a_fast_link_and_fall_when_it_slows():
+    now = 0.0
+    burst = Burst(lambda: now)
+    smallest_frame = burst.frame_bytes
+
+    def send(frames, rate):
+        nonlocal now
+        for _ in range(frames):
+            now += burst.frame_bytes / rate
+            burst.note_sent(burst.frame_bytes)
+        return burst.unsent_bytes, burst.frame_bytes
+
+    assert send(100, rate=2.5e6) == (UNSENT_BYTES, smallest_frame)
+    assert send(100, rate=1e9) == (MAX_BURST_BYTES, 4 * smallest_frame)
+    assert send(2, rate=1e6) == (UNSENT_BYTES, smallest_frame)
