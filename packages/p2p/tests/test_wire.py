@@ -149,4 +149,4 @@ def test_bursts_grow_on_a_fast_link_and_fall_when_it_slows():
 
     assert send(100, rate=2.5e6) == (UNSENT_BYTES, smallest_frame)
     assert send(100, rate=1e9) == (MAX_BURST_BYTES, 4 * smallest_frame)
-    assert send(2, rate=1e6) == (UNSENT_BYTES, smallest_frame)
+    assert send(4, rate=1e6) == (UNSENT_BYTES, smallest_frame)

@@ -251,10 +251,11 @@ class Exchange:
         plain_mean = WeightedMean(weights)
         share, feeds = self._share_of(self._us), self._feeds
         chunks = [chunk for _, chunk in share]
-        for member in contributors:
-            if member != self._us:
-                feeds[member] = Feed(self._inbound[member], chunks, self._costs.clock)
-                self._spawn(member, feeds[member].fill(self._staging.tensors, slot=len(feeds)))
+        senders = [member for member in contributors if member != self._us]
+        for slot, member in enumerate(senders):
+            feed = Feed(self._inbound[member], chunks, self._costs.clock, senders=len(senders))
+            feeds[member] = feed
+            self._spawn(member, feed.fill(self._staging.tensors, slot))
         for gathered, chunk in self._gathered_from(self._us):
             self._note_result(gathered.staged(self._us, chunk))
         for lane, chunk in share:

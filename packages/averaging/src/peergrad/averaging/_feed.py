@@ -17,11 +17,14 @@ MAX_AHEAD_BYTES = 2**21
 # A sender that is ahead of the others fills its window, so that bounds a round's memory. This
 # leaves a share a few round trips at the least, which a window needs to grow anyway.
 WINDOWS_A_SHARE = 6
-MIN_WINDOW_LIMIT_BYTES = 2**20
+# What all the senders' windows together may grow to, however small the share.
+MIN_WINDOWS_BYTES = 12 * 2**20
 
 
 class Feed:
-    def __init__(self, channel: ChunkStream, share: list[Chunk], clock: Clock) -> None:
+    def __init__(
+        self, channel: ChunkStream, share: list[Chunk], clock: Clock, *, senders: int
+    ) -> None:
         self._channel = channel
         self._share = share
         self._clock = clock
@@ -29,7 +32,7 @@ class Feed:
         affordable = MAX_AHEAD_BYTES // self._chunk_bytes
         self._buffer_count = max(min(len(share) // CHUNKS_A_BUFFER, affordable), MIN_BUFFERS)
         window = sum(chunk.nbytes for chunk in share) // WINDOWS_A_SHARE
-        channel.stream.limit_window(max(window, MIN_WINDOW_LIMIT_BYTES))
+        channel.stream.limit_window(max(window, MIN_WINDOWS_BYTES // senders))
         self._free = asyncio.Semaphore(self._buffer_count)
         self._filled: asyncio.Queue[torch.Tensor] = asyncio.Queue()
         self.rate = 0.0

@@ -65,7 +65,7 @@ def accept(
 def _encoding_for(info: TensorInfo, choice: CodecChoice) -> Encoding | None:
     if info.dtype not in FLOAT_DTYPES or isinstance(codec := choose(choice, info), Lossless):
         return None
-    form = Format(codec, info.dtype)
+    form = codec._format(info.dtype)
     nbytes = form.payload_bytes(info.shape)
     # Padding can outweigh a small tensor. That one stays exact, and no payload exceeds `max_bytes`.
     is_smaller = nbytes < Lossless().payload_bytes(info.shape, info.dtype)
