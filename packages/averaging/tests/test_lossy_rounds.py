@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from peergrad.averaging import (
     ByName,
@@ -473,3 +474,28 @@ async def test_a_mean_at_the_end_of_the_range_blames_nobody(swarm, codec):
     results = await average_all(peers, inputs, [1, 7, 0.3])
     assert (results[0].attempts, results[0].excluded) == (1, {})
     torch.testing.assert_close(inputs[0][0], torch.full((1024,), largest), rtol=2**-7, atol=0)
+
+
+async def test_a_tensor_that_wraps_others_is_written_with_the_rest(swarm):
+    peers = await swarm.fixed(2, codec="fp16")
+    inputs = [
+        [torch.full((256,), x), TwoTensor(torch.full((256,), x), torch.full((256,), x))]
+        for x in (1.0, 3.0)
+    ]
+    await average_all(peers, inputs)
+    for plain, wrapper in inputs:
+        assert plain.eq(2).all()
+        assert wrapper.a.eq(2).all()
+
+
+@pytest.mark.parametrize("codec", ["none", "int8"])
+async def test_a_round_leaves_the_tensors_resizable(swarm, codec):
+    inputs = [[noise(10), noise(2**20)] for _ in range(2)]
+    await average_all(await swarm.fixed(2, codec=codec), inputs)
+    assert all(tensor.untyped_storage().resizable() for tensor in inputs[0])
+
+
+async def test_a_peer_that_is_clipped_by_a_huge_factor_keeps_its_precision(swarm):
+    inputs = [[torch.full((256,), 1e38)], [torch.full((256,), 1e-4)]]
+    await average_all(await swarm.fixed(2, codec="int8", clip=1), inputs)
+    torch.testing.assert_close(inputs[0][0], torch.full((256,), 1e-4), rtol=1 / 127, atol=0)

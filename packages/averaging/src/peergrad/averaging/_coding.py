@@ -10,7 +10,7 @@ import xxhash
 
 from peergrad.averaging._codecs._choices import as_codec, choose, signature
 from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
-from peergrad.averaging._codecs._format import Format, working_dtype
+from peergrad.averaging._codecs._format import Format, format_for, working_dtype
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.utils import UsageError
 
@@ -62,7 +62,7 @@ class Coding:
                 plain.append(index)
                 continue
             if (key := (signatures[id(codec)], working_dtype(tensor.dtype))) not in bundles:
-                bundles[key] = Bundle(codec._format(tensor.dtype))
+                bundles[key] = Bundle(format_for(codec, tensor.dtype))
             bundles[key].sizes[index] = bundles[key].form.payload_bytes(tensor.shape)
             if not bundles[key].form.can_decode_into(tensor):
                 staged.append(index)

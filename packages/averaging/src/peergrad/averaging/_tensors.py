@@ -83,7 +83,11 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 def is_flat_on_cpu(tensor: torch.Tensor) -> bool:
     """Whether its values lie in order in our memory, where they can be read and written."""
-    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # A subclass may wrap others.
+        return False
+    return (
+        tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr() > 0
+    )
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -93,6 +97,19 @@ def is_finite(tensor: torch.Tensor) -> bool:
     return not tensor.numel() or all(math.isfinite(end.item()) for end in torch.aminmax(tensor))
 
 
+class _Loan:
+    """A flat tensor's bytes. After `bytes_of`, its owner could never resize it."""
+
+    def __init__(self, flat: torch.Tensor) -> None:
+        self._owner = flat
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (flat.nbytes,),
+            "data": (flat.data_ptr(), False),
+        }
+
+
 class Source:
     """Our own values. A contiguous CPU tensor is read where it lies, and any other is copied."""
 
@@ -100,7 +117,9 @@ class Source:
         self._memory: dict[torch.dtype, list[memoryview]] = {}
         for tensor in tensors:
             if tensor.numel():
-                self._memory.setdefault(tensor.dtype, []).append(bytes_of(_flatten(tensor)))
+                self._memory.setdefault(tensor.dtype, []).append(
+                    np.asarray(_Loan(_flatten(tensor))).data
+                )
         self._starts = {
             dtype: [0, *itertools.accumulate(map(len, memory))]
             for dtype, memory in self._memory.items()

@@ -218,9 +218,11 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
 
     def _end_hold(self) -> None:
         self._is_held = False
-        if self._failure is None:
-            self._push()
-        self._resume_reading()
+        try:
+            if self._failure is None:
+                self._push()
+        finally:
+            self._resume_reading()
 
     def _resume_reading(self) -> None:
         if self._transport and not self._transport.is_closing() and not self._is_held:

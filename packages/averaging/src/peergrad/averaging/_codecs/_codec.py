@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from peergrad.averaging._codecs._format import Format
+from peergrad.averaging._codecs._format import Format, format_for
 from peergrad.averaging._codecs._repr import repr_of
 from peergrad.averaging._tensors import is_finite
 from peergrad.utils import ProtocolError, UsageError, require_number
@@ -76,7 +76,7 @@ class Codec(CodecChoice):
     def encode(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a flat uint8 payload, on the tensor's device. The values must be finite."""
         require_dense(tensor)
-        return self._format(tensor.dtype).encode(tensor)
+        return format_for(self, tensor.dtype).encode(tensor)
 
     def decode(
         self, payload: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
@@ -107,14 +107,11 @@ class Codec(CodecChoice):
             [require_number("a weight", weight) for weight in weights],
             [require_number("a scale", scale, allow_zero=True) for scale in scales],
         )
-        form = self._format(dtype)
+        form = format_for(self, dtype)
         for payload in payloads:
             require_payload(payload, form.payload_bytes(shape))
             form.require_finite(payload)
         return form.decode_sum(payloads, factors, payloads[0].new_empty(tuple(shape), dtype=dtype))
-
-    def _format(self, dtype: torch.dtype) -> Format:
-        return Format(self, dtype)
 
 
 def mean_factors(weights: Sequence[float], scales: Sequence[float]) -> list[float]:

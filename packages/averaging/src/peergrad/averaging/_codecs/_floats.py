@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from peergrad.averaging._codecs._records import borrow_field, field, set_field
-from peergrad.averaging._codecs._scaled import ScaledCodec
+from peergrad.averaging._codecs._scaled import ScaledCodec, works_in_place
 from peergrad.averaging._tensors import is_finite
 
 # The integer dtype of the same size, the exponent's bias, and the bits of the mantissa.
@@ -32,7 +32,7 @@ class _HalfFloats(ScaledCodec):
     def _unit(self) -> int:
         return 1
 
-    def _encode(
+    def _encode_into(
         self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
     ) -> None:
         dtype, largest = blocks.dtype, torch.finfo(self._dtype).max
@@ -47,7 +47,7 @@ class _HalfFloats(ScaledCodec):
     def _read_codes(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         return out.copy_(self._codes(records, out.dtype))
 
-    def _decode(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def _decode_into(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         scales, largest = field(records, 0, 1, out.dtype), torch.finfo(out.dtype).max
         return self._read_codes(records, out).mul_(scales).clamp_(-largest, largest)
 
@@ -64,6 +64,7 @@ class _HalfFloats(ScaledCodec):
         return borrow_field(records, dtype.itemsize, self.block_size, self._dtype)
 
 
+@works_in_place
 @dataclass(frozen=True, repr=False)
 class Float16(_HalfFloats):
     """A value x is off by at most |x| / 2**11 + its block's largest magnitude / 2**40."""
@@ -73,6 +74,7 @@ class Float16(_HalfFloats):
     _top_exponent = 16
 
 
+@works_in_place
 @dataclass(frozen=True, repr=False)
 class BFloat16(_HalfFloats):
     """A value x is off by at most |x| / 2**8 + its block's largest magnitude / 2**250."""

@@ -71,7 +71,7 @@ class Format:
         return out
 
     def can_decode_into(self, tensor: torch.Tensor) -> bool:
-        """Whether `decode_sum` can write to it, and cannot fail half way."""
+        """Whether `decode_sum` can write to it, and can fail only for want of a little memory."""
         return False
 
     def encode_mean(
@@ -127,6 +127,14 @@ class Format:
     def slab_blocks(self, payload: torch.Tensor) -> int:
         values = CPU_SLAB_VALUES * torch.get_num_threads() if payload.is_cpu else DEVICE_SLAB_VALUES
         return max(values // self.block_size, 1)
+
+
+FORMATS: dict[type["Codec"], type[Format]] = {}
+"""Quicker ones, for some of our own codecs."""
+
+
+def format_for(codec: "Codec", dtype: torch.dtype) -> Format:
+    return FORMATS.get(type(codec), Format)(codec, dtype)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 
 from peergrad.averaging._codecs._format import require_block_size
 from peergrad.averaging._codecs._records import field, set_field
-from peergrad.averaging._codecs._scaled import ScaledCodec
+from peergrad.averaging._codecs._scaled import ScaledCodec, works_in_place
 from peergrad.averaging._tensors import is_finite
 from peergrad.utils import UsageError
 
@@ -34,7 +34,7 @@ class _Integers(ScaledCodec):
         """The steps on each side of zero, which is kept exactly."""
         return (1 << (self._bits - 1)) - 1
 
-    def _encode(
+    def _encode_into(
         self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
     ) -> None:
         set_field(out, 0, peaks, peaks.dtype)
@@ -45,7 +45,7 @@ class _Integers(ScaledCodec):
         self._unpack(records[:, out.dtype.itemsize :].view(torch.int8), out)
         return out
 
-    def _decode(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def _decode_into(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         steps = self._read_codes(records, out).clamp_(min=-self._unit)
         # As a tensor, since CUDA divides by a number through its rounded reciprocal.
         return steps.div_(out.new_full((1, 1), self._unit)).mul_(field(records, 0, 1, out.dtype))
@@ -59,6 +59,7 @@ class _Integers(ScaledCodec):
         """The reverse."""
 
 
+@works_in_place
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Int8(_Integers):
     """A value is off by at most its block's largest magnitude / 254."""
@@ -72,6 +73,7 @@ class Int8(_Integers):
         out.copy_(packed)
 
 
+@works_in_place
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Int4(_Integers):
     """A value is off by at most its block's largest magnitude / 14."""

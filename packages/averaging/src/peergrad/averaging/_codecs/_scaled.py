@@ -8,31 +8,29 @@ none of the checks that a user's gets.
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 
 from peergrad.averaging._codecs._codec import Codec
-from peergrad.averaging._codecs._format import Format, NotFiniteError, pad_into
+from peergrad.averaging._codecs._format import FORMATS, Format, NotFiniteError, pad_into
 from peergrad.averaging._codecs._records import field
 from peergrad.averaging._mean import WeightedMean
 from peergrad.averaging._tensors import empty, is_finite, is_flat_on_cpu
+
+Kind = TypeVar("Kind", bound=type["ScaledCodec"])
 
 
 class ScaledCodec(Codec):
     def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
         blocks, shape = blocks.detach(), (len(blocks), self.block_bytes(blocks.dtype))
         records, spare = blocks.new_empty(shape, dtype=torch.uint8), blocks.new_empty(blocks.shape)
-        self._encode(blocks, _peaks_of(blocks, spare), spare, records)
+        self._encode_into(blocks, _peaks_of(blocks, spare), spare, records)
         return records
 
     def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         blocks = records.new_empty((len(records), self.block_size), dtype=dtype)
-        return self._decode(records, blocks)
-
-    def _format(self, dtype: torch.dtype) -> Format:
-        methods = "encode_blocks", "decode_blocks", "are_finite"
-        is_ours = all(getattr(self, name).__module__.startswith("peergrad.") for name in methods)
-        return ScaledFormat(self, dtype) if is_ours else Format(self, dtype)
+        return self._decode_into(records, blocks)
 
     @property
     @abstractmethod
@@ -40,7 +38,7 @@ class ScaledCodec(Codec):
         """The code that stands for the scale itself."""
 
     @abstractmethod
-    def _encode(
+    def _encode_into(
         self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
     ) -> None:
         """`spare` is like `blocks`, and is overwritten. It may be `blocks` itself."""
@@ -50,7 +48,7 @@ class ScaledCodec(Codec):
         """Writes them to `out` as floats, and returns it."""
 
     @abstractmethod
-    def _decode(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    def _decode_into(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Returns `out`."""
 
 
@@ -71,7 +69,7 @@ class ScaledFormat(Format):
                 blocks = pad_into(torch.empty_like(spare), values)
             if not is_finite(peaks := _peaks_of(blocks, spare)):
                 raise NotFiniteError
-            self.codec._encode(blocks, peaks, spare, records)
+            self.codec._encode_into(blocks, peaks, spare, records)
         return payload
 
     def decode_sum(
@@ -82,31 +80,34 @@ class ScaledFormat(Format):
         largest, scratch = torch.finfo(out.dtype).max, self._scratch_for(payloads[0])
         for values, records in self.slabs(out.view(-1), payloads):
             if values.device == records.device and self._is_blocks(values):
-                self.codec._decode(records, values.view(-1, self.block_size))
+                self.codec._decode_into(records, values.view(-1, self.block_size))
             else:
-                blocks = self.codec._decode(records, scratch[: len(records)])
+                blocks = self.codec._decode_into(records, scratch[: len(records)])
                 values.copy_(blocks.clamp_(-largest, largest).view(-1)[: len(values)])
         return out
 
     def can_decode_into(self, tensor: torch.Tensor) -> bool:
-        return is_flat_on_cpu(tensor) and not self.codec.is_sparse
+        return is_flat_on_cpu(tensor)
 
     def encode_mean(
         self, payloads: Sequence[torch.Tensor], mean: WeightedMean, out: torch.Tensor
     ) -> int | None:
         codec, records = self.codec, self.records(out)
+        factors = [fraction / codec._unit for fraction in mean.fractions]
+        if min(factors) < torch.finfo(self.dtype).tiny:  # It would lose its precision.
+            return super().encode_mean(payloads, mean, out)
         if len(self._sum_scratch) < 2 * len(records):
             self._sum_scratch = empty(2 * len(records) * self.block_size, self.dtype)
             self._sum_scratch = self._sum_scratch.view(-1, self.block_size)
         total, spare = self._sum_scratch[: 2 * len(records)].chunk(2)
         total.zero_()
-        for part, fraction in zip(map(self.records, payloads), mean.fractions, strict=True):
+        for part, factor in zip(map(self.records, payloads), factors, strict=True):
             codes, scales = codec._read_codes(part, spare), field(part, 0, 1, self.dtype)
-            total.addcmul_(codes, scales, value=fraction / codec._unit)
+            total.addcmul_(codes, scales, value=factor)
         # NaN or infinity in any part shows here. So does a mean at the very end of the range.
         if not is_finite(peaks := _peaks_of(total, spare)):
             return super().encode_mean(payloads, mean, out)
-        codec._encode(total, peaks, total, records)
+        codec._encode_into(total, peaks, total, records)
         return None
 
     def _scratch_for(self, payload: torch.Tensor) -> torch.Tensor:
@@ -115,6 +116,12 @@ class ScaledFormat(Format):
 
     def _is_blocks(self, values: torch.Tensor) -> bool:
         return values.dtype == self.dtype and len(values) % self.block_size == 0
+
+
+def works_in_place(kind: Kind) -> Kind:
+    """For this very class. A subclass may override anything, so it counts as a user's codec."""
+    FORMATS[kind] = ScaledFormat
+    return kind
 
 
 def _peaks_of(blocks: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from peergrad.averaging._codecs._choices import choose, signature
 from peergrad.averaging._codecs._codec import CodecChoice, TensorInfo
-from peergrad.averaging._codecs._format import Format
+from peergrad.averaging._codecs._format import Format, format_for
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._errors import CodecError
 from peergrad.averaging._packed_state import PackedState
@@ -65,7 +65,7 @@ def accept(
 def _encoding_for(info: TensorInfo, choice: CodecChoice) -> Encoding | None:
     if info.dtype not in FLOAT_DTYPES or isinstance(codec := choose(choice, info), Lossless):
         return None
-    form = codec._format(info.dtype)
+    form = format_for(codec, info.dtype)
     nbytes = form.payload_bytes(info.shape)
     # Padding can outweigh a small tensor. That one stays exact, and no payload exceeds `max_bytes`.
     is_smaller = nbytes < Lossless().payload_bytes(info.shape, info.dtype)
