@@ -23,7 +23,7 @@ from peergrad.averaging import (
     StateTransfer,
     as_codec,
 )
-from peergrad.averaging._codecs._format import Format
+from peergrad.averaging._codecs._scaled import ScaledFormat
 from peergrad.averaging._transfer._donor import MAX_UPLOADS, SILENCE_SECONDS
 from peergrad.averaging._transfer._download import (
     MAX_MANIFESTS,
@@ -705,8 +705,8 @@ async def test_a_choice_goes_by_path_and_top_key_and_plain_tensors_are_reused(si
 
 
 async def test_a_state_is_encoded_once_and_limits_apply_to_it_decoded(sim, allocated, monkeypatch):
-    encoded, encode, seen = [], Format.encode, []
-    monkeypatch.setattr(Format, "encode", lambda *given: encoded.append(1) or encode(*given))
+    encoded, encode, seen = [], ScaledFormat.encode, []
+    monkeypatch.setattr(ScaledFormat, "encode", lambda *given: encoded.append(1) or encode(*given))
     joiner = await Joiner.start(sim, "int8")
     donor = await joiner.add(shared(MB), codec="int8")
     with pytest.raises(NoStateError, match="1,000,000 bytes, and the limit is 999,999"):
