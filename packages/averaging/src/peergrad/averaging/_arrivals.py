@@ -66,7 +66,8 @@ class Arrivals:
 
     async def _hold(self, round_id: str, entry: _Round) -> None:
         try:
-            await asyncio.wait_for(entry.over.wait(), HOLD_SECONDS)
+            async with asyncio.timeout(HOLD_SECONDS):
+                await entry.over.wait()
         except TimeoutError:
             if self._ledger.commit_of(round_id) is None:
                 self.release(round_id)

@@ -117,9 +117,10 @@ def _check_values(call: Call, coding: Coding) -> str:
     return _find_excuse("tensor", tensors) or _find_excuse("buffer", changed)
 
 
+@torch.inference_mode()  # It spares each operation the bookkeeping for gradients.
 def _find_excuse(kind: str, numbered: Iterable[tuple[int, torch.Tensor]]) -> str:
     for index, tensor in numbered:
-        if tensor.is_floating_point() and not is_finite(tensor.detach()):
+        if tensor.is_floating_point() and not is_finite(tensor):
             return _excuse_for(kind, index)
     return ""
 

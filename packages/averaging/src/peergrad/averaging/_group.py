@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -93,8 +94,17 @@ def parse_metadata(data: bytes) -> Any:
 
 
 def encode_addresses(addresses: Iterable[Address]) -> list[bytes]:
-    return [bytes(address.with_peer(None)) for address in addresses]
+    return list(map(_encode_address, addresses))
 
 
 def parse_addresses(encoded: Iterable[bytes]) -> tuple[Address, ...]:
-    return tuple(map(Address.from_bytes, encoded))
+    return tuple(map(_parse_address, encoded))
+
+
+# Every offer and invitation repeats the same addresses, which are a tenth of a small round's work.
+_parse_address = lru_cache(4 * MAX_GROUP_SIZE)(Address.from_bytes)
+
+
+@lru_cache
+def _encode_address(address: Address) -> bytes:
+    return bytes(address.with_peer(None))

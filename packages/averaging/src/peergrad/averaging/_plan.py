@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from fractions import Fraction
 
 import torch
 
@@ -54,10 +53,10 @@ def _chunk_bytes(group: Group, total_bytes: int) -> int:
 def _cut(
     group: Group, dtype: torch.dtype, count: int, alignment: int, step: int
 ) -> dict[PeerId, list[Chunk]]:
-    # Exact arithmetic, so that the last share ends at the last element.
-    ends = list(itertools.accumulate(Fraction(group.shares[member]) for member in group.members))
+    ends = list(itertools.accumulate(float(group.shares[member]) for member in group.members))
     blocks = -(-count // alignment)
-    cuts = [0, *(min(round(blocks * end / ends[-1]) * alignment, count) for end in ends)]
+    # Divided first, so that the last share ends at exactly the last block.
+    cuts = [0, *(min(round(end / ends[-1] * blocks) * alignment, count) for end in ends)]
     return {
         member: [Chunk(dtype, at, min(at + step, stop)) for at in range(start, stop, step)]
         for member, (start, stop) in zip(group.members, itertools.pairwise(cuts), strict=True)

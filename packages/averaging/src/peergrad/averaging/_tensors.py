@@ -59,8 +59,9 @@ def storage_fault(tensor: torch.Tensor) -> str | None:
         return "is on the meta device, and holds no values"
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialised yet; run a forward pass first"
-    dimensions = zip(tensor.stride(), tensor.shape, strict=True)
-    if not tensor.is_contiguous() and any(step == 0 and size > 1 for step, size in dimensions):
+    if not tensor.is_contiguous() and any(
+        step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+    ):
         return "is expanded, so the mean cannot be written to it; pass a clone"
     return None
 
@@ -98,15 +99,15 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 class _Loan:
-    """A flat tensor's bytes. After `bytes_of`, its owner could never resize it."""
+    """A contiguous tensor's bytes. After `bytes_of`, its owner could never resize it."""
 
-    def __init__(self, flat: torch.Tensor) -> None:
-        self._owner = flat
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._owner = tensor
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
-            "shape": (flat.nbytes,),
-            "data": (flat.data_ptr(), False),
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
         }
 
 
@@ -114,12 +115,12 @@ class Source:
     """Our own values. A contiguous CPU tensor is read where it lies, and any other is copied."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        """They must be detached, so that the caller cannot swap their memory for another."""
         self._memory: dict[torch.dtype, list[memoryview]] = {}
         for tensor in tensors:
             if tensor.numel():
-                self._memory.setdefault(tensor.dtype, []).append(
-                    np.asarray(_Loan(_flatten(tensor))).data
-                )
+                loan = _Loan(tensor if is_flat_on_cpu(tensor) else _flat_copy(tensor))
+                self._memory.setdefault(tensor.dtype, []).append(np.asarray(loan).data)
         self._starts = {
             dtype: [0, *itertools.accumulate(map(len, memory))]
             for dtype, memory in self._memory.items()
@@ -228,10 +229,7 @@ def _any_on_cuda(tensors: Sequence[torch.Tensor]) -> bool:
     return any(tensor.is_cuda for tensor in tensors)
 
 
-def _flatten(tensor: torch.Tensor) -> torch.Tensor:
-    if is_flat_on_cpu(tensor):
-        # `view` would keep the odd stride that a single element may have.
-        return tensor.as_strided((tensor.numel(),), (1,))
+def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
     flat = empty(tensor.numel(), tensor.dtype, pinned=tensor.is_cuda)
     flat.view(tensor.shape).copy_(tensor)
     return flat

@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from peergrad.utils import UsageError
@@ -47,15 +48,19 @@ class PeerId:
         return self.multihash
 
     def __str__(self) -> str:
-        number, digits = int.from_bytes(self.multihash), ""
-        while number:
-            number, digit = divmod(number, 58)
-            digits = _BASE58[digit] + digits
-        zeros = len(self.multihash) - len(self.multihash.lstrip(b"\0"))
-        return "1" * zeros + digits
+        return _encode(self.multihash)
 
     def __repr__(self) -> str:
         return f"<PeerId {self}>"
+
+
+@lru_cache(1024)  # Base58 is slow, and messages name the same few peers again and again.
+def _encode(data: bytes) -> str:
+    number, digits = int.from_bytes(data), ""
+    while number:
+        number, digit = divmod(number, 58)
+        digits = _BASE58[digit] + digits
+    return "1" * (len(data) - len(data.lstrip(b"\0"))) + digits
 
 
 def _decode(text: str) -> bytes:
