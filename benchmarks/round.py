@@ -10,6 +10,7 @@ import math
 import secrets
 import statistics
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -22,6 +23,8 @@ from worker_process import Worker
 PEER = str(Path(__file__).resolve().with_name("round_peer.py"))
 SYSTEMS = ("peergrad", "hivemind", "gloo")
 CODECS = ("none", "fp16", "int8", "int4")
+# hivemind's processes go on working after a round has returned, which would slow the next in turn.
+SECONDS_BETWEEN_TURNS = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +77,8 @@ def time_in_turns(
         for _ in range(1 + count):
             for run in runs:
                 _run_round(*run)
+                if len(runs) > 1:
+                    time.sleep(SECONDS_BETWEEN_TURNS)
     return [rounds for _, _, rounds in runs]
 
 

@@ -1,6 +1,7 @@
 """One peer of a timed round. It imports only the system that it is asked to run."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
@@ -17,6 +18,7 @@ from round_work import Values
 from worker_process import say, wait_for_command
 
 TICK_SECONDS = 0.005
+HIVEMIND_SECONDS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +101,14 @@ def start_hivemind(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object
         compression=codecs[job.codec](),
         start=True,
     )
-    return lambda: averager.step()
+
+    def average() -> None:
+        # Now and then one peer's round fails alone, and it would look for a new group for ever.
+        # The check of its values counts that round as wrong.
+        with contextlib.suppress(Exception):
+            averager.step(timeout=HIVEMIND_SECONDS)
+
+    return average
 
 
 def start_gloo(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
