@@ -29,7 +29,7 @@ class Assembly:
             self._memory[position] = bytes_of(payload)
         self._stored = [False] * len(manifest.chunks)
         # A late duplicate must not be writing when the caller already has the tensors.
-        self._lock = threading.Lock()
+        self._writing = [threading.Lock() for _ in manifest.chunks]
 
     @property
     def missing(self) -> list[int]:
@@ -62,17 +62,17 @@ class Assembly:
         """Tells whether `data` is that chunk."""
         if not self._matches(index, data):
             return False
-        with self._lock:
-            if self._memory and not self._stored[index]:
+        with self._writing[index]:
+            if (memory := self._memory) and not self._stored[index]:
                 # numpy lets go of the GIL while it copies.
-                np.copyto(np.asarray(self.manifest.chunks[index].within(self._memory)), data)
+                np.copyto(np.asarray(self.manifest.chunks[index].within(memory)), data)
                 self._stored[index] = True
         return True
 
     def decode(self) -> None:
         """Once all chunks are in. Raises `ProtocolError` for a payload that cannot be decoded."""
-        with self._lock:
-            tensors, payloads = self._packed.tensors, self._payloads
+        # In this order, since a `release` meanwhile takes the payloads first.
+        tensors, payloads = self._packed.tensors, self._payloads
         try:
             for position, payload in payloads.items():
                 form = self.manifest.encodings[position].form
@@ -86,8 +86,8 @@ class Assembly:
 
     def release(self) -> None:
         """Lets go of the memory now. Tracebacks may keep this object until the next GC."""
-        with self._lock:
-            self._packed, self._payloads, self._memory = PackedState.of(None), {}, []
+        self._memory, self._payloads = [], {}
+        self._packed = PackedState.of(None)
 
     def _by_hash(self) -> dict[bytes, memoryview]:
         memory = self._memory

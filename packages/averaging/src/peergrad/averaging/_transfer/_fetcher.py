@@ -19,8 +19,10 @@ from peergrad.p2p import Stream
 from peergrad.utils import PeerError, ProtocolError
 
 STALL_SECONDS = 30
-# One is being filled, one checked, and one bridges the wait for a worker thread.
-BUFFERS = 3
+# Storing a chunk touches new pages, which can take longer than receiving it.
+CHECKERS = 2
+# Beside those being checked, one is being filled, and one bridges the wait for a worker thread.
+BUFFERS = CHECKERS + 2
 # Checking this much takes microseconds, which is less than handing it to a thread.
 MAX_BYTES_CHECKED_ON_LOOP = MIN_CHUNK_BYTES
 
@@ -67,7 +69,8 @@ class Fetcher:
             self._claim(index)
         try:
             with nullcontext() if job.background else job.right_of_way.taken():
-                await race(self._check(), self._receive(), self._request(), self._watch())
+                checkers = [self._check() for _ in range(CHECKERS)]
+                await race(*checkers, self._receive(), self._request(), self._watch())
         finally:
             self._schedule.release(sorted(self._claimed, reverse=True))
             job.changes.announce()
