@@ -391,8 +391,8 @@ def commit_on_reporting(commit, digest):
     ("method", "broken", "likely_seed"),
     [
         ("_propose_if_complete", commit_without_an_acknowledgement, 25),
-        ("_follow_successor", abort_without_asking_the_others, 204),
-        ("finish", commit_on_reporting, 17),
+        ("_follow_successor", abort_without_asking_the_others, 351),
+        ("finish", commit_on_reporting, 59),
     ],
     ids=lambda item: getattr(item, "__name__", ""),
 )

@@ -8,6 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,6 +25,7 @@ from peergrad.averaging import (
     as_codec,
 )
 from peergrad.averaging._codecs._scaled import ScaledFormat
+from peergrad.averaging._transfer._assembly import Assembly
 from peergrad.averaging._transfer._donor import MAX_UPLOADS, SILENCE_SECONDS
 from peergrad.averaging._transfer._download import (
     MAX_MANIFESTS,
@@ -1111,6 +1113,33 @@ def test_closing_the_blocking_twin_ends_a_download_on_another_thread():
         may_return.set()
         with pytest.raises(ClosedError):
             download.result()
+
+
+def test_a_chunk_that_is_being_written_holds_up_its_duplicate_and_no_other(monkeypatch):
+    offer = shared(2 * MIN_CHUNK_BYTES)
+    snapshot = Snapshot.of(offer, Lossless())
+    first, second = (chunk.within(snapshot.memory) for chunk in snapshot.manifest.chunks)
+    assembly, copy, copied = Assembly(snapshot.manifest), np.copyto, []
+    is_writing, may_finish = threading.Event(), threading.Event()
+
+    def copy_the_first_slowly(place, data):
+        if data is first:
+            is_writing.set()
+            assert may_finish.wait(30)
+        copy(place, data)
+        copied.append(data)
+
+    monkeypatch.setattr(np, "copyto", copy_the_first_slowly)
+    with ThreadPoolExecutor() as threads:
+        original = threads.submit(assembly.store, 0, first)
+        assert is_writing.wait(30)
+        duplicate = threads.submit(lambda: (assembly.store(0, first), assembly.missing))
+        assert assembly.store(1, second)
+        may_finish.set()
+        assert original.result()
+        assert duplicate.result() == (True, [])
+    assert copied == [second, first]
+    assert torch.equal(assembly.unpack()["weights"], offer.state["weights"])
 
 
 def test_the_blocking_twin_refuses_an_async_provide():
