@@ -111,7 +111,7 @@ def test_the_lower_bounds_other_than_torchs_are_true(request, programs, snapshot
                 pins.add(requirement.replace(">=", "=="))
     install(request, programs, "wheel", extra=[TORCH, *pins, "hypothesis", "pytest-timeout"])
     # The simulated swarms take minutes, and reach no further into the dependencies.
-    slow = ["faults", "swarm", "broken", "groups", "churn", "joining"]
+    slow = ["faults", "swarm", "broken", "groups", "churn", "joining", "chaos", "every_strategy"]
     quick = " and ".join(f"not test_{name}" for name in slow)
     run(programs / "pytest", "packages", "-k", quick, "-p", "no:cacheprovider", cwd=snapshot)
     run(programs / "peergrad", "demo", "--steps", "5", "--peers", "1", cwd=programs)
