@@ -40,7 +40,7 @@ def transformer_layer(hidden: int) -> tuple[tuple[int, ...], ...]:
 def compare(entries: Sequence[tuple[str, Work]]) -> list[Rounds]:
     """Small groups take turns. Several groups of 16 would not fit in memory."""
     if any(work.peers > 4 for _, work in entries):
-        # hivemind grows with each round, and five of the layer's take it past 22 GB.
+        # hivemind grows with each round, and five of the layer's nearly fill a machine of 24 GB.
         count = 3 if entries[0][1].nbytes > USUAL.nbytes else 5
         results = [time_rounds(system, work, count) for system, work in entries]
     else:

@@ -87,7 +87,7 @@ class Assembly:
     def release(self) -> None:
         """Lets go of the memory now. Tracebacks may keep this object until the next GC."""
         self._memory, self._payloads = [], {}
-        self._packed = PackedState.of(None)
+        self._packed = PackedState.of(None)  # Last, for a `decode` on another thread.
 
     def _by_hash(self) -> dict[bytes, memoryview]:
         memory = self._memory
