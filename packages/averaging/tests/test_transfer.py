@@ -318,6 +318,16 @@ async def test_a_slow_answer_holds_the_start_up_only_briefly_and_still_joins_in(
     assert given_by(donors[1], got) > MB
 
 
+async def test_on_progress_counts_from_what_is_reused_up_to_the_whole(sim):
+    joiner, seen = await Joiner.start(sim, bandwidth=MB), []
+    tensors = [noise(MB), noise(2 * MB, seed=1)]
+    donor = await joiner.add(SharedState(state=tensors))
+    await joiner.download([donor], reuse=tensors[:1], on_progress=lambda *at: seen.append(at))
+    assert (seen[0], seen[-1]) == ((MB, 3 * MB), (3 * MB, 3 * MB))
+    assert seen == sorted(seen)
+    assert len(set(seen)) > 4
+
+
 async def test_on_outline_sees_meta_tensors_and_can_turn_a_state_down(sim):
     joiner, seen = await Joiner.start(sim), []
     newer, older = await joiner.add(shared(MB, version=2)), await joiner.add(shared(version=1))

@@ -11,7 +11,7 @@ import torch
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
 from peergrad.averaging._transfer._donor import MAX_UPLOADS
-from peergrad.averaging._transfer._download import OnOutline
+from peergrad.averaging._transfer._download import OnOutline, OnProgress
 from peergrad.averaging._transfer._service import AsyncStateTransfer, require_plain_function
 from peergrad.averaging._transfer._states import DownloadedState, SharedState
 from peergrad.dht import DHT
@@ -57,17 +57,19 @@ class StateTransfer:
         request: Any = None,
         reuse: Sequence[torch.Tensor | None] = (),
         on_outline: OnOutline | None = None,
+        on_progress: OnProgress | None = None,
         background: bool = False,
         max_bytes: int = DEFAULT_MAX_STATE_BYTES,
         timeout: float | None = None,
     ) -> DownloadedState:
-        """See `AsyncStateTransfer.download`. `on_outline` runs on the node's thread."""
+        """See `AsyncStateTransfer.download`. The callbacks run on the node's thread."""
         return self._node.run(
             self._core.download(
                 donors,
                 request=request,
                 reuse=reuse,
                 on_outline=on_outline,
+                on_progress=on_progress,
                 background=background,
                 max_bytes=max_bytes,
                 timeout=timeout,

@@ -21,6 +21,7 @@ from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, deadline
 
 OnOutline: TypeAlias = Callable[[Any, int], None]
+OnProgress: TypeAlias = Callable[[int, int], None]
 
 # After the first manifest, others are awaited for as long as its state would take at this speed,
 # since the less there is to fetch, the less a better choice is worth.
@@ -39,12 +40,14 @@ class Download:
         *,
         reuse: Sequence[torch.Tensor | None],
         on_outline: OnOutline | None,
+        on_progress: OnProgress | None,
     ) -> None:
         self._job = job
         self._offload = job.node.runtime.offload
         self._panel = Panel(job, donors)
         self._reuse = reuse
         self._on_outline = on_outline
+        self._on_progress = on_progress
         self._assembly: Assembly | None = None
 
     async def run(self, timeout: float | None) -> DownloadedState:
@@ -133,17 +136,22 @@ class Download:
 
     async def _fetch(self, assembly: Assembly) -> bool:
         """Tells whether all has arrived. If not, nobody serves the manifest any more."""
-        schedule = Schedule(assembly.missing)
-        while not schedule.is_complete:
+        manifest, missing, received = assembly.manifest, assembly.missing, self._job.received
+        schedule = Schedule(missing)
+        complete_at = received.total() + sum(manifest.chunks[index].size for index in missing)
+        while True:
+            if self._on_progress is not None:
+                self._on_progress(manifest.size - (complete_at - received.total()), manifest.size)
+            if schedule.is_complete:
+                return True
             self._panel.replace_failed()
             self._panel.replace_slow()
-            if not (sources := self._panel.serving(assembly.manifest)):
+            if not (sources := self._panel.serving(manifest)):
                 return False
-            self._panel.set_aside_all_but(assembly.manifest)
+            self._panel.set_aside_all_but(manifest)
             for source in sources:
                 source.assign(assembly, schedule)
             await self._job.changes.wait()
-        return True
 
     async def _decode(self, assembly: Assembly) -> bool:
         """Tells whether it worked. The hashes matched, so all its donors have the same fault."""

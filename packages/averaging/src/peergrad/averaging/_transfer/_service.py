@@ -10,7 +10,7 @@ from peergrad.averaging._codecs._choices import as_codec
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
 from peergrad.averaging._transfer._donor import Donor, Provide
-from peergrad.averaging._transfer._download import Download, OnOutline
+from peergrad.averaging._transfer._download import Download, OnOutline, OnProgress
 from peergrad.averaging._transfer._job import Job
 from peergrad.averaging._transfer._messages import Ask, protocol_id
 from peergrad.averaging._transfer._pacing import RightOfWay
@@ -61,6 +61,7 @@ class AsyncStateTransfer(AsyncResource):
         request: Any = None,
         reuse: Sequence[torch.Tensor | None] = (),
         on_outline: OnOutline | None = None,
+        on_progress: OnProgress | None = None,
         background: bool = False,
         max_bytes: int = DEFAULT_MAX_STATE_BYTES,
         timeout: float | None = None,
@@ -79,11 +80,14 @@ class AsyncStateTransfer(AsyncResource):
                 They are only read.
             on_outline: Gets each chosen state, with meta tensors, and its version, before any
                 memory is taken. If it raises `ProtocolError`, that state's donors are dropped.
+            on_progress: Gets the bytes of the chosen state that are here, and all of them, as
+                chunks arrive.
             background: Pauses while another download of this transfer is moving data.
             max_bytes: Donors of a state that is larger, once decoded, are dropped.
             timeout: The seconds allowed for the whole call. By default there is no limit.
         """
         require_plain_function("on_outline", on_outline)
+        require_plain_function("on_progress", on_progress)
         if timeout is not None:
             timeout = require_number("timeout", timeout)
         local = _require_all("reuse", reuse, torch.Tensor, allow_none=True)
@@ -105,7 +109,9 @@ class AsyncStateTransfer(AsyncResource):
             background=background,
             right_of_way=self._right_of_way,
         )
-        download = Download(job, others, reuse=local, on_outline=on_outline)
+        download = Download(
+            job, others, reuse=local, on_outline=on_outline, on_progress=on_progress
+        )
         return await self._call(download.run(timeout))
 
     async def _open(self) -> None:
