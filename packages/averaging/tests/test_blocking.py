@@ -38,11 +38,12 @@ def test_three_peers_in_one_process_average():
 
 
 def test_the_leader_of_a_group_sees_its_members_as_busy(pair):
-    assert [averager.busy_peers for averager in pair] == [(), ()]
+    assert [(averager.busy_peers, averager.in_round) for averager in pair] == [((), False)] * 2
+    assert pair[1].listed_peers == pair[1].peers != ()
     with concurrent.futures.ThreadPoolExecutor() as pool:
         group, _ = pool.map(lambda averager: averager.form_group([torch.ones(1)]), pair)
     [leader] = [averager for averager in pair if averager.peers == group.members[1:]]
-    assert leader.busy_peers == group.members[1:]
+    assert (leader.busy_peers, leader.in_round) == (group.members[1:], True)
 
 
 def test_a_cancelled_call_leaves_the_tensors_and_the_next_one_works(pair):

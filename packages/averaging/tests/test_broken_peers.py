@@ -120,6 +120,7 @@ async def test_a_bad_opening_is_its_senders_fault(swarm, monkeypatch, fault):
         ({"bandwidth": math.nan}, "its bandwidth must be"),
         ({"bandwidth": -5}, "its bandwidth must be"),
         ({"metadata": b"\xc1"}, "bad metadata"),
+        ({"addresses": [bytes(8)] * 1000}, "its addresses take"),
     ],
 )
 async def test_a_bad_offer_is_named_and_the_rest_go_on(swarm, monkeypatch, caplog, fields, cause):
@@ -137,6 +138,22 @@ async def test_a_bad_offer_is_named_and_the_rest_go_on(swarm, monkeypatch, caplo
     its_call.cancel()
     assert results[0].weights.keys() == {peer.id for peer in peers}
     assert f"{broken.id}: {cause}" in caplog.text
+
+
+async def test_an_address_of_an_unknown_transport_is_left_out(swarm, monkeypatch):
+    quic = bytes.fromhex("040a000001 91020fa1 cd03")
+    peers = await swarm.fixed(2)
+    search = peers[1].averager._search
+
+    def later_search(*arguments):
+        made = search(*arguments)
+        made.offer.addresses.append(quic)
+        return made
+
+    monkeypatch.setattr(peers[1].averager, "_search", later_search)
+    forming = [peer.averager.form_group(filled(1, 10), timeout=10) for peer in peers]
+    group, _ = await asyncio.gather(*forming)
+    assert group.addresses == {peer.id: peer.averager._node.addresses for peer in peers}
 
 
 @pytest.mark.parametrize(

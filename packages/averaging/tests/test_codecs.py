@@ -278,6 +278,11 @@ def test_a_repr_shows_every_setting(make):
     assert repr(make(1)) == repr(make(1)) != repr(make(2))
 
 
+def test_a_choice_prints_as_it_is_written():
+    text = "BySize(threshold=9, large=Int8(block_size=256), small=Lossless())"
+    assert repr(BySize(9, large="int8")) == text
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", ["fp16", "bf16", "int8", "int4"])
 def test_stored_records_decode_to_the_bits_of_their_formula(name, dtype):

@@ -138,8 +138,16 @@ async def test_a_bad_group_is_named(swarm):
     [peer] = await swarm.fixed(1)
     with pytest.raises(UsageError, match="weights must be a dict"):
         Group(id="id", members=[peer.id], weights=[1])
+    with pytest.raises(UsageError, match="topic must be text or None, not 7"):
+        Group(id="id", members=[peer.id], topic=7)
     with pytest.raises(UsageError, match="metadata is part of a group"):
         await peer.average(filled(1), group=Group(id="id", members=[peer.id]), metadata="late")
+
+
+async def test_form_group_refuses_the_options_that_it_would_ignore(swarm):
+    [peer] = await swarm.fixed(1, min_peers=1)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'retry'"):
+        await peer.averager.form_group(filled(1), retry=False)
 
 
 async def test_a_mismatch_is_named_even_while_an_idle_peer_is_awaited(swarm):

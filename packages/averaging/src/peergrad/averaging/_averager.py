@@ -158,6 +158,8 @@ class AsyncAverager(AsyncResource):
         each other there. Any other call gives the group up. Give the same `buffers` to both calls;
         only the `changed` of `average` counts.
         """
+        if unknown := sorted(options.keys() - SearchOptions.__optional_keys__):
+            raise TypeError(f"form_group() got an unexpected keyword argument {unknown[0]!r}")
         if options.get("changed") is None:
             options["changed"] = ()  # Not all buffers need be able to travel.
         call = Call.of(self._node.peer_id, like, **options)

@@ -46,8 +46,16 @@ class Averager:
         return self._core.peers
 
     @property
+    def listed_peers(self) -> tuple[PeerId, ...]:
+        return self._core.listed_peers
+
+    @property
     def busy_peers(self) -> tuple[PeerId, ...]:
         return self._core.busy_peers
+
+    @property
+    def in_round(self) -> bool:
+        return self._core.in_round
 
     @property
     def round_in_doubt(self) -> str | None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from typing import Protocol, TypeAlias
 
-from peergrad.averaging._group import encode_addresses, parse_addresses
+from peergrad.averaging._group import decode_addresses, encode_addresses
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import Address, Addresses, AsyncNode, Node, PeerId
 from peergrad.utils import PeerError, PeergradError, UsageError
@@ -69,7 +69,7 @@ class DHTDirectory:
             match record.value:
                 case list(encoded) if all(type(each) is bytes for each in encoded):
                     with contextlib.suppress(PeerError):
-                        listing[record.owner] = parse_addresses(encoded)
+                        listing[record.owner] = decode_addresses(encoded, record.owner)
         return listing
 
     async def _withdraw(self) -> None:

@@ -15,6 +15,8 @@ MAX_GROUP_SIZE = 256
 MAX_METADATA_BYTES = 16 * 2**10
 # For why a peer was excluded or refused, or a round aborted.
 MAX_REASON_CHARACTERS = 500
+# Of one member. With its metadata, the largest group's still fit in an invitation.
+MAX_ADDRESSES_BYTES = 8 * 2**10
 
 _MAPPINGS = ("weights", "shares", "metadata", "addresses", "excluded")
 
@@ -44,6 +46,8 @@ class Group:
             if not isinstance(given := getattr(self, name), Mapping):
                 raise UsageError(f"{name} must be a dict by peer id, not {type(given).__name__}")
         require_name("a group's id", self.id)
+        if not isinstance(self.topic, str | None):
+            raise UsageError(f"a group's topic must be text or None, not {self.topic!r:.80}")
         if not isinstance(self.members, Iterable):
             raise UsageError(f"members must be a list of PeerId, not {self.members!r:.80}")
         object.__setattr__(self, "members", tuple(self.members))
@@ -79,7 +83,7 @@ class Group:
                 weights={peer: member.weight for peer, member in members},
                 shares={peer: member.share for peer, member in members},
                 metadata={peer: parse_metadata(member.metadata) for peer, member in members},
-                addresses={peer: parse_addresses(member.addresses) for peer, member in members},
+                addresses={peer: decode_addresses(each.addresses, peer) for peer, each in members},
                 excluded={PeerId(each.peer_id): each.reason for each in invitation.excluded},
             )
         except UsageError as error:
@@ -97,12 +101,20 @@ def encode_addresses(addresses: Iterable[Address]) -> list[bytes]:
     return list(map(_encode_address, addresses))
 
 
-def parse_addresses(encoded: Iterable[bytes]) -> tuple[Address, ...]:
-    return tuple(map(_parse_address, encoded))
+def check_addresses(encoded: Sequence[bytes]) -> None:
+    if (size := len(encoded) + sum(map(len, encoded))) > MAX_ADDRESSES_BYTES:
+        raise ProtocolError(
+            f"its addresses take {size:,} bytes, and the limit is {MAX_ADDRESSES_BYTES:,}"
+        )
+
+
+def decode_addresses(encoded: Sequence[bytes], peer: PeerId) -> tuple[Address, ...]:
+    check_addresses(encoded)  # Which also bounds the cache.
+    return _decode_addresses(tuple(encoded), peer)
 
 
 # Every offer and invitation repeats the same addresses, which are a tenth of a small round's work.
-_parse_address = lru_cache(4 * MAX_GROUP_SIZE)(Address.from_bytes)
+_decode_addresses = lru_cache(2 * MAX_GROUP_SIZE)(Address.decode_all)
 
 
 @lru_cache

@@ -27,7 +27,7 @@ class Opening:
         self._members = group.members
         self._us = us
         self._buffers = contribution.buffers
-        shares = [(bytes(member), float(group.shares[member])) for member in group.members]
+        shares = [(bytes(member), group.shares[member]) for member in group.members]
         self.our_header = Upload(
             round_id=group.id,
             plan=xxhash.xxh3_128_digest(serialize(shares)),

@@ -53,7 +53,7 @@ def _chunk_bytes(group: Group, total_bytes: int) -> int:
 def _cut(
     group: Group, dtype: torch.dtype, count: int, alignment: int, step: int
 ) -> dict[PeerId, list[Chunk]]:
-    ends = list(itertools.accumulate(float(group.shares[member]) for member in group.members))
+    ends = list(itertools.accumulate(group.shares[member] for member in group.members))
     blocks = -(-count // alignment)
     # Divided first, so that the last share ends at exactly the last block.
     cuts = [0, *(min(round(end / ends[-1] * blocks) * alignment, count) for end in ends)]

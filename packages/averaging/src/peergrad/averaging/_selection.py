@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from random import Random
 
 from peergrad.averaging import _wire_pb2 as wire
-from peergrad.averaging._group import parse_addresses, parse_metadata
+from peergrad.averaging._group import check_addresses, parse_metadata
 from peergrad.averaging._shares import reduces, shares_of
 from peergrad.averaging._terms import describe_difference
 from peergrad.p2p import PeerId
@@ -16,7 +16,7 @@ Offers = Mapping[PeerId, wire.Offer]
 
 def check_offer(offer: wire.Offer) -> None:
     parse_metadata(offer.metadata)
-    parse_addresses(offer.addresses)
+    check_addresses(offer.addresses)
     try:
         require_number("its weight", offer.weight, allow_zero=True)
         require_number("its bandwidth", offer.bandwidth, allow_zero=True)

@@ -55,12 +55,12 @@ class BySize(CodecChoice):
     def __init__(
         self, threshold: int, *, large: str | CodecChoice, small: str | CodecChoice = "none"
     ) -> None:
-        self.threshold = require_int("threshold", threshold, minimum=0)
-        self.large, self.small = as_codec(large), as_codec(small)
+        self._threshold = require_int("threshold", threshold, minimum=0)
+        self._large, self._small = as_codec(large), as_codec(small)
 
     def codec_for(self, tensor: TensorInfo) -> Codec:
-        is_large = math.prod(tensor.shape) >= self.threshold
-        return (self.large if is_large else self.small).codec_for(tensor)
+        is_large = math.prod(tensor.shape) >= self._threshold
+        return (self._large if is_large else self._small).codec_for(tensor)
 
 
 class ByRole(CodecChoice):
@@ -69,10 +69,10 @@ class ByRole(CodecChoice):
     def __init__(
         self, codecs: Mapping[str, str | CodecChoice], *, default: str | CodecChoice = "none"
     ) -> None:
-        self.codecs, self.default = dict(sorted(_table(codecs).items())), as_codec(default)
+        self._codecs, self._default = dict(sorted(_table(codecs).items())), as_codec(default)
 
     def codec_for(self, tensor: TensorInfo) -> Codec:
-        return self.codecs.get(tensor.role, self.default).codec_for(tensor)
+        return self._codecs.get(tensor.role, self._default).codec_for(tensor)
 
 
 class ByName(CodecChoice):
@@ -81,13 +81,13 @@ class ByName(CodecChoice):
     def __init__(
         self, codecs: Mapping[str, str | CodecChoice], *, default: str | CodecChoice = "none"
     ) -> None:
-        self.codecs, self.default = _table(codecs), as_codec(default)
+        self._codecs, self._default = _table(codecs), as_codec(default)
 
     def codec_for(self, tensor: TensorInfo) -> Codec:
         matches = (
-            each for pattern, each in self.codecs.items() if fnmatchcase(tensor.name, pattern)
+            each for pattern, each in self._codecs.items() if fnmatchcase(tensor.name, pattern)
         )
-        return next(matches, self.default).codec_for(tensor)
+        return next(matches, self._default).codec_for(tensor)
 
 
 def _table(codecs: Mapping[str, str | CodecChoice]) -> dict[str, CodecChoice]:

@@ -6,12 +6,11 @@ import xxhash
 
 
 def repr_of(instance: object) -> str:
-    """Shows private attributes and slots too."""
+    """Shows slots too, and private attributes as the arguments that they came from."""
     state = object.__getstate__(instance)
     tables = state if isinstance(state, tuple) else (state,)
-    settings = (
-        f"{name}={_in_full(value)}" for table in tables if table for name, value in table.items()
-    )
+    attributes = (each for table in tables if table for each in table.items())
+    settings = (f"{name.removeprefix('_')}={_in_full(value)}" for name, value in attributes)
     return f"{type(instance).__name__}({', '.join(settings)})"
 
 
