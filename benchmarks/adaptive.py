@@ -4,7 +4,6 @@ The training is real. The network and the time are simulated, so a busy machine 
 """
 
 import argparse
-import json
 import multiprocessing
 import statistics
 import sys
@@ -14,6 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from adaptive_swarm import TARGET_LOSS, Job, Trace, train
+from results import KeptResults, report_targets
 
 SEEDS = 3
 MAX_EXTRA_TIME = 0.15
@@ -35,15 +35,12 @@ SETTINGS = [
 ]
 
 
-def train_or_recall(jobs: Sequence[Job], path: Path | None, processes: int) -> dict[Job, Trace]:
-    kept = json.loads(path.read_text()) if path and path.exists() else {}
+def train_or_recall(jobs: Sequence[Job], kept: KeptResults, processes: int) -> dict[Job, Trace]:
     missing = [job for job in jobs if repr(job) not in kept]
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         for job, trace in zip(missing, pool.map(train, missing), strict=True):
             print(f"{job}: {trace.seconds_to_target:.1f} s", file=sys.stderr)
             kept[repr(job)] = asdict(trace)
-            if path:
-                path.write_text(json.dumps(kept))
     return {job: Trace(**kept[repr(job)]) for job in jobs}
 
 
@@ -51,7 +48,7 @@ def times(setting: Setting, batch_size: int | None, traces: dict[Job, Trace]) ->
     return [traces[job].seconds_to_target for job in setting.jobs(batch_size)]
 
 
-def report(setting: Setting, traces: dict[Job, Trace]) -> bool:
+def report(setting: Setting, traces: dict[Job, Trace]) -> int:
     sizes = setting.batch_sizes
     means = {size: statistics.mean(times(setting, size, traces)) for size in (*sizes, None)}
     best = min(sizes, key=means.__getitem__)
@@ -64,10 +61,7 @@ def report(setting: Setting, traces: dict[Job, Trace]) -> bool:
         f"adaptive is within {MAX_EXTRA_TIME:.0%}": means[None] / means[best] - 1 <= MAX_EXTRA_TIME,
         "the best fixed size is inside the sweep": best in sizes[1:-1],
     }
-    print()
-    for name, is_met in targets.items():
-        print(f"{'Met' if is_met else 'MISSED'}: {name}")
-    return all(targets.values())
+    return report_targets(targets)
 
 
 def plot(traces: dict[Job, Trace], path: Path) -> None:
@@ -101,10 +95,9 @@ def main() -> int:
     parser.add_argument("--processes", type=int, default=2)
     options = parser.parse_args()
     jobs = [job for s in SETTINGS for size in (None, *s.batch_sizes) for job in s.jobs(size)]
-    traces = train_or_recall(jobs, options.resume, options.processes)
+    traces = train_or_recall(jobs, KeptResults(options.resume), options.processes)
     plot(traces, options.plot)
-    verdicts = [report(setting, traces) for setting in SETTINGS]
-    return int(not all(verdicts))
+    return max(report(setting, traces) for setting in SETTINGS)
 
 
 if __name__ == "__main__":

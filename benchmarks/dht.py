@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
+from results import report_targets
 from rivals import python_for, restart_isolated
 from worker_process import Worker
 
@@ -109,10 +110,7 @@ def main() -> int:
         for work, target in TARGET_SPEED_UPS.items():
             speed_up = rival.median(work) / ours.median(work)
             targets[f"{work} {target:g}x as fast ({speed_up:.2f}x)"] = speed_up >= target
-    print()
-    for target_name, is_met in targets.items():
-        print(f"{'Met' if is_met else 'MISSED'}: {target_name}")
-    return int(not all(targets.values()))
+    return report_targets(targets)
 
 
 if __name__ == "__main__":

@@ -40,17 +40,11 @@ def start_peergrad(address: str) -> Table:
 
 def start_hivemind(address: str) -> Table:
     import hivemind
+    from hivemind_dht import address_of, start_hivemind_dht
 
-    dht = hivemind.DHT(
-        initial_peers=[address] if address else [],
-        host_maddrs=["/ip4/127.0.0.1/tcp/0"],
-        nat_port_map=False,
-        auto_nat=False,
-        use_relay=False,
-        start=True,
-    )
+    dht = start_hivemind_dht(address)
     return Table(
-        address=str(dht.get_visible_maddrs()[0]),
+        address=address_of(dht),
         store=lambda key, value: dht.store(key, value, hivemind.utils.get_dht_time() + TTL_SECONDS),
         get=lambda key: dht.get(key, latest=True),
         begin_get=lambda key: dht.get(key, latest=True, return_future=True),

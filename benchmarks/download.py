@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from hivemind_dht import address_of, start_hivemind_dht
 from rivals import python_for
-from round_peer import start_hivemind_dht
 from round_work import Values
 from worker_process import Worker, say, wait_for_command
 
@@ -47,7 +47,9 @@ def start_peergrad(address: str, tensors: list[torch.Tensor]) -> Download:
 def start_hivemind(address: str, tensors: list[torch.Tensor]) -> Download:
     import hivemind
 
-    dht = start_hivemind_dht("127.0.0.1", address)
+    dht = start_hivemind_dht(address)
+    if not address:
+        say(address=address_of(dht))
     averager = hivemind.DecentralizedAverager(
         tensors, dht, prefix="benchmark", allow_state_sharing=not address, start=True
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from hosts import Internet
+from results import report_targets
 from rivals import restart_isolated
 from round import SYSTEMS, Rounds, Work, equal_shapes, time_rounds
 
@@ -80,10 +81,7 @@ def main() -> int:
         if system == "peergrad":
             is_met = median <= case.target and not wrong
             targets[f"{name}, {congestion}: right, and within {case.target:g}x"] = is_met
-    print()
-    for name, is_met in targets.items():
-        print(f"{'Met' if is_met else 'MISSED'}: {name}")
-    return int(not all(targets.values()))
+    return report_targets(targets)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from hivemind_dht import address_of, start_hivemind_dht
 from round_work import Values
 from worker_process import say, wait_for_command
 
@@ -70,31 +70,18 @@ def start_peergrad(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object
     return lambda: averager.average(tensors)
 
 
-def start_hivemind_dht(ip: str, address: str) -> Any:
-    import hivemind
-
-    dht = hivemind.DHT(
-        initial_peers=[address] if address else [],
-        host_maddrs=[f"/ip4/{ip}/tcp/0"],
-        nat_port_map=False,
-        auto_nat=False,
-        use_relay=False,
-        start=True,
-    )
-    if not address:
-        say(address=str(dht.get_visible_maddrs()[0]))
-    return dht
-
-
 def start_hivemind(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
     import hivemind
     from hivemind.compression import Float16Compression, NoCompression
 
     codecs = {"none": NoCompression, "fp16": Float16Compression}
+    dht = start_hivemind_dht(job.address, job.ip)
+    if job.rank == 0:
+        say(address=address_of(dht))
     # With a target size, it starts as soon as the group is full. It averages in place.
     averager = hivemind.DecentralizedAverager(
         tensors,
-        start_hivemind_dht(job.ip, job.address),
+        dht,
         prefix="benchmark",
         target_group_size=job.peers,
         min_group_size=job.peers,

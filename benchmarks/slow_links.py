@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hosts import Internet
+from results import report_targets
 from rivals import restart_isolated
 from slow_links_peer import BATCH_SECONDS, INNER_STEPS, MODEL_VALUES, PEERS, RUNS
 
@@ -61,10 +62,7 @@ def main() -> int:
             all(peer["was_whole"] for peer in outcomes)
             and len({peer["digest"] for peer in outcomes}) == 1
         )
-    print()
-    for name, is_met in targets.items():
-        print(f"{'Met' if is_met else 'MISSED'}: {name}")
-    return int(not all(targets.values()))
+    return report_targets(targets)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ of its traffic leaves nothing out. It needs Linux.
 """
 
 import argparse
-import json
 import sys
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from results import KeptResults, report_targets
 from rivals import restart_isolated
 from traffic_runs import BASELINE, BATCH_SIZE, PEERS, RUNS, STEPS, STEPS_A_POINT, TARGET
 from worker_process import Worker
@@ -60,13 +60,10 @@ def train(name: str, seed: int) -> Result:
     return Result(curve=first["curve"], samples=first["samples"], peers_agree=agree)
 
 
-def train_or_recall(name: str, seed: int, path: Path | None) -> Result:
-    kept = json.loads(path.read_text()) if path and path.exists() else {}
+def train_or_recall(name: str, seed: int, kept: KeptResults) -> Result:
     if (key := f"{RUNS[name]}, seed {seed}") not in kept:
         print(f"Running {name}", file=sys.stderr)
         kept[key] = asdict(train(name, seed))
-        if path:
-            path.write_text(json.dumps(kept))
     return Result(**kept[key])
 
 
@@ -115,8 +112,8 @@ def main() -> int:
     if not options.isolated:
         restart_isolated(["peergrad"])
 
-    names = dict.fromkeys([BASELINE, TARGET, *options.runs])
-    results = {name: train_or_recall(name, options.seed, options.resume) for name in names}
+    names, kept = dict.fromkeys([BASELINE, TARGET, *options.runs]), KeptResults(options.resume)
+    results = {name: train_or_recall(name, options.seed, kept) for name in names}
     baseline = results[BASELINE]
     print("\n| Run | Sent by a peer | Times less | Held-out loss | Against the first | Samples |")
     print("|---|---|---|---|---|---|")
@@ -126,10 +123,7 @@ def main() -> int:
             f"| {each.loss:.3f} | {each.loss / baseline.loss - 1:+.1%} | {each.samples:,} |"
         )
     plot(results, options.plot)
-    print()
-    for name, is_met in (targets := check(results)).items():
-        print(f"{'Met' if is_met else 'MISSED'}: {name}")
-    return int(not all(targets.values()))
+    return report_targets(check(results))
 
 
 if __name__ == "__main__":

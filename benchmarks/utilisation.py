@@ -15,6 +15,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from results import report_targets
 from rivals import python_for, restart_isolated
 from utilisation_job import (
     BATCH_SECONDS,
@@ -159,10 +160,8 @@ def main() -> int:
         f"{STEP_SECONDS:g} s a step, {options.seconds} s a run, {os.cpu_count()} cores\n"
     )
     print("| System | Swarm | Utilisation | Batches that count | Steps | Median join | Stalled |")
-    print("|---|---|---|---|---|---|---|", *rows, "", sep="\n")
-    for target_name, is_met in targets.items():
-        print(f"{'Met' if is_met else 'MISSED'}: {target_name}")
-    return int(not all(targets.values()))
+    print("|---|---|---|---|---|---|---|", *rows, sep="\n")
+    return report_targets(targets)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import torch
+from hivemind_dht import address_of, start_hivemind_dht
 from utilisation_job import (
     BATCH_SECONDS,
     BATCH_SIZE,
@@ -96,7 +97,7 @@ def join_hivemind(
     import hivemind
 
     optimizer = hivemind.Optimizer(
-        dht=start_hivemind_dht([address]),
+        dht=start_quiet_hivemind_dht(address),
         run_id="benchmark",
         target_batch_size=TARGET_BATCH_SIZE,
         batch_size_per_step=BATCH_SIZE * batches_a_call,
@@ -136,18 +137,9 @@ def join_tuned_hivemind(address: str, weights: torch.Tensor) -> Member:
     )
 
 
-def start_hivemind_dht(initial_peers: list[str]) -> Any:
-    import hivemind
-
+def start_quiet_hivemind_dht(address: str) -> Any:
     logging.disable()  # Under load or churn, it logs thousands of tracebacks.
-    return hivemind.DHT(
-        initial_peers=initial_peers,
-        host_maddrs=["/ip4/127.0.0.1/tcp/0"],
-        nat_port_map=False,
-        auto_nat=False,
-        use_relay=False,
-        start=True,
-    )
+    return start_hivemind_dht(address)
 
 
 JOINS: dict[str, Callable[[str, torch.Tensor], Member]] = {
@@ -202,8 +194,8 @@ def run_first_node(library: str) -> None:
         dht = DHT()
         say(address=str(dht.addresses[0]))
     else:
-        rival_dht = start_hivemind_dht([])
-        say(address=str(rival_dht.get_visible_maddrs()[0]))
+        rival_dht = start_quiet_hivemind_dht("")
+        say(address=address_of(rival_dht))
     wait_for_command()
 
 
