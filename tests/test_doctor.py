@@ -39,7 +39,7 @@ async def test_a_sound_machine_is_told_its_figures_and_to_change_nothing(sim):
             "reach it by relay, at:",
             "Training works as it is. To depend on no relay, forward",
         ),
-        ({"relaying": False}, {}, "cannot reach it at all", "Let a reachable peer relay"),
+        ({"act_as_relay": False}, {}, "cannot reach it at all", "Let a reachable peer relay"),
         ({}, {"announce": "10.9.9.9:1"}, "by relay", "Nobody could dial the announced address"),
     ],
 )

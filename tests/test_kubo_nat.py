@@ -153,7 +153,7 @@ async def test_our_nodes_leave_kubos_relay_and_its_limit_by_a_hole_punch(kubo):
 async def test_kubo_reaches_a_node_through_our_relay(kubo, relaying):
     kubo.start(LISTENING)
     async with (
-        AsyncNode(listen=f"{RELAYS_HOST}:0", relaying=relaying) as relay,
+        AsyncNode(listen=f"{RELAYS_HOST}:0", act_as_relay=relaying) as relay,
         AsyncNode(listen=(), relays=relay.addresses) as node,
     ):
         allow_only(relay.addresses[0])

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from peergrad.dht import DHT
-from peergrad.dht._command import _invitation, _relay_limits
+from peergrad.dht._command import _invite, _relay_limits
 from peergrad.p2p import Address, Identity, Node, RefusedError, Token, TokenAdmission
 
 COMMAND = Path(sys.executable).with_name("peergrad-dht")
@@ -25,12 +25,13 @@ def seed(*arguments, stop=signal.SIGTERM, **variables):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([COMMAND, *arguments], env=os.environ | variables, **options) as process:
         try:
-            _, address, remark = (process.stdout.readline() for _ in range(3))
-            assert "local only" in remark
+            address = process.stdout.readline()
+            assert "--initial-peers" in process.stderr.readline()
+            assert "local only" in process.stderr.readline()
             yield address
             process.send_signal(stop)
             output, errors = process.communicate()
-            assert process.returncode == 0
+            assert (process.returncode, output) == (0, "")
             assert "Traceback" not in errors
             assert "sesame" not in output + errors
         finally:
@@ -99,8 +100,8 @@ def test_a_mistake_gives_one_line(tmp_path, arguments, variables, cause):
 
 
 @pytest.mark.parametrize(("host", "is_local"), [("192.168.1.2", True), ("seed.example", False)])
-def test_the_invitation_leaves_out_loopback_and_says_how_far_it_reaches(host, is_local):
-    text = _invitation(Address.parse_all([f"{host}:1", "127.0.0.1:1"]), Namespace(identity="key"))
-    assert host in text
-    assert "127.0.0.1" not in text
-    assert ("local network only" in text) == is_local
+def test_the_invitation_leaves_out_loopback_and_says_how_far_it_reaches(capsys, host, is_local):
+    _invite(Address.parse_all([f"{host}:1", "127.0.0.1:1"]), Namespace(identity="key"))
+    output, remarks = capsys.readouterr()
+    assert Address.parse(output).host == host
+    assert ("local network only" in remarks) == is_local

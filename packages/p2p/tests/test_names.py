@@ -1,5 +1,9 @@
 """Peer ids, keys and addresses. The fixed values are the test vectors of the libp2p specs."""
 
+import base64
+from pathlib import Path
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,12 +40,25 @@ def test_other_bytes_are_no_peer_id(data):
         PeerId(data)
 
 
-def test_a_libp2p_key_file_opens(tmp_path):
-    (tmp_path / "key").write_bytes(KEY_FILE)
+@pytest.mark.parametrize(
+    "content",
+    [
+        KEY_FILE,
+        KEY_FILE + b"\r\n",
+        base64.encodebytes(KEY_FILE),
+        base64.encodebytes(KEY_FILE).decode().replace("\n", "\r\n").encode("utf-16"),
+    ],
+    ids=["raw", "line-end", "base64", "utf-16"],
+)
+def test_a_libp2p_key_file_opens(tmp_path, content):
+    (tmp_path / "key").write_bytes(content)
     assert bytes(Identity.from_file(tmp_path / "key").peer_id).hex() == "002408011220" + PUBLIC_KEY
 
 
-def test_a_missing_key_file_is_made_private_and_kept(tmp_path):
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_missing_key_file_is_made_private_and_kept(tmp_path, monkeypatch, has_links):
+    if not has_links:
+        monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
     path = tmp_path / "peer.key"
     assert AsyncNode(identity=path).peer_id == AsyncNode(identity=str(path)).peer_id
     assert path.stat().st_mode & 0o777 == 0o600
@@ -127,3 +144,22 @@ def test_a_printed_list_of_addresses_can_be_pasted(paste):
 def test_a_bad_address_is_explained_before_the_node_starts(given_peers, cause):
     with pytest.raises(UsageError, match=cause):
         AsyncNode(given_peers)
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_initial_peers_come_from_a_file(tmp_path, kind):
+    path = tmp_path / "our seeds.txt"
+    path.write_text("# Ours\r\n10.0.0.1:1, 10.0.0.2:2  # At home\r\n\r\n", encoding="utf-16")
+    seeds = AsyncNode([kind(path), "10.0.0.3:3"]).initial_peers
+    assert [seed.port for seed in seeds] == [1, 2, 3]
+    with pytest.raises(UsageError):  # Such text may be a peer's.
+        AsyncNode().add_addresses(PeerId.parse(PEER), kind(path))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("\n", "is empty"), ("# None", "has no address"), ("host", "bad address")]
+)
+def test_an_address_file_that_is_of_no_use_is_named(tmp_path, text, cause):
+    (tmp_path / "seeds").write_text(text)
+    with pytest.raises(UsageError, match=f"the address file {tmp_path}/seeds:? {cause}"):
+        AsyncNode(tmp_path / "seeds")

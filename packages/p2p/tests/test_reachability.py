@@ -53,7 +53,7 @@ async def test_a_far_node_gives_its_relay_up_once_it_has_been_dialled(sim):
 
 
 @pytest.mark.parametrize(
-    ("seed_options", "options"), [({"relaying": False}, {}), ({}, {"listen": ()})]
+    ("seed_options", "options"), [({"act_as_relay": False}, {}), ({}, {"listen": ()})]
 )
 async def test_a_node_with_no_relay_or_no_wish_for_one_is_unreachable(sim, seed_options, options):
     seed = await sim.add_host().start_node(**seed_options)
@@ -271,7 +271,7 @@ async def test_a_node_gives_out_no_reported_address_that_cannot_be_dialled(sim, 
         ({"relays": f"{CIRCUIT}/p2p/{ID}"}, "relays takes no address through a relay"),
         ({"listen": CIRCUIT}, "listen takes no address through a relay"),
         ({"initial_peers": CIRCUIT}, "nobody can dial"),
-        ({"relaying": "no"}, "relaying must be True, False or RelayLimits"),
+        ({"act_as_relay": "no"}, "act_as_relay must be True, False or RelayLimits"),
     ],
 )
 def test_a_mistake_in_the_options_is_named(options, message):

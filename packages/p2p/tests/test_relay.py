@@ -312,7 +312,7 @@ async def test_a_malformed_request_for_a_circuit_gets_the_status_that_libp2p_spe
 
 
 async def test_places_that_far_nodes_took_in_doubt_are_soon_free_again(sim):
-    seed = await start(sim, relaying=RelayLimits(reservations=2))
+    seed = await start(sim, act_as_relay=RelayLimits(reservations=2))
     far = [await start(sim, seed, {"delay": 0.3}) for _ in range(2)]
     node = await hidden(sim, seed)
     await asyncio.sleep(60)
@@ -321,7 +321,7 @@ async def test_places_that_far_nodes_took_in_doubt_are_soon_free_again(sim):
 
 
 async def test_a_full_relay_refuses_reservations_until_one_is_free(sim):
-    seed = await start(sim, relaying=RelayLimits(reservations=1))
+    seed = await start(sim, act_as_relay=RelayLimits(reservations=1))
     first, second = await hidden_pair(sim, seed)
     await asyncio.sleep(10)
     assert (first.reachability, second.reachability) == (
@@ -335,7 +335,7 @@ async def test_a_full_relay_refuses_reservations_until_one_is_free(sim):
 
 @pytest.mark.parametrize("limit", ["circuits", "circuits_per_peer"])
 async def test_a_full_relay_refuses_circuits_until_one_is_free(sim, limit):
-    seed = await start(sim, relaying=RelayLimits(**{limit: 1}))
+    seed = await start(sim, act_as_relay=RelayLimits(**{limit: 1}))
     (first, callee), second = await hidden_pair(sim, seed), await hidden(sim, seed)
     await first.ping(callee.peer_id)
     with pytest.raises(UnreachableError, match="as many circuits as it may"):
@@ -347,7 +347,7 @@ async def test_a_full_relay_refuses_circuits_until_one_is_free(sim, limit):
 
 @pytest.mark.parametrize("limit", [{"circuit_bytes": 2**20}, {"circuit_seconds": 5}])
 async def test_a_circuit_is_reset_at_its_limit_and_can_be_made_again(sim, limit):
-    seed = await start(sim, link={"bandwidth": 2e5}, relaying=RelayLimits(**limit))
+    seed = await start(sim, link={"bandwidth": 2e5}, act_as_relay=RelayLimits(**limit))
     one, other = await hidden_pair(sim, seed)
     with pytest.raises(BrokenStreamError):
         await check_echo(one, other)
@@ -359,7 +359,7 @@ async def test_a_circuit_is_reset_at_its_limit_and_can_be_made_again(sim, limit)
 @pytest.mark.parametrize(("limit", "expected"), [(None, 2e6), (5e5, 5e5)])
 async def test_a_circuit_fills_a_long_link_or_keeps_to_the_relays_limit(sim, limit, expected):
     link = {"bandwidth": 2e6, "delay": 0.04}
-    seed = await start(sim, link=link, relaying=RelayLimits(bandwidth=limit))
+    seed = await start(sim, link=link, act_as_relay=RelayLimits(bandwidth=limit))
     one, other = await hidden_pair(sim, seed)
     await one.ping(other.peer_id)
     bandwidth = await one.measure_bandwidth(other.peer_id)
@@ -370,7 +370,7 @@ async def test_a_circuit_fills_a_long_link_or_keeps_to_the_relays_limit(sim, lim
 async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(sim, monkeypatch):
     monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 8)
     monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 16)
-    seed = await start(sim, relaying=RelayLimits(reservations=4))
+    seed = await start(sim, act_as_relay=RelayLimits(reservations=4))
     nodes = []
     for _ in range(50):
         nodes.append(await hidden(sim, seed))
@@ -387,7 +387,7 @@ async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(s
 async def test_idle_circuits_end_so_that_a_seed_can_trim_their_callers(sim, monkeypatch):
     monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 3)
     monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 5)
-    seed = await start(sim, relaying=RelayLimits(reservations=1))
+    seed = await start(sim, act_as_relay=RelayLimits(reservations=1))
     busy, callee = await hidden(sim, seed, listen=()), await hidden(sim, seed)
     stream = await busy.open_stream(await busy.connect(callee.addresses), ECHO)
     for _ in range(5):
@@ -405,7 +405,7 @@ async def test_reservations_never_take_the_room_that_newcomers_need(sim, monkeyp
         RelayLimits(reservations=_pool.ROOMY_CONNECTIONS + 1)
     monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 8)
     monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 16)
-    seed = await start(sim, relaying=RelayLimits(reservations=8))
+    seed = await start(sim, act_as_relay=RelayLimits(reservations=8))
     for _ in range(30):
         await hidden(sim, seed)
     assert seed.relay_usage.reservations == 8

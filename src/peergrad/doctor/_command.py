@@ -15,7 +15,12 @@ class UnfitError(PeergradError):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("seeds", nargs="+", metavar="ADDRESS", help="the swarm's initial peers")
+    parser.add_argument(
+        "seeds",
+        nargs="+",
+        metavar="ADDRESS",
+        help="the swarm's initial peers, or files that list them",
+    )
     add_node_flags(parser)
     parser.set_defaults(run=_run)
 

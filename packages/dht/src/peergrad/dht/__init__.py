@@ -1,6 +1,7 @@
 """A Kademlia distributed hash table with subkeys, lifetimes and owned records."""
 
 from peergrad.dht._blocking import DHT
+from peergrad.dht._command import configure_seed_command
 from peergrad.dht._dht import AsyncDHT
 from peergrad.dht._errors import AmbiguousOwnerError, InvalidRecordError, StorageFullError
 from peergrad.dht._keys import Key
@@ -19,4 +20,5 @@ __all__ = [
     "SchemaValidator",
     "StorageFullError",
     "Validator",
+    "configure_seed_command",
 ]

@@ -1,4 +1,4 @@
-"""`peergrad-dht`: a node that does nothing but let others join, hold records and relay."""
+"""`peergrad seed` and `peergrad-dht`: a node that only admits peers, holds records and relays."""
 
 import argparse
 import contextlib
@@ -12,42 +12,29 @@ from ipaddress import ip_address
 from peergrad.dht._blocking import DHT
 from peergrad.dht._dht import DEFAULT_REPLICAS
 from peergrad.p2p import Address, NodeOptions, RelayLimits, add_node_flags, node_options_from
-from peergrad.utils import PeergradError, UsageError, require_int, require_number
+from peergrad.utils import UsageError, require_int, require_number, run_command
 
 logger = logging.getLogger("peergrad.dht")
 
 STATUS_SECONDS = 30.0
 SIGNAL_CHECK_SECONDS = 0.2
-_EXIT_FAILED, _EXIT_MISUSED = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
-    logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with contextlib.suppress(KeyboardInterrupt), _start(options) as dht:
-            print(_invitation(dht.addresses, options), flush=True)
-            _report_for_ever(dht)
-    except PeergradError as error:
-        print(f"peergrad-dht: {error}", file=sys.stderr)
-        return _EXIT_MISUSED if isinstance(error, UsageError) else _EXIT_FAILED
-    return 0
+    return run_command("peergrad-dht", configure_seed_command, arguments)
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="peergrad-dht",
-        description="Run a seed node, through which peers join. SIGTERM or Ctrl-C stops it.",
-        epilog="With no --listen and no --initial-peers, it listens on loopback only.",
-    )
+def configure_seed_command(parser: argparse.ArgumentParser) -> None:
+    """Makes `parser` that of the seed's command, for `peergrad.utils.run_command`."""
+    parser.description = "Run a seed node, through which peers join. SIGTERM or Ctrl-C stops it."
+    parser.epilog = "With no --listen and no --initial-peers, it listens on loopback only."
     add_node_flags(parser)
     parser.add_argument(
         "--initial-peers",
         nargs="+",
         action="extend",
         metavar="ADDRESS",
-        help="peers of an existing swarm to join",
+        help="peers of an existing swarm to join, or files that list them",
     )
     parser.add_argument(
         "--relay-peers",
@@ -69,12 +56,24 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the nodes that hold each key, as the other peers have it (default: %(default)s)",
     )
-    return parser
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), _start(options) as dht:
+        _invite(dht.addresses, options)
+        logging.getLogger("peergrad").setLevel(logging.INFO)
+        _report_for_ever(dht)
 
 
 def _start(options: argparse.Namespace) -> DHT:
-    node_options = node_options_from(options) | NodeOptions(relaying=_relay_limits(options))
-    return DHT(options.initial_peers or (), replicas=options.replicas, **node_options)
+    seeds = Address.parse_all(options.initial_peers or ())
+    if options.initial_peers and not seeds:  # As from a shell's variable that is not set.
+        raise UsageError("--initial-peers names no address; to start a new swarm, leave it out")
+    node_options = node_options_from(options) | NodeOptions(act_as_relay=_relay_limits(options))
+    return DHT(seeds, replicas=options.replicas, **node_options)
 
 
 def _relay_limits(options: argparse.Namespace) -> RelayLimits | bool:
@@ -88,21 +87,23 @@ def _relay_limits(options: argparse.Namespace) -> RelayLimits | bool:
         raise UsageError(f"--relay-peers: {error}") from None
 
 
-def _invitation(addresses: Sequence[Address], options: argparse.Namespace) -> str:
+def _invite(addresses: Sequence[Address], options: argparse.Namespace) -> None:
+    """Only the addresses go to standard output, so that `> FILE` makes an address file."""
     useful = [address for address in addresses if not address.is_loopback] or addresses
     if not useful:
         raise UsageError("--listen names no address, so nobody could join")
-    lines = ["Join through:", *(f"  {address}" for address in useful)]
+    print(*useful, sep="\n", flush=True)
+    lines = ["Peers join by passing that as --initial-peers."]
     if useful[0].is_loopback:
-        lines.append("That is local only: for other machines to join, add --listen 0.0.0.0:4001.")
+        lines.append("It is local only: for other machines to join, add --listen 0.0.0.0:4001.")
     elif all(map(_is_private, useful)):
         lines.append(
-            "That works on the local network only. For the internet, forward the port and add "
+            "It works on the local network only. For the internet, forward the port and add "
             "--announce PUBLIC_HOST:PORT."
         )
     if options.identity is None:
         lines.append("The address changes at each start. To keep it, add --identity seed.key.")
-    return "\n".join(lines)
+    print(*lines, sep="\n", file=sys.stderr)
 
 
 def _is_private(address: Address) -> bool:

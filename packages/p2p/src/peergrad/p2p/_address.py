@@ -1,6 +1,7 @@
 """Where a peer can be dialled: the TCP and relay subset of multiaddr, as text and as bytes."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Self, TypeAlias
 
 from peergrad.p2p._framing import encode_varint, frame, split_varint
 from peergrad.p2p._peer_id import PeerId
-from peergrad.utils import ProtocolError, UsageError
+from peergrad.utils import ProtocolError, UsageError, read_text_file
 
 _HOST_CODES = {"ip4": 4, "ip6": 41, "dns": 53, "dns4": 54, "dns6": 55}
 _HOST_KINDS = {code: kind for kind, code in _HOST_CODES.items()}
@@ -67,8 +68,8 @@ class Address:
 
     @staticmethod
     def parse_all(addresses: "Addresses") -> tuple["Address", ...]:
-        """Reads whatever `initial_peers` takes."""
-        return parse_addresses("addresses", addresses)
+        """Reads whatever `initial_peers` takes, files too."""
+        return parse_addresses("addresses", addresses, from_files=True)
 
     @staticmethod
     def group_by_peer(addresses: Iterable["Address"]) -> list[list["Address"]]:
@@ -143,19 +144,26 @@ class Address:
         return f"<Address {self}>"
 
 
-Addresses: TypeAlias = Address | str | Iterable[Address | str]
-"""One address or several. A string may hold several, set apart by commas or spaces."""
+Addresses: TypeAlias = Address | str | os.PathLike[str] | Iterable[Address | str | os.PathLike[str]]
+"""One address or several. A string may hold several, set apart by commas or spaces.
+
+A node's own options may also name files that list them.
+"""
 
 
-def parse_addresses(name: str, given: object, *, dialled: bool = True) -> tuple[Address, ...]:
-    """Reads the argument called `name`, in any form of `Addresses`."""
+def parse_addresses(
+    name: str, given: object, *, dialled: bool = True, from_files: bool = False
+) -> tuple[Address, ...]:
+    """Reads the argument called `name`. Text that may come from a peer must open no file."""
     single = isinstance(given, str | bytes) or not isinstance(given, Iterable)
     addresses: list[Address] = []
     for item in given if isinstance(given, Iterable) and not single else [given]:
         if isinstance(item, Address):
             addresses.append(item)
         elif isinstance(item, str):
-            addresses += [Address.parse(word) for word in _SEPARATORS.split(item) if word]
+            addresses += _parse_text_or_file(item) if from_files else _parse_text(item)
+        elif isinstance(item, os.PathLike) and from_files:
+            addresses += _parse_file(item)
         else:
             raise UsageError(f"{name} takes addresses or strings, not {item!r:.80}")
     for address in addresses:
@@ -189,6 +197,35 @@ def is_public(address: Address) -> bool:
 
 def is_wildcard(address: Address) -> bool:
     return address.host in ("0.0.0.0", "::")
+
+
+def _parse_text(text: str) -> list[Address]:
+    return [Address.parse(word) for word in _SEPARATORS.split(text) if word]
+
+
+def _parse_text_or_file(text: str) -> list[Address]:
+    try:
+        return _parse_text(text)
+    except UsageError:
+        if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+            if re.search(r":(?!\\)|/(tcp|udp|p2p)/", text):  # It was meant as an address.
+                raise
+            raise UsageError(
+                f"bad address {text!r:.200}: {_FORMS}; nor is there a file of that name"
+            ) from None
+    return _parse_file(text)
+
+
+def _parse_file(path: str | os.PathLike[str]) -> list[Address]:
+    addresses = []
+    for line in read_text_file("address file", path).splitlines():
+        try:
+            addresses += _parse_text(line.partition("#")[0])
+        except UsageError as error:
+            raise UsageError(f"in the address file {path}: {error}") from None
+    if not addresses:
+        raise UsageError(f"the address file {path} has no address")
+    return addresses
 
 
 def _split_peer_id(data: bytes) -> tuple[PeerId | None, bytes]:

@@ -36,6 +36,8 @@ def node_options_from(flags: "Namespace") -> NodeOptions:
     secret = flags.secret_file or os.environ.get(SECRET_VARIABLE)
     if isinstance(secret, str) and not secret.strip():
         raise UsageError(f"${SECRET_VARIABLE} is empty; set it to the secret, or unset it")
+    if flags.token_file and not flags.identity:
+        raise UsageError("--token-file needs --identity, with the key that the token names")
     return NodeOptions(
         listen=flags.listen,
         announce=flags.announce or (),

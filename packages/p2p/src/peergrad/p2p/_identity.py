@@ -1,7 +1,9 @@
 """A peer's Ed25519 key, in libp2p's encoding."""
 
+import base64
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from random import Random, SystemRandom
 from typing import Self
@@ -12,11 +14,13 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from peergrad.p2p._framing import parse_protobuf
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._wire_pb2 import Key
-from peergrad.utils import ProtocolError, UsageError
+from peergrad.utils import ProtocolError, UsageError, read_text_file
 
 _ED25519 = 1
 _KEY_BYTES = 32
 _MAX_FILE_BYTES = 4096
+_RAW_PREFIX = b"\x08\x01\x12\x40"  # A `Key` message, up to its 64 bytes of data.
+_RAW_BYTES = len(_RAW_PREFIX) + 2 * _KEY_BYTES
 
 
 class Identity:
@@ -27,18 +31,26 @@ class Identity:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads a libp2p key file, or creates one that only its owner can read."""
-        path = Path(path).expanduser()
+        """Reads a libp2p key file, raw or in base64, or makes one that only its owner can read."""
+        path = Path(os.path.expanduser(path))  # noqa: PTH111
         try:
             if not path.exists():
                 _create_once(path, cls()._encode())
             with path.open("rb") as file:
-                return cls._decode(file.read(_MAX_FILE_BYTES))
+                data = file.read(_MAX_FILE_BYTES)
         except OSError as error:
             raise UsageError(f"cannot use {path} as a key file: {error.strerror}") from None
-        except ProtocolError:
+        is_empty = not data.strip()
+        try:
+            if data.startswith(_RAW_PREFIX):
+                # An editor may have added a line end.
+                return cls._decode(data[:_RAW_BYTES] + data[_RAW_BYTES:].strip())
+            text = "".join(read_text_file("key file", path).split())
+            return cls._decode(base64.b64decode(text, validate=True))
+        except (ProtocolError, ValueError):
+            fault = "is empty" if is_empty else "is not an Ed25519 key in libp2p's format"
             raise UsageError(
-                f"{path} is not an Ed25519 key in libp2p's format, and was left as it is; "
+                f"the key file {path} {fault}, and was left as it is; "
                 "restore it, or name a new file to get a new identity"
             ) from None
 
@@ -110,7 +122,11 @@ def _create_once(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(descriptor)
-        os.link(draft, path)
+        try:
+            os.link(draft, path)
+        except OSError:  # FAT and mounted cloud drives have no links. Neither way overwrites.
+            with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+                file.write(content)
     except FileExistsError:
         pass
     finally:

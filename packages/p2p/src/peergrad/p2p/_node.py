@@ -48,7 +48,7 @@ class NodeOptions(TypedDict, total=False):
     listen: Addresses | None
     announce: Addresses
     relays: Addresses
-    relaying: RelayLimits | bool
+    act_as_relay: RelayLimits | bool
     identity: Identity | str | os.PathLike[str] | None
     secret: str | bytes | os.PathLike[str] | None
     admission: Admission | PeerFilter | None
@@ -60,14 +60,14 @@ class AsyncNode(AsyncResource):
     """A libp2p node on the running event loop. Starting it listens, and reaches an initial peer.
 
     Args:
-        initial_peers: Where to join. One that answers is enough.
+        initial_peers: Where to join, or a file that lists that. One that answers is enough.
         listen: Where to accept connections; port 0 takes any. By default that is loopback, or
             every interface if an initial peer's address is not loopback. `()` accepts none,
             not even through a relay, unless `relays` names one.
         announce: What to give out as `addresses`, in place of the listening ones.
         relays: Relays to hold a place at, such as stock ones. They need no admission. A node that
             cannot be dialled also finds relays among its peers.
-        relaying: Whether to relay for peers once this node can be dialled, or within what limits.
+        act_as_relay: Whether to relay for peers once they can dial this node, or within limits.
         identity: A key, or the path of a key file, which is made if missing. By default, a new key.
         secret: Admits only the peers that have the same one. A `Path` names a file that holds it.
         admission: A rule for whom to admit, such as `TokenAdmission`, or a function of a `PeerId`.
@@ -82,7 +82,7 @@ class AsyncNode(AsyncResource):
         listen: Addresses | None = None,
         announce: Addresses = (),
         relays: Addresses = (),
-        relaying: RelayLimits | bool = True,
+        act_as_relay: RelayLimits | bool = True,
         identity: Identity | str | os.PathLike[str] | None = None,
         secret: str | bytes | os.PathLike[str] | None = None,
         admission: Admission | PeerFilter | None = None,
@@ -90,7 +90,7 @@ class AsyncNode(AsyncResource):
         runtime: Runtime | None = None,
     ) -> None:
         super().__init__()
-        self._seeds = parse_addresses("initial_peers", initial_peers)
+        self._seeds = parse_addresses("initial_peers", initial_peers, from_files=True)
         self._chose_where_to_listen = listen is not None
         if listen is None:
             listen = _default_listen(self._seeds)
@@ -125,7 +125,7 @@ class AsyncNode(AsyncResource):
             self._tasks,
             listens=bool(self._listen),
             relays=_parse_relays(relays),
-            limits=as_limits(relaying),
+            limits=as_limits(act_as_relay),
         )
         self._presence = self._traversal.presence
         self._router.add(_permits.PROTOCOL, self._permits.receive_update)
@@ -350,7 +350,7 @@ def _bare_peer_id(given: object) -> PeerId | None:
 
 
 def _parse_direct(name: str, given: object, *, dialled: bool = True) -> tuple[Address, ...]:
-    addresses = parse_addresses(name, given, dialled=dialled)
+    addresses = parse_addresses(name, given, dialled=dialled, from_files=True)
     if circuits := [address for address in addresses if address.relay]:
         raise UsageError(f"{name} takes no address through a relay, such as {circuits[0]}")
     return addresses

@@ -53,9 +53,7 @@ class Token:
             raise UsageError(f"a token is a Token or its text, not {type(text).__name__}")
         bare = "".join(text.split()).strip("\ufeff\"'")
         if not bare.startswith(_NAME):
-            raise UsageError(
-                f"that is not a token, which starts with {_PREFIX!r}; give a file as Path(name)"
-            )
+            raise UsageError(f"that is not a token, which starts with {_PREFIX!r}")
         if not bare.startswith(_PREFIX):
             raise UsageError("the token has a later format than this version knows; upgrade")
         try:

@@ -109,5 +109,11 @@ class TokenAdmission(Admission):
 
 def _as_token(token: Token | str | os.PathLike[str]) -> Token:
     if isinstance(token, os.PathLike):
-        token = read_text_file("token file", token)
+        text = read_text_file("token file", token)
+        try:
+            return Token.parse(text)
+        except UsageError as error:
+            raise UsageError(f"in the token file {token}: {error}") from None
+    if isinstance(token, str) and os.path.isfile(token):  # noqa: PTH113
+        raise UsageError(f"{token} is a file's name, not a token; give a file as Path(name)")
     return token if isinstance(token, Token) else Token.parse(token)

@@ -2,6 +2,7 @@
 
 from peergrad.utils import goodput
 from peergrad.utils._arguments import require_int, require_name, require_number
+from peergrad.utils._commands import run_command
 from peergrad.utils._errors import (
     ClosedError,
     DeadlineError,
@@ -48,6 +49,7 @@ __all__ = [
     "require_int",
     "require_name",
     "require_number",
+    "run_command",
     "serialize",
     "wait_interruptibly",
 ]

@@ -12,7 +12,7 @@ MAX_BYTES = 2**16
 def read_text_file(name: str, path: str | os.PathLike[str]) -> str:
     """Returns the text without the space around it, or raises `UsageError` that calls it `name`."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise UsageError(
@@ -20,11 +20,13 @@ def read_text_file(name: str, path: str | os.PathLike[str]) -> str:
             )
         # PowerShell's `>` writes UTF-16.
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig").strip()
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").strip()
     except OSError as error:
         raise UsageError(f"cannot read the {name} {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise UsageError(f"the {name} {path} is not text; save it as UTF-8") from None
+        text = None
+    if text is None or "\0" in text:
+        raise UsageError(f"the {name} {path} is not text; save it as UTF-8")
     if not text:
         raise UsageError(f"the {name} {path} is empty")
     return text

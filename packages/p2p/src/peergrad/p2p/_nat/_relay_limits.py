@@ -51,9 +51,9 @@ class RelayUsage:
     """Since the node started, in both directions."""
 
 
-def as_limits(relaying: object) -> RelayLimits | None:
-    if isinstance(relaying, RelayLimits):
-        return relaying
-    if isinstance(relaying, bool):
-        return RelayLimits() if relaying else None
-    raise UsageError(f"relaying must be True, False or RelayLimits, not {relaying!r:.80}")
+def as_limits(act_as_relay: object) -> RelayLimits | None:
+    if isinstance(act_as_relay, RelayLimits):
+        return act_as_relay
+    if isinstance(act_as_relay, bool):
+        return RelayLimits() if act_as_relay else None
+    raise UsageError(f"act_as_relay must be True, False or RelayLimits, not {act_as_relay!r:.80}")

@@ -1,0 +1,85 @@
+"""Running a command, so that every failure that is not a bug ends in one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from peergrad.utils._errors import PeergradError, UsageError
+
+_EXIT_FAILED, _EXIT_MISUSED, _EXIT_INTERRUPTED = 1, 2, 130
+
+
+def run_command(
+    name: str,
+    configure: Callable[[argparse.ArgumentParser], None],
+    arguments: Sequence[str] | None = None,
+) -> int:
+    """Returns the exit status: 0, 1 for a failure, 2 for a mistake, or 130 after Ctrl-C.
+
+    `configure` adds the flags or subcommands, and names the function that gets the parsed flags,
+    with `parser.set_defaults(run=function)`.
+    """
+    try:
+        try:
+            parser = _Parser(prog=name)
+            configure(parser)
+            flags, unknown = parser.parse_known_args(arguments)
+            name = flags._parser.prog
+            if unknown:
+                # Without what follows, which may be a secret.
+                flags._parser.error(f"unknown argument {unknown[0].partition('=')[0]}")
+            flags.run(flags)
+        finally:
+            print(end="", flush=True)
+    except _ArgumentError as error:
+        return _fail(error.command, f"{error}; see `{error.command} --help`", _EXIT_MISUSED)
+    except PeergradError as error:
+        status = _EXIT_MISUSED if isinstance(error, UsageError) else _EXIT_FAILED
+        return _fail(name, str(error), status)
+    except OSError as error:
+        _drop_unwritable_output()
+        return _fail(name, _explain(error), _EXIT_FAILED)
+    except KeyboardInterrupt:
+        return _fail(name, "interrupted", _EXIT_INTERRUPTED)
+    return 0
+
+
+class _ArgumentError(Exception):
+    def __init__(self, command: str, message: str) -> None:
+        super().__init__(message)
+        self.command = command
+
+
+class _Parser(argparse.ArgumentParser):
+    """argparse makes the parsers of subcommands from the same class."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+        self.set_defaults(_parser=self)
+
+    def error(self, message: str) -> NoReturn:
+        raise _ArgumentError(self.prog, message)
+
+
+def _fail(command: str, message: str, status: int) -> int:
+    heading, *details = [line.strip() for line in message.splitlines()] or ["failed"]
+    print(f"{command}: {heading} {'; '.join(details)}".rstrip(), file=sys.stderr)
+    return status
+
+
+def _explain(error: OSError) -> str:
+    if isinstance(error, BrokenPipeError):
+        return "the output's pipe was closed"
+    reason = error.strerror or str(error) or type(error).__name__
+    return f"{error.filename}: {reason}" if error.filename else reason
+
+
+def _drop_unwritable_output() -> None:
+    """Otherwise Python would try it again at exit, and report that too."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,41 @@
+"""The list of commands. Only the one that is named is imported, so that `--help` is quick."""
+
+import pkgutil
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from peergrad.utils import run_command
+
+# Each has a summary, and a function that adds its flags and sets `run`.
+COMMANDS = {
+    "demo": (
+        "train a small language model with several peers on this machine",
+        "peergrad.demo:configure",
+    ),
+    "doctor": (
+        "check this machine's way into a swarm, and say what to change",
+        "peergrad.doctor:configure",
+    ),
+    "seed": (
+        "run a node through which peers join, and which relays for them",
+        "peergrad.dht:configure_seed_command",
+    ),
+    "key": ("make a key file, or show its peer id", "peergrad.cli._keys:configure"),
+    "secret": ("make a file with a swarm's secret", "peergrad.cli._secrets:configure"),
+    "token": ("issue a token that admits a peer, or show one", "peergrad.cli._tokens:configure"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if arguments is None else arguments
+
+    def configure(parser: ArgumentParser) -> None:
+        parser.description = "Train one PyTorch model on computers that come and go."
+        commands = parser.add_subparsers(title="commands", required=True)
+        for name, (summary, function) in COMMANDS.items():
+            command = commands.add_parser(name, help=summary, description=summary)
+            if name in words[:1]:
+                pkgutil.resolve_name(function)(command)
+
+    return run_command("peergrad", configure, words)
