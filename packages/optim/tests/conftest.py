@@ -11,7 +11,15 @@ import torch
 
 from peergrad.averaging import BySize, TopK
 from peergrad.dht import DHT, AsyncDHT
-from peergrad.optim import Adaptive, DiLoCo, LocalSGD, Optimizer, PowerSGD, Synchronous
+from peergrad.optim import (
+    Adaptive,
+    AsyncProgressTracker,
+    DiLoCo,
+    LocalSGD,
+    Optimizer,
+    PowerSGD,
+    Synchronous,
+)
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
@@ -287,6 +295,15 @@ def connect(sim):
 
 
 @pytest.fixture
+def observe(sim, connect):
+    async def observe(host=None, **options):
+        dht = await connect(host or sim.add_host())
+        return await AsyncProgressTracker(dht, "run", **options).start()
+
+    return observe
+
+
+@pytest.fixture
 def join(sim, connect):
     async def join(
         *args,
@@ -298,6 +315,7 @@ def join(sim, connect):
         max_grad_norm=None,
         offload=False,
         host=None,
+        name=None,
         **options,
     ):
         host = host or sim.add_host(delay=0.005, jitter=0.005)
@@ -305,7 +323,15 @@ def join(sim, connect):
         rules = Rules(strategy, max_grad_norm, overlap)
         peer, dht = SimulatedPeer(*args, **options), await connect(host)
         return await host.spawn(
-            peer.start(host, dht, rules, min_peers=min_peers, is_helper=is_helper, offload=offload)
+            peer.start(
+                host,
+                dht,
+                rules,
+                name=name,
+                min_peers=min_peers,
+                is_helper=is_helper,
+                offload=offload,
+            )
         )
 
     return join

@@ -6,17 +6,9 @@ import re
 
 import pytest
 
-from peergrad.optim import AsyncProgressTracker, ProgressTracker
+from peergrad.optim import ProgressTracker
 from peergrad.optim._tracker import Tracker
 from peergrad.utils import ClosedError, UsageError
-
-
-@pytest.fixture
-def observe(sim, connect):
-    async def observe(**options):
-        return await AsyncProgressTracker(await connect(sim.add_host()), "run", **options).start()
-
-    return observe
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -37,6 +29,7 @@ async def test_trainers_and_observers_see_the_same_run(sim, join, observe, until
         counted = fast.worker.tally.samples + slow.worker.tally.samples
         assert status.samples == pytest.approx(counted, abs=8)
         assert status.target_samples == 600
+        assert status.total_samples == pytest.approx(600 * (1 + overlap), rel=0.05)
     await until(lambda: fast.step == 2)
     assert ours.seconds_to_next_step == pytest.approx(sim.now - asked_at, abs=0.3)
     await asyncio.gather(*tasks)
@@ -75,7 +68,7 @@ async def test_loops_of_the_users_own_share_their_progress(observe):
         trackers[1].report(step=7, samples=8 * batches)
     await asyncio.sleep(0.05)
     for status in watcher.status(), trackers[0].status():
-        assert (status.step, len(status.peers)) == (7, 2)
+        assert (status.step, status.total_samples, len(status.peers)) == (7, 0, 2)
         assert status.samples == pytest.approx(300, rel=0.1)
         assert status.seconds_to_next_step == pytest.approx(7, rel=0.2)
 

@@ -1,5 +1,7 @@
 """A PyTorch optimizer that trains one model across peers that come and go."""
 
+from peergrad.optim._bulletin import Bulletin, RoundReport
+from peergrad.optim._checkpoint_folder import load_checkpoint, save_checkpoint
 from peergrad.optim._helper import Helper
 from peergrad.optim._loader import AdaptiveDataLoader
 from peergrad.optim._observer import AsyncProgressTracker, ProgressTracker
@@ -15,6 +17,7 @@ __all__ = [
     "Adaptive",
     "AdaptiveDataLoader",
     "AsyncProgressTracker",
+    "Bulletin",
     "DiLoCo",
     "Helper",
     "LocalSGD",
@@ -22,7 +25,10 @@ __all__ = [
     "PeerStatus",
     "PowerSGD",
     "ProgressTracker",
+    "RoundReport",
     "RunStatus",
     "Strategy",
     "Synchronous",
+    "load_checkpoint",
+    "save_checkpoint",
 ]

@@ -1,6 +1,8 @@
 """Checks of what users pass, with errors that say what to pass instead."""
 
 import inspect
+from collections.abc import Mapping
+from numbers import Real
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -14,6 +16,18 @@ def check_run_id(run_id: str) -> str:
     if len(require_name("run_id", run_id).encode()) > MAX_RUN_ID_BYTES:
         raise UsageError(f"run_id must be at most {MAX_RUN_ID_BYTES} bytes long")
     return run_id
+
+
+def check_values(values: Mapping[str, object]) -> dict[str, float]:
+    """For `publish`. A NaN is let through, since that is worth seeing."""
+    checked = {}
+    for name, value in values.items():
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            value = value.item()
+        if not isinstance(value, Real):
+            raise UsageError(f"{name} must be a number or a tensor of one, not {value!r:.80}")
+        checked[require_name("a value's name", name)] = float(value)
+    return checked
 
 
 def check_flag(name: str, value: bool) -> bool:

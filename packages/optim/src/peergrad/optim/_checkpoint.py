@@ -24,8 +24,8 @@ def to_checkpoint(history: History, state: State, *, shares_moments: bool) -> di
     }
 
 
-def from_checkpoint(checkpoint: object, *, shares_moments: bool) -> tuple[History, State, bool]:
-    """The last item is whether it has been edited since it was saved."""
+def require_checkpoint(checkpoint: object) -> dict[str, Any]:
+    """Returns it with all the keys of the latest format."""
     if not isinstance(checkpoint, dict) or "peergrad_format" not in checkpoint:
         raise UsageError(
             "this is not the state_dict() of a peergrad Optimizer; load a plain optimizer's "
@@ -37,9 +37,16 @@ def from_checkpoint(checkpoint: object, *, shares_moments: bool) -> tuple[Histor
         checkpoint = checkpoint | {"masters": {}, "strategy": {}}
     elif version != FORMAT:
         raise UsageError(f"the checkpoint has format {version!r}; upgrade peergrad-optim for it")
-    history = _parse_history(checkpoint.get("history"))
-    if history is None or not is_state(checkpoint):
+    if _parse_history(checkpoint.get("history")) is None or not is_state(checkpoint):
         raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
+    return checkpoint
+
+
+def from_checkpoint(given: object, *, shares_moments: bool) -> tuple[History, State, bool]:
+    """The last item is whether it has been edited since it was saved."""
+    checkpoint = require_checkpoint(given)
+    history = _parse_history(checkpoint["history"])
+    assert history is not None
     state: State = {key: checkpoint[key] for key in STATE_KEYS}
     digest = digest_of(state)
     is_edited = digest.hex() != checkpoint.get("state_digest")

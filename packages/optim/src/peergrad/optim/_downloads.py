@@ -2,19 +2,19 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from random import Random
 from typing import Any
 
 from peergrad.averaging import AsyncStateTransfer, DownloadedState, NoStateError
 from peergrad.optim._description import Description
 from peergrad.optim._donor import DESCRIPTION, MAX_ROUNDS_A_REQUEST, ROUNDS, SNAPSHOT
+from peergrad.optim._download_notices import DownloadNotices
 from peergrad.optim._history import History
 from peergrad.optim._shards import is_sharded
 from peergrad.optim._tracker import Tracker
 from peergrad.optim._updates import Round, Snapshot
 from peergrad.optim._worker import Worker
 from peergrad.p2p import PeerId
-from peergrad.utils import ProtocolError
+from peergrad.utils import ProtocolError, Runtime
 
 # The checks of the outline bound these by the size of our own model.
 UNLIMITED_BYTES = 2**60
@@ -24,12 +24,12 @@ class Downloads:
     """Each call raises `NoStateError` if none of its donors answers soundly."""
 
     def __init__(
-        self, transfer: AsyncStateTransfer, tracker: Tracker, worker: Worker, random: Random
+        self, transfer: AsyncStateTransfer, tracker: Tracker, worker: Worker, runtime: Runtime
     ) -> None:
         self._transfer = transfer
         self._tracker = tracker
         self._worker = worker
-        self._random = random
+        self._runtime = runtime
 
     @property
     def round_bytes(self) -> int:
@@ -83,6 +83,7 @@ class Downloads:
             request=SNAPSHOT,
             reuse=[None if is_sharded(weight) else weight for weight in weights],
             on_outline=check,
+            on_progress=DownloadNotices(self._runtime.clock),
             background=True,
             max_bytes=UNLIMITED_BYTES,
         )
@@ -90,7 +91,7 @@ class Downloads:
 
     async def _download(self, donors: Collection[PeerId], **options: Any) -> DownloadedState:
         shuffled = sorted(donors)
-        self._random.shuffle(shuffled)  # So that joiners do not all lean on the same few.
+        self._runtime.random.shuffle(shuffled)  # So that joiners do not all lean on the same few.
         download = asyncio.create_task(self._transfer.download(shuffled, **options))
 
         def is_hopeful() -> bool:

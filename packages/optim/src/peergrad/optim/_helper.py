@@ -6,7 +6,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
-from peergrad.optim._arguments import check_flag
+from peergrad.optim._arguments import check_flag, check_values
 from peergrad.optim._peer import Peer
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
@@ -38,6 +38,7 @@ class Helper:
         max_grad_norm: float | None = None,
         overlap: bool = False,
         offload: bool = False,
+        name: str | None = None,
         verbose: bool = False,
     ) -> None:
         replica = Replica(optimizer, model, scheduler, offload=check_flag("offload", offload))
@@ -47,6 +48,7 @@ class Helper:
             Ranks(),
             dht,
             run_id=run_id,
+            name=name,
             min_peers=min_peers,
             verbose=check_flag("verbose", verbose),
             is_helper=True,
@@ -67,6 +69,10 @@ class Helper:
         before = self._worker.history
         self._peer.help(timeout)
         return self._worker.history is not before
+
+    def publish(self, /, **values: float | torch.Tensor) -> None:
+        """See `Optimizer.publish`."""
+        self._peer.publish(check_values(values))
 
     def status(self) -> RunStatus:
         return self._peer.status()

@@ -26,12 +26,13 @@ from peergrad.optim._downloads import Downloads
 from peergrad.optim._history import History
 from peergrad.optim._meeting import Meeting
 from peergrad.optim._progress import Progress
+from peergrad.optim._publisher import Publisher
 from peergrad.optim._tracker import Tracker, name_of_run
 from peergrad.optim._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.optim._worker import Worker
 from peergrad.p2p import PeerId
-from peergrad.utils import AsyncResource, MismatchError
+from peergrad.utils import AsyncResource, MismatchError, require_name
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -49,11 +50,12 @@ class Member(AsyncResource):
         take_snapshot: Callable[[], Awaitable[Snapshot]],
         *,
         run_id: str,
+        name: str | None,
         min_peers: int,
         is_helper: bool,
     ) -> None:
         super().__init__(parent=dht)
-        node, name = dht.node, name_of_run(check_run_id(run_id))
+        node, run = dht.node, name_of_run(check_run_id(run_id))
         self._us, self._runtime, self._clock = node.peer_id, node.runtime, node.runtime.clock
         self._min_peers = min_peers
         self._head = worker.history
@@ -62,7 +64,7 @@ class Member(AsyncResource):
         self._known_strangers: set[bytes] = set()
         self._exchange_seconds = 0.0
         self._one_job = asyncio.Lock()
-        self._averager = averager = AsyncAverager(dht, name, min_peers=min_peers)
+        self._averager = averager = AsyncAverager(dht, run, min_peers=min_peers)
         status = Status(
             phase=self._arriving_as,
             kind=worker.description.digest(),
@@ -71,12 +73,14 @@ class Member(AsyncResource):
         )
         self._tracker = tracker = Tracker(node, run_id, status, self._tasks, lambda: averager.peers)
         self._donor = Donor(worker, take_snapshot, self._is_settled)
-        self._transfer = AsyncStateTransfer(dht, name, provide=self._donor.provide)
-        downloads = Downloads(self._transfer, tracker, worker, node.runtime.random)
+        self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
+        downloads = Downloads(self._transfer, tracker, worker, node.runtime)
         self._catch_up = CatchUp(tracker, downloads, self._clock)
         self._arrival = Arrival(
             node, run_id, worker.description, averager, tracker, downloads, self._catch_up
         )
+        name = None if name is None else require_name("name", name)
+        self.publisher = Publisher(node, run_id, name, lambda: tracker.progress.allies)
 
     # On any thread.
 
@@ -131,6 +135,7 @@ class Member(AsyncResource):
 
     async def _open(self) -> None:
         self._tracker.open()
+        self.publisher.open()
         await self._transfer.start()
         await self._averager.start()
 
@@ -138,6 +143,7 @@ class Member(AsyncResource):
         await self._averager.close()
         await self._transfer.close()
         await self._tracker.close()
+        await self.publisher.close()
 
     def _is_settled(self) -> bool:
         return self.status.phase in (Status.ACCUMULATING, Status.READY)

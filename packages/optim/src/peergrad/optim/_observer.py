@@ -1,22 +1,33 @@
 """The progress of a run, for those who have no `Optimizer`: monitors, and loops of their own."""
 
+import inspect
 from collections import Counter
-from typing import Self
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
 
-from peergrad.averaging import AsyncAverager
+from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
 from peergrad.dht import DHT, AsyncDHT
 from peergrad.optim._arguments import check_run_id
+from peergrad.optim._bulletin import Bulletin
+from peergrad.optim._checkpoint import to_checkpoint
+from peergrad.optim._donor import SNAPSHOT
+from peergrad.optim._download_notices import DownloadNotices
 from peergrad.optim._history import DIGEST_BYTES, History, rank
 from peergrad.optim._pacer import Pacer
 from peergrad.optim._progress import Report
 from peergrad.optim._status import RunStatus, summarize
+from peergrad.optim._subscriber import Subscriber
 from peergrad.optim._tracker import Tracker, name_of_run
+from peergrad.optim._updates import Snapshot
 from peergrad.optim._wire_pb2 import Pace, Status
+from peergrad.p2p import PeerId
 from peergrad.utils import AsyncResource, ClosedError, UsageError, require_int
 
 # How long `start` waits for the first report of each peer that it found.
 SURVEY_SECONDS = 2.0
 MAX_COUNT = 2**62
+DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
 
 
 class AsyncProgressTracker(AsyncResource):
@@ -26,13 +37,25 @@ class AsyncProgressTracker(AsyncResource):
         dht: Where the peers find each other.
         run_id: What the peers of a run have in common.
         target_samples: Only for `report`: how many samples all peers take for a step.
+        on_bulletin: Gets what each peer publishes, on the node's loop, so it must not block.
     """
 
-    def __init__(self, dht: AsyncDHT, run_id: str, *, target_samples: int | None = None) -> None:
+    def __init__(
+        self,
+        dht: AsyncDHT,
+        run_id: str,
+        *,
+        target_samples: int | None = None,
+        on_bulletin: Callable[[Bulletin], None] | None = None,
+    ) -> None:
         if not isinstance(dht, AsyncDHT):
             raise UsageError(f"dht must be an AsyncDHT, not {type(dht).__name__}")
+        if on_bulletin is not None and (
+            not callable(on_bulletin) or inspect.iscoroutinefunction(on_bulletin)
+        ):
+            raise UsageError(f"on_bulletin must be a plain function, not {on_bulletin!r:.80}")
         super().__init__(parent=dht)
-        self._us, self._clock = dht.peer_id, dht.node.runtime.clock
+        self._us, self._runtime, self._clock = dht.peer_id, dht.node.runtime, dht.node.runtime.clock
         self._target = (
             None if target_samples is None else _count("target_samples", target_samples, 1)
         )
@@ -41,21 +64,48 @@ class AsyncProgressTracker(AsyncResource):
         # It never averages. It is how the peers of a run find each other.
         self._averager = averager = AsyncAverager(dht, name_of_run(check_run_id(run_id)))
         self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
+        self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
+        self._subscriber = on_bulletin and Subscriber(
+            dht.node, run_id, self._tracker, self._tasks, on_bulletin
+        )
 
     def status(self) -> RunStatus:
         """It never waits, and any thread may ask."""
-        now = self._clock()
-        everyone = {self._us: Report.of(self._ours, now), **self._tracker.progress.reports}
-        kinds = Counter(each.status.kind for each in everyone.values() if each.is_settled)
-        kind = max(kinds, key=kinds.__getitem__, default=b"")
-        reports = {
-            peer: each
-            for peer, each in everyone.items()
-            if each.status.kind == kind and (kind or each.status.phase == Status.REPORTING)
-        }
-        holders = Counter(each.history for each in reports.values() if each.is_settled or not kind)
-        head = max(holders, key=lambda each: rank(each, holders[each]), default=_history_at(0))
-        return summarize(reports, head, now, step=head.step)
+        reports, head = self._survey()
+        status = summarize(reports, head, self._clock(), step=head.step)
+        return replace(status, total_samples=0) if head == _history_at(head.step) else status
+
+    async def download_checkpoint(
+        self, *, max_bytes: int = DEFAULT_MAX_CHECKPOINT_BYTES
+    ) -> dict[str, Any]:
+        """The run's latest step, as `Optimizer.state_dict` gives it. It needs no model.
+
+        With local steps it lacks the inner moments, which are each peer's own. It raises
+        `NoStateError` if no peer delivers a state of at most `max_bytes`.
+        """
+        reports, head = self._survey()
+        donors = [
+            peer for peer, each in reports.items() if each.is_settled and each.history == head
+        ]
+        if not donors:
+            raise NoStateError("no peer of the run holds its state")
+        self._runtime.random.shuffle(donors)
+
+        def check(tree: Any, _: int) -> None:
+            Snapshot.from_tree(tree)
+
+        answer = await self._transfer.download(
+            donors,
+            request=SNAPSHOT,
+            on_outline=check,
+            on_progress=DownloadNotices(self._clock),
+            background=True,
+            max_bytes=max_bytes,
+        )
+        snapshot = Snapshot.from_tree(answer.state)
+        return await self._runtime.offload(
+            lambda: to_checkpoint(snapshot.history, snapshot.state, shares_moments=True)
+        )
 
     def report(self, *, step: int, samples: int) -> None:
         """Tells the other trackers how many samples we have taken since reaching `step`.
@@ -81,7 +131,10 @@ class AsyncProgressTracker(AsyncResource):
 
     async def _open(self) -> None:
         self._tracker.open()
+        await self._transfer.start()
         await self._averager.start()
+        if self._subscriber:
+            self._tasks.spawn(self._subscriber.run())
         self._tracker.watch_known_peers()
         give_up_at = self._clock() + SURVEY_SECONDS
         while not self._tracker.has_heard_from_all and self._clock() < give_up_at:
@@ -90,7 +143,23 @@ class AsyncProgressTracker(AsyncResource):
 
     async def _close(self) -> None:
         await self._averager.close()
+        await self._transfer.close()
         await self._tracker.close()
+
+    def _survey(self) -> tuple[dict[PeerId, Report], History]:
+        """The peers of the commonest kind, and their winning history."""
+        ours = Report.of(self._ours, self._clock())
+        everyone = {self._us: ours, **self._tracker.progress.reports}
+        kinds = Counter(each.status.kind for each in everyone.values() if each.is_settled)
+        kind = max(kinds, key=kinds.__getitem__, default=b"")
+        reports = {
+            peer: each
+            for peer, each in everyone.items()
+            if each.status.kind == kind and (kind or each.status.phase == Status.REPORTING)
+        }
+        holders = Counter(each.history for each in reports.values() if each.is_settled or not kind)
+        head = max(holders, key=lambda each: rank(each, holders[each]), default=_history_at(0))
+        return reports, head
 
     def _publish(self, history: History, pace: Pace) -> None:
         self._tracker.announce(Status.REPORTING, history)
@@ -100,14 +169,30 @@ class AsyncProgressTracker(AsyncResource):
 class ProgressTracker:
     """An `AsyncProgressTracker` on its node's thread, started, and callable from any other."""
 
-    def __init__(self, dht: DHT, run_id: str, *, target_samples: int | None = None) -> None:
+    def __init__(
+        self,
+        dht: DHT,
+        run_id: str,
+        *,
+        target_samples: int | None = None,
+        on_bulletin: Callable[[Bulletin], None] | None = None,
+    ) -> None:
         if not isinstance(dht, DHT):
             raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
-        self._core = AsyncProgressTracker(dht.core, run_id, target_samples=target_samples)
+        self._node = dht.node
+        self._core = AsyncProgressTracker(
+            dht.core, run_id, target_samples=target_samples, on_bulletin=on_bulletin
+        )
         self._close_core = dht.node.adopt(self._core, owner=self)
 
     def status(self) -> RunStatus:
         return self._core.status()
+
+    def download_checkpoint(
+        self, *, max_bytes: int = DEFAULT_MAX_CHECKPOINT_BYTES
+    ) -> dict[str, Any]:
+        """See `AsyncProgressTracker.download_checkpoint`."""
+        return self._node.run(self._core.download_checkpoint(max_bytes=max_bytes))
 
     def report(self, *, step: int, samples: int) -> None:
         """See `AsyncProgressTracker.report`."""

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
-from peergrad.optim._arguments import check_flag
+from peergrad.optim._arguments import check_flag, check_values
 from peergrad.optim._goal import Share
 from peergrad.optim._lockstep import start_worker
 from peergrad.optim._peer import Follower, Peer
@@ -49,6 +49,7 @@ class Optimizer(torch.optim.Optimizer):
         offload: Keeps the inner optimizer's state, and fp32 master weights, on the CPU.
         process_group: The `torch.distributed` ranks that make up this peer, under DDP or FSDP2.
             They must all make the same calls.
+        name: What monitors call this peer.
         verbose: Logs one line a step.
     """
 
@@ -71,6 +72,7 @@ class Optimizer(torch.optim.Optimizer):
         overlap: bool = False,
         offload: bool = False,
         process_group: "torch.distributed.ProcessGroup | None" = None,
+        name: str | None = None,
         verbose: bool = False,
     ) -> None:
         self._batch_size = _check_batch_size(batch_size)
@@ -89,7 +91,7 @@ class Optimizer(torch.optim.Optimizer):
         ranks = Ranks(process_group)
         self._worker = worker = start_worker(replica, rules, ranks)
         self._peer = (
-            Peer(worker, ranks, dht, run_id=run_id, min_peers=min_peers, verbose=verbose)
+            Peer(worker, ranks, dht, run_id=run_id, name=name, min_peers=min_peers, verbose=verbose)
             if ranks.is_first
             else Follower(worker, ranks)
         )
@@ -125,6 +127,14 @@ class Optimizer(torch.optim.Optimizer):
             for name in "grad_scale", "found_inf":
                 vars(self).pop(name, None)
             raise
+
+    def publish(self, /, **values: float | torch.Tensor) -> None:
+        """Shows values to the run's monitors, signed, as in `opt.publish(loss=loss)`.
+
+        It never waits for the network, so it may follow every batch. Monitors get the mean of the
+        calls at the latest step. With several ranks, only the first one's count.
+        """
+        self._peer.publish(check_values(values))
 
     def status(self) -> RunStatus:
         """How the run is going. It never waits, and any thread may ask."""

@@ -3,7 +3,7 @@
 import concurrent.futures
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -33,6 +33,7 @@ class Peer:
         dht: DHT | None,
         *,
         run_id: str,
+        name: str | None,
         min_peers: int,
         verbose: bool,
         is_helper: bool = False,
@@ -47,6 +48,7 @@ class Peer:
                 dht.core,
                 dht.node.submit,
                 run_id=run_id,
+                name=name,
                 min_peers=min_peers,
                 is_helper=is_helper,
                 verbose=verbose,
@@ -75,6 +77,9 @@ class Peer:
 
     def load(self, checkpoint: object) -> None:
         self._drive(lambda: self._trainer.load(self._worker.read_checkpoint(checkpoint)))
+
+    def publish(self, values: Mapping[str, float]) -> None:
+        self._trainer.publish(values)
 
     def status(self) -> RunStatus:
         return self._trainer.status()
@@ -110,6 +115,9 @@ class Follower:
         """We get the first rank's."""
         with torch.inference_mode(False):
             self._status, self.share = follow(self._worker, self._ranks)
+
+    def publish(self, values: Mapping[str, float]) -> None:
+        """The first rank speaks for the peer."""
 
     def status(self) -> RunStatus:
         return self._status

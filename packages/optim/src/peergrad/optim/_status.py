@@ -28,6 +28,8 @@ class RunStatus:
     """The others' figures are estimates, from reports that come a few times a step."""
 
     step: int
+    total_samples: int
+    """Behind all the steps that have committed. Loops that `report` do not count them."""
     peers: Mapping[PeerId, PeerStatus]
     """The trainers and helpers, this peer among them if it is one."""
     samples: int
@@ -63,6 +65,7 @@ def summarize(
         target = max((each.status.pace.target_samples for each in current), default=0)
     return RunStatus(
         step=step,
+        total_samples=head.samples,
         peers=peers,
         samples=samples,
         target_samples=target,

@@ -7,7 +7,7 @@ interrupted just drops the generator: the next call picks the job up.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -47,6 +47,7 @@ class Trainer:
         submit: Callable[[Job], Future[list[Update]]],
         *,
         run_id: str,
+        name: str | None = None,
         min_peers: int = 1,
         is_helper: bool = False,
         verbose: bool = False,
@@ -66,7 +67,13 @@ class Trainer:
         self._wanted_snapshots: deque[Future[Snapshot]] = deque()
         self.has_joined = False
         self.member = Member(
-            dht, worker, self._snapshot, run_id=run_id, min_peers=min_peers, is_helper=is_helper
+            dht,
+            worker,
+            self._snapshot,
+            run_id=run_id,
+            name=name,
+            min_peers=min_peers,
+            is_helper=is_helper,
         )
         """The caller starts and closes it."""
 
@@ -104,6 +111,9 @@ class Trainer:
             self._restart()
         self.has_joined = True
         yield from self._finish_job()
+
+    def publish(self, values: Mapping[str, float]) -> None:
+        self.member.publisher.add_values(values, self._worker.history.step)
 
     def status(self) -> RunStatus:
         """Any thread may ask."""
@@ -241,6 +251,7 @@ class Trainer:
                 elif self._worker.history is not before:  # It was cut short.
                     self._restart()
             if isinstance(update, Round):
+                self.member.publisher.add_round(update)
                 self._narrator.stepped(update, lambda: self.status().samples_per_second)
 
     def _restart(self) -> None:

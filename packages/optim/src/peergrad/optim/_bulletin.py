@@ -1,0 +1,107 @@
+"""What a peer tells the run's observers about itself, and its signed form on the wire."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from google.protobuf.message import DecodeError
+
+from peergrad.optim import _wire_pb2 as wire
+from peergrad.p2p import Identity, PeerId, verify_signature
+from peergrad.utils import ProtocolError, UsageError, require_name, serialize
+
+MAX_VALUES = 32
+MAX_ROUNDS = 64
+MAX_PHASES = 16
+MAX_REASON_CHARACTERS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundReport:
+    """One peer's account of a round that it was in. From `own_samples` on, members differ."""
+
+    step: int
+    """The one that the round led to."""
+    id: str
+    samples: int
+    contributors: int
+    excluded: Mapping[PeerId, str]
+    """The peers that were left out, and why."""
+    own_samples: int
+    attempts: int
+    seconds: Mapping[str, float]
+    """By phase, as in `RoundResult`."""
+    bytes_sent: int
+    bytes_received: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bulletin:
+    """What `peer_id` has signed about itself. Its text is the peer's own, so escape it."""
+
+    peer_id: PeerId
+    name: str | None
+    values: Mapping[str, float]
+    """Each is the mean of what was published under its name at the latest step that had any."""
+    contributed_samples: int
+    """Those that rounds have counted, since the peer started."""
+    relayed_links: int
+    """How many of the run's other peers it reaches through a relay."""
+    rounds: tuple[RoundReport, ...]
+    """Those since its last bulletin. After a broken connection, some may come again."""
+
+
+def sign(bulletin: wire.Bulletin, identity: Identity, run_id: str) -> wire.SignedBulletin:
+    data = bulletin.SerializeToString()
+    return wire.SignedBulletin(bulletin=data, signature=identity.sign(_to_sign(data, run_id)))
+
+
+def verify(signed: wire.SignedBulletin, signer: PeerId, run_id: str) -> Bulletin:
+    """Raises `ProtocolError` unless it is sound, and `signer` made it for this run."""
+    if not verify_signature(signer, _to_sign(signed.bulletin, run_id), signed.signature):
+        raise ProtocolError("its signature is wrong")
+    try:
+        return _parse(wire.Bulletin.FromString(signed.bulletin), signer)
+    except (DecodeError, UsageError) as error:
+        raise ProtocolError(str(error)) from None
+
+
+def _to_sign(data: bytes, run_id: str) -> bytes:
+    return serialize(["peergrad bulletin", run_id, data])
+
+
+def _parse(message: wire.Bulletin, signer: PeerId) -> Bulletin:
+    if len(message.values) > MAX_VALUES or len(message.rounds) > MAX_ROUNDS:
+        raise ProtocolError("it has too many values or rounds")
+    return Bulletin(
+        peer_id=signer,
+        name=require_name("its name", message.name) if message.name else None,
+        values={
+            require_name("a value's name", key): message.values[key]
+            for key in sorted(message.values)
+        },
+        contributed_samples=message.contributed_samples,
+        relayed_links=message.relayed_links,
+        rounds=tuple(map(_parse_round, message.rounds)),
+    )
+
+
+def _parse_round(message: wire.RoundReport) -> RoundReport:
+    seconds = {require_name("a phase", phase): each for phase, each in message.seconds.items()}
+    if len(seconds) > MAX_PHASES or not all(0 <= each < math.inf for each in seconds.values()):
+        raise ProtocolError("a round's times are malformed")
+    return RoundReport(
+        step=message.step,
+        id=require_name("a round's id", message.id),
+        samples=message.samples,
+        contributors=message.contributors,
+        excluded={
+            PeerId.parse(peer): message.excluded[peer][:MAX_REASON_CHARACTERS]
+            for peer in sorted(message.excluded)
+        },
+        own_samples=message.own_samples,
+        attempts=message.attempts,
+        seconds=seconds,
+        bytes_sent=message.bytes_sent,
+        bytes_received=message.bytes_received,
+    )

@@ -1,0 +1,123 @@
+"""A checkpoint as a folder of safetensors files. docs/checkpoints.md gives the format."""
+
+import base64
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from peergrad.averaging import PackedState
+from peergrad.optim._checkpoint import require_checkpoint
+from peergrad.optim._tree import layout_of
+from peergrad.utils import ProtocolError, UsageError
+
+FORMAT = "1"
+WEIGHTS_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
+
+
+def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    """Writes an `Optimizer.state_dict()` as the new folder `path`, whole or not at all.
+
+    Its `model.safetensors` holds the weights under the names that the model gives them.
+    """
+    checkpoint, folder = require_checkpoint(state_dict), Path(path).expanduser()
+    if folder.exists():
+        raise UsageError(f"{folder} exists already; give each checkpoint a name of its own")
+    weights = checkpoint["weights"]
+    tied = {alias: weights[name] for alias, name in checkpoint["aliases"].items()}
+    rest = PackedState.of(checkpoint | {"weights": list(weights)})
+    metadata = {"peergrad_folder": FORMAT, "outline": base64.b64encode(rest.outline).decode()}
+    draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
+    try:
+        draft.mkdir(parents=True)
+        _write(draft / WEIGHTS_FILE, weights | tied, {"format": "pt"})
+        _write(draft / STATE_FILE, {str(i): each for i, each in enumerate(rest.tensors)}, metadata)
+        _flush_folder(draft)
+        draft.rename(folder)
+        _flush_folder(folder.parent)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"cannot write the checkpoint {folder}: {_cause(error)}") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads what `save_checkpoint` wrote, for `Optimizer.load_state_dict`.
+
+    Given a folder of checkpoints called `step-N`, as the monitor keeps, it reads the latest.
+    """
+    folder = _find(Path(path).expanduser())
+    try:
+        tensors, metadata = _read(folder / STATE_FILE)
+        if (version := metadata["peergrad_folder"]) != FORMAT:
+            raise UsageError(f"{folder} has format {version:.20}; upgrade peergrad-optim for it")
+        outline = base64.b64decode(metadata["outline"])
+        rest = PackedState(outline, [tensors[str(index)] for index in range(len(tensors))])
+        expected = PackedState.empty(outline, device="meta", max_bytes=2**60).tensors
+        if list(map(layout_of, rest.tensors)) != list(map(layout_of, expected)):
+            raise ProtocolError(f"{STATE_FILE} does not hold the tensors that it describes")
+        checkpoint, (weights, _) = rest.unpack(), _read(folder / WEIGHTS_FILE)
+        checkpoint["weights"] = {name: weights[name] for name in checkpoint["weights"]}
+    except UsageError:
+        raise
+    except KeyError as error:
+        raise UsageError(f"the checkpoint {folder} is damaged: it lacks {error}") from None
+    except (OSError, SafetensorError, ProtocolError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot read the checkpoint {folder}: {_cause(error)}") from None
+    return require_checkpoint(checkpoint)
+
+
+def _find(path: Path) -> Path:
+    if (path / STATE_FILE).exists() or (path / WEIGHTS_FILE).exists():
+        return path
+    if path.is_file():
+        raise UsageError(f"{path} is a file; pass a checkpoint's folder, or use torch.load")
+    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in path.glob("step-*"))
+    if not (names := {int(match[1]): match[0] for match in matches if match}):
+        raise UsageError(f"there is no checkpoint in {path}")
+    return path / names[max(names)]
+
+
+def _write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    own: dict[str, torch.Tensor] = {}
+    storages: set[int] = set()
+    for name, tensor in tensors.items():
+        # safetensors refuses tensors that share memory.
+        tensor = tensor.detach().cpu().resolve_conj().contiguous()
+        is_shared = (storage := tensor.untyped_storage().data_ptr()) in storages
+        own[name] = tensor.clone() if is_shared else tensor
+        storages.add(storage)
+    try:
+        save_file(own, path, metadata)
+    except KeyError as error:
+        raise SafetensorError(f"safetensors cannot hold {error}; use torch.save") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    with safe_open(path, framework="pt") as file:
+        # Copies, since the monitor may delete the file that they are mapped from.
+        tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        return tensors, file.metadata() or {}
+
+
+def _flush_folder(folder: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

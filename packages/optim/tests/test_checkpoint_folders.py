@@ -1,0 +1,129 @@
+"""Checkpoints that an observer downloads, and checkpoints as folders of safetensors files."""
+
+import asyncio
+import errno
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from peergrad.averaging import NoStateError
+from peergrad.optim import ProgressTracker, load_checkpoint, save_checkpoint
+from peergrad.optim._tree import digest_of_tree
+from peergrad.utils import UsageError
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def checkpoint():
+    return torch.load(HERE / "checkpoint-format-2.pt", weights_only=True)
+
+
+async def test_a_run_resumes_from_what_an_observer_saved(join, observe, strategy, tmp_path):
+    peers = [await join(seed, strategy=strategy, norm=True) for seed in range(2)]
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    save_checkpoint(await (await observe()).download_checkpoint(), tmp_path / "saved")
+    for peer in peers:
+        await peer.trainer.member.close()
+    resumed = await join(2, strategy=strategy, norm=True)
+    snapshot = resumed.worker.read_checkpoint(load_checkpoint(tmp_path / "saved"))
+    await resumed.drive(resumed.trainer.load(snapshot))
+    assert (resumed.history, resumed.shared_digest) == (peers[0].history, peers[0].shared_digest)
+    await resumed.train(3)
+
+
+async def test_a_long_download_shows_progress_and_holds_no_step_up(sim, join, observe, caplog):
+    peer = await join(ballast=750_000)
+    observer = await observe(sim.add_host(bandwidth=100_000))
+    began_at, download = sim.now, asyncio.create_task(observer.download_checkpoint())
+    await peer.train(3)
+    assert sim.now - began_at == pytest.approx(3 * 1.6, abs=0.01)
+    assert (await download)["history"]["step"] == 0
+    await join(1, ballast=750_000, host=sim.add_host(bandwidth=100_000))
+    line = r"downloading the run's state: (\S+) of 3.0 MB, about (\d+) s to go"
+    notices = [re.fullmatch(line, message).groups() for message in caplog.messages]
+    assert len(notices) >= 4
+    for megabytes, seconds in notices:
+        assert int(seconds) == pytest.approx((3 - float(megabytes)) * 10, abs=4)
+
+
+def test_the_blocking_tracker_downloads_the_state_dict_or_says_why_not(learner, wrap):
+    with pytest.raises(NoStateError, match="no peer of the run holds"):
+        ProgressTracker(wrap.connect(), "another run").download_checkpoint()
+    alone = learner()
+    alone.train(opt := wrap(alone), 2)
+    with ProgressTracker(wrap.connect(), "run") as tracker:
+        assert digest_of_tree(tracker.download_checkpoint()) == digest_of_tree(opt.state_dict())
+        with pytest.raises(NoStateError, match="the limit is 100"):
+            tracker.download_checkpoint(max_bytes=100)
+
+
+def test_the_weights_load_into_a_plain_model_tied_ones_too(learner, wrap, tmp_path):
+    def tied(seed):
+        made = learner(seed, width=8, dtype=torch.bfloat16)
+        made.model.insert(1, torch.nn.Linear(8, 8, dtype=torch.bfloat16))
+        made.model[1].weight = made.model[0].weight
+        made.model.register_buffer("turned", torch.randn(2, 3).T)
+        made.optimize_with(torch.optim.AdamW)
+        return made
+
+    trained, plain = tied(0), tied(1)
+    trained.train(opt := wrap(trained), 2)
+    save_checkpoint(opt.state_dict(), tmp_path / "new folder" / "my run")
+    plain.model.load_state_dict(load_file(tmp_path / "new folder/my run/model.safetensors"))
+    torch.testing.assert_close(plain.model.state_dict(), trained.model.state_dict(), rtol=0, atol=0)
+    loaded = load_checkpoint(tmp_path / "new folder" / "my run")
+    assert digest_of_tree(loaded) == digest_of_tree(opt.state_dict())
+
+
+def test_a_folder_of_format_1_opens_whole(checkpoint):
+    assert digest_of_tree(load_checkpoint(HERE / "folder-format-1")) == digest_of_tree(checkpoint)
+
+
+def test_of_several_it_reads_the_latest_step(checkpoint, tmp_path):
+    for step in 9, 10:
+        history = checkpoint["history"] | {"step": step}
+        save_checkpoint(checkpoint | {"history": history}, tmp_path / f"step-{step}")
+    (tmp_path / "step-11.old").mkdir()
+    assert load_checkpoint(tmp_path)["history"]["step"] == 10
+
+
+def test_a_save_that_fails_leaves_nothing_and_replaces_nothing(checkpoint, tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    save_checkpoint(checkpoint, tmp_path / "first")
+    with pytest.raises(UsageError, match="exists already"):
+        save_checkpoint(checkpoint, tmp_path / "first")
+    with pytest.raises(UsageError, match="not the state_dict"):
+        save_checkpoint({"weight": torch.ones(1)}, tmp_path / "second")
+    odd = checkpoint["weights"] | {"odd": torch.ones(1, dtype=torch.complex128)}
+    with pytest.raises(UsageError, match="complex128"):
+        save_checkpoint(checkpoint | {"weights": odd}, tmp_path / "second")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(UsageError, match=r"cannot write the checkpoint .*second: No space left"):
+        save_checkpoint(checkpoint, tmp_path / "second")
+    assert [each.name for each in tmp_path.iterdir()] == ["first"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (shutil.rmtree, "there is no checkpoint in"),
+        (lambda at: (at / "model.safetensors").unlink(), "No such file.*model.safetensors"),
+        (lambda at: os.truncate(at / "state.safetensors", 200), "cannot read the checkpoint"),
+        (lambda at: save_file({}, at / "model.safetensors"), "damaged: it lacks '0.weight'"),
+        (lambda at: save_file({}, at / "state.safetensors"), "damaged"),
+        (lambda at: save_file({}, at / "state.safetensors", {"peergrad_folder": "2"}), "upgrade"),
+    ],
+)
+def test_a_damaged_folder_is_named_as_such(checkpoint, tmp_path, damage, cause):
+    save_checkpoint(checkpoint, tmp_path / "saved")
+    damage(tmp_path / "saved")
+    with pytest.raises(UsageError, match=cause):
+        load_checkpoint(tmp_path / "saved")
