@@ -3,6 +3,7 @@ import math
 import random
 import subprocess
 import sys
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import pytest
@@ -96,7 +97,7 @@ def test_a_difference_between_peers_data_is_not_taken_for_noise(knows_the_mean, 
             peers.append(Norms(**measure(sizes, gradients)))
             means.append(mean_of(sizes, gradients))
         mean = square_norm(mean_of((32, 32), means))
-        context.observe_peers(peers, mean if knows_the_mean else None)
+        context.observe_peers(peers, mean_square_norm=mean if knows_the_mean else None)
     assert context.variance == pytest.approx(16, rel=0.03)
     assert context.square_norm == pytest.approx(1 if knows_the_mean else 1 + offset, rel=0.03)
 
@@ -105,9 +106,9 @@ def test_peers_of_one_piece_each_show_the_noise_only_with_their_mean():
     peers = [Norms(**measure([2], [(3, 0)])), Norms(**measure([6], [(1, 2)]))]
     context = Context(reference_batch_size=4)
     assert not context.observe_peers(peers)
-    assert not context.observe_peers(peers[:1], 9.0)
-    assert not context.observe_peers([], 9.0)
-    assert context.observe_peers(peers, 4.5)
+    assert not context.observe_peers(peers[:1], mean_square_norm=9.0)
+    assert not context.observe_peers([], mean_square_norm=9.0)
+    assert context.observe_peers(peers, mean_square_norm=4.5)
     assert context.noise_scale == pytest.approx(4)
 
 
@@ -214,7 +215,7 @@ def test_a_bad_observation_changes_nothing(bad):
     before = context.state_dict()
     for name in sound:
         assert not context.observe(**sound | {name: bad})
-    assert not context.observe_peers([Norms(**sound)], bad)
+    assert not context.observe_peers([Norms(**sound)], mean_square_norm=bad)
     assert not context.observe_time(rate=bad, overhead=1)
     assert not context.observe_time(rate=1, overhead=bad)
     assert context.state_dict() == before
@@ -239,16 +240,18 @@ def test_the_target_ignores_a_small_change_and_one_slow_round():
 
 @given(st.integers(1, 5000), st.integers(1, 64), st.integers(0, 64), st.integers(1, 3))
 def test_a_split_covers_the_batch_within_its_bounds(samples, smallest, extra, pieces):
-    size, count = Context.split(samples, smallest=smallest, largest=smallest + extra, pieces=pieces)
+    size, count = astuple(
+        Context.split(samples, smallest=smallest, largest=smallest + extra, pieces=pieces)
+    )
     assert smallest <= size <= smallest + extra
     assert size * (count - 1) < samples <= size * count
 
 
 def test_a_split_is_even():
-    assert Context.split(100, largest=64) == (50, 2)
-    assert Context.split(40, largest=64) == (40, 1)
-    assert Context.split(40, largest=64, pieces=2) == (20, 2)
-    assert Context.split(40, smallest=40, largest=64, pieces=2) == (40, 1)
+    assert astuple(Context.split(100, largest=64)) == (50, 2)
+    assert astuple(Context.split(40, largest=64)) == (40, 1)
+    assert astuple(Context.split(40, largest=64, pieces=2)) == (20, 2)
+    assert astuple(Context.split(40, smallest=40, largest=64, pieces=2)) == (40, 1)
 
 
 def test_a_restored_context_goes_on_as_if_unbroken():

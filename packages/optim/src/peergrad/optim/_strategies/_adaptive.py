@@ -186,7 +186,7 @@ class Adapter:
         reported = [each.last_mean_square_norm for each in reports]
         known = [each for each in reported if each is not None]
         mean_square_norm = statistics.median_low(known) if known else None
-        return self._context.observe_peers(self._last.norms, mean_square_norm)
+        return self._context.observe_peers(self._last.norms, mean_square_norm=mean_square_norm)
 
     def _parse(self, state: object) -> tuple[Context, _LastRound]:
         context = self._settings._context(self._rule)

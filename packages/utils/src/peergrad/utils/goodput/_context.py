@@ -1,28 +1,18 @@
-"""The mathematics of choosing a batch size and a learning rate.
-
-The mean g of b samples' gradients has E‖g‖² = μ + S / b, where μ is the square norm of the true
-gradient and S the variance of one sample's. Their ratio, the noise scale, says how much a larger
-batch is worth.
-
-Only exactly rounded operations are used, so equal calls give equal bits on every machine.
-"""
+"""Smoothing the estimates of the noise, and what follows from them."""
 
 import math
 import statistics
-import sys
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, replace
-from numbers import Real
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, get_args
 
 from peergrad.utils._arguments import require_int, require_number
 from peergrad.utils._errors import UsageError
-
-__all__ = ["Context", "Norms", "Rule", "Split"]
+from peergrad.utils.goodput._norms import Norms, estimate_noise, is_amount
+from peergrad.utils.goodput._state import State, encode_state, parse_state
 
 Rule: TypeAlias = Literal["adascale", "adamscale", "linear", "sqrt", "legw"]
 
-_FORMAT = 1
 _MEMORY_IN_REFERENCE_BATCHES = 100
 # However large they are. With fewer, one low estimate of μ can double SGD's learning rate.
 _MIN_MEMORY_IN_UPDATES = 20
@@ -34,47 +24,12 @@ _OBSERVATIONS_BEFORE_ADAPTING = 5
 _TIMINGS = 5
 _MAX_TARGET_RATIO = 2
 _MIN_TARGET_CHANGE = 0.05
-_MAX_COUNT = 2**53
 
 
 @dataclass(frozen=True, kw_only=True)
-class Norms:
-    """Of a batch that is made of pieces, with the sizes b and the mean gradients g."""
-
-    batch_size: int
-    pieces: int
-    weighted_square_norms: float
-    """The sum of b ‖g‖²."""
-    mean_square_norm: float
-    """The square norm of the whole batch's mean gradient."""
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            object.__setattr__(self, name, _plain(value))
-
-    @property
-    def is_sound(self) -> bool:
-        return all(map(_is_amount, astuple(self))) and (
-            1 <= self.pieces <= self.batch_size < _MAX_COUNT
-        )
-
-
-class Split(NamedTuple):
+class Split:
     micro_batch_size: int
     micro_batches: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class _State:
-    variance: float = 0.0
-    square_norm: float = 0.0
-    weight: float = 0.0
-    """Of the two running means above. It is what they would be if every observation were 1."""
-    observations: int = 0
-    progress: float = 0.0
-    target: int
-    rates: tuple[float, ...] = ()
-    overheads: tuple[float, ...] = ()
 
 
 class Context:
@@ -111,7 +66,7 @@ class Context:
             raise UsageError("warmup_steps belongs to the rule 'legw'; use a scheduler otherwise")
         memory = _MEMORY_IN_REFERENCE_BATCHES * reference if memory is None else memory
         self._memory = require_number("memory", memory)
-        self._state = _State(target=reference)
+        self._state = State(target=reference)
 
     # Observing. Each method returns whether it has learned anything.
 
@@ -127,32 +82,20 @@ class Context:
         )
         return self.observe_peers([norms])
 
-    def observe_peers(self, peers: Sequence[Norms], mean_square_norm: float | None = None) -> bool:
+    def observe_peers(
+        self, peers: Sequence[Norms], *, mean_square_norm: float | None = None
+    ) -> bool:
         """Takes the norms of each peer's part of one update, and that of their mean if it is known.
 
         The variance comes from within the peers where it can, since a difference between their
         data is not noise that a larger batch would remove. Otherwise it needs the mean's norm.
         """
-        mean_square_norm = _plain(mean_square_norm)
-        if not all(each.is_sound for each in peers) or not _is_amount(mean_square_norm or 0):
-            return False
-        size = sum(each.batch_size for each in peers)
-        pieces = sum(each.pieces for each in peers)
-        of_pieces = _sum([each.weighted_square_norms for each in peers])
-        of_peers = _sum([each.batch_size * each.mean_square_norm for each in peers])
-        if pieces > len(peers):
-            variance = (of_pieces - of_peers) / (pieces - len(peers))
-        elif pieces > 1 and mean_square_norm is not None:
-            variance = (of_peers - size * mean_square_norm) / (pieces - 1)
-        else:
-            return False
-        if mean_square_norm is None:
-            return self._smooth(size, variance, (of_peers - len(peers) * variance) / size)
-        return self._smooth(size, variance, mean_square_norm - variance / size)
+        estimate = estimate_noise(peers, mean_square_norm)
+        return estimate is not None and self._smooth(*estimate)
 
     def observe_time(self, *, rate: float, overhead: float) -> bool:
         """Takes the samples a second while computing, and the other seconds of one update."""
-        if not (_is_amount(rate) and _is_amount(overhead) and rate > 0):
+        if not (is_amount(rate) and is_amount(overhead) and rate > 0):
             return False
         rates, overheads = self._state.rates, self._state.overheads
         self._state = replace(
@@ -262,17 +205,17 @@ class Context:
         largest = require_int("largest", largest, minimum=smallest)
         count = max(-(-samples // largest), require_int("pieces", pieces, minimum=1))
         size = max(-(-samples // count), smallest)
-        return Split(size, -(-samples // size))
+        return Split(micro_batch_size=size, micro_batches=-(-samples // size))
 
     # Saving.
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data. The constructor's arguments are not in it, and may differ when it loads."""
-        return {"format": _FORMAT, **asdict(self._state)}
+        return encode_state(self._state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """A damaged one raises `UsageError`, and changes nothing."""
-        state = _parse(state_dict)
+        state = parse_state(state_dict)
         self._state = replace(state, target=min(max(state.target, self._reference), self._largest))
 
     def _scale(self, batch_size: float) -> float:
@@ -298,53 +241,3 @@ class Context:
 
 def _forgone_samples(rate: float, overhead: float) -> float:
     return require_number("rate", rate) * require_number("overhead", overhead, allow_zero=True)
-
-
-def _plain(number: Any) -> Any:
-    """Python's own number for a scalar of numpy or torch."""
-    return number.item() if hasattr(number, "item") else number
-
-
-def _is_amount(value: Any) -> bool:
-    return isinstance(value, Real) and not value < 0 and value <= sys.float_info.max
-
-
-def _sum(amounts: Sequence[float]) -> float:
-    """In any order."""
-    try:
-        return math.fsum(amounts)
-    except OverflowError:
-        return math.inf
-
-
-def _parse(state_dict: object) -> _State:
-    match state_dict:
-        case {"format": int(version)} if version != _FORMAT:
-            raise UsageError(f"the goodput state has format {version}; upgrade peergrad-utils")
-        case {
-            "format": int(),
-            "variance": float(variance),
-            "square_norm": float(square_norm),
-            "weight": float(weight),
-            "observations": int(observations),
-            "progress": float(progress),
-            "target": int(target),
-            "rates": [*rates],
-            "overheads": [*overheads],
-        } if (
-            all(map(_is_amount, [abs(variance), abs(square_norm), weight, observations, progress]))
-            and all(map(_is_amount, [*rates, *overheads]))
-            and all(rates)
-            and len(rates) == len(overheads)
-        ):
-            return _State(
-                variance=variance,
-                square_norm=square_norm,
-                weight=weight,
-                observations=observations,
-                progress=progress,
-                target=target,
-                rates=tuple(rates),
-                overheads=tuple(overheads),
-            )
-    raise UsageError("the goodput state is damaged: parts of it are missing or out of range")
