@@ -14,7 +14,7 @@ from peergrad.utils import (
 
 class Thing(AsyncResource):
     def __init__(self, name, log, parent=None, *, fails=False):
-        super().__init__(parent)
+        super().__init__(parent=parent)
         self.name, self.log, self.fails = name, log, fails
 
     async def wait_for_ever(self):
@@ -101,3 +101,11 @@ async def test_a_deadline_claims_only_its_own_timeout():
     with pytest.raises(DeadlineError, match="inner"):
         async with deadline(1000, "outer"), deadline(0, lambda: "inner"):
             await asyncio.Future()
+
+
+def test_a_call_on_another_loop_is_refused_with_no_other_complaint():
+    with asyncio.Runner() as home:
+        thing = home.run(Thing("thing", []).start())
+        with pytest.raises(UsageError, match="another event loop"):
+            asyncio.run(thing.wait_for_ever())
+        home.run(thing.close())

@@ -23,7 +23,7 @@ class AsyncResource(ABC):
     `self._tasks.spawn`, and runs its users' calls through `_call`.
     """
 
-    def __init__(self, parent: "AsyncResource | None" = None) -> None:
+    def __init__(self, *, parent: "AsyncResource | None" = None) -> None:
         self._parent = parent
         self._children: list[AsyncResource] = []
         self._tasks = TaskOwner(self._kind)
@@ -87,7 +87,7 @@ class AsyncResource(ABC):
         """Runs `coroutine`, but raises `ClosedError` if the resource is closed before it ends."""
         try:
             self._require_open()
-        except ClosedError:
+        except UsageError:
             coroutine.close()
             raise
         return await self._tasks.run(coroutine)
