@@ -130,6 +130,7 @@ def test_the_commands_files_get_a_machine_into_a_seeds_swarm(output_of):
         ("seed --secret-file .", "cannot read the secret file .: Is a directory"),
         ("seed --secret-file ~nobody-here/x", "No such file"),
         ("seed --token-file old.token", "--token-file needs --identity"),
+        ("seed --token-file old.token --identity typo.key", "--token-file needs --identity"),
         ("key new my.key", "peergrad key new: my.key exists already"),
         ("key new missing/my.key", "cannot use missing/my.key as a key file: No such file"),
         ("key show missing", "there is no key file missing"),

@@ -23,4 +23,4 @@ def write_private_line(path: Path, line: str) -> None:
 
 def file_name(text: str) -> Path:
     """Some shells leave `~` as it is."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    return Path(os.path.expanduser(text))

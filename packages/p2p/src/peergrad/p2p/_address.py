@@ -207,7 +207,7 @@ def _parse_text_or_file(text: str) -> list[Address]:
     try:
         return _parse_text(text)
     except UsageError:
-        if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110, PTH111
+        if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110
             if re.search(r":(?!\\)|/(tcp|udp|p2p)/", text):  # It was meant as an address.
                 raise
             raise UsageError(

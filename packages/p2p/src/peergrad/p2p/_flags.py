@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from peergrad.p2p._node import NodeOptions
+from peergrad.p2p._options import NodeOptions
 from peergrad.p2p._token_admission import TokenAdmission
 from peergrad.utils import UsageError
 
@@ -36,8 +36,10 @@ def node_options_from(flags: "Namespace") -> NodeOptions:
     secret = flags.secret_file or os.environ.get(SECRET_VARIABLE)
     if isinstance(secret, str) and not secret.strip():
         raise UsageError(f"${SECRET_VARIABLE} is empty; set it to the secret, or unset it")
-    if flags.token_file and not flags.identity:
-        raise UsageError("--token-file needs --identity, with the key that the token names")
+    # A new key, which the node would make, could never be the one that the token names.
+    has_key = flags.identity and Path(os.path.expanduser(flags.identity)).exists()
+    if flags.token_file and not has_key:
+        raise UsageError("--token-file needs --identity, with the file of the key that it names")
     return NodeOptions(
         listen=flags.listen,
         announce=flags.announce or (),

@@ -32,7 +32,7 @@ class Identity:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a libp2p key file, raw or in base64, or makes one that only its owner can read."""
-        path = Path(os.path.expanduser(path))  # noqa: PTH111
+        path = Path(os.path.expanduser(path))
         try:
             if not path.exists():
                 _create_once(path, cls()._encode())

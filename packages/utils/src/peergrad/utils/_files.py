@@ -12,7 +12,7 @@ MAX_BYTES = 2**16
 def read_text_file(name: str, path: str | os.PathLike[str]) -> str:
     """Returns the text without the space around it, or raises `UsageError` that calls it `name`."""
     try:
-        with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111
+        with Path(os.path.expanduser(path)).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise UsageError(
