@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from peergrad.p2p import Node, UnreachableError
+from peergrad.p2p import Node, UnreachableError, verify_signature
 from peergrad.utils import ClosedError, UsageError
 
 
@@ -16,6 +16,7 @@ def test_it_works_from_many_threads_and_leaves_none_behind():
     threads = set(threading.enumerate())
     with Node() as server, Node(server.addresses) as client, ThreadPoolExecutor(4) as pool:
         assert [address.host for address in client.addresses] == ["127.0.0.1"]
+        assert verify_signature(client.peer_id, b"note", client.identity.sign(b"note"))
         assert all(seconds > 0 for seconds in pool.map(client.ping, [server.peer_id] * 20))
     client.close()
     assert set(threading.enumerate()) <= threads

@@ -163,3 +163,8 @@ def test_an_address_file_that_is_of_no_use_is_named(tmp_path, text, cause):
     (tmp_path / "seeds").write_text(text)
     with pytest.raises(UsageError, match=f"the address file {tmp_path}/seeds:? {cause}"):
         AsyncNode(tmp_path / "seeds")
+
+
+def test_addresses_are_not_noted_under_the_text_of_an_id():
+    with pytest.raises(UsageError, match="for text, use PeerId"):
+        AsyncNode().add_addresses(PEER, "10.0.0.1:1")

@@ -210,7 +210,7 @@ async def test_one_peer_cannot_keep_a_witness_busy_for_the_others(sim):
 async def test_a_witness_dials_nothing_on_its_own_machine_or_link_for_a_far_peer(sim, inner):
     host, dialled = sim.add_host(), []
 
-    async def dial(address, protocol):
+    async def dial(address, protocol, *, source):
         dialled.append(address)
         raise ConnectionRefusedError
 

@@ -10,10 +10,6 @@ from peergrad.p2p import Address, Reachability, add_node_flags, node_options_fro
 from peergrad.utils import PeergradError, UsageError
 
 
-class UnfitError(PeergradError):
-    pass
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "seeds",
@@ -37,6 +33,6 @@ def _run(flags: argparse.Namespace) -> None:
         logging.disable(logging.NOTSET)
     print(describe(findings, options), flush=True)
     if findings.place is None:
-        raise UnfitError("this machine cannot join the swarm")
+        raise PeergradError("this machine cannot join the swarm")
     if findings.place.reachability not in (Reachability.DIRECT, Reachability.RELAYED):
-        raise UnfitError("this machine can join the swarm, but no peer is known to reach it")
+        raise PeergradError("this machine can join the swarm, but no peer is known to reach it")

@@ -18,7 +18,8 @@ from peergrad.p2p._identity import Identity, verify_signature
 from peergrad.p2p._nat._presence import Reachability
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
 from peergrad.p2p._network import Listener, Network
-from peergrad.p2p._node import AsyncNode, NodeOptions
+from peergrad.p2p._node import AsyncNode
+from peergrad.p2p._options import NodeOptions
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._perf import Bandwidth
 from peergrad.p2p._service import Service, rpc

@@ -9,10 +9,12 @@ from typing import Any, Self, TypeVar, Unpack
 
 from peergrad.p2p._address import Address, Addresses
 from peergrad.p2p._identify import PeerInfo
+from peergrad.p2p._identity import Identity
 from peergrad.p2p._loop_thread import LoopThread
 from peergrad.p2p._nat._presence import Reachability
 from peergrad.p2p._nat._relay_limits import RelayUsage
-from peergrad.p2p._node import AsyncNode, NodeOptions
+from peergrad.p2p._node import AsyncNode
+from peergrad.p2p._options import NodeOptions
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._perf import Bandwidth
 from peergrad.p2p._service import Service
@@ -45,6 +47,10 @@ class Node:
     @property
     def peer_id(self) -> PeerId:
         return self._core.peer_id
+
+    @property
+    def identity(self) -> Identity:
+        return self._core.identity
 
     @property
     def addresses(self) -> tuple[Address, ...]:

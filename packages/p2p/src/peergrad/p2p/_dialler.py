@@ -185,10 +185,7 @@ class Dialler:
                 await open_circuit(await self._reach_relay(address.relay), address.peer_id, socket)
                 return socket
             async with deadline(CONNECT_SECONDS, f"no answer within {CONNECT_SECONDS:g} s"):
-                if source is None:
-                    await self._network.dial(address, socket)
-                else:
-                    await self._network.dial(address, socket, source=source)
+                await self._network.dial(address, socket, source=source)
         except BaseException:
             socket.abort("the dial failed")
             raise

@@ -25,12 +25,10 @@ def encode_varint(number: int) -> bytes:
 
 def split_varint(data: bytes) -> tuple[int, bytes]:
     """Returns the varint at the start of `data`, and the rest."""
-    number = 0
-    for index, byte in enumerate(data[:MAX_VARINT_BYTES]):
-        number |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return number, data[index + 1 :]
-    raise ProtocolError("a varint is cut short or too long")
+    number, size = _scan_varint(data)
+    if not size:
+        raise ProtocolError("a varint is cut short or too long")
+    return number, data[size:]
 
 
 def frame(message: bytes) -> bytes:
@@ -39,13 +37,19 @@ def frame(message: bytes) -> bytes:
 
 def find_frame(data: memoryview, max_bytes: int) -> slice | None:
     """Where the message at the start of `data` lies, if it is all there and within the limit."""
-    size = 0
+    size, start = _scan_varint(data)
+    is_whole = start and size <= max_bytes and start + size <= len(data)
+    return slice(start, start + size) if is_whole else None
+
+
+def _scan_varint(data: bytes | memoryview) -> tuple[int, int]:
+    """The varint at the start of `data` and the bytes that it takes, which are 0 if it is none."""
+    number = 0
     for index, byte in enumerate(data[:MAX_VARINT_BYTES]):
-        size |= (byte & 0x7F) << (7 * index)
+        number |= (byte & 0x7F) << (7 * index)
         if byte < 0x80:
-            end = index + 1 + size
-            return slice(index + 1, end) if size <= max_bytes and end <= len(data) else None
-    return None
+            return number, index + 1
+    return 0, 0
 
 
 def parse_protobuf(kind: type[M], data: bytes) -> M:

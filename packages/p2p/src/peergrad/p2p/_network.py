@@ -17,7 +17,7 @@ _BACKLOG = 1024
 KEEPALIVE_IDLE_SECONDS, KEEPALIVE_PAUSE_SECONDS, KEEPALIVE_PROBES = 20, 5, 4
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Listener:
     """An open port: the addresses at which it can be dialled, and how to close it."""
 
@@ -68,7 +68,8 @@ class TcpNetwork:
             make_protocol, address.host, address.port, family=_family(address), backlog=_BACKLOG
         )
         bound = [socket_address(*sock.getsockname()[:2]) for sock in server.sockets]
-        return Listener(tuple(each for one in bound for each in _expand(one)), server.close)
+        addresses = tuple(each for one in bound for each in _expand(one))
+        return Listener(addresses=addresses, close=server.close)
 
 
 def tune(raw: socket.socket) -> None:

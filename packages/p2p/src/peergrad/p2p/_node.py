@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from functools import partial
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypeAlias
 
 from peergrad.p2p import _identify, _perf, _permits, _ping
 from peergrad.p2p._address import Address, Addresses, is_dialable, parse_addresses
@@ -24,6 +24,7 @@ from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage, as_limits
 from peergrad.p2p._nat._survey import Ports
 from peergrad.p2p._nat._traversal import Traversal
 from peergrad.p2p._network import Network, TcpNetwork
+from peergrad.p2p._options import default_listen, load_identity, parse_direct, parse_relays
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._perf import Bandwidth
 from peergrad.p2p._router import Router, StreamHandler
@@ -40,20 +41,6 @@ logger = logging.getLogger("peergrad.p2p")
 QUERY_SECONDS = 30.0
 
 PeerFinder: TypeAlias = Callable[[PeerId], Coroutine[Any, Any, Addresses]]
-
-
-class NodeOptions(TypedDict, total=False):
-    """The keywords of `AsyncNode`, for the classes that pass them on."""
-
-    listen: Addresses | None
-    announce: Addresses
-    relays: Addresses
-    act_as_relay: RelayLimits | bool
-    identity: Identity | str | os.PathLike[str] | None
-    secret: str | bytes | os.PathLike[str] | None
-    admission: Admission | PeerFilter | None
-    network: Network | None
-    runtime: Runtime | None
 
 
 class AsyncNode(AsyncResource):
@@ -93,11 +80,11 @@ class AsyncNode(AsyncResource):
         self._seeds = parse_addresses("initial_peers", initial_peers, from_files=True)
         self._chose_where_to_listen = listen is not None
         if listen is None:
-            listen = _default_listen(self._seeds)
-        self._listen = _parse_direct("listen", listen, dialled=False)
-        self._announce = _parse_direct("announce", announce)
+            listen = default_listen(self._seeds)
+        self._listen = parse_direct("listen", listen, dialled=False)
+        self._announce = parse_direct("announce", announce)
         self._runtime = runtime or Runtime()
-        self._identity = _load_identity(identity, self._runtime)
+        self._identity = load_identity(identity, self._runtime)
         self._is_unguarded = network is None and secret is None and admission is None
         network = network or TcpNetwork()
         self._finder: PeerFinder | None = None
@@ -124,7 +111,7 @@ class AsyncNode(AsyncResource):
             self._runtime,
             self._tasks,
             listens=bool(self._listen),
-            relays=_parse_relays(relays),
+            relays=parse_relays(relays),
             limits=as_limits(act_as_relay),
         )
         self._presence = self._traversal.presence
@@ -212,7 +199,7 @@ class AsyncNode(AsyncResource):
     def add_addresses(self, peer_id: PeerId, addresses: Addresses) -> None:
         """Notes where a peer may be dialled, for when a stream to it is opened."""
         parsed = parse_addresses("addresses", addresses, dialled=False)
-        self._dialler.add_addresses(peer_id, filter(is_dialable, parsed))
+        self._dialler.add_addresses(_require_peer_id(peer_id), filter(is_dialable, parsed))
 
     def set_peer_finder(self, finder: PeerFinder | None) -> None:
         """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
@@ -335,11 +322,15 @@ class AsyncNode(AsyncResource):
         await _identify.answer(stream, self.peer_id, self.addresses, protocols)
 
     def _require_other(self, peer_id: PeerId) -> PeerId:
-        if not isinstance(peer_id, PeerId):
-            raise UsageError(f"expected a PeerId, not {peer_id!r:.80}; for text, use PeerId.parse")
-        if peer_id == self.peer_id:
+        if _require_peer_id(peer_id) == self.peer_id:
             raise UsageError("a node cannot connect to itself")
         return peer_id
+
+
+def _require_peer_id(given: object) -> PeerId:
+    if not isinstance(given, PeerId):
+        raise UsageError(f"expected a PeerId, not {given!r:.80}; for text, use PeerId.parse")
+    return given
 
 
 def _bare_peer_id(given: object) -> PeerId | None:
@@ -347,35 +338,3 @@ def _bare_peer_id(given: object) -> PeerId | None:
         with contextlib.suppress(UsageError):
             return PeerId.parse(given.strip().removeprefix("/p2p/"))
     return given if isinstance(given, PeerId) else None
-
-
-def _parse_direct(name: str, given: object, *, dialled: bool = True) -> tuple[Address, ...]:
-    addresses = parse_addresses(name, given, dialled=dialled, from_files=True)
-    if circuits := [address for address in addresses if address.relay]:
-        raise UsageError(f"{name} takes no address through a relay, such as {circuits[0]}")
-    return addresses
-
-
-def _parse_relays(given: object) -> tuple[Address, ...]:
-    relays = _parse_direct("relays", given)
-    if bare := [address for address in relays if address.peer_id is None]:
-        raise UsageError(f"relays: {bare[0]} lacks its /p2p/ part")
-    return relays
-
-
-def _default_listen(seeds: tuple[Address, ...]) -> list[str]:
-    remote = [seed for seed in seeds if not seed.is_loopback]
-    if not remote:
-        return ["127.0.0.1:0"]
-    only_ipv4 = all(seed.kind.endswith("4") for seed in remote)
-    return ["0.0.0.0:0"] if only_ipv4 else ["0.0.0.0:0", "[::]:0"]
-
-
-def _load_identity(identity: object, runtime: Runtime) -> Identity:
-    if identity is None:
-        return Identity(random=runtime.random)
-    if isinstance(identity, Identity):
-        return identity
-    if isinstance(identity, str | os.PathLike):
-        return Identity.from_file(identity)
-    raise UsageError(f"identity must be an Identity or a path, not {type(identity).__name__}")

@@ -15,7 +15,7 @@ _CID_PREFIX = b"\x01\x72"  # Version 1, libp2p-key.
 _MAX_TEXT_LENGTH = 128
 
 
-@dataclass(frozen=True, order=True, slots=True, repr=False)
+@dataclass(frozen=True, order=True, slots=True, repr=False, init=False)
 class PeerId:
     """A peer's name, proved at every handshake.
 
@@ -23,16 +23,16 @@ class PeerId:
     `PeerId.parse` takes.
     """
 
-    multihash: bytes
+    _multihash: bytes
 
-    def __post_init__(self) -> None:
-        data = self.multihash
+    def __init__(self, data: bytes, /) -> None:
         if not isinstance(data, bytes):
             raise UsageError(f"PeerId takes bytes, not {data!r:.80}; for text, use PeerId.parse")
         size = len(data) - 2
         kinds = ((_INLINE, size in _INLINE_SIZES), (_SHA256, size == 32))
         if not any(fits and data[:2] == bytes([kind, size]) for kind, fits in kinds):
             raise UsageError(f"these {len(data)} bytes are not a peer id")
+        object.__setattr__(self, "_multihash", data)
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -45,10 +45,10 @@ class PeerId:
             ) from None
 
     def __bytes__(self) -> bytes:
-        return self.multihash
+        return self._multihash
 
     def __str__(self) -> str:
-        return _encode(self.multihash)
+        return _encode(self._multihash)
 
     def __repr__(self) -> str:
         return f"<PeerId {self}>"

@@ -43,7 +43,7 @@ class Token:
             _date_of(seconds)
         except (OverflowError, ValueError):
             raise UsageError(f"expires must be before the year 10000, unlike {expires}") from None
-        grant = Grant(peer_id=bytes(require_peer_id(peer_id)), expires_at=seconds)
+        grant = Grant(peer_id=bytes(as_peer_id(peer_id)), expires_at=seconds)
         return cls._decode(sign(organiser, _PREFIX, grant.SerializeToString()))
 
     @classmethod
@@ -99,7 +99,7 @@ def signer_of(signed: Signed, purpose: str) -> PeerId:
     return signer
 
 
-def require_peer_id(peer_id: PeerId | str) -> PeerId:
+def as_peer_id(peer_id: PeerId | str) -> PeerId:
     return peer_id if isinstance(peer_id, PeerId) else PeerId.parse(peer_id)
 
 

@@ -8,7 +8,7 @@ from peergrad.p2p._errors import AdmissionError, RefusedError
 from peergrad.p2p._framing import parse_protobuf
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._token import Token, require_peer_id, sign, signer_of
+from peergrad.p2p._token import Token, as_peer_id, sign, signer_of
 from peergrad.p2p._wire_pb2 import Signed, TokenCredentials
 from peergrad.utils import ProtocolError, UsageError, read_text_file
 
@@ -45,7 +45,7 @@ class TokenAdmission(Admission):
 
     def revoke(self, peer_id: PeerId | str, *, organiser: Identity) -> None:
         """Bans a peer id from the swarm, whatever tokens it has or gets."""
-        revocation = sign(organiser, _REVOCATION, bytes(require_peer_id(peer_id)))
+        revocation = sign(organiser, _REVOCATION, bytes(as_peer_id(peer_id)))
         if organiser.peer_id != self._token.organiser:
             raise UsageError(f"only the key of the organiser, {self._token.organiser}, can revoke")
         if not self._add(revocation):

@@ -12,7 +12,8 @@ from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 from peergrad.p2p._address import Address, Addresses, is_wildcard, socket_address
 from peergrad.p2p._network import Listener
-from peergrad.p2p._node import AsyncNode, NodeOptions
+from peergrad.p2p._node import AsyncNode
+from peergrad.p2p._options import NodeOptions
 from peergrad.p2p.testing._endpoint import Endpoint, Port
 from peergrad.p2p.testing._loop import Process, current_process
 from peergrad.utils import Runtime
@@ -131,7 +132,7 @@ class Host:
         def close() -> None:
             self._listeners.pop(port, None)
 
-        return Listener((socket_address(self.ip, port),), close)
+        return Listener(addresses=(socket_address(self.ip, port),), close=close)
 
     async def dial(
         self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
