@@ -118,8 +118,12 @@ def test_a_node_goes_on_serving_after_garbage():
 
 @pytest.mark.parametrize("prelude", ["", "import sys; sys.modules['uvloop'] = None"])
 def test_nodes_that_are_never_closed_let_the_program_end_cleanly(prelude):
-    program = (
-        f"{prelude}\nfrom peergrad.p2p import Node\na = Node()\nNode(a.addresses).ping(a.peer_id)"
-    )
+    program = f"""{prelude}
+import logging
+from peergrad.p2p import Node
+logging.getLogger("asyncio").setLevel("ERROR")  # It warns of slow callbacks on a busy machine.
+first = Node()
+Node(first.addresses).ping(first.peer_id)
+"""
     run = subprocess.run([sys.executable, "-Xdev", "-c", program], capture_output=True, timeout=60)
     assert (run.returncode, run.stderr) == (0, b"")

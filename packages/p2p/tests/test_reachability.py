@@ -172,7 +172,9 @@ def add_public_host(sim, ip):
 async def test_a_node_that_is_reached_by_name_across_the_internet_takes_no_relay(sim):
     seed_host, host = add_public_host(sim, "1.2.3.4"), add_public_host(sim, "1.2.3.5")
     dial = seed_host.dial
-    seed_host.dial = lambda name, protocol: dial(replace(name, kind="ip4", host=host.ip), protocol)
+    seed_host.dial = lambda name, protocol, source: dial(
+        replace(name, kind="ip4", host=host.ip), protocol
+    )
     seed = await seed_host.start_node()
     node = await host.start_node(seed.addresses, listen="0.0.0.0:80", announce="node.example:80")
     await asyncio.sleep(5)
