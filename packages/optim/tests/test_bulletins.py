@@ -105,6 +105,27 @@ def test_an_unsound_bulletin_is_refused(bulletin, run_id, cause):
         verify(sign(wire.Bulletin(**bulletin), identity, run_id), identity.peer_id, "run")
 
 
+async def test_a_callback_may_be_an_object_that_is_empty_at_first(join, observe):
+    class Inbox(list):
+        __call__ = list.append
+
+    peer, inbox = await join(), Inbox()
+    await observe(on_bulletin=inbox)
+    await asyncio.sleep(1)
+    assert latest(inbox).keys() == {peer.id}
+
+
+async def test_a_peer_that_leaves_and_returns_on_one_node_is_followed_again(join, observe, caplog):
+    bulletins, peer = [], await join(name="before")
+    await observe(on_bulletin=bulletins.append)
+    await asyncio.sleep(1)
+    await peer.trainer.member.close()
+    options = {"name": "after", "is_helper": False, "offload": False}
+    await peer.host.spawn(peer.start(peer.host, peer.dht, peer.worker.rules, **options))
+    await asyncio.sleep(5)
+    assert ([each.name for each in bulletins], caplog.messages) == (["before", "after"], [])
+
+
 @pytest.mark.logs_errors
 async def test_a_callback_that_fails_still_gets_the_next(join, observe, caplog):
     peer = await join()
@@ -123,6 +144,7 @@ def test_publish_takes_numbers_and_tensors_and_names_a_mistake(learner, wrap, op
     for values, cause in [
         ({"fine": 1, "loss": "2"}, "loss must be a number"),
         ({"loss": torch.ones(2)}, "loss must be a number or a tensor of one"),
+        ({"loss": 10**400}, "loss is too large"),
         ({"": 1}, "a value's name must be"),
         ({str(each): 1 for each in range(30)}, "at most 32 names"),
     ]:

@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import shutil
+import stat
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from peergrad.averaging import NoStateError
-from peergrad.optim import ProgressTracker, load_checkpoint, save_checkpoint
+from peergrad.optim import DiLoCo, ProgressTracker, load_checkpoint, save_checkpoint
 from peergrad.optim._tree import digest_of_tree
-from peergrad.utils import UsageError
+from peergrad.utils import ClosedError, UsageError
 
 HERE = Path(__file__).parent
 
@@ -35,6 +36,23 @@ async def test_a_run_resumes_from_what_an_observer_saved(join, observe, strategy
     await resumed.drive(resumed.trainer.load(snapshot))
     assert (resumed.history, resumed.shared_digest) == (peers[0].history, peers[0].shared_digest)
     await resumed.train(3)
+
+
+@pytest.mark.parametrize("name", ["synchronous", "diloco"])
+async def test_an_observer_gets_one_whole_step_of_a_run_that_overlaps(join, observe, name):
+    strategy = DiLoCo(inner_steps=4) if name == "diloco" else None
+    peers, digests = [await join(strategy=strategy, overlap=True) for _ in range(2)], {}
+    peers[0].on_update = lambda peer: digests.update({peer.history: peer.shared_digest})
+    training = asyncio.gather(*(peer.train(8) for peer in peers))
+    observer, steps = await observe(), set()
+    await asyncio.sleep(2)
+    while not training.done():
+        checkpoint = await observer.download_checkpoint()
+        await asyncio.sleep(0.3)
+        history = peers[0].worker.read_checkpoint(checkpoint).history
+        assert checkpoint["state_digest"] == digests[history].hex()
+        steps.add(history.step)
+    assert len(steps) > 1
 
 
 async def test_a_long_download_shows_progress_and_holds_no_step_up(sim, join, observe, caplog):
@@ -61,6 +79,8 @@ def test_the_blocking_tracker_downloads_the_state_dict_or_says_why_not(learner, 
         assert digest_of_tree(tracker.download_checkpoint()) == digest_of_tree(opt.state_dict())
         with pytest.raises(NoStateError, match="the limit is 100"):
             tracker.download_checkpoint(max_bytes=100)
+    with pytest.raises(ClosedError, match="the ProgressTracker is closed"):
+        tracker.download_checkpoint()
 
 
 def test_the_weights_load_into_a_plain_model_tied_ones_too(learner, wrap, tmp_path):
@@ -102,6 +122,10 @@ def test_a_save_that_fails_leaves_nothing_and_replaces_nothing(checkpoint, tmp_p
         save_checkpoint(checkpoint, tmp_path / "first")
     with pytest.raises(UsageError, match="not the state_dict"):
         save_checkpoint({"weight": torch.ones(1)}, tmp_path / "second")
+    with pytest.raises(UsageError, match="aliases name 'gone', which its weights lack"):
+        save_checkpoint(checkpoint | {"aliases": {"tied": "gone"}}, tmp_path / "second")
+    with pytest.raises(UsageError, match="a weight's name is not a string"):
+        save_checkpoint(checkpoint | {"aliases": {"tied": []}}, tmp_path / "second")
     odd = checkpoint["weights"] | {"odd": torch.ones(1, dtype=torch.complex128)}
     with pytest.raises(UsageError, match="complex128"):
         save_checkpoint(checkpoint | {"weights": odd}, tmp_path / "second")
@@ -109,6 +133,38 @@ def test_a_save_that_fails_leaves_nothing_and_replaces_nothing(checkpoint, tmp_p
     with pytest.raises(UsageError, match=r"cannot write the checkpoint .*second: No space left"):
         save_checkpoint(checkpoint, tmp_path / "second")
     assert [each.name for each in tmp_path.iterdir()] == ["first"]
+
+
+def test_it_saves_where_modes_and_flushing_a_folder_are_refused(checkpoint, tmp_path, monkeypatch):
+    def refuse_folders(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "fsync", refuse_folders)
+    monkeypatch.setattr(Path, "chmod", refuse)
+    save_checkpoint(checkpoint, tmp_path / "saved")
+    assert digest_of_tree(load_checkpoint(tmp_path / "saved")) == digest_of_tree(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        (None, "path must name a folder"),
+        ("", "path must name a folder"),
+        ("~no such user/run", "a user who does not exist"),
+        ("x" * 300, "File name too long"),
+    ],
+    ids=["none", "empty", "user", "long"],
+)
+def test_a_bad_path_is_named_as_such(checkpoint, path, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=cause):
+        save_checkpoint(checkpoint, path)
+    with pytest.raises(UsageError, match=cause):
+        load_checkpoint(path)
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_the_blocking_tracker_follows_an_optimizer(learner, wrap):
 def test_verbose_logs_one_line_a_step(learner, wrap, caplog, verbose):
     alone = learner()
     alone.train(wrap(alone, target=8, verbose=verbose), 3)
-    line = r"step (\d): 8 samples from 1 peers, 8 of them ours; [\d,]+ samples/s; the round took"
+    line = r"step (\d): 8 samples from 1 peer, 8 of them ours; [\d,]+ samples/s; the round took"
     steps = [re.match(line, message)[1] for message in caplog.messages]
     assert steps == (["1", "2", "3"] if verbose else [])
 
@@ -125,4 +125,4 @@ def test_verbose_needs_no_logging_setup(learner, wrap, capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger("peergrad.optim"), "propagate", False)
     alone = learner()
     alone.train(wrap(alone, verbose=True), 1)
-    assert capsys.readouterr().err.startswith("step 1: 4 samples from 1 peers")
+    assert capsys.readouterr().err.startswith("step 1: 4 samples from 1 peer,")

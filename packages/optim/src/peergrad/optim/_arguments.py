@@ -26,7 +26,10 @@ def check_values(values: Mapping[str, object]) -> dict[str, float]:
             value = value.item()
         if not isinstance(value, Real):
             raise UsageError(f"{name} must be a number or a tensor of one, not {value!r:.80}")
-        checked[require_name("a value's name", name)] = float(value)
+        try:
+            checked[require_name("a value's name", name)] = float(value)
+        except OverflowError:
+            raise UsageError(f"{name} is too large for a float") from None
     return checked
 
 

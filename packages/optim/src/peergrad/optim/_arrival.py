@@ -10,7 +10,7 @@ from peergrad.optim._description import Description
 from peergrad.optim._downloads import Downloads
 from peergrad.optim._history import History
 from peergrad.optim._progress import Progress
-from peergrad.optim._tracker import Tracker
+from peergrad.optim._tracker import SURVEY_SECONDS, Tracker
 from peergrad.optim._updates import Update
 from peergrad.optim._wire_pb2 import Status
 from peergrad.p2p import AsyncNode, PeerId
@@ -18,9 +18,7 @@ from peergrad.utils import NetworkError
 
 logger = logging.getLogger("peergrad.optim")
 
-# How long it waits to hear from all the peers that it found, before it chooses a history.
-SURVEY_SECONDS = 2.0
-# And before it begins the run without them.
+# How long it waits for peers that do not answer, before it begins the run without them.
 ARRIVAL_SECONDS = 10.0
 
 

@@ -1,6 +1,8 @@
 """A checkpoint as a folder of safetensors files. docs/checkpoints.md gives the format."""
 
 import base64
+import contextlib
+import errno
 import os
 import re
 import secrets
@@ -15,7 +17,7 @@ from safetensors.torch import save_file
 
 from peergrad.averaging import PackedState
 from peergrad.optim._checkpoint import require_checkpoint
-from peergrad.optim._tree import layout_of
+from peergrad.optim._tree import UNLIMITED_BYTES, layout_of
 from peergrad.utils import ProtocolError, UsageError
 
 FORMAT = "1"
@@ -27,17 +29,16 @@ def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) ->
 
     Its `model.safetensors` holds the weights under the names that the model gives them.
     """
-    checkpoint, folder = require_checkpoint(state_dict), Path(path).expanduser()
-    if folder.exists():
+    checkpoint, folder = require_checkpoint(state_dict), _require_path(path)
+    if os.path.lexists(folder):
         raise UsageError(f"{folder} exists already; give each checkpoint a name of its own")
-    weights = checkpoint["weights"]
-    tied = {alias: weights[name] for alias, name in checkpoint["aliases"].items()}
-    rest = PackedState.of(checkpoint | {"weights": list(weights)})
+    weights = _under_every_name(checkpoint["weights"], checkpoint["aliases"])
+    rest = PackedState.of(checkpoint | {"weights": list(checkpoint["weights"])})
     metadata = {"peergrad_folder": FORMAT, "outline": base64.b64encode(rest.outline).decode()}
     draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
     try:
         draft.mkdir(parents=True)
-        _write(draft / WEIGHTS_FILE, weights | tied, {"format": "pt"})
+        _write(draft / WEIGHTS_FILE, weights, {"format": "pt"})
         _write(draft / STATE_FILE, {str(i): each for i, each in enumerate(rest.tensors)}, metadata)
         _flush_folder(draft)
         draft.rename(folder)
@@ -53,14 +54,15 @@ def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     Given a folder of checkpoints called `step-N`, as the monitor keeps, it reads the latest.
     """
-    folder = _find(Path(path).expanduser())
+    folder = _require_path(path)
     try:
+        folder = _find(folder)
         tensors, metadata = _read(folder / STATE_FILE)
         if (version := metadata["peergrad_folder"]) != FORMAT:
             raise UsageError(f"{folder} has format {version:.20}; upgrade peergrad-optim for it")
         outline = base64.b64decode(metadata["outline"])
         rest = PackedState(outline, [tensors[str(index)] for index in range(len(tensors))])
-        expected = PackedState.empty(outline, device="meta", max_bytes=2**60).tensors
+        expected = PackedState.empty(outline, device="meta", max_bytes=UNLIMITED_BYTES).tensors
         if list(map(layout_of, rest.tensors)) != list(map(layout_of, expected)):
             raise ProtocolError(f"{STATE_FILE} does not hold the tensors that it describes")
         checkpoint, (weights, _) = rest.unpack(), _read(folder / WEIGHTS_FILE)
@@ -74,12 +76,31 @@ def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     return require_checkpoint(checkpoint)
 
 
+def _require_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise UsageError(f"path must name a folder, not {path!r:.80}")
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UsageError(f"{path} is in the home of a user who does not exist") from None
+
+
+def _under_every_name(weights: dict[Any, Any], aliases: dict[Any, Any]) -> dict[str, Any]:
+    if not all(isinstance(each, str) for each in [*weights, *aliases, *aliases.values()]):
+        raise UsageError("the checkpoint is damaged: a weight's name is not a string")
+    if missing := [name for name in aliases.values() if name not in weights]:
+        raise UsageError(f"the checkpoint's aliases name {missing[0]!r}, which its weights lack")
+    return weights | {alias: weights[name] for alias, name in aliases.items()}
+
+
 def _find(path: Path) -> Path:
     if (path / STATE_FILE).exists() or (path / WEIGHTS_FILE).exists():
         return path
     if path.is_file():
         raise UsageError(f"{path} is a file; pass a checkpoint's folder, or use torch.load")
-    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in path.glob("step-*"))
+    # Not `glob`, which takes a folder that we may not read for an empty one.
+    entries = path.iterdir() if path.exists() else ()
+    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in entries)
     if not (names := {int(match[1]): match[0] for match in matches if match}):
         raise UsageError(f"there is no checkpoint in {path}")
     return path / names[max(names)]
@@ -98,7 +119,8 @@ def _write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, 
         save_file(own, path, metadata)
     except KeyError as error:
         raise SafetensorError(f"safetensors cannot hold {error}; use torch.save") from None
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
@@ -115,6 +137,9 @@ def _flush_folder(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot flush a folder.
+                raise
         finally:
             os.close(descriptor)
 

@@ -11,13 +11,11 @@ from peergrad.optim._download_notices import DownloadNotices
 from peergrad.optim._history import History
 from peergrad.optim._shards import is_sharded
 from peergrad.optim._tracker import Tracker
+from peergrad.optim._tree import UNLIMITED_BYTES
 from peergrad.optim._updates import Round, Snapshot
 from peergrad.optim._worker import Worker
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, Runtime
-
-# The checks of the outline bound these by the size of our own model.
-UNLIMITED_BYTES = 2**60
 
 
 class Downloads:

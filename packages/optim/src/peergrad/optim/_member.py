@@ -25,7 +25,7 @@ from peergrad.optim._donor import Donor
 from peergrad.optim._downloads import Downloads
 from peergrad.optim._history import History
 from peergrad.optim._meeting import Meeting
-from peergrad.optim._progress import Progress
+from peergrad.optim._progress import Progress, is_settled
 from peergrad.optim._publisher import Publisher
 from peergrad.optim._tracker import Tracker, name_of_run
 from peergrad.optim._updates import Contribution, Round, Snapshot, Update
@@ -72,7 +72,7 @@ class Member(AsyncResource):
             pace=Pace(is_helper=is_helper),
         )
         self._tracker = tracker = Tracker(node, run_id, status, self._tasks, lambda: averager.peers)
-        self._donor = Donor(worker, take_snapshot, self._is_settled)
+        self._donor = Donor(worker, take_snapshot, lambda: is_settled(tracker.status))
         self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
         downloads = Downloads(self._transfer, tracker, worker, node.runtime)
         self._catch_up = CatchUp(tracker, downloads, self._clock)
@@ -144,9 +144,6 @@ class Member(AsyncResource):
         await self._transfer.close()
         await self._tracker.close()
         await self.publisher.close()
-
-    def _is_settled(self) -> bool:
-        return self.status.phase in (Status.ACCUMULATING, Status.READY)
 
     async def _run(self, job: Callable[[], Awaitable[list[Update]]]) -> list[Update]:
         async def run() -> list[Update]:

@@ -37,8 +37,9 @@ class Narrator:
         self._had_company = len(result.metadata) > 1 or update.is_replayed
         if not (self._verbose or logger.isEnabledFor(logging.INFO)):
             return
+        peers = "1 peer" if len(result.weights) == 1 else f"{len(result.weights)} peers"
         self._tell(
-            f"step {step}: {update.samples:,} samples from {len(result.weights)} peers, "
+            f"step {step}: {update.samples:,} samples from {peers}, "
             f"{result.weights.get(self._us, 0):,.0f} of them ours; "
             f"{samples_per_second():,.0f} samples/s; {how}"
         )

@@ -18,14 +18,12 @@ from peergrad.optim._pacer import Pacer
 from peergrad.optim._progress import Report
 from peergrad.optim._status import RunStatus, summarize
 from peergrad.optim._subscriber import Subscriber
-from peergrad.optim._tracker import Tracker, name_of_run
+from peergrad.optim._tracker import SURVEY_SECONDS, Tracker, name_of_run
 from peergrad.optim._updates import Snapshot
 from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.p2p import PeerId
 from peergrad.utils import AsyncResource, ClosedError, UsageError, require_int
 
-# How long `start` waits for the first report of each peer that it found.
-SURVEY_SECONDS = 2.0
 MAX_COUNT = 2**62
 DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
 
@@ -65,9 +63,9 @@ class AsyncProgressTracker(AsyncResource):
         self._averager = averager = AsyncAverager(dht, name_of_run(check_run_id(run_id)))
         self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
         self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
-        self._subscriber = on_bulletin and Subscriber(
-            dht.node, run_id, self._tracker, self._tasks, on_bulletin
-        )
+        self._subscriber = None
+        if on_bulletin is not None:
+            self._subscriber = Subscriber(dht.node, run_id, self._tracker, self._tasks, on_bulletin)
 
     def status(self) -> RunStatus:
         """It never waits, and any thread may ask."""
@@ -83,6 +81,8 @@ class AsyncProgressTracker(AsyncResource):
         With local steps it lacks the inner moments, which are each peer's own. It raises
         `NoStateError` if no peer delivers a state of at most `max_bytes`.
         """
+        self._require_open()
+        max_bytes = require_int("max_bytes", max_bytes, minimum=0)
         reports, head = self._survey()
         donors = [
             peer for peer, each in reports.items() if each.is_settled and each.history == head
@@ -122,8 +122,7 @@ class AsyncProgressTracker(AsyncResource):
         self._pacer.count(samples - earlier.samples if is_same_step else samples)
         is_due = not is_same_step or self._pacer.is_report_due(samples)
         if is_due:
-            others_rate = self._tracker.progress.samples_per_second
-            self._pacer.plan_next_report(samples, self._target, others_rate)
+            self._pacer.plan_next_report(samples, self._target, self._tracker.progress)
         pace = self._pacer.pace(toward=step + 1, samples=samples, target_samples=self._target)
         self._ours = Status(phase=Status.REPORTING, history=history.to_wire(), pace=pace)
         if is_due:
@@ -184,6 +183,11 @@ class ProgressTracker:
             dht.core, run_id, target_samples=target_samples, on_bulletin=on_bulletin
         )
         self._close_core = dht.node.adopt(self._core, owner=self)
+
+    @property
+    def core(self) -> AsyncProgressTracker:
+        """The tracker itself. Use it only in coroutines on the node's thread."""
+        return self._core
 
     def status(self) -> RunStatus:
         return self._core.status()

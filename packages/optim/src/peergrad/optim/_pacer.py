@@ -2,6 +2,7 @@
 
 import math
 
+from peergrad.optim._progress import Progress
 from peergrad.optim._wire_pb2 import Pace
 from peergrad.utils import Clock, PerformanceEMA
 
@@ -42,12 +43,11 @@ class Pacer:
         # At ever longer intervals, so that a rate that never settles costs little.
         return has_drifted and samples >= 2 * self._reported_samples
 
-    def plan_next_report(self, samples: int, target_samples: int, others_rate: float) -> None:
+    def plan_next_report(self, samples: int, target_samples: int, others: Progress) -> None:
         """Call it with each report."""
-        rate = self.rate
-        share = rate / (rate + others_rate) if rate else 0
-        self._reported_samples, self._reported_rate = samples, rate
-        self._next_report_at = samples + max(math.ceil(target_samples * share / REPORTS_A_STEP), 1)
+        ours = target_samples * others.part_of(self.rate)
+        self._reported_samples, self._reported_rate = samples, self.rate
+        self._next_report_at = samples + max(math.ceil(ours / REPORTS_A_STEP), 1)
 
     def pace(self, *, toward: int, samples: int, target_samples: int, batches: int = 0) -> Pace:
         return Pace(

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from peergrad.optim._goal import Tally
 from peergrad.optim._history import History, rank
-from peergrad.optim._wire_pb2 import Status
+from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError
 
@@ -19,6 +19,18 @@ MIN_PATIENCE_SECONDS = 5.0
 MAX_PATIENCE_SECONDS = 600.0
 # And this much more while it replays rounds, and for its first batch at the start of the run.
 JOINING_PATIENCE_SECONDS = 30.0
+
+
+def is_settled(status: Status) -> bool:
+    """Whether the peer stands by its history, and serves it."""
+    return status.phase in (Status.ACCUMULATING, Status.READY)
+
+
+def with_pace(status: Status, pace: Pace) -> Status:
+    copy = Status()
+    copy.CopyFrom(status)
+    copy.pace.CopyFrom(pace)
+    return copy
 
 
 class Call(NamedTuple):
@@ -56,8 +68,7 @@ class Report:
 
     @property
     def is_settled(self) -> bool:
-        """Whether the peer stands by its history, and serves it."""
-        return self.status.phase in (Status.ACCUMULATING, Status.READY)
+        return is_settled(self.status)
 
     @property
     def is_replaying(self) -> bool:
@@ -138,7 +149,9 @@ class Progress:
         """How much of a step falls to a peer of this rate. Until rates are known, all are equal."""
         if rate and self.samples_per_second:
             return rate / (rate + self.samples_per_second)
-        return 1 / (1 + sum(not each.status.pace.is_helper for each in self.allies.values()))
+        statuses = (each.status for each in self.allies.values())
+        idle = sum(each.pace.is_helper or each.phase == Status.WATCHING for each in statuses)
+        return 1 / (1 + len(self.allies) - idle)
 
     def holders_of(self, history: History) -> list[PeerId]:
         return [peer for peer, served in self._served.items() if served == history]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from peergrad.averaging import PackedState
+from peergrad.optim._tree import UNLIMITED_BYTES
 from peergrad.utils import UsageError
 
 # The others wait for as long as the first rank waits for peers. Its death still ends their wait.
@@ -65,7 +66,7 @@ class Ranks:
     def receive(self) -> Any:
         self._broadcast(memoryview(size := bytearray(8)))
         self._broadcast(memoryview(outline := bytearray(int.from_bytes(size))))
-        packed = PackedState.empty(bytes(outline), max_bytes=2**60)
+        packed = PackedState.empty(bytes(outline), max_bytes=UNLIMITED_BYTES)
         for memory in packed.raw():
             self._broadcast(memory)
         return packed.unpack()

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from peergrad.optim._history import History
-from peergrad.optim._progress import Progress, Report
+from peergrad.optim._progress import Progress, Report, with_pace
 from peergrad.optim._wire_pb2 import Empty, Pace, Status
 from peergrad.p2p import AsyncNode, PeerId, Service, rpc
 from peergrad.utils import TaskOwner
@@ -15,6 +15,8 @@ from peergrad.utils import TaskOwner
 REWATCH_SECONDS = 0.5
 # Some of what a waiter looks at changes with no news: the time, and the averager's links.
 RECHECK_SECONDS = 0.25
+# How long a newcomer waits for the first report of each peer that it found.
+SURVEY_SECONDS = 2.0
 
 
 def name_of_run(run_id: str) -> str:
@@ -80,10 +82,7 @@ class Tracker(Service, protocol="/peergrad/progress/2"):
         )
 
     def report(self, pace: Pace) -> None:
-        status = Status()
-        status.CopyFrom(self.status)
-        status.pace.CopyFrom(pace)
-        self._publish(status)
+        self._publish(with_pace(self.status, pace))
 
     def ignore(self, peer: PeerId, seconds: float) -> None:
         self._ignored_until[peer] = self._node.runtime.clock() + seconds

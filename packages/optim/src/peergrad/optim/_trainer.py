@@ -18,10 +18,10 @@ from peergrad.optim._history import History
 from peergrad.optim._member import Member
 from peergrad.optim._narrator import Narrator
 from peergrad.optim._pacer import Pacer
-from peergrad.optim._progress import Report
+from peergrad.optim._progress import Report, with_pace
 from peergrad.optim._status import RunStatus, summarize
 from peergrad.optim._updates import Round, Snapshot, Update
-from peergrad.optim._wire_pb2 import Pace, Status
+from peergrad.optim._wire_pb2 import Pace
 from peergrad.optim._worker import Batch, Worker
 
 Job: TypeAlias = Coroutine[Any, Any, list[Update]]
@@ -117,9 +117,7 @@ class Trainer:
 
     def status(self) -> RunStatus:
         """Any thread may ask."""
-        now, ours = self._runtime.clock(), Status()
-        ours.CopyFrom(self.member.status)
-        ours.pace.CopyFrom(self._pace())
+        now, ours = self._runtime.clock(), with_pace(self.member.status, self._pace())
         reports = {self._us: Report.of(ours, now), **self.member.progress.allies}
         step, last_round = self._worker.history.step, self._worker.last_round
         head, target = reports[self._us].history, ours.pace.target_samples
@@ -263,10 +261,9 @@ class Trainer:
             self._job.future.cancel()
 
     def _report(self, *, will_wait: bool = False) -> None:
-        others_rate = self.member.progress.samples_per_second
         # While we wait, the others must not forecast batches of ours.
         target = 0 if will_wait else self._target_samples()
-        self._pacer.plan_next_report(self._worker.tally.samples, target, others_rate)
+        self._pacer.plan_next_report(self._worker.tally.samples, target, self.member.progress)
         self.member.report(self._pace())
 
     def _pace(self) -> Pace:

@@ -14,6 +14,9 @@ from peergrad.utils import MismatchError, map_leaves
 Layout: TypeAlias = tuple[str, tuple[int, ...]]
 """The dtype and the shape of a tensor."""
 
+# The `max_bytes` of a state that we trust, or whose outline we check against our own model.
+UNLIMITED_BYTES = 2**60
+
 # Stands for a value that cannot travel, such as a function. Each peer keeps its own.
 _LOCAL = "<peergrad: local value>"
 
