@@ -12,13 +12,13 @@ from peergrad.utils import UsageError, require_name
 MAX_RUN_ID_BYTES = 200
 
 
-def check_run_id(run_id: str) -> str:
+def require_run_id(run_id: str) -> str:
     if len(require_name("run_id", run_id).encode()) > MAX_RUN_ID_BYTES:
         raise UsageError(f"run_id must be at most {MAX_RUN_ID_BYTES} bytes long")
     return run_id
 
 
-def check_values(values: Mapping[str, object]) -> dict[str, float]:
+def require_values(values: Mapping[str, object]) -> dict[str, float]:
     """For `publish`. A NaN is let through, since that is worth seeing."""
     checked = {}
     for name, value in values.items():
@@ -33,7 +33,7 @@ def check_values(values: Mapping[str, object]) -> dict[str, float]:
     return checked
 
 
-def check_flag(name: str, value: bool) -> bool:
+def require_flag(name: str, value: bool) -> bool:
     if not isinstance(value, bool):
         raise UsageError(f"{name} must be True or False, not {value!r:.80}")
     return value
@@ -45,7 +45,7 @@ def normalize(frozen: object, **fields: object) -> None:
         object.__setattr__(frozen, name, value)
 
 
-def check_training_objects(optimizer: object, model: object, scheduler: object) -> None:
+def require_training_objects(optimizer: object, model: object, scheduler: object) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "global_step"):
         raise UsageError(
             "the first argument must be a torch optimizer, such as "
@@ -67,7 +67,7 @@ def check_training_objects(optimizer: object, model: object, scheduler: object) 
         raise UsageError("ReduceLROnPlateau needs a metric at each step, so it cannot be shared")
 
 
-def check_weight(name: str, weight: torch.Tensor) -> None:
+def require_weight(name: str, weight: torch.Tensor) -> None:
     if weight.is_meta or torch.nn.parameter.is_lazy(weight):
         raise UsageError(f"{name} has no values yet; initialise the model first")
     if weight.requires_grad and not weight.is_floating_point():

@@ -6,7 +6,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
-from peergrad.optim._arguments import check_flag, check_values
+from peergrad.optim._arguments import require_flag, require_values
 from peergrad.optim._peer import Peer
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
@@ -41,7 +41,7 @@ class Helper:
         name: str | None = None,
         verbose: bool = False,
     ) -> None:
-        replica = Replica(optimizer, model, scheduler, offload=check_flag("offload", offload))
+        replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         self._worker = Worker(replica, Rules(strategy, max_grad_norm, overlap), Ranks())
         self._peer = Peer(
             self._worker,
@@ -50,7 +50,7 @@ class Helper:
             run_id=run_id,
             name=name,
             min_peers=min_peers,
-            verbose=check_flag("verbose", verbose),
+            verbose=require_flag("verbose", verbose),
             is_helper=True,
         )
 
@@ -72,7 +72,7 @@ class Helper:
 
     def publish(self, /, **values: float | torch.Tensor) -> None:
         """See `Optimizer.publish`."""
-        self._peer.publish(check_values(values))
+        self._peer.publish(require_values(values))
 
     def status(self) -> RunStatus:
         return self._peer.status()

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from peergrad.optim._arguments import check_flag
+from peergrad.optim._arguments import require_flag
 from peergrad.optim._optimizer import Optimizer
 from peergrad.optim._order import Order
 from peergrad.utils import UsageError, require_int
@@ -58,7 +58,7 @@ class AdaptiveDataLoader(DataLoader[T]):
             raise UsageError("the dataset must have a length and indices, so that it can shuffle")
         self._smallest = require_int("smallest", smallest, minimum=1)
         self._largest = require_int("largest", largest, minimum=self._smallest)
-        if len(dataset) < (self._smallest if check_flag("drop_last", drop_last) else 1):
+        if len(dataset) < (self._smallest if require_flag("drop_last", drop_last) else 1):
             raise UsageError(f"the dataset has {len(dataset)} samples, too few for a batch")
         for name, value in _FIXED_OPTIONS.items():
             if options.pop(name, value) is not value:

@@ -17,7 +17,7 @@ from peergrad.averaging import (
     RoundResult,
 )
 from peergrad.dht import AsyncDHT
-from peergrad.optim._arguments import check_run_id
+from peergrad.optim._arguments import require_run_id
 from peergrad.optim._arrival import Arrival
 from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._catch_up import CatchUp
@@ -55,7 +55,7 @@ class Member(AsyncResource):
         is_helper: bool,
     ) -> None:
         super().__init__(parent=dht)
-        node, run = dht.node, name_of_run(check_run_id(run_id))
+        node, run = dht.node, name_of_run(require_run_id(run_id))
         self._us, self._runtime, self._clock = node.peer_id, node.runtime, node.runtime.clock
         self._min_peers = min_peers
         self._head = worker.history

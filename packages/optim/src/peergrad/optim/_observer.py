@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
 from peergrad.dht import DHT, AsyncDHT
-from peergrad.optim._arguments import check_run_id
+from peergrad.optim._arguments import require_run_id
 from peergrad.optim._bulletin import Bulletin
 from peergrad.optim._checkpoint import to_checkpoint
 from peergrad.optim._donor import SNAPSHOT
@@ -60,7 +60,7 @@ class AsyncProgressTracker(AsyncResource):
         self._pacer = Pacer(self._clock)
         self._ours = Status(phase=Status.WATCHING, history=_history_at(0).to_wire())
         # It never averages. It is how the peers of a run find each other.
-        self._averager = averager = AsyncAverager(dht, name_of_run(check_run_id(run_id)))
+        self._averager = averager = AsyncAverager(dht, name_of_run(require_run_id(run_id)))
         self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
         self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
         self._subscriber = None

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
-from peergrad.optim._arguments import check_flag, check_values
+from peergrad.optim._arguments import require_flag, require_values
 from peergrad.optim._goal import Share
 from peergrad.optim._lockstep import start_worker
 from peergrad.optim._peer import Follower, Peer
@@ -75,13 +75,13 @@ class Optimizer(torch.optim.Optimizer):
         name: str | None = None,
         verbose: bool = False,
     ) -> None:
-        self._batch_size = _check_batch_size(batch_size)
+        self._batch_size = _require_batch_size(batch_size)
         self._loaded_sizes: deque[int] = deque(maxlen=2)
         """Of the latest batches that an `AdaptiveDataLoader` has given since the last `step()`."""
         self._warned_of_scheduler = self._warned_of_loader = False
-        check_flag("verbose", verbose)
+        require_flag("verbose", verbose)
         rules = Rules(strategy, max_grad_norm, overlap)
-        replica = Replica(optimizer, model, scheduler, offload=check_flag("offload", offload))
+        replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         if process_group is None and (replica.is_sharded or _spans_ranks(model)):
             raise UsageError(
                 "the model spans several ranks, which must be one peer; pass "
@@ -121,7 +121,7 @@ class Optimizer(torch.optim.Optimizer):
         Ctrl-C the round goes on, and the next call finishes it.
         """
         try:
-            return self._step(closure, self._samples(_check_batch_size(batch_size)))
+            return self._step(closure, self._samples(_require_batch_size(batch_size)))
         except BaseException:
             # `GradScaler` removes these only if the call returns, and would build on a stale scale.
             for name in "grad_scale", "found_inf":
@@ -134,7 +134,7 @@ class Optimizer(torch.optim.Optimizer):
         It never waits for the network, so it may follow every batch. Monitors get the mean of the
         calls at the latest step. With several ranks, only the first one's count.
         """
-        self._peer.publish(check_values(values))
+        self._peer.publish(require_values(values))
 
     def status(self) -> RunStatus:
         """How the run is going. It never waits, and any thread may ask."""
@@ -224,7 +224,7 @@ class Optimizer(torch.optim.Optimizer):
         self.param_groups, self.state = inner.param_groups, inner.state
 
 
-def _check_batch_size(batch_size: int | None) -> int | None:
+def _require_batch_size(batch_size: int | None) -> int | None:
     return None if batch_size is None else require_int("batch_size", batch_size, minimum=1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
-from peergrad.optim._arguments import check_training_objects, check_weight
+from peergrad.optim._arguments import require_training_objects, require_weight
 from peergrad.optim._buffers import Buffers
 from peergrad.optim._masters import Masters
 from peergrad.optim._settings import MACHINE_OPTIONS, Settings
@@ -28,14 +28,14 @@ class Replica:
         *,
         offload: bool = False,
     ) -> None:
-        check_training_objects(optimizer, model, scheduler)
+        require_training_objects(optimizer, model, scheduler)
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.parameters = _parameters_of(optimizer)
         self.weights, self._aliases = _name_weights(self.parameters, model)
         """The optimizer's parameters, and then the rest of the model."""
         for name, weight in self.weights.items():
-            check_weight(name, weight)
+            require_weight(name, weight)
         self.is_sharded = any(map(is_sharded, self.weights.values()))
         if offload and self.is_sharded:
             raise UsageError("offload=True cannot be used with FSDP2, which has its own policy")

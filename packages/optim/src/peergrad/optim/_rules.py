@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from peergrad.optim._arguments import check_flag, normalize
+from peergrad.optim._arguments import normalize, require_flag
 from peergrad.optim._work import Strategy
 from peergrad.utils import UsageError, require_number
 
@@ -21,7 +21,7 @@ class Rules:
             )
         if self.max_grad_norm is not None:
             normalize(self, max_grad_norm=require_number("max_grad_norm", self.max_grad_norm))
-        check_flag("overlap", self.overlap)
+        require_flag("overlap", self.overlap)
 
     def __str__(self) -> str:
         """Peers compare it, and a mismatch shows it."""

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import torch
 
-from peergrad.optim._arguments import check_flag, normalize
+from peergrad.optim._arguments import normalize, require_flag
 from peergrad.optim._goal import Adaptation, SampleGoal, Timing
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
@@ -55,7 +55,7 @@ class Adaptive:
             reference=reference,
             largest=require_int("largest", self.largest, minimum=reference),
             warmup_steps=require_int("warmup_steps", self.warmup_steps, minimum=0),
-            follow_progress=check_flag("follow_progress", self.follow_progress),
+            follow_progress=require_flag("follow_progress", self.follow_progress),
         )
         self._context("adascale")
 
@@ -68,7 +68,7 @@ class Adaptive:
         )
 
 
-def check_target(target: int | Adaptive) -> int | Adaptive:
+def require_target(target: int | Adaptive) -> int | Adaptive:
     if isinstance(target, Adaptive):
         return target
     return require_int("target_batch_size", target, minimum=1)

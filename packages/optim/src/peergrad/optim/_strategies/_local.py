@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from peergrad.averaging import CodecChoice, as_codec
-from peergrad.optim._arguments import check_flag, normalize
+from peergrad.optim._arguments import normalize, require_flag
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._strategies._local_steps import LocalSteps, Recipe
@@ -44,7 +44,7 @@ class LocalSGD(Strategy):
             inner_steps=require_int("inner_steps", self.inner_steps, minimum=1),
             statistics=tuple(sorted(set(names))),
             codec=as_codec(self.codec),
-            error_feedback=check_flag("error_feedback", self.error_feedback),
+            error_feedback=require_flag("error_feedback", self.error_feedback),
         )
 
     def _start(self, replica: Replica, ranks: Ranks, max_grad_norm: float | None) -> Work:
@@ -95,7 +95,7 @@ class DiLoCo(Strategy):
             outer_lr=None if lr is None else require_number("outer_lr", lr),
             outer_momentum=None if momentum is None else _under_one("outer_momentum", momentum),
             codec=as_codec(self.codec),
-            error_feedback=check_flag("error_feedback", self.error_feedback),
+            error_feedback=require_flag("error_feedback", self.error_feedback),
             sparse_error_decay=require_number("sparse_error_decay", self.sparse_error_decay),
             fragments=require_int("fragments", self.fragments, minimum=1),
             mixing=None if mixing is None else _under_one("mixing", mixing),

@@ -16,7 +16,7 @@ from peergrad.optim._cargo import Cargo, Sketch, Slot
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._state import State, tensors_fit
-from peergrad.optim._strategies._adaptive import Adaptive, check_target
+from peergrad.optim._strategies._adaptive import Adaptive, require_target
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
 from peergrad.optim._strategies._synchronous import GradientAveraging, Synchronous
 from peergrad.optim._work import Agenda, Outcome, Strategy, Work
@@ -43,7 +43,7 @@ class PowerSGD(Strategy):
     def __post_init__(self) -> None:
         normalize(
             self,
-            target_batch_size=check_target(self.target_batch_size),
+            target_batch_size=require_target(self.target_batch_size),
             rank=require_int("rank", self.rank, minimum=1),
         )
 

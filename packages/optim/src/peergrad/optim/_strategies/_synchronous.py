@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from peergrad.averaging import CodecChoice, as_codec
-from peergrad.optim._arguments import check_flag, normalize
+from peergrad.optim._arguments import normalize, require_flag
 from peergrad.optim._cargo import Cargo, Slot
 from peergrad.optim._goal import SampleGoal, Tally, Timing
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._settings import Overruled
 from peergrad.optim._state import State
-from peergrad.optim._strategies._adaptive import Adapter, Adaptive, Scaling, check_target
+from peergrad.optim._strategies._adaptive import Adapter, Adaptive, Scaling, require_target
 from peergrad.optim._strategies._coder import Coder, Feedbacks
 from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor, own_gradients
 from peergrad.optim._work import Agenda, Outcome, Strategy, Work
@@ -42,9 +42,9 @@ class Synchronous(Strategy):
     def __post_init__(self) -> None:
         normalize(
             self,
-            target_batch_size=check_target(self.target_batch_size),
+            target_batch_size=require_target(self.target_batch_size),
             codec=as_codec(self.codec),
-            error_feedback=check_flag("error_feedback", self.error_feedback),
+            error_feedback=require_flag("error_feedback", self.error_feedback),
         )
 
     def _start(self, replica: Replica, ranks: Ranks, max_grad_norm: float | None) -> Work:
