@@ -13,6 +13,13 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Importing the frameworks takes seconds, which a run that leaves them out should not pay."""
+    markers = config.option.markexpr
+    is_wanted = not markers or re.search(r"(?<!not )\bexamples\b", markers)
+    return (collection_path.name == "test_adapters.py" and not is_wanted) or None
+
+
 class Program:
     """A Python process. Its stdout and stderr go to a file, so it never waits for a reader."""
 

@@ -1,0 +1,188 @@
+"""A Lightning `Trainer` as a peer. It needs `peergrad-optim[lightning]`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from peergrad.dht import DHT
+from peergrad.optim._frameworks import Membership, PeerOptimizer, count_rows, require_max_steps
+from peergrad.optim._optimizer import Optimizer
+from peergrad.optim._work import Strategy
+from peergrad.utils import UsageError
+
+try:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+    from lightning.pytorch.utilities.model_helpers import is_overridden
+except ImportError as error:
+    raise ImportError(
+        "peergrad.optim.lightning needs lightning; "
+        f"pip install 'peergrad-optim[lightning]' ({error})"
+    ) from error
+
+__all__ = ["PeerCallback"]
+
+
+class PeerCallback(Callback):
+    """With it, `fit()` joins a run, and returns when the swarm has had `max_steps`.
+
+    `trainer.global_step` is the swarm's step, so logging and checkpoints follow that too. The
+    optimizer, the scheduler and `gradient_clip_val` come from the module and the trainer as usual.
+
+    The arguments are those of `Optimizer`.
+    """
+
+    def __init__(
+        self,
+        dht: DHT | None,
+        *,
+        run_id: str,
+        strategy: Strategy,
+        name: str | None = None,
+        min_peers: int = 1,
+        overlap: bool = False,
+        offload: bool = False,
+        verbose: bool = False,
+    ) -> None:
+        self._membership = Membership(
+            dht=dht,
+            run_id=run_id,
+            strategy=strategy,
+            name=name,
+            min_peers=min_peers,
+            overlap=overlap,
+            offload=offload,
+            verbose=verbose,
+        )
+        self._optimizer: PeerOptimizer | None = None
+        self._saved_states: list[dict[str, Any]] = []
+        self._borrowed: dict[str, Any] = {}
+        """The user's values of the trainer's settings that are ours during a fit."""
+        self._samples = self._step = 0
+
+    @property
+    def peer_optimizer(self) -> Optimizer | None:
+        """That of the latest `fit()`, for its `status()`, `last_round` and `publish()`."""
+        return self._optimizer
+
+    def count_samples(self, batch: Any) -> int:
+        """The rows of the batch's first tensor. Override it to count tokens, for example."""
+        return count_rows(batch)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Lightning would load it too late to see that the run is over, and undo `offload`.
+        if trainer.state.fn == "fit" and "optimizer_states" in checkpoint:
+            self._saved_states, checkpoint["optimizer_states"] = checkpoint["optimizer_states"], []
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_supported(trainer, pl_module)
+        saved_states, self._saved_states = self._saved_states, []
+        self._optimizer = optimizer = PeerOptimizer(
+            trainer.optimizers[0],
+            self._membership,
+            model=pl_module,
+            scheduler=next((each.scheduler for each in trainer.lr_scheduler_configs), None),
+            max_grad_norm=trainer.gradient_clip_val,
+            max_steps=trainer.max_steps,
+            world_size=trainer.world_size,
+        )
+        for state in saved_states:
+            optimizer.load_state_dict(state)
+        trainer.optimizers, trainer.strategy.lr_scheduler_configs = [optimizer], []
+        settings = vars(trainer)
+        self._borrowed = {key: settings[key] for key in ("gradient_clip_val", "log_every_n_steps")}
+        # We go first, so that all the other callbacks see the swarm's step.
+        callbacks = sorted(settings["callbacks"], key=lambda each: each is not self)
+        settings.update(gradient_clip_val=None, callbacks=callbacks)
+        self._follow(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._samples = self.count_samples(batch)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
+    ) -> None:
+        self._joined.before_backward(self._samples, divisor=trainer.accumulate_grad_batches)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
+            self._joined.publish(loss=outputs["loss"].item() * trainer.accumulate_grad_batches)
+        before, has_stepped = self._step, trainer.global_step != self._step
+        self._follow(trainer)
+        # A round or a catch-up may pass several steps at once, and most batches pass none.
+        interval = self._borrowed["log_every_n_steps"]
+        is_log_due = interval > 0 and self._step // interval > before // interval
+        vars(trainer).update(log_every_n_steps=int(is_log_due))
+        if has_stepped:  # Loggers number steps from 0, and Lightning is about to add one.
+            trainer.fit_loop.epoch_loop._batches_that_stepped = max(self._step - 1, 0)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._leave(trainer)  # Before Lightning moves the weights that we serve to the CPU.
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._leave(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._leave(trainer)  # If the run was over, no training began or ended.
+
+    @property
+    def _joined(self) -> PeerOptimizer:
+        assert self._optimizer is not None
+        return self._optimizer
+
+    def _follow(self, trainer: Trainer) -> None:
+        self._step, loop = self._joined.schedule_step, trainer.fit_loop.epoch_loop
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self._step
+        loop._batches_that_stepped = self._step
+
+    def _leave(self, trainer: Trainer) -> None:
+        vars(trainer).update(self._borrowed)
+        self._borrowed = {}
+        if self._optimizer is not None:
+            self._optimizer.close()
+
+
+def _require_supported(trainer: Trainer, module: LightningModule) -> None:
+    require_max_steps(trainer.max_steps)
+    strategy, schedulers = trainer.strategy, trainer.lr_scheduler_configs
+    is_plain = isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+    if not is_plain or isinstance(strategy, DeepSpeedStrategy):
+        raise UsageError(
+            f"a PeerCallback runs on one device or under DDP, not under {type(strategy).__name__}"
+        )
+    if getattr(strategy, "_start_method", "popen") != "popen":
+        raise UsageError(
+            "a DHT does not survive a fork, so each rank must run the script itself; "
+            'use strategy="ddp", or one device'
+        )
+    if not module.automatic_optimization:
+        raise UsageError(
+            "a PeerCallback needs automatic optimization; with manual optimization, return a "
+            "peergrad Optimizer from configure_optimizers() instead"
+        )
+    if len(schedulers) > 1:
+        raise UsageError("peers share one scheduler; combine yours with ChainedScheduler")
+    if any((each.interval, each.frequency) != ("step", 1) for each in schedulers):
+        raise UsageError(
+            "the scheduler must follow the swarm's steps, since each peer has its own epochs; "
+            'return it as {"scheduler": scheduler, "interval": "step"}'
+        )
+    if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
+        raise UsageError('peers clip only by norm; use gradient_clip_algorithm="norm"')
+    for hook in "configure_gradient_clipping", "lr_scheduler_step":
+        if is_overridden(hook, module):
+            raise UsageError(
+                f"{type(module).__name__}.{hook}() cannot act on the swarm's steps; remove it"
+            )

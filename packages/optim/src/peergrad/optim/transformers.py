@@ -1,0 +1,277 @@
+"""The Hugging Face `Trainer` as a peer. It needs `peergrad-optim[transformers]`."""
+
+import math
+import sys
+import zlib
+from typing import Any, cast
+
+from peergrad.dht import DHT
+from peergrad.optim._frameworks import Membership, PeerOptimizer, count_rows, require_max_steps
+from peergrad.optim._optimizer import Optimizer
+from peergrad.optim._work import Strategy
+from peergrad.utils import UsageError
+
+try:
+    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.utils import broadcast_object_list
+    from transformers import DefaultFlowCallback, Trainer
+    from transformers.trainer_utils import TrainOutput, has_length
+    from transformers.training_args import OptimizerNames
+except ImportError as error:
+    raise ImportError(
+        "peergrad.optim.transformers needs transformers and accelerate; "
+        f"pip install 'peergrad-optim[transformers]' ({error})"
+    ) from error
+
+__all__ = ["PeerTrainer"]
+
+# If one of these were renamed, our override would never run, and training would be subtly wrong.
+_PRIVATE_HOOKS = ("_clip_grad_norm", "_init_training_state", "_run_epoch")
+# The length that we give an epoch of a stream. `state.epoch` can still tell its batches apart.
+_STREAM_STEPS = 10**9
+
+
+class PeerTrainer(Trainer):
+    """A `Trainer` whose `train()` joins a run, and returns when the swarm has had `max_steps`.
+
+    `state.global_step` is the swarm's step, so logging, evaluation and saving follow that too. The
+    optimizer, the scheduler and `max_grad_norm` come from the `TrainingArguments` as usual.
+
+    The named arguments are those of `Optimizer`. All others go to `Trainer`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        dht: DHT | None,
+        run_id: str,
+        strategy: Strategy,
+        name: str | None = None,
+        min_peers: int = 1,
+        overlap: bool = False,
+        offload: bool = False,
+        verbose: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        _require_supported(self)
+        self._membership = Membership(
+            dht=dht,
+            run_id=run_id,
+            strategy=strategy,
+            name=name,
+            min_peers=min_peers,
+            overlap=overlap,
+            offload=offload,
+            verbose=verbose,
+        )
+        self._flow: _Flow | None = None
+        self._batches_an_epoch = 1
+        if self.args.data_seed is None:
+            # With the default seed, all peers would train on the same batches in the same order.
+            seeds = [zlib.crc32(bytes(dht.peer_id)) if isinstance(dht, DHT) else 0]
+            self.accelerator.dataloader_config.data_seed = broadcast_object_list(seeds)[0]
+
+    @property
+    def peer_optimizer(self) -> Optimizer | None:
+        """That of the latest `train()`, for its `status()`, `last_round` and `publish()`."""
+        return None if self._flow is None else self._flow.optimizer
+
+    def count_samples(self, batch: Any) -> int:
+        """The rows of the batch's first tensor. Override it to count tokens, for example."""
+        return count_rows(batch)
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._flow = None
+        try:
+            output: TrainOutput = super().train(*args, **kwargs)
+            return output._replace(training_loss=output.metrics["train_loss"])
+        finally:
+            if self._flow is not None:
+                self._flow.optimizer.close()
+                self.optimizer, self.lr_scheduler = self._wrapped
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """`train()` calls it once the model is on its device, and before it loads a checkpoint."""
+        accelerated: Any = self.optimizer
+        if not self.is_in_train or not isinstance(accelerated, AcceleratedOptimizer):
+            return super().create_scheduler(num_training_steps, optimizer)
+        inner = accelerated.optimizer
+        self._wrapped: tuple[Any, Any] = inner, super().create_scheduler(num_training_steps, inner)
+        peer = PeerOptimizer(
+            inner,
+            self._membership,
+            model=cast(Any, self.model),
+            scheduler=self._wrapped[1],
+            max_grad_norm=self.args.max_grad_norm,
+            max_steps=num_training_steps,
+            world_size=self.args.world_size,
+        )
+        self._flow = _Flow(peer)
+        self.pop_callback(DefaultFlowCallback)
+        self.callback_handler.callbacks.insert(0, self._flow)
+        # In place, since the accelerator unscales the gradients through this very object.
+        AcceleratedOptimizer.__init__(accelerated, peer, False, accelerated.scaler)
+        self.lr_scheduler = cast(Any, _Bystander(self._flow))
+        return self.lr_scheduler
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Nobody knows how many batches of ours the run will take."""
+        _, steps, examples, samples, batch_size, batches, max_steps = (
+            super().set_initial_training_values(args, dataloader)
+        )
+        if not has_length(dataloader):
+            steps, batches = _STREAM_STEPS, _STREAM_STEPS * args.gradient_accumulation_steps
+        self._batches_an_epoch = batches or 1
+        return sys.maxsize, steps, examples, samples, batch_size, batches, max_steps
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)
+        if not batches:  # The stream has ended.
+            self.control.should_epoch_stop = True
+        return batches, items
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        flow, samples = self._joined(), self.count_samples(inputs)
+        if (is_weighted := getattr(self, "loss_is_scaled_for_ga", None)) is None:
+            is_weighted = num_items_in_batch is not None or self.compute_loss_func is not None
+        divisor = None if is_weighted else self.current_gradient_accumulation_steps
+        flow.optimizer.before_backward(samples, divisor=divisor)
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        flow.count(samples, self.accelerator.reduce(loss, "mean").item())
+        return loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """`Trainer` takes each global step for one local step, and so miscounts these."""
+        if (flow := self._flow) is not None and "train_loss" in logs:
+            # The last log of `train()`. It may next load other weights, which we must not serve.
+            flow.optimizer.close()
+            logs.update(flow.totals(logs["train_runtime"], self.args.world_size))
+        elif flow is not None and "loss" in logs and self.is_in_train:
+            logs["loss"] = flow.take_loss()
+        super().log(logs, start_time)
+
+    def _clip_grad_norm(self, model: Any) -> None:
+        """The peer clips the averaged gradient instead."""
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """Our place in the data follows from the saved epoch, and not from the swarm's step."""
+        super()._init_training_state(*args, **kwargs)
+        batches = round((self.state.epoch or 0) * self._batches_an_epoch)
+        epochs, batches = divmod(batches, self._batches_an_epoch)
+        return epochs, 0 if self.args.ignore_data_skip else batches
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self._joined().optimizer.is_finished:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _joined(self) -> "_Flow":
+        if self._flow is None:
+            raise UsageError(
+                "the PeerTrainer has not joined its run; call train(), and in an override of "
+                "create_scheduler(), set self.lr_scheduler and then call super()"
+            )
+        return self._flow
+
+
+class _Flow(DefaultFlowCallback):
+    """Takes the place of the first callback, so that all the others see the swarm's step."""
+
+    def __init__(self, optimizer: PeerOptimizer) -> None:
+        self.optimizer = optimizer
+        self.learning_rates = self._learning_rates()
+        """Those of the latest step."""
+        self._first_step = self._samples = 0
+        self._loss = 0.0
+        """Of the batches since the last `optimizer.step()`."""
+        self._unlogged, self._total = _Mean(), _Mean()
+
+    def count(self, samples: int, loss: float) -> None:
+        self._samples += samples
+        self._loss += loss
+
+    def take_loss(self) -> float:
+        losses, self._unlogged = self._unlogged, _Mean()
+        return losses.value
+
+    def totals(self, seconds: float, world_size: int) -> dict[str, float]:
+        steps = self.optimizer.schedule_step - self._first_step
+        return {
+            "train_loss": self._total.value,
+            "train_samples_per_second": round(self._samples * world_size / (seconds or 1), 3),
+            "train_steps_per_second": round(steps / (seconds or 1), 3),
+        }
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.global_step = self._first_step = self.optimizer.schedule_step
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.learning_rates = self._learning_rates()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        loss, self._loss = self._loss, 0.0
+        self.optimizer.publish(loss=loss)
+        if math.isfinite(loss) or not args.logging_nan_inf_filter:
+            self._unlogged.add(loss)
+            self._total.add(loss)
+        # `Trainer` has just added one. A round or a catch-up may pass several steps at once.
+        for step in range(state.global_step, self.optimizer.schedule_step + 1):
+            state.global_step = step
+            super().on_step_end(args, state, control)
+        state.global_step = self.optimizer.schedule_step
+
+    def _learning_rates(self) -> list[float]:
+        return [float(group["lr"] or 0) for group in self.optimizer.param_groups]
+
+
+class _Mean:
+    def __init__(self) -> None:
+        self._sum, self._count = 0.0, 0
+
+    def add(self, value: float) -> None:
+        self._sum += value
+        self._count += 1
+
+    @property
+    def value(self) -> float:
+        return self._sum / self._count if self._count else math.nan
+
+
+class _Bystander:
+    """The scheduler that `Trainer` holds. The peer steps, saves and loads the real one."""
+
+    def __init__(self, flow: _Flow) -> None:
+        self._flow = flow
+
+    def get_last_lr(self) -> list[float]:
+        return self._flow.learning_rates
+
+    def step(self) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+def _require_supported(trainer: Trainer) -> None:
+    if missing := [name for name in _PRIVATE_HOOKS if not hasattr(Trainer, name)]:
+        raise UsageError(
+            f"this version of transformers has no Trainer.{missing[0]}; install one that "
+            "peergrad-optim[transformers] allows, or upgrade peergrad-optim"
+        )
+    args, kind = trainer.args, trainer.accelerator.distributed_type.value
+    require_max_steps(args.max_steps)
+    if trainer.is_fsdp_enabled or not (kind == "NO" or kind.startswith("MULTI_")):
+        raise UsageError(f"a PeerTrainer runs in one process or under DDP, and not under {kind}")
+    if args.auto_find_batch_size:
+        raise UsageError("auto_find_batch_size would restart a peer; set the batch size yourself")
+    if any(part in args.optim for part in ("lomo", "layerwise", "schedule_free")):
+        raise UsageError(
+            f"optim={OptimizerNames(args.optim).value!r} changes the weights outside its step(), "
+            "so peers cannot share it; choose another"
+        )
