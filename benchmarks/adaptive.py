@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from adaptive_swarm import TARGET_LOSS, Job, Trace, train
-from results import KeptResults, report_targets
+from results import DOCS, KeptResults, report_targets
 
 SEEDS = 3
 MAX_EXTRA_TIME = 0.15
@@ -90,7 +90,7 @@ def plot(traces: dict[Job, Trace], path: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, default=Path("docs/adaptive-batch-size.png"))
+    parser.add_argument("--plot", type=Path, default=DOCS / "adaptive-batch-size.png")
     parser.add_argument("--resume", type=Path, help="keeps each result here, and skips those kept")
     parser.add_argument("--processes", type=int, default=2)
     options = parser.parse_args()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 from results import report_targets
-from rivals import python_for, restart_isolated
+from rivals import isolate, python_for
 from worker_process import Worker
 
 SYSTEMS = ("peergrad", "hivemind")
@@ -71,10 +71,8 @@ def main() -> int:
     parser.add_argument("--keys", type=int, default=128, help="keys a turn")
     parser.add_argument("--turns", type=int, default=9)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:
-        restart_isolated(options.systems)
+    isolate(options.systems)
 
     # pip does this when it installs, but not for an editable checkout.
     for package in "utils", "p2p", "dht":

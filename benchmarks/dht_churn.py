@@ -14,6 +14,8 @@ import statistics
 import sys
 from collections.abc import Awaitable, Callable
 
+from results import report_targets
+
 from peergrad.dht import AsyncDHT
 from peergrad.dht._wire_pb2 import FindReply, FindRequest, Query
 from peergrad.p2p.testing import Host, Simulation
@@ -73,15 +75,11 @@ class Swarm:
         self, keys: list[int], call: Callable[[AsyncDHT, int], Awaitable[bool]]
     ) -> list[bool]:
         """Each from a random node."""
-
-        async def call_one(dht: AsyncDHT, key: int) -> bool:
-            return await call(dht, key)
-
         results: list[bool] = []
         for start in range(0, len(keys), CALLS_AT_ONCE):
             wave = keys[start : start + CALLS_AT_ONCE]
             callers = self._random.choices(list(self._hosts), k=len(wave))
-            results += await asyncio.gather(*map(call_one, callers, wave))
+            results += await asyncio.gather(*map(call, callers, wave))
         return results
 
     async def _join(self) -> None:
@@ -98,9 +96,9 @@ class Swarm:
         self._hosts[dht] = host
 
 
-def report(case: str, hits: int, gets: int) -> bool:
+def report(case: str, hits: int, gets: int) -> dict[str, bool]:
     print(f"| {case} | {hits:,} of {gets:,} | {hits / gets:.2%} |", flush=True)
-    return hits >= TARGET_SUCCESS * gets
+    return {f"{case}: at least {TARGET_SUCCESS:.1%}": hits >= TARGET_SUCCESS * gets}
 
 
 async def measure_lookups(swarm: Swarm, nodes: int) -> bool:
@@ -115,9 +113,9 @@ async def measure_lookups(swarm: Swarm, nodes: int) -> bool:
     return ratios[-1] < 1.25 * statistics.mean(ratios[1:])
 
 
-async def measure(simulation: Simulation, options: argparse.Namespace) -> bool:
+async def measure(simulation: Simulation, options: argparse.Namespace) -> dict[str, bool]:
     swarm, keys = Swarm(simulation), range(options.keys)
-    results = [await measure_lookups(swarm, options.nodes)]
+    targets = {"requests grow no faster than log n": await measure_lookups(swarm, options.nodes)}
     await swarm.store(keys)
     print("\n| Case | Gets that succeed | Rate |\n|---|---|---|")
 
@@ -132,12 +130,11 @@ async def measure(simulation: Simulation, options: argparse.Namespace) -> bool:
         await minute
     if gets:
         case = f"1% replaced every minute, during {options.minutes} minutes"
-        results.append(report(case, hits, gets))
+        targets |= report(case, hits, gets)
 
     swarm.lose(round(0.3 * options.nodes))
     case = "Then 30% vanish at once; every record, straight away"
-    results.append(report(case, await swarm.count_hits(list(keys)), len(keys)))
-    return all(results)
+    return targets | report(case, await swarm.count_hits(list(keys)), len(keys))
 
 
 def main() -> int:
@@ -149,7 +146,7 @@ def main() -> int:
     options = parser.parse_args()
     gc.set_threshold(100_000, 50, 100)  # Or most time goes to scanning the open connections.
     simulation = Simulation(seed=options.seed)
-    return int(not simulation.run(measure(simulation, options)))
+    return report_targets(simulation.run(measure(simulation, options)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What faults cost with real processes, and that load and abandoned rounds cost nothing lasting."""
 
+import argparse
 import json
 import signal
 import statistics
@@ -10,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from results import report_targets
+from rivals import isolate
 from worker_process import Worker
 
 PEER = str(Path(__file__).with_name("faults_peer.py"))
@@ -88,20 +91,23 @@ def usage_around_abandoned_rounds() -> list[dict[str, int]]:
 
 
 def main() -> int:
-    met = []
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    isolate()
+
+    targets = {}
     for fault, allowed in ALLOWED_LOSS_SECONDS.items():
         losses = [time_lost(fault, rank) for rank in (0, 1, 3)]
         shown = ", ".join(f"{loss:.2f} s" for loss in losses)
         print(f"{fault.name} of the leader, its successor, another: {shown} lost", flush=True)
-        met.append(max(losses) <= allowed)
+        targets[f"{fault.name} loses at most {allowed:g} s"] = max(losses) <= allowed
     full = count_full_rounds_under_load()
     print(f"8 busy peers: {full} of {SOAK_ROUNDS} rounds had all 8", flush=True)
-    met.append(full == SOAK_ROUNDS)
+    targets["no busy peer is left out"] = full == SOAK_ROUNDS
     before, after = usage_around_abandoned_rounds()
     for name in before:
         print(f"{name} around {SOAK_ROUNDS} abandoned rounds: {before[name]}, {after[name]}")
-        met.append(after[name] <= ALLOWED_GROWTH * before[name])
-    return int(not all(met))
+        targets[f"no growth in {name}"] = after[name] <= ALLOWED_GROWTH * before[name]
+    return report_targets(targets)
 
 
 if __name__ == "__main__":

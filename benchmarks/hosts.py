@@ -136,17 +136,13 @@ class Host:
             raise ValueError("a host behind a NAT has no IPv6 address")
         return self._site.ipv6
 
-    def command(self, argv: Sequence[str]) -> list[str]:
-        """What runs `argv` on this host. The caller must end a process that it starts with it."""
-        return self._namespace.command(argv)
-
     def run(self, command: str | Sequence[str]) -> str:
         """Returns the output, or raises if it fails. A string is split at its spaces."""
         return self._namespace.run(command)
 
     def start(self, command: Sequence[str]) -> Worker:
         """The worker ends with the laboratory, at the latest."""
-        return self._stack.enter_context(Worker(self.command(command)))
+        return self._stack.enter_context(Worker(self._namespace.command(command)))
 
     def renumber(self) -> None:
         """Gives the host, or its NAT, new public addresses. The old ones fall silent."""

@@ -12,7 +12,7 @@ from itertools import product
 
 from hosts import Internet
 from results import report_targets
-from rivals import restart_isolated
+from rivals import isolate
 from round import SYSTEMS, Rounds, Work, equal_shapes, time_rounds
 
 from peergrad.averaging._shares import water_fill
@@ -59,10 +59,8 @@ def main() -> int:
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["peergrad"])
     parser.add_argument("--congestion", nargs="+", default=["cubic", "bbr"], metavar="ALGORITHM")
     parser.add_argument("--rounds", type=int, default=5, help="after the first")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:
-        restart_isolated(options.systems)
+    isolate(options.systems)
 
     print("| Case | TCP | System | Wire time | First round | Median of the rest | Range | Wrong |")
     print("|---|---|---|---|---|---|---|---|")

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+
 
 class KeptResults:
     """The JSON file of `--resume`. With no path, they last only as long as this run."""

@@ -1,4 +1,4 @@
-"""Running the systems that peergrad is compared with."""
+"""Running peergrad and the systems that it is compared with, away from any real network."""
 
 import os
 import subprocess
@@ -6,22 +6,24 @@ import sys
 import venv
 from collections.abc import Collection
 from pathlib import Path
-from typing import NoReturn
 
 HERE = Path(__file__).resolve().parent
 RIVALS = HERE.parent / ".hatch" / "rivals"
+ISOLATED = "PEERGRAD_BENCHMARK_IS_ISOLATED"
 
 
 def python_for(system: str) -> str:
     return sys.executable if system == "peergrad" else str(RIVALS / "bin/python")
 
 
-def restart_isolated(systems: Collection[str]) -> NoReturn:
-    """Runs this program again with `--isolated`, in a network namespace with no way out."""
-    if set(systems) != {"peergrad"}:
+def isolate(systems: Collection[str] = ()) -> None:
+    """Starts this program again in a network namespace with no way out, and returns only there."""
+    if ISOLATED in os.environ:
+        return
+    if set(systems) - {"peergrad"}:
         _install()
-    isolate = str(HERE.parent / "tools/isolate")
-    os.execv(isolate, [isolate, sys.executable, *sys.argv, "--isolated"])
+    wrapper = str(HERE.parent / "tools/isolate")
+    os.execve(wrapper, [wrapper, sys.executable, *sys.argv], os.environ | {ISOLATED: "1"})
 
 
 def _install() -> None:

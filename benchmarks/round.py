@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from hosts import Host
-from rivals import python_for, restart_isolated
+from rivals import isolate, python_for
 from worker_process import Worker
 
 PEER = str(Path(__file__).resolve().with_name("round_peer.py"))
@@ -118,10 +118,8 @@ def main() -> int:
     parser.add_argument("--codec", choices=CODECS, default="none", help="hivemind has fp16 only")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["peergrad"])
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:
-        restart_isolated(options.systems)
+    isolate(options.systems)
 
     shapes = equal_shapes(options.values, options.tensors)
     work, wrong = Work(peers=options.peers, shapes=shapes, codec=options.codec), 0

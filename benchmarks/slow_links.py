@@ -13,7 +13,7 @@ from typing import Any
 
 from hosts import Internet
 from results import report_targets
-from rivals import restart_isolated
+from rivals import isolate
 from slow_links_peer import BATCH_SECONDS, INNER_STEPS, MODEL_VALUES, PEERS, RUNS
 
 PEER = str(Path(__file__).with_name("slow_links_peer.py"))
@@ -40,10 +40,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS), metavar="NAME")
     parser.add_argument("--periods", type=int, default=6, help="times that each weight is averaged")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:
-        restart_isolated(["peergrad"])
+    isolate()
 
     print(
         f"{PEERS} peers at {MEGABITS} Mbit/s, {4 * MODEL_VALUES / 1e6:g} MB, "

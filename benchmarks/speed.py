@@ -9,15 +9,14 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from accumulation import time_batches
 from download import time_downloads
-from rivals import restart_isolated
+from results import DOCS
+from rivals import isolate
 from round import SYSTEMS, Rounds, Work, equal_shapes, time_in_turns, time_rounds
 from speed_report import Row, plot_chunks, plot_rivals, seconds, table, write_page
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 PARTS = ("rivals", "codecs", "scale", "memory", "download", "step", "load", "chunks")
 # Just under a whole number of Noise messages, as the default is.
 CHUNK_SIZES = [2**power - 2 ** (power - 9) for power in range(17, 24)]
@@ -136,11 +135,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="only print these")
     parser.add_argument("--hidden", type=int, default=2048, help="the transformer layer's width")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     parts = options.parts or PARTS
-    if not options.isolated:
-        restart_isolated(SYSTEMS if {"rivals", "download"} & set(parts) else ["peergrad"])
+    isolate(SYSTEMS if {"rivals", "download"} & set(parts) else ())
 
     sources = [against_rivals(options.hidden), codecs(), scale(), memory(), download(), step()]
     rows = []

@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from results import KeptResults, report_targets
-from rivals import restart_isolated
+from results import DOCS, KeptResults, report_targets
+from rivals import isolate
 from traffic_runs import BASELINE, BATCH_SIZE, PEERS, RUNS, STEPS, STEPS_A_POINT, TARGET
 from worker_process import Worker
 
@@ -105,12 +105,10 @@ def main() -> int:
         help=f"besides {BASELINE!r} and {TARGET!r} (default: all)",
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path, default=Path("docs/loss-against-traffic.png"))
+    parser.add_argument("--plot", type=Path, help="default: the one in docs, if all runs are made")
     parser.add_argument("--resume", type=Path, help="keeps each result here, and skips those kept")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:
-        restart_isolated(["peergrad"])
+    isolate()
 
     names, kept = dict.fromkeys([BASELINE, TARGET, *options.runs]), KeptResults(options.resume)
     results = {name: train_or_recall(name, options.seed, kept) for name in names}
@@ -122,7 +120,8 @@ def main() -> int:
             f"| {name} | {each.sent / 1e6:,.1f} MB | {baseline.sent / each.sent:,.0f} "
             f"| {each.loss:.3f} | {each.loss / baseline.loss - 1:+.1%} | {each.samples:,} |"
         )
-    plot(results, options.plot)
+    if options.plot or results.keys() == RUNS.keys():
+        plot(results, options.plot or DOCS / "loss-against-traffic.png")
     return report_targets(check(results))
 
 

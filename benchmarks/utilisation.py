@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from results import report_targets
-from rivals import python_for, restart_isolated
+from rivals import isolate, python_for
 from utilisation_job import (
     BATCH_SECONDS,
     MODEL_VALUES,
@@ -135,12 +135,10 @@ def main() -> int:
     parser.add_argument("--systems", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
     parser.add_argument("--scenarios", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--seconds", type=int, default=120, help="the timed part of each run")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.seconds not in range(KILL_PERIOD_SECONDS, MAX_SECONDS + 1, KILL_PERIOD_SECONDS):
         parser.error(f"--seconds must be a multiple of {KILL_PERIOD_SECONDS}, up to {MAX_SECONDS}")
-    if not options.isolated:
-        restart_isolated([LIBRARIES[system] for system in options.systems])
+    isolate([LIBRARIES[system] for system in options.systems])
 
     rows = []
     targets: dict[str, bool] = {}
