@@ -155,5 +155,17 @@ def test_publish_takes_numbers_and_tensors_and_names_a_mistake(learner, wrap, op
     assert (named.name, named.values) == ("Zoë's <b>", {"loss": 2, "eval/size": 3, "self": 4})
     with pytest.raises(UsageError, match="name must be a printable string"):
         wrap(learner(), name="", **options)
-    with pytest.raises(UsageError, match="on_bulletin must be a plain function"):
-        ProgressTracker(wrap.connect(), "run", on_bulletin=[])
+
+
+class AsyncInbox:
+    async def __call__(self, bulletin):
+        raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("callback", "cause"),
+    [([], "a function"), (asyncio.sleep, "a plain function"), (AsyncInbox(), "a plain function")],
+)
+async def test_a_callback_that_would_never_run_is_refused(observe, callback, cause):
+    with pytest.raises(UsageError, match=f"on_bulletin must be {cause}"):
+        await observe(on_bulletin=callback)

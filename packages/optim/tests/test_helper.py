@@ -118,3 +118,13 @@ async def test_it_does_not_spin_while_a_trainer_waits_for_more_peers(join, monke
     await asyncio.sleep(5)
     await asyncio.gather(*tasks, (await join(target_batch_size=4)).train(1))
     assert helper.history == trainer.history
+
+
+@pytest.mark.parametrize("name", ["Helper", "Optimizer"])
+async def test_a_call_that_closing_cuts_short_names_what_the_user_holds(join, name):
+    peer = await join(is_helper=name == "Helper", min_peers=2)
+    waiting = peer.help(1) if name == "Helper" else peer.train(1)
+    await asyncio.sleep(10)
+    await peer.trainer.member.close()
+    with pytest.raises(ClosedError, match=f"the {name} was closed during the call"):
+        await waiting

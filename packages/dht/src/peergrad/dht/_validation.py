@@ -1,6 +1,5 @@
 """Users' own checks on records."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -8,7 +7,7 @@ from typing import Any, TypeAlias
 from peergrad.dht._entry import Entry
 from peergrad.dht._keys import Key, decode_key, decode_subkey
 from peergrad.p2p import PeerId
-from peergrad.utils import UsageError, deserialize
+from peergrad.utils import UsageError, deserialize, require_plain_function
 
 MAX_REASON_CHARACTERS = 500
 
@@ -41,8 +40,7 @@ class Validators:
             raise UsageError(
                 f"a validator must be a function of a Candidate, not {validator!r:.80}"
             )
-        if any(map(inspect.iscoroutinefunction, [validator, type(validator).__call__])):
-            raise UsageError("a validator must be a plain function, not an async one")
+        require_plain_function("a validator", validator)
         self._validators.append(validator)
 
     def objection_to(self, key: bytes, entry: Entry) -> str | None:

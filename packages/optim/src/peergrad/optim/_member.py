@@ -54,6 +54,7 @@ class Member(AsyncResource):
         min_peers: int,
         is_helper: bool,
     ) -> None:
+        self._is_helper = is_helper
         super().__init__(parent=dht)
         node, run = dht.node, name_of_run(require_run_id(run_id))
         self._us, self._runtime, self._clock = node.peer_id, node.runtime, node.runtime.clock
@@ -132,6 +133,11 @@ class Member(AsyncResource):
             return []
 
         return await self._run(restart)
+
+    @property
+    def _kind(self) -> str:
+        """Errors name what the user holds."""
+        return "Helper" if self._is_helper else "Optimizer"
 
     async def _open(self) -> None:
         self._tracker.open()

@@ -1,6 +1,5 @@
 """The progress of a run, for those who have no `Optimizer`: monitors, and loops of their own."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,7 +21,13 @@ from peergrad.optim._tracker import SURVEY_SECONDS, Tracker, name_of_run
 from peergrad.optim._updates import Snapshot
 from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.p2p import PeerId
-from peergrad.utils import AsyncResource, ClosedError, UsageError, require_int
+from peergrad.utils import (
+    AsyncResource,
+    ClosedError,
+    UsageError,
+    require_int,
+    require_plain_function,
+)
 
 MAX_COUNT = 2**62
 DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
@@ -48,10 +53,7 @@ class AsyncProgressTracker(AsyncResource):
     ) -> None:
         if not isinstance(dht, AsyncDHT):
             raise UsageError(f"dht must be an AsyncDHT, not {type(dht).__name__}")
-        if on_bulletin is not None and (
-            not callable(on_bulletin) or inspect.iscoroutinefunction(on_bulletin)
-        ):
-            raise UsageError(f"on_bulletin must be a plain function, not {on_bulletin!r:.80}")
+        require_plain_function("on_bulletin", on_bulletin, allow_none=True)
         super().__init__(parent=dht)
         self._us, self._runtime, self._clock = dht.peer_id, dht.node.runtime, dht.node.runtime.clock
         self._target = (

@@ -1,7 +1,12 @@
 """What the peergrad packages share, free of frameworks and of the network."""
 
 from peergrad.utils import goodput
-from peergrad.utils._arguments import require_int, require_name, require_number
+from peergrad.utils._arguments import (
+    require_int,
+    require_name,
+    require_number,
+    require_plain_function,
+)
 from peergrad.utils._commands import run_command
 from peergrad.utils._errors import (
     ClosedError,
@@ -49,6 +54,7 @@ __all__ = [
     "require_int",
     "require_name",
     "require_number",
+    "require_plain_function",
     "run_command",
     "serialize",
     "wait_interruptibly",

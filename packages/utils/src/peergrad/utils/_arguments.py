@@ -1,5 +1,6 @@
 """Argument checks, so that every package words a caller's mistake the same way."""
 
+import inspect
 import math
 from numbers import Integral, Real
 
@@ -36,3 +37,13 @@ def require_name(name: str, value: object) -> str:
     raise UsageError(
         f"{name} must be a printable string of 1 to {MAX_NAME_BYTES} bytes, not {value!r:.80}"
     )
+
+
+def require_plain_function(name: str, value: object, *, allow_none: bool = False) -> None:
+    """Raises `UsageError` unless `value` can be called, and need not be awaited."""
+    if value is None and allow_none:
+        return
+    if not callable(value):
+        raise UsageError(f"{name} must be a function, not {value!r:.80}")
+    if any(map(inspect.iscoroutinefunction, [value, type(value).__call__])):
+        raise UsageError(f"{name} must be a plain function, not an async one")

@@ -12,11 +12,11 @@ from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
 from peergrad.averaging._transfer._donor import MAX_UPLOADS
 from peergrad.averaging._transfer._download import OnOutline, OnProgress
-from peergrad.averaging._transfer._service import AsyncStateTransfer, require_plain_function
+from peergrad.averaging._transfer._service import AsyncStateTransfer
 from peergrad.averaging._transfer._states import DownloadedState, SharedState
 from peergrad.dht import DHT
 from peergrad.p2p import Node, PeerId
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, require_plain_function
 
 BlockingProvide: TypeAlias = Callable[[Any], SharedState | None]
 
@@ -37,7 +37,7 @@ class StateTransfer:
     ) -> None:
         if not isinstance(dht, DHT | Node):
             raise UsageError(f"dht must be a DHT or a Node, not {type(dht).__name__}")
-        require_plain_function("provide", provide)
+        require_plain_function("provide", provide, allow_none=True)
         self._node = dht.node if isinstance(dht, DHT) else dht
         # Threads of its own, since calls that wait for a lock could take all of the node's.
         self._threads = ThreadPoolExecutor(MAX_UPLOADS, thread_name_prefix="peergrad-provide")

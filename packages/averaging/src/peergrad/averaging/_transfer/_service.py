@@ -1,6 +1,5 @@
 """The service that both offers a state and downloads one."""
 
-import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,7 +17,14 @@ from peergrad.averaging._transfer._snapshots import Snapshots
 from peergrad.averaging._transfer._states import DownloadedState
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import AsyncNode, PeerId
-from peergrad.utils import AsyncResource, UsageError, require_int, require_name, require_number
+from peergrad.utils import (
+    AsyncResource,
+    UsageError,
+    require_int,
+    require_name,
+    require_number,
+    require_plain_function,
+)
 
 
 class AsyncStateTransfer(AsyncResource):
@@ -45,7 +51,8 @@ class AsyncStateTransfer(AsyncResource):
     ) -> None:
         if not isinstance(dht, AsyncDHT | AsyncNode):
             raise UsageError(f"dht must be an AsyncDHT or an AsyncNode, not {type(dht).__name__}")
-        _require_function("provide", provide)
+        if provide is not None and not callable(provide):
+            raise UsageError(f"provide must be a function, not {provide!r:.80}")
         self._codec = as_codec(codec)
         super().__init__(parent=dht)
         self._node = dht.node if isinstance(dht, AsyncDHT) else dht
@@ -86,8 +93,8 @@ class AsyncStateTransfer(AsyncResource):
             max_bytes: Donors of a state that is larger, once decoded, are dropped.
             timeout: The seconds allowed for the whole call. By default there is no limit.
         """
-        require_plain_function("on_outline", on_outline)
-        require_plain_function("on_progress", on_progress)
+        require_plain_function("on_outline", on_outline, allow_none=True)
+        require_plain_function("on_progress", on_progress, allow_none=True)
         if timeout is not None:
             timeout = require_number("timeout", timeout)
         local = _require_all("reuse", reuse, torch.Tensor, allow_none=True)
@@ -123,17 +130,6 @@ class AsyncStateTransfer(AsyncResource):
     async def _close(self) -> None:
         if self._is_serving:  # If not, the handler is another transfer's.
             await self._node.remove_handler(self._protocol)
-
-
-def require_plain_function(name: str, value: object) -> None:
-    _require_function(name, value)
-    if inspect.iscoroutinefunction(value):
-        raise UsageError(f"{name} must be a plain function here, not an async one")
-
-
-def _require_function(name: str, value: object) -> None:
-    if value is not None and not callable(value):
-        raise UsageError(f"{name} must be a function or None, not {type(value).__name__}")
 
 
 def _require_all(name: str, values: object, kind: type, *, allow_none: bool = False) -> list[Any]:
