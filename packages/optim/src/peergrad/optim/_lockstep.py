@@ -33,7 +33,7 @@ _ERRORS: list[type[BaseException]] = [
 ]
 
 
-class LeadingWorker(Worker):
+class _LeadingWorker(Worker):
     """All ranks call `add_batch` and `checkpoint` by themselves."""
 
     def drop_batches(self) -> None:
@@ -67,7 +67,7 @@ def start_worker(replica: Replica, rules: Rules, ranks: Ranks) -> Worker:
     """Ranks that begin with different states all take the first's."""
     if ranks.count == 1:
         return Worker(replica, rules, ranks)
-    worker = (LeadingWorker if ranks.is_first else Worker)(replica, rules, ranks)
+    worker = (_LeadingWorker if ranks.is_first else Worker)(replica, rules, ranks)
     first_kind, first_history = ranks.share([worker.description.digest(), worker.history.digest])
     odd_kinds, odd_histories = ranks.add_up(
         [worker.description.digest() != first_kind, worker.history.digest != first_history]

@@ -57,7 +57,7 @@ class AsyncProgressTracker(AsyncResource):
         super().__init__(parent=dht)
         self._us, self._runtime, self._clock = dht.peer_id, dht.node.runtime, dht.node.runtime.clock
         self._target = (
-            None if target_samples is None else _count("target_samples", target_samples, 1)
+            None if target_samples is None else _require_count("target_samples", target_samples, 1)
         )
         self._pacer = Pacer(self._clock)
         self._ours = Status(phase=Status.WATCHING, history=_history_at(0).to_wire())
@@ -118,7 +118,10 @@ class AsyncProgressTracker(AsyncResource):
             raise UsageError("to report progress, give the tracker a target_samples")
         if self._loop is None or self.closed:
             raise ClosedError("the ProgressTracker is closed, or was never started")
-        history, samples = _history_at(_count("step", step)), _count("samples", samples)
+        history, samples = (
+            _history_at(_require_count("step", step)),
+            _require_count("samples", samples),
+        )
         earlier = self._ours.pace
         is_same_step = earlier.toward == step + 1 and samples >= earlier.samples
         self._pacer.count(samples - earlier.samples if is_same_step else samples)
@@ -219,7 +222,7 @@ def _history_at(step: int) -> History:
     return History(step=step, samples=step, digest=bytes(DIGEST_BYTES))
 
 
-def _count(name: str, value: int, minimum: int = 0) -> int:
+def _require_count(name: str, value: int, minimum: int = 0) -> int:
     if (count := require_int(name, value, minimum=minimum)) > MAX_COUNT:
         raise UsageError(f"{name} must be at most {MAX_COUNT}, not {count}")
     return count

@@ -150,6 +150,7 @@ def _used_by_anyone(masks: Sequence[object], count: int) -> list[bool]:
     """A malformed mask stands for all the parameters."""
     used = np.zeros(-(-count // 8), dtype=np.uint8)
     for mask in masks:
-        is_sound = isinstance(mask, bytes) and len(mask) == len(used)
-        used |= np.frombuffer(mask, dtype=np.uint8) if isinstance(mask, bytes) and is_sound else 255
+        if not isinstance(mask, bytes) or len(mask) != len(used):
+            return [True] * count
+        used |= np.frombuffer(mask, dtype=np.uint8)
     return [bool(bit) for bit in np.unpackbits(used, count=count)]
