@@ -212,17 +212,18 @@ def describe_class(name, cls):
         yield from indented(keys_of(cls))
     elif issubclass(cls, enum.Enum):
         yield from indented(f"{each.name} = {each.value!r}" for each in cls)
-    elif is_dataclass or issubclass(cls, tuple):
+    elif is_dataclass or issubclass(cls, tuple):  # Their fields are their arguments.
         yield from indented(describe_signature("__init__", cls))
-        yield from indented(describe_members(owners, fields=inspect.signature(cls).parameters))
+        described = {"__init__", *inspect.signature(cls).parameters}
+        yield from indented(describe_members(owners, described))
     else:
-        yield from indented(describe_members(owners, fields=()))
+        yield from indented(describe_members(owners, described=set()))
 
 
-def describe_members(owners, fields):
+def describe_members(owners, described):
     members = ChainMap(*map(vars, owners))
     hints = ChainMap(*map(inspect.get_annotations, owners))
-    for name in sorted({name for owner in owners for name in written_in(owner)} - {*fields}):
+    for name in sorted({name for owner in owners for name in written_in(owner)} - described):
         if name in NOT_FOR_CALLERS or (name.startswith("_") and not name.endswith("__")):
             continue
         if name in members and not inspect.ismemberdescriptor(members[name]):
