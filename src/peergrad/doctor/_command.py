@@ -6,7 +6,7 @@ import logging
 
 from peergrad.doctor._examination import examine
 from peergrad.doctor._report import describe
-from peergrad.p2p import Address, Reachability, add_node_flags, node_options_from
+from peergrad.p2p import Address, add_node_flags, node_options_from
 from peergrad.utils import PeergradError, UsageError
 
 
@@ -34,5 +34,5 @@ def _run(flags: argparse.Namespace) -> None:
     print(describe(findings, options), flush=True)
     if findings.place is None:
         raise PeergradError("this machine cannot join the swarm")
-    if findings.place.reachability not in (Reachability.DIRECT, Reachability.RELAYED):
+    if not findings.place.is_reachable:
         raise PeergradError("this machine can join the swarm, but no peer is known to reach it")

@@ -40,6 +40,10 @@ class Place:
     bandwidth: Bandwidth | PeergradError
     """To the nearest seed."""
 
+    @property
+    def is_reachable(self) -> bool:
+        return self.reachability in (Reachability.DIRECT, Reachability.RELAYED)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:

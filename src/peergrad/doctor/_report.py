@@ -63,7 +63,7 @@ def _about_us(findings: Findings) -> Iterator[str]:
         yield f"It cannot join: {findings.join_error or 'no seed lets it in'}."
         return
     yield _REACHABILITY[place.reachability]
-    if place.reachability in (Reachability.DIRECT, Reachability.RELAYED):
+    if place.is_reachable:
         yield from (f"  {address.with_peer(None)}" for address in place.addresses)
     if isinstance(place.bandwidth, Bandwidth):
         up, down = _megabits(place.bandwidth.up), _megabits(place.bandwidth.down)

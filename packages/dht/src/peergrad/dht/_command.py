@@ -59,35 +59,35 @@ def configure_seed_command(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
 
 
-def _run(options: argparse.Namespace) -> None:
+def _run(flags: argparse.Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _start(options) as dht:
-        _invite(dht.addresses, options)
+    with contextlib.suppress(KeyboardInterrupt), _start(flags) as dht:
+        _invite(dht.addresses, flags)
         logging.getLogger("peergrad").setLevel(logging.INFO)
         _report_for_ever(dht)
 
 
-def _start(options: argparse.Namespace) -> DHT:
-    seeds = Address.parse_all(options.initial_peers or ())
-    if options.initial_peers and not seeds:  # As from a shell's variable that is not set.
+def _start(flags: argparse.Namespace) -> DHT:
+    seeds = Address.parse_all(flags.initial_peers or ())
+    if flags.initial_peers and not seeds:  # As from a shell's variable that is not set.
         raise UsageError("--initial-peers names no address; to start a new swarm, leave it out")
-    node_options = node_options_from(options) | NodeOptions(act_as_relay=_relay_limits(options))
-    return DHT(seeds, replicas=options.replicas, **node_options)
+    options = node_options_from(flags) | NodeOptions(act_as_relay=_relay_limits(flags))
+    return DHT(seeds, replicas=flags.replicas, **options)
 
 
-def _relay_limits(options: argparse.Namespace) -> RelayLimits | bool:
-    if not require_int("--relay-peers", options.relay_peers, minimum=0):
+def _relay_limits(flags: argparse.Namespace) -> RelayLimits | bool:
+    if not require_int("--relay-peers", flags.relay_peers, minimum=0):
         return False
-    rate = options.relay_megabits
+    rate = flags.relay_megabits
     bandwidth = None if rate is None else require_number("--relay-megabits", rate) * 1e6 / 8
     try:
-        return RelayLimits(reservations=options.relay_peers, bandwidth=bandwidth)
+        return RelayLimits(reservations=flags.relay_peers, bandwidth=bandwidth)
     except UsageError as error:
         raise UsageError(f"--relay-peers: {error}") from None
 
 
-def _invite(addresses: Sequence[Address], options: argparse.Namespace) -> None:
+def _invite(addresses: Sequence[Address], flags: argparse.Namespace) -> None:
     """Only the addresses go to standard output, so that `> FILE` makes an address file."""
     useful = [address for address in addresses if not address.is_loopback] or addresses
     if not useful:
@@ -101,7 +101,7 @@ def _invite(addresses: Sequence[Address], options: argparse.Namespace) -> None:
             "It works on the local network only. For the internet, forward the port and add "
             "--announce PUBLIC_HOST:PORT."
         )
-    if options.identity is None:
+    if flags.identity is None:
         lines.append("The address changes at each start. To keep it, add --identity seed.key.")
     print(*lines, sep="\n", file=sys.stderr)
 

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from peergrad.dht._cache import Cache
 from peergrad.dht._entry import MAX_TTL_SECONDS, MAX_VALUE_BYTES
 from peergrad.dht._fan_out import in_waves, together
-from peergrad.dht._keys import PLAIN, Key, decode_key, encode_key, encode_subkey
+from peergrad.dht._keys import PLAIN, Key, decode_key, encode_key, encode_subkey, require_peer_id
 from peergrad.dht._neighbours import Neighbours
 from peergrad.dht._overlay import Overlay
 from peergrad.dht._reader import Reader, Reading
@@ -62,7 +62,7 @@ class AsyncDHT(AsyncResource):
         check_node_arguments(node, AsyncNode, initial_peers, options)
         super().__init__(parent=node)
         self._validators = Validators(validators)
-        replicas = _require_count("replicas", replicas)
+        replicas = require_int("replicas", replicas, minimum=1, maximum=BUCKET_SIZE)
         self._owns_node = node is None
         self._node = node = node or AsyncNode(initial_peers, **options)
         self._serving = False
@@ -202,16 +202,14 @@ class AsyncDHT(AsyncResource):
 
         The node calls this by itself, so `node.connect(peer_id)` and stubs need only the id.
         """
-        if not isinstance(peer_id, PeerId):
-            raise UsageError(f"expected a PeerId, not {peer_id!r:.80}; for text, use PeerId.parse")
-        if peer_id == self.peer_id:
+        if require_peer_id("peer_id", peer_id) == self.peer_id:
             return self.addresses
         found = await self._call(self._overlay.find_peer(peer_id))
         return found or await self._call(self._whereabouts.find(peer_id))
 
     async def nearest_peers(self, key: Key, *, count: int = DEFAULT_REPLICAS) -> list[PeerId]:
         """Up to 20 live nodes that are nearest to `key`, nearest first, perhaps with this one."""
-        count = _require_count("count", count)
+        count = require_int("count", count, minimum=1, maximum=BUCKET_SIZE)
         nearest = await self._call(self._overlay.nearest(encode_key(key), count))
         return [contact.peer_id for contact in nearest]
 
@@ -273,9 +271,3 @@ def _change(key: Key, value: Any, ttl: float, subkey: Key | None, owned: bool) -
         ttl=float(ttl),
         owned=bool(owned),
     )
-
-
-def _require_count(name: str, count: int) -> int:
-    if require_int(name, count, minimum=1) > BUCKET_SIZE:
-        raise UsageError(f"{name} must be at most {BUCKET_SIZE}, not {count}")
-    return int(count)

@@ -3,6 +3,7 @@
 import hashlib
 from typing import TypeAlias
 
+from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, UsageError, deserialize, serialize
 
 Key: TypeAlias = str | bytes | int | tuple["Key", ...]
@@ -38,6 +39,12 @@ def decode_key(data: bytes) -> Key:
 
 def decode_subkey(data: bytes) -> Key | None:
     return None if data == PLAIN else decode_key(data)
+
+
+def require_peer_id(name: str, value: object) -> PeerId:
+    if not isinstance(value, PeerId):
+        raise UsageError(f"{name} must be a PeerId, not {value!r:.80}; for text, use PeerId.parse")
+    return value
 
 
 def describe(key: bytes, subkey: bytes) -> str:

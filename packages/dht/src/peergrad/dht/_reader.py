@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from peergrad.dht._cache import Cache
 from peergrad.dht._entry import Entry
-from peergrad.dht._keys import PLAIN
+from peergrad.dht._keys import PLAIN, require_peer_id
 from peergrad.dht._overlay import Overlay
 from peergrad.dht._record import Record, records_of
 from peergrad.dht._wire_pb2 import Query
 from peergrad.p2p import PeerId
-from peergrad.utils import Clock, UsageError, require_number
+from peergrad.utils import Clock, require_number
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,8 @@ class Reading:
 
     def __post_init__(self) -> None:
         require_number("max_age", self.max_age, allow_zero=True)
-        if self.owner is not None and not isinstance(self.owner, PeerId):
-            raise UsageError(
-                f"owner must be a PeerId, not {self.owner!r:.80}; for text, use PeerId.parse"
-            )
+        if self.owner is not None:
+            require_peer_id("owner", self.owner)
 
 
 class Reader:

@@ -27,16 +27,16 @@ class SchemaValidator:
         self._subkeys = None if subkeys is None else _Checker("subkey", subkeys)
         self._owned = owned
 
-    def __call__(self, record: Candidate) -> None:
-        if _as_tuple(record.key)[: len(self._prefix)] != self._prefix:
+    def __call__(self, candidate: Candidate) -> None:
+        if _as_tuple(candidate.key)[: len(self._prefix)] != self._prefix:
             return
-        if self._owned and record.owner is None:
+        if self._owned and candidate.owner is None:
             raise ValueError("records under this key must be stored with owned=True")
         if self._subkeys is not None:
-            if record.subkey is None:
+            if candidate.subkey is None:
                 raise ValueError("records under this key need a subkey")
-            self._subkeys.check(record.subkey)
-        self._values.check(record.value)
+            self._subkeys.check(candidate.subkey)
+        self._values.check(candidate.value)
 
 
 class _Checker:

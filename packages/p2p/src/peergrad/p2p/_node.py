@@ -329,7 +329,7 @@ class AsyncNode(AsyncResource):
 
 def _require_peer_id(given: object) -> PeerId:
     if not isinstance(given, PeerId):
-        raise UsageError(f"expected a PeerId, not {given!r:.80}; for text, use PeerId.parse")
+        raise UsageError(f"peer_id must be a PeerId, not {given!r:.80}; for text, use PeerId.parse")
     return given
 
 

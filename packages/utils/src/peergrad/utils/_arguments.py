@@ -10,14 +10,17 @@ from peergrad.utils._errors import UsageError
 MAX_NAME_BYTES = 256
 
 
-def require_int(name: str, value: object, *, minimum: int) -> int:
+def require_int(name: str, value: object, *, minimum: int, maximum: int | None = None) -> int:
     """Returns `value` as an int, or raises `UsageError` that calls it `name`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise UsageError(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    _require_at_most(name, int(value), maximum)
     return int(value)
 
 
-def require_number(name: str, value: object, *, allow_zero: bool = False) -> float:
+def require_number(
+    name: str, value: object, *, allow_zero: bool = False, maximum: float | None = None
+) -> float:
     """Returns `value` as a finite, positive float, or raises `UsageError` that calls it `name`."""
     if isinstance(value, Real) and not isinstance(value, bool):
         try:
@@ -25,6 +28,7 @@ def require_number(name: str, value: object, *, allow_zero: bool = False) -> flo
         except OverflowError:
             number = math.inf
         if math.isfinite(number) and (number > 0 or (allow_zero and number == 0)):
+            _require_at_most(name, number, maximum)
             return number
     bound = "zero or more" if allow_zero else "more than zero"
     raise UsageError(f"{name} must be a finite number, {bound}, not {value!r}")
@@ -47,3 +51,8 @@ def require_plain_function(name: str, value: object, *, allow_none: bool = False
         raise UsageError(f"{name} must be a function, not {value!r:.80}")
     if any(map(inspect.iscoroutinefunction, [value, type(value).__call__])):
         raise UsageError(f"{name} must be a plain function, not an async one")
+
+
+def _require_at_most(name: str, value: float, maximum: float | None) -> None:
+    if maximum is not None and value > maximum:
+        raise UsageError(f"{name} must be at most {maximum:,}, not {value:,}")

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from peergrad.utils._arguments import require_number
-from peergrad.utils._errors import UsageError
 from peergrad.utils._runtime import Clock
 
 
@@ -17,9 +16,7 @@ class PerformanceEMA:
     """
 
     def __init__(self, *, alpha: float = 0.1, clock: Clock = time.monotonic) -> None:
-        self._alpha = require_number("alpha", alpha)
-        if self._alpha > 1:
-            raise UsageError(f"alpha must be at most 1, not {alpha!r}")
+        self._alpha = require_number("alpha", alpha, maximum=1)
         self._clock = clock
         self._seconds_per_sample = 0.0
         self._total_weight = 0.0

@@ -36,9 +36,8 @@ class RelayLimits:
                 "open and newcomers need the rest; for more, run another relay"
             )
         for name, most in ("circuit_bytes", _MAX_BYTES), ("circuit_seconds", _MAX_SECONDS):
-            value = getattr(self, name)
-            if value is not None and require_int(name, value, minimum=1) > most:
-                raise UsageError(f"{name} must be at most {most:,}, or None for no limit")
+            if (value := getattr(self, name)) is not None:
+                require_int(name, value, minimum=1, maximum=most)
         if self.bandwidth is not None:
             require_number("bandwidth", self.bandwidth)
 
