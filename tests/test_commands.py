@@ -1,10 +1,12 @@
 """The `peergrad` command: its list, its one-line errors, and keys, secrets and tokens."""
 
 import os
+import shlex
 import socket
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
 from pathlib import Path
 from random import Random
 
@@ -58,6 +60,14 @@ def test_each_command_has_help(capsys, name):
     with pytest.raises(SystemExit, match="0"):
         main([name, "--help"])
     assert capsys.readouterr().out.startswith(f"usage: peergrad {name} [-h]")
+
+
+def test_the_version_of_each_package_is_shown(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    shown = dict(line.split() for line in capsys.readouterr().out.splitlines())
+    assert len(shown) == 6
+    assert shown["peergrad-dht"] == version("peergrad-dht")
 
 
 def test_a_new_key_is_private_and_shows_the_same_id(output_of):
@@ -131,6 +141,13 @@ def test_the_commands_files_get_a_machine_into_a_seeds_swarm(output_of):
         ("seed --secret-file ~nobody-here/x", "No such file"),
         ("seed --token-file old.token", "--token-file needs --identity"),
         ("seed --token-file old.token --identity typo.key", "--token-file needs --identity"),
+        ("seed --identity new.key --secret-file missing", "cannot read the secret file missing"),
+        ("seed --initial-peers secret", "entry 1 of the address file secret is a bad address"),
+        ("seed --relay-megabits 1e308", "--relay-megabits must be at most"),
+        ("seed --secret-file ''", "the value of --secret-file is empty; is a shell variable"),
+        ("seed --listen=", "the value of --listen is empty"),
+        ("doctor 127.0.0.1:{port} --listen 4001", "bad address '4001'"),
+        ("key new ''", "peergrad key new: an argument is empty"),
         ("key new my.key", "peergrad key new: my.key exists already"),
         ("key new missing/my.key", "cannot use missing/my.key as a key file: No such file"),
         ("key show missing", "there is no key file missing"),
@@ -141,7 +158,8 @@ def test_the_commands_files_get_a_machine_into_a_seeds_swarm(output_of):
         (ISSUE, "one of the arguments --days --until is required"),
         (f"{ISSUE} --days 1 --output old.token", "old.token exists already"),
         (f"{ISSUE} --days nan", "--days must be a finite number"),
-        (f"{ISSUE} --days 1e99", "before the year 10000"),
+        (f"{ISSUE} --days 1e99", "between the years 1 and 10000"),
+        (f"{ISSUE} --until 0001-01-01T00:00+05:00", "between the years 1 and 10000"),
         (f"{ISSUE} --until 01/02/2999", "--until takes a date such as"),
         (f"{ISSUE} --until 2001-01-01", "--until must be in the future"),
         (f"{ISSUE}2 --days 1", "there is no key file my.key2"),
@@ -154,11 +172,12 @@ def test_the_commands_files_get_a_machine_into_a_seeds_swarm(output_of):
 def test_a_mistake_gives_one_line_and_changes_no_file(capsys, monkeypatch, arguments, cause):
     monkeypatch.setattr("signal.signal", lambda *_: None)  # The seed would set its own handler.
     Path("empty").touch()
+    Path("secret").write_text("sesame")
     Path("my.key").write_bytes(Identity(random=Random(0))._encode())
     Path("old.token").write_text(str(Token.issue(Identity(), PEER, expires=timedelta(-1))))
     before = {path: path.read_bytes() for path in Path().iterdir()}
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert main(arguments.replace("{port}", str(taken.getsockname()[1])).split()) == 2
+        assert main(shlex.split(arguments.replace("{port}", str(taken.getsockname()[1])))) == 2
     output, errors = capsys.readouterr()
     [line] = errors.splitlines()
     assert cause in line

@@ -65,6 +65,7 @@ async def test_each_seed_gets_its_own_verdict(sim):
         "Cannot be reached:\n      no answer within 5 s",
         "It cannot join: no seed lets it in.",
         "Use the swarm's secret",
+        "A seed lacks the secret or token",
         "its firewall or router lets that TCP port in",
     ]
     places = [text.index(each) for each in verdicts]

@@ -157,11 +157,16 @@ def test_initial_peers_come_from_a_file(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("\n", "is empty"), ("# None", "has no address"), ("host", "bad address")]
+    ("text", "cause"),
+    [
+        ("\n", "{} is empty"),
+        ("# None", "{} has no address"),
+        ("10.0.0.1:1 # One\nhost", "entry 2 of {} is a bad address"),
+    ],
 )
 def test_an_address_file_that_is_of_no_use_is_named(tmp_path, text, cause):
     (tmp_path / "seeds").write_text(text)
-    with pytest.raises(UsageError, match=f"the address file {tmp_path}/seeds:? {cause}"):
+    with pytest.raises(UsageError, match=cause.format(f"the address file {tmp_path}/seeds")):
         AsyncNode(tmp_path / "seeds")
 
 

@@ -82,7 +82,7 @@ def test_what_is_no_token_is_named(alter, cause):
     ("arguments", "cause"),
     [
         ({"expires": 3600}, "datetime or a timedelta"),
-        ({"expires": timedelta.max}, "year 10000"),
+        ({"expires": timedelta.max}, "years 1 and 10000"),
         ({"organiser": ORGANISER.peer_id}, "organiser's key"),
         ({"peer_id": "alice"}, "not a peer id"),
     ],

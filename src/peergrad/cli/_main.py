@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from argparse import ArgumentParser
+from argparse import Action, ArgumentParser
 from collections.abc import Sequence
 
 from peergrad.utils import run_command
@@ -32,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     def configure(parser: ArgumentParser) -> None:
         parser.description = "Train one PyTorch model on computers that come and go."
+        parser.add_argument("--version", action=_ShowVersions, nargs=0, help="show the versions")
         commands = parser.add_subparsers(title="commands", required=True)
         for name, (summary, function) in COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
@@ -39,3 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 pkgutil.resolve_name(function)(command)
 
     return run_command("peergrad", configure, words)
+
+
+class _ShowVersions(Action):
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # Slow to import.
+
+        for suffix in "", "-utils", "-p2p", "-dht", "-averaging", "-optim":
+            print(f"peergrad{suffix}", version(f"peergrad{suffix}"))
+        parser.exit()

@@ -39,7 +39,7 @@ def _configure_issue(parser: ArgumentParser) -> None:
 
 def _issue(flags: Namespace) -> None:
     token = Token.issue(read_key(flags.organiser), flags.peer_id, expires=_expiry(flags))
-    if _has_expired(token):
+    if flags.until is not None and _has_expired(token):
         raise UsageError(f"--until must be in the future, unlike {flags.until}")
     if flags.output is None:
         print(token)

@@ -6,11 +6,13 @@ import logging
 
 from peergrad.doctor._examination import examine
 from peergrad.doctor._report import describe
-from peergrad.p2p import Address, add_node_flags, node_options_from
+from peergrad.p2p import Address, AsyncNode, add_node_flags, node_options_from
 from peergrad.utils import PeergradError, UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    # argparse would put the addresses last, where --listen takes them for its own.
+    parser.usage = "%(prog)s [-h] ADDRESS [ADDRESS ...] [options]"
     parser.add_argument(
         "seeds",
         nargs="+",
@@ -25,6 +27,7 @@ def _run(flags: argparse.Namespace) -> None:
     if not (seeds := Address.parse_all(flags.seeds)):
         raise UsageError("give the address of a seed, such as 192.0.2.1:4001")
     options = node_options_from(flags)
+    AsyncNode(**options)  # Never started: it checks the options, even those that need a seed.
     print("Checking, which may take half a minute.\n", flush=True)
     logging.disable(logging.WARNING)  # The report says what warnings would.
     try:

@@ -85,8 +85,13 @@ def _advice(findings: Findings, options: NodeOptions) -> Iterator[str]:
 def _advice_on_failure(seed: Failure) -> str:
     if isinstance(seed.error, IdentityInUseError):
         return "Stop the node that uses this key, or check with another --identity."
-    if isinstance(seed.error, AdmissionError):
+    if isinstance(seed.error, RefusedError):
         return "Use the swarm's secret (--secret-file), or your token (--token-file, --identity)."
+    if isinstance(seed.error, AdmissionError):
+        return (
+            "A seed lacks the secret or token that this node asks for. Start it with one, or check "
+            "with no --secret-file, --token-file or $PEERGRAD_SECRET."
+        )
     if seed.addresses[0].is_loopback:
         return "A loopback address works only on the seed's own machine, while the seed runs."
     return (

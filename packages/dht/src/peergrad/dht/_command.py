@@ -16,6 +16,7 @@ from peergrad.utils import UsageError, require_int, require_number, run_command
 
 logger = logging.getLogger("peergrad.dht")
 
+MAX_MEGABITS = 10**9
 STATUS_SECONDS = 30.0
 SIGNAL_CHECK_SECONDS = 0.2
 
@@ -70,7 +71,7 @@ def _run(flags: argparse.Namespace) -> None:
 
 def _start(flags: argparse.Namespace) -> DHT:
     seeds = Address.parse_all(flags.initial_peers or ())
-    if flags.initial_peers and not seeds:  # As from a shell's variable that is not set.
+    if flags.initial_peers and not seeds:
         raise UsageError("--initial-peers names no address; to start a new swarm, leave it out")
     options = node_options_from(flags) | NodeOptions(act_as_relay=_relay_limits(flags))
     return DHT(seeds, replicas=flags.replicas, **options)
@@ -79,8 +80,9 @@ def _start(flags: argparse.Namespace) -> DHT:
 def _relay_limits(flags: argparse.Namespace) -> RelayLimits | bool:
     if not require_int("--relay-peers", flags.relay_peers, minimum=0):
         return False
-    rate = flags.relay_megabits
-    bandwidth = None if rate is None else require_number("--relay-megabits", rate) * 1e6 / 8
+    bandwidth = None
+    if (rate := flags.relay_megabits) is not None:
+        bandwidth = require_number("--relay-megabits", rate, maximum=MAX_MEGABITS) * 1e6 / 8
     try:
         return RelayLimits(reservations=flags.relay_peers, bandwidth=bandwidth)
     except UsageError as error:

@@ -53,16 +53,8 @@ class Address:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Reads a multiaddr, with or without its peer id, or `host:port`."""
-        bare = text.strip().rstrip("/").removeprefix("tcp://")
         try:
-            if match := _MULTIADDR.fullmatch(bare):
-                kind, host, port, *ids = match.groups()
-                relay, peer = (PeerId.parse(each) if each else None for each in ids)
-                return cls(kind=kind, host=host, port=_parse_port(port), peer_id=peer, relay=relay)
-            if match := _HOST_AND_PORT.fullmatch(bare):
-                address = cls._of(match[1] or match[2], _parse_port(match[3]))
-                return address.with_peer(PeerId.parse(match[4]) if match[4] else None)
-            raise UsageError(f"only TCP addresses work; {_FORMS}" if "/" in bare else _FORMS)
+            return cls._parse(text)
         except UsageError as error:
             raise UsageError(f"bad address {text!r:.200}: {error}") from None
 
@@ -112,6 +104,18 @@ class Address:
             with contextlib.suppress(ProtocolError):
                 addresses.append(cls.from_bytes(data).with_peer(peer_id))
         return tuple(filter(is_dialable, addresses))
+
+    @classmethod
+    def _parse(cls, text: str) -> Self:
+        bare = text.strip().rstrip("/").removeprefix("tcp://")
+        if match := _MULTIADDR.fullmatch(bare):
+            kind, host, port, *ids = match.groups()
+            relay, peer = (PeerId.parse(each) if each else None for each in ids)
+            return cls(kind=kind, host=host, port=_parse_port(port), peer_id=peer, relay=relay)
+        if match := _HOST_AND_PORT.fullmatch(bare):
+            address = cls._of(match[1] or match[2], _parse_port(match[3]))
+            return address.with_peer(PeerId.parse(match[4]) if match[4] else None)
+        raise UsageError(f"only TCP addresses work; {_FORMS}" if "/" in bare else _FORMS)
 
     @classmethod
     def _of(cls, host: str, port: int) -> Self:
@@ -200,7 +204,11 @@ def is_wildcard(address: Address) -> bool:
 
 
 def _parse_text(text: str) -> list[Address]:
-    return [Address.parse(word) for word in _SEPARATORS.split(text) if word]
+    return list(map(Address.parse, _words(text)))
+
+
+def _words(text: str) -> list[str]:
+    return [word for word in _SEPARATORS.split(text) if word]
 
 
 def _parse_text_or_file(text: str) -> list[Address]:
@@ -217,12 +225,17 @@ def _parse_text_or_file(text: str) -> list[Address]:
 
 
 def _parse_file(path: str | os.PathLike[str]) -> list[Address]:
-    addresses = []
+    addresses: list[Address] = []
     for line in read_text_file("address file", path).splitlines():
-        try:
-            addresses += _parse_text(line.partition("#")[0])
-        except UsageError as error:
-            raise UsageError(f"in the address file {path}: {error}") from None
+        for word in _words(line.partition("#")[0]):
+            try:
+                addresses.append(Address._parse(word))
+            except UsageError as error:
+                # Not quoted, since this may be the secret's file, named by mistake.
+                raise UsageError(
+                    f"entry {len(addresses) + 1} of the address file {path} is a bad address: "
+                    f"{error}"
+                ) from None
     if not addresses:
         raise UsageError(f"the address file {path} has no address")
     return addresses

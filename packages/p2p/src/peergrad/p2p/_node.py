@@ -83,19 +83,22 @@ class AsyncNode(AsyncResource):
             listen = default_listen(self._seeds)
         self._listen = parse_direct("listen", listen, dialled=False)
         self._announce = parse_direct("announce", announce)
+        named_relays, relay_limits = parse_relays(relays), as_limits(act_as_relay)
+        shared_secret, rule = None if secret is None else Secret(secret), as_rule(admission)
         self._runtime = runtime or Runtime()
+        # After all the other checks, since it may make a file.
         self._identity = load_identity(identity, self._runtime)
         self._is_unguarded = network is None and secret is None and admission is None
         network = network or TcpNetwork()
         self._finder: PeerFinder | None = None
         self._router = Router()
-        self._permits = _permits.Permits(as_rule(admission), self._runtime, self._tasks)
+        self._permits = _permits.Permits(rule, self._runtime, self._tasks)
         self._switchboard = Switchboard(
             self._identity,
             network,
             self._runtime,
             self._tasks,
-            secret=None if secret is None else Secret(secret),
+            secret=shared_secret,
             permits=self._permits,
             on_stream=self._router.route,
         )
@@ -111,8 +114,8 @@ class AsyncNode(AsyncResource):
             self._runtime,
             self._tasks,
             listens=bool(self._listen),
-            relays=parse_relays(relays),
-            limits=as_limits(act_as_relay),
+            relays=named_relays,
+            limits=relay_limits,
         )
         self._presence = self._traversal.presence
         self._router.add(_permits.PROTOCOL, self._permits.receive_update)

@@ -42,7 +42,9 @@ class Token:
             seconds = math.ceil(date.timestamp())
             _date_of(seconds)
         except (OverflowError, ValueError):
-            raise UsageError(f"expires must be before the year 10000, unlike {expires}") from None
+            raise UsageError(
+                f"expires must lie between the years 1 and 10000, unlike {expires}"
+            ) from None
         grant = Grant(peer_id=bytes(as_peer_id(peer_id)), expires_at=seconds)
         return cls._decode(sign(organiser, _PREFIX, grant.SerializeToString()))
 

@@ -1,6 +1,7 @@
 """Running a command, so that every failure that is not a bug ends in one line."""
 
 import argparse
+import itertools
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ def run_command(
             if unknown:
                 # Without what follows, which may be a secret.
                 flags._parser.error(f"unknown argument {unknown[0].partition('=')[0]}")
+            _refuse_empty(sys.argv[1:] if arguments is None else arguments)
             flags.run(flags)
         finally:
             print(end="", flush=True)
@@ -62,6 +64,16 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise _ArgumentError(self.prog, message)
+
+
+def _refuse_empty(arguments: Sequence[str]) -> None:
+    """As a path, an empty argument would mean the current folder, and as a list, nothing."""
+    for before, word in itertools.pairwise(["", *arguments]):
+        flag, equals, value = word.partition("=")
+        if not word or (flag.startswith("--") and equals and not value):
+            flag = flag or (before if before.startswith("--") and "=" not in before else "")
+            which = f"the value of {flag}" if flag else "an argument"
+            raise UsageError(f"{which} is empty; is a shell variable not set?")
 
 
 def _fail(command: str, message: str, status: int) -> int:
