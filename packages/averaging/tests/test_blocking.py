@@ -144,6 +144,15 @@ def test_a_bad_call_is_refused_at_once(pair):
         pair[0].submit([torch.ones(1)], weight=-1)
 
 
+def test_an_unknown_option_is_named_with_the_public_function(pair):
+    with pytest.raises(TypeError, match=r"^average\(\) got .* 'weights'"):
+        pair[0].average([torch.ones(1)], weights=1)
+    with pytest.raises(TypeError, match=r"^average\(\) got .* 'us'"):
+        pair[0]._node.run(pair[0].core.average([torch.ones(1)], us=1))
+    with DHT() as dht, pytest.raises(TypeError, match=r"^Averager\(\) got .* 'timeout'"):
+        Averager(dht, "test", timeout=1)
+
+
 def test_a_dropped_averager_is_not_waited_for():
     with DHT() as first, DHT(first.addresses) as second:
         Averager(first, "test")

@@ -203,7 +203,7 @@ def grid_with(**class_attributes):
         ("int8", "int4", "codec is 'int4', not 'int8'"),
         ("int8", Int8(block_size=64), r"Int8\(block_size=64\).*, not 'int8'"),
         (["int8", "none"], ["none", "int8"], "in the order"),
-        (Grid(0.5), Grid(0.25), r"_step=0.25.*, not .*_step=0.5"),
+        (Grid(0.5), Grid(0.25), r"Grid\(step=0.25\).*, not .*Grid\(step=0.5\)"),
         (Grid(), grid_with(block_size=6), "6 values.*, not .*5 values"),
         (Grid(), grid_with(is_sparse=True), "sparse.*, not .*dense"),
     ],

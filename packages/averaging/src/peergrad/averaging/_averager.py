@@ -11,7 +11,7 @@ import torch
 
 from peergrad.averaging._application import apply
 from peergrad.averaging._bandwidth import Bandwidth, sustained_rate
-from peergrad.averaging._call import Call, CallOptions, Costs, SearchOptions
+from peergrad.averaging._call import Call, CallOptions, Costs, SearchOptions, require_known
 from peergrad.averaging._cancellation import finish_despite_cancellation
 from peergrad.averaging._coding import Coding, choose_codecs
 from peergrad.averaging._contribution import Contribution, prepare
@@ -59,6 +59,7 @@ class AsyncAverager(AsyncResource):
     def __init__(
         self, dht: AsyncDHT | FixedPeers, name: str, **options: Unpack[AveragerOptions]
     ) -> None:
+        require_known("Averager", options, AveragerOptions.__optional_keys__)
         self._name = require_name("name", name)
         self._settings = settings = Settings.of(**options)
         directory: Directory
@@ -146,6 +147,7 @@ class AsyncAverager(AsyncResource):
             group: Skips matchmaking for the first attempt. It comes from `form_group`, or from you.
             retry: With False, an aborted round raises `RoundFailedError` at once.
         """
+        require_known("average", options, CallOptions.__optional_keys__)
         call = Call.of(self._node.peer_id, tensors, **options)
         return await self._run(call, may_apply=lambda: True)
 
@@ -158,8 +160,7 @@ class AsyncAverager(AsyncResource):
         each other there. Any other call gives the group up. Give the same `buffers` to both calls;
         only the `changed` of `average` counts.
         """
-        if unknown := sorted(options.keys() - SearchOptions.__optional_keys__):
-            raise TypeError(f"form_group() got an unexpected keyword argument {unknown[0]!r}")
+        require_known("form_group", options, SearchOptions.__optional_keys__)
         if options.get("changed") is None:
             options["changed"] = ()  # Not all buffers need be able to travel.
         call = Call.of(self._node.peer_id, like, **options)

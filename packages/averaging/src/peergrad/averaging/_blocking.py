@@ -11,7 +11,7 @@ from typing import Self, Unpack
 import torch
 
 from peergrad.averaging._averager import AsyncAverager
-from peergrad.averaging._call import Call, CallOptions, SearchOptions
+from peergrad.averaging._call import Call, CallOptions, SearchOptions, require_known
 from peergrad.averaging._directory import FixedPeers
 from peergrad.averaging._group import Group
 from peergrad.averaging._result import RoundResult
@@ -108,6 +108,7 @@ class Averager:
     def _start(
         self, future: Future[RoundResult], tensors: Iterable[torch.Tensor], options: CallOptions
     ) -> None:
+        require_known("average", options, CallOptions.__optional_keys__)
         self._node.submit(self._complete(Call.of(self._node.peer_id, tensors, **options), future))
 
     async def _complete(self, call: Call, future: Future[RoundResult]) -> None:

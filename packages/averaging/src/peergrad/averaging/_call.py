@@ -1,6 +1,6 @@
 """The checked arguments of one call, and the account of what it has cost."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, TypedDict
@@ -38,6 +38,12 @@ class CallOptions(SearchOptions, total=False):
     retry: bool
     error_feedback: ErrorFeedback | None
     keep_payloads: bool
+
+
+def require_known(function: str, options: Mapping[str, object], known: frozenset[str]) -> None:
+    """Python's own error would name the private function that the options are passed on to."""
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
 
 
 @dataclass(frozen=True)

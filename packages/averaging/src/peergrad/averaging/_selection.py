@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from random import Random
+from typing import TypeAlias
 
 from peergrad.averaging import _wire_pb2 as wire
 from peergrad.averaging._group import check_addresses, parse_metadata
@@ -11,7 +12,7 @@ from peergrad.averaging._terms import describe_difference
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, UsageError, require_number
 
-Offers = Mapping[PeerId, wire.Offer]
+Offers: TypeAlias = Mapping[PeerId, wire.Offer]
 
 
 def check_offer(offer: wire.Offer) -> None:

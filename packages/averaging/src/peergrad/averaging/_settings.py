@@ -34,11 +34,11 @@ class Settings:
         bandwidth: float | None = None,
         clip: float | None = None,
     ) -> Self:
-        min_peers = require_int("min_peers", min_peers, minimum=1)
+        min_peers = require_int("min_peers", min_peers, minimum=1, maximum=MAX_GROUP_SIZE)
         if group_size is not None:
-            group_size = require_int("group_size", group_size, minimum=min_peers)
-        if (group_size or min_peers) > MAX_GROUP_SIZE:
-            raise UsageError(f"a group has at most {MAX_GROUP_SIZE} members")
+            group_size = require_int(
+                "group_size", group_size, minimum=min_peers, maximum=MAX_GROUP_SIZE
+            )
         if bandwidth is not None:
             bandwidth = require_number("bandwidth", bandwidth, allow_zero=True)
         if clip is not None and (clip := require_number("clip", clip)) < 1:

@@ -70,13 +70,6 @@ def describe(tensors: Sequence[torch.Tensor]) -> list[tuple[str, tuple[int, ...]
     return [(str(each.dtype).removeprefix("torch."), tuple(each.shape)) for each in tensors]
 
 
-def count_elements(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, int]:
-    counts = dict.fromkeys(DTYPES, 0)
-    for tensor in tensors:
-        counts[tensor.dtype] += tensor.numel()
-    return {dtype: count for dtype, count in counts.items() if count}
-
-
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a flat, contiguous CPU tensor, with no copy."""
     return tensor.view(torch.uint8).numpy().data
@@ -148,14 +141,14 @@ class Staging:
     """Where the result gathers until the round commits. Reusing it saves the page faults."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.counts, self._pinned = count_elements(tensors), _any_on_cuda(tensors)
+        self.counts, self._pinned = _count_elements(tensors), _any_on_cuda(tensors)
         self._scratch: dict[int, torch.Tensor] = {}
         self._vectors = {
             dtype: empty(count, dtype, pinned=self._pinned) for dtype, count in self.counts.items()
         }
 
     def reused_for(self, tensors: Sequence[torch.Tensor]) -> "Staging":
-        fits = (count_elements(tensors), _any_on_cuda(tensors)) == (self.counts, self._pinned)
+        fits = (_count_elements(tensors), _any_on_cuda(tensors)) == (self.counts, self._pinned)
         return self if fits else Staging(tensors)
 
     def scratch(self, index: int, size: int) -> torch.Tensor:
@@ -223,6 +216,13 @@ def mark_pending_work(tensors: Sequence[torch.Tensor]) -> list[torch.cuda.Event]
     """Events for the kernels that the calling thread has queued, which our threads must await."""
     devices = {tensor.device for tensor in tensors if tensor.is_cuda}
     return [torch.cuda.current_stream(device).record_event() for device in devices]
+
+
+def _count_elements(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, int]:
+    counts = dict.fromkeys(DTYPES, 0)
+    for tensor in tensors:
+        counts[tensor.dtype] += tensor.numel()
+    return {dtype: count for dtype, count in counts.items() if count}
 
 
 def _any_on_cuda(tensors: Sequence[torch.Tensor]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import xxhash
 
@@ -13,7 +13,7 @@ MAX_TERMS_BYTES = 2 * 2**20
 # Terms travel in every round and most buffers never do, so more than this are hashed, in runs.
 MAX_BUFFER_RUNS = 32
 
-Description = tuple[str, tuple[int, ...]]
+Description: TypeAlias = tuple[str, tuple[int, ...]]
 """A dtype and a shape."""
 
 

@@ -20,9 +20,7 @@ class ErrorFeedback:
     """
 
     def __init__(self, *, decay: float = 1.0, skip: Collection[int] = ()) -> None:
-        self._decay = require_number("decay", decay)
-        if self._decay > 1:
-            raise UsageError(f"decay must be at most 1, not {decay!r}")
+        self._decay = require_number("decay", decay, maximum=1)
         if not isinstance(skip, Collection):
             raise UsageError(f"skip must be a collection of indices, not {skip!r:.80}")
         self._skip = frozenset(require_int("an index in skip", i, minimum=0) for i in skip)

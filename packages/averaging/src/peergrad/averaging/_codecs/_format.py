@@ -167,9 +167,7 @@ def count_values(shape: Sequence[int]) -> int:
 
 
 def require_block_size(size: int) -> int:
-    if (size := require_int("block_size", size, minimum=1)) > MAX_BLOCK_SIZE:
-        raise UsageError(f"block_size must be at most {MAX_BLOCK_SIZE:,}, not {size:,}")
-    return size
+    return require_int("block_size", size, minimum=1, maximum=MAX_BLOCK_SIZE)
 
 
 def _require_layout(result: object, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
