@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -91,3 +92,10 @@ def start(tmp_path):
     for program in programs:
         program.kill()
         print(program.process.args, program.output, sep="\n")  # Shown if the test has failed.
+
+
+@pytest.fixture
+def torchrun(start):
+    """Like `start`, with two ranks."""
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    return partial(start, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting)

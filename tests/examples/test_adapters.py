@@ -39,12 +39,6 @@ pytestmark = [
 
 LR, CLIP, BATCH = 0.5, 0.8, 4
 EVERY_BATCH = Synchronous(target_batch_size=1)
-ON_LOOPBACK = (
-    "--nproc-per-node=2",
-    "--rdzv-backend=c10d",
-    "--rdzv-endpoint=127.0.0.1:0",
-    "--local-addr=127.0.0.1",
-)
 
 
 class Net(torch.nn.Module):
@@ -431,9 +425,9 @@ def test_two_peers_that_overlap_stop_at_the_same_weights(run, other_dht, strateg
     assert torch.equal(weights(result.model), torch.cat([each.flatten() for each in agreed]))
 
 
-def test_two_ranks_are_one_peer(start):
+def test_two_ranks_are_one_peer(torchrun):
     """Each rank runs the end of this file."""
-    output = start("-m", "torch.distributed.run", *ON_LOOPBACK, __file__).finish()
+    output = torchrun(__file__).finish()
     assert output.count("matches plain torch") == 4
 
 

@@ -1,0 +1,71 @@
+"""Several ranks as one peer. It trains with others like it, and with training_loop.py:
+
+torchrun --standalone --nproc-per-node 2 examples/torchrun_peer.py
+python examples/training_loop.py --initial-peers ADDRESS
+"""
+
+import argparse
+import hashlib
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from peergrad.dht import DHT
+from peergrad.optim import Optimizer, Synchronous
+
+parser = argparse.ArgumentParser(description="Trains a small classifier, as one peer under DDP.")
+parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
+parser.add_argument("--steps", type=int, default=500, help="the swarm's step to stop at")
+parser.add_argument("--min-peers", type=int, default=2, help="how many peers a step waits for")
+arguments = parser.parse_args()
+if not dist.is_torchelastic_launched():
+    parser.error("start it with torchrun --standalone --nproc-per-node 2")
+
+
+def sample(count):
+    """Points, and whether each is outside a circle. With no seed, each rank draws its own."""
+    points = torch.randn(count, 2)
+    return points, (points.norm(dim=1) > 1.2).long()
+
+
+dist.init_process_group("gloo")
+network = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2))
+model = nn.parallel.DistributedDataParallel(network)
+inner = torch.optim.AdamW(model.parameters(), lr=0.05)
+
+# Only the first rank talks to the swarm.
+with DHT(arguments.initial_peers) if dist.get_rank() == 0 else nullcontext() as dht:
+    if dht is not None:
+        print(f"Join through {dht.addresses[0]}")
+    with Optimizer(
+        inner,
+        dht,
+        run_id="circle",
+        strategy=Synchronous(target_batch_size=256),
+        batch_size=32,  # Of one rank.
+        model=model,
+        scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(inner, arguments.steps),
+        max_grad_norm=1,
+        min_peers=arguments.min_peers,
+        process_group=dist.group.WORLD,
+        verbose=True,
+    ) as opt:
+        while opt.global_step < arguments.steps:  # All ranks see the same step.
+            points, labels = sample(32)
+            loss = cross_entropy(model(points), labels)
+            loss.backward()
+            opt.publish(loss=loss)
+            opt.step()
+            opt.zero_grad()
+
+points, labels = sample(1000)
+weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+print(  # In one write, since the ranks share a terminal.
+    f"Step {opt.global_step}: the held-out loss is {cross_entropy(network(points), labels):.3f}\n"
+    f"Digest of the weights: {hashlib.sha256(weights).hexdigest()[:16]}\n",
+    end="",
+)
+dist.destroy_process_group()
