@@ -13,6 +13,10 @@ COMMANDS = {
         "train a small language model with several peers on this machine",
         "peergrad.demo:configure",
     ),
+    "monitor": (
+        "watch a run on a web page, and save its checkpoints",
+        "peergrad.monitor:configure",
+    ),
     "doctor": (
         "check this machine's way into a swarm, and say what to change",
         "peergrad.doctor:configure",
