@@ -1,4 +1,4 @@
-"""`peergrad demo`: peer processes on loopback train a byte-level transformer together."""
+"""`peergrad demo`: peer processes train a byte-level transformer together."""
 
 from peergrad.demo._command import configure
 

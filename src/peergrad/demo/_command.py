@@ -1,24 +1,30 @@
-"""The demo's arguments, its run from start to end, and its verdict."""
+"""The demo's flags, and its run from start to end."""
 
 import argparse
 import asyncio
+import contextlib
+import socket
 from pathlib import Path
 
 from peergrad.demo._chaos import Chaos
-from peergrad.demo._display import Display, show_outcomes
-from peergrad.demo._messages import Job
-from peergrad.demo._plans import CODECS, STRATEGIES
-from peergrad.demo._swarm import Result, Swarm
+from peergrad.demo._display import Display, show_result
+from peergrad.demo._guest import Guest
+from peergrad.demo._host import Host
+from peergrad.demo._invitation import Invitation
+from peergrad.demo._messages import Job, Terms
+from peergrad.demo._plans import BATCH_SIZE, CODECS, RUN_ID, STRATEGIES
+from peergrad.demo._swarm import Swarm
 from peergrad.demo._text import read_text
-from peergrad.dht import AsyncDHT
-from peergrad.utils import PeergradError, UsageError, require_int, require_number
+from peergrad.demo._verdict import Result, conclude
+from peergrad.demo._watching import start_monitor
+from peergrad.monitor import DEFAULT_PORT, open_socket
+from peergrad.p2p import Address
+from peergrad.utils import UsageError, require_int, require_number
 
 MAX_PEERS = 64
 CHAOS_SECONDS = 4.0
-
-
-class DemoFailedError(PeergradError):
-    pass
+STEPS = 350
+HOST_FLAGS = ("steps", "strategy", "codec", "listen", "announce", "guests")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,18 +38,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--peers", type=int, default=4, help="processes (default: %(default)s)")
     parser.add_argument(
-        "--steps", type=int, default=350, help="optimizer steps (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--strategy",
-        choices=STRATEGIES,
-        default="synchronous",
-        help="what the peers average, and when (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--codec", choices=CODECS, default="none", help="how it travels (default: %(default)s)"
-    )
-    parser.add_argument(
         "--chaos",
         type=float,
         nargs="?",
@@ -51,34 +45,42 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="kill a random peer and start a new one, about this often (default: %(const)g)",
     )
+    parser.add_argument(
+        "--monitor",
+        type=int,
+        nargs="?",
+        const=DEFAULT_PORT,
+        metavar="PORT",
+        help="show the run on a web page (default port: %(const)s; 0 for any)",
+    )
+    parser.add_argument(
+        "--join", metavar="INVITATION", help="add these peers to the demo that printed it"
+    )
+    host = parser.add_argument_group("for the demo that begins the run")
+    host.add_argument("--steps", type=int, help=f"optimizer steps (default: {STEPS})")
+    host.add_argument(
+        "--strategy",
+        choices=STRATEGIES,
+        help=f"what the peers average, and when (default: {STRATEGIES[0]})",
+    )
+    host.add_argument("--codec", choices=CODECS, help=f"how it travels (default: {CODECS[0]})")
+    host.add_argument(
+        "--listen", metavar="ADDRESS", help="let other machines join there, such as 0.0.0.0:4001"
+    )
+    host.add_argument(
+        "--announce", metavar="ADDRESS", help="what they must dial instead: a forwarded port"
+    )
+    host.add_argument("--guests", type=int, metavar="N", help="wait for so many demos to join")
     parser.set_defaults(run=_run)
 
 
-def conclude(result: Result) -> str:
-    """Returns the closing line, or raises if the run failed a check."""
-    outcomes = result.outcomes.values()
-    if len({outcome.digest for outcome in outcomes}) > 1:
-        raise DemoFailedError("the peers ended with different weights")
-    if not all(outcome.held_out_loss < result.loss_before for outcome in outcomes):
-        raise DemoFailedError("the held-out loss did not fall")
-    if not result.kills:
-        return "All peers hold the same weights, and the loss fell."
-    killed = "1 peer was" if result.kills == 1 else f"{result.kills} peers were"
-    return f"{killed} killed and replaced. All peers hold the same weights, and the loss fell."
-
-
-def _run(options: argparse.Namespace) -> None:
-    require_int("--steps", options.steps, minimum=1)
-    if require_int("--peers", options.peers, minimum=1) > MAX_PEERS:
+def _run(flags: argparse.Namespace) -> None:
+    if require_int("--peers", flags.peers, minimum=1) > MAX_PEERS:
         raise UsageError(f"--peers must be at most {MAX_PEERS}, since each is a process")
-    if options.strategy == "powersgd" and options.codec != "none":
-        raise UsageError("--strategy powersgd compresses in its own way, and takes no --codec")
-    chaos = None if options.chaos is None else _plan_chaos(options.peers, options.chaos)
-    text = read_text(options.data)
-    source = ", ".join(map(str, options.data)) or "Python's standard library"
-    print(f"Starting {options.peers} peers on {len(text):,} bytes of {source}", flush=True)
-    result = asyncio.run(_train(text, options, chaos))
-    show_outcomes(result.loss_before, result.outcomes)
+    chaos = None if flags.chaos is None else _plan_chaos(flags.peers, flags.chaos)
+    with contextlib.nullcontext() if flags.monitor is None else open_socket(flags.monitor) as page:
+        result = asyncio.run(_train(flags, chaos, page))
+    show_result(result)
     closing_line = conclude(result)
     if chaos and not result.kills:
         closing_line += " The run ended before any peer was killed; give it more --steps."
@@ -91,18 +93,53 @@ def _plan_chaos(peers: int, mean_seconds: float) -> Chaos:
     return Chaos(peers=peers, mean_seconds=require_number("--chaos", mean_seconds))
 
 
-async def _train(text: bytes, options: argparse.Namespace, chaos: Chaos | None) -> Result:
-    # This process is only the first node of the DHT, and takes no part in the training. It is
-    # never killed, so a replacement can always join through it.
-    async with AsyncDHT() as seed:
+def _as_host(flags: argparse.Namespace) -> Host:
+    terms = Terms(
+        steps=STEPS if flags.steps is None else require_int("--steps", flags.steps, minimum=1),
+        strategy=flags.strategy or STRATEGIES[0],
+        codec=flags.codec or CODECS[0],
+        target_batch_size=BATCH_SIZE * flags.peers,
+    )
+    if terms.strategy == "powersgd" and terms.codec != "none":
+        raise UsageError("--strategy powersgd compresses in its own way, and takes no --codec")
+    return Host(
+        terms,
+        guests=require_int("--guests", flags.guests or 0, minimum=0),
+        listen=None if flags.listen is None else Address.parse(flags.listen),
+        announce=None if flags.announce is None else Address.parse(flags.announce),
+    )
+
+
+def _as_guest(flags: argparse.Namespace) -> Guest:
+    if given := [name for name in HOST_FLAGS if getattr(flags, name) is not None]:
+        raise UsageError(f"--{given[0]} is for the demo that begins the run, not for --join")
+    return Guest(Invitation.parse(flags.join))
+
+
+async def _train(
+    flags: argparse.Namespace, chaos: Chaos | None, page: socket.socket | None
+) -> Result:
+    side = _as_host(flags) if flags.join is None else _as_guest(flags)
+    text = read_text(flags.data)
+    async with side.dht:
         job = Job(
+            terms=await side.agree(),
             number=1,
-            peers=options.peers,
-            min_peers=chaos.survivors if chaos else options.peers,
-            steps=options.steps,
-            strategy=options.strategy,
-            codec=options.codec,
-            seed_address=str(seed.addresses[0]),
+            peers=flags.peers,
+            min_peers=chaos.survivors if chaos else flags.peers,
+            seeds=list(map(str, side.seeds)),
+            secret=side.secret,
         )
-        with Display(job.peers, job.steps) as display:
-            return await Swarm(job, text, display, chaos).run()
+        source = ", ".join(map(str, flags.data)) or "Python's standard library"
+        peers = "1 peer" if job.peers == 1 else f"{job.peers} peers"
+        print(f"Starting {peers} on {len(text):,} bytes of {source}", flush=True)
+        with Display(job.peers, job.terms.steps) as display:
+            async with Swarm(job, text, display, chaos) as swarm:
+                if page:
+                    await start_monitor(side.dht, RUN_ID, page)
+                await swarm.assemble()
+                await side.wait_to_begin()
+                outcomes = await swarm.train()
+                # Our peers stay meanwhile, for a late guest to load the state from.
+                others = await side.exchange_digests(outcomes[min(outcomes)].digest)
+        return Result(outcomes=outcomes, kills=swarm.kills, other_digests=others)

@@ -3,12 +3,12 @@
 import statistics
 import sys
 import time
-from collections.abc import Mapping
 from typing import Self
 
 import rich.progress
 
-from peergrad.demo._messages import Joined, Logged, Outcome, Progress
+from peergrad.demo._messages import Joined, Logged, Progress
+from peergrad.demo._verdict import Result
 
 PLAIN_LINES = 20
 
@@ -76,9 +76,10 @@ class Display:
         )
 
 
-def show_outcomes(loss_before: float, outcomes: Mapping[int, Outcome]) -> None:
+def show_result(result: Result) -> None:
+    outcomes = result.outcomes
     first = outcomes[min(outcomes)]
-    print(f"\nHeld-out loss: {loss_before:.3f} before, {first.held_out_loss:.3f} after")
+    print(f"\nHeld-out loss: {first.loss_before:.3f} before, {first.loss_after:.3f} after")
     megabytes = max(outcome.bytes_sent for outcome in outcomes.values()) / 1e6
     print(f"Sent in rounds: up to {megabytes:,.1f} MB a peer")
     print("\nGenerated text:")
@@ -90,4 +91,6 @@ def show_outcomes(loss_before: float, outcomes: Mapping[int, Outcome]) -> None:
     print("\nWeight digests:")
     for number, outcome in sorted(outcomes.items()):
         print(f"  peer {number:<{len(str(max(outcomes)))}}  {outcome.peer_id}  {outcome.digest}")
+    for name, digest in result.other_digests.items():
+        print(f"  {name}: {digest}")
     print()

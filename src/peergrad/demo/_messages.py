@@ -1,4 +1,4 @@
-"""What the demo and its peer processes tell each other, a line of JSON at a time."""
+"""What a demo tells its peer processes and other demos, and they it, as lines of JSON."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -6,15 +6,26 @@ from typing import TypeAlias, get_args
 
 
 @dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What all the demos in a run have in common, but for `guest`."""
+
+    steps: int
+    strategy: str
+    codec: str
+    target_batch_size: int
+    guest: int = 0
+    """Counts from 1. The host has 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
+    terms: Terms
     number: int
     """Counts from 1. A replacement gets a new one."""
     peers: int
     min_peers: int
-    steps: int
-    strategy: str
-    codec: str
-    seed_address: str
+    seeds: list[str]
+    secret: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +47,9 @@ class Progress:
 class Outcome:
     peer_id: str
     digest: str
-    held_out_loss: float
+    loss_before: float
+    """On the held-out text, of the weights that this peer drew."""
+    loss_after: float
     sample: str
     bytes_sent: int
     """Of tensor data, in rounds."""
@@ -47,7 +60,22 @@ class Logged:
     text: str
 
 
-Message: TypeAlias = Job | Joined | Progress | Outcome | Logged
+@dataclass(frozen=True)
+class Ready:
+    """All of a guest's peers have joined."""
+
+
+@dataclass(frozen=True)
+class Begin:
+    """The host has all the guests that it waited for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    digest: str
+
+
+Message: TypeAlias = Terms | Job | Joined | Progress | Outcome | Logged | Ready | Begin | Finished
 
 
 def encode(message: Message) -> str:
@@ -57,4 +85,6 @@ def encode(message: Message) -> str:
 def decode(line: str | bytes) -> Message:
     kinds: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
     name, fields = json.loads(line)
+    if name == "Job":
+        fields["terms"] = Terms(**fields["terms"])
     return kinds[name](**fields)

@@ -1,6 +1,6 @@
-"""A peer process of the demo. Its arguments are its job and the size of the text on stdin.
+"""A peer process of the demo. It runs until it is killed.
 
-After the text, stdin carries one line, when the peer may begin. The peer runs until it is killed.
+Stdin carries its job on a line, the text, whose size is the argument, and a line when it may begin.
 """
 
 import logging
@@ -20,7 +20,7 @@ class _LogToParent(logging.Handler):
 
 
 def main() -> None:
-    job, size = decode(sys.argv[1]), int(sys.argv[2])
+    job, size = decode(sys.stdin.buffer.readline()), int(sys.argv[1])
     assert isinstance(job, Job)
     text = bytearray(sys.stdin.buffer.read(size))
     may_begin = threading.Event()
@@ -30,7 +30,7 @@ def main() -> None:
 
     from peergrad.demo._training import Learner  # Slow to import, so the watch comes first.
 
-    with DHT(job.seed_address) as dht, Learner(job, dht, text) as learner:
+    with DHT(job.seeds, secret=job.secret) as dht, Learner(job, dht, text) as learner:
         _report(learner.joined())
         may_begin.wait()
         for progress in learner.train():

@@ -1,4 +1,4 @@
-"""What `--strategy` and `--codec` stand for."""
+"""The settings of the run, and what `--strategy` and `--codec` stand for."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from peergrad.optim import Strategy
 
+RUN_ID = "demo"
+BATCH_SIZE = 8
+# The first of each is the default.
 STRATEGIES = ("synchronous", "powersgd", "local-sgd", "diloco", "streaming-diloco")
 CODECS = ("none", "fp16", "bf16", "int8", "int4", "topk")
 # Few, since the whole run is a few hundred steps.

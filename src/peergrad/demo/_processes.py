@@ -28,13 +28,14 @@ class PeerProcess:
         threads = max((os.cpu_count() or 1) // job.peers, 1)
         process = await asyncio.create_subprocess_exec(
             # -P keeps files in the working directory from shadowing modules.
-            *(sys.executable, "-P", "-m", "peergrad.demo._peer", encode(job), str(len(text))),
+            *(sys.executable, "-P", "-m", "peergrad.demo._peer", str(len(text))),
             stdin=PIPE,
             stdout=PIPE,
             env=os.environ | {"OMP_NUM_THREADS": str(min(threads, MAX_THREADS))},
             start_new_session=True,  # Ctrl-C reaches only us, and we end the peers.
         )
         peer = cls(process, on_message)
+        peer._send(f"{encode(job)}\n".encode())  # Not an argument, since it holds the secret.
         peer._send(text)
         return peer
 

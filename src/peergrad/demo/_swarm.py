@@ -3,21 +3,14 @@
 import asyncio
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Self
 
 from peergrad.demo._chaos import Chaos
 from peergrad.demo._display import Display
 from peergrad.demo._messages import Job, Joined, Logged, Message, Outcome, Progress
 from peergrad.demo._processes import PeerProcess
 from peergrad.utils import PeerError
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    loss_before: float
-    outcomes: Mapping[int, Outcome]
-    """By peer number."""
-    kills: int
 
 
 class Swarm:
@@ -31,27 +24,37 @@ class Swarm:
         self._peers: dict[int, PeerProcess] = {}
         self._holders: set[int] = set()
         self._outcomes: dict[int, Outcome] = {}
-        self._loss_before: float | None = None
+        self._has_begun = False
         self._kill_at: float | None = None
-        self._kills = 0
+        self.kills = 0
 
-    async def run(self) -> Result:
-        """Returns when all the peers have reported. If one ends on its own, it raises."""
+    async def __aenter__(self) -> Self:
         try:
             for number in range(1, self._job.peers + 1):
                 await self._start(number)
-            while len(self._outcomes) < self._job.peers:
-                await self._take_next_event()
-        finally:
-            for peer in self._peers.values():
-                peer.kill()
-            await asyncio.gather(*(peer.wait() for peer in self._peers.values()))
-        assert self._loss_before is not None
-        return Result(loss_before=self._loss_before, outcomes=self._outcomes, kills=self._kills)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
 
-    @property
-    def _has_begun(self) -> bool:
-        return self._loss_before is not None
+    async def __aexit__(self, *_: object) -> None:
+        for peer in self._peers.values():
+            peer.kill()
+        await asyncio.gather(*(peer.wait() for peer in self._peers.values()))
+
+    async def assemble(self) -> None:
+        """The first peers begin together, or the quickest might do a short run on its own."""
+        while len(self._holders) < self._job.peers:
+            await self._take_next_event()
+
+    async def train(self) -> Mapping[int, Outcome]:
+        """Returns when all the peers have reported. If one ends on its own, it raises."""
+        self._has_begun = True
+        for peer in self._peers.values():
+            peer.begin()
+        while len(self._outcomes) < self._job.peers:
+            await self._take_next_event()
+        return self._outcomes
 
     async def _start(self, number: int) -> None:
         self._peers[number] = await PeerProcess.start(
@@ -89,11 +92,6 @@ class Swarm:
         if self._has_begun:
             self._display.show_join(number, joined)
             self._peers[number].begin()
-        # The first peers begin together, or the quickest might do a short run on its own.
-        elif len(self._holders) == self._job.peers:
-            self._loss_before = joined.held_out_loss
-            for peer in self._peers.values():
-                peer.begin()
 
     def _plan_kill(self) -> None:
         # Once a peer has finished, the training is over and there is nothing left to disturb.
@@ -112,8 +110,8 @@ class Swarm:
         del self._peers[victim]
         self._holders.remove(victim)
         self._kill_at = None
-        self._kills += 1
-        replacement = self._job.peers + self._kills
+        self.kills += 1
+        replacement = self._job.peers + self.kills
         await self._start(replacement)
         self._display.show_kill(victim, replacement)
 

@@ -8,11 +8,10 @@ import torch
 
 from peergrad.demo._messages import Job, Joined, Outcome, Progress
 from peergrad.demo._model import CONTEXT, ByteTransformer
-from peergrad.demo._plans import make_plan
+from peergrad.demo._plans import BATCH_SIZE, RUN_ID, make_plan
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer
 
-BATCH_SIZE = 8
 LEARNING_RATE = 3e-3
 WARM_UP_FRACTION = 0.05
 HELD_OUT_FRACTION = 0.1
@@ -24,22 +23,28 @@ class Learner:
     """Joins the run when it is made, and serves its state until it is closed."""
 
     def __init__(self, job: Job, dht: DHT, text: bytearray) -> None:
-        torch.manual_seed(job.number)  # Each peer draws its own weights, and its own batches.
-        self._steps, self._bytes_sent = job.steps, 0
-        self._plan = plan = make_plan(job.strategy, job.codec, BATCH_SIZE * job.peers)
+        terms = job.terms
+        # Each peer draws its own weights, and its own batches.
+        torch.manual_seed(terms.guest << 16 | job.number)
+        self._steps, self._bytes_sent = terms.steps, 0
+        self._plan = plan = make_plan(terms.strategy, terms.codec, terms.target_batch_size)
         self._peer_id = str(dht.peer_id)
         self._training, self._held_out = split_into_rows(text, HELD_OUT_ROWS)
         self._model = ByteTransformer()
+        self._loss_before = self._evaluate()
         inner = torch.optim.AdamW(self._model.parameters(), lr=LEARNING_RATE)
         self._optimizer = Optimizer(
             inner,
             dht,
-            run_id="demo",
+            run_id=RUN_ID,
+            name=f"guest {terms.guest}, " * bool(terms.guest) + f"peer {job.number}",
             strategy=plan.strategy,
             overlap=plan.overlap,
             batch_size=BATCH_SIZE,
             model=self._model,
-            scheduler=torch.optim.lr_scheduler.LambdaLR(inner, lambda at: _schedule(at, job.steps)),
+            scheduler=torch.optim.lr_scheduler.LambdaLR(
+                inner, lambda at: _schedule(at, terms.steps)
+            ),
             min_peers=job.min_peers,
         )
 
@@ -52,6 +57,7 @@ class Learner:
             loss = model.loss(rows[torch.randint(len(rows), (BATCH_SIZE,))].long())
             torch.autograd.backward(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.publish(loss=loss)
             optimizer.step()
             optimizer.zero_grad()
             samples += BATCH_SIZE
@@ -65,7 +71,8 @@ class Learner:
         return Outcome(
             peer_id=self._peer_id,
             digest=self._model.digest(),
-            held_out_loss=self._evaluate(),
+            loss_before=self._loss_before,
+            loss_after=self._evaluate(),
             sample=self._model.generate(b"\n\n", SAMPLE_BYTES).decode(errors="replace"),
             bytes_sent=self._bytes_sent,
         )

@@ -1,7 +1,6 @@
 """The monitor's routes. All are read-only."""
 
 import dataclasses
-
 import math
 import re
 import socket

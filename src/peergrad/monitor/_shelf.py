@@ -1,6 +1,5 @@
 """The folder in which the monitor keeps one run's latest checkpoints."""
 
-import os
 import re
 import shutil
 from pathlib import Path
@@ -14,7 +13,7 @@ OWNER_FILE = "run-id.txt"
 class Shelf:
     def __init__(self, folder: Path, run_id: str, *, seconds_between: float, keep: int) -> None:
         """Makes `folder`, or takes it over if any checkpoints in it are a monitor's of this run."""
-        self.folder = Path(os.path.expanduser(folder)).absolute()
+        self.folder = folder.expanduser().absolute()
         self.seconds_between = seconds_between
         self._keep = keep
         try:
@@ -44,7 +43,7 @@ class Shelf:
             marker.write_text(f"{run_id}\n", encoding="utf-8")
         elif not marker.exists():
             raise UsageError(f"{self.folder} has checkpoints that no monitor saved; choose another")
-        elif (owner := read_text_file(marker).strip()) != run_id.strip():
+        elif (owner := read_text_file("file", marker)) != run_id.strip():
             raise UsageError(f"{self.folder} has checkpoints of the run {owner!r}; choose another")
 
     def _checkpoints(self) -> dict[int, Path]:
