@@ -34,7 +34,10 @@ arguments = parser.parse_args()
 
 
 class Tripwire(Float16):
-    """Only for `--die-at`, since a codec decodes in mid-round. Your own run would say "fp16"."""
+    """For `--die-at`: with no error feedback, a codec first decodes in mid-round.
+
+    A run of your own would say `codec="fp16"`.
+    """
 
     is_armed = False
 
@@ -62,7 +65,7 @@ with (
         run_id="albert",
         name=arguments.name,
         batch_size=BATCH_SIZE,
-        strategy=Synchronous(target_batch_size=64, codec=Tripwire()),
+        strategy=Synchronous(target_batch_size=64, codec=Tripwire(), error_feedback=False),
         model=model,
         scheduler=get_linear_schedule_with_warmup(inner, arguments.steps // 10, arguments.steps),
         max_grad_norm=1.0,

@@ -1,0 +1,68 @@
+"""The page in headless Chromium, against a real run."""
+
+import shutil
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.examples
+
+MARKUP = "<img src=x onerror=alert(1)><b>"
+# Chromium must contact nobody but the monitor.
+FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "`chromium` is not on the PATH; see CONTRIBUTING.md"
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        with playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
+            yield browser.new_page()
+
+
+def test_the_page_follows_a_run_and_keeps_the_peers_text_as_text(run, page):
+    from playwright.sync_api import expect
+
+    monitor, requested, faults = run.monitor(), [], []
+    page.on("request", lambda request: requested.append(request.url))
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: faults.append(message.text))
+    page.goto(monitor.url)
+    expect(page.locator("#notice")).to_contain_text("No peer of this run has been found")
+
+    first, second = trainers = [run.join(name=name, min_peers=2) for name in (MARKUP, "second")]
+    for step in 3, 6, 9:
+        run.train(trainers, until=step)
+        expect(page.locator("#step")).to_have_text(str(step))
+    first.opt.publish(**{"loss": 1.0, MARKUP: 7.0, "constructor": float("nan")})
+    second.opt.publish(loss=2.0)
+    expect(page.locator("#loss")).to_have_text("1.5")
+    expect(page.locator("#notice")).to_be_hidden()
+    expect(page.locator("#eta")).to_contain_text("0 of 8 samples")
+    expect(page.locator("#peers bdi")).to_have_text([MARKUP, "second"])
+    expect(page.locator("#peers tr").first).to_contain_text("direct")
+    expect(page.locator("#rounds tr")).to_have_count(9)
+    expect(page.locator("#rounds tr").first.locator(".bar")).to_have_count(5)
+    expect(page.locator(".chart h2")).to_contain_text(["Loss", "Samples a second", MARKUP])
+    lines = page.locator(".chart path")
+    for index in range(3):  # The loss, and the two rates.
+        expect(lines.nth(index)).to_have_attribute("d", re.compile(r"^M[\d. ]+h0[LMh\d. ]*L"))
+    page.locator(".chart svg").first.hover()
+    expect(page.locator(".chart .legend").first).to_contain_text("step")
+
+    second.opt.close()
+    expect(page.locator("#peers tr").last).to_contain_text("gone")
+    expect(page.locator("#peer-count")).to_have_text("1")
+    stranger = run.join(name="stranger", min_peers=2)
+    EXCLUDE
+    assert page.locator("main img, main b").count() == 0
+    assert faults == []
+    assert all(url.startswith(monitor.url) for url in requested)
+
+    monitor.process.terminate()
+    expect(page.locator("#notice")).to_contain_text("does not answer")
+    expect(page.locator("#peers tr")).to_have_count(3)
