@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,16 +16,16 @@ import pytest
 
 from peergrad.cli import main
 from peergrad.demo._chaos import Chaos
-from peergrad.demo._command import DemoFailedError, conclude
 from peergrad.demo._messages import Outcome
 from peergrad.demo._plans import CODECS, STRATEGIES, make_plan
-from peergrad.demo._swarm import Result
 from peergrad.demo._text import read_text
+from peergrad.demo._verdict import DemoFailedError, Result, conclude
 
 DEMO = [Path(sys.executable).with_name("peergrad"), "demo"]
 PROSE = "The quick brown fox jumps over the lazy dög.\n" * 100
+BROWSER = "#!/bin/sh\necho the browser got $1\n"
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-OUTCOME = Outcome(peer_id="", digest="a", held_out_loss=2, sample="", bytes_sent=0)
+OUTCOME = Outcome(peer_id="", digest="a", loss_before=5, loss_after=2, sample="", bytes_sent=0)
 
 
 def run_demo(arguments):
@@ -42,8 +43,24 @@ def digests_in(output):
     return dict(re.findall(r"peer (\d+) +12D3\w+  (\w+)", output))
 
 
-def result_of(*outcomes, kills=0):
-    return Result(loss_before=5, outcomes=dict(enumerate(outcomes, start=1)), kills=kills)
+def result_of(*outcomes, kills=0, **others):
+    return Result(outcomes=dict(enumerate(outcomes, start=1)), kills=kills, other_digests=others)
+
+
+def line_with(text, process):
+    return next(line.strip() for line in process.stdout if text in line)
+
+
+@pytest.fixture
+def start_demo():
+    with ExitStack() as stack:
+
+        def start_demo(arguments):
+            demo = stack.enter_context(subprocess.Popen([*DEMO, *arguments.split()], **PIPES))
+            stack.callback(demo.kill)
+            return demo
+
+        yield start_demo
 
 
 def test_four_peers_train_and_agree():
@@ -58,14 +75,20 @@ def test_four_peers_train_and_agree():
     assert (len(set(ids)), len(set(digests))) == (4, 1)
 
 
-def test_another_strategy_and_codec_send_far_less_and_still_agree():
-    output = run_demo("--peers 2 --steps 33 --strategy streaming-diloco --codec int4").stdout
-    assert output.count("step 33/33") == 1
-    before, after = losses_in(output)
-    assert after < 4 < 5 < before
-    assert len(set(digests_in(output).values())) == 1
-    # Seven halves of a model of 1.9 MB, at about 4 bits a value.
-    assert "up to 0.9 MB a peer" in output
+def test_a_second_demo_joins_by_the_printed_line_and_takes_the_hosts_terms(start_demo):
+    host = start_demo("--peers 1 --guests 1 --steps 33 --strategy streaming-diloco --codec int4")
+    guest = start_demo(line_with("--join", host).removeprefix("peergrad demo") + " --peers 1")
+    guests_output, hosts_output = guest.stdout.read(), host.stdout.read()
+    assert (host.wait(), guest.wait()) == (0, 0)
+    digest = digests_in(hosts_output)["1"]
+    assert f"guest 1: {digest}" in hosts_output
+    assert f"the host: {digest}" in guests_output
+    for output in hosts_output, guests_output:
+        assert output.count("step 33/33") == 1
+        before, after = losses_in(output)
+        assert after < 4 < 5 < before
+        # At most seven halves of a model of 1.9 MB, at about 4 bits a value.
+        assert 0.4 < float(re.search(r"up to (\S+) MB a peer", output)[1]) <= 0.9
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -99,18 +122,22 @@ def test_chaos_leaves_half_of_the_peers_holding_the_state(peers, survivors):
     assert not chaos.can_spare_one_of(range(survivors))
 
 
-def test_on_a_terminal_it_shows_live_bars_for_a_users_own_text(tmp_path):
+def test_on_a_terminal_it_shows_live_bars_for_a_users_own_text_and_opens_the_monitor(tmp_path):
     (tmp_path / "my text.txt").write_text(PROSE)
+    (browser := tmp_path / "browser").write_text(BROWSER)
+    browser.chmod(0o700)
+    environment = os.environ | {"TERM": "xterm", "BROWSER": str(browser)}
     screen, terminal = pty.openpty()
     command = [*DEMO, "--steps", "5", "--peers", "1", "--data", tmp_path / "my text.txt"]
-    with subprocess.Popen(command, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as demo:
+    with subprocess.Popen([*command, "--monitor", "0"], stdout=terminal, env=environment) as demo:
         shown = b""
-        while b"the loss fell" not in shown:
+        while b"the loss fell" not in shown or not re.search(rb"browser got .*\n", shown):
             shown += os.read(screen, 4096)
     os.close(screen)
     os.close(terminal)
     assert demo.returncode == 0
     assert re.search(rb"peer 1 .*\x1b.*5/5.* 40 samples", shown)
+    assert re.search(rb"monitor is at http://127.0.0.1:(\d+)/.*browser got \S+:\1/", shown, re.S)
 
 
 @pytest.mark.parametrize("end", ["Ctrl-C", "parent killed", "peer killed"])
@@ -148,9 +175,11 @@ def test_ctrl_c_ends_a_replacement_that_is_still_starting():
 def test_differing_digests_or_a_loss_that_did_not_fall_fail_the_run():
     with pytest.raises(DemoFailedError, match="different weights"):
         conclude(result_of(OUTCOME, replace(OUTCOME, digest="b")))
+    with pytest.raises(DemoFailedError, match="different weights"):
+        conclude(result_of(OUTCOME, guest="b"))
     for loss in (5, float("nan")):
         with pytest.raises(DemoFailedError, match="did not fall"):
-            conclude(result_of(replace(OUTCOME, held_out_loss=loss)))
+            conclude(result_of(replace(OUTCOME, loss_after=loss)))
 
 
 def test_the_closing_line_claims_only_the_kills_that_there_were():
@@ -184,6 +213,11 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
         ("--strategy powersgd --codec int8", "takes no --codec"),
         ("--peers 65", "--peers must be"),
         ("--chaos --peers 1", "--chaos needs at least 2 peers"),
+        ("--guests -1", "--guests must be"),
+        ("--join nonsense", "--join takes what the other demo printed"),
+        ("--join 127.0.0.1:1 --steps 5", "--steps is for the demo that begins the run"),
+        ("--announce example.org:4001", "--announce needs --listen"),
+        ("--monitor 70000", "port must be"),
         ("--chaos 0", "--chaos must be"),
         ("--chaos nan", "--chaos must be"),
     ],

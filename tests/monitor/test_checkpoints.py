@@ -68,7 +68,10 @@ async def test_a_failure_is_named_once_and_tried_again(start_saver, tmp_path, ca
     run, saver = await start_saver()
     run.step, run.failure = 3, failure
     await asyncio.sleep(5 * RETRY_SECONDS)
-    assert (caplog.messages, saver.state.error) == (["no checkpoint was saved: all left"], "all left")
+    assert (caplog.messages, saver.state.error) == (
+        ["no checkpoint was saved: all left"],
+        "all left",
+    )
     run.failure = None
     await asyncio.sleep(RETRY_SECONDS + 1)
     assert (names_in(tmp_path), saver.state.step, saver.state.error) == ({"step-3"}, 3, None)

@@ -27,19 +27,25 @@ def test_it_reports_a_run_and_saves_it_so_that_a_trainer_resumes(run, tmp_path):
     monitor = run.monitor(
         *("--checkpoint-dir", folder, "--checkpoint-every", 0.05, "--checkpoint-keep", 2)
     )
-    assert (metrics_of(monitor)["peergrad_global_step",], monitor.json("/status.json")["peers"]) == (0, [])
+    assert (
+        metrics_of(monitor)["peergrad_global_step",],
+        monitor.json("/status.json")["peers"],
+    ) == (0, [])
 
     first, second = trainers = [run.join(name=ODD_NAME, min_peers=2), run.join(min_peers=2)]
     for step in 2, 4, 6:
         run.train(trainers, until=step)
         monitor.status_once(lambda status, step=step: status["checkpoints"]["step"] == step)
-    assert len(first.opt.status().peers) == first.opt.last_round.weights.__len__() == 2
+    assert len(first.opt.status().peers) == len(first.opt.last_round.weights) == 2
     first.opt.publish(loss=1.0, norm=math.inf)
     second.opt.publish(loss=2.0)
     status = monitor.status_once(lambda status: status["values"] == {"loss": 1.5, "norm": None})
     total = first.opt.status().total_samples
     assert (status["global_step"], status["total_samples"]) == (6, total)
-    assert {peer["id"]: peer["name"] for peer in status["peers"]} == {first.id: ODD_NAME, second.id: None}
+    assert {peer["id"]: peer["name"] for peer in status["peers"]} == {
+        first.id: ODD_NAME,
+        second.id: None,
+    }
     assert sum(peer["contributed_samples"] for peer in status["peers"]) == total
     assert [each["step"] for each in status["rounds"]] == [6, 5, 4, 3, 2, 1]
     sent = sum(each.opt.last_round.bytes_sent for each in trainers)
@@ -53,13 +59,22 @@ def test_it_reports_a_run_and_saves_it_so_that_a_trainer_resumes(run, tmp_path):
     assert metrics["peergrad_peer_value", first.id, ODD_NAME, "loss"] == 1
     fields = [*status, *status["peers"][0], *status["rounds"][0], *status["checkpoints"]]
     manual = DOCS.read_text()
-    assert [each for each in [*fields, *(key[0] for key in metrics)] if f"`{each}`" not in manual] == []
+    assert [
+        each for each in [*fields, *(key[0] for key in metrics)] if f"`{each}`" not in manual
+    ] == []
 
     for trainer in trainers:
         trainer.opt.close()
-    status = monitor.status_once(lambda now: {each["activity"] for each in now["peers"]} == {"gone"})
+    status = monitor.status_once(
+        lambda now: {each["activity"] for each in now["peers"]} == {"gone"}
+    )
     assert (status["global_step"], status["counted_samples_per_second"]) == (6, 0)
-    assert monitor.json("/history.json")[0].keys() == {"time", "global_step", "throughput", "values"}
+    assert monitor.json("/history.json")[0].keys() == {
+        "time",
+        "global_step",
+        "throughput",
+        "values",
+    }
 
     assert monitor.ask("/status.json", Host="localhost:1").status == 200
     assert monitor.ask("/status.json", Host="[::1]:1").status == 200

@@ -113,7 +113,9 @@ def test_the_counted_rate_is_steady_between_rounds_and_falls_in_a_stall(watch, s
         watch.hear(B, round_at(step))
         watch.now += seconds_a_step / 2
         if step > 50:
-            assert watch.report(A, B).counted_samples_per_second == pytest.approx(100 / seconds_a_step)
+            assert watch.report(A, B).counted_samples_per_second == pytest.approx(
+                100 / seconds_a_step
+            )
     watch.now += 1000 * seconds_a_step
     assert watch.report(A, B).counted_samples_per_second < 5 / seconds_a_step
 

@@ -1,15 +1,19 @@
 """The page in headless Chromium, against a real run."""
 
+import re
 import shutil
 
 import pytest
-import torch
 
 pytestmark = pytest.mark.examples
 
 MARKUP = "<img src=x onerror=alert(1)><b>"
 # Chromium must contact nobody but the monitor.
-FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
 
 
 @pytest.fixture
@@ -54,11 +58,13 @@ def test_the_page_follows_a_run_and_keeps_the_peers_text_as_text(run, page):
     page.locator(".chart svg").first.hover()
     expect(page.locator(".chart .legend").first).to_contain_text("step")
 
+    run.join(name="late")  # It takes no batch.
+    run.train(trainers, until=11)
+    expect(page.locator("#exclusions tr")).to_have_text([re.compile("late.*not ready in time")])
+
     second.opt.close()
     expect(page.locator("#peers tr").last).to_contain_text("gone")
-    expect(page.locator("#peer-count")).to_have_text("1")
-    stranger = run.join(name="stranger", min_peers=2)
-    EXCLUDE
+    expect(page.locator("#peer-count")).to_have_text("2")
     assert page.locator("main img, main b").count() == 0
     assert faults == []
     assert all(url.startswith(monitor.url) for url in requested)

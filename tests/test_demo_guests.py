@@ -1,0 +1,74 @@
+"""What a hosting demo and its guests tell each other, without their peers."""
+
+import asyncio
+
+import pytest
+
+from peergrad.demo._guest import Guest
+from peergrad.demo._host import Host
+from peergrad.demo._invitation import Invitation
+from peergrad.demo._link import PROTOCOL
+from peergrad.demo._messages import Terms
+from peergrad.p2p import Address
+from peergrad.utils import PeerError, ProtocolError
+
+TERMS = Terms(steps=5, strategy="diloco", codec="int4", target_batch_size=32)
+
+
+def host_for(guests):
+    return Host(TERMS, guests=guests, listen=None, announce=None)
+
+
+def guest_of(host):
+    return Guest(Invitation(host.dht.addresses, host.secret))
+
+
+async def test_a_guest_that_leaves_is_not_waited_for_and_its_place_is_open_again(capsys):
+    async with (host := host_for(2)).dht:
+        await host.agree()
+        beginning = asyncio.create_task(host.wait_to_begin())
+        async with (fickle := guest_of(host)).dht:
+            await fickle.agree()
+            waiting = asyncio.create_task(fickle.wait_to_begin())
+            while not host._ready:
+                await host._wait_for_news()
+            waiting.cancel()
+        while host._ready:
+            await host._wait_for_news()
+        assert not beginning.done()
+        first, second = guest_of(host), guest_of(host)
+        async with first.dht, second.dht:
+            assert [(await each.agree()).guest for each in (first, second)] == [2, 3]
+            await asyncio.gather(beginning, first.wait_to_begin(), second.wait_to_begin())
+            await second.dht.close()
+            digests = await asyncio.gather(host.exchange_digests("a"), first.exchange_digests("b"))
+    assert digests == [{"guest 2": "b"}, {"the host": "a"}]
+    assert "guest 3 left" in capsys.readouterr().out
+
+
+async def test_a_guest_outlasts_its_host_once_it_has_begun():
+    async with (host := host_for(0)).dht:
+        await host.agree()
+        await host.wait_to_begin()
+        early, late = guest_of(host), guest_of(host)
+        async with early.dht, late.dht:
+            await asyncio.gather(early.agree(), late.agree())
+            await early.wait_to_begin()
+            await host.dht.close()
+            assert await early.exchange_digests("a") == {}
+            with pytest.raises(PeerError, match="ended before this one could begin"):
+                await late.wait_to_begin()
+
+
+@pytest.mark.parametrize("answer", [b"\xff", b'["Terms", {"epochs": 1}]', b'["Begin", {}]', b"1"])
+async def test_another_version_is_named_as_the_cause(answer):
+    async with (host := host_for(0)).dht, (guest := guest_of(host)).dht:
+        host.dht.node.add_handler(PROTOCOL, lambda stream: stream.write_message(answer))
+        with pytest.raises(ProtocolError, match="same version"):
+            await guest.agree()
+
+
+@pytest.mark.parametrize("secret", [None, "0123abcd"])
+def test_an_invitation_reads_back(secret):
+    invitation = Invitation(Address.parse_all(["10.0.0.1:4001", "[fd00::1]:4001"]), secret)
+    assert Invitation.parse(f" {invitation}\r\n") == invitation
