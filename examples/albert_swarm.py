@@ -62,6 +62,7 @@ with DHT() as seed, ThreadPoolExecutor(4) as readers, ExitStack() as cleanup:
     with direct.open(f"{welcome.split()[-1]}status.json") as answer:
         run = json.load(answer)
 
+print("Peers in the last rounds:", *(each["contributors"] for each in reversed(run["rounds"])))
 for each in run["exclusions"]:
     print(f"At step {each['last_step']}, {each['name']} was left out: {each['reason']}")
 print(f"The doomed trainer ended with status {doomed.returncode}")

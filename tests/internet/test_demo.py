@@ -15,7 +15,7 @@ DEMO = [str(Path(sys.executable).with_name("peergrad")), "demo", "--peers", "1"]
 @pytest.mark.usefixtures("_can_make_namespaces")
 def test_a_demo_behind_a_nat_joins_by_the_printed_line_and_needs_its_secret():
     with hosts.Internet(round_trip=0.02) as internet:
-        public, home = internet.add_host(), internet.add_host(nat="cone")
+        public, home = internet.add_host(), internet.add_host(nat="preserving")
         flags = f"--listen 0.0.0.0:4001 --announce {public.ip}:4001 --guests 1 --steps 10"
         host = public.start([*DEMO, *flags.split()]).process
         line = next(line.decode() for line in host.stdout if b"--join" in line)

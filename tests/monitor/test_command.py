@@ -105,8 +105,8 @@ def test_it_reports_a_run_and_saves_it_so_that_a_trainer_resumes(run, tmp_path):
     [
         ("--initial-peers PEER", "required: --run-id"),
         ("--run-id r", "required: --initial-peers"),
-        ("--run-id= --initial-peers PEER", "--run-id must be"),
-        ("--run-id r --initial-peers=", "names no address"),
+        ("--run-id= --initial-peers PEER", "--run-id is empty"),
+        ("--run-id r --initial-peers=", "--initial-peers is empty"),
         ("--run-id r --initial-peers nonsense", "nonsense"),
         ("--run-id r --initial-peers PEER --port 70000", "port must be"),
         ("--run-id r --initial-peers PEER --port TAKEN", "already in use; choose another"),

@@ -24,8 +24,9 @@ def page():
     assert chromium, "`chromium` is not on the PATH; see CONTRIBUTING.md"
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        with playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
-            yield browser.new_page()
+        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        yield browser.new_page()
+        browser.close()
 
 
 def test_the_page_follows_a_run_and_keeps_the_peers_text_as_text(run, page):
