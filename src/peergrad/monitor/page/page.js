@@ -6,6 +6,7 @@ import { bytes, count, duration, element, figure, rate } from "./format.js";
 const REFRESH_MS = 1000;
 const PATIENCE_MS = 10000;
 const ROUNDS_SHOWN = 10;
+const PEER_ID = /12D3KooW\w{44}/g;
 
 const byId = (id) => document.getElementById(id);
 const valueCharts = new Map();
@@ -25,7 +26,9 @@ function addValueChart(name) {
   byId("charts").append(chart.element);
 }
 
-function showCharts(points) {
+function showCharts(history) {
+  const began = history.findIndex((point) => point.throughput.samples_per_second > 0);
+  const points = history.slice(Math.max(began, 0));
   for (const name of new Set(points.flatMap((point) => Object.keys(point.values)))) {
     if (!valueCharts.has(name)) addValueChart(name);
   }
@@ -113,9 +116,11 @@ function showPeers(peers) {
   fill("peers", rows, "None yet");
 }
 
-function showExclusions(exclusions) {
+function showExclusions(exclusions, peers) {
+  const names = new Map(peers.map((peer) => [peer.id, peer.name]));
+  const shorten = (reason) => reason.replace(PEER_ID, (id) => names.get(id) ?? id.slice(-6));
   const rows = exclusions.map((each) => {
-    const cells = [element("td", "reason", each.reason), number(count(each.rounds))];
+    const cells = [element("td", "reason", shorten(each.reason)), number(count(each.rounds))];
     return element("tr", "", nameCell(each), ...cells, number(count(each.last_step)));
   });
   fill("exclusions", rows, "Nobody");
@@ -154,7 +159,7 @@ async function refresh() {
   showFigures(run);
   showCharts(points);
   showPeers(run.peers);
-  showExclusions(run.exclusions);
+  showExclusions(run.exclusions, run.peers);
   showRounds(run.rounds.slice(0, ROUNDS_SHOWN));
 }
 
