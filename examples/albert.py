@@ -7,6 +7,7 @@ albert_swarm.py starts five of these, with a monitor.
 """
 
 import argparse
+import codecs
 import hashlib
 import os
 import signal
@@ -47,8 +48,17 @@ class Tripwire(Float16):
         return super().decode_blocks(records, dtype)
 
 
+def read_as_utf8(path):
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        parser.error(f"cannot read {path}: {error.strerror}")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").encode()
+
+
 paths = arguments.data or Path(sysconfig.get_path("stdlib")).glob("*.py")
-if len(text := bytearray().join(path.read_bytes() for path in paths)) < LENGTH:
+if len(text := bytearray().join(map(read_as_utf8, paths))) < LENGTH:
     parser.error(f"the text is too short, at {len(text)} bytes; it needs {LENGTH}")
 rows = torch.frombuffer(text, dtype=torch.uint8).unfold(0, LENGTH, 1)
 
@@ -88,4 +98,4 @@ with (
             print(f"Step {opt.global_step}: loss {loss.item():.3f}", flush=True)
 
 weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-print(f"Weights {hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16]}")
+print(f"Digest of the weights: {hashlib.sha256(weights.numpy()).hexdigest()[:16]}")

@@ -10,7 +10,24 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ["utils", "p2p", "dht", "averaging", "optim"]
-PAGES = [*ROOT.glob("packages/*/README.md"), ROOT / "README.md", *ROOT.glob("docs/*.md")]
+DOCS = sorted(ROOT.glob("docs/**/*.md"))
+PACKAGE_READMES = [ROOT / "packages" / name / "README.md" for name in PACKAGES]
+PAGES = [*sorted([*ROOT.glob("*.md"), *ROOT.glob("[!.]*/README.md")]), *PACKAGE_READMES, *DOCS]
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def programs_in(page):
+    """A fragment, which cannot run alone, is fenced as `py`."""
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def anchors_in(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 @pytest.mark.parametrize("name", PACKAGES)
@@ -43,27 +60,15 @@ def test_the_command_imports_no_torch():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize("name", PACKAGES)
-def test_the_example_in_a_packages_readme_runs(name, tmp_path):
-    readme = (ROOT / "packages" / name / "README.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    run = subprocess.run([sys.executable, "-c", example], capture_output=True, cwd=tmp_path)
-    assert (run.returncode, run.stderr.decode()) == (0, "")
-
-
-@pytest.mark.parametrize(
-    "page", ["adaptive.md", "admission.md", "codecs.md", "dht.md", "state-transfer.md"]
-)
-def test_the_whole_programs_in_the_docs_run(page, tmp_path):
-    [program] = re.findall(
-        r"```python\n(from .*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL
-    )
+@pytest.mark.parametrize("page", [*PACKAGE_READMES, *filter(programs_in, DOCS)], ids=name_of)
+def test_the_program_on_a_page_runs(page, tmp_path):
+    [program] = programs_in(page)
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=tmp_path)
     assert (run.returncode, run.stderr.decode()) == (0, "")
 
 
 def test_the_loop_in_the_readme_trains():
-    [loop] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    [loop] = programs_in(ROOT / "README.md")
     program = f"""
 import torch
 peers, model, loss_fn = [], torch.nn.Linear(2, 1), torch.nn.MSELoss()
@@ -74,7 +79,14 @@ assert opt.global_step == 2
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target)
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in DOCS if f"({name_of(page)})" not in readme] == []
