@@ -1,17 +1,15 @@
 """Each way to install, into a fresh environment. Run with `hatch run test-install`."""
 
-import itertools
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tomllib
-import venv
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
@@ -21,10 +19,19 @@ USER_ENVIRONMENT = {
     for name, value in os.environ.items()
     if name not in ("PEERGRAD_SIBLINGS", "PYTHONDONTWRITEBYTECODE")
 }
-# The published range would take the newest torch, with gigabytes of CUDA.
-TORCH = f"torch=={version('torch').partition('+')[0]}"
-# Compiling all of torch takes three times as long as installing it, and little of it is imported.
+# Compiling takes three times as long as installing, and little of what is installed is imported.
 PIP_INSTALL = ["install", "--no-compile"]
+TEST_TOOLS = ["hypothesis", "pytest-timeout"]
+TORCH_FREE = ["packages/utils", "packages/p2p", "packages/dht"]
+# Quick tests that reach what the other packages use of numpy, xxhash, safetensors and the rest.
+LIBRARY_TESTS = [
+    *(f"packages/averaging/tests/test_{name}.py" for name in ("blocking", "codecs", "transfer")),
+    *(
+        f"packages/optim/tests/test_{name}.py"
+        for name in ("checkpoint_folders", "checkpoints", "loader", "optimizer", "power_sgd")
+    ),
+    "tests/monitor",
+]
 
 STORE_AND_GET = """
 import importlib.util
@@ -60,89 +67,160 @@ def snapshot(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheels(snapshot, tmp_path_factory):
+    """The installs by path and by git URL test the isolated builds, which take much longer."""
     folder = tmp_path_factory.mktemp("wheels")
     source = shutil.copytree(snapshot, folder / "source")
-    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder]
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
     run(*command, source, *source.glob("packages/*"), cwd=folder, PEERGRAD_SIBLINGS="ranges")
     shutil.rmtree(source)
     assert len(list(folder.glob("*-py3-none-any.whl"))) == 6
     return folder
 
 
+@pytest.fixture(scope="module")
+def our_torch(tmp_path_factory):
+    """A folder of links to our torch and to what that needs, which would take long to install."""
+    folder, names = tmp_path_factory.mktemp("torch"), ["torch"]
+    for name in names:
+        installed = distribution(name)
+        for entry in {path.parts[0] for path in installed.files} - {"..", "__pycache__"}:
+            if not (folder / entry).exists():
+                (folder / entry).symlink_to(installed.locate_file(entry))
+        for needed in map(Requirement, installed.requires or ()):
+            is_needed = needed.marker is None or needed.marker.evaluate({"extra": ""})
+            if is_needed and needed.name not in names:
+                names.append(needed.name)
+    return folder
+
+
+class Environment:
+    def __init__(self, request, folder, python):
+        self._fixture, self._folder = request.getfixturevalue, folder
+        run(python, "-m", "venv", folder, cwd=folder.parent)
+        [self._site_packages] = folder.glob("lib/*/site-packages")
+
+    def run(self, program, *arguments, cwd=None):
+        return run(self._folder / "bin" / program, *arguments, cwd=cwd or self._folder)
+
+    def test(self, *arguments):
+        self.run("pytest", "-p", "no:cacheprovider", *arguments, cwd=self._fixture("snapshot"))
+
+    def borrow_torch(self):
+        """pip counts it as installed, and changes nothing outside the environment."""
+        (self._site_packages / "torch.pth").write_text(str(self._fixture("our_torch")))
+
+    def install(self, way, package=None, *, extras="", beside=()):
+        """Installs from a copy that is then removed, so that nothing can depend on the checkout."""
+        checkout = shutil.copytree(self._fixture("snapshot"), self._folder / "my checkout")
+        folder = f"packages/{package}" if package else "."
+        if way == "path":
+            arguments = [f"./{folder}{extras}"]
+        elif way == "git":
+            subdirectory = f"#subdirectory={folder}" if package else ""
+            arguments = [f"git+{checkout.as_uri()}{subdirectory}"]
+        else:
+            wheels = self._fixture("wheels")
+            [wheel] = wheels.glob(f"peergrad_{package}-*" if package else "peergrad-*")
+            arguments = ["--find-links", wheels, f"{wheel}{extras}"]
+        self.run("pip", *PIP_INSTALL, *arguments, *beside, cwd=checkout)
+        shutil.rmtree(checkout)
+        self.run("pip", "check")
+
+    def assert_has_all_the_source(self):
+        snapshot = self._fixture("snapshot")
+        sources = [snapshot / "src", *snapshot.glob("packages/*/src")]
+        assert contents(self._site_packages) == contents(*sources)
+
+
+def contents(*roots):
+    """Of the files in the `peergrad` folder of each."""
+    return {
+        path.relative_to(root): path.read_bytes()
+        for root in roots
+        for path in root.glob("peergrad/**/*")
+        if path.is_file() and path.suffix != ".pyc"
+    }
+
+
 @pytest.fixture
-def programs(tmp_path):
-    venv.create(tmp_path / "venv", with_pip=True)
-    yield tmp_path / "venv/bin"
+def create(request, tmp_path):
+    yield lambda python=sys.executable: Environment(request, tmp_path / "venv", python)
     shutil.rmtree(tmp_path / "venv")
 
 
-def install(request, programs, way, package=None, extra=()):
-    """Installs from a copy that is then removed, so that nothing can depend on the checkout."""
-    checkout = shutil.copytree(request.getfixturevalue("snapshot"), programs.parent / "my checkout")
-    folder = f"packages/{package}" if package else "."
-    if way == "path":
-        arguments = [f"./{folder}"]
-    elif way == "git":
-        arguments = [f"git+{checkout.as_uri()}" + (f"#subdirectory={folder}" if package else "")]
-    else:
-        wheels = request.getfixturevalue("wheels")
-        [wheel] = wheels.glob(f"peergrad_{package}-*" if package else "peergrad-*")
-        arguments = ["--find-links", wheels, wheel]
-    run(programs / "pip", *PIP_INSTALL, *arguments, *extra, cwd=checkout)
-    shutil.rmtree(checkout)
-    run(programs / "pip", "check", cwd=programs)
+def lower_bounds(*folders, extras=()):
+    """Pins for what those packages and those extras of theirs need, other than torch."""
+    requirements = []
+    for folder in folders:
+        project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())
+        hook = project["tool"]["hatch"].get("metadata", {}).get("hooks", {}).get("custom")
+        requirements += (hook or project["project"])["dependencies"]
+        optional = project["project"].get("optional-dependencies", {})
+        requirements += [each for extra in extras for each in optional.get(extra, ())]
+    others = {each for each in requirements if not each.startswith(("peergrad", "torch>"))}
+    return sorted(each.replace(">=", "==") for each in others)
 
 
-@pytest.mark.parametrize("way", ["path", "git", "wheel"])
-def test_the_meta_package_gives_a_demo_that_runs(request, programs, way):
-    install(request, programs, way, extra=[TORCH])
-    output = run(programs / "peergrad", "demo", "--steps", "10", "--peers", "2", cwd=programs)
+def assert_the_demo_runs(environment, peers):
+    output = environment.run("peergrad", "demo", "--steps", "10", "--peers", str(peers))
     assert "All peers hold the same weights" in output
 
 
-def test_the_lower_bounds_other_than_torchs_are_true(request, programs, snapshot):
-    pins = set()
-    for path in [snapshot / "pyproject.toml", *snapshot.glob("packages/*/pyproject.toml")]:
-        project = tomllib.loads(path.read_text())
-        hook = project["tool"]["hatch"].get("metadata", {}).get("hooks", {}).get("custom")
-        extras = project["project"].get("optional-dependencies", {}).values()
-        for requirement in itertools.chain((hook or project["project"])["dependencies"], *extras):
-            if not re.match("peergrad|torch", requirement):
-                pins.add(requirement.replace(">=", "=="))
-    install(request, programs, "wheel", extra=[TORCH, *pins, "hypothesis", "pytest-timeout"])
-    # The simulated swarms take minutes, and reach no further into the dependencies.
-    slow = ["faults", "swarm", "broken", "groups", "churn", "joining", "chaos", "every_strategy"]
-    quick = " and ".join(f"not test_{name}" for name in slow)
-    run(programs / "pytest", "packages", "-k", quick, "-p", "no:cacheprovider", cwd=snapshot)
-    run(programs / "peergrad", "demo", "--steps", "5", "--peers", "1", cwd=programs)
+# The longest come first, so that the two test processes end together.
+@pytest.mark.parametrize("python", ["3.12", "3.13"])
+def test_the_torch_free_packages_pass_their_tests_on_newer_pythons(create, python):
+    environment = create(f"python{python}")
+    environment.install("wheel", "dht", extras="[schema]", beside=TEST_TOOLS)
+    environment.test(*TORCH_FREE)
 
 
-@pytest.mark.parametrize(
-    ("python", "has_uvloop"), [("3.11", False), ("3.12", True), ("3.13", True)]
-)
-def test_the_torch_free_packages_pass_their_tests_alone(
-    snapshot, wheels, tmp_path, python, has_uvloop
-):
-    run(f"python{python}", "-m", "venv", "venv", cwd=tmp_path)
-    programs, [wheel] = tmp_path / "venv/bin", wheels.glob("peergrad_dht-*")
-    tools = ["hypothesis", "mypy", "pytest-timeout", "types-protobuf"]
-    run(
-        programs / "pip",
-        *PIP_INSTALL,
-        "--find-links",
-        wheels,
-        f"{wheel}[schema]",
-        *tools,
-        cwd=tmp_path,
-    )
-    if not has_uvloop:
-        run(programs / "pip", "uninstall", "--yes", "uvloop", cwd=tmp_path)
-    packages = [f"packages/{name}" for name in ("utils", "p2p", "dht")]
-    run(programs / "pytest", *packages, "-p", "no:cacheprovider", cwd=snapshot)
+def test_the_torch_free_packages_pass_their_tests_at_their_lower_bounds_without_uvloop(create):
+    environment, pins = create("python3.11"), lower_bounds(*TORCH_FREE, extras=["schema"])
+    tools = [*TEST_TOOLS, "mypy", "types-protobuf"]
+    environment.install("wheel", "dht", extras="[schema]", beside=[*pins, *tools])
+    environment.run("pip", "uninstall", "--yes", "uvloop")
+    environment.test(*TORCH_FREE)
 
 
-# The shortest come last, so that the two test processes end together.
+def test_the_meta_package_works_from_wheels_at_all_lower_bounds_but_torchs(create):
+    environment, pins = create(), lower_bounds(".", *ROOT.glob("packages/*"))
+    environment.borrow_torch()
+    environment.install("wheel", beside=[*pins, *TEST_TOOLS])
+    environment.assert_has_all_the_source()
+    environment.test(*LIBRARY_TESTS)
+    assert_the_demo_runs(environment, peers=1)
+
+
+def test_the_adapters_work_at_the_lower_bounds_of_their_extras(create):
+    environment = create()
+    pins = set(lower_bounds("packages/optim", extras=["lightning", "transformers"]))
+    pins -= set(lower_bounds("packages/optim"))
+    environment.borrow_torch()
+    beside = [*pins, *TEST_TOOLS, "psutil"]
+    environment.install("wheel", "optim", extras="[lightning,transformers]", beside=beside)
+    # Those that start processes would import the frameworks again and again.
+    selection = ["-m", "examples", "-k", "not two_ranks and not needs_no_extra"]
+    environment.test("tests/examples/test_adapters.py", *selection)
+
+
+def test_the_meta_package_by_path_gives_a_demo_that_runs(create):
+    environment = create()
+    environment.borrow_torch()
+    environment.install("path")
+    environment.assert_has_all_the_source()
+    assert_the_demo_runs(environment, peers=2)
+
+
+def test_the_meta_package_by_git_url_gives_the_same_files_and_its_command(create):
+    environment = create()
+    environment.borrow_torch()
+    environment.install("git")
+    environment.assert_has_all_the_source()
+    assert "demo" in environment.run("peergrad", "--help")
+
+
 @pytest.mark.parametrize("way", ["path", "git", "wheel"])
-def test_the_dht_alone_needs_no_torch_and_no_numpy(request, programs, way):
-    install(request, programs, way, "dht")
-    run(programs / "python", "-c", STORE_AND_GET, cwd=programs)
+def test_the_dht_alone_needs_no_torch_and_no_numpy(create, way):
+    environment = create()
+    environment.install(way, "dht")
+    environment.run("python", "-c", STORE_AND_GET)
