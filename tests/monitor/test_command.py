@@ -2,6 +2,8 @@
 
 import math
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -98,6 +100,34 @@ def test_it_reports_a_run_and_saves_it_so_that_a_trainer_resumes(run, tmp_path):
         atol=0,
     )
     heir.train(until=7)
+
+
+# torch imports numpy from C++, and drops whatever that raises.
+SIGNAL_WHILE_TORCH_LOADS = """
+import signal, sys
+from peergrad.cli import main
+
+def send_once(event, details):
+    if event == "import" and details[0] == "numpy" and unsent:
+        signal.raise_signal(unsent.pop())
+
+unsent = [signal.Signals[sys.argv[1]]]
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(send_once)
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_ends_it_while_torch_loads(run, name):
+    command = [sys.executable, "-c", SIGNAL_WHILE_TORCH_LOADS, name, "monitor", "--run-id", "r"]
+    command += ["--port", "0", "--initial-peers", str(run.seed.addresses[0])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            assert process.stdout.readline() == b""
+            assert process.wait() == 0
+        finally:
+            process.kill()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -74,9 +75,27 @@ def _run(flags: argparse.Namespace) -> None:
         open_socket(flags.port, flags.host) as listener,
         DHT(seeds, **options) as dht,
     ):
-        from peergrad.monitor._monitor import Monitor  # It needs torch, which is slow to import.
+        with _signals_put_off():
+            from peergrad.monitor._monitor import Monitor  # It needs torch, which is slow to load.
 
         dht.node.run(_serve(Monitor(dht.core, run_id, listener, shelf)))
+
+
+@contextlib.contextmanager
+def _signals_put_off() -> Iterator[None]:
+    """While torch loads numpy, it drops a `KeyboardInterrupt` and goes on."""
+    received: list[int] = []
+    handlers = {
+        each: signal.signal(each, lambda number, _: received.append(number))
+        for each in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        for number in received:
+            signal.raise_signal(number)
 
 
 def _shelf_from(flags: argparse.Namespace) -> Shelf | None:
