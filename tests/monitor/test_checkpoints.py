@@ -87,6 +87,27 @@ async def test_a_swarm_that_began_again_displaces_no_checkpoint(start_saver, tmp
     assert "behind the saved step 60" in saver.state.error
 
 
+async def test_a_folder_that_was_deleted_meanwhile_is_still_ours_at_a_restart(
+    start_saver, tmp_path
+):
+    run, _ = await start_saver()
+    shutil.rmtree(tmp_path)
+    run.step = 3
+    await asyncio.sleep(2)
+    assert shelf_in(tmp_path).latest_step() == 3
+
+
+async def test_it_leaves_a_folder_that_another_run_was_first_to_save_in(start_saver, tmp_path):
+    run, saver = await start_saver()
+    theirs = shelf_in(tmp_path, "another")
+    for step in 1, 2:
+        theirs.path_for(step).mkdir()
+    run.step = 3
+    await asyncio.sleep(2)
+    assert names_in(tmp_path) == {"step-1", "step-2"}
+    assert "of the run 'another'" in saver.state.error
+
+
 def test_a_deletion_that_is_cut_short_leaves_no_half_checkpoint(tmp_path, monkeypatch):
     shelf = shelf_in(tmp_path)
     for step in 1, 2, 3:

@@ -43,6 +43,8 @@ class Saver:
         checkpoint = await self._tracker.download_checkpoint(max_bytes=_memory_bytes())
         if not self._is_new(step := checkpoint["history"]["step"]):
             return False
+        # Since we began, the folder may have been deleted, or taken by another run's monitor.
+        await self._runtime.offload(self._shelf.claim)
         path = self._shelf.path_for(step)
         await self._runtime.offload(lambda: save_checkpoint(checkpoint, path))
         await self._runtime.offload(self._shelf.prune)

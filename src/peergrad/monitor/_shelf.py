@@ -12,12 +12,16 @@ OWNER_FILE = "run-id.txt"
 
 class Shelf:
     def __init__(self, folder: Path, run_id: str, *, seconds_between: float, keep: int) -> None:
-        """Makes `folder`, or takes it over if any checkpoints in it are a monitor's of this run."""
         self.folder = folder.expanduser().absolute()
         self.seconds_between = seconds_between
+        self._run_id = run_id
         self._keep = keep
+        self.claim()
+
+    def claim(self) -> None:
+        """Makes the folder, or takes it if any checkpoints in it are a monitor's of this run."""
         try:
-            self._claim(run_id)
+            self._claim(self._run_id)
         except OSError as error:
             cause = "it is a file" if self.folder.is_file() else error.strerror
             raise UsageError(f"cannot keep checkpoints in {self.folder}: {cause}") from None
