@@ -202,6 +202,12 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
     assert read_text([tmp_path / "text"] * 2) == 2 * PROSE.encode()
 
 
+def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my text").write_bytes(PROSE.encode())
+    assert read_text([Path("~/my text")]) == PROSE.encode()
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

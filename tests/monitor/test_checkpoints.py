@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -115,6 +116,11 @@ def test_a_deletion_that_is_cut_short_leaves_no_half_checkpoint(tmp_path, monkey
     monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
     shelf.prune()
     assert {each.name for each in tmp_path.glob("step-*")} == {"step-2", "step-3"}
+
+
+def test_a_tilde_that_names_no_user_is_taken_as_the_shell_takes_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert shelf_in(Path("~checkpoints")).folder == tmp_path / "~checkpoints"
 
 
 def test_it_takes_no_folder_with_the_checkpoints_of_others(tmp_path):

@@ -1,6 +1,7 @@
 """The text that the demo trains on."""
 
 import codecs
+import os
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +35,7 @@ def _standard_library() -> list[Path]:
 
 def _read(path: Path, max_bytes: int) -> bytes:
     try:
-        with path.open("rb") as file:
+        with Path(os.path.expanduser(path)).open("rb") as file:
             content = file.read(max_bytes + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """The folder in which the monitor keeps one run's latest checkpoints."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ OWNER_FILE = "run-id.txt"
 
 class Shelf:
     def __init__(self, folder: Path, run_id: str, *, seconds_between: float, keep: int) -> None:
-        self.folder = folder.expanduser().absolute()
+        self.folder = Path(os.path.expanduser(folder)).absolute()
         self.seconds_between = seconds_between
         self._run_id = run_id
         self._keep = keep
