@@ -72,3 +72,9 @@ async def test_another_version_is_named_as_the_cause(answer):
 def test_an_invitation_reads_back(secret):
     invitation = Invitation(Address.parse_all(["10.0.0.1:4001", "[fd00::1]:4001"]), secret)
     assert Invitation.parse(f" {invitation}\r\n") == invitation
+
+
+async def test_a_host_behind_a_router_may_listen_on_a_name():
+    listen, announce = Address.parse("localhost:4001"), Address.parse("127.0.0.1:4002")
+    host = Host(TERMS, guests=0, listen=listen, announce=announce)
+    assert host.seeds[-1] == listen.with_peer(host.dht.peer_id)

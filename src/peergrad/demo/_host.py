@@ -40,7 +40,7 @@ class Host:
         """For this machine's peers. Many routers cannot be dialled from the inside."""
         if not (local := self._behind_router):
             return self.dht.addresses
-        if ip_address(local.host).is_unspecified:
+        if local.kind.startswith("ip") and ip_address(local.host).is_unspecified:
             local = replace(local, host="127.0.0.1" if local.kind == "ip4" else "::1")
         return *self.dht.addresses, local.with_peer(self.dht.peer_id)
 
