@@ -214,7 +214,7 @@ def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
         ("--data missing.txt", "cannot read missing.txt: No such file"),
         ("--data .", "cannot read .: Is a directory"),
         ("--data empty.txt", "empty.txt is empty"),
-        ("--data short.txt", "too short, at 5 bytes"),
+        ("--data short.txt", "short.txt is too short, at 5 bytes"),
         ("--steps 0", "--steps must be"),
         ("--strategy powersgd --codec int8", "takes no --codec"),
         ("--peers 65", "--peers must be"),

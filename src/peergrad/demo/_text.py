@@ -23,8 +23,10 @@ def read_text(paths: Sequence[Path]) -> bytes:
             raise UsageError(f"{path} is empty")
         text += content
     if len(text) < MIN_BYTES:
+        names = ", ".join(map(str, paths)) or "the standard library"
         raise UsageError(
-            f"the text is too short, at {len(text):,} bytes; give --data at least {MIN_BYTES:,}"
+            f"the text of {names} is too short, at {len(text):,} bytes; "
+            f"give --data at least {MIN_BYTES:,}"
         )
     return bytes(text)
 

@@ -51,7 +51,7 @@ class Identity:
             fault = "is empty" if is_empty else "is not an Ed25519 key in libp2p's format"
             raise UsageError(
                 f"the key file {path} {fault}, and was left as it is; "
-                "restore it, or name a new file to get a new identity"
+                "restore it, or make a new key under another name"
             ) from None
 
     @property
