@@ -118,10 +118,8 @@ class AsyncProgressTracker(AsyncResource):
             raise UsageError("to report progress, give the tracker a target_samples")
         if self._loop is None or self.closed:
             raise ClosedError("the ProgressTracker is closed, or was never started")
-        history, samples = (
-            _history_at(_require_count("step", step)),
-            _require_count("samples", samples),
-        )
+        history = _history_at(_require_count("step", step))
+        samples = _require_count("samples", samples)
         earlier = self._ours.pace
         is_same_step = earlier.toward == step + 1 and samples >= earlier.samples
         self._pacer.count(samples - earlier.samples if is_same_step else samples)
@@ -223,6 +221,4 @@ def _history_at(step: int) -> History:
 
 
 def _require_count(name: str, value: int, minimum: int = 0) -> int:
-    if (count := require_int(name, value, minimum=minimum)) > MAX_COUNT:
-        raise UsageError(f"{name} must be at most {MAX_COUNT}, not {count}")
-    return count
+    return require_int(name, value, minimum=minimum, maximum=MAX_COUNT)

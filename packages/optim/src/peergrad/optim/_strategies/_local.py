@@ -96,12 +96,12 @@ class DiLoCo(Strategy):
             outer_momentum=None if momentum is None else _under_one("outer_momentum", momentum),
             codec=as_codec(self.codec),
             error_feedback=require_flag("error_feedback", self.error_feedback),
-            sparse_error_decay=require_number("sparse_error_decay", self.sparse_error_decay),
+            sparse_error_decay=require_number(
+                "sparse_error_decay", self.sparse_error_decay, maximum=1
+            ),
             fragments=require_int("fragments", self.fragments, minimum=1),
             mixing=None if mixing is None else _under_one("mixing", mixing),
         )
-        if self.sparse_error_decay > 1:
-            raise UsageError(f"sparse_error_decay must be at most 1, not {self.sparse_error_decay}")
         if self.inner_steps % self.fragments:
             raise UsageError(
                 f"inner_steps, {self.inner_steps}, must be a multiple of fragments, "
