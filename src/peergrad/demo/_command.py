@@ -14,7 +14,7 @@ from peergrad.demo._invitation import Invitation
 from peergrad.demo._messages import Job, Terms
 from peergrad.demo._plans import BATCH_SIZE, CODECS, RUN_ID, STRATEGIES
 from peergrad.demo._swarm import Swarm
-from peergrad.demo._text import read_text
+from peergrad.demo._text import name_of_text, read_text
 from peergrad.demo._verdict import Result, conclude
 from peergrad.demo._watching import start_monitor
 from peergrad.monitor import DEFAULT_PORT, open_socket
@@ -130,7 +130,7 @@ async def _train(
             seeds=list(map(str, side.seeds)),
             secret=side.secret,
         )
-        source = ", ".join(map(str, flags.data)) or "Python's standard library"
+        source = name_of_text(flags.data)
         peers = "1 peer" if job.peers == 1 else f"{job.peers} peers"
         print(f"Starting {peers} on {len(text):,} bytes of {source}", flush=True)
         with Display(job.peers, job.terms.steps) as display:

@@ -23,12 +23,15 @@ def read_text(paths: Sequence[Path]) -> bytes:
             raise UsageError(f"{path} is empty")
         text += content
     if len(text) < MIN_BYTES:
-        names = ", ".join(map(str, paths)) or "the standard library"
         raise UsageError(
-            f"the text of {names} is too short, at {len(text):,} bytes; "
+            f"the text of {name_of_text(paths)} is too short, at {len(text):,} bytes; "
             f"give --data at least {MIN_BYTES:,}"
         )
     return bytes(text)
+
+
+def name_of_text(paths: Sequence[Path]) -> str:
+    return ", ".join(map(str, paths)) or "Python's standard library"
 
 
 def _standard_library() -> list[Path]:

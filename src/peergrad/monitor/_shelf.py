@@ -22,7 +22,7 @@ class Shelf:
     def claim(self) -> None:
         """Makes the folder, or takes it if any checkpoints in it are a monitor's of this run."""
         try:
-            self._claim(self._run_id)
+            self._claim()
         except OSError as error:
             cause = "it is a file" if self.folder.is_file() else error.strerror
             raise UsageError(f"cannot keep checkpoints in {self.folder}: {cause}") from None
@@ -41,14 +41,14 @@ class Shelf:
         for draft in self.folder.glob(".step-*.partial"):
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _claim(self, run_id: str) -> None:
+    def _claim(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         marker = self.folder / OWNER_FILE
         if not self._checkpoints():
-            marker.write_text(f"{run_id}\n", encoding="utf-8")
+            marker.write_text(f"{self._run_id}\n", encoding="utf-8")
         elif not marker.exists():
             raise UsageError(f"{self.folder} has checkpoints that no monitor saved; choose another")
-        elif (owner := read_text_file("file", marker)) != run_id.strip():
+        elif (owner := read_text_file("file", marker)) != self._run_id.strip():
             raise UsageError(f"{self.folder} has checkpoints of the run {owner!r}; choose another")
 
     def _checkpoints(self) -> dict[int, Path]:
