@@ -138,9 +138,13 @@ class Learner:
         return self
 
     def state(self, *, buffers=True):
-        weights = self.model.state_dict() if buffers else dict(self.model.named_parameters())
+        weights = dict(self.model.named_parameters())
+        weights |= self.shared_buffers() if buffers else {}
         moments = self.inner.state_dict()["state"]
         return copy.deepcopy([weights, moments, self.inner.param_groups[0]["lr"]])
+
+    def shared_buffers(self):
+        return dict(self.model.named_buffers())
 
     def assert_equals(self, other, tolerance=0, **options):
         ours, theirs = self.state(**options), other.state(**options)
@@ -179,6 +183,16 @@ class SimulatedPeer(Learner):
     @property
     def history(self):
         return self.worker.history
+
+    def shared_buffers(self):
+        """With overlap, the model's own are ahead of the step."""
+        if self.worker.rules.overlap:
+            return self.worker.replica.buffers.agreed
+        return super().shared_buffers()
+
+    @property
+    def has_left(self):
+        return hasattr(self, "trainer") and self.trainer.member.closed
 
     @property
     def step(self):
@@ -305,6 +319,8 @@ def observe(sim, connect):
 
 @pytest.fixture
 def join(sim, connect):
+    started = defaultdict(list)
+
     async def join(
         *args,
         target_batch_size=64,
@@ -312,6 +328,7 @@ def join(sim, connect):
         overlap=False,
         min_peers=1,
         is_helper=False,
+        begins_run=True,
         max_grad_norm=None,
         offload=False,
         host=None,
@@ -322,6 +339,11 @@ def join(sim, connect):
         strategy = strategy or Synchronous(target_batch_size=target_batch_size)
         rules = Rules(strategy, max_grad_norm, overlap)
         peer, dht = SimulatedPeer(*args, **options), await connect(host)
+        seed = peer.generator.initial_seed()
+        # Peers that share a seed have the same weights, but each needs batches of its own.
+        twins = [each for each in started[seed] if not each.has_left]
+        peer.generator.manual_seed(seed + 1000 * len(started[seed]) * bool(twins))
+        started[seed].append(peer)
         return await host.spawn(
             peer.start(
                 host,
@@ -330,11 +352,26 @@ def join(sim, connect):
                 name=name,
                 min_peers=min_peers,
                 is_helper=is_helper,
+                begins_run=begins_run,
                 offload=offload,
             )
         )
 
     return join
+
+
+@pytest.fixture
+def join_apart(sim, join):
+    async def join_apart(**options):
+        """Two peers that each begin the run, since the first is cut off until it is not listed."""
+        first, host = await join(0), sim.add_host()
+        sim.partition([first.host], [each for each in sim.hosts if each is not first.host])
+        second = await join(1, host=host, **options)
+        sim.heal()
+        await asyncio.sleep(90)
+        return first, second
+
+    return join_apart
 
 
 @pytest.fixture

@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from peergrad.optim import Adaptive, DiLoCo, PowerSGD, Synchronous
+from peergrad.optim import (
+    Adaptive,
+    DiLoCo,
+    PowerSGD,
+    Synchronous,
+    checkpoint_lineage,
+    load_checkpoint,
+)
+from peergrad.optim._tree import digest_of_tree
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -67,6 +75,37 @@ def test_a_checkpoint_of_format_2_opens_whole(learner, wrap):
     torch.testing.assert_close(restored.model.state_dict(), checkpoint["weights"], rtol=0, atol=0)
     for key in "history", "state_digest":
         assert saved[key] == checkpoint[key]
+
+
+def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
+    checkpoint, opt = stored(3), wrap(learner(width=2, norm=True))
+    opt.load_state_dict(checkpoint)
+    assert digest_of_tree(opt.state_dict()) == digest_of_tree(checkpoint)
+
+
+def test_a_lineage_begins_with_the_first_round_and_outlasts_a_checkpoint(learner, wrap):
+    learners = [learner(), learner(), learner()]
+    first, again, resumed = (wrap(each, run_id=f"run {i}") for i, each in enumerate(learners))
+    assert first.status().lineage is first.state_dict()["lineage"] is None
+    again.load_state_dict(first.state_dict())
+    learners[0].train(first, 1)
+    learners[1].train(again, 1)
+    assert (lineage := first.status().lineage) != again.status().lineage
+    resumed.load_state_dict(checkpoint := copy.deepcopy(first.state_dict()))
+    learners[2].train(resumed, 3)
+    assert resumed.state_dict()["lineage"] == lineage
+    checkpoint["weights"]["0.bias"].zero_()
+    resumed.load_state_dict(checkpoint)
+    assert resumed.status().lineage not in (lineage, None)
+
+
+def test_a_run_that_resumes_from_an_older_format_has_that_checkpoints_lineage(learner, wrap):
+    folder = Path(__file__).with_name("folder-format-1")
+    restored = learner(width=2, norm=True, dtype=torch.bfloat16)
+    opt = wrap(restored, offload=True)
+    opt.load_state_dict(load_checkpoint(folder))
+    restored.train(opt, 5)
+    assert opt.status().lineage == checkpoint_lineage(folder) is not None
 
 
 def test_the_present_format_has_a_stored_example(learner, wrap):

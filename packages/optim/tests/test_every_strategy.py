@@ -182,7 +182,7 @@ async def test_tensors_take_codecs_by_their_names_and_roles(join):
 def test_a_wrapped_model_takes_the_same_codecs(learner, wrap):
     strategy = Synchronous(target_batch_size=4, codec=ByName({"0.weight": "int4"}))
     plain, wrapped = learner(), learner()
-    model = torch.nn.ModuleDict({"module": torch.nn.ModuleDict({"_orig_mod": wrapped.model})})
+    model = torch.nn.DataParallel(torch.nn.ModuleDict({"_orig_mod": wrapped.model}))
     plain.train(wrap(plain, strategy=strategy), 2)
     wrapped.train(wrap(wrapped, strategy=strategy, model=model, run_id="other"), 2)
     wrapped.assert_equals(plain)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from peergrad.optim import _backlog, _donor, _journal, _progress
+from peergrad.optim import _backlog, _donor, _journal, _report
 from peergrad.optim._donor import SNAPSHOT, Donor
 from peergrad.optim._updates import Round, Snapshot
 from peergrad.utils import NetworkError
@@ -219,12 +219,12 @@ async def test_a_step_that_is_cut_short_is_never_served_as_the_runs_state(join, 
 
 
 async def test_a_step_waits_for_a_replay_as_long_as_the_link_needs(sim, join, monkeypatch):
-    monkeypatch.setattr(_progress, "JOINING_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(_report, "JOINING_PATIENCE_SECONDS", 0)
     *steady, late = peers = [
         await join(host=sim.add_host(bandwidth=1e5), width=40_000) for _ in range(3)
     ]
     await asyncio.gather(*(peer.train(1) for peer in peers))
     await asyncio.gather(*(peer.train(2) for peer in steady))
-    assert steady[0].rounds[1].seconds["exchange"] > 2 * _progress.MIN_PATIENCE_SECONDS
+    assert steady[0].rounds[1].seconds["exchange"] > 2 * _report.MIN_PATIENCE_SECONDS
     await asyncio.gather(*(peer.train(3) for peer in peers))
     assert [late.id in each.weights for each in steady[0].rounds] == [True, False, True]

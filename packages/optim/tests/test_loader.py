@@ -82,16 +82,18 @@ def test_a_short_last_batch_can_be_dropped(load):
     assert list(map(len, load(target=64, largest=64, drop_last=True))) == [50]
 
 
-def test_a_size_counts_for_one_step_and_skipped_batches_are_warned_of(learner, wrap, caplog):
+def test_a_size_counts_for_one_step_and_several_batches_add_up(learner, wrap):
     opt = wrap(alone := learner(), target=100, batch_size=32)
     batches = iter(AdaptiveDataLoader(torch.randn(66, 8), opt, largest=5))
     alone.backward(next(batches))
     opt.step()
     opt.step()
-    assert (opt.status().samples, "several batches" in caplog.text) == (5 + 32, False)
+    assert opt.status().samples == 5 + 32
+    with torch.no_grad():
+        alone.loss(next(batches))
     alone.backward(torch.cat([next(batches), next(batches)]))
     opt.step()
-    assert (opt.status().samples, "several batches" in caplog.text) == (5 + 32 + 5, True)
+    assert opt.status().samples == 5 + 32 + 10
 
 
 def test_the_next_loop_begins_after_a_batch_that_has_failed(load):

@@ -130,7 +130,7 @@ def test_a_batch_whose_gradients_are_not_finite_is_left_out(learner, wrap, caplo
     opt.step(batch_size=4)
     alone.assert_equals(learner())
     assert opt.status().samples == 0
-    assert "its gradients are not finite" in caplog.text
+    assert "a batch is left out, since the gradients are not finite" in caplog.text
 
 
 async def test_a_peer_whose_weights_blow_up_is_left_out_and_recovers(
@@ -186,3 +186,84 @@ async def test_two_peers_own_moments_do_not_pass_for_one_shared_state(join):
         await peer.trainer.member.close()
     synchronous = await join()
     assert len({synchronous.worker.read_checkpoint(each).history for each in saved}) == 2
+
+
+async def cut_off(sim, join, count, **options):
+    """The last peer is cut off after a round in common."""
+    options |= {"strategy": DiLoCo(inner_steps=100)}
+    peers = [await join(seed, **options) for seed in range(count)]
+    await asyncio.gather(*(peer.train(1) for peer in peers))
+    sim.partition([peers[-1].host], [host for host in sim.hosts if host is not peers[-1].host])
+    return peers
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_round_alone_loses_to_more_work_that_no_round_has_counted_yet(
+    sim, join, until, assert_one_shared_state, overlap
+):
+    *majority, loner = peers = await cut_off(sim, join, 4, overlap=overlap)
+    training = [*(peer.train(3, seconds=2) for peer in majority), loner.train(3, seconds=1)]
+    await until(lambda: loner.step == 2, every=1)
+    lone_round, taken = loner.history, [len(peer.batches[1]) for peer in majority]
+    assert [peer.step for peer in majority] == [1] * 3
+    sim.heal()
+    await until(lambda: loner.id in majority[0].trainer.status().peers, every=1)
+    await asyncio.sleep(15)
+    assert [peer.history for peer in peers] == [majority[0].applied_rounds[0].history] * 4
+    await asyncio.gather(*training)
+    assert_one_shared_state(peers)
+    assert [(peer.loads, peer.replays) for peer in majority] == [(0, 0)] * 3
+    assert lone_round not in [each.history for each in majority[0].applied_rounds]
+    weights = majority[0].rounds[1].weights
+    assert all(weights[peer.id] > 4 * count for peer, count in zip(majority, taken, strict=True))
+
+
+async def test_a_round_alone_wins_if_it_is_more_work(sim, join, until, assert_one_shared_state):
+    *majority, loner = peers = await cut_off(sim, join, 3)
+    training = [*(peer.train(3, seconds=5) for peer in majority), loner.train(3, seconds=1)]
+    await until(lambda: loner.step == 2, every=1)
+    sim.heal()
+    await asyncio.gather(*training)
+    assert_one_shared_state(peers)
+    assert [peer.rounds[1].weights.keys() for peer in peers] == [{loner.id}] * 3
+
+
+async def test_several_peers_give_up_a_round_for_more_work(sim, join, until):
+    peers = [await join(seed, strategy=DiLoCo(inner_steps=100)) for seed in range(4)]
+    small, large = peers[:2], peers[2:]
+    sim.partition([peer.host for peer in small], [peer.host for peer in large])
+    training = [peer.train(2, sizes=(1,), seconds=0.5) for peer in small]
+    training += [peer.train(2, sizes=(50,), seconds=2) for peer in large]
+    await until(lambda: small[0].step == 1, every=1)
+    sim.heal()
+    await asyncio.gather(*training)
+    assert [peer.loads for peer in peers] == [1, 1, 0, 0]
+    assert len(large[0].rounds[0].weights) == 4
+
+
+async def test_a_peer_that_pauses_with_more_work_does_not_stop_the_run(join):
+    paused, slow = [await join(seed, strategy=DiLoCo(inner_steps=10)) for seed in range(2)]
+    for _ in range(5):
+        await paused.take_batch(size=500)
+    await slow.train(1)
+    await asyncio.sleep(1)
+    await paused.take_batch(size=500)
+    await asyncio.sleep(1)
+    async with asyncio.timeout(300):
+        await slow.train(5)
+    assert (slow.loads, paused.step) == (1, 0)
+
+
+@pytest.mark.parametrize("lead", [0, 0.5, 30])
+async def test_two_sides_that_are_level_settle_on_one_history(
+    sim, join, lead, assert_one_shared_state
+):
+    peers = await cut_off(sim, join, 2)
+    training = [peers[0].train(4, seconds=1)]
+    await asyncio.sleep(lead)
+    training.append(peers[1].train(4, seconds=1))
+    await asyncio.sleep(105)
+    sim.heal()
+    await asyncio.gather(*training)
+    assert_one_shared_state(peers)
+    assert len(peers[0].rounds[-1].weights) == 2

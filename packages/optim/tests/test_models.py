@@ -226,12 +226,6 @@ def test_the_groups_and_a_tensor_for_a_learning_rate_outlast_a_load(learner, wra
     assert (opt.param_groups[0] is group, group["lr"] is rate, rate) == (True, True, 0.5)
 
 
-def test_parameters_that_nobody_would_share_are_named(learner, wrap, caplog):
-    alone = learner()
-    wrap(alone, optimizer=torch.optim.SGD(alone.model[0].parameters()), scheduler=None)
-    assert "the optimizer lacks 2.weight and 1 other parameters" in caplog.text
-
-
 @pytest.mark.parametrize(
     "strategy", [PowerSGD(target_batch_size=4, rank=1), DiLoCo(inner_steps=1)], ids=repr
 )

@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from peergrad.averaging import NoContributorsError
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer, Synchronous
 from peergrad.utils import ClosedError, MismatchError, UsageError
@@ -167,7 +166,7 @@ def test_parameters_in_another_order_are_refused_and_tied_ones_keep_their_names(
         make([1, 0])
 
 
-def test_ordinary_misuse_of_a_running_optimizer_is_named(learner, wrap, caplog):
+def test_ordinary_misuse_of_a_running_optimizer_is_named(learner, wrap):
     opt = wrap(learner(), batch_size=4, scheduler=None)
     with pytest.raises(UsageError, match="copied or pickled"):
         copy.deepcopy(opt)
@@ -175,19 +174,6 @@ def test_ordinary_misuse_of_a_running_optimizer_is_named(learner, wrap, caplog):
         wrap(learner(), optimizer=opt, scheduler=None)
     with pytest.raises(UsageError, match="cannot be added"):
         opt.add_param_group({"params": [torch.ones(1)]})
-    lr_scheduler.StepLR(opt, 1)
-    opt.step()
-    assert "pass it as `scheduler=`" in caplog.text
-
-
-def test_gradients_that_are_not_finite_are_refused_and_training_can_go_on(learner, wrap):
-    alone = learner()
-    opt = wrap(alone, batch_size=4)
-    alone.backward(torch.full((4, 8), torch.nan))
-    with pytest.raises(NoContributorsError, match="NaN"):
-        opt.step()
-    alone.train(opt, 2)
-    alone.assert_equals(learner().replay([alone], 2))
 
 
 def test_after_ctrl_c_the_next_step_finishes_the_round(learner, wrap, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 
 import pytest
 import torch
@@ -38,6 +39,70 @@ async def test_buffers_agree_after_each_step(join, assert_one_state):
     await asyncio.gather(*(peer.train(4) for peer in peers))
     assert_one_state(peers)
     assert peers[0].model[0].running_mean.any()
+
+
+def with_more_buffers(peer):
+    """Adds a flag, a maximum and a value that each batch replaces."""
+    layer = peer.model[1]
+    for name, value in {"largest": 0, "latest": 0.0, "has_run": False}.items():
+        layer.register_buffer(name, torch.tensor(value))
+
+    def update(module, inputs):
+        module.largest = torch.maximum(module.largest, (100 * inputs[0][0, 0]).long())
+        module.latest = inputs[0][0, 0].detach().clone()
+        module.has_run.fill_(True)
+
+    layer.register_forward_pre_hook(update)
+    return peer
+
+
+@pytest.mark.parametrize("batches", [1, 5])
+@pytest.mark.parametrize("local", [False, True])
+def test_a_lone_peers_buffers_are_those_of_one_process(learner, wrap, batches, local):
+    alone, plain = (with_more_buffers(learner(norm=True)) for _ in range(2))
+    alone.model[0].requires_grad_(False)  # So that the buffers depend on the batches alone.
+    strategy = DiLoCo(inner_steps=batches) if local else Synchronous(target_batch_size=4 * batches)
+    opt = wrap(alone, strategy=strategy, overlap=True)
+    alone.train(opt, 6)
+    for inputs in list(itertools.chain(*alone.batches.values()))[: 6 * batches]:
+        plain.loss(inputs)
+    expected, saved = plain.shared_buffers(), opt.state_dict()["weights"]
+    assert expected["0.num_batches_tracked"] == 6 * batches
+    torch.testing.assert_close({name: saved[name] for name in expected}, expected)
+    opt.close()
+    if not local:
+        torch.testing.assert_close(alone.shared_buffers(), expected)
+
+
+@pytest.mark.parametrize("batches", [1, 40])
+async def test_the_statistics_of_unlike_peers_move_as_fast_as_without_overlap(join, batches):
+    async def statistics(overlap):
+        options = {"norm": True, "overlap": overlap, "target_batch_size": 8 * batches}
+        peers = [await join(seed, min_peers=2, **options) for seed in range(2)]
+        for peer, shift in zip(peers, [2, 10], strict=True):
+            peer.model[0].register_forward_pre_hook(lambda _, x, by=shift: x[0] * by / 2 + by)
+        await asyncio.gather(*(peer.train(8) for peer in peers))
+        assert all(peer.model[0].running_var.min() > 0 for peer in peers)
+        for peer in peers:
+            await peer.trainer.member.close()
+        return [each.float().mean().item() for each in peers[0].shared_buffers().values()]
+
+    (*overlapped, count), (*in_turn, _) = await statistics(True), await statistics(False)
+    assert overlapped == pytest.approx(in_turn, rel=0.15)
+    assert count == pytest.approx(8 * batches, rel=0.15)
+
+
+async def test_buffers_that_never_forget_do_not_drift_apart(join):
+    peers = [await join(seed, overlap=True, norm=True, target_batch_size=16) for seed in range(2)]
+    for peer, pace in zip(peers, [1, -1], strict=True):
+
+        def move(module, _, by=pace):
+            module.running_mean += by
+
+        peer.model[0].momentum = 0
+        peer.model[0].register_forward_pre_hook(move)
+    await asyncio.gather(*(peer.train(30) for peer in peers))
+    assert all(peer.model[0].running_mean.abs().max() < 10 for peer in peers)
 
 
 async def test_the_latest_step_is_served_with_no_further_call(join, learner):

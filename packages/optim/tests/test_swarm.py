@@ -186,12 +186,6 @@ async def test_a_newcomer_that_cannot_load_the_state_does_not_start_its_own(join
         await join(1)
 
 
-async def test_a_newcomer_says_so_when_the_peers_that_it_found_are_silent(join, caplog):
-    (await join(0)).host.freeze()
-    await join(1)
-    assert "1 peers of 'run' do not answer" in caplog.text
-
-
 async def test_peers_that_freeze_different_layers_end_with_one_choice(join, assert_one_state):
     peers = [await join(), await join()]
     for peer in peers:
@@ -207,7 +201,7 @@ async def test_a_peer_is_told_when_its_samples_are_left_out(join, caplog, assert
     await asyncio.gather(*(peer.train(2) for peer in peers))
     assert_one_state(peers)
     assert list(healthy.rounds[-1].weights) == [healthy.id]
-    assert "step 2 is taken without our samples: its tensor 1 holds NaN" in caplog.text
+    assert "batches are left out, since the gradients are not finite" in caplog.text
 
 
 async def test_a_failed_round_keeps_its_gradients(join, learner, monkeypatch, caplog):
@@ -264,28 +258,18 @@ async def test_with_min_peers_above_half_a_minority_waits_and_nothing_forks(
     assert (loner.loads, loner.replays) == (0, 5)
 
 
-async def join_apart(sim, join, **options):
-    """Two peers that each begin the run, since they can reach only the seed."""
-    first, host = await join(0), sim.add_host()
-    sim.partition([first.host], [host])
-    second = await join(1, host=host, **options)
-    sim.heal()
-    await asyncio.sleep(30)
-    return first, second
-
-
 async def test_peers_that_began_with_different_weights_end_on_one_history(
-    sim, join, assert_one_state
+    join_apart, assert_one_state
 ):
-    peers = await join_apart(sim, join)
+    peers = await join_apart()
     assert peers[0].history != peers[1].history
     await asyncio.gather(*(peer.train(3) for peer in peers))
     assert_one_state(peers)
     assert sorted(peer.loads for peer in peers) == [0, 1]
 
 
-async def test_peers_that_began_with_different_models_are_told_and_go_on(sim, join, caplog):
-    peers = await join_apart(sim, join, width=3)
+async def test_peers_that_began_with_different_models_are_told_and_go_on(sim, join_apart, caplog):
+    peers = await join_apart(width=3)
     began_at = sim.now
     await asyncio.gather(*(peer.train(3) for peer in peers))
     assert sim.now - began_at == pytest.approx(3 * 1.6, abs=0.1)

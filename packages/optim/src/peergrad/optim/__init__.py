@@ -1,7 +1,7 @@
 """A PyTorch optimizer that trains one model across peers that come and go."""
 
 from peergrad.optim._bulletin import Bulletin, RoundReport
-from peergrad.optim._checkpoint_folder import load_checkpoint, save_checkpoint
+from peergrad.optim._checkpoint_folder import checkpoint_lineage, load_checkpoint, save_checkpoint
 from peergrad.optim._helper import Helper
 from peergrad.optim._loader import AdaptiveDataLoader
 from peergrad.optim._observer import AsyncProgressTracker, ProgressTracker
@@ -29,6 +29,7 @@ __all__ = [
     "RunStatus",
     "Strategy",
     "Synchronous",
+    "checkpoint_lineage",
     "load_checkpoint",
     "save_checkpoint",
 ]

@@ -10,6 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from peergrad.utils import UsageError, require_name
 
 MAX_RUN_ID_BYTES = 200
+# Their optimizers are wrappers, whose `step()` follows the framework's own loop.
+_FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
 def require_run_id(run_id: str) -> str:
@@ -50,6 +52,12 @@ def require_training_objects(optimizer: object, model: object, scheduler: object
         raise UsageError(
             "the first argument must be a torch optimizer, such as "
             f"torch.optim.AdamW(model.parameters()), not {type(optimizer).__name__}"
+        )
+    if any(kind.__module__.partition(".")[0] in _FRAMEWORKS for kind in type(optimizer).__mro__):
+        raise UsageError(
+            f"{type(optimizer).__name__} may skip or rescale a step on one peer alone; wrap the "
+            "plain torch optimizer first, and then give the peergrad Optimizer to the framework, "
+            "as in accelerator.prepare(opt)"
         )
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     needs_closure = closure is not None and closure.default is inspect.Parameter.empty

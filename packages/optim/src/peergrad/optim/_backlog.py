@@ -52,11 +52,11 @@ class Backlog:
         """Adds the next few rounds. It returns False if the run has no more."""
         attempts = 0
         while self._lag > 0:
-            progress, tip = self._tracker.progress, self._tip
-            assert progress.best is not None
+            forks, tip = self._tracker.progress.forks, self._tip
+            assert forks.best is not None
             assert tip is not None
             try:
-                rounds = await self._downloads.rounds(progress.holders_of(progress.best), after=tip)
+                rounds = await self._downloads.rounds(forks.holders_of(forks.best), after=tip)
             except NoStateError:
                 if (attempts := attempts + 1) == ATTEMPTS:
                     self.has_broken_off = self._lag > MIN_ROUNDS
@@ -84,5 +84,5 @@ class Backlog:
 
     @property
     def _lag(self) -> int:
-        best, tip = self._tracker.progress.best, self._tip
+        best, tip = self._tracker.progress.forks.best, self._tip
         return 0 if best is None or tip is None else best.step - tip.step

@@ -17,16 +17,18 @@ class Ballot:
     """Only in some rounds, since it costs a pass over the weights."""
     report: Any = None
     """The strategy's too. Unlike the note, it is written after any pending step."""
+    fingerprint: Any = None
+    """Peers notice by it that they compute the same batches."""
 
     def to_metadata(self) -> Any:
-        return [self.note, self.settings, self.weights_digest, self.report]
+        return [self.note, self.settings, self.weights_digest, self.report, self.fingerprint]
 
     @classmethod
     def of(cls, result: RoundResult, member: PeerId) -> Self:
         """A malformed ballot is blank. Every member reads the same ones, so they still agree."""
         match result.metadata.get(member):
-            case [note, bytes(settings), bytes() | None as weights_digest, report]:
-                return cls(note, settings, weights_digest, report)
+            case [note, bytes(settings), bytes() | None as weights_digest, report, fingerprint]:
+                return cls(note, settings, weights_digest, report, fingerprint)
         return cls()
 
 

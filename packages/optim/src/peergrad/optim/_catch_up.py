@@ -39,15 +39,15 @@ class CatchUp:
     async def overtake(self, head: History) -> list[Update]:
         """Updates that lead from `head` toward the history that wins over it."""
         tracker = self._tracker
-        if (better := tracker.progress.better_than(head)) and better.step > head.step:
+        if (better := tracker.better_than(head)) and better.step > head.step:
             tracker.announce(Status.REPLAYING)
             with contextlib.suppress(NoStateError):  # We missed too many, or we have forked.
-                donors = tracker.progress.holders_of(better)
+                donors = tracker.progress.forks.holders_of(better)
                 return [*await self._downloads.rounds(donors, after=head)]
-        if (better := tracker.progress.better_than(head)) is None:
+        if (better := tracker.better_than(head)) is None:
             return []
-        updates = await self.load(tracker.progress.holders_of(better))
-        return updates if updates and tracker.progress.wins_over(updates[-1].history, head) else []
+        updates = await self.load(tracker.progress.forks.holders_of(better))
+        return updates if updates and tracker.wins_over(updates[-1].history, head) else []
 
     async def load(self, donors: Collection[PeerId]) -> list[Update]:
         """A snapshot from `donors`, and the rounds that have committed since it was taken."""

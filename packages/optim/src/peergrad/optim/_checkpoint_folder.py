@@ -3,11 +3,12 @@
 import base64
 import contextlib
 import errno
+import logging
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from peergrad.averaging import PackedState
-from peergrad.optim._checkpoint import require_checkpoint
+from peergrad.optim._checkpoint import history_of, require_checkpoint
 from peergrad.optim._tree import UNLIMITED_BYTES, layout_of
 from peergrad.utils import ProtocolError, UsageError
+
+logger = logging.getLogger("peergrad.optim")
 
 FORMAT = "1"
 WEIGHTS_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
@@ -54,26 +57,50 @@ def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     Given a folder of checkpoints called `step-N`, as the monitor keeps, it reads the latest.
     """
-    folder = _require_path(path)
-    try:
-        folder = _find(folder)
-        tensors, metadata = _read(folder / STATE_FILE)
-        if (version := metadata["peergrad_folder"]) != FORMAT:
-            raise UsageError(f"{folder} has format {version:.20}; upgrade peergrad-optim for it")
-        outline = base64.b64decode(metadata["outline"])
+    with _reading(path) as folder:
+        outline, tensors = _outline_in(folder), _read(folder / STATE_FILE)
         rest = PackedState(outline, [tensors[str(index)] for index in range(len(tensors))])
         expected = PackedState.empty(outline, device="meta", max_bytes=UNLIMITED_BYTES).tensors
         if list(map(layout_of, rest.tensors)) != list(map(layout_of, expected)):
             raise ProtocolError(f"{STATE_FILE} does not hold the tensors that it describes")
-        checkpoint, (weights, _) = rest.unpack(), _read(folder / WEIGHTS_FILE)
+        checkpoint, weights = rest.unpack(), _read(folder / WEIGHTS_FILE)
         checkpoint["weights"] = {name: weights[name] for name in checkpoint["weights"]}
+    return require_checkpoint(checkpoint)
+
+
+def checkpoint_lineage(path: str | os.PathLike[str]) -> str | None:
+    """The `RunStatus.lineage` of a run that resumes from `load_checkpoint(path)`.
+
+    It reads no tensors.
+    """
+    with _reading(path) as folder:
+        outline = PackedState.empty(_outline_in(folder), device="meta", max_bytes=UNLIMITED_BYTES)
+        checkpoint = outline.unpack()
+        if not isinstance(checkpoint, dict) or (history := history_of(checkpoint)) is None:
+            raise ProtocolError("its history is damaged")
+    return history.lineage.hex() or None
+
+
+@contextlib.contextmanager
+def _reading(path: object) -> Iterator[Path]:
+    """Yields the checkpoint's folder, and names it in whatever goes wrong."""
+    folder = _require_path(path)
+    try:
+        yield (folder := _find(folder))
     except UsageError:
         raise
     except KeyError as error:
         raise UsageError(f"the checkpoint {folder} is damaged: it lacks {error}") from None
     except (OSError, SafetensorError, ProtocolError, TypeError, ValueError) as error:
         raise UsageError(f"cannot read the checkpoint {folder}: {_cause(error)}") from None
-    return require_checkpoint(checkpoint)
+
+
+def _outline_in(folder: Path) -> bytes:
+    with safe_open(folder / STATE_FILE, framework="pt") as file:
+        metadata = file.metadata() or {}
+    if (version := metadata["peergrad_folder"]) != FORMAT:
+        raise UsageError(f"{folder} has format {version:.20}; upgrade peergrad-optim for it")
+    return base64.b64decode(metadata["outline"])
 
 
 def _require_path(path: object) -> Path:
@@ -103,6 +130,8 @@ def _find(path: Path) -> Path:
     matches = (re.fullmatch("step-([0-9]+)", each.name) for each in entries)
     if not (names := {int(match[1]): match[0] for match in matches if match}):
         raise UsageError(f"there is no checkpoint in {path}")
+    for other in sorted(path.glob("lineage-*")):
+        logger.warning("%s holds another lineage of the run, which is passed over", other)
     return path / names[max(names)]
 
 
@@ -125,11 +154,10 @@ def _write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, 
         os.fsync(file.fileno())
 
 
-def _read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+def _read(path: Path) -> dict[str, torch.Tensor]:
     with safe_open(path, framework="pt") as file:
         # Copies, since the monitor may delete the file that they are mapped from.
-        tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-        return tensors, file.metadata() or {}
+        return {name: file.get_tensor(name).clone() for name in list(file.keys())}
 
 
 def _flush_folder(folder: Path) -> None:

@@ -36,7 +36,7 @@ class Description:
         raise ProtocolError("a peer describes its model wrongly")
 
     def digest(self) -> bytes:
-        """Names are left out: they differ under wrappers such as DDP and `torch.compile`."""
+        """Names are left out, since peers may hold the same weights in different containers."""
         return digest_of_tree([list(self.weights.values()), self.kinds, self.groups, self.strategy])
 
     def require_like(self, other: Self, source: str) -> None:

@@ -59,12 +59,14 @@ class Donor:
         return None
 
     async def _snapshot(self) -> SharedState | None:
-        while self._is_settled():
+        while self._is_settled() and not self._worker.is_torn:
             if (shared := self._snapshots.get(self._worker.history)) is not None:
                 return shared
             count = len(self._snapshots)
             if count < MAX_SNAPSHOTS or (count + 1) * self._snapshot_bytes <= MAX_SNAPSHOT_BYTES:
                 snapshot = await self._take_snapshot()
+                if self._worker.is_torn:
+                    break
                 # With no version, a joiner takes the step that most donors offer.
                 shared = self._snapshots[snapshot.history] = SharedState(state=snapshot.to_tree())
                 self._snapshot_bytes = sum(t.nbytes for t in PackedState.of(shared.state).tensors)

@@ -95,7 +95,7 @@ class Downloads:
         def is_hopeful() -> bool:
             """The transfer waits for donors that are cut off. That pays only if no others serve."""
             progress = self._tracker.progress
-            return progress.best is None or not progress.reports.keys().isdisjoint(donors)
+            return progress.forks.best is None or not progress.reports.keys().isdisjoint(donors)
 
         if not await self._tracker.run_while(is_hopeful, download):
             raise NoStateError("the donors have gone")

@@ -8,6 +8,7 @@ from peergrad.optim import _wire_pb2 as wire
 from peergrad.utils import ProtocolError
 
 DIGEST_BYTES = 16
+LINEAGE_BYTES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,34 +18,40 @@ class History:
     step: int = 0
     samples: int = 0
     digest: bytes
+    lineage: bytes = b""
+    """All that descend from one first round share it. It is empty before that round."""
 
     def extend(self, samples: int, event: bytes) -> "History":
-        return replace(self.branch(event), step=self.step + 1, samples=self.samples + samples)
+        extended = replace(self.branch(event), step=self.step + 1, samples=self.samples + samples)
+        return extended if self.lineage else extended.with_new_lineage()
 
     def branch(self, event: bytes) -> "History":
         digest = hashlib.blake2b(self.digest + event, digest_size=DIGEST_BYTES).digest()
         return replace(self, digest=digest)
 
+    def with_new_lineage(self) -> "History":
+        return replace(self, lineage=self.digest[:LINEAGE_BYTES] if self.step else b"")
+
     def to_wire(self) -> wire.History:
-        return wire.History(step=self.step, samples=self.samples, digest=self.digest)
+        return wire.History(
+            step=self.step, samples=self.samples, digest=self.digest, lineage=self.lineage
+        )
 
     @classmethod
     def from_wire(cls, message: wire.History) -> Self:
-        return cls.from_tree((message.step, message.samples, message.digest))
+        return cls.from_tree((message.step, message.samples, message.digest, message.lineage))
 
-    def to_tree(self) -> tuple[int, int, bytes]:
-        return self.step, self.samples, self.digest
+    def to_tree(self) -> tuple[int, int, bytes, bytes]:
+        return self.step, self.samples, self.digest, self.lineage
 
     @classmethod
     def from_tree(cls, tree: object) -> Self:
         match tree:
-            case int(step), int(samples), bytes(digest) if (
-                len(digest) == DIGEST_BYTES and 0 <= step < 2**63 and 0 <= samples < 2**63
+            case int(step), int(samples), bytes(digest), bytes(lineage) if (
+                len(digest) == DIGEST_BYTES
+                and len(lineage) in (0, LINEAGE_BYTES)
+                and 0 <= step < 2**63
+                and 0 <= samples < 2**63
             ):
-                return cls(step=step, samples=samples, digest=digest)
+                return cls(step=step, samples=samples, digest=digest, lineage=lineage)
         raise ProtocolError("a history is malformed")
-
-
-def rank(history: History, holders: int) -> tuple[int, int, int]:
-    """The greatest wins: the most samples, then the most holders, then the lowest hash."""
-    return history.samples, holders, -int.from_bytes(history.digest)

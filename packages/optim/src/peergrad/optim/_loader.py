@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeVar
 
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from peergrad.optim._arguments import require_flag
@@ -88,7 +89,8 @@ class AdaptiveDataLoader(DataLoader[T]):
         epoch = self.epoch
         for batch in self._load(sizes):
             self._order.advance(size := sizes.popleft())
-            self._optimizer._loaded_sizes.append(size)
+            if torch.is_grad_enabled():  # A batch for evaluation is behind no gradient.
+                self._optimizer._loaded_samples += size
             yield batch
             if self._batches.sizes is not sizes:
                 raise UsageError("this loop is out of date: the loader was restored or restarted")

@@ -12,7 +12,6 @@ from peergrad import utils
 from peergrad.averaging import NoContributorsError
 from peergrad.optim._ballot import Ballot
 from peergrad.optim._goal import Share, Timing
-from peergrad.optim._history import History
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
@@ -40,6 +39,10 @@ class _LeadingWorker(Worker):
         self._ranks.send(["drop_batches"])
         super().drop_batches()
 
+    def check_batches(self) -> None:
+        self._ranks.send(["check_batches"])
+        super().check_batches()
+
     def contribute(self) -> Contribution:
         self._ranks.send(["contribute"])
         return super().contribute()
@@ -48,9 +51,9 @@ class _LeadingWorker(Worker):
         self._ranks.send(["ballot", trainable])
         return super().ballot(note, trainable, timing)
 
-    def expect(self, replayed: History, trainable: bytes) -> None:
-        self._ranks.send(["expect", replayed.to_tree(), trainable])
-        super().expect(replayed, trainable)
+    def expect(self, held: Round) -> None:
+        self._ranks.send(["expect", replace(held, means=[]).to_tree(), held.is_replayed])
+        super().expect(held)
 
     def apply(self, update: Update) -> None:
         command = "step" if isinstance(update, Round) else "load"
@@ -126,12 +129,14 @@ def _obey(worker: Worker, command: Any) -> None:
     match command:
         case ["drop_batches"]:
             worker.drop_batches()
+        case ["check_batches"]:
+            worker.check_batches()
         case ["contribute"]:
             worker.contribute()
         case ["ballot", trainable]:
             worker.ballot(None, trainable)
-        case ["expect", history, trainable]:
-            worker.expect(History.from_tree(history), trainable)
+        case ["expect", tree, is_replayed]:
+            worker.expect(Round.from_tree(tree, is_replayed=is_replayed))
         case ["step", tree, is_replayed]:
             worker.apply(Round.from_tree(tree, is_replayed=is_replayed))
         case ["load", tree, _]:

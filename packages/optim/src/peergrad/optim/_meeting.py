@@ -143,7 +143,7 @@ class Meeting:
     def _is_worthwhile(self) -> bool:
         if self._sketched is not None and len(self._awaited()) + 1 < self._min_peers:
             return False  # Newcomers can help only if we all start again.
-        return self.has_samples and self._tracker.progress.better_than(self._head) is None
+        return self.has_samples and self._tracker.better_than(self._head) is None
 
     def _is_left_out(self) -> bool:
         """Whether others have made a sketch without us. To make our own would fork the run."""

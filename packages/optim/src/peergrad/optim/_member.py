@@ -23,10 +23,13 @@ from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._catch_up import CatchUp
 from peergrad.optim._donor import Donor
 from peergrad.optim._downloads import Downloads
+from peergrad.optim._fork_choice import Standing
 from peergrad.optim._history import History
+from peergrad.optim._listing import Listing, Role
 from peergrad.optim._meeting import Meeting
-from peergrad.optim._progress import Progress, is_settled
+from peergrad.optim._progress import Progress
 from peergrad.optim._publisher import Publisher
+from peergrad.optim._report import is_settled
 from peergrad.optim._tracker import Tracker, name_of_run
 from peergrad.optim._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._wire_pb2 import Pace, Status
@@ -53,6 +56,7 @@ class Member(AsyncResource):
         name: str | None,
         min_peers: int,
         is_helper: bool,
+        begins_run: bool,
     ) -> None:
         self._is_helper = is_helper
         super().__init__(parent=dht)
@@ -60,7 +64,7 @@ class Member(AsyncResource):
         self._us, self._runtime, self._clock = node.peer_id, node.runtime, node.runtime.clock
         self._min_peers = min_peers
         self._head = worker.history
-        self._arriving_as: Status.Phase | None = Status.WATCHING if is_helper else Status.ARRIVING
+        self._arriving_as: Status.Phase | None = Status.ARRIVING if begins_run else Status.WATCHING
         self._realign_with: list[PeerId] = []
         self._known_strangers: set[bytes] = set()
         self._exchange_seconds = 0.0
@@ -77,8 +81,10 @@ class Member(AsyncResource):
         self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
         downloads = Downloads(self._transfer, tracker, worker, node.runtime)
         self._catch_up = CatchUp(tracker, downloads, self._clock)
+        role = Role.NEWCOMER if begins_run else Role.WATCHER
+        self._listing = Listing(dht, run_id, averager, tracker, role)
         self._arrival = Arrival(
-            node, run_id, worker.description, averager, tracker, downloads, self._catch_up
+            node, run_id, worker.description, self._listing, tracker, downloads, self._catch_up
         )
         name = None if name is None else require_name("name", name)
         self.publisher = Publisher(node, run_id, name, lambda: tracker.progress.allies)
@@ -95,7 +101,13 @@ class Member(AsyncResource):
 
     def is_behind(self) -> bool:
         """Whether to `catch_up`. The answer holds only between jobs."""
-        return bool(self._realign_with) or self.progress.better_than(self._head) is not None
+        return bool(self._realign_with) or self._tracker.better_than(self._head) is not None
+
+    def note_local_steps(self, pace: Pace) -> History | None:
+        """Counts them when histories are compared. Returns a history that they have outworked."""
+        self._tracker.local_steps = pace
+        ours = Standing(self._head, self.status, pace)
+        return self.progress.forks.outworked_by(ours, self._clock())
 
     def report(self, pace: Pace) -> None:
         if self._loop is not None and not self.closed:
@@ -124,10 +136,13 @@ class Member(AsyncResource):
 
         return await self._run(wait)
 
-    async def restart_from(self, history: History) -> list[Update]:
+    async def restart_from(self, history: History, *, is_restored: bool) -> list[Update]:
         """For when the model has got to `history` by other means than our updates."""
 
         async def restart() -> list[Update]:
+            # Frameworks reload the state that we have, which makes it no more than it was.
+            is_new = history != self._head or self._arriving_as is not None
+            self._tracker.announce(Status.ACCUMULATING, history, is_restored=is_restored and is_new)
             self._head, self._arriving_as, self._realign_with = history, None, []
             self._donor.forget()
             return []
@@ -140,6 +155,8 @@ class Member(AsyncResource):
         return "Helper" if self._is_helper else "Optimizer"
 
     async def _open(self) -> None:
+        self._tracker.set_ticket(await self._listing.take_ticket())
+        self._tasks.spawn(self._listing.keep_recorded())
         self._tracker.open()
         self.publisher.open()
         await self._transfer.start()
@@ -169,7 +186,9 @@ class Member(AsyncResource):
             self._head = update.history
         if self._arriving_as is not None:
             self._tracker.announce(self._arriving_as)
-        elif any(update.is_replayed for update in updates):
+            return
+        self._listing.set_role(Role.HOLDER)
+        if any(update.is_replayed for update in updates):
             self._tracker.announce(Status.REPLAYING, self._head)
         else:
             self._tracker.announce(Status.ACCUMULATING, self._head)

@@ -1,9 +1,12 @@
 """The progress of a run, for those who have no `Optimizer`: monitors, and loops of their own."""
 
-from collections import Counter
+import asyncio
+import contextlib
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
 from peergrad.dht import DHT, AsyncDHT
@@ -12,9 +15,11 @@ from peergrad.optim._bulletin import Bulletin
 from peergrad.optim._checkpoint import to_checkpoint
 from peergrad.optim._donor import SNAPSHOT
 from peergrad.optim._download_notices import DownloadNotices
-from peergrad.optim._history import DIGEST_BYTES, History, rank
+from peergrad.optim._fork_choice import rank
+from peergrad.optim._history import DIGEST_BYTES, History
+from peergrad.optim._listing import Listing, Role
 from peergrad.optim._pacer import Pacer
-from peergrad.optim._progress import Report
+from peergrad.optim._report import Report
 from peergrad.optim._status import RunStatus, summarize
 from peergrad.optim._subscriber import Subscriber
 from peergrad.optim._tracker import SURVEY_SECONDS, Tracker, name_of_run
@@ -24,11 +29,15 @@ from peergrad.p2p import PeerId
 from peergrad.utils import (
     AsyncResource,
     ClosedError,
+    MismatchError,
     UsageError,
     require_int,
     require_plain_function,
 )
 
+logger = logging.getLogger("peergrad.optim")
+
+VERSION_CHECK_SECONDS = 30.0
 MAX_COUNT = 2**62
 DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
 
@@ -64,6 +73,7 @@ class AsyncProgressTracker(AsyncResource):
         # It never averages. It is how the peers of a run find each other.
         self._averager = averager = AsyncAverager(dht, name_of_run(require_run_id(run_id)))
         self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
+        self._listing = Listing(dht, run_id, averager, self._tracker, Role.WATCHER)
         self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
         self._subscriber = None
         if on_bulletin is not None:
@@ -132,6 +142,7 @@ class AsyncProgressTracker(AsyncResource):
             self._loop.call_soon_threadsafe(self._publish, history, pace)
 
     async def _open(self) -> None:
+        self._tasks.spawn(self._listing.keep_recorded())
         self._tracker.open()
         await self._transfer.start()
         await self._averager.start()
@@ -141,7 +152,25 @@ class AsyncProgressTracker(AsyncResource):
         give_up_at = self._clock() + SURVEY_SECONDS
         while not self._tracker.has_heard_from_all and self._clock() < give_up_at:
             await self._tracker.wait_for_news()
+        if error := await self._find_other_version():
+            raise error
+        self._tasks.spawn(self._warn_of_other_versions())
         self._pacer.count(0)
+
+    async def _find_other_version(self) -> MismatchError | None:
+        """Returns who must upgrade, if the run exists only at another wire version."""
+        if any(each.is_settled for each in self._tracker.progress.reports.values()):
+            return None
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._listing.inquire(), SURVEY_SECONDS)
+        return next(iter(self._listing.other_versions().values()), None)
+
+    async def _warn_of_other_versions(self) -> NoReturn:
+        """A run may begin after we have started, when there is no call to raise in."""
+        while True:
+            await asyncio.sleep(VERSION_CHECK_SECONDS)
+            if error := await self._find_other_version():
+                logger.warning("%s", error)
 
     async def _close(self) -> None:
         await self._averager.close()
@@ -159,7 +188,10 @@ class AsyncProgressTracker(AsyncResource):
             for peer, each in everyone.items()
             if each.status.kind == kind and (kind or each.status.phase == Status.REPORTING)
         }
-        holders = Counter(each.history for each in reports.values() if each.is_settled or not kind)
+        holders = defaultdict(list)
+        for each in reports.values():
+            if each.is_settled or not kind:
+                holders[each.history].append(each.status)
         head = max(holders, key=lambda each: rank(each, holders[each]), default=_history_at(0))
         return reports, head
 

@@ -1,9 +1,7 @@
 """The `torch.optim.Optimizer` that users hold."""
 
-import logging
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import torch
@@ -19,12 +17,11 @@ from peergrad.optim._peer import Follower, Peer
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
+from peergrad.optim._scheduler_guard import SchedulerGuard, has_scheduler
 from peergrad.optim._status import RunStatus
 from peergrad.optim._work import Strategy
 from peergrad.optim._worker import Batch
 from peergrad.utils import ClosedError, UsageError, require_int
-
-logger = logging.getLogger("peergrad.optim")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -43,6 +40,8 @@ class Optimizer(torch.optim.Optimizer):
             or by an `AdaptiveDataLoader`.
         model: With it, the buffers are shared, and a joining peer gets the frozen parameters.
         scheduler: A scheduler of the inner optimizer. It advances with that one's steps.
+        begins_run: Pass False if the model's weights are only placeholders. The constructor then
+            waits until another peer has begun the run.
         min_peers: A step waits until this many peers, counting this one, take part.
         max_grad_norm: Clips the gradient of each inner step, as `clip_grad_norm_` would.
         overlap: Runs each round during the next batches. Mean gradients are then one step stale.
@@ -67,6 +66,7 @@ class Optimizer(torch.optim.Optimizer):
         batch_size: int | None = None,
         model: torch.nn.Module | None = None,
         scheduler: LRScheduler | None = None,
+        begins_run: bool = True,
         min_peers: int = 1,
         max_grad_norm: float | None = None,
         overlap: bool = False,
@@ -76,9 +76,10 @@ class Optimizer(torch.optim.Optimizer):
         verbose: bool = False,
     ) -> None:
         self._batch_size = _require_batch_size(batch_size)
-        self._loaded_sizes: deque[int] = deque(maxlen=2)
-        """Of the latest batches that an `AdaptiveDataLoader` has given since the last `step()`."""
-        self._warned_of_scheduler = self._warned_of_loader = False
+        self._loaded_samples = 0
+        """Those that an `AdaptiveDataLoader` has given since the last `step()`."""
+        self._holds_agreed_weights = False
+        require_flag("begins_run", begins_run)
         require_flag("verbose", verbose)
         rules = Rules(strategy, max_grad_norm, overlap)
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
@@ -91,11 +92,21 @@ class Optimizer(torch.optim.Optimizer):
         ranks = Ranks(process_group)
         self._worker = worker = start_worker(replica, rules, ranks)
         self._peer = (
-            Peer(worker, ranks, dht, run_id=run_id, name=name, min_peers=min_peers, verbose=verbose)
+            Peer(
+                worker,
+                ranks,
+                dht,
+                run_id=run_id,
+                name=name,
+                min_peers=min_peers,
+                verbose=verbose,
+                begins_run=begins_run,
+            )
             if ranks.is_first
             else Follower(worker, ranks)
         )
         self._share_containers()
+        self._scheduler_guard = SchedulerGuard(replica)
 
     @property
     def global_step(self) -> int:
@@ -148,6 +159,23 @@ class Optimizer(torch.optim.Optimizer):
         """
         return self._worker.checkpoint()
 
+    @contextmanager
+    def agreed_weights(self) -> Iterator[None]:
+        """Within the block, the model holds the weights and buffers that `state_dict()` gives.
+
+        Evaluate or export the model there. With local steps, this peer's own weights wait on the
+        CPU meanwhile, and come back afterwards. Under FSDP2, all ranks must enter the block.
+        """
+        if self._holds_agreed_weights:
+            yield
+            return
+        try:
+            self._holds_agreed_weights = True
+            with self._worker.agreed_model():
+                yield
+        finally:
+            self._holds_agreed_weights = False
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes back to a saved step, weights included. One that does not fit changes nothing.
 
@@ -166,7 +194,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leaves the run. The model keeps its weights."""
+        worker, was_open = self._worker, not self._peer.closed
         self._peer.close()
+        if was_open and worker.rules.overlap and not worker.takes_local_steps:
+            with suppress(UsageError):  # `step()` has named a buffer that cannot be shared.
+                worker.replica.buffers.rewind()  # They are a step ahead of the weights.
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("a peer cannot be copied or pickled; save its state_dict() instead")
@@ -182,25 +214,18 @@ class Optimizer(torch.optim.Optimizer):
         return self._peer.share
 
     def _samples(self, given: int | None) -> int:
-        loaded = list(self._loaded_sizes)
-        self._loaded_sizes.clear()
-        if given is None and len(loaded) > 1 and not self._warned_of_loader:
-            self._warned_of_loader = True
-            logger.warning(
-                "the AdaptiveDataLoader has given several batches since the last step(), which "
-                "counts only the latest; pass step(batch_size=) if that is not the one behind it"
-            )
-        if (samples := given or (loaded[-1] if loaded else self._batch_size)) is None:
+        loaded, self._loaded_samples = self._loaded_samples, 0
+        if (samples := given or loaded or self._batch_size) is None:
             raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
         return samples
 
     def _step(self, closure: Callable[[], Any] | None, samples: int) -> Any:
-        if hasattr(self.step, "_wrapped_by_lr_sched") and not self._warned_of_scheduler:
-            self._warned_of_scheduler = True
-            logger.warning(
+        if has_scheduler(self):
+            raise UsageError(
                 "a scheduler on this Optimizer would follow our own batches, which differ between "
                 "peers; build it on the inner optimizer, and pass it as `scheduler=`"
             )
+        self._scheduler_guard.require_unmoved()
         with self._changing_state():
             with torch.enable_grad():
                 loss = None if closure is None else closure()
@@ -213,10 +238,13 @@ class Optimizer(torch.optim.Optimizer):
     def _changing_state(self) -> Iterator[None]:
         if self._peer.closed:
             raise ClosedError("the Optimizer is closed")
+        if self._holds_agreed_weights:
+            raise UsageError("step() and load_state_dict() cannot be called in agreed_weights()")
         try:
             yield
         finally:
             self._share_containers()
+            self._scheduler_guard.accept()
 
     def _share_containers(self) -> None:
         """Loading a state gives the inner optimizer a new `state`."""

@@ -49,11 +49,14 @@ class Pacer:
         self._reported_samples, self._reported_rate = samples, self.rate
         self._next_report_at = samples + max(math.ceil(ours / REPORTS_A_STEP), 1)
 
-    def pace(self, *, toward: int, samples: int, target_samples: int, batches: int = 0) -> Pace:
+    def pace(
+        self, *, toward: int, samples: int, target_samples: int, batches: int = 0, offered: int = 0
+    ) -> Pace:
         return Pace(
             toward=toward,
             samples=samples,
             batches=batches,
+            offered_samples=offered,
             next_report_at=self._next_report_at,
             batch_size=self._batch_size,
             samples_per_second=self.rate,

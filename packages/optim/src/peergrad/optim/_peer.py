@@ -37,6 +37,7 @@ class Peer:
         min_peers: int,
         verbose: bool,
         is_helper: bool = False,
+        begins_run: bool = True,
     ) -> None:
         self._worker = worker
         self._ranks = ranks
@@ -51,6 +52,7 @@ class Peer:
                 name=name,
                 min_peers=min_peers,
                 is_helper=is_helper,
+                begins_run=begins_run,
                 verbose=verbose,
             )
             self.close = dht.node.adopt(self._trainer.member, owner=self)

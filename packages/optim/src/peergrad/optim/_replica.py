@@ -1,7 +1,7 @@
 """This rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
 
-import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 from peergrad.optim._arguments import require_training_objects, require_weight
 from peergrad.optim._buffers import Buffers
 from peergrad.optim._masters import Masters
+from peergrad.optim._names import named_tensors
+from peergrad.optim._outside_parameters import OutsideParameters
 from peergrad.optim._settings import MACHINE_OPTIONS, Settings
 from peergrad.optim._shards import assign, gather, is_sharded, spread_like
+from peergrad.optim._signals import deferring_signals
 from peergrad.optim._state import State, outline
 from peergrad.optim._tree import at_least_float32, copy_to_cpu, from_portable
 from peergrad.utils import UsageError, map_leaves
-
-logger = logging.getLogger("peergrad.optim")
 
 
 class Replica:
@@ -40,13 +41,9 @@ class Replica:
         if offload and self.is_sharded:
             raise UsageError("offload=True cannot be used with FSDP2, which has its own policy")
         others = list(self.weights.items())[len(self.parameters) :]
-        if left_out := [name for name, each in others if each.requires_grad]:
-            logger.warning(
-                "the optimizer lacks %s and %d other parameters that require gradients, and peers "
-                "will not share changes to them; add them to it, or freeze them",
-                left_out[0],
-                len(left_out) - 1,
-            )
+        self.outside_parameters = OutsideParameters(
+            {name: each for name, each in others if isinstance(each, torch.nn.Parameter)}
+        )
         self.buffers = Buffers(
             model, {name: each for name, each in others if not isinstance(each, torch.nn.Parameter)}
         )
@@ -57,6 +54,14 @@ class Replica:
     def trainable(self) -> bytes:
         """A byte for each parameter."""
         return bytes(parameter.requires_grad for parameter in self.parameters)
+
+    def gradients(self) -> dict[int, torch.Tensor]:
+        """By index, and dense. A frozen parameter may still hold one from before."""
+        return {
+            index: parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+            for index, parameter in enumerate(self.parameters)
+            if parameter.grad is not None and parameter.requires_grad
+        }
 
     def train_only(self, trainable: bytes) -> None:
         for parameter, is_trainable in zip(self.parameters, trainable, strict=True):
@@ -108,6 +113,18 @@ class Replica:
         assign(master, whole.to(master.dtype))
         self._masters.write_back([index])
 
+    @contextmanager
+    def holding(self, parameters: Mapping[int, torch.Tensor]) -> Iterator[None]:
+        """For the block, the model holds these parameters and the agreed buffers."""
+        own_parameters = {i: copy_to_cpu(gather(self.parameters[i])) for i in parameters}
+        own_buffers = {name: copy_to_cpu(gather(b)) for name, b in self.buffers.live().items()}
+        try:
+            self._assign(parameters, self.buffers.agreed)
+            yield
+        finally:
+            with deferring_signals():
+                self._assign(own_parameters, own_buffers)
+
     def state(self) -> State:
         """It holds the very tensors of the model and the optimizer, and their local values."""
         kinds = {
@@ -148,7 +165,8 @@ class Replica:
         for name, weight in self.weights.items():
             if name not in agreed:
                 assign(weight, values[name])
-        self.buffers.agree_on(enumerate(values[name] for name in agreed))
+        self.buffers.load(values)
+        self.outside_parameters.accept()
         if keep_moments:
             own["optimizer"]["state"] = self.optimizer.state_dict()["state"]
         self._load_optimizer(own["optimizer"])
@@ -156,6 +174,14 @@ class Replica:
         if self.scheduler is not None:
             self.scheduler.load_state_dict(own["scheduler"])
         self.settings.forget_changes()
+
+    def _assign(
+        self, parameters: Mapping[int, torch.Tensor], buffers: Mapping[str, torch.Tensor]
+    ) -> None:
+        for index, value in parameters.items():
+            assign(self.parameters[index], value.to(self.parameters[index].dtype))
+        for name, live in self.buffers.live().items():
+            assign(live, buffers[name])
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         for new, old in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
@@ -216,8 +242,7 @@ def _name_weights(
     parameters: Iterable[torch.Tensor], model: torch.nn.Module | None
 ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """Each weight under its first name, and that name for each further name of a tied one."""
-    in_model = model.state_dict(keep_vars=True) if model is not None else {}
-    tensors = dict(_tensors_of(in_model))
+    tensors = named_tensors(model)
     names: dict[torch.Tensor, str] = {}
     for name, tensor in tensors.items():
         names.setdefault(tensor, name)

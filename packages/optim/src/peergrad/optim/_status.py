@@ -6,7 +6,7 @@ from typing import Literal
 
 from peergrad.averaging import RoundResult
 from peergrad.optim._history import History
-from peergrad.optim._progress import Report
+from peergrad.optim._report import Report
 from peergrad.optim._wire_pb2 import Status
 from peergrad.p2p import PeerId
 
@@ -30,6 +30,8 @@ class RunStatus:
     step: int
     total_samples: int
     """Behind all the steps that have committed. Loops that `report` do not count them."""
+    lineage: str | None = None
+    """An id from the run's first round, which checkpoints keep. A run begun anew has another."""
     peers: Mapping[PeerId, PeerStatus]
     """The trainers and helpers, this peer among them if it is one."""
     samples: int
@@ -66,6 +68,7 @@ def summarize(
     return RunStatus(
         step=step,
         total_samples=head.samples,
+        lineage=head.lineage.hex() or None,
         peers=peers,
         samples=samples,
         target_samples=target,

@@ -5,8 +5,10 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
+from peergrad.optim._fork_choice import Standing
 from peergrad.optim._history import History
-from peergrad.optim._progress import Progress, Report, with_pace
+from peergrad.optim._progress import Progress
+from peergrad.optim._report import Report, with_pace
 from peergrad.optim._wire_pb2 import Empty, Pace, Status
 from peergrad.p2p import AsyncNode, PeerId, Service, rpc
 from peergrad.utils import TaskOwner
@@ -24,7 +26,7 @@ def name_of_run(run_id: str) -> str:
     return f"run/{run_id}"
 
 
-class Tracker(Service, protocol="/peergrad/progress/2"):
+class Tracker(Service, protocol="/peergrad/progress/3"):
     def __init__(
         self,
         node: AsyncNode,
@@ -46,10 +48,21 @@ class Tracker(Service, protocol="/peergrad/progress/2"):
         self.status = status
         """Ours. Like `progress`, it is replaced and never changed, so any thread may read it."""
         self.progress = Progress(kind=status.kind)
+        self.local_steps: Pace | None = None
+        """See `Standing`. The training thread replaces it."""
 
     @property
     def has_heard_from_all(self) -> bool:
         return self._watched <= self._reports.keys()
+
+    def wins_over(self, history: History, head: History) -> bool:
+        """Whether we should leave `head` for `history`. Any thread may ask."""
+        ours = Standing(head, self.status, self.local_steps)
+        return self.progress.forks.wins_over(history, ours, self._node.runtime.clock())
+
+    def better_than(self, head: History) -> History | None:
+        best = self.progress.forks.best
+        return best if best is not None and self.wins_over(best, head) else None
 
     def open(self) -> None:
         self._node.serve(self, namespace=self._run_id)
@@ -68,18 +81,28 @@ class Tracker(Service, protocol="/peergrad/progress/2"):
         ready_samples: int = 0,
         is_stale: bool = False,
         sketch_id: str = "",
+        is_restored: bool = False,
     ) -> None:
+        """Once it is set, `is_restored` lasts for as long as the history does."""
+        last = self.status
+        message = last.history if history is None else history.to_wire()
         self._publish(
             Status(
                 phase=phase,
-                kind=self.status.kind,
-                history=self.status.history if history is None else history.to_wire(),
-                pace=self.status.pace,
+                kind=last.kind,
+                history=message,
+                pace=last.pace,
                 ready_samples=ready_samples,
                 is_stale=is_stale,
                 sketch_id=sketch_id,
+                ticket=last.ticket,
+                is_restored=is_restored or (last.is_restored and message == last.history),
             )
         )
+
+    def set_ticket(self, ticket: int) -> None:
+        """Call it before `open`."""
+        self.status.ticket = ticket
 
     def report(self, pace: Pace) -> None:
         self._publish(with_pace(self.status, pace))

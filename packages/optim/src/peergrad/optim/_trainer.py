@@ -13,12 +13,13 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from peergrad.dht import AsyncDHT
+from peergrad.optim._duplicates import DuplicateBatches
 from peergrad.optim._goal import SampleGoal, Share, Tally, Timing
 from peergrad.optim._history import History
 from peergrad.optim._member import Member
 from peergrad.optim._narrator import Narrator
 from peergrad.optim._pacer import Pacer
-from peergrad.optim._progress import Report, with_pace
+from peergrad.optim._report import Report, with_pace
 from peergrad.optim._status import RunStatus, summarize
 from peergrad.optim._updates import Round, Snapshot, Update
 from peergrad.optim._wire_pb2 import Pace
@@ -50,6 +51,7 @@ class Trainer:
         name: str | None = None,
         min_peers: int = 1,
         is_helper: bool = False,
+        begins_run: bool = True,
         verbose: bool = False,
     ) -> None:
         self._worker = worker
@@ -59,9 +61,11 @@ class Trainer:
         self._overlaps = worker.rules.overlap and not is_helper
         self._pacer = Pacer(self._runtime.clock, is_helper=is_helper)
         self._narrator = Narrator(self._us, verbose=verbose)
+        self._duplicates = DuplicateBatches(self._us)
         self._job: _Running | None = None
         self._pending: list[Update] = []
         self._is_settled = False
+        self._outworked = b""
         self._called_at = 0.0
         self._overhead: float | None = None
         self._wanted_snapshots: deque[Future[Snapshot]] = deque()
@@ -74,6 +78,7 @@ class Trainer:
             name=name,
             min_peers=min_peers,
             is_helper=is_helper,
+            begins_run=begins_run and not is_helper,
         )
         """The caller starts and closes it."""
 
@@ -84,15 +89,19 @@ class Trainer:
         before = self._worker.history
         if batch is not None:
             self._pacer.count(self._worker.add_batch(batch))
-            if self._pacer.is_report_due(self._worker.tally.samples):
+            is_report_due = self._pacer.is_report_due(self._worker.tally.samples)
+            if is_report_due or self._weigh_local_steps() != self._outworked:
                 self._report()
         yield from self._keep_up()
-        if self._is_due():
+        if self._is_due() and self._is_still_due():
             yield from self._keep_up(finish_round=True)
             # At new weights, the others will wait for a batch of ours.
             if self._worker.history is before or (self._worker.tally.samples and self._is_due()):
                 self._call_step()
                 yield from self._keep_up()
+        # Only now, so that the step is whole and the others are not left waiting.
+        self._duplicates.require_none()
+        self._worker.idle_batches.require_progress()
 
     def help(self) -> Waits:
         """Takes part with no samples, until the state has moved on."""
@@ -108,8 +117,9 @@ class Trainer:
         try:
             self._worker.apply(snapshot)
         finally:
-            self._restart()
+            self._restart(is_restored=self._worker.history is snapshot.history)
         self.has_joined = True
+        self._report()  # The batches that we have dropped must not count for the new history.
         yield from self._finish_job()
 
     def publish(self, values: Mapping[str, float]) -> None:
@@ -154,6 +164,15 @@ class Trainer:
         if self._job is None and progress.callers(self._head):
             return True
         return worker.tally.samples > 0 and worker.goal.is_reached([worker.tally, *self._others()])
+
+    def _is_still_due(self) -> bool:
+        """Only here does a call wait for the device, to learn which batches were finite."""
+        hoped_for = self._worker.tally
+        self._worker.check_batches()
+        if self._worker.tally == hoped_for:
+            return True
+        self._report()
+        return self._is_due()
 
     def _others(self) -> list[Tally]:
         return self.member.progress.forecast(self._head, self._toward, self._runtime.clock())
@@ -204,8 +223,8 @@ class Trainer:
         # In one statement, which Ctrl-C cannot split.
         self._job, self._pending, self._is_settled = None, self._pending + updates, is_settled
         dropped = self._apply_what_is_due()
-        if not is_settled and self._pending and isinstance(held := self._pending[-1], Round):
-            self._worker.expect(held.history, held.trainable)
+        if updates and self._pending and isinstance(held := self._pending[-1], Round):
+            self._worker.expect(held)
         if job.samples is not None:
             self._overhead = self._overhead_of(updates) if is_settled else None
         if not self.has_joined:
@@ -249,12 +268,13 @@ class Trainer:
                 elif self._worker.history is not before:  # It was cut short.
                     self._restart()
             if isinstance(update, Round):
+                self._duplicates.add_round(update)
                 self.member.publisher.add_round(update)
                 self._narrator.stepped(update, lambda: self.status().samples_per_second)
 
-    def _restart(self) -> None:
+    def _restart(self, *, is_restored: bool = False) -> None:
         self._pending = []
-        self._start(self.member.restart_from(self._worker.history))
+        self._start(self.member.restart_from(self._worker.history, is_restored=is_restored))
 
     def _cancel_job(self) -> None:
         if self._job is not None:
@@ -264,12 +284,27 @@ class Trainer:
         # While we wait, the others must not forecast batches of ours.
         target = 0 if will_wait else self._target_samples()
         self._pacer.plan_next_report(self._worker.tally.samples, target, self.member.progress)
-        self.member.report(self._pace())
+        pace = self._pace()
+        pace.outworked = self._outworked = self._weigh_local_steps()
+        self.member.report(pace)
+
+    def _weigh_local_steps(self) -> bytes:
+        """Returns the digest of a history that our side has outworked, if there is one."""
+        if not self._worker.takes_local_steps:
+            return b""
+        rival = self.member.note_local_steps(self._pace())
+        # During a round of ours, the rival may be that very round's result.
+        return b"" if rival is None or self._job is not None else rival.digest
 
     def _pace(self) -> Pace:
         (samples, batches), target = self._worker.tally, self._target_samples()
+        job = self._job  # The training thread may replace it meanwhile.
         return self._pacer.pace(
-            toward=self._toward, samples=samples, batches=batches, target_samples=target
+            toward=self._toward,
+            samples=samples,
+            batches=batches,
+            target_samples=target,
+            offered=(job and job.samples) or 0,
         )
 
     def _target_samples(self) -> int:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apeergrad/optim/_wire.proto\x12\x0epeergrad.optim\"\x07\n\x05\x45mpty\"8\n\x07History\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"\xab\x01\n\x04Pace\x12\x0e\n\x06toward\x18\x01 \x01(\x04\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x16\n\x0enext_report_at\x18\x03 \x01(\x04\x12\x12\n\nbatch_size\x18\x04 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x05 \x01(\x01\x12\x16\n\x0etarget_samples\x18\x06 \x01(\x04\x12\x11\n\tis_helper\x18\x07 \x01(\x08\x12\x0f\n\x07\x62\x61tches\x18\x08 \x01(\x04\"\xba\x02\n\x06Status\x12+\n\x05phase\x18\x01 \x01(\x0e\x32\x1c.peergrad.optim.Status.Phase\x12\x0c\n\x04kind\x18\x02 \x01(\x0c\x12(\n\x07history\x18\x03 \x01(\x0b\x32\x17.peergrad.optim.History\x12\"\n\x04pace\x18\x04 \x01(\x0b\x32\x14.peergrad.optim.Pace\x12\x15\n\rready_samples\x18\x05 \x01(\x04\x12\x10\n\x08is_stale\x18\x06 \x01(\x08\x12\x11\n\tsketch_id\x18\x07 \x01(\t\"k\n\x05Phase\x12\x0c\n\x08\x41RRIVING\x10\x00\x12\x0b\n\x07LOADING\x10\x01\x12\r\n\tREPLAYING\x10\x02\x12\x10\n\x0c\x41\x43\x43UMULATING\x10\x03\x12\t\n\x05READY\x10\x04\x12\x0c\n\x08WATCHING\x10\x05\x12\r\n\tREPORTING\x10\x06\"\xfa\x02\n\x0bRoundReport\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x14\n\x0c\x63ontributors\x18\x04 \x01(\x04\x12\x13\n\x0bown_samples\x18\x05 \x01(\x04\x12;\n\x08\x65xcluded\x18\x06 \x03(\x0b\x32).peergrad.optim.RoundReport.ExcludedEntry\x12\x10\n\x08\x61ttempts\x18\x07 \x01(\x04\x12\x39\n\x07seconds\x18\x08 \x03(\x0b\x32(.peergrad.optim.RoundReport.SecondsEntry\x12\x12\n\nbytes_sent\x18\t \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\n \x01(\x04\x1a/\n\rExcludedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xde\x01\n\x08\x42ulletin\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x06values\x18\x02 \x03(\x0b\x32$.peergrad.optim.Bulletin.ValuesEntry\x12\x1b\n\x13\x63ontributed_samples\x18\x03 \x01(\x04\x12\x15\n\rrelayed_links\x18\x04 \x01(\x04\x12+\n\x06rounds\x18\x05 \x03(\x0b\x32\x1b.peergrad.optim.RoundReport\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"5\n\x0eSignedBulletin\x12\x10\n\x08\x62ulletin\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apeergrad/optim/_wire.proto\x12\x0epeergrad.optim\"\x07\n\x05\x45mpty\"I\n\x07History\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x0f\n\x07lineage\x18\x04 \x01(\x0c\"\xd7\x01\n\x04Pace\x12\x0e\n\x06toward\x18\x01 \x01(\x04\x12\x0f\n\x07samples\x18\x02 \x01(\x04\x12\x16\n\x0enext_report_at\x18\x03 \x01(\x04\x12\x12\n\nbatch_size\x18\x04 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x05 \x01(\x01\x12\x16\n\x0etarget_samples\x18\x06 \x01(\x04\x12\x11\n\tis_helper\x18\x07 \x01(\x08\x12\x0f\n\x07\x62\x61tches\x18\x08 \x01(\x04\x12\x17\n\x0foffered_samples\x18\t \x01(\x04\x12\x11\n\toutworked\x18\n \x01(\x0c\"\xdf\x02\n\x06Status\x12+\n\x05phase\x18\x01 \x01(\x0e\x32\x1c.peergrad.optim.Status.Phase\x12\x0c\n\x04kind\x18\x02 \x01(\x0c\x12(\n\x07history\x18\x03 \x01(\x0b\x32\x17.peergrad.optim.History\x12\"\n\x04pace\x18\x04 \x01(\x0b\x32\x14.peergrad.optim.Pace\x12\x15\n\rready_samples\x18\x05 \x01(\x04\x12\x10\n\x08is_stale\x18\x06 \x01(\x08\x12\x11\n\tsketch_id\x18\x07 \x01(\t\x12\x0e\n\x06ticket\x18\x08 \x01(\x04\x12\x13\n\x0bis_restored\x18\t \x01(\x08\"k\n\x05Phase\x12\x0c\n\x08\x41RRIVING\x10\x00\x12\x0b\n\x07LOADING\x10\x01\x12\r\n\tREPLAYING\x10\x02\x12\x10\n\x0c\x41\x43\x43UMULATING\x10\x03\x12\t\n\x05READY\x10\x04\x12\x0c\n\x08WATCHING\x10\x05\x12\r\n\tREPORTING\x10\x06\"\xfa\x02\n\x0bRoundReport\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x14\n\x0c\x63ontributors\x18\x04 \x01(\x04\x12\x13\n\x0bown_samples\x18\x05 \x01(\x04\x12;\n\x08\x65xcluded\x18\x06 \x03(\x0b\x32).peergrad.optim.RoundReport.ExcludedEntry\x12\x10\n\x08\x61ttempts\x18\x07 \x01(\x04\x12\x39\n\x07seconds\x18\x08 \x03(\x0b\x32(.peergrad.optim.RoundReport.SecondsEntry\x12\x12\n\nbytes_sent\x18\t \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\n \x01(\x04\x1a/\n\rExcludedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xde\x01\n\x08\x42ulletin\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x34\n\x06values\x18\x02 \x03(\x0b\x32$.peergrad.optim.Bulletin.ValuesEntry\x12\x1b\n\x13\x63ontributed_samples\x18\x03 \x01(\x04\x12\x15\n\rrelayed_links\x18\x04 \x01(\x04\x12+\n\x06rounds\x18\x05 \x03(\x0b\x32\x1b.peergrad.optim.RoundReport\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"5\n\x0eSignedBulletin\x12\x10\n\x08\x62ulletin\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,23 +30,23 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_EMPTY']._serialized_start=46
   _globals['_EMPTY']._serialized_end=53
   _globals['_HISTORY']._serialized_start=55
-  _globals['_HISTORY']._serialized_end=111
-  _globals['_PACE']._serialized_start=114
-  _globals['_PACE']._serialized_end=285
-  _globals['_STATUS']._serialized_start=288
-  _globals['_STATUS']._serialized_end=602
-  _globals['_STATUS_PHASE']._serialized_start=495
-  _globals['_STATUS_PHASE']._serialized_end=602
-  _globals['_ROUNDREPORT']._serialized_start=605
-  _globals['_ROUNDREPORT']._serialized_end=983
-  _globals['_ROUNDREPORT_EXCLUDEDENTRY']._serialized_start=888
-  _globals['_ROUNDREPORT_EXCLUDEDENTRY']._serialized_end=935
-  _globals['_ROUNDREPORT_SECONDSENTRY']._serialized_start=937
-  _globals['_ROUNDREPORT_SECONDSENTRY']._serialized_end=983
-  _globals['_BULLETIN']._serialized_start=986
-  _globals['_BULLETIN']._serialized_end=1208
-  _globals['_BULLETIN_VALUESENTRY']._serialized_start=1163
-  _globals['_BULLETIN_VALUESENTRY']._serialized_end=1208
-  _globals['_SIGNEDBULLETIN']._serialized_start=1210
-  _globals['_SIGNEDBULLETIN']._serialized_end=1263
+  _globals['_HISTORY']._serialized_end=128
+  _globals['_PACE']._serialized_start=131
+  _globals['_PACE']._serialized_end=346
+  _globals['_STATUS']._serialized_start=349
+  _globals['_STATUS']._serialized_end=700
+  _globals['_STATUS_PHASE']._serialized_start=593
+  _globals['_STATUS_PHASE']._serialized_end=700
+  _globals['_ROUNDREPORT']._serialized_start=703
+  _globals['_ROUNDREPORT']._serialized_end=1081
+  _globals['_ROUNDREPORT_EXCLUDEDENTRY']._serialized_start=986
+  _globals['_ROUNDREPORT_EXCLUDEDENTRY']._serialized_end=1033
+  _globals['_ROUNDREPORT_SECONDSENTRY']._serialized_start=1035
+  _globals['_ROUNDREPORT_SECONDSENTRY']._serialized_end=1081
+  _globals['_BULLETIN']._serialized_start=1084
+  _globals['_BULLETIN']._serialized_end=1306
+  _globals['_BULLETIN_VALUESENTRY']._serialized_start=1261
+  _globals['_BULLETIN_VALUESENTRY']._serialized_end=1306
+  _globals['_SIGNEDBULLETIN']._serialized_start=1308
+  _globals['_SIGNEDBULLETIN']._serialized_end=1361
 # @@protoc_insertion_point(module_scope)

@@ -11,17 +11,19 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class History(_message.Message):
-    __slots__ = ("step", "samples", "digest")
+    __slots__ = ("step", "samples", "digest", "lineage")
     STEP_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     step: int
     samples: int
     digest: bytes
-    def __init__(self, step: _Optional[int] = ..., samples: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+    lineage: bytes
+    def __init__(self, step: _Optional[int] = ..., samples: _Optional[int] = ..., digest: _Optional[bytes] = ..., lineage: _Optional[bytes] = ...) -> None: ...
 
 class Pace(_message.Message):
-    __slots__ = ("toward", "samples", "next_report_at", "batch_size", "samples_per_second", "target_samples", "is_helper", "batches")
+    __slots__ = ("toward", "samples", "next_report_at", "batch_size", "samples_per_second", "target_samples", "is_helper", "batches", "offered_samples", "outworked")
     TOWARD_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     NEXT_REPORT_AT_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +32,8 @@ class Pace(_message.Message):
     TARGET_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     IS_HELPER_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
+    OFFERED_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    OUTWORKED_FIELD_NUMBER: _ClassVar[int]
     toward: int
     samples: int
     next_report_at: int
@@ -38,10 +42,12 @@ class Pace(_message.Message):
     target_samples: int
     is_helper: bool
     batches: int
-    def __init__(self, toward: _Optional[int] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., target_samples: _Optional[int] = ..., is_helper: bool = ..., batches: _Optional[int] = ...) -> None: ...
+    offered_samples: int
+    outworked: bytes
+    def __init__(self, toward: _Optional[int] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., target_samples: _Optional[int] = ..., is_helper: bool = ..., batches: _Optional[int] = ..., offered_samples: _Optional[int] = ..., outworked: _Optional[bytes] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("phase", "kind", "history", "pace", "ready_samples", "is_stale", "sketch_id")
+    __slots__ = ("phase", "kind", "history", "pace", "ready_samples", "is_stale", "sketch_id", "ticket", "is_restored")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ARRIVING: _ClassVar[Status.Phase]
@@ -65,6 +71,8 @@ class Status(_message.Message):
     READY_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     IS_STALE_FIELD_NUMBER: _ClassVar[int]
     SKETCH_ID_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    IS_RESTORED_FIELD_NUMBER: _ClassVar[int]
     phase: Status.Phase
     kind: bytes
     history: History
@@ -72,7 +80,9 @@ class Status(_message.Message):
     ready_samples: int
     is_stale: bool
     sketch_id: str
-    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., kind: _Optional[bytes] = ..., history: _Optional[_Union[History, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., ready_samples: _Optional[int] = ..., is_stale: bool = ..., sketch_id: _Optional[str] = ...) -> None: ...
+    ticket: int
+    is_restored: bool
+    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., kind: _Optional[bytes] = ..., history: _Optional[_Union[History, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., ready_samples: _Optional[int] = ..., is_stale: bool = ..., sketch_id: _Optional[str] = ..., ticket: _Optional[int] = ..., is_restored: bool = ...) -> None: ...
 
 class RoundReport(_message.Message):
     __slots__ = ("step", "id", "samples", "contributors", "own_samples", "excluded", "attempts", "seconds", "bytes_sent", "bytes_received")

@@ -1,7 +1,7 @@
 """What a strategy does: it says what to average and when, and what to do with the mean."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -56,8 +56,17 @@ class Work(ABC):
         """Its samples are our weight in the next round."""
 
     @abstractmethod
-    def add_batch(self, samples: int, scale: float) -> bool:
-        """Takes in the parameters' gradients, of a loss times `scale`, and says if they count."""
+    def add_batch(
+        self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
+    ) -> bool | None:
+        """Takes in the gradients of a loss times `scale`, if they are finite, and says if they are.
+
+        It returns None if only the device knows. `tally` then counts them until `check_batches`.
+        """
+
+    def check_batches(self) -> list[bool]:
+        """Gives the answers that `add_batch` has left open, and corrects `tally`."""
+        return []
 
     @abstractmethod
     def slots(self, agenda: Agenda) -> list[Slot]:
@@ -90,6 +99,10 @@ class Work(ABC):
 
     def agreed_weights(self, agenda: Agenda) -> Iterator[torch.Tensor]:
         return (gather(self._replica.parameters[index]) for index in agenda.trainable)
+
+    def anchors(self) -> Mapping[int, torch.Tensor]:
+        """The agreed values of the parameters that may have moved since the last round."""
+        return {}
 
     def state(self) -> State:
         """For a checkpoint, in the form of `Replica.state`."""

@@ -13,17 +13,20 @@ from peergrad.averaging import PackedState, RoundResult
 from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._checkpoint import from_checkpoint, to_checkpoint
 from peergrad.optim._description import Description
+from peergrad.optim._duplicates import Fingerprinter
 from peergrad.optim._fit import require_fit
 from peergrad.optim._goal import Goal, Tally, Timing
 from peergrad.optim._history import History
+from peergrad.optim._idle_batches import Fault, IdleBatches
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
+from peergrad.optim._signals import deferring_signals
 from peergrad.optim._state import State, digest_of, outline, whole
 from peergrad.optim._tree import copy_to_cpu, digest_of_tree, layout_of
 from peergrad.optim._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._work import Agenda, Outcome
-from peergrad.utils import MismatchError, ProtocolError
+from peergrad.utils import MismatchError, ProtocolError, UsageError
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -51,7 +54,12 @@ class Worker:
         self._work = rules.strategy._start(replica, ranks, rules.max_grad_norm)
         # Held while the state and its history disagree, so that a snapshot is of exactly one step.
         self._lock = threading.Lock()
-        self._is_torn = self._was_outvoted = False
+        self._is_changing = self._was_outvoted = False
+        self.is_torn = False
+        """Whether an error has left the state part of the way through a step or a load."""
+        self.idle_batches = IdleBatches()
+        self._fingerprinter = Fingerprinter()
+        self._fingerprint: Any = None
         state = self._state()
         self.description = Description.of(state, str(rules))
         self.history = History(digest=digest_of(state)).branch(
@@ -74,15 +82,25 @@ class Worker:
         return self._work.takes_local_steps
 
     def add_batch(self, batch: Batch) -> int:
-        """Returns the samples that it counted, over all ranks."""
-        has_gradients = any(each.grad is not None for each in self.replica.parameters)
-        samples, gradients, overflows = self._ranks.add_up(
-            [batch.samples, has_gradients, batch.has_overflowed]
+        """Returns the samples that it counted, over all ranks, as far as the host knows."""
+        gradients = self.replica.gradients()
+        samples, ranks_with_gradients, overflows = self._ranks.add_up(
+            [batch.samples, bool(gradients), batch.has_overflowed]
         )
-        if overflows or not gradients:
+        self.idle_batches.note(Fault.NO_GRADIENTS, not ranks_with_gradients)
+        self.idle_batches.note(Fault.OVERFLOW, bool(overflows))
+        if overflows or not ranks_with_gradients:
             return 0
-        with self._moving():
-            return samples if self._work.add_batch(samples, batch.scale) else 0
+        self._fingerprinter.add(gradients.values(), batch.scale, index=self.tally.batches)
+        with deferring_signals(), self._moving():
+            is_finite = self._work.add_batch(gradients, samples, batch.scale)
+        self._note_batches([] if is_finite is None else [is_finite])
+        return 0 if is_finite is False else samples
+
+    def check_batches(self) -> None:
+        """Waits for the device, and takes the batches that were not finite out of `tally`."""
+        with deferring_signals():
+            self._note_batches(self._work.check_batches())
 
     def drop_batches(self) -> None:
         with self._moving():
@@ -91,8 +109,10 @@ class Worker:
     def contribute(self) -> Contribution:
         """Hands the batches so far over to a round. Later ones count toward the next."""
         self.replica.require_same_parameters()
+        self.replica.outside_parameters.require_unchanged(self._ranks)
         samples, trainable = self.tally.samples, self.replica.trainable
-        buffers, changed = self.replica.buffers.take()
+        buffers, changed = self.replica.buffers.take(overlaps=self.rules.overlap)
+        self._fingerprint = self._fingerprinter.take(samples=samples)
         with self._moving():
             cargo = self._work.take(self._agenda(trainable))
         return Contribution(
@@ -119,12 +139,15 @@ class Worker:
         if self.history.step % STEPS_A_COMPARISON == 0:
             weights = self._work.agreed_weights(self._agenda(trainable))
             digest = digest_of_tree(list(map(digest_of_tree, weights)))
-        return Ballot(note, self.replica.settings.propose(), digest, self._work.report(timing))
+        settings, report = self.replica.settings.propose(), self._work.report(timing)
+        fingerprint, self._fingerprint = self._fingerprint, None
+        return Ballot(note, settings, digest, report, fingerprint)
 
-    def expect(self, replayed: History, trainable: bytes) -> None:
-        """For a replayed round that will be applied only once we have contributed to the next."""
-        self._follow_missed_round(trainable)
-        self._expected = replayed
+    def expect(self, held: Round) -> None:
+        """For a round that will be applied only once we have contributed to the next."""
+        with deferring_signals():
+            self._take_in(held)
+            self._expected = held.history
 
     def apply(self, update: Update) -> None:
         if isinstance(update, Snapshot):
@@ -137,9 +160,17 @@ class Worker:
             self.history = update.history
 
     def checkpoint(self) -> dict[str, Any]:
-        if self._is_torn:
-            logger.warning("a step was cut short, so this state is part of the way through it")
+        if self._is_changing:
+            raise UsageError("the state is part of the way through a step; save it after step()")
+        if self.is_torn:
+            raise UsageError(
+                "a step was cut short by an error, so the state is part of the way through it; "
+                "save another peer's, or go on with step(), which loads theirs if there is one"
+            )
         return to_checkpoint(self.history, self._state(), shares_moments=not self.takes_local_steps)
+
+    def agreed_model(self) -> AbstractContextManager[None]:
+        return self.replica.holding(self._work.anchors())
 
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
         """Raises unless `apply` can take it."""
@@ -196,6 +227,13 @@ class Worker:
     def _state(self) -> State:
         return whole(self._work.state())
 
+    def _note_batches(self, are_finite: list[bool]) -> None:
+        for is_finite in are_finite:
+            self.idle_batches.note(Fault.NOT_FINITE, not is_finite)
+        if count := are_finite.count(False):
+            which = "a batch is" if count == 1 else f"{count} batches are"
+            logger.warning("%s left out, since the gradients are not finite", which)
+
     def _agenda(self, trainable: bytes) -> Agenda:
         return Agenda.of(trainable, self.history.step)
 
@@ -205,21 +243,30 @@ class Worker:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with self._lock:
+        with deferring_signals(), self._lock:
             try:
+                self._is_changing = True
                 yield
             except BaseException:
                 # Whatever we hold now must not pass for the others' state.
                 self.history = self.history.branch(secrets.token_bytes(16))
-                self._is_torn = True
+                self.is_torn = True
                 raise
-            self._is_torn = False
+            finally:
+                self._is_changing = False
+            self.is_torn = False
 
     def _load(self, snapshot: Snapshot) -> None:
         self._work.load(snapshot.state, is_checkpoint=snapshot.trainable is None)
         self._follow_missed_round(snapshot.trainable or self.replica.trainable)
         self.last_round, self._expected = None, None
         self._trained_a_step_ago = self.replica.trainable
+
+    def _take_in(self, update: Round) -> None:
+        """The part of a round that the batches after it need, even before its step is taken."""
+        if update.is_replayed:
+            self._follow_missed_round(update.trainable)
+        self.replica.buffers.merge(update.buffers, is_ours=not update.is_replayed)
 
     def _follow_missed_round(self, trainable: bytes) -> None:
         """The user's code, which may freeze parameters, has not run at the steps that we missed."""
@@ -239,11 +286,12 @@ class Worker:
         )
 
     def _step(self, update: Round, outcome: Outcome) -> None:
-        if update.is_replayed and update.history != self._expected:
-            self._follow_missed_round(update.trainable)
+        if update.history != self._expected:
+            self._take_in(update)
         self._trained_a_step_ago = self.replica.trainable
         overruled = self._work.apply(outcome)
-        self.replica.buffers.agree_on(update.buffers.items())
+        self.replica.buffers.agree_on(update.buffers)
+        self.idle_batches.note_global_step()
         self.last_round = update.result
         is_outvoted = bool(overruled) and not update.is_replayed
         if is_outvoted and not self._was_outvoted:

@@ -154,6 +154,11 @@ class AsyncNode(AsyncResource):
         return self._switchboard.pool.peers
 
     @property
+    def protocols(self) -> tuple[str, ...]:
+        """The ids of the protocols that this node serves."""
+        return self._router.protocols
+
+    @property
     def runtime(self) -> Runtime:
         return self._runtime
 

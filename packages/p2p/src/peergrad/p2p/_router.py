@@ -27,6 +27,10 @@ class Router:
         self._for_guests: list[str] = []
         self._tasks = TaskOwner()
 
+    @property
+    def protocols(self) -> tuple[str, ...]:
+        return tuple(self._routes)
+
     def protocols_for(self, stream: Stream) -> Collection[str]:
         return self._for_guests if stream._connection.is_guest else self._routes
 

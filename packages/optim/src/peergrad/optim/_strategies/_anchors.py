@@ -1,6 +1,6 @@
 """The trained weights as of the last round, from which each peer's own drift until the next."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
@@ -19,6 +19,10 @@ class Anchors:
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return self._anchors[index]
+
+    @property
+    def by_index(self) -> Mapping[int, torch.Tensor]:
+        return dict(sorted(self._anchors.items()))
 
     def cover(self, indices: Iterable[int]) -> None:
         """Call it before these parameters can move. Frozen ones need no anchor."""

@@ -1,6 +1,5 @@
 """Gives each tensor of a strategy its codec, and keeps the errors that lossy ones leave."""
 
-import re
 from collections.abc import Sequence
 
 from peergrad.averaging import Codec, CodecChoice, ErrorFeedback, TensorInfo
@@ -8,9 +7,6 @@ from peergrad.optim._cargo import Slot
 from peergrad.optim._replica import Replica
 from peergrad.optim._tree import at_least_float32
 from peergrad.utils import UsageError
-
-# What DDP and `torch.compile` put in names. Only some peers of a run may use them.
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 
 class Coder:
@@ -23,8 +19,8 @@ class Coder:
             zip(replica.weights, replica.parameters, strict=False)
         ):
             shape, dtype = tuple(parameter.shape), at_least_float32(parameter.dtype)
-            name = _WRAPPERS.sub("", name) + suffix
-            codec = choice.codec_for(TensorInfo(name=name, role=role, shape=shape, dtype=dtype))
+            info = TensorInfo(name=name + suffix, role=role, shape=shape, dtype=dtype)
+            codec = choice.codec_for(info)
             if not isinstance(codec, Codec):
                 raise UsageError(f"{choice!r}.codec_for must return a Codec, not {codec!r:.80}")
             self._slots[index] = Slot(shape, dtype, codec)

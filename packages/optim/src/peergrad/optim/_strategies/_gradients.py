@@ -2,75 +2,125 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.utils import get_total_norm
 
+from peergrad.optim._goal import Tally
 from peergrad.optim._ranks import Ranks
-from peergrad.optim._shards import gather, is_sharded
+from peergrad.optim._shards import gather, is_sharded, local_part, sums_by_place
 from peergrad.optim._tree import at_least_float32
 
 
-class MeanGradient:
-    """A running mean, so that it can be averaged in place and one batch passes through exactly."""
+class _Unchecked(NamedTuple):
+    """A batch of which only the device knows yet whether it counts."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+    is_finite: torch.Tensor
+    samples: int
+    used: frozenset[int]
+
+
+class MeanGradient:
+    """A running mean, so that it can be averaged in place and one batch passes through exactly.
+
+    The device gives a batch that is not finite a weight of zero, so `add` never waits for it. The
+    host learns of that in `check`.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor], ranks: Ranks) -> None:
         self._parameters = parameters
+        self._ranks = ranks
+        self.clear()
+
+    def clear(self) -> None:
         self._means: dict[int, torch.Tensor] = {}
-        """Of the parameters that any batch has given a gradient."""
+        self._weight: torch.Tensor | int = 0
+        """The samples in the means, as the device counts them."""
+        self._unchecked: list[_Unchecked] = []
+        self._used: set[int] = set()
+        self._samples = self._samples_of_all_ranks = self._batches = 0
 
     @property
     def means(self) -> Mapping[int, torch.Tensor]:
         return self._means
 
-    @torch.no_grad()
-    def add(self, fraction: float, scale: float) -> None:
-        """Gives the parameters' gradients, over `scale`, this part of the mean. None is zero."""
-        gradients = own_gradients(self._parameters)
-        for index in range(len(self._parameters)):
-            mean = self._means.get(index)
-            if (gradient := gradients.pop(index, None)) is None:
-                if mean is not None:
-                    mean.mul_(1 - fraction)
-                continue
-            gradient = gradient.to(at_least_float32(gradient.dtype))
-            gradient = gradient if scale == 1 else gradient / scale
-            if mean is None:
-                mean = self._means[index] = gradient.clone(memory_format=torch.contiguous_format)
-                if fraction < 1:
-                    mean.mul_(fraction)
-            else:
-                mean.lerp_(gradient, fraction)
+    @property
+    def tally(self) -> Tally:
+        """Of the batches that `check` has found to count."""
+        return Tally(-(-self._samples_of_all_ranks // self._ranks.count), self._batches)
 
-    def take(self, indices: Sequence[int], ranks: Ranks) -> tuple[list[torch.Tensor], list[bool]]:
+    @torch.no_grad()
+    def add(self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float) -> None:
+        """Adds `gradients` over `scale`. A parameter that has none counts as zero."""
+        is_finite = _are_finite(gradients.values(), self._parameters[0].device)
+        weight = is_finite * samples
+        self._weight = total = self._weight + weight
+
+        @cache
+        def fraction(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+            return weight.to(device, dtype) / total.to(device, dtype).clamp(min=1)
+
+        for index in sorted(self._means.keys() | gradients.keys()):
+            if index not in self._means:
+                self._means[index] = _zeros_for(self._parameters[index])
+            mean = local_part(self._means[index])
+            part = fraction(mean.device, mean.dtype)
+            if index not in gradients:
+                mean.mul_(1 - part)
+                continue
+            # A weight of zero would not cancel a NaN.
+            gradient = local_part(gradients[index]).nan_to_num(0, 0, 0).to(mean.dtype)
+            mean.lerp_(gradient if scale == 1 else gradient.div_(scale), part)
+        used = frozenset(gradients)
+        if self._unchecked and self._unchecked[-1].used == used:
+            used = self._unchecked[-1].used  # A step may have thousands of batches.
+        self._unchecked.append(_Unchecked(is_finite, samples, used))
+
+    def check(self) -> list[bool]:
+        """Waits for the device, and says of each new batch whether it was finite on all ranks."""
+        batches, self._unchecked = self._unchecked, []
+        if not batches:
+            return []
+        ours = torch.stack([each.is_finite for each in batches]).tolist()
+        # Under DDP's `no_sync`, a batch may be finite on only some of the ranks.
+        counts = self._ranks.add_up(ours)
+        for batch, is_finite, ranks in zip(batches, ours, counts, strict=True):
+            self._samples += batch.samples * is_finite
+            self._samples_of_all_ranks += batch.samples * ranks
+            self._batches += ranks > 0
+            self._used |= batch.used if is_finite else set()
+        return [count == self._ranks.count for count in counts]
+
+    def take(self, indices: Sequence[int]) -> tuple[list[torch.Tensor], list[bool]]:
         """Hands over these parameters' means, whole and on the CPU, and whether each was used."""
-        means = self._means
+        assert not self._unchecked
+        means, ranks = self._means, self._ranks
+        used = [count > 0 for count in ranks.add_up([index in self._used for index in indices])]
+        weight = self._samples * ranks.count / (self._samples_of_all_ranks or 1)
         self.clear()
-        used = [count > 0 for count in ranks.add_up([index in means for index in indices])]
         wholes = []
         for index, is_used in zip(indices, used, strict=True):
-            parameter = self._parameters[index]
             if (mean := means.pop(index, None)) is None:
-                dtype = at_least_float32(parameter.dtype)
-                mean = torch.zeros_like(parameter, dtype=dtype).contiguous()
-            wholes.append(gather(mean).cpu())
+                mean = _zeros_for(self._parameters[index])
+            wholes.append(whole := gather(mean).cpu())
             # DDP has done this too, unless its batches ran under `no_sync`.
             if is_used and not is_sharded(mean):
-                ranks.average(wholes[-1])
+                ranks.average(whole if weight == 1 else whole.mul_(weight))
         return wholes, used
 
-    def clear(self) -> None:
-        self._means = {}
+
+def _zeros_for(parameter: torch.Tensor) -> torch.Tensor:
+    dtype = at_least_float32(parameter.dtype)
+    return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def own_gradients(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """By index, and dense. A frozen parameter may still hold one from before."""
-    return {
-        index: parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
-        for index, parameter in enumerate(parameters)
-        if parameter.grad is not None and parameter.requires_grad
-    }
+def _are_finite(gradients: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """By their sum, which takes one pass and no copy. One that overflows is of no use either."""
+    flags = [each.isfinite().to(device) for each in sums_by_place(gradients)]
+    return torch.stack(flags).all() if flags else torch.ones((), dtype=torch.bool, device=device)
 
 
 def total_norm(gradients: Iterable[torch.Tensor]) -> float:

@@ -1,8 +1,7 @@
 """Each peer steps its own weights, and a round averages how far they are from the anchors."""
 
-import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,14 +16,12 @@ from peergrad.optim._shards import is_sharded
 from peergrad.optim._state import State
 from peergrad.optim._strategies._anchors import Anchors
 from peergrad.optim._strategies._coder import Coder, Feedbacks
-from peergrad.optim._strategies._gradients import own_gradients, total_norm
+from peergrad.optim._strategies._gradients import total_norm
 from peergrad.optim._strategies._outer_optimizer import OuterOptimizer, OuterRule
 from peergrad.optim._strategies._schedule import Schedule
 from peergrad.optim._strategies._statistics import Statistics
 from peergrad.optim._work import Agenda, Outcome, Work
 from peergrad.utils import UsageError
-
-logger = logging.getLogger("peergrad.optim")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,12 +65,10 @@ class LocalSteps(Work):
                 f"fragments is {recipe.fragments}, but the model trains only {count} tensors"
             )
 
-    def add_batch(self, samples: int, scale: float) -> bool:
+    def add_batch(self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float) -> bool:
         trainable = Agenda.of(self._replica.trainable, 0).trainable
-        gradients = own_gradients(self._replica.parameters)
         norm = total_norm(list(gradients.values())) / scale
         if any(self._ranks.add_up([not math.isfinite(norm)])):
-            logger.warning("a batch is left out, since its gradients are not finite")
             return False
         self._anchors.cover(trainable)
         self._replica.step(gradients, min(self._max_grad_norm / (norm + 1e-6), 1) / scale)
@@ -128,6 +123,9 @@ class LocalSteps(Work):
 
     def agreed_weights(self, agenda: Agenda) -> Iterator[torch.Tensor]:
         return (self._anchors[index] for index in agenda.trainable)
+
+    def anchors(self) -> Mapping[int, torch.Tensor]:
+        return self._anchors.by_index
 
     def state(self) -> State:
         state = self._schedule.put_in(self._anchors.put_in(super().state()))

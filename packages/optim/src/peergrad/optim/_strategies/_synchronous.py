@@ -1,6 +1,6 @@
 """Averaging gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from peergrad.optim._settings import Overruled
 from peergrad.optim._state import State
 from peergrad.optim._strategies._adaptive import Adapter, Adaptive, Scaling, require_target
 from peergrad.optim._strategies._coder import Coder, Feedbacks
-from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor, own_gradients
+from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor
 from peergrad.optim._work import Agenda, Outcome, Strategy, Work
 
 
@@ -59,9 +59,8 @@ class GradientAveraging(Work):
     ) -> None:
         target = strategy.target_batch_size
         super().__init__(replica, SampleGoal(target if isinstance(target, int) else 0))
-        self._ranks = ranks
         self._max_grad_norm = max_grad_norm
-        self._gradient = MeanGradient(replica.parameters)
+        self._gradient = MeanGradient(replica.parameters, ranks)
         self._coder = Coder(replica, as_codec(strategy.codec), "gradient")
         self._feedbacks = Feedbacks(is_on=strategy.error_feedback)
         self._adapter = None
@@ -70,12 +69,22 @@ class GradientAveraging(Work):
             self._adapter = Adapter(target, replica, ranks, is_lossy=is_lossy)
             self.goal = self._adapter.goal
 
-    def add_batch(self, samples: int, scale: float) -> bool:
-        self._gradient.add(samples / (self.tally.samples + samples), scale)
-        if self._adapter is not None:
-            self._adapter.meter.add(own_gradients(self._replica.parameters), samples, scale)
-        self.tally = self.tally.plus_batch(samples)
-        return True
+    def add_batch(
+        self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
+    ) -> bool | None:
+        self._gradient.add(gradients, samples, scale)
+        if self._adapter is None:
+            self.tally = self.tally.plus_batch(samples)
+            return None
+        [is_finite] = self.check_batches()  # Measuring the noise waits for the device anyway.
+        if is_finite:
+            self._adapter.meter.add(gradients, samples, scale)
+        return is_finite
+
+    def check_batches(self) -> list[bool]:
+        are_finite = self._gradient.check()
+        self.tally = self._gradient.tally
+        return are_finite
 
     def slots(self, agenda: Agenda) -> list[Slot]:
         return self._coder.slots(agenda.trainable)
@@ -84,7 +93,7 @@ class GradientAveraging(Work):
         samples, self.tally = self.tally.samples, Tally()
         if self._adapter is not None:
             self._adapter.take(self._gradient.means)
-        gradients, used = self._gradient.take(agenda.trainable, self._ranks)
+        gradients, used = self._gradient.take(agenda.trainable)
         note = np.packbits(np.array(used, dtype=bool)).tobytes()
         return self._pack(agenda, gradients, samples, note)
 

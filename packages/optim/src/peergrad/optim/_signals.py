@@ -1,0 +1,22 @@
+"""Keeps Ctrl-C, and the user's own signal handlers, out of the middle of a change to the state."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+# Terminals, spot machines and job schedulers send these, and handlers often save a checkpoint.
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Python's handlers run when the block ends. A signal that has none acts as it always does."""
+    with ExitStack() as deferred, ExitStack() as replaced:
+        # Handlers run only on the main thread, so no other needs to be guarded.
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if callable(handler := signal.getsignal(number)):
+                replaced.callback(signal.signal, number, handler)
+                signal.signal(number, lambda *how, run=handler: deferred.callback(run, *how))
+        yield
