@@ -6,38 +6,55 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from peergrad.averaging import NoStateError
-from peergrad.monitor import _saver
 from peergrad.monitor._saver import RETRY_SECONDS, Saver
-from peergrad.monitor._shelf import Shelf
+from peergrad.monitor._shelf import Shelf, checkpoints_in, delete_from
+from peergrad.optim import load_checkpoint, save_checkpoint
 from peergrad.utils import UsageError
+
+STORED = Path(__file__).parents[2] / "packages/optim/tests"
+OLD, NEW = "0a" * 8, "0b" * 8
+
+
+def checkpoint_at(step, lineage):
+    stored = torch.load(STORED / "checkpoint-format-3.pt", weights_only=True)
+    return stored | {"history": stored["history"] | {"step": step}, "lineage": lineage}
 
 
 class FakeRun:
-    step, failure = 0, None
+    step, lineage, failure = 0, OLD, None
 
     def status(self):
-        return SimpleNamespace(step=self.step)
+        return SimpleNamespace(step=self.step, lineage=self.lineage)
 
     async def download_checkpoint(self, max_bytes):
         if self.failure:
             raise self.failure
-        return {"history": {"step": self.step}}
+        return checkpoint_at(self.step, self.lineage)
+
+    async def reach(self, *steps):
+        for self.step in steps:
+            await asyncio.sleep(700)
 
 
 def shelf_in(folder, run_id="run"):
     return Shelf(folder, run_id, seconds_between=600, keep=2)
 
 
+def saved_earlier(folder, steps, run_id="run"):
+    shelf_in(folder, run_id).close()
+    for step in steps:
+        save_checkpoint(checkpoint_at(step, OLD), folder / f"step-{step}")
+
+
 def names_in(folder):
-    return {each.name for each in folder.iterdir()} - {"run-id.txt"}
+    return {each.name for each in folder.iterdir()} - {"run-id.txt", ".lock"}
 
 
 @pytest.fixture
-def start_saver(sim, tmp_path, monkeypatch):
-    monkeypatch.setattr(_saver, "save_checkpoint", lambda _, path: path.mkdir(parents=True))
-
+def start_saver(sim, tmp_path):
     async def start_saver():
         host, run = sim.add_host(), FakeRun()
         saver = Saver(run, shelf_in(tmp_path), (await host.start_node()).runtime)
@@ -78,44 +95,75 @@ async def test_a_failure_is_named_once_and_tried_again(start_saver, tmp_path, ca
     assert (names_in(tmp_path), saver.state.step, saver.state.error) == ({"step-3"}, 3, None)
 
 
-async def test_a_swarm_that_began_again_displaces_no_checkpoint(start_saver, tmp_path):
-    for step in 50, 60:
-        shelf_in(tmp_path).path_for(step).mkdir()
+async def test_a_swarm_that_began_again_is_saved_beside_the_earlier_run(
+    start_saver, tmp_path, caplog
+):
+    saved_earlier(tmp_path, [50, 60])
     run, saver = await start_saver()
-    run.step = 55
-    await asyncio.sleep(2000)
+    run.lineage = NEW
+    await run.reach(5, 60, 61, 70, 80)
+    assert names_in(tmp_path) == {"step-50", "step-60", f"lineage-{NEW}"}
+    assert names_in(tmp_path / f"lineage-{NEW}") == {"step-70", "step-80"}
+    assert (saver.state.step, caplog.text.count("does not descend from")) == (80, 1)
+    assert load_checkpoint(tmp_path)["lineage"] == OLD
+    assert "holds another lineage" in caplog.text
+    run.lineage = OLD
+    await run.reach(65)
+    assert names_in(tmp_path) == {"step-60", "step-65", f"lineage-{NEW}"}
+
+
+async def test_it_deletes_nothing_of_another_lineage_and_nothing_unreadable(start_saver, tmp_path):
+    saved_earlier(tmp_path, [3])
+    save_checkpoint(checkpoint_at(2, NEW), tmp_path / "step-2")
+    (tmp_path / "step-1").mkdir()
+    run, _ = await start_saver()
+    await run.reach(4, 5, 6)
+    assert names_in(tmp_path) == {"step-1", "step-2", "step-5", "step-6"}
+
+
+async def test_a_run_that_resumes_from_a_folder_of_an_older_format_goes_on_in_it(
+    start_saver, tmp_path
+):
+    saved_earlier(tmp_path, [])
+    shutil.copytree(STORED / "folder-format-1", tmp_path / "step-3")
+    run, _ = await start_saver()
+    run.lineage = load_checkpoint(tmp_path)["history"]["digest"][:16]
+    await run.reach(4)
+    assert names_in(tmp_path) == {"step-3", "step-4"}
+
+
+async def test_a_run_that_is_behind_its_saved_step_replaces_nothing(start_saver, tmp_path):
+    saved_earlier(tmp_path, [50, 60])
+    run, saver = await start_saver()
+    await run.reach(55)
     assert names_in(tmp_path) == {"step-50", "step-60"}
     assert "behind the saved step 60" in saver.state.error
 
 
-async def test_a_folder_that_was_deleted_meanwhile_is_still_ours_at_a_restart(
-    start_saver, tmp_path
-):
+async def test_a_second_monitor_is_refused_even_after_the_folder_was_deleted(start_saver, tmp_path):
     run, _ = await start_saver()
-    shutil.rmtree(tmp_path)
-    run.step = 3
-    await asyncio.sleep(2)
-    assert shelf_in(tmp_path).latest_step() == 3
+    for step in 3, 4:
+        with pytest.raises(UsageError, match="another monitor saves"):
+            shelf_in(tmp_path)
+        shutil.rmtree(tmp_path)
+        await run.reach(step)
+    assert (names_in(tmp_path), (tmp_path / "run-id.txt").read_text()) == ({"step-4"}, "run\n")
 
 
-async def test_it_leaves_a_folder_that_another_run_was_first_to_save_in(start_saver, tmp_path):
+async def test_it_leaves_a_folder_that_another_run_has_taken_meanwhile(start_saver, tmp_path):
     run, saver = await start_saver()
-    theirs = shelf_in(tmp_path, "another")
-    for step in 1, 2:
-        theirs.path_for(step).mkdir()
-    run.step = 3
-    await asyncio.sleep(2)
+    shutil.rmtree(tmp_path)
+    saved_earlier(tmp_path, [1, 2], "another")
+    await run.reach(3)
     assert names_in(tmp_path) == {"step-1", "step-2"}
     assert "of the run 'another'" in saver.state.error
 
 
 def test_a_deletion_that_is_cut_short_leaves_no_half_checkpoint(tmp_path, monkeypatch):
-    shelf = shelf_in(tmp_path)
-    for step in 1, 2, 3:
-        shelf.path_for(step).mkdir()
+    saved_earlier(tmp_path, [1, 2])
     monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
-    shelf.prune()
-    assert {each.name for each in tmp_path.glob("step-*")} == {"step-2", "step-3"}
+    delete_from(tmp_path, [tmp_path / "step-1"])
+    assert list(checkpoints_in(tmp_path)) == [2]
 
 
 def test_a_tilde_that_names_no_user_is_taken_as_the_shell_takes_it(tmp_path, monkeypatch):
@@ -124,8 +172,8 @@ def test_a_tilde_that_names_no_user_is_taken_as_the_shell_takes_it(tmp_path, mon
 
 
 def test_it_takes_no_folder_with_the_checkpoints_of_others(tmp_path):
-    shelf_in(tmp_path, "mistyped")
-    shelf_in(tmp_path).path_for(1).mkdir()
+    saved_earlier(tmp_path, [], "mistyped")
+    saved_earlier(tmp_path, [1])
     with pytest.raises(UsageError, match="of the run 'run'"):
         shelf_in(tmp_path, "another")
     (tmp_path / "run-id.txt").unlink()

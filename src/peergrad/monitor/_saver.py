@@ -1,13 +1,19 @@
-"""Downloads the run's state every so often, and puts it on the shelf."""
+"""Downloads the run's state every so often, and puts it on the shelf.
+
+It deletes only checkpoints of the lineage that it has just saved. A run that began again has
+another lineage, and gets a subfolder, so that neither its work nor the earlier run's is lost.
+"""
 
 import asyncio
 import logging
 import os
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from peergrad.monitor._report import Checkpoints
-from peergrad.monitor._shelf import Shelf
-from peergrad.optim import AsyncProgressTracker, save_checkpoint
+from peergrad.monitor._shelf import Shelf, checkpoints_in, delete_from
+from peergrad.optim import AsyncProgressTracker, checkpoint_lineage, save_checkpoint
 from peergrad.utils import PeergradError, Runtime, UsageError
 
 logger = logging.getLogger("peergrad.monitor")
@@ -21,7 +27,9 @@ class Saver:
         self._tracker = tracker
         self._shelf = shelf
         self._runtime = runtime
-        self.state = Checkpoints(step=shelf.latest_step(), saved_at=None, error=None)
+        latest = max(checkpoints_in(shelf.folder), default=None)
+        self.state = Checkpoints(step=latest, saved_at=None, error=None)
+        self._last_saved: tuple[str | None, int] = None, 0
 
     async def run(self) -> None:
         """The first is saved at once, so that a fault shows while the user is still looking."""
@@ -38,29 +46,64 @@ class Saver:
 
     async def _save(self) -> bool:
         """Returns whether the run had a step that the shelf lacked."""
-        if not self._is_new(self._tracker.status().step):
+        status, offload = self._tracker.status(), self._runtime.offload
+        if not status.step or (status.lineage, status.step) == self._last_saved:
+            return False
+        if await offload(lambda: self._path_for(status.lineage, status.step)) is None:
             return False
         checkpoint = await self._tracker.download_checkpoint(max_bytes=_memory_bytes())
-        if not self._is_new(step := checkpoint["history"]["step"]):
+        if (path := await offload(lambda: self._write(checkpoint))) is None:
             return False
-        # Since we began, the folder may have been deleted, or taken by another run's monitor.
-        await self._runtime.offload(self._shelf.claim)
-        path = self._shelf.path_for(step)
-        await self._runtime.offload(lambda: save_checkpoint(checkpoint, path))
-        await self._runtime.offload(self._shelf.prune)
+        step, is_first = checkpoint["history"]["step"], self._last_saved[0] != checkpoint["lineage"]
+        if is_first and path.parent != self._shelf.folder:
+            logger.warning(
+                "the run does not descend from the checkpoints in %s, so its own go to %s; "
+                "if it began again by mistake, restore a trainer from the earlier ones",
+                self._shelf.folder,
+                path.parent,
+            )
+        self._last_saved = checkpoint["lineage"], step
         self.state = Checkpoints(step=step, saved_at=self._runtime.wall_clock(), error=None)
         logger.info("saved %s", path)
         return True
 
-    def _is_new(self, step: int) -> bool:
-        latest = self._shelf.latest_step() or 0
-        # A swarm that began again by mistake must not push out the work that it forgot.
-        if 0 < step < latest:
+    def _write(self, checkpoint: dict[str, Any]) -> Path | None:
+        # Since we began, the folder may have been deleted, or taken by another monitor.
+        self._shelf.claim()
+        lineage = checkpoint["lineage"]
+        if (path := self._path_for(lineage, checkpoint["history"]["step"])) is not None:
+            save_checkpoint(checkpoint, path)
+            saved = checkpoints_in(path.parent).values()
+            ours = [each for each in saved if _has_lineage(each, lineage)]
+            delete_from(path.parent, ours[: -self._shelf.keep])
+        return path
+
+    def _path_for(self, lineage: str | None, step: int) -> Path | None:
+        """Returns None if that step has been saved, or is the run's start."""
+        if lineage is None:
+            return None
+        folder = self._folder_for(lineage)
+        latest = max(checkpoints_in(folder), default=0)
+        if step < latest:
             raise UsageError(
-                f"the run is behind the saved step {latest}; restore a trainer from "
-                f"{self._shelf.folder}, or save to another folder"
+                f"the run is behind the saved step {latest}; restore a trainer from {folder}, or "
+                "save to another folder"
             )
-        return step > latest
+        return folder / f"step-{step}" if step > latest else None
+
+    def _folder_for(self, lineage: str) -> Path:
+        """The shelf's own folder belongs to the lineage of its latest checkpoint."""
+        top, own = self._shelf.folder, self._shelf.folder / f"lineage-{lineage}"
+        latest = list(checkpoints_in(top).values())[-1:]
+        is_ours = all(_has_lineage(each, lineage) for each in latest)
+        return top if is_ours and not own.exists() else own
+
+
+def _has_lineage(checkpoint: Path, lineage: str) -> bool:
+    try:
+        return checkpoint_lineage(checkpoint) == lineage
+    except UsageError:  # What we cannot read, we must not delete.
+        return False
 
 
 def _memory_bytes() -> int:

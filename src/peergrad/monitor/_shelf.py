@@ -3,54 +3,80 @@
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from peergrad.utils import UsageError, read_text_file
 
 # It marks the folder as the monitor's, since old checkpoints in it get deleted.
 OWNER_FILE = "run-id.txt"
+LOCK_FILE = ".lock"
 
 
 class Shelf:
+    """It holds the folder's lock until it is closed, or its process ends."""
+
     def __init__(self, folder: Path, run_id: str, *, seconds_between: float, keep: int) -> None:
         self.folder = Path(os.path.expanduser(folder)).absolute()
         self.seconds_between = seconds_between
+        self.keep = keep
         self._run_id = run_id
-        self._keep = keep
+        self._lock = FileLock(self.folder / LOCK_FILE, timeout=0, thread_local=False)
+        self._locked: os.stat_result | None = None
         self.claim()
 
     def claim(self) -> None:
         """Makes the folder, or takes it if any checkpoints in it are a monitor's of this run."""
         try:
-            self._claim()
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._take_lock()
+            self._mark()
+        except Timeout:
+            raise UsageError(
+                f"another monitor saves its checkpoints in {self.folder}; choose another folder"
+            ) from None
         except OSError as error:
+            self.close()
             cause = "it is a file" if self.folder.is_file() else error.strerror
             raise UsageError(f"cannot keep checkpoints in {self.folder}: {cause}") from None
+        except UsageError:
+            self.close()
+            raise
 
-    def latest_step(self) -> int | None:
-        return max(self._checkpoints(), default=None)
+    def close(self) -> None:
+        self._lock.release(force=True)
+        self._locked = None
 
-    def path_for(self, step: int) -> Path:
-        return self.folder / f"step-{step}"
+    def _take_lock(self) -> None:
+        path = self.folder / LOCK_FILE
+        # If the folder has been deleted, our lock is on a file that nobody else can see.
+        if not (self._locked and path.exists() and os.path.samestat(self._locked, path.stat())):
+            self.close()
+            self._lock.acquire()
+            self._locked = path.stat()
 
-    def prune(self) -> None:
-        """Deletes all but the latest few, and the drafts that a crash has left."""
-        for _, path in sorted(self._checkpoints().items())[: -self._keep]:
-            # So that a crash leaves no half of a checkpoint under a checkpoint's name.
-            path.rename(path.with_name(f".{path.name}.old.partial"))
-        for draft in self.folder.glob(".step-*.partial"):
-            shutil.rmtree(draft, ignore_errors=True)
-
-    def _claim(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def _mark(self) -> None:
         marker = self.folder / OWNER_FILE
-        if not self._checkpoints():
+        if not checkpoints_in(self.folder):
             marker.write_text(f"{self._run_id}\n", encoding="utf-8")
         elif not marker.exists():
             raise UsageError(f"{self.folder} has checkpoints that no monitor saved; choose another")
         elif (owner := read_text_file("file", marker)) != self._run_id.strip():
             raise UsageError(f"{self.folder} has checkpoints of the run {owner!r}; choose another")
 
-    def _checkpoints(self) -> dict[int, Path]:
-        matches = (re.fullmatch("step-([0-9]+)", each.name) for each in self.folder.glob("step-*"))
-        return {int(match[1]): self.folder / match[0] for match in matches if match}
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, the earliest first."""
+    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def delete_from(folder: Path, checkpoints: Iterable[Path]) -> None:
+    """Deletes these, and the drafts that a crash has left."""
+    for path in checkpoints:
+        # So that a crash leaves no half of a checkpoint under a checkpoint's name.
+        path.rename(path.with_name(f".{path.name}.old.partial"))
+    for draft in folder.glob(".step-*.partial"):
+        shutil.rmtree(draft, ignore_errors=True)
