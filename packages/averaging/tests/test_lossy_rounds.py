@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -499,3 +500,24 @@ async def test_a_peer_that_is_clipped_by_a_huge_factor_keeps_its_precision(swarm
     inputs = [[torch.full((256,), 1e38)], [torch.full((256,), 1e-4)]]
     await average_all(await swarm.fixed(2, codec="int8", clip=1), inputs)
     torch.testing.assert_close(inputs[0][0], torch.full((256,), 1e-4), rtol=1 / 127, atol=0)
+
+
+@pytest.mark.parametrize("codec", DENSE_AND_SPARSE)
+async def test_members_agree_though_only_one_flushes_subnormal_numbers(swarm, codec):
+    async def flushing(function):
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this CPU cannot flush subnormal numbers")
+        try:
+            return function()
+        finally:
+            torch.set_flush_denormal(False)
+
+    one, other = await swarm.of(2, codec=codec)
+    object.__setattr__(one.host.runtime, "offload", flushing)
+    x, y = torch.zeros(4096), torch.linspace(1e-39, 1e-38, 4096)
+    payload = as_codec(codec).encode(y)
+    decode = partial(as_codec(codec).decode, payload, y.shape, y.dtype)
+    assert (await flushing(decode)).equal(decode())
+    await asyncio.gather(one.average([x]), other.average([y]))
+    assert x.equal(y)
+    assert x.any()

@@ -1,6 +1,7 @@
 """Writes a committed round into the caller's tensors, and into its error feedback."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 
@@ -10,6 +11,7 @@ from peergrad.averaging._coding import Coding
 from peergrad.averaging._contribution import Contribution
 from peergrad.averaging._exchange import Exchanged
 from peergrad.averaging._lane import StagingAreas
+from peergrad.averaging._subnormals import keeping_subnormals
 from peergrad.p2p import PeerId
 
 
@@ -17,6 +19,12 @@ def apply(
     call: Call, ours: Contribution, exchanged: Exchanged, staging: StagingAreas, us: PeerId
 ) -> None:
     """It reads and writes every value, so run it off the loop."""
+    keeping_subnormals(partial(_apply, call, ours, exchanged, staging, us))
+
+
+def _apply(
+    call: Call, ours: Contribution, exchanged: Exchanged, staging: StagingAreas, us: PeerId
+) -> None:
     coding = ours.coding
     staged = [call.tensors[index] for index in coding.staged]
     places = dict(zip(coding.staged, staging.decoded.places_of(staged), strict=True))

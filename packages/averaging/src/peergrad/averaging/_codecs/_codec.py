@@ -9,6 +9,7 @@ import torch
 
 from peergrad.averaging._codecs._format import Format, format_for
 from peergrad.averaging._codecs._repr import repr_of
+from peergrad.averaging._subnormals import keeping_subnormals
 from peergrad.averaging._tensors import is_finite
 from peergrad.utils import ProtocolError, UsageError, require_number
 
@@ -103,15 +104,18 @@ class Codec(CodecChoice):
                 f"there are {len(payloads)} payloads, {len(weights)} weights "
                 f"and {len(scales)} scales"
             )
-        factors = mean_factors(
-            [require_number("a weight", weight) for weight in weights],
-            [require_number("a scale", scale, allow_zero=True) for scale in scales],
-        )
+        weights = [require_number("a weight", weight) for weight in weights]
+        scales = [require_number("a scale", scale, allow_zero=True) for scale in scales]
         form = format_for(self, dtype)
         for payload in payloads:
             require_payload(payload, form.payload_bytes(shape))
             form.require_finite(payload)
-        return form.decode_sum(payloads, factors, payloads[0].new_empty(tuple(shape), dtype=dtype))
+
+        def decode() -> torch.Tensor:
+            out = payloads[0].new_empty(tuple(shape), dtype=dtype)
+            return form.decode_sum(payloads, mean_factors(weights, scales), out)
+
+        return keeping_subnormals(decode) if payloads[0].is_cpu else decode()
 
 
 def mean_factors(weights: Sequence[float], scales: Sequence[float]) -> list[float]:
