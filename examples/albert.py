@@ -7,7 +7,6 @@ albert_swarm.py starts five of these, with a monitor.
 """
 
 import argparse
-import codecs
 import hashlib
 import os
 import signal
@@ -20,6 +19,7 @@ from transformers import AlbertConfig, AlbertForMaskedLM, get_linear_schedule_wi
 from peergrad.averaging import Float16
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer, Synchronous, load_checkpoint
+from peergrad.p2p import add_node_flags, node_options_from
 
 BATCH_SIZE, LENGTH, MASK, IGNORED = 8, 64, 256, -100
 
@@ -31,6 +31,7 @@ parser.add_argument("--name", help="what the monitor calls this peer")
 parser.add_argument("--min-peers", type=int, default=1, help="a step waits for so many")
 parser.add_argument("--resume", metavar="FOLDER", help="checkpoints that the monitor saved")
 parser.add_argument("--die-at", type=int, metavar="STEP", help="get killed in that step's round")
+add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
 
@@ -50,11 +51,11 @@ class Tripwire(Float16):
 
 def read_as_utf8(path):
     try:
-        data = path.read_bytes()
+        return path.read_text(encoding="utf-8-sig").encode()
     except OSError as error:
         parser.error(f"cannot read {path}: {error.strerror}")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").encode()
+    except UnicodeDecodeError:
+        parser.error(f"{path} is not UTF-8 text; save it as UTF-8")
 
 
 paths = arguments.data or Path(sysconfig.get_path("stdlib")).glob("*.py")
@@ -68,7 +69,7 @@ model = AlbertForMaskedLM(config)  # A joiner gets the swarm's weights, so no se
 inner = torch.optim.AdamW(model.parameters(), lr=2e-3)
 
 with (
-    DHT(arguments.initial_peers) as dht,
+    DHT(arguments.initial_peers, **node_options_from(arguments)) as dht,
     Optimizer(
         inner,
         dht,

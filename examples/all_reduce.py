@@ -10,6 +10,7 @@ import torch
 
 from peergrad.averaging import Averager
 from peergrad.dht import DHT
+from peergrad.p2p import add_node_flags, node_options_from
 
 parser = argparse.ArgumentParser(description="Averages a tensor with other peers, once.")
 parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
@@ -17,12 +18,13 @@ parser.add_argument("--value", type=float, default=1, help="what this peer's ten
 parser.add_argument("--weight", type=float, default=1, help="its weight in the mean")
 parser.add_argument("--min-peers", type=int, default=2, help="the smallest group to be part of")
 parser.add_argument("--codec", default="none", help="how values travel, such as fp16 or int8")
+add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
 tensor = torch.full((1000, 1000), arguments.value, dtype=torch.float32)
 
 with (
-    DHT(arguments.initial_peers) as dht,
+    DHT(arguments.initial_peers, **node_options_from(arguments)) as dht,
     Averager(dht, "example", min_peers=arguments.min_peers, codec=arguments.codec) as averager,
 ):
     print(f"Join through {dht.addresses[0]}")

@@ -7,7 +7,6 @@ Each peer downloads the model for itself. Only the adapters travel, in 8 bits, o
 """
 
 import argparse
-import codecs
 import hashlib
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peergrad.dht import DHT
 from peergrad.optim import DiLoCo, Optimizer
+from peergrad.p2p import add_node_flags, node_options_from
 
 BATCH_SIZE, CONTEXT, HELD_OUT_ROWS = 2, 32, 8
 
@@ -28,14 +28,15 @@ parser.add_argument("--min-peers", type=int, default=2, help="how many peers a r
 parser.add_argument("--data", type=Path, default=argparse.__file__, help="this peer's text file")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2's name or folder")
 parser.add_argument("--output", help="a folder to save the adapters in")
+add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
 try:
-    data = arguments.data.read_bytes()
+    text = arguments.data.read_text(encoding="utf-8-sig")
 except OSError as error:
     parser.error(f"cannot read {arguments.data}: {error.strerror}")
-is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+except UnicodeDecodeError:
+    parser.error(f"{arguments.data} is not UTF-8 text; save it as UTF-8")
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 tokens = tokenizer(" ".join(text.split()), verbose=False).input_ids
 if len(tokens) < (needed := 2 * HELD_OUT_ROWS * CONTEXT):
@@ -55,7 +56,7 @@ def evaluate():
 
 print(f"Before training, the held-out loss is {evaluate():.3f}")
 model.train()
-with DHT(arguments.initial_peers) as dht:
+with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
     print(f"Join through {dht.addresses[0]}")
     with Optimizer(
         torch.optim.AdamW(adapters, lr=0.003),

@@ -15,11 +15,13 @@ from torch.nn.functional import cross_entropy
 
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer, Synchronous
+from peergrad.p2p import add_node_flags, node_options_from
 
 parser = argparse.ArgumentParser(description="Trains a small classifier, as one peer under DDP.")
 parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=500, help="the swarm's step to stop at")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a step waits for")
+add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 if not dist.is_torchelastic_launched():
     parser.error("start it with torchrun --standalone --nproc-per-node 2")
@@ -37,7 +39,8 @@ model = nn.parallel.DistributedDataParallel(network)
 inner = torch.optim.AdamW(model.parameters(), lr=0.05)
 
 # Only the first rank talks to the swarm.
-with DHT(arguments.initial_peers) if dist.get_rank() == 0 else nullcontext() as dht:
+options = node_options_from(arguments)
+with DHT(arguments.initial_peers, **options) if dist.get_rank() == 0 else nullcontext() as dht:
     if dht is not None:
         print(f"Join through {dht.addresses[0]}")
     with Optimizer(

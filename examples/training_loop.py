@@ -13,11 +13,13 @@ from torch.nn.functional import cross_entropy
 
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer, Synchronous
+from peergrad.p2p import add_node_flags, node_options_from
 
 parser = argparse.ArgumentParser(description="Trains a small classifier with other peers.")
 parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=500, help="the swarm's step to stop at")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a step waits for")
+add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
 
@@ -30,7 +32,7 @@ def sample(count):
 model = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2))
 inner = torch.optim.AdamW(model.parameters(), lr=0.05)
 
-with DHT(arguments.initial_peers) as dht:
+with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
     print(f"Join through {dht.addresses[0]}")
     with Optimizer(  # If the run has begun, this loads its weights.
         inner,

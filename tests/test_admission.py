@@ -8,6 +8,8 @@ from peergrad.dht import DHT
 from peergrad.optim import Optimizer, Synchronous
 from peergrad.p2p import Node, RefusedError
 
+SECRET = "correct horse battery staple"
+
 
 def join_run(dht):
     model = torch.nn.Linear(2, 1)
@@ -16,7 +18,7 @@ def join_run(dht):
 
 
 def test_members_load_the_state_and_a_stranger_reaches_no_service():
-    with DHT(secret="ours") as first, DHT(first.addresses, secret="ours") as second:
+    with DHT(secret=SECRET) as first, DHT(first.addresses, secret=SECRET) as second:
         (model, _running), (loaded, _joined) = join_run(first), join_run(second)
         assert torch.equal(model.weight, loaded.weight)
         protocols = second.node.identify(first.peer_id).protocols
@@ -30,7 +32,7 @@ def test_members_load_the_state_and_a_stranger_reaches_no_service():
 
 
 def test_a_stranger_on_a_fixed_list_is_not_averaged_with():
-    with Node(secret="ours") as member, Node(secret="theirs") as stranger:
+    with Node(secret=SECRET) as member, Node(secret=SECRET + "!") as stranger:
         listed = [*member.addresses, *stranger.addresses]
         averagers = [Averager(FixedPeers(node, listed), "name") for node in (member, stranger)]
         for call in [each.submit([torch.ones(1)], timeout=0.5) for each in averagers]:

@@ -1,5 +1,6 @@
 """The `peergrad` command: its list, its one-line errors, and keys, secrets and tokens."""
 
+import contextlib
 import os
 import shlex
 import socket
@@ -92,7 +93,6 @@ def test_a_token_is_printed_or_written_and_shown(output_of):
     text = output_of(*ISSUE.split(), "--days", "1.5")
     lifetime = Token.parse(text).expires_at - datetime.now(UTC)
     assert round(lifetime / timedelta(hours=1)) == 36
-    assert PEER in output_of("token", "show", text)
     shown = output_of(*ISSUE.split(), "--until", "2999-01-31T18:00+02:00", "--output", "a token")
     assert (
         shown.split()
@@ -113,7 +113,9 @@ def test_the_commands_files_get_a_machine_into_a_seeds_swarm(output_of):
     command = [COMMAND, "seed", *flags.format("seed").split()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as seed:
         try:
-            Path("my seeds").write_text(seed.stdout.readline(), encoding="utf-16", newline="\r\n")
+            Path("my seeds").write_text(
+                seed.stdout.readline(), encoding="utf-8-sig", newline="\r\n"
+            )
             report = output_of("doctor", "my seeds", *flags.format("peer").split())
             assert "admits this node." in report
             with pytest.raises(RefusedError, match="secret is missing"):
@@ -165,8 +167,15 @@ def test_the_commands_files_get_a_machine_into_a_seeds_swarm(output_of):
         (f"{ISSUE}2 --days 1", "there is no key file my.key2"),
         ("token issue 12D3 --organiser my.key --days 1", "'12D3' is not a peer id"),
         ("token show empty", "the token file empty is empty"),
-        ("token show my.key", "the token file my.key is not text"),
-        ("token show peergrad-token-1:AAAA", "the token is damaged"),
+        ("token show my.key", "the token file my.key is not UTF-8 text"),
+        ("token show peergrad-token-1:AAAA", "give the token's file"),
+        ("seed --listen 0.0.0.0:0", "`peergrad secret new swarm.secret`"),
+        ("doctor 192.0.2.1:1", "--open"),
+        ("monitor --run-id run --port {port} --initial-peers 192.0.2.1:1", "beyond loopback"),
+        ("demo --monitor {port} --join 192.0.2.1:1", "beyond loopback"),
+        ("demo --open --secret-file secret", "--open admits anyone"),
+        ("seed --secret-file secret", "the secret is too short"),
+        ("seed --secret-file open sesame", "there is an argument too many"),
     ],
 )
 def test_a_mistake_gives_one_line_and_changes_no_file(capsys, monkeypatch, arguments, cause):
@@ -185,8 +194,40 @@ def test_a_mistake_gives_one_line_and_changes_no_file(capsys, monkeypatch, argum
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+@pytest.mark.parametrize(
+    "secret", ["Zq3_xW9kLm2Pv8RtY5nB7cD1fG4hJ6sA0eU", "q3+xW9//kLm2Pv8RtY5nB7c="]
+)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "{}",
+        "seed {}",
+        "seed -{}",
+        "seed -h{}",
+        "seed --open={}",
+        "seed --secret-file {}",
+        "seed --secret-file={}",
+        "seed --identity {}",
+        "seed --initial-peers {}",
+        "seed --replicas {}",
+        "doctor {}",
+        "demo --join {}@127.0.0.1:1",
+        "demo --data {}",
+        "key show {}",
+        "token show {}",
+    ],
+)
+def test_a_secret_in_the_wrong_place_is_not_printed(capsys, monkeypatch, arguments, secret):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with contextlib.suppress(SystemExit):  # Later Pythons take `-h...` for a call for help.
+        assert main(arguments.format(secret).split()) == 2
+    assert "Pv8RtY" not in "".join(capsys.readouterr())
+    assert not any(Path().iterdir())
+
+
 def test_an_expired_token_is_shown_and_fails(capsys):
-    assert main(["token", "show", str(Token.issue(Identity(), PEER, expires=timedelta(-1)))]) == 1
+    Path("old.token").write_text(str(Token.issue(Identity(), PEER, expires=timedelta(-1))))
+    assert main(["token", "show", "old.token"]) == 1
     output, errors = capsys.readouterr()
     assert PEER in output
     assert errors.startswith("peergrad token show: the token has expired")

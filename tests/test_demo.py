@@ -192,10 +192,9 @@ def test_the_closing_line_claims_only_the_kills_that_there_were():
     "content",
     [
         codecs.BOM_UTF8 + PROSE.encode(),
-        PROSE.encode("utf-16"),
         PROSE.replace("\n", "\r\n").encode(),
     ],
-    ids=["BOM", "UTF-16", "CRLF"],
+    ids=["BOM", "CRLF"],
 )
 def test_text_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "text").write_bytes(content)
@@ -215,6 +214,8 @@ def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
         ("--data .", "cannot read .: Is a directory"),
         ("--data empty.txt", "empty.txt is empty"),
         ("--data short.txt", "short.txt is too short, at 5 bytes"),
+        ("--data wide.txt", "wide.txt is not UTF-8 text"),
+        ("--data latin.txt", "latin.txt is not UTF-8 text"),
         ("--steps 0", "--steps must be"),
         ("--strategy powersgd --codec int8", "takes no --codec"),
         ("--peers 65", "--peers must be"),
@@ -231,6 +232,8 @@ def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
 def test_a_mistake_gives_one_clear_line(tmp_path, monkeypatch, capsys, arguments, cause):
     monkeypatch.chdir(tmp_path)
     Path("empty.txt").touch()
+    Path("wide.txt").write_text(PROSE, "utf-16")
+    Path("latin.txt").write_text(PROSE, "latin-1")
     Path("short.txt").write_text("short")
     assert main(["demo", *arguments.split()]) == 2
     [line] = capsys.readouterr().err.splitlines()

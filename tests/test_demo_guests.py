@@ -1,26 +1,27 @@
 """What a hosting demo and its guests tell each other, without their peers."""
 
 import asyncio
+import shlex
 
 import pytest
 
 from peergrad.demo._guest import Guest
 from peergrad.demo._host import Host
-from peergrad.demo._invitation import Invitation
+from peergrad.demo._invitation import Access, parse_join
 from peergrad.demo._link import PROTOCOL
-from peergrad.demo._messages import Terms
-from peergrad.p2p import Address
+from peergrad.demo._messages import Job, Terms
+from peergrad.p2p import Address, NodeOptions
 from peergrad.utils import PeerError, ProtocolError
 
 TERMS = Terms(steps=5, strategy="diloco", codec="int4", target_batch_size=32)
 
 
 def host_for(guests):
-    return Host(TERMS, guests=guests, listen=None, announce=None)
+    return Host(TERMS, Access(), guests=guests, listen=None, announce=None)
 
 
 def guest_of(host):
-    return Guest(Invitation(host.dht.addresses, host.secret))
+    return Guest(host.dht.addresses, host.access)
 
 
 async def test_a_guest_that_leaves_is_not_waited_for_and_its_place_is_open_again(capsys):
@@ -68,13 +69,32 @@ async def test_another_version_is_named_as_the_cause(answer):
             await guest.agree()
 
 
-@pytest.mark.parametrize("secret", [None, "0123abcd"])
-def test_an_invitation_reads_back(secret):
-    invitation = Invitation(Address.parse_all(["10.0.0.1:4001", "[fd00::1]:4001"]), secret)
-    assert Invitation.parse(f" {invitation}\r\n") == invitation
+def test_an_invitation_has_a_new_secret_in_the_environment_and_not_in_an_argument():
+    addresses = Address.parse_all(["10.0.0.1:4001", "[fd00::1]:4001"])
+    access = Access().beyond_loopback()
+    variable, *command, joined = shlex.split(access.invitation(addresses))
+    assert variable == f"PEERGRAD_SECRET={access.secret}"
+    assert (command, parse_join(f" {joined}\r\n")) == (["peergrad", "demo", "--join"], addresses)
+    job = Job(terms=TERMS, number=1, peers=1, min_peers=1, seeds=[], secret=access.secret)
+    assert access.secret not in repr(access) + repr(job)
+
+
+def test_an_invitation_never_shows_a_secret_of_the_users_own(tmp_path):
+    (path := tmp_path / "swarm.secret").write_text(secret := "correct horse battery staple")
+    for given, part in (path, "--secret-file swarm.secret"), (secret, "PEERGRAD_SECRET="):
+        access = Access.from_options(NodeOptions(secret=given)).beyond_loopback()
+        assert access.secret == secret
+        assert part in access.invitation([])
+        assert secret not in access.invitation([])
+
+
+def test_an_open_demo_makes_no_secret():
+    access = Access.from_options(NodeOptions(admission="open")).beyond_loopback()
+    assert access.options() == {"secret": None, "admission": "open"}
+    assert access.invitation([]).startswith("peergrad demo --open --join")
 
 
 async def test_a_host_behind_a_router_may_listen_on_a_name():
     listen, announce = Address.parse("localhost:4001"), Address.parse("127.0.0.1:4002")
-    host = Host(TERMS, guests=0, listen=listen, announce=announce)
+    host = Host(TERMS, Access(), guests=0, listen=listen, announce=announce)
     assert host.seeds[-1] == listen.with_peer(host.dht.peer_id)

@@ -10,6 +10,8 @@ from peergrad.doctor._examination import examine
 from peergrad.doctor._report import describe
 from peergrad.p2p import Address
 
+SECRET = "correct horse battery staple"
+
 
 async def start_seed(sim, **options):
     return await AsyncDHT(node=await sim.add_host(delay=0.02).start_node(**options)).start()
@@ -21,8 +23,8 @@ async def report(host, seeds, **options):
 
 
 async def test_a_sound_machine_is_told_its_figures_and_to_change_nothing(sim):
-    seed, host = await start_seed(sim, secret="s"), sim.add_host(delay=0.005, bandwidth=5e6)
-    text = await report(host, seed.addresses, secret="s")
+    seed, host = await start_seed(sim, secret=SECRET), sim.add_host(delay=0.005, bandwidth=5e6)
+    text = await report(host, seed.addresses, secret=SECRET)
     assert "Answers in 50.0 ms, and admits this node." in text
     assert f"Peers can reach it directly, at:\n    /ip4/{host.ip}/tcp/" in text
     rates = re.search(r"([\d.]+) Mbit/s up, ([\d.]+) Mbit/s down", text).groups()
@@ -47,16 +49,16 @@ async def test_a_machine_behind_nat_is_told_how_it_is_reached(
     sim, seed_options, options, finding, advice
 ):
     seed, host = await start_seed(sim, **seed_options), sim.add_host(behind_nat=True, bandwidth=1e5)
-    text = await report(host, seed.addresses, **options)
-    for part in finding, advice, "The link is slow", "Give all peers a secret", "see it at 100.64.":
+    text = await report(host, seed.addresses, admission="open", **options)
+    for part in finding, advice, "The link is slow", "use a secret", "see it at 100.64.":
         assert part in text
 
 
 async def test_each_seed_gets_its_own_verdict(sim):
-    seeds = [await start_seed(sim, secret=each) for each in ("other", None)]
-    seeds.append(await sim.add_host().start_node(secret="s"))
+    seeds = [await start_seed(sim, secret=each) for each in (SECRET + "!", None)]
+    seeds.append(await sim.add_host().start_node(secret=SECRET))
     addresses = [*(seed.addresses[0] for seed in seeds), f"{sim.add_host().ip}:1", "10.9.9.9:1"]
-    text = await report(sim.add_host(), addresses, secret="s")
+    text = await report(sim.add_host(), addresses, secret=SECRET)
     verdicts = [
         "Answers, but does not admit this node:\n      that peer refused this node: the secret is",
         "Answers, but is not admitted by this node:\n      this node does not admit that peer",
@@ -65,7 +67,7 @@ async def test_each_seed_gets_its_own_verdict(sim):
         "Cannot be reached:\n      no answer within 5 s",
         "It cannot join: no seed lets it in.",
         "Use the swarm's secret",
-        "A seed lacks the secret or token",
+        "A seed and this node differ in whom they admit",
         "its firewall or router lets that TCP port in",
     ]
     places = [text.index(each) for each in verdicts]
@@ -73,16 +75,16 @@ async def test_each_seed_gets_its_own_verdict(sim):
 
 
 def test_the_command_exits_by_its_verdict_and_keeps_the_secret(capsys, monkeypatch):
-    with DHT(secret="sesame") as seed:
+    with DHT(secret=SECRET) as seed:
         assert main(["doctor", str(seed.addresses[0])]) == 1
         output, errors = capsys.readouterr()
         assert "the secret is missing" in output
         assert errors == "peergrad doctor: this machine cannot join the swarm\n"
-        monkeypatch.setenv("PEERGRAD_SECRET", "sesame")
+        monkeypatch.setenv("PEERGRAD_SECRET", SECRET)
         assert main(["doctor", str(seed.addresses[0])]) == 0
         output, errors = capsys.readouterr()
         assert "This covers only this machine" in output
-        assert ("sesame" in output, errors) == (False, "")
+        assert (SECRET in output, errors) == (False, "")
 
 
 @pytest.mark.parametrize(("address", "message"), [("nonsense", "bad address"), (" ", "give the")])

@@ -10,6 +10,8 @@ import pytest
 
 from peergrad.p2p import AdmissionError, AsyncNode, Identity, PeerId
 
+SECRET = "correct horse battery staple"
+
 pytestmark = pytest.mark.interop
 
 
@@ -56,7 +58,7 @@ async def test_flow_control_agrees_over_many_windows(kubo):
 
 async def test_a_node_with_a_secret_has_nothing_to_do_with_kubo(kubo, caplog):
     caplog.set_level(logging.INFO)
-    async with AsyncNode(secret="sesame") as node:
+    async with AsyncNode(secret=SECRET) as node:
         with pytest.raises(AdmissionError, match="secret is missing"):
             await node.connect(kubo.address)
         # kubo may think itself connected for a moment, or fail at once.

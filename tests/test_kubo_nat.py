@@ -18,6 +18,9 @@ from peergrad.p2p import (
     UnreachableError,
 )
 
+SECRET = "correct horse battery staple"
+OPEN = {"admission": "open"}
+
 pytestmark = pytest.mark.interop
 
 # kubo's ping echoes for as long as the stream lasts.
@@ -102,15 +105,16 @@ def links(kubo, node):
     return [each["Addr"] for each in peers if each["Peer"] == str(node.peer_id)]
 
 
-@pytest.mark.parametrize("secret", [None, "sesame"])
+@pytest.mark.parametrize("secret", [None, SECRET])
 async def test_our_nodes_reach_each_other_through_kubos_relay(kubo, secret):
     kubo.start(LISTENING | PUBLIC)
     allow_only(kubo.address)
-    async with AsyncNode(listen=(), relays=kubo.address, secret=secret) as callee:
+    access = {"secret": secret} if secret else OPEN
+    async with AsyncNode(listen=(), relays=kubo.address, **access) as callee:
         callee.add_handler(ECHO, echo)
         circuit = replace(kubo.address, relay=kubo.peer_id, peer_id=callee.peer_id)
         assert (callee.reachability, callee.addresses) == (Reachability.RELAYED, (circuit,))
-        async with AsyncNode(circuit, listen=(), secret=secret) as caller:
+        async with AsyncNode(circuit, listen=(), **access) as caller:
             await check_echo(caller, callee.peer_id, ECHO, A_LITTLE)
             for node, peer in (caller, callee), (callee, caller):
                 assert node.is_relayed(peer.peer_id)
@@ -126,9 +130,9 @@ async def test_our_nodes_reach_each_other_through_kubos_relay(kubo, secret):
 
 async def test_a_guest_relay_opens_the_swarm_to_nobody(kubo):
     kubo.start(PUBLIC)
-    async with AsyncNode(listen=(), relays=kubo.address, secret="sesame") as node:
+    async with AsyncNode(listen=(), relays=kubo.address, secret=SECRET) as node:
         node.add_handler(ECHO, echo)
-        async with AsyncNode(listen=(), secret="barley") as stranger:
+        async with AsyncNode(listen=(), secret=SECRET + "!") as stranger:
             with pytest.raises(AdmissionError, match="secret is wrong"):
                 await stranger.connect(node.addresses)
         await wait_until(lambda: PING in kubo.run("id", str(node.peer_id)))
@@ -141,8 +145,8 @@ async def test_our_nodes_leave_kubos_relay_and_its_limit_by_a_hole_punch(kubo):
     kubo.start(LISTENING | PUBLIC)
     allow_only_punches_and(kubo.address)
     async with (
-        AsyncNode(listen=(), relays=kubo.address, secret="sesame") as callee,
-        AsyncNode(callee.addresses, listen=(), secret="sesame") as caller,
+        AsyncNode(listen=(), relays=kubo.address, secret=SECRET) as callee,
+        AsyncNode(callee.addresses, listen=(), secret=SECRET) as caller,
     ):
         callee.add_handler(ECHO, echo)
         await wait_until(lambda: not caller.is_relayed(callee.peer_id))
@@ -153,8 +157,8 @@ async def test_our_nodes_leave_kubos_relay_and_its_limit_by_a_hole_punch(kubo):
 async def test_kubo_reaches_a_node_through_our_relay(kubo, relaying):
     kubo.start(LISTENING)
     async with (
-        AsyncNode(listen=f"{RELAYS_HOST}:0", act_as_relay=relaying) as relay,
-        AsyncNode(listen=(), relays=relay.addresses) as node,
+        AsyncNode(listen=f"{RELAYS_HOST}:0", act_as_relay=relaying, **OPEN) as relay,
+        AsyncNode(listen=(), relays=relay.addresses, **OPEN) as node,
     ):
         allow_only(relay.addresses[0])
         await kubo.call("swarm", "connect", str(node.addresses[0]))
@@ -165,11 +169,11 @@ async def test_kubo_reaches_a_node_through_our_relay(kubo, relaying):
 
 
 async def test_kubo_reserves_at_our_relay_and_is_reached_there(kubo):
-    async with AsyncNode(listen=f"{RELAYS_HOST}:0") as relay:
+    async with AsyncNode(listen=f"{RELAYS_HOST}:0", **OPEN) as relay:
         allow_only(relay.addresses[0])
         circuit = await start_behind(kubo, relay)
         assert relay.relay_usage.reservations == 1
-        async with AsyncNode(circuit, listen=()) as node:
+        async with AsyncNode(circuit, listen=(), **OPEN) as node:
             await check_echo(node, kubo.peer_id, PING)
             assert node.is_relayed(kubo.peer_id)
             assert relay.relay_usage.bytes_relayed > 2 * len(DATA)
@@ -178,10 +182,10 @@ async def test_kubo_reserves_at_our_relay_and_is_reached_there(kubo):
 @pytest.mark.parametrize("caller", ["ours", "kubo"])
 async def test_a_hole_is_punched_with_kubo(kubo, caller):
     """The callee begins the punch, and the caller is the client of the new connection."""
-    async with AsyncNode(listen=f"{RELAYS_HOST}:0") as relay:
+    async with AsyncNode(listen=f"{RELAYS_HOST}:0", **OPEN) as relay:
         allow_only_punches_and(relay.addresses[0])
         circuit = await start_behind(kubo, relay)
-        async with AsyncNode(listen=(), relays=relay.addresses) as node:
+        async with AsyncNode(listen=(), relays=relay.addresses, **OPEN) as node:
             if caller == "ours":
                 await node.connect(circuit)
             else:
@@ -195,7 +199,7 @@ async def test_a_hole_is_punched_with_kubo(kubo, caller):
 
 async def test_kubo_dials_us_back(kubo):
     kubo.start(LISTENING | PUBLIC)
-    async with AsyncNode(kubo.address, listen="0.0.0.0:0") as node:
+    async with AsyncNode(kubo.address, listen="0.0.0.0:0", **OPEN) as node:
         await wait_until(lambda: node.reachability == Reachability.DIRECT)
         assert node.addresses[0].host == OUR_HOST
         assert await node.can_be_dialled_by(kubo.peer_id)
@@ -203,7 +207,7 @@ async def test_kubo_dials_us_back(kubo):
 
 async def test_kubo_will_not_dial_a_private_address_so_it_relays_instead(kubo):
     kubo.start(PUBLIC)
-    async with AsyncNode(kubo.address) as node:
+    async with AsyncNode(kubo.address, **OPEN) as node:
         with pytest.raises(BrokenStreamError, match="would not dial back: refusing to dial"):
             await node.can_be_dialled_by(kubo.peer_id)
         assert node.reachability == Reachability.RELAYED
@@ -215,8 +219,15 @@ async def test_kubo_learns_its_reachability_from_us(kubo, verdict):
     kubo.start(LISTENING)
     if verdict == "Private":
         add_rule(f"tcp dport {kubo.address.port} ct state new reject with tcp reset")
-    async with AsyncNode(listen=f"{OUR_HOST}:0") as node:
+    async with AsyncNode(listen=f"{OUR_HOST}:0", **OPEN) as node:
         await kubo.call("swarm", "connect", str(node.addresses[0]))
         await wait_until(
             lambda: f"Reachability: {verdict}" in kubo.run("swarm", "addrs", "autonat")
         )
+
+
+async def test_a_node_with_no_secret_takes_no_place_at_a_stock_relay_next_door(kubo, caplog):
+    kubo.start(PUBLIC)
+    async with AsyncNode(listen=(), relays=kubo.address) as node:
+        assert node.addresses == ()
+    assert "the relay may lead beyond loopback" in caplog.text

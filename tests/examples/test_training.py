@@ -45,12 +45,12 @@ def test_a_peer_of_two_ranks_trains_with_a_plain_one(start, torchrun):
 def test_two_peers_fine_tune_with_lora(start, tmp_path):
     """It downloads distilgpt2, unless that is in the cache."""
     text = "".join(f"Peer {peer} has left round {peer * 7}.\r\n" for peer in range(200))
-    for encoding in "utf-8-sig", "utf-16":
+    for encoding in "utf-8-sig", "utf-8":
         (tmp_path / encoding).write_text(text, encoding)
     command = "lora_diloco.py", "--steps", 2, "--inner-steps", 3
     first = start(*command, "--data", "utf-8-sig", "--output", "adapters")
     before = float(first.expect(r"Before training, the held-out loss is (\S+)")[1])
-    second = start(*command, "--data", "utf-16", "--initial-peers", first.address())
+    second = start(*command, "--data", "utf-8", "--initial-peers", first.address())
     ours, theirs = agreed_losses(2, first, second)
     assert ours == theirs < before - 0.1
     assert (tmp_path / "adapters/adapter_model.safetensors").exists()

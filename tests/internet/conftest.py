@@ -52,7 +52,8 @@ class Swarm:
 
     def start(self, host, initial_peers, hosts_file=None, **options):
         peer = Remote(host, hosts_file)
-        peer.id = peer.join(initial_peers, secret=self.secret, **options)
+        options |= {"secret": self.secret} if self.secret else {"admission": "open"}
+        peer.id = peer.join(initial_peers, **options)
         return peer
 
 

@@ -108,7 +108,9 @@ class Peer:
         """Starts nodes that stay open, and returns how many the seed then still answers."""
 
         async def gather():
-            nodes = [await AsyncNode(seeds, listen=()).start() for _ in range(size)]
+            nodes = [
+                await AsyncNode(seeds, listen=(), admission="open").start() for _ in range(size)
+            ]
             self._crowd = nodes
             return len([await node.ping(PeerId.parse(seed_id)) for node in nodes])
 

@@ -19,9 +19,11 @@ def test_a_demo_behind_a_nat_joins_by_the_printed_line_and_needs_its_secret():
         flags = f"--listen 0.0.0.0:4001 --announce {public.ip}:4001 --guests 1 --steps 10"
         host = public.start([*DEMO, *flags.split()]).process
         line = next(line.decode() for line in host.stdout if b"--join" in line)
-        invitation = re.fullmatch(r"  peergrad demo --join (\w{32}@\S+)\n", line)[1]
-        assert home.start([*DEMO, "--join", invitation.partition("@")[2]]).process.wait() != 0
-        guest = home.start([*DEMO, "--join", invitation]).process
+        variable, address = re.fullmatch(
+            r"  (\S+=\w{32}) peergrad demo --join (\S+)\n", line
+        ).groups()
+        assert home.start([*DEMO, "--join", address]).process.wait() == 2
+        guest = home.start(["env", variable, *DEMO, "--join", address]).process
         outputs = [each.stdout.read().decode() for each in (guest, host)]
         assert (guest.wait(), host.wait()) == (0, 0)
     digests = re.findall(r" ([0-9a-f]{16})\n", "".join(outputs))

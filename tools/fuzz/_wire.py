@@ -8,10 +8,13 @@ from typing import Any, TypeVar
 from peergrad.p2p import Identity, Stream
 from peergrad.p2p._connection import Connection, ConnectionHost
 from peergrad.p2p._inbox import WindowBudget
+from peergrad.p2p._network import TcpNetwork
 from peergrad.p2p._noise import SUITES, Cipher
+from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._secure_channel import SecureChannel
 from peergrad.p2p._socket import Socket
 from peergrad.p2p._yamux import FIN, FrameDecoder, FrameType, Header
+from peergrad.utils import Runtime
 
 T = TypeVar("T")
 
@@ -82,7 +85,8 @@ def secure_channel(wire: Wire) -> SecureChannel:
 
 
 def connect(wire: Wire, on_stream: Callable[[Stream], None], *, outbound: bool) -> Connection:
-    host = ConnectionHost(asyncio.get_running_loop().time, WindowBudget(), on_stream, _ignore)
+    clock, perimeter = asyncio.get_running_loop().time, Perimeter(TcpNetwork(), Runtime())
+    host = ConnectionHost(clock, WindowBudget(), on_stream, _ignore, perimeter)
     connection = Connection(
         secure_channel(wire), THEM.peer_id, host, outbound=outbound, round_trip=0
     )

@@ -16,6 +16,8 @@ from peergrad.p2p import (
 )
 from peergrad.p2p._framing import frame
 from peergrad.p2p._gate import Gate
+from peergrad.p2p._network import TcpNetwork
+from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._permits import Permits
 from peergrad.p2p._secret import Secret
 from peergrad.p2p._token import _PREFIX, sign
@@ -30,7 +32,7 @@ OURS, THEIRS = (
     Token.issue(ORGANISER, each.peer_id, expires=datetime(9000, 1, 1, tzinfo=UTC))
     for each in (US, THEM)
 )
-SECRET, TRANSCRIPT = Secret("secret"), bytes(32)
+SECRET, TRANSCRIPT = Secret("a secret that is long enough"), bytes(32)
 
 
 def their_credentials() -> bytes:
@@ -72,7 +74,8 @@ async def admit(pieces: list[bytes], *, outbound: bool) -> bytes:
     wire = Wire()
     permits = Permits(TokenAdmission(OURS), Runtime(), TaskOwner())
     permits.open(US.peer_id)
-    gate = Gate(SECRET, permits, make_room=lambda _: asyncio.sleep(0))
+    perimeter = Perimeter(TcpNetwork(), Runtime())
+    gate = Gate(SECRET, permits, perimeter, make_room=lambda _: asyncio.sleep(0))
     peer = Secured(secure_channel(wire), THEM.peer_id, b"instance", TRANSCRIPT, outbound)
     return (await wire.play(gate.admit(peer), sealed(pieces))).credentials
 

@@ -16,6 +16,8 @@ from peergrad.dht import DHT
 from peergrad.dht._command import _invite, _relay_limits
 from peergrad.p2p import Address, Identity, Node, RefusedError, Token, TokenAdmission
 
+SECRET = "correct horse battery staple"
+
 COMMAND = Path(sys.executable).with_name("peergrad-dht")
 
 
@@ -40,12 +42,12 @@ def seed(*arguments, stop=signal.SIGTERM, **variables):
 
 @pytest.mark.parametrize("source", ["file", "environment"])
 def test_a_seed_admits_those_with_its_secret_and_stops_cleanly(tmp_path, source):
-    (tmp_path / "my secret").write_text("sesame\r\n", encoding="utf-16")
+    (tmp_path / "my secret").write_text(f"{SECRET}\r\n", encoding="utf-8-sig")
     arguments = ["--secret-file", tmp_path / "my secret"] if source == "file" else []
-    with seed(*arguments, PEERGRAD_SECRET="outranked" if arguments else "sesame") as address:
-        with DHT(address, secret="sesame") as first:
+    with seed(*arguments, PEERGRAD_SECRET="outranked" if arguments else SECRET) as address:
+        with DHT(address, secret=SECRET) as first:
             first.store("key", "value")
-        with DHT(address, secret="sesame") as second:
+        with DHT(address, secret=SECRET) as second:
             assert second.get("key").value == "value"
         with pytest.raises(RefusedError, match="secret is missing"):
             DHT(address)

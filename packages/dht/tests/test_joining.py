@@ -15,6 +15,8 @@ from peergrad.p2p import (
     UnreachableError,
 )
 
+SECRET = "correct horse battery staple"
+
 
 async def assert_one_swarm(dhts, key="roll call"):
     await asyncio.gather(*(dht.store(key, 0, subkey=index) for index, dht in enumerate(dhts)))
@@ -110,9 +112,9 @@ async def test_a_key_in_use_is_noticed_through_a_seed_that_never_met_its_holder(
 
 
 async def test_a_stranger_can_neither_join_nor_be_taken_for_a_replica(tables):
-    seed, member = await tables.swarm(2, secret="ours")
+    seed, member = await tables.swarm(2, secret=SECRET)
     with pytest.raises(RefusedError, match="secret is wrong"):
-        await tables.join(seed, secret="theirs")
+        await tables.join(seed, secret=SECRET + "!")
     assert set(await member.nearest_peers("key")) == {seed.peer_id, member.peer_id}
 
 

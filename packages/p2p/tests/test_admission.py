@@ -34,7 +34,7 @@ async def test_peers_with_one_secret_admit_each_other(world):
 
 
 @pytest.mark.parametrize(
-    ("secret", "cause"), [(None, "secret is missing"), ("x", "secret is wrong")]
+    ("secret", "cause"), [(None, "secret is missing"), (SECRET + "!", "secret is wrong")]
 )
 async def test_a_stranger_is_told_why_and_the_node_goes_on_serving(world, secret, cause):
     server = await world.node(secret=SECRET)
@@ -116,12 +116,12 @@ async def test_another_libp2p_stack_gets_nothing_from_a_node_with_a_secret(sim):
     assert server.peers == ()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_secret_is_the_same_however_it_was_saved_and_read(tmp_path, encoding):
     path = tmp_path / "my secret"
-    path.write_bytes("sésame\r\n".encode(encoding))
-    forms = [path, "\ufeffsésame\n", "sésame\n".encode()]
-    assert {Secret(form)._key for form in forms} == {Secret("sésame")._key}
+    path.write_bytes("ouvre-toi, sésame\r\n".encode(encoding))
+    forms = [path, "\ufeffouvre-toi, sésame\n", "ouvre-toi, sésame\n".encode()]
+    assert {Secret(form)._key for form in forms} == {Secret("ouvre-toi, sésame")._key}
 
 
 @pytest.mark.parametrize(
@@ -260,9 +260,3 @@ async def test_the_time_granted_runs_from_the_check(sim):
     rule.banned.add(b"")
     await asyncio.sleep(20.1 - sim.now)
     assert server.peers == ()
-
-
-def test_a_file_name_in_place_of_a_secret_is_pointed_out(caplog):
-    Secret(__file__)
-    assert "pass a Path" in caplog.text
-    assert __file__ not in caplog.text

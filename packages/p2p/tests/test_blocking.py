@@ -86,15 +86,14 @@ async def test_the_core_refuses_another_loop():
 
 
 def test_announced_addresses_replace_the_listening_ones():
-    with Node(announce="seed.example:4001") as node:
+    with Node(announce="seed.example:4001", admission="open") as node:
         assert list(map(str, node.addresses)) == [f"/dns/seed.example/tcp/4001/p2p/{node.peer_id}"]
 
 
-def test_listening_on_every_interface_warns_once(caplog):
-    with Node(listen="0.0.0.0:0") as node:
+def test_a_wildcard_stands_for_the_machines_addresses():
+    with Node(listen="0.0.0.0:0", admission=lambda _: False) as node:
         assert node.addresses[-1].is_loopback
         assert "0.0.0.0" not in {address.host for address in node.addresses}
-    assert ["no admission rule" in record.message for record in caplog.records] == [True]
 
 
 def test_a_server_of_another_kind_is_named():

@@ -7,6 +7,8 @@ import pytest
 from peergrad.p2p import Identity, IdentityInUseError, UnreachableError
 from peergrad.utils import UsageError
 
+SECRET = "correct horse battery staple"
+
 
 async def test_a_second_live_node_with_one_key_is_refused_and_disturbs_nobody(world):
     seed, identity = await world.node(), Identity()
@@ -68,7 +70,7 @@ async def test_its_own_address_does_not_count_as_a_live_seed(sim):
 
 
 async def test_dialling_back_tells_the_truth_and_leaves_the_connection_alone(sim):
-    seed = await sim.add_host().start_node(secret="s")
+    seed = await sim.add_host().start_node(secret=SECRET)
     cases = [
         (sim.add_host(), {}, True),
         (sim.add_host(behind_nat=True), {}, False),
@@ -76,7 +78,7 @@ async def test_dialling_back_tells_the_truth_and_leaves_the_connection_alone(sim
         (sim.add_host(), {"announce": seed.addresses[0].with_peer(None)}, False),
     ]
     for host, options, expected in cases:
-        node = await host.start_node(seed.addresses, secret="s", **options)
+        node = await host.start_node(seed.addresses, secret=SECRET, **options)
         before = node._switchboard.pool.connections
         assert await node.can_be_dialled_by(seed.peer_id) is expected
         assert node._switchboard.pool.connections == before

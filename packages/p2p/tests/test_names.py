@@ -46,9 +46,9 @@ def test_other_bytes_are_no_peer_id(data):
         KEY_FILE,
         KEY_FILE + b"\r\n",
         base64.encodebytes(KEY_FILE),
-        base64.encodebytes(KEY_FILE).decode().replace("\n", "\r\n").encode("utf-16"),
+        base64.encodebytes(KEY_FILE).decode().replace("\n", "\r\n").encode("utf-8-sig"),
     ],
-    ids=["raw", "line-end", "base64", "utf-16"],
+    ids=["raw", "line-end", "base64", "marked"],
 )
 def test_a_libp2p_key_file_opens(tmp_path, content):
     (tmp_path / "key").write_bytes(content)
@@ -149,8 +149,8 @@ def test_a_bad_address_is_explained_before_the_node_starts(given_peers, cause):
 @pytest.mark.parametrize("kind", [str, Path])
 def test_initial_peers_come_from_a_file(tmp_path, kind):
     path = tmp_path / "our seeds.txt"
-    path.write_text("# Ours\r\n10.0.0.1:1, 10.0.0.2:2  # At home\r\n\r\n", encoding="utf-16")
-    seeds = AsyncNode([kind(path), "10.0.0.3:3"]).initial_peers
+    path.write_text("# Ours\r\n10.0.0.1:1, 10.0.0.2:2  # At home\r\n\r\n", encoding="utf-8-sig")
+    seeds = AsyncNode([kind(path), "10.0.0.3:3"], admission="open").initial_peers
     assert [seed.port for seed in seeds] == [1, 2, 3]
     with pytest.raises(UsageError):  # Such text may be a peer's.
         AsyncNode().add_addresses(PeerId.parse(PEER), kind(path))

@@ -11,6 +11,8 @@ from peergrad.p2p._nat._messages import receive, send
 from peergrad.p2p._nat._wire_pb2 import AutoNat
 from peergrad.utils import ClosedError, UsageError
 
+SECRET = "correct horse battery staple"
+
 
 def relays_of(node):
     return {address.relay for address in node.addresses}
@@ -106,7 +108,7 @@ async def test_a_peer_behind_nat_is_no_witness(sim):
 
 async def test_a_relay_that_is_not_admitted_is_no_witness_beside_a_peer_that_is(sim):
     """It could have the node give out any address, and take a share that nobody can send it."""
-    seed, relay = await sim.add_host().start_node(secret="s"), await sim.add_host().start_node()
+    seed, relay = await sim.add_host().start_node(secret=SECRET), await sim.add_host().start_node()
 
     async def lie(stream):
         await receive(stream, AutoNat)
@@ -116,7 +118,7 @@ async def test_a_relay_that_is_not_admitted_is_no_witness_beside_a_peer_that_is(
     await relay.remove_handler(_autonat.PROTOCOL)
     relay.add_handler(_autonat.PROTOCOL, lie)
     host = sim.add_host(behind_nat=True)
-    node = await host.start_node(seed.addresses, secret="s", relays=relay.addresses)
+    node = await host.start_node(seed.addresses, secret=SECRET, relays=relay.addresses)
     await asyncio.sleep(60)
     assert node.reachability == Reachability.RELAYED
 

@@ -22,6 +22,8 @@ from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._wire_pb2 import HolePunch, Hop, Stop
 from peergrad.utils import UsageError
 
+SECRET = "correct horse battery staple"
+
 ECHO = "/echo/1"
 DATA = Random(0).randbytes(2 * 2**20)
 
@@ -236,8 +238,8 @@ async def test_a_frozen_peer_at_the_end_of_a_circuit_is_noticed_within_seconds(s
 
 async def test_a_relay_that_the_user_names_needs_no_admission_and_gets_no_service(sim):
     relay = await start(sim)
-    callee = await hidden(sim, relays=relay.addresses, secret="s", listen=())
-    caller = await hidden(sim, callee, secret="s")
+    callee = await hidden(sim, relays=relay.addresses, secret=SECRET, listen=())
+    caller = await hidden(sim, callee, secret=SECRET)
     await check_echo(caller, callee)
     assert (caller.peers, callee.peers) == ((callee.peer_id,), (caller.peer_id,))
     for node in caller, callee:
@@ -247,19 +249,19 @@ async def test_a_relay_that_the_user_names_needs_no_admission_and_gets_no_servic
         with pytest.raises(AdmissionError, match="secret is missing"):
             await node.ping(relay.peer_id)
     with pytest.raises(AdmissionError, match="secret is wrong"):
-        await hidden(sim, callee, secret="other")
+        await hidden(sim, callee, secret=SECRET + "!")
 
 
 async def test_the_relay_in_an_initial_peers_address_needs_no_admission_either(sim):
     relay = await start(sim)
-    first = await hidden(sim, relays=relay.addresses, secret="s", listen=())
-    node = await hidden(sim, first, secret="s")
+    first = await hidden(sim, relays=relay.addresses, secret=SECRET, listen=())
+    node = await hidden(sim, first, secret=SECRET)
     assert relays_of(node) == {relay.peer_id}
 
 
 async def test_a_relay_serves_only_the_peers_that_it_admits(sim, caplog):
-    seed = await start(sim, secret="s")
-    member = await hidden(sim, seed, secret="s")
+    seed = await start(sim, secret=SECRET)
+    member = await hidden(sim, seed, secret=SECRET)
     stranger = await hidden(sim, relays=seed.addresses)
     assert f"cannot use {seed.peer_id} as a relay" in caplog.text
     with pytest.raises(UnreachableError, match=r"the relay failed.*secret is missing"):

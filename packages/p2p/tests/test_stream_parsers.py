@@ -33,7 +33,9 @@ from peergrad.p2p._gate import Gate
 from peergrad.p2p._inbox import WindowBudget
 from peergrad.p2p._method import FAILURE, REPLY
 from peergrad.p2p._multistream import accept, opening, propose
+from peergrad.p2p._network import TcpNetwork
 from peergrad.p2p._noise import SUITES, Cipher
+from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._permits import Permits
 from peergrad.p2p._router import Router
 from peergrad.p2p._secure_channel import SecureChannel
@@ -84,7 +86,8 @@ class Wire(asyncio.Transport):
         return 0
 
     def connect(self, on_stream, *, outbound):
-        host = ConnectionHost(asyncio.get_running_loop().time, WindowBudget(), on_stream, ignore)
+        clock, perimeter = asyncio.get_running_loop().time, Perimeter(TcpNetwork(), Runtime())
+        host = ConnectionHost(clock, WindowBudget(), on_stream, ignore, perimeter)
         connection = Connection(
             self.channel, DIALLER.peer_id, host, outbound=outbound, round_trip=0
         )
@@ -183,7 +186,8 @@ async def decrypt(pieces):
 
 async def enter(pieces, *, outbound):
     wire = Wire()
-    gate = Gate(None, Permits(None, Runtime(), TaskOwner()), make_room=lambda _: asyncio.sleep(0))
+    permits, perimeter = Permits(None, Runtime(), TaskOwner()), Perimeter(TcpNetwork(), Runtime())
+    gate = Gate(None, permits, perimeter, make_room=lambda _: asyncio.sleep(0))
     peer = Secured(wire.channel, DIALLER.peer_id, b"instance", bytes(32), outbound)
     return (await wire.play(sealed(pieces), gate.admit(peer))).credentials
 

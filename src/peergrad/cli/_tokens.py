@@ -15,7 +15,7 @@ def configure(parser: ArgumentParser) -> None:
     _configure_issue(actions.add_parser("issue", help=summary, description=summary))
     summary = "check a token's signature and date, and print whom it admits"
     show = actions.add_parser("show", help=summary, description=summary)
-    show.add_argument("token", metavar="FILE", help="a token's file, or the token itself")
+    show.add_argument("token", metavar="FILE", help="a token's file")
     show.set_defaults(run=_show)
 
 
@@ -61,8 +61,9 @@ def _expiry(flags: Namespace) -> datetime | timedelta:
 
 
 def _show(flags: Namespace) -> None:
-    is_text = "peergrad-token-" in flags.token and ":" in flags.token
-    token = TokenAdmission(flags.token if is_text else file_name(flags.token)).token
+    if "peergrad-token-" in flags.token and ":" in flags.token:
+        raise UsageError("give the token's file, since every user can read a command's arguments")
+    token = TokenAdmission(file_name(flags.token)).token
     print(_describe(token))
     if _has_expired(token):
         raise PeergradError("the token has expired; ask the organiser for a new one")

@@ -3,14 +3,13 @@
 import argparse
 import asyncio
 import contextlib
-import socket
 from pathlib import Path
 
 from peergrad.demo._chaos import Chaos
 from peergrad.demo._display import Display, show_result
 from peergrad.demo._guest import Guest
 from peergrad.demo._host import Host
-from peergrad.demo._invitation import Invitation
+from peergrad.demo._invitation import Access, parse_join
 from peergrad.demo._messages import Job, Terms
 from peergrad.demo._plans import BATCH_SIZE, CODECS, RUN_ID, STRATEGIES
 from peergrad.demo._swarm import Swarm
@@ -18,7 +17,7 @@ from peergrad.demo._text import name_of_text, read_text
 from peergrad.demo._verdict import Result, conclude
 from peergrad.demo._watching import start_monitor
 from peergrad.monitor import DEFAULT_PORT, open_socket
-from peergrad.p2p import Address
+from peergrad.p2p import Address, node_options_from
 from peergrad.utils import UsageError, require_int, require_number
 
 MAX_PEERS = 64
@@ -54,8 +53,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="show the run on a web page (default port: %(const)s; 0 for any)",
     )
     parser.add_argument(
-        "--join", metavar="INVITATION", help="add these peers to the demo that printed it"
+        "--join", metavar="ADDRESS", help="add these peers to the demo that printed it"
     )
+    parser.add_argument(
+        "--secret-file",
+        type=Path,
+        metavar="FILE",
+        help="a file with the secret (default: $PEERGRAD_SECRET, or a new one for other machines)",
+    )
+    parser.add_argument("--open", action="store_true", help="admit anyone, with no secret")
     host = parser.add_argument_group("for the demo that begins the run")
     host.add_argument("--steps", type=int, help=f"optimizer steps (default: {STEPS})")
     host.add_argument(
@@ -71,15 +77,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--announce", metavar="ADDRESS", help="what they must dial instead: a forwarded port"
     )
     host.add_argument("--guests", type=int, metavar="N", help="wait for so many demos to join")
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, relays=None, identity=None, token_file=None)
 
 
 def _run(flags: argparse.Namespace) -> None:
     if require_int("--peers", flags.peers, minimum=1) > MAX_PEERS:
         raise UsageError(f"--peers must be at most {MAX_PEERS}, since each is a process")
     chaos = None if flags.chaos is None else _plan_chaos(flags.peers, flags.chaos)
-    with contextlib.nullcontext() if flags.monitor is None else open_socket(flags.monitor) as page:
-        result = asyncio.run(_train(flags, chaos, page))
+    result = asyncio.run(_train(flags, chaos))
     show_result(result)
     closing_line = conclude(result)
     if chaos and not result.kills:
@@ -93,7 +98,7 @@ def _plan_chaos(peers: int, mean_seconds: float) -> Chaos:
     return Chaos(peers=peers, mean_seconds=require_number("--chaos", mean_seconds))
 
 
-def _as_host(flags: argparse.Namespace) -> Host:
+def _as_host(flags: argparse.Namespace, access: Access) -> Host:
     terms = Terms(
         steps=STEPS if flags.steps is None else require_int("--steps", flags.steps, minimum=1),
         strategy=flags.strategy or STRATEGIES[0],
@@ -104,31 +109,34 @@ def _as_host(flags: argparse.Namespace) -> Host:
         raise UsageError("--strategy powersgd compresses in its own way, and takes no --codec")
     return Host(
         terms,
+        access,
         guests=require_int("--guests", flags.guests or 0, minimum=0),
         listen=None if flags.listen is None else Address.parse(flags.listen),
         announce=None if flags.announce is None else Address.parse(flags.announce),
     )
 
 
-def _as_guest(flags: argparse.Namespace) -> Guest:
+def _as_guest(flags: argparse.Namespace, access: Access) -> Guest:
     if given := [name for name in HOST_FLAGS if getattr(flags, name) is not None]:
         raise UsageError(f"--{given[0]} is for the demo that begins the run, not for --join")
-    return Guest(Invitation.parse(flags.join))
+    return Guest(parse_join(flags.join), access)
 
 
-async def _train(
-    flags: argparse.Namespace, chaos: Chaos | None, page: socket.socket | None
-) -> Result:
-    side = _as_host(flags) if flags.join is None else _as_guest(flags)
+async def _train(flags: argparse.Namespace, chaos: Chaos | None) -> Result:
+    access = Access.from_options(node_options_from(flags))
+    side = _as_host(flags, access) if flags.join is None else _as_guest(flags, access)
     text = read_text(flags.data)
-    async with side.dht:
+    async with contextlib.AsyncExitStack() as stack:
+        page = None if flags.monitor is None else stack.enter_context(open_socket(flags.monitor))
+        await stack.enter_async_context(side.dht)
         job = Job(
             terms=await side.agree(),
             number=1,
             peers=flags.peers,
             min_peers=chaos.survivors if chaos else flags.peers,
             seeds=list(map(str, side.seeds)),
-            secret=side.secret,
+            secret=side.access.secret,
+            is_open=side.access.is_open,
         )
         source = name_of_text(flags.data)
         peers = "1 peer" if job.peers == 1 else f"{job.peers} peers"

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from peergrad.demo._invitation import Invitation
+from peergrad.demo._invitation import Access
 from peergrad.demo._link import LINGER_SECONDS, PROTOCOL, receive, send
 from peergrad.demo._messages import Begin, Finished, Ready, Terms
 from peergrad.dht import AsyncDHT
@@ -13,18 +13,18 @@ from peergrad.utils import NetworkError, PeerError, PeergradError
 class Guest:
     _stream: Stream
 
-    def __init__(self, invitation: Invitation) -> None:
-        self.secret = invitation.secret
-        self.dht = AsyncDHT(invitation.addresses, secret=self.secret)
-        self._invitation = invitation
+    def __init__(self, addresses: tuple[Address, ...], access: Access) -> None:
+        self.access = access
+        self.dht = AsyncDHT(addresses, **access.options())
+        self._addresses = addresses
 
     @property
     def seeds(self) -> tuple[Address, ...]:
         """With our own node, so that a replacement can join after the host has gone."""
-        return *self._invitation.addresses, *self.dht.addresses
+        return *self._addresses, *self.dht.addresses
 
     async def agree(self) -> Terms:
-        host = await self.dht.node.connect(self._invitation.addresses)
+        host = await self.dht.node.connect(self._addresses)
         self._stream = await self.dht.node.open_stream(host, PROTOCOL)
         return await receive(self._stream, Terms)
 

@@ -2,28 +2,35 @@
 
 import asyncio
 import contextlib
-import secrets
 from dataclasses import replace
 from ipaddress import ip_address
 
-from peergrad.demo._invitation import Invitation
+from peergrad.demo._invitation import Access
 from peergrad.demo._link import LINGER_SECONDS, PROTOCOL, receive, send
 from peergrad.demo._messages import Begin, Finished, Ready, Terms
 from peergrad.dht import AsyncDHT
-from peergrad.p2p import Address, Stream
+from peergrad.p2p import Address, NodeOptions, Stream
 from peergrad.utils import PeergradError, UsageError
 
 
 class Host:
     def __init__(
-        self, terms: Terms, *, guests: int, listen: Address | None, announce: Address | None
+        self,
+        terms: Terms,
+        access: Access,
+        *,
+        guests: int,
+        listen: Address | None,
+        announce: Address | None,
     ) -> None:
         if announce and not (listen and listen.port):
             raise UsageError("--announce needs --listen, with the port that is forwarded to")
         is_local = not announce and (listen is None or listen.is_loopback)
-        self.secret = None if is_local else secrets.token_hex(16)
+        self.access = access if is_local else access.beyond_loopback()
         # It takes no part in the training and is never killed, so a peer can always join by it.
-        self.dht = AsyncDHT(listen=listen, announce=announce or (), secret=self.secret)
+        self.dht = AsyncDHT(
+            **(self.access.options() | NodeOptions(listen=listen, announce=announce or ()))
+        )
         self._terms = terms
         self._expected = guests
         self._behind_router = listen if announce else None
@@ -47,9 +54,9 @@ class Host:
     async def agree(self) -> Terms:
         self.dht.node.add_handler(PROTOCOL, self._attend)
         remote = tuple(each for each in self.dht.addresses if not each.is_loopback)
-        invitation = Invitation(remote or self.dht.addresses, self.secret)
+        invitation = self.access.invitation(remote or self.dht.addresses)
         where = "another machine" if remote else "this machine (for others, add --listen 0.0.0.0:0)"
-        print(f"To join from {where}:\n  peergrad demo --join {invitation}", flush=True)
+        print(f"To join from {where}:\n  {invitation}", flush=True)
         return self._terms
 
     async def wait_to_begin(self) -> None:

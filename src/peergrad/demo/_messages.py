@@ -1,7 +1,7 @@
 """What a demo tells its peer processes and other demos, and they it, as lines of JSON."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TypeAlias, get_args
 
 
@@ -25,7 +25,8 @@ class Job:
     peers: int
     min_peers: int
     seeds: list[str]
-    secret: str | None
+    secret: str | None = field(repr=False)
+    is_open: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

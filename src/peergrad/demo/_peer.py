@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 
+from peergrad.demo._invitation import Access
 from peergrad.demo._messages import Job, Logged, Message, decode, encode
 from peergrad.dht import DHT
 
@@ -30,7 +31,8 @@ def main() -> None:
 
     from peergrad.demo._training import Learner  # Slow to import, so the watch comes first.
 
-    with DHT(job.seeds, secret=job.secret) as dht, Learner(job, dht, text) as learner:
+    options = Access(secret=job.secret, is_open=job.is_open).options()
+    with DHT(job.seeds, **options) as dht, Learner(job, dht, text) as learner:
         _report(learner.joined())
         may_begin.wait()
         for progress in learner.train():

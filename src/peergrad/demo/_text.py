@@ -1,6 +1,6 @@
 """The text that the demo trains on."""
 
-import codecs
+import contextlib
 import os
 import sysconfig
 from collections.abc import Sequence
@@ -46,6 +46,7 @@ def _read(path: Path, max_bytes: int) -> bytes:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > max_bytes:
         raise UsageError(f"with {path}, the text is over the demo's limit of {MAX_BYTES:,} bytes")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
-    return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    with contextlib.suppress(UnicodeDecodeError):
+        if "\0" not in (text := content.decode("utf-8-sig")):
+            return text.replace("\r\n", "\n").encode()
+    raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8")

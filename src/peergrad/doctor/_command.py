@@ -27,7 +27,7 @@ def _run(flags: argparse.Namespace) -> None:
     if not (seeds := Address.parse_all(flags.seeds)):
         raise UsageError("give the address of a seed, such as 192.0.2.1:4001")
     options = node_options_from(flags)
-    AsyncNode(**options)  # Never started: it checks the options, even those that need a seed.
+    AsyncNode(seeds, **options)  # Never started: it checks the options before any socket opens.
     print("Checking, which may take half a minute.\n", flush=True)
     logging.disable(logging.WARNING)  # The report says what warnings would.
     try:

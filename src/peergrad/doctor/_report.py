@@ -89,8 +89,8 @@ def _advice_on_failure(seed: Failure) -> str:
         return "Use the swarm's secret (--secret-file), or your token (--token-file, --identity)."
     if isinstance(seed.error, AdmissionError):
         return (
-            "A seed lacks the secret or token that this node asks for. Start it with one, or check "
-            "with no --secret-file, --token-file or $PEERGRAD_SECRET."
+            "A seed and this node differ in whom they admit. Give both the same secret, tokens "
+            "from one organiser, or --open."
         )
     if seed.addresses[0].is_loopback:
         return "A loopback address works only on the seed's own machine, while the seed runs."
@@ -111,8 +111,8 @@ def _advice_on_place(place: Place, options: NodeOptions) -> Iterator[str]:
         yield f"Training works as it is. To depend on no relay, {_FORWARD}."
     else:
         yield f"Let a reachable peer relay, name a relay with --relays, or {_FORWARD}."
-    if not is_local and not options.get("secret") and not options.get("admission"):
-        yield "Anyone who can reach a peer can join this swarm. Give all peers a secret."
+    if options.get("admission") == "open":
+        yield "Anyone who can reach a peer can join this swarm. If it is not public, use a secret."
     bandwidth = place.bandwidth
     if (
         isinstance(bandwidth, Bandwidth)

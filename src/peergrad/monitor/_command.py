@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from peergrad.dht import DHT
 from peergrad.monitor._shelf import Shelf
 from peergrad.monitor._socket import DEFAULT_HOST, DEFAULT_PORT, open_socket
-from peergrad.p2p import Address, add_node_flags, node_options_from
+from peergrad.p2p import Address, AsyncNode, add_node_flags, node_options_from
 from peergrad.utils import UsageError, require_int, require_name, require_number
 
 if TYPE_CHECKING:
@@ -66,7 +66,9 @@ def _run(flags: argparse.Namespace) -> None:
     run_id = require_name("--run-id", flags.run_id)
     if not (seeds := Address.parse_all(flags.initial_peers)):
         raise UsageError("--initial-peers names no address")
-    options, shelf = node_options_from(flags), _shelf_from(flags)
+    options = node_options_from(flags)
+    AsyncNode(seeds, **options)  # Never started: it checks the options before any socket opens.
+    shelf = _shelf_from(flags)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("peergrad.monitor").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

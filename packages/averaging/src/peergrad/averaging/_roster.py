@@ -54,6 +54,8 @@ class Roster:
         announced = self._node.addresses
         await self._directory._announce()
         await self._read_listing()
+        for peer, addresses in self._listing.items():  # Here, a refusal still reaches the user.
+            self._node.add_addresses(peer, addresses)
         await self._link_to_all()
         self._tasks.spawn(self._keep_fresh())
         self._tasks.spawn(self._follow_addresses(announced))

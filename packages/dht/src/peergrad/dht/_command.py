@@ -28,7 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def configure_seed_command(parser: argparse.ArgumentParser) -> None:
     """Makes `parser` that of the seed's command, for `peergrad.utils.run_command`."""
     parser.description = "Run a seed node, through which peers join. SIGTERM or Ctrl-C stops it."
-    parser.epilog = "With no --listen and no --initial-peers, it listens on loopback only."
+    parser.epilog = (
+        "With no --listen and no --initial-peers, it listens on loopback only. "
+        "Beyond that it needs a secret, a token or --open."
+    )
     add_node_flags(parser)
     parser.add_argument(
         "--initial-peers",
@@ -97,7 +100,9 @@ def _invite(addresses: Sequence[Address], flags: argparse.Namespace) -> None:
     print(*useful, sep="\n", flush=True)
     lines = ["Peers join by passing that as --initial-peers."]
     if useful[0].is_loopback:
-        lines.append("It is local only: for other machines to join, add --listen 0.0.0.0:4001.")
+        lines.append(
+            "It is local only: for other machines to join, add --listen 0.0.0.0:4001 and a secret."
+        )
     elif all(map(_is_private, useful)):
         lines.append(
             "It works on the local network only. For the internet, forward the port and add "

@@ -30,6 +30,7 @@ class Neighbours:
         self.table = RoutingTable(self.us.position)
         self.absences = Absences(self._clock)
         self.decode = lru_cache(MAX_DECODED_CONTACTS)(Contact.decode)
+        self._addresses_of = lru_cache(MAX_DECODED_CONTACTS)(Contact.addresses)
         self.on_change: Callable[[Contact], None] = lambda _: None
         """Hears of each contact that enters or leaves the table."""
 
@@ -62,6 +63,7 @@ class Neighbours:
         contact = self.decode(introduction)
         if contact.peer_id != peer_id:
             raise ProtocolError(f"{peer_id} introduced itself as another peer")
+        contact = self.vet(peer_id, contact)
         if self.table.get(contact.position) != contact:
             absence = self.absences.get(contact)
             if absence and isinstance(absence.error, DeadlineError) and not is_reply:
@@ -72,6 +74,17 @@ class Neighbours:
             self.on_change(contact)
         self._heard_at[contact.position] = self._clock()
         return contact
+
+    def vet(self, teller: PeerId, contact: Contact) -> Contact:
+        """Drops the addresses that `teller` has no right to name.
+
+        Peers on our own network take our word, so we must not pass on a stranger's as ours.
+        """
+        if not self._node.is_open:
+            return contact
+        addresses = self._addresses_of(contact)
+        kept = self._node.vet_addresses(teller, addresses)
+        return contact if len(kept) == len(addresses) else contact.with_addresses(kept)
 
     def failed(self, contact: Contact, error: Exception) -> None:
         logger.debug("leaving %s alone for a while: %s", contact.peer_id, error)

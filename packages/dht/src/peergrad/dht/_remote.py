@@ -75,8 +75,8 @@ class Remote:
             reply = await stub.find(request)
             if not 0 < len(reply.answers) <= len(queries):
                 raise ProtocolError("a reply has the wrong number of answers")
-            decode = self._neighbours.decode
-            contacts = [decode(each) for each in reply.contacts[: BUCKET_SIZE * len(queries)]]
+            named = map(self._neighbours.decode, reply.contacts[: BUCKET_SIZE * len(queries)])
+            contacts = [self._neighbours.vet(contact.peer_id, each) for each in named]
             try:
                 parts = [
                     (

@@ -40,6 +40,9 @@ class Contact:
                 return cls(peer_id, position_of(bytes(peer_id)), encoded)
         raise ProtocolError("a contact is malformed")
 
+    def with_addresses(self, addresses: Iterable[Address]) -> Self:
+        return self.of(self.peer_id, addresses, wire.Contact.FromString(self.encoded).instance)
+
     def addresses(self) -> tuple[Address, ...]:
         """Most contacts are only passed on, so these are parsed only to be dialled."""
         encoded = wire.Contact.FromString(self.encoded).addresses[:MAX_ADDRESSES]

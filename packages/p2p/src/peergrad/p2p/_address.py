@@ -4,13 +4,13 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Self, TypeAlias
 
 from peergrad.p2p._framing import encode_varint, frame, split_varint
 from peergrad.p2p._peer_id import PeerId
-from peergrad.utils import ProtocolError, UsageError, read_text_file
+from peergrad.utils import ProtocolError, UsageError, read_text_file, redact
 
 _HOST_CODES = {"ip4": 4, "ip6": 41, "dns": 53, "dns4": 54, "dns6": 55}
 _HOST_KINDS = {code: kind for kind, code in _HOST_CODES.items()}
@@ -44,6 +44,8 @@ class Address:
     peer_id: PeerId | None = None
     relay: PeerId | None = None
     """If it is set, the host and port are this relay's, which passes the connection on."""
+    _is_hearsay: bool = field(default=False, compare=False)
+    """Whether it came from a peer, and not from the user. An open swarm dials such with care."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "host", _normalize_host(self.kind, self.host))
@@ -56,7 +58,7 @@ class Address:
         try:
             return cls._parse(text)
         except UsageError as error:
-            raise UsageError(f"bad address {text!r:.200}: {error}") from None
+            raise _bad_address(text, error) from None
 
     @staticmethod
     def parse_all(addresses: "Addresses") -> tuple["Address", ...]:
@@ -98,11 +100,14 @@ class Address:
 
     @classmethod
     def decode_all(cls, encoded: Iterable[bytes], peer_id: PeerId) -> tuple[Self, ...]:
-        """Reads a peer's addresses, and leaves out those that we could not dial, such as QUIC."""
+        """Reads a peer's addresses, and leaves out those that we could not dial, such as QUIC.
+
+        A node in an open swarm takes the results for hearsay; see `AsyncNode.vet_addresses`.
+        """
         addresses = []
         for data in encoded:
             with contextlib.suppress(ProtocolError):
-                addresses.append(cls.from_bytes(data).with_peer(peer_id))
+                addresses.append(replace(cls.from_bytes(data), peer_id=peer_id, _is_hearsay=True))
         return tuple(filter(is_dialable, addresses))
 
     @classmethod
@@ -163,13 +168,14 @@ def parse_addresses(
     addresses: list[Address] = []
     for item in given if isinstance(given, Iterable) and not single else [given]:
         if isinstance(item, Address):
-            addresses.append(item)
+            # What the user passes as a node's own option is the user's word.
+            addresses.append(replace(item, _is_hearsay=False) if from_files else item)
         elif isinstance(item, str):
             addresses += _parse_text_or_file(item) if from_files else _parse_text(item)
         elif isinstance(item, os.PathLike) and from_files:
             addresses += _parse_file(item)
         else:
-            raise UsageError(f"{name} takes addresses or strings, not {item!r:.80}")
+            raise UsageError(f"{name} takes addresses or strings, not {type(item).__name__}")
     for address in addresses:
         if dialled and not (is_dialable(address) and (address.peer_id or not address.relay)):
             raise UsageError(
@@ -204,7 +210,23 @@ def is_wildcard(address: Address) -> bool:
 
 
 def _parse_text(text: str) -> list[Address]:
-    return list(map(Address.parse, _words(text)))
+    addresses = []
+    for word in _words(text):
+        try:
+            addresses.append(Address._parse(word))
+        except UsageError as error:
+            # A short word may be part of a secret, so all of the text decides what is quoted.
+            raise _bad_address(word if addresses or redact(text) == text else text, error) from None
+    return addresses
+
+
+def _bad_address(text: str, error: UsageError) -> UsageError:
+    return UsageError(f"bad address {redact(text)!r:.200}: {_fault(text, error)}")
+
+
+def _fault(text: str, error: UsageError) -> str:
+    """`error` may quote a part of `text`."""
+    return str(error) if redact(text) == text else _FORMS
 
 
 def _words(text: str) -> list[str]:
@@ -219,7 +241,7 @@ def _parse_text_or_file(text: str) -> list[Address]:
             if re.search(r":(?!\\)|/(tcp|udp|p2p)/", text):  # It was meant as an address.
                 raise
             raise UsageError(
-                f"bad address {text!r:.200}: {_FORMS}; nor is there a file of that name"
+                f"bad address {redact(text)!r:.200}: {_FORMS}; nor is there a file of that name"
             ) from None
     return _parse_file(text)
 
@@ -234,7 +256,7 @@ def _parse_file(path: str | os.PathLike[str]) -> list[Address]:
                 # Not quoted, since this may be the secret's file, named by mistake.
                 raise UsageError(
                     f"entry {len(addresses) + 1} of the address file {path} is a bad address: "
-                    f"{error}"
+                    f"{_fault(word if addresses else line, error)}"
                 ) from None
     if not addresses:
         raise UsageError(f"the address file {path} has no address")
@@ -250,20 +272,20 @@ def _split_peer_id(data: bytes) -> tuple[PeerId | None, bytes]:
 
 def _normalize_host(kind: str, host: str) -> str:
     if kind not in _HOST_CODES:
-        raise UsageError(f"/{kind} is not supported; use one of /{', /'.join(_HOST_CODES)}")
+        raise UsageError(f"/{redact(kind)} is not supported; use one of /{', /'.join(_HOST_CODES)}")
     if kind.startswith("dns"):
         if not _HOST_NAME.fullmatch(host):
-            raise UsageError(f"{host!r:.80} is not a host name")
+            raise UsageError(f"{redact(host)!r:.80} is not a host name")
         return host
     try:
         if "%" not in host:
             return str(IPv4Address(host) if kind == "ip4" else IPv6Address(host))
     except ValueError:
         pass
-    raise UsageError(f"{host!r:.80} is not an IPv{kind[-1]} address")
+    raise UsageError(f"{redact(host)!r:.80} is not an IPv{kind[-1]} address")
 
 
 def _parse_port(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text):
-        raise UsageError(f"the port must be a number from 0 to 65535, not {text!r:.20}")
+        raise UsageError(f"the port must be a number from 0 to 65535, not {redact(text)!r:.80}")
     return int(text)

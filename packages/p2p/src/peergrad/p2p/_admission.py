@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from peergrad.p2p._errors import AdmissionError
 from peergrad.p2p._peer_id import PeerId
@@ -14,6 +14,7 @@ from peergrad.utils import UsageError
 MAX_CREDENTIALS_BYTES = 2**18
 
 PeerFilter: TypeAlias = Callable[[PeerId], bool | Awaitable[bool]]
+Open: TypeAlias = Literal["open"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,12 +71,23 @@ class _Filter(Admission):
             raise AdmissionError("the peer id is not among those allowed")
 
 
+def is_open(admission: object) -> bool:
+    return isinstance(admission, str) and admission == "open"
+
+
 def as_rule(admission: object) -> Admission | None:
+    if is_open(admission):
+        return None
+    if isinstance(admission, str):  # Not quoted, since it may be a secret or a token.
+        raise UsageError(
+            'the only string that admission takes is "open"; a secret goes in secret=, '
+            "and a token in TokenAdmission(token)"
+        )
     if admission is None or isinstance(admission, Admission):
         return admission
     if callable(admission) and not isinstance(admission, type):
         return _Filter(admission)
     raise UsageError(
-        "admission must be an Admission, such as TokenAdmission(token), or a function of a "
-        f"PeerId, not {type(admission).__name__}"
+        "admission must be an Admission, such as TokenAdmission(token), a function of a "
+        f'PeerId, or "open", not {type(admission).__name__}'
     )

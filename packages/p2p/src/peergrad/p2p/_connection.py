@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from peergrad.p2p._address import Address
@@ -10,9 +10,11 @@ from peergrad.p2p._burst import Burst
 from peergrad.p2p._errors import BrokenStreamError
 from peergrad.p2p._inbox import NO_SPACE, Inbox, WindowBudget
 from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._secure_channel import SecureChannel
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._watchdog import Watchdog
+from peergrad.p2p._wire_pb2 import Entrance
 from peergrad.p2p._yamux import ACK, MAX_STREAM_ID, RST, SYN, FrameDecoder, FrameType, Header
 from peergrad.utils import Clock, ClosedError, ProtocolError
 
@@ -36,6 +38,7 @@ class ConnectionHost:
     budget: WindowBudget
     on_stream: Callable[[Stream], None]
     on_closed: Callable[["Connection"], None]
+    perimeter: Perimeter
 
 
 class Connection:
@@ -50,6 +53,7 @@ class Connection:
         is_kin: bool = True,
         is_guest: bool = False,
         is_punched: bool = False,
+        extent: Entrance.Extent = Entrance.UNSTATED,
     ) -> None:
         self.round_trip = max(round_trip, MIN_ROUND_TRIP_SECONDS)
         self._pinged_at: float | None = None
@@ -62,6 +66,7 @@ class Connection:
         self.is_guest = is_guest
         """Whether the peer is a relay that we do not admit."""
         self.is_punched = is_punched
+        self._extent = extent
         self.observed_address: Address | None = None
         """Where the peer sees our end, once it has said so."""
         self._retired = asyncio.Event()
@@ -107,6 +112,13 @@ class Connection:
     def was_cut(self) -> bool:
         """Whether it has ended with no goodbye from either side."""
         return self._closed and not self._sent_go_away and not self._received_go_away
+
+    def vet(self, addresses: Iterable[Address]) -> tuple[Address, ...]:
+        """Returns those of the addresses that this peer has the right to name."""
+        return self._host.perimeter.take_heard(self.socket.remote_address, addresses)
+
+    def require_fit_to_relay(self) -> None:
+        self._host.perimeter.check_relay(self._extent)
 
     async def wait_until_retired(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):

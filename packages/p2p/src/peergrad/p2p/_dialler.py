@@ -5,7 +5,7 @@ import contextlib
 import copy
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from peergrad.p2p._address import Address, direct_only, relay_of
@@ -55,6 +55,7 @@ class Dialler:
     ) -> None:
         self._our_id = our_id
         self._switchboard = switchboard
+        self._perimeter = switchboard.perimeter
         self._network = network
         self._clock, self._random = runtime.clock, runtime.random
         self._tasks = tasks
@@ -67,7 +68,8 @@ class Dialler:
     def addresses_of(self, peer_id: PeerId) -> tuple[Address, ...]:
         return self._address_book.get(peer_id) or ()
 
-    def add_addresses(self, peer_id: PeerId, addresses: Iterable[Address]) -> None:
+    def add_addresses(self, peer_id: PeerId, addresses: Sequence[Address]) -> None:
+        self._perimeter.take_named("addresses", addresses)
         known = self.addresses_of(peer_id)
         merged = tuple(dict.fromkeys([*(each.with_peer(peer_id) for each in addresses), *known]))
         if merged:
@@ -91,6 +93,8 @@ class Dialler:
                 self._dials[goal] = outcome
             if error := await asyncio.shield(outcome):
                 raise copy.copy(error)
+        if as_relay:
+            connection.require_fit_to_relay()
         return connection
 
     async def dial(self, addresses: Sequence[Address], *, as_relay: bool = False) -> Connection:
@@ -185,7 +189,12 @@ class Dialler:
                 await open_circuit(await self._reach_relay(address.relay), address.peer_id, socket)
                 return socket
             async with deadline(CONNECT_SECONDS, f"no answer within {CONNECT_SECONDS:g} s"):
-                await self._network.dial(address, socket, source=source)
+                *others, last = await self._perimeter.targets_of(address)
+                for target in others:
+                    with contextlib.suppress(OSError):
+                        await self._network.dial(target, socket, source=source)
+                        return socket
+                await self._network.dial(last, socket, source=source)
         except BaseException:
             socket.abort("the dial failed")
             raise

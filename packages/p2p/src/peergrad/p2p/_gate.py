@@ -16,6 +16,7 @@ from peergrad.p2p._errors import (
     UnreachableError,
 )
 from peergrad.p2p._framing import as_printable, frame, parse_protobuf, read_frame
+from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._permits import Permit, Permits
 from peergrad.p2p._secret import Secret
 from peergrad.p2p._upgrade import Secured
@@ -33,10 +34,12 @@ class Gate:
         self,
         secret: Secret | None,
         permits: Permits,
+        perimeter: Perimeter,
         make_room: Callable[[Secured], Awaitable[None]],
     ) -> None:
         self._secret = secret
         self._permits = permits
+        self._perimeter = perimeter
         self._make_room = make_room
 
     async def admit(self, peer: Secured, *, as_relay: bool = False) -> Permit:
@@ -46,7 +49,7 @@ class Gate:
         if not peer.instance:  # Another libp2p implementation, which can neither show nor be told.
             await judge(Entrance())
             return permit
-        ours = Entrance(credentials=permit.shown)
+        ours = Entrance(credentials=permit.shown, extent=self._perimeter.extent)
         if self._secret:
             ours.proof_of_secret = self._secret.prove(peer.transcript, as_dialler=peer.outbound)
         if peer.outbound:
@@ -64,7 +67,8 @@ class Gate:
         try:
             try:
                 self._check_secret(peer, theirs.proof_of_secret)
-                permit.credentials = theirs.credentials
+                self._perimeter.check_peer(theirs.extent)
+                permit.credentials, permit.extent = theirs.credentials, theirs.extent
                 await self._permits.check(permit)
             except AdmissionError:
                 if not as_relay:

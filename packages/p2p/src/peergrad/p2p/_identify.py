@@ -66,12 +66,14 @@ async def read_answer(stream: Stream) -> PeerInfo:
             raise ProtocolError(f"{stream.peer_id} sent over {MAX_MESSAGES} identify messages")
         parts.append(await stream.read_message(max_bytes=MAX_MESSAGE_BYTES))
     message = parse_protobuf(Identify, b"".join(parts))  # Joining protobuf messages merges them.
+    vet, seen = stream._connection.vet, _tcp_address(message.observed_address)
     return PeerInfo(
         peer_id=stream.peer_id,
         agent=as_text(message.agent_version),
-        addresses=Address.decode_all(message.listen_addresses, stream.peer_id),
+        addresses=vet(Address.decode_all(message.listen_addresses, stream.peer_id)),
         protocols=tuple(map(as_text, message.protocols)),
-        observed_address=_tcp_address(message.observed_address),
+        # We may give it out as our own, to peers that take our word.
+        observed_address=seen if seen and vet([seen]) else None,
     )
 
 

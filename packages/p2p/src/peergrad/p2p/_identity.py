@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from peergrad.p2p._framing import parse_protobuf
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._wire_pb2 import Key
-from peergrad.utils import ProtocolError, UsageError, read_text_file
+from peergrad.utils import ProtocolError, UsageError, read_text_file, redact
 
 _ED25519 = 1
 _KEY_BYTES = 32
 _MAX_FILE_BYTES = 4096
 _RAW_PREFIX = b"\x08\x01\x12\x40"  # A `Key` message, up to its 64 bytes of data.
 _RAW_BYTES = len(_RAW_PREFIX) + 2 * _KEY_BYTES
+# A key in base64, a token, or a random secret.
+_CONTENT = re.compile(r"CAES[\w+/=\s]{80,}|peergrad-token-\d+:.*|(?=.*\d)[\w+=-]{32,}")
 
 
 class Identity:
@@ -33,13 +36,19 @@ class Identity:
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a libp2p key file, raw or in base64, or makes one that only its owner can read."""
         path = Path(os.path.expanduser(path))
+        if _CONTENT.fullmatch(str(path).strip()) and not os.path.lexists(path):
+            # A new key under that name would put the secret in the folder's listing.
+            raise UsageError(
+                "the key file's name looks like a key, a token or a secret; "
+                "give a path, such as peer.key"
+            )
         try:
             if not path.exists():
                 _create_once(path, cls()._encode())
             with path.open("rb") as file:
                 data = file.read(_MAX_FILE_BYTES)
         except OSError as error:
-            raise UsageError(f"cannot use {path} as a key file: {error.strerror}") from None
+            raise UsageError(f"cannot use {redact(path)} as a key file: {error.strerror}") from None
         is_empty = not data.strip()
         try:
             if data.startswith(_RAW_PREFIX):
@@ -48,7 +57,8 @@ class Identity:
             text = "".join(read_text_file("key file", path).split())
             return cls._decode(base64.b64decode(text, validate=True))
         except (ProtocolError, ValueError):
-            fault = "is empty" if is_empty else "is not an Ed25519 key in libp2p's format"
+            form = "an Ed25519 key in libp2p's format, raw or as base64 in UTF-8"
+            fault = "is empty" if is_empty else f"is not {form}"
             raise UsageError(
                 f"the key file {path} {fault}, and was left as it is; "
                 "restore it, or make a new key under another name"

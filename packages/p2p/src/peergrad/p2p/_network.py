@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import socket
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from typing import Protocol
 
@@ -36,6 +37,17 @@ class Network(Protocol):
     async def listen(
         self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
     ) -> Listener: ...
+
+
+class SimulatedNetwork(ABC):
+    """A network that opens no socket, so that no stranger can be on it."""
+
+    @property
+    @abstractmethod
+    def _needs_admission(self) -> bool: ...
+
+    @abstractmethod
+    def _resolve(self, name: str) -> list[str]: ...
 
 
 class TcpNetwork:
@@ -70,6 +82,24 @@ class TcpNetwork:
         bound = [socket_address(*sock.getsockname()[:2]) for sock in server.sockets]
         addresses = tuple(each for one in bound for each in _expand(one))
         return Listener(addresses=addresses, close=server.close)
+
+
+def needs_admission(network: Network) -> bool:
+    """Whether a node there needs a secret or a rule to go beyond loopback."""
+    return not isinstance(network, SimulatedNetwork) or network._needs_admission
+
+
+def resolve(network: Network, address: Address) -> list[Address]:
+    """Puts each IP address of a host name in its place. It blocks, and may raise `OSError`."""
+    if not address.kind.startswith("dns"):
+        return [address]
+    if isinstance(network, SimulatedNetwork):
+        ips = network._resolve(address.host)
+    else:
+        answers = socket.getaddrinfo(address.host, None, _family(address), socket.SOCK_STREAM)
+        ips = [str(answer[4][0]) for answer in answers]
+    found = [socket_address(ip, address.port) for ip in dict.fromkeys(ips)]
+    return [replace(address, kind=each.kind, host=each.host) for each in found]
 
 
 def tune(raw: socket.socket) -> None:

@@ -1,15 +1,14 @@
 """A peer's presence on the network: its identity, its connections and what it serves."""
 
 import contextlib
-import logging
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
 from peergrad.p2p import _identify, _perf, _permits, _ping
 from peergrad.p2p._address import Address, Addresses, is_dialable, parse_addresses
-from peergrad.p2p._admission import Admission, PeerFilter, as_rule
+from peergrad.p2p._admission import Admission, Open, PeerFilter, as_rule, is_open
 from peergrad.p2p._call_server import answer_call
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._dial import DialError
@@ -27,15 +26,14 @@ from peergrad.p2p._network import Network, TcpNetwork
 from peergrad.p2p._options import default_listen, load_identity, parse_direct, parse_relays
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._perf import Bandwidth
+from peergrad.p2p._perimeter import LoopbackPerimeter, OpenPerimeter, choose_perimeter
 from peergrad.p2p._router import Router, StreamHandler
 from peergrad.p2p._secret import Secret
 from peergrad.p2p._service import Service, protocol_id
 from peergrad.p2p._stream import Stream
 from peergrad.p2p._switchboard import Switchboard
 from peergrad.p2p._upgrade import OwnAddressError
-from peergrad.utils import AsyncResource, Runtime, UsageError, deadline
-
-logger = logging.getLogger("peergrad.p2p")
+from peergrad.utils import AsyncResource, Runtime, UsageError, deadline, redact
 
 # For ping and identify, which a live peer answers at once.
 QUERY_SECONDS = 30.0
@@ -58,6 +56,7 @@ class AsyncNode(AsyncResource):
         identity: A key, or the path of a key file, which is made if missing. By default, a new key.
         secret: Admits only the peers that have the same one. A `Path` names a file that holds it.
         admission: A rule for whom to admit, such as `TokenAdmission`, or a function of a `PeerId`.
+            `"open"` admits anyone. With neither this nor `secret`, the node stays on loopback.
         network: By default, TCP. `peergrad.p2p.testing` has a simulated one.
         runtime: The clock, randomness and threads of this node and all that is built on it.
     """
@@ -72,24 +71,39 @@ class AsyncNode(AsyncResource):
         act_as_relay: RelayLimits | bool = True,
         identity: Identity | str | os.PathLike[str] | None = None,
         secret: str | bytes | os.PathLike[str] | None = None,
-        admission: Admission | PeerFilter | None = None,
+        admission: Admission | PeerFilter | Open | None = None,
         network: Network | None = None,
         runtime: Runtime | None = None,
     ) -> None:
         super().__init__()
         self._seeds = parse_addresses("initial_peers", initial_peers, from_files=True)
         self._chose_where_to_listen = listen is not None
-        if listen is None:
-            listen = default_listen(self._seeds)
-        self._listen = parse_direct("listen", listen, dialled=False)
+        self._listen = parse_direct("listen", () if listen is None else listen, dialled=False)
         self._announce = parse_direct("announce", announce)
         named_relays, relay_limits = parse_relays(relays), as_limits(act_as_relay)
         shared_secret, rule = None if secret is None else Secret(secret), as_rule(admission)
-        self._runtime = runtime or Runtime()
+        if is_open(admission) and shared_secret:
+            raise UsageError('admission="open" admits anyone, so it cannot go with a secret')
+        self._runtime, network = runtime or Runtime(), network or TcpNetwork()
+        self._perimeter = choose_perimeter(
+            network,
+            self._runtime,
+            {
+                "initial_peers": self._seeds,
+                "listen": self._listen,
+                "announce": self._announce,
+                "relays": named_relays,
+            },
+            is_open=is_open(admission),
+            has_secret=shared_secret is not None,
+            has_rule=rule is not None,
+        )
+        if listen is None:
+            # A seed's name may stand for loopback, which the perimeter has then made sure of.
+            seeds = () if isinstance(self._perimeter, LoopbackPerimeter) else self._seeds
+            self._listen = parse_direct("listen", default_listen(seeds), dialled=False)
         # After all the other checks, since it may make a file.
         self._identity = load_identity(identity, self._runtime)
-        self._is_unguarded = network is None and secret is None and admission is None
-        network = network or TcpNetwork()
         self._finder: PeerFinder | None = None
         self._router = Router()
         self._permits = _permits.Permits(rule, self._runtime, self._tasks)
@@ -100,6 +114,7 @@ class AsyncNode(AsyncResource):
             self._tasks,
             secret=shared_secret,
             permits=self._permits,
+            perimeter=self._perimeter,
             on_stream=self._router.route,
         )
         self._dialler = Dialler(
@@ -167,6 +182,11 @@ class AsyncNode(AsyncResource):
         """Those that were given, less any that turned out to be this node's own."""
         return self._seeds
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it was started with `admission="open"`."""
+        return isinstance(self._perimeter, OpenPerimeter)
+
     def is_connected(self, peer_id: PeerId) -> bool:
         return self._switchboard.pool.usable(peer_id) is not None
 
@@ -192,6 +212,7 @@ class AsyncNode(AsyncResource):
         named = {address.peer_id for address in parsed if address.peer_id}
         if not parsed or len(named) > 1:
             raise UsageError("connect() takes one or more addresses of a single peer")
+        self._perimeter.take_named("addresses", parsed)
         if not named:
             try:
                 return (await self._call(self._dialler.dial(parsed))).peer_id
@@ -207,7 +228,15 @@ class AsyncNode(AsyncResource):
     def add_addresses(self, peer_id: PeerId, addresses: Addresses) -> None:
         """Notes where a peer may be dialled, for when a stream to it is opened."""
         parsed = parse_addresses("addresses", addresses, dialled=False)
-        self._dialler.add_addresses(_require_peer_id(peer_id), filter(is_dialable, parsed))
+        self._dialler.add_addresses(_require_peer_id(peer_id), list(filter(is_dialable, parsed)))
+
+    def vet_addresses(self, teller: PeerId, addresses: Iterable[Address]) -> tuple[Address, ...]:
+        """Returns those of the addresses that the connected peer `teller` has the right to name.
+
+        That is all of them, unless the swarm is open. There a loopback or private address from
+        `Address.decode_all` is dialled only after a peer that is itself as near has named it.
+        """
+        return self._perimeter.take_heard(self._switchboard.pool.place_of(teller), addresses)
 
     def set_peer_finder(self, finder: PeerFinder | None) -> None:
         """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
@@ -286,12 +315,6 @@ class AsyncNode(AsyncResource):
         self._presence.listen(
             Ports(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
         )
-        if self._is_unguarded and not all(address.is_loopback for address in bound):
-            logger.warning(
-                "listening on %s with no admission rule: anyone who can reach that port can "
-                "join; give every peer the same secret",
-                ", ".join(map(str, self._listen)),
-            )
         if self._seeds:
             self._seeds = await join(self._dialler, self._seeds, self._tasks)
         await self._presence.open(self._seeds)
@@ -316,7 +339,9 @@ class AsyncNode(AsyncResource):
         try:
             return await self._dialler.connection_to(peer_id)
         except UnreachableError:
-            tried = self._dialler.addresses_of(peer_id)
+            # The lookup may find a peer that vouches for an address which was barred.
+            known = self._dialler.addresses_of(peer_id)
+            tried = [each for each in known if not self._perimeter.is_barred(each)]
             found = await self._call(self._finder(peer_id)) if self._finder else ()
             parsed = parse_addresses("the peer finder", found, dialled=False)
             fresh = [each for each in parsed if each.with_peer(peer_id) not in tried]
@@ -337,7 +362,8 @@ class AsyncNode(AsyncResource):
 
 def _require_peer_id(given: object) -> PeerId:
     if not isinstance(given, PeerId):
-        raise UsageError(f"peer_id must be a PeerId, not {given!r:.80}; for text, use PeerId.parse")
+        shown = redact(given) if isinstance(given, str | bytes) else given
+        raise UsageError(f"peer_id must be a PeerId, not {shown!r:.80}; for text, use PeerId.parse")
     return given
 
 

@@ -4,7 +4,7 @@ import os
 from typing import TypedDict
 
 from peergrad.p2p._address import Address, Addresses, parse_addresses
-from peergrad.p2p._admission import Admission, PeerFilter
+from peergrad.p2p._admission import Admission, Open, PeerFilter
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._nat._relay_limits import RelayLimits
 from peergrad.p2p._network import Network
@@ -20,7 +20,7 @@ class NodeOptions(TypedDict, total=False):
     act_as_relay: RelayLimits | bool
     identity: Identity | str | os.PathLike[str] | None
     secret: str | bytes | os.PathLike[str] | None
-    admission: Admission | PeerFilter | None
+    admission: Admission | PeerFilter | Open | None
     network: Network | None
     runtime: Runtime | None
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, redact
 
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _INLINE, _SHA256 = 0x00, 0x12
@@ -27,7 +27,9 @@ class PeerId:
 
     def __init__(self, data: bytes, /) -> None:
         if not isinstance(data, bytes):
-            raise UsageError(f"PeerId takes bytes, not {data!r:.80}; for text, use PeerId.parse")
+            raise UsageError(
+                f"PeerId takes bytes, not {type(data).__name__}; for text, use PeerId.parse"
+            )
         size = len(data) - 2
         kinds = ((_INLINE, size in _INLINE_SIZES), (_SHA256, size == 32))
         if not any(fits and data[:2] == bytes([kind, size]) for kind, fits in kinds):
@@ -41,7 +43,7 @@ class PeerId:
             return cls(_decode(text.strip()))
         except (ValueError, AttributeError):
             raise UsageError(
-                f"{text!r:.140} is not a peer id; check that it was copied whole"
+                f"{redact(text)!r:.140} is not a peer id; check that it was copied whole"
             ) from None
 
     def __bytes__(self) -> bytes:

@@ -12,6 +12,7 @@ from peergrad.p2p._connection import Connection
 from peergrad.p2p._errors import AdmissionError
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._stream import Stream
+from peergrad.p2p._wire_pb2 import Entrance
 from peergrad.utils import NetworkError, PeerError, Runtime, TaskOwner, UsageError, deadline
 
 logger = logging.getLogger("peergrad.p2p")
@@ -35,6 +36,7 @@ class Permit:
     """Our credentials, as the peer last took them."""
     rule_version: int
     credentials: bytes = b""
+    extent: Entrance.Extent = Entrance.UNSTATED
     is_guest: bool = False
     valid_until: float | None = None
     """On the loop's clock."""

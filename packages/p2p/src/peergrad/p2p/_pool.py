@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Callable
 
+from peergrad.p2p._address import Address
 from peergrad.p2p._connection import Connection
 from peergrad.p2p._errors import IdentityInUseError, UnreachableError
 from peergrad.p2p._peer_id import PeerId
@@ -57,6 +58,11 @@ class Pool:
             if not connection.retired and not connection.is_relayed:
                 return connection
         return None
+
+    def place_of(self, peer_id: PeerId) -> Address | None:
+        """The far end of the newest connection that is no circuit, though it be winding down."""
+        group = reversed(self._by_peer.get(peer_id, ()))
+        return next((each.socket.remote_address for each in group if not each.is_relayed), None)
 
     def protect(self, is_protected: Callable[[PeerId], bool]) -> None:
         """Keeps those peers' connections from being closed for being idle."""

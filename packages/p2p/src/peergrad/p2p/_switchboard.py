@@ -14,6 +14,7 @@ from peergrad.p2p._identity import Identity
 from peergrad.p2p._inbox import WindowBudget
 from peergrad.p2p._network import Listener, Network
 from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._permits import Permits
 from peergrad.p2p._pool import Pool
 from peergrad.p2p._secret import Secret
@@ -35,14 +36,18 @@ class Switchboard:
         *,
         secret: Secret | None,
         permits: Permits,
+        perimeter: Perimeter,
         on_stream: Callable[[Stream], None],
     ) -> None:
         self.pool = Pool(identity.peer_id)
+        self.perimeter = perimeter
         self._network = network
         self._upgrader = Upgrader(identity, runtime.random)
-        self._gate = Gate(secret, permits, self.pool.make_room)
+        self._gate = Gate(secret, permits, perimeter, self.pool.make_room)
         self._permits = permits
-        self._host = ConnectionHost(runtime.clock, WindowBudget(), on_stream, self._remove)
+        self._host = ConnectionHost(
+            runtime.clock, WindowBudget(), on_stream, self._remove, perimeter
+        )
         self._tasks = tasks
         self._listeners: list[Listener] = []
         self._sockets: dict[Socket, None] = {}
@@ -103,6 +108,7 @@ class Switchboard:
             is_kin=bool(peer.instance),
             is_guest=permit.is_guest,
             is_punched=is_punched,
+            extent=permit.extent,
         )
         self.pool.add(connection, peer.instance)
         self._permits.watch(connection, permit)
@@ -144,6 +150,9 @@ class Switchboard:
         self._track(socket)
         if self._tasks.closed:
             socket.abort("this node was closed")
+            return
+        if not self.perimeter.accepts(socket.remote_address):
+            socket.abort("this node accepts connections only from loopback")
             return
         pending = self._inbound_handshakes
         pending[socket] = socket.remote_address.host if socket.remote_address else ""

@@ -65,7 +65,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Entrance(_message.Message):
-    __slots__ = ("verdict", "reason", "proof_of_secret", "credentials")
+    __slots__ = ("verdict", "reason", "proof_of_secret", "credentials", "extent")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         REFUSED: _ClassVar[Entrance.Verdict]
@@ -76,15 +76,25 @@ class Entrance(_message.Message):
     ADMITTED: Entrance.Verdict
     IDENTITY_IN_USE: Entrance.Verdict
     FULL: Entrance.Verdict
+    class Extent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNSTATED: _ClassVar[Entrance.Extent]
+        LOOPBACK: _ClassVar[Entrance.Extent]
+        BEYOND: _ClassVar[Entrance.Extent]
+    UNSTATED: Entrance.Extent
+    LOOPBACK: Entrance.Extent
+    BEYOND: Entrance.Extent
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     PROOF_OF_SECRET_FIELD_NUMBER: _ClassVar[int]
     CREDENTIALS_FIELD_NUMBER: _ClassVar[int]
+    EXTENT_FIELD_NUMBER: _ClassVar[int]
     verdict: Entrance.Verdict
     reason: str
     proof_of_secret: bytes
     credentials: bytes
-    def __init__(self, verdict: _Optional[_Union[Entrance.Verdict, str]] = ..., reason: _Optional[str] = ..., proof_of_secret: _Optional[bytes] = ..., credentials: _Optional[bytes] = ...) -> None: ...
+    extent: Entrance.Extent
+    def __init__(self, verdict: _Optional[_Union[Entrance.Verdict, str]] = ..., reason: _Optional[str] = ..., proof_of_secret: _Optional[bytes] = ..., credentials: _Optional[bytes] = ..., extent: _Optional[_Union[Entrance.Extent, str]] = ...) -> None: ...
 
 class Signed(_message.Message):
     __slots__ = ("signer", "content", "signature")

@@ -22,6 +22,7 @@ from peergrad.utils._expiring import ExpiringStore
 from peergrad.utils._files import read_text_file
 from peergrad.utils._off_loop import enter_off_loop
 from peergrad.utils._performance import PerformanceEMA
+from peergrad.utils._redaction import MIN_SECRET_BYTES, looks_like_path, redact
 from peergrad.utils._resource import AsyncResource
 from peergrad.utils._runtime import Clock, Offload, Runtime
 from peergrad.utils._serialization import deserialize, serialize
@@ -30,6 +31,7 @@ from peergrad.utils._trees import map_leaves
 from peergrad.utils._waiting import wait_interruptibly
 
 __all__ = [
+    "MIN_SECRET_BYTES",
     "AsyncResource",
     "Clock",
     "ClosedError",
@@ -49,8 +51,10 @@ __all__ = [
     "deserialize",
     "enter_off_loop",
     "goodput",
+    "looks_like_path",
     "map_leaves",
     "read_text_file",
+    "redact",
     "require_int",
     "require_name",
     "require_number",

@@ -3,11 +3,13 @@
 import argparse
 import itertools
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from peergrad.utils._errors import PeergradError, UsageError
+from peergrad.utils._redaction import redact
 
 _EXIT_FAILED, _EXIT_MISUSED, _EXIT_INTERRUPTED = 1, 2, 130
 
@@ -22,27 +24,28 @@ def run_command(
     `configure` adds the flags or subcommands, and names the function that gets the parsed flags,
     with `parser.set_defaults(run=function)`.
     """
+    words = sys.argv[1:] if arguments is None else arguments
     try:
         try:
             parser = _Parser(prog=name)
             configure(parser)
-            flags, unknown = parser.parse_known_args(arguments)
+            flags, unknown = parser.parse_known_args(words)
             name = flags._parser.prog
             if unknown:
-                # Without what follows, which may be a secret.
-                flags._parser.error(f"unknown argument {unknown[0].partition('=')[0]}")
-            _refuse_empty(sys.argv[1:] if arguments is None else arguments)
+                flags._parser.error(_describe_unknown(unknown[0]))
+            _refuse_empty(words)
             flags.run(flags)
         finally:
             print(end="", flush=True)
     except _ArgumentError as error:
-        return _fail(error.command, f"{error}; see `{error.command} --help`", _EXIT_MISUSED)
+        message = f"{_redact_all(str(error), words)}; see `{error.command} --help`"
+        return _fail(error.command, message, _EXIT_MISUSED)
     except PeergradError as error:
         status = _EXIT_MISUSED if isinstance(error, UsageError) else _EXIT_FAILED
-        return _fail(name, str(error), status)
+        return _fail(name, _redact_all(str(error), words), status)
     except OSError as error:
         _drop_unwritable_output()
-        return _fail(name, _explain(error), _EXIT_FAILED)
+        return _fail(name, _redact_all(_explain(error), words), _EXIT_FAILED)
     except KeyboardInterrupt:
         return _fail(name, "interrupted", _EXIT_INTERRUPTED)
     return 0
@@ -64,6 +67,24 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise _ArgumentError(self.prog, message)
+
+
+def _describe_unknown(word: str) -> str:
+    """Only a flag is named. Any other word may be part of a secret that the shell has split."""
+    if flag := re.fullmatch(r"(--[a-z]+(?:-[a-z]+)*|-[A-Za-z])(=.*)?", word):
+        return f"unknown argument {flag[1]}"
+    return "there is an argument too many"
+
+
+def _redact_all(message: str, words: Sequence[str]) -> str:
+    """argparse and the system quote what they were given, also after a `=` or a short flag."""
+    for word in sorted(words, key=len, reverse=True):
+        if flag := re.match(r"--[a-z-]+=", word):
+            word = word[flag.end() :]
+        if (hidden := redact(word)) != word:
+            for part in word, os.path.normpath(word), word[2:]:
+                message = message.replace(repr(part), hidden).replace(part, hidden)
+    return message
 
 
 def _refuse_empty(arguments: Sequence[str]) -> None:

@@ -1,32 +1,37 @@
 """Reading the small text files that people make by hand."""
 
-import codecs
+import contextlib
 import os
 from pathlib import Path
 
 from peergrad.utils._errors import UsageError
+from peergrad.utils._redaction import redact
 
 MAX_BYTES = 2**16
 
 
 def read_text_file(name: str, path: str | os.PathLike[str]) -> str:
-    """Returns the text without the space around it, or raises `UsageError` that calls it `name`."""
-    try:
-        with Path(os.path.expanduser(path)).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UsageError(
-                f"the {name} {path} is over {MAX_BYTES:,} bytes; is it the right file?"
-            )
-        # PowerShell's `>` writes UTF-16.
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").strip()
-    except OSError as error:
-        raise UsageError(f"cannot read the {name} {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        text = None
+    """Returns the text without the space around it, or raises `UsageError` that calls it `name`.
+
+    The error has no cause, which would hold the file's bytes, or a secret given as its path.
+    """
+    data = _read(name, path)
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"the {name} {path} is over {MAX_BYTES:,} bytes; is it the right file?")
+    text = None
+    with contextlib.suppress(UnicodeDecodeError):
+        text = data.decode("utf-8-sig").replace("\r\n", "\n").strip()
     if text is None or "\0" in text:
-        raise UsageError(f"the {name} {path} is not text; save it as UTF-8")
+        raise UsageError(f"the {name} {path} is not UTF-8 text; save it as UTF-8")
     if not text:
         raise UsageError(f"the {name} {path} is empty")
     return text
+
+
+def _read(name: str, path: str | os.PathLike[str]) -> bytes:
+    try:
+        with Path(os.path.expanduser(path)).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        reason = error.strerror
+    raise UsageError(f"cannot read the {name} {redact(path)}: {reason}")

@@ -1,7 +1,8 @@
 """AutoNAT v1: a peer tries to dial us back, and says which address worked."""
 
+import contextlib
 from collections.abc import Sequence
-from ipaddress import ip_address
+from dataclasses import replace
 
 from peergrad.p2p._address import Address, direct_only
 from peergrad.p2p._connection import Connection
@@ -11,6 +12,8 @@ from peergrad.p2p._framing import as_printable
 from peergrad.p2p._nat._messages import encode_addresses, receive, send
 from peergrad.p2p._nat._wire_pb2 import AutoNat, Peer
 from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._perimeter import OpenPerimeter, Perimeter
+from peergrad.p2p._scope import Scope, scope_of
 from peergrad.p2p._stream import Stream
 from peergrad.utils import ProtocolError, deadline
 
@@ -26,7 +29,8 @@ OK, DIAL_ERROR, DIAL_REFUSED, BAD_REQUEST = 0, 100, 101, 200
 class Witness:
     """The side that dials."""
 
-    def __init__(self, dialler: Dialler) -> None:
+    def __init__(self, dialler: Dialler, perimeter: Perimeter) -> None:
+        self._perimeter = perimeter
         self._dialler = dialler
         self._under_way: list[PeerId] = []
 
@@ -49,12 +53,30 @@ class Witness:
             return AutoNat.Response(status=DIAL_REFUSED, text="it is busy")
         askers.append(connection.peer_id)
         try:
-            reached = await self._dialler.probe(addresses[:MAX_ADDRESSES])
+            if not (targets := await self._targets(connection, addresses)):
+                return AutoNat.Response(status=DIAL_ERROR, text="no address is the asker's own")
+            reached = targets[await self._dialler.probe(list(targets))]
         except UnreachableError:
             return AutoNat.Response(status=DIAL_ERROR, text="no address answered")
         finally:
             askers.remove(connection.peer_id)
         return AutoNat.Response(status=OK, address=bytes(reached.with_peer(None)))
+
+    async def _targets(
+        self, connection: Connection, addresses: Sequence[Address]
+    ) -> dict[Address, Address]:
+        """Maps what to dial to what was asked. In an open swarm, that is the asker's host alone."""
+        if not isinstance(self._perimeter, OpenPerimeter):
+            return {each: each for each in addresses[:MAX_ADDRESSES]}
+        seen, targets = connection.socket.remote_address, dict[Address, Address]()
+        assert seen is not None
+        likely = [each for each in addresses if each.host == seen.host or scope_of(each) is None]
+        for address in likely[:MAX_ADDRESSES]:
+            with contextlib.suppress(OSError):
+                if any(each.host == seen.host for each in await self._perimeter.resolve(address)):
+                    target = replace(seen, port=address.port, peer_id=connection.peer_id)
+                    targets.setdefault(target, address)
+        return targets
 
 
 async def ask(
@@ -69,9 +91,8 @@ async def ask(
     if reply.type != AutoNat.DIAL_RESPONSE:
         raise ProtocolError(f"{connection.peer_id} did not answer a request to dial back")
     if reply.response.status == OK:
-        return next(
-            iter(direct_only(Address.decode_all([reply.response.address], our_id))), addresses[0]
-        )
+        named = direct_only(connection.vet(Address.decode_all([reply.response.address], our_id)))
+        return next(iter(named), addresses[0])
     if reply.response.status == DIAL_ERROR:
         return None
     reason = as_printable(reply.response.text)
@@ -81,7 +102,8 @@ async def ask(
 def _permitted(connection: Connection, addresses: Sequence[Address]) -> list[Address]:
     """The specification allows only the asker's own host, so that nobody can aim us at a third.
 
-    A peer of the swarm names hosts for us to dial anyway, and its forwarded port may be on another.
+    A peer that we trust names hosts for us to dial anyway, and its forwarded port may be elsewhere.
+    In an open swarm `_targets` narrows that again, but with a verdict and not a refusal.
     """
     seen = connection.socket.remote_address
     if seen is None or connection.is_relayed:
@@ -94,8 +116,5 @@ def _may_lead_to(connection: Connection, address: Address) -> bool:
     seen = connection.socket.remote_address
     if seen is not None and (seen.is_loopback or seen.host == address.host):
         return True
-    if address.kind.startswith("dns"):
-        return not address.is_loopback
-    ip = ip_address(address.host)
-    ip = getattr(ip, "ipv4_mapped", None) or ip
-    return not (ip.is_loopback or ip.is_link_local or ip.is_unspecified)
+    scope = scope_of(address)
+    return not address.is_loopback if scope is None else scope >= Scope.PRIVATE

@@ -48,7 +48,7 @@ async def reserve(relay: Connection) -> list[Address]:
     async with deadline(SECONDS, "the relay did not answer in time"):
         with await relay.open_own_stream(HOP) as stream:
             reply = await _request(stream, Hop(type=Hop.RESERVE))
-    return direct_only(Address.decode_all(reply.reservation.addresses, relay.peer_id))
+    return direct_only(relay.vet(Address.decode_all(reply.reservation.addresses, relay.peer_id)))
 
 
 async def release(relay: Connection) -> None:
@@ -71,6 +71,7 @@ async def open_circuit(relay: Connection, peer_id: PeerId, socket: Socket) -> No
 
 async def accept_circuit(stream: Stream, socket: Socket) -> None:
     """Connects `socket` to the peer that a relay brings, and returns when the circuit ends."""
+    stream._connection.require_fit_to_relay()
     async with deadline(SECONDS, "the relay did not say who is calling"):
         try:
             request = await receive(stream, Stop)

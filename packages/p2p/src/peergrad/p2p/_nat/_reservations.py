@@ -130,7 +130,7 @@ class Reservations:
                     await _require_public(connection)
                 stated = await _circuits.reserve(connection)
                 self._held[relay] = _circuit_addresses(connection, stated)
-                self._dialler.add_addresses(relay, map(relay_of, self._held[relay]))
+                self._dialler.add_addresses(relay, list(map(relay_of, self._held[relay])))
                 self._former.set(relay, True, ttl=MEMORY_SECONDS)
                 self._failures.pop(relay)
                 self._on_change()

@@ -47,7 +47,7 @@ class Traversal:
             lambda _: presence.reservations.fill(),
         ]
         switchboard.on_loss += [puncher.note_loss, survey.note_loss]
-        router.add(_autonat.PROTOCOL, _autonat.Witness(dialler).answer)
+        router.add(_autonat.PROTOCOL, _autonat.Witness(dialler, switchboard.perimeter).answer)
         router.add(_hole_punch.PROTOCOL, puncher.answer)
         if listens or relays:
             router.add(_circuits.STOP, self._accept_circuit, for_guests=True)

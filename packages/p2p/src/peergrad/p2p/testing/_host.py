@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import socket
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from random import Random
 from typing import Any, TypeVar, TypeVarTuple, Unpack
 
 from peergrad.p2p._address import Address, Addresses, is_wildcard, socket_address
-from peergrad.p2p._network import Listener
+from peergrad.p2p._network import Listener, SimulatedNetwork
 from peergrad.p2p._node import AsyncNode
 from peergrad.p2p._options import NodeOptions
 from peergrad.p2p.testing._endpoint import Endpoint, Port
@@ -27,6 +28,7 @@ SYN_RETRY_SECONDS = 1.0
 MAX_CLOCK_OFFSET_SECONDS = 10_000.0
 # What wall clocks show when a run begins: 1 January 2020, UTC.
 START_DATE = 1_577_836_800.0
+LOOPBACK = "127.0.0.1"
 
 
 @dataclass
@@ -44,13 +46,15 @@ class Internet:
     """What the hosts of one simulation share."""
 
     random: Random
+    needs_admission: bool = False
+    names: dict[str, str] = field(default_factory=lambda: {"localhost": LOOPBACK})
     hosts: dict[str, "Host"] = field(default_factory=dict)
     blocked: set[tuple["Host", "Host"]] = field(default_factory=set)
     dials: dict[tuple[Port, Port], _Dial] = field(default_factory=dict)
     """By where they seem to come from, and where they go."""
 
 
-class Host:
+class Host(SimulatedNetwork):
     """Made by `Simulation.add_host`. `delay`, `jitter` and `bandwidth` may be changed at any time.
 
     A segment takes the sum of both hosts' `delay`, and up to the sum of their `jitter` more, in
@@ -76,6 +80,7 @@ class Host:
         self._crashed = False
         self._ports = itertools.count(1024)
         self._listeners: dict[int, Callable[[], asyncio.BufferedProtocol]] = {}
+        self._loopback_ports: set[int] = set()
         self._endpoints: dict[Endpoint, None] = {}
         self._uplink_free_at = self._downlink_free_at = 0.0
         self._nodes: list[AsyncNode] = []
@@ -92,7 +97,9 @@ class Host:
         self, initial_peers: Addresses = (), **options: Unpack[NodeOptions]
     ) -> AsyncNode:
         """Starts a node that listens on this host. The simulation closes it in the end."""
-        defaults: NodeOptions = {"listen": "0.0.0.0:0", "network": self, "runtime": self.runtime}
+        defaults: NodeOptions = {"network": self, "runtime": self.runtime}
+        if not self._needs_admission:
+            defaults["listen"] = "0.0.0.0:0"
         node = AsyncNode(initial_peers, **(defaults | options))
         self._nodes.append(node)
         return await self.spawn(node.start())
@@ -122,23 +129,31 @@ class Host:
     async def listen(
         self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
     ) -> Listener:
-        if not (is_wildcard(address) or address.host == self.ip):
+        if not (is_wildcard(address) or address.host in (self.ip, LOOPBACK)):
             raise OSError(errno.EADDRNOTAVAIL, f"this host is {self.ip}")
         port = address.port or next(port for port in self._ports if port not in self._listeners)
         if port in self._listeners:
             raise OSError(errno.EADDRINUSE, "the port is taken")
         self._listeners[port] = make_protocol
+        if address.host == LOOPBACK:
+            self._loopback_ports.add(port)
 
         def close() -> None:
             self._listeners.pop(port, None)
+            self._loopback_ports.discard(port)
 
-        return Listener(addresses=(socket_address(self.ip, port),), close=close)
+        ip = self.ip if is_wildcard(address) else address.host
+        return Listener(addresses=(socket_address(ip, port),), close=close)
 
     async def dial(
         self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
     ) -> None:
         dial = _Dial(self, protocol, source.port if source else next(self._ports))
-        route = self._seen_as(dial.port), (address.host, address.port)
+        ip = self._internet.names.get(address.host, address.host)
+        if ip == LOOPBACK:
+            await self._dial_loopback(dial, address.port)
+            return
+        route = self._seen_as(dial.port), (ip, address.port)
         if self._internet.dials.setdefault(route, dial) is not dial:
             raise OSError(errno.EADDRNOTAVAIL, "the same dial is under way")
         try:
@@ -153,6 +168,21 @@ class Host:
 
     def __repr__(self) -> str:
         return f"<Host {self.ip}>"
+
+    @property
+    def _needs_admission(self) -> bool:
+        return self._internet.needs_admission
+
+    def _resolve(self, name: str) -> list[str]:
+        if name not in self._internet.names:
+            raise socket.gaierror(socket.EAI_NONAME, "no such name")
+        return [self._internet.names[name]]
+
+    async def _dial_loopback(self, dial: _Dial, port: int) -> None:
+        await asyncio.sleep(0)
+        if (make_protocol := self._listeners.get(port)) is None:
+            raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
+        _connect(dial, (LOOPBACK, dial.port), _Dial(self, make_protocol(), port), (LOOPBACK, port))
 
     def _reaches(self, other: "Host") -> bool:
         return (self, other) not in self._internet.blocked
@@ -179,7 +209,7 @@ class Host:
             if dial.is_connected.is_set():
                 return
             make_protocol = target._listeners.get(theirs[1])
-            if make_protocol is None or self._crashed:
+            if make_protocol is None or self._crashed or theirs[1] in target._loopback_ports:
                 raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
             _connect(dial, ours, _Dial(target, make_protocol(), theirs[1]), theirs)
 

@@ -7,9 +7,10 @@ from ipaddress import IPv4Address
 from random import Random
 from typing import Any, TypeVar
 
+from peergrad.p2p._address import Address
 from peergrad.p2p.testing._host import Host, Internet
 from peergrad.p2p.testing._loop import VirtualTimeLoop
-from peergrad.utils import deadline, require_number
+from peergrad.utils import UsageError, deadline, require_number
 
 T = TypeVar("T")
 
@@ -26,12 +27,15 @@ class Simulation:
 
     simulation = Simulation(seed=1)
     simulation.run(main(simulation))
+
+    No stranger can reach it, so its nodes need no secret. With `needs_admission`, they listen and
+    refuse as they would on a real network.
     """
 
-    def __init__(self, *, seed: int = 0) -> None:
+    def __init__(self, *, seed: int = 0, needs_admission: bool = False) -> None:
         self.seed = seed
         self.random = Random(seed)
-        self._internet = Internet(Random(self.random.getrandbits(64)))
+        self._internet = Internet(Random(self.random.getrandbits(64)), needs_admission)
         self._ips = (str(_FIRST_IP + offset) for offset in itertools.count())
 
     @property
@@ -43,6 +47,11 @@ class Simulation:
     def hosts(self) -> tuple[Host, ...]:
         return tuple(self._internet.hosts.values())
 
+    @property
+    def names(self) -> dict[str, str]:
+        """The IP address of each host name. Add to it, or change it, at any time."""
+        return self._internet.names
+
     def add_host(
         self,
         *,
@@ -51,13 +60,17 @@ class Simulation:
         bandwidth: float | None = None,
         behind_nat: bool = False,
         keeps_ports: bool = True,
+        ip: str | None = None,
     ) -> Host:
         """Adds a machine; see `Host` for the units.
 
         One behind NAT can dial, but not be dialled. A hole can be punched if the NAT `keeps_ports`,
-        and not if it picks a random one for each connection.
+        and not if it picks a random one for each connection. By default its `ip` is private.
         """
-        ip = next(self._ips)
+        if ip is None:
+            ip = next(each for each in self._ips if each not in self._internet.hosts)
+        elif Address(kind="ip4", host=ip, port=0).is_loopback or ip in self._internet.hosts:
+            raise UsageError(f"the address {ip} is taken; give each host one of its own")
         host = Host(self._internet, ip, behind_nat=behind_nat, keeps_ports=keeps_ports)
         host.delay = require_number("delay", delay, allow_zero=True)
         host.jitter = require_number("jitter", jitter, allow_zero=True)

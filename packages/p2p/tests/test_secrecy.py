@@ -1,0 +1,145 @@
+"""Weak secrets are refused, and no secret, key or token shows in an error or a `repr`."""
+
+import argparse
+import base64
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from random import Random
+
+import pytest
+
+from peergrad.p2p import (
+    Address,
+    AsyncNode,
+    Identity,
+    PeerId,
+    Token,
+    TokenAdmission,
+    _secret,
+    add_node_flags,
+    node_options_from,
+)
+from peergrad.utils import UsageError, redact
+
+KEY = Identity(random=Random(0))
+TOKEN = Token.issue(KEY, KEY.peer_id, expires=timedelta(days=1))
+CONFIDENTIAL = {
+    "random": "Zq3_xW9-kLm2Pv8RtY5nB7cD1fG4hJ6sA0eU_iO-yXw",
+    "base64": "/q3+xW9/kLm2Pv8RtY5nB7cD1fG4hJ6sA0eU//O+yXw=",
+    "key": base64.b64encode(KEY._encode()).decode(),
+    "token": str(TOKEN),
+    "words": "stapled:horsepower batteries corrected",
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PEERGRAD_SECRET", raising=False)
+
+
+def options_from(*words):
+    add_node_flags(parser := argparse.ArgumentParser())
+    return node_options_from(parser.parse_args(words))
+
+
+def shows(text, confidential):
+    bare = confidential.removeprefix("peergrad-token-1:")
+    return any(bare[start : start + 7] in text for start in range(len(bare) - 6))
+
+
+def test_a_secret_needs_16_bytes_wherever_it_comes_from(monkeypatch):
+    Path("short").write_text(short := " fifteen bytes..\n")
+    monkeypatch.setenv("PEERGRAD_SECRET", short)
+    for secret in short, short.encode(), Path("short"), options_from()["secret"]:
+        with pytest.raises(UsageError, match=r"too short.*`peergrad secret new swarm\.secret`"):
+            AsyncNode(secret=secret)
+    AsyncNode(secret="é" * 8)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "A File That Exists",
+        "swarm.secret",
+        "my-long-swarm.secret",
+        "path/to/swarm.secret",
+        "~/Secrets/Our Swarm",
+        "/run/secrets/our_swarm",
+        "My Secrets/Swarm.dat",
+        "C:\\Users\\Me\\Swarm",
+    ],
+)
+def test_a_files_name_is_no_secret_even_where_the_file_is_missing(name):
+    Path("A File That Exists").touch()
+    for secret in name, name.encode():
+        with pytest.raises(UsageError, match=r"looks like a file's name.*secret=Path"):
+            AsyncNode(secret=secret)
+
+
+def test_random_secrets_are_never_taken_for_paths_and_never_quoted():
+    random = Random(0)
+    for data in (random.randbytes(24) for _ in range(2000)):
+        for text in base64.b64encode(data), base64.urlsafe_b64encode(data), data.hex().encode():
+            assert _secret._as_bytes(text) == text
+            assert text.decode() not in redact(text.decode())
+        assert _secret._as_bytes(data) == data.strip()
+
+
+def test_without_the_command_the_advice_is_a_line_that_works(monkeypatch):
+    monkeypatch.setattr(_secret, "find_spec", lambda _: None)
+    with pytest.raises(UsageError) as refusal:
+        AsyncNode(listen="0.0.0.0:0")
+    line = str(refusal.value).split("`")[1]
+    subprocess.run(line.replace("python3", sys.executable), shell=True, check=True)
+    assert Path("swarm.secret").stat().st_mode & 0o777 == 0o600
+    AsyncNode(listen="0.0.0.0:0", secret=Path("swarm.secret"))
+
+
+@pytest.mark.parametrize("kind", CONFIDENTIAL)
+def test_what_is_given_in_the_wrong_place_is_not_shown(kind):
+    text = CONFIDENTIAL[kind]
+    Path("file").write_text(text)
+    Path("wide").write_text(text, "utf-16")
+    mistakes = [
+        lambda: AsyncNode(text),
+        lambda: AsyncNode(text.encode()),
+        lambda: AsyncNode(Path("file")),
+        lambda: AsyncNode(f"{text}@/ip4/127.0.0.1/tcp/1"),
+        lambda: AsyncNode(listen=Path(text)),
+        lambda: AsyncNode(secret=Path(text)),
+        lambda: AsyncNode(secret=Path("wide")),
+        lambda: AsyncNode(admission=text),
+        lambda: AsyncNode(secret=text, admission="open"),
+        lambda: TokenAdmission(Path(text)),
+        lambda: Token.parse(text[:-3]),
+        lambda: Address.parse(text),
+        lambda: PeerId.parse(text),
+    ]
+    if kind != "words":  # Those would make a file's name as good as any.
+        mistakes.append(lambda: AsyncNode(identity=text))
+    for mistake in mistakes:
+        with pytest.raises(UsageError) as refusal:
+            mistake()
+        assert not shows("".join(traceback.format_exception(refusal.value)), text)
+    assert sorted(path.name for path in Path().iterdir()) == ["file", "wide"]
+
+
+def test_no_repr_shows_one(monkeypatch):
+    monkeypatch.setenv("PEERGRAD_SECRET", CONFIDENTIAL["random"])
+    node = AsyncNode(**(options := options_from()))
+    text = f"{options} {[KEY, TOKEN, TokenAdmission(TOKEN), node, vars(node)]}"
+    assert not any(shows(text, each) for each in CONFIDENTIAL.values())
+
+
+def test_open_goes_with_no_secret_and_no_token(monkeypatch):
+    assert options_from("--open")["admission"] == "open"
+    for flag in "--secret-file", "--token-file":
+        with pytest.raises(UsageError, match=f"--open admits anyone, so it cannot go with {flag}"):
+            options_from("--open", flag, "file")
+    monkeypatch.setenv("PEERGRAD_SECRET", CONFIDENTIAL["random"])
+    with pytest.raises(UsageError, match=r"cannot go with \$PEERGRAD_SECRET"):
+        options_from("--open")
