@@ -35,7 +35,7 @@ async def test_an_open_swarm_averages_on_the_internet_and_on_a_lan(sim, network)
 
 async def test_a_strangers_word_is_not_made_good_by_a_neighbour_that_passes_it_on(sim):
     sim.names["printer.test"] = "10.9.9.9"
-    seed = await join(sim.add_host(ip="10.1.1.1"))
+    seed = await join(sim.add_host(ip="10.1.1.1"), act_as_relay=False)
     inner = ["10.9.9.9:80", "127.0.0.1:80", "printer.test:80"]
     # As the first node of its own swarm, it takes itself for reachable there.
     liar = await join(far := sim.add_host(ip="1.2.3.4"), announce=inner)

@@ -20,7 +20,8 @@ class Remote:
 
     def __init__(self, host, hosts_file=None):
         self.host = host
-        path = f"PYTHONPATH={Path(hosts.__file__).parent}"
+        folders = filter(None, [str(Path(hosts.__file__).parent), os.environ.get("PYTHONPATH")])
+        path = f"PYTHONPATH={os.pathsep.join(folders)}"
         command = ["env", path, sys.executable, PEER, host.ip]
         if hosts_file:
             script = 'mount --bind "$0" /etc/hosts && exec "$@"'
