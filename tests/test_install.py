@@ -196,11 +196,12 @@ def test_the_adapters_work_at_the_lower_bounds_of_their_extras(create):
     pins = set(lower_bounds("packages/optim", extras=["lightning", "transformers"]))
     pins -= set(lower_bounds("packages/optim"))
     environment.borrow_torch()
-    beside = [*pins, *TEST_TOOLS, "psutil"]
+    beside = [*pins, *TEST_TOOLS, "datasets", "psutil", "torchdata"]
     environment.install("wheel", "optim", extras="[lightning,transformers]", beside=beside)
     # Those that start processes would import the frameworks again and again.
     selection = ["-m", "examples", "-k", "not two_ranks and not needs_no_extra"]
-    environment.test("tests/examples/test_adapters.py", *selection)
+    tests = "tests/examples/test_adapters.py", "tests/examples/test_adapters_order.py"
+    environment.test(*tests, *selection)
 
 
 def test_the_meta_package_by_path_gives_a_demo_that_runs(create):

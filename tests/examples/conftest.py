@@ -18,7 +18,7 @@ def pytest_ignore_collect(collection_path, config):
     """Importing the frameworks takes seconds, which a run that leaves them out should not pay."""
     markers = config.option.markexpr
     is_wanted = not markers or re.search(r"(?<!not )\bexamples\b", markers)
-    return (collection_path.name == "test_adapters.py" and not is_wanted) or None
+    return (collection_path.name.startswith("test_adapters") and not is_wanted) or None
 
 
 class Program:

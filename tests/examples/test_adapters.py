@@ -1,7 +1,7 @@
 """The adapters for the Hugging Face `Trainer` and for Lightning, against plain PyTorch.
 
 Another peer is a plain loop on a thread. With `min_peers=2` and a target of one sample, every step
-has one batch from each, so its result is known.
+has one batch from each, so with `keep_order=True` its result is known.
 """
 
 import contextlib
@@ -132,10 +132,11 @@ class Setup:
     callbacks: tuple = ()
     min_peers: int = 1
     overlap: bool = False
+    keep_order: bool = True
 
     @property
     def membership(self):
-        names = "dht", "strategy", "min_peers", "overlap"
+        names = "dht", "strategy", "min_peers", "overlap", "keep_order"
         return {"run_id": "run", "name": "adapter", **{name: vars(self)[name] for name in names}}
 
 
@@ -519,7 +520,9 @@ def test_a_lone_peer_trains_a_language_model_as_the_stock_trainer_does(dht, tmp_
     )
     expected = transformers.Trainer(stock, arguments, **data)
     expected.train()
-    trainer = PeerTrainer(model, arguments, **data, dht=dht, run_id="run", strategy=EVERY_BATCH)
+    trainer = PeerTrainer(
+        model, arguments, **data, dht=dht, run_id="run", strategy=EVERY_BATCH, keep_order=True
+    )
     trainer.train()
     torch.testing.assert_close(weights(model), weights(stock))
     for ours, theirs in zip(trainer.state.log_history, expected.state.log_history, strict=True):
@@ -527,18 +530,6 @@ def test_a_lone_peer_trains_a_language_model_as_the_stock_trainer_does(dht, tmp_
         for key in ours.keys() & {"step", "loss", "learning_rate", "eval_loss", "train_loss"}:
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4)
     assert trainer.train().global_step == 6
-
-
-def test_transformers_peers_shuffle_differently_unless_told_otherwise(dht, other_dht, tmp_path):
-    def order(dht, **options):
-        arguments = hf_arguments(tmp_path, max_steps=1, **options)
-        trainer = PeerTrainer(
-            Net(), arguments, train_dataset=rows(32), dht=dht, run_id="run", strategy=EVERY_BATCH
-        )
-        return torch.cat([batch["x"] for batch in trainer.get_train_dataloader()])
-
-    assert not torch.equal(order(dht), order(other_dht[0]))
-    assert torch.equal(order(dht, data_seed=1), order(other_dht[0], data_seed=1))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """A Lightning `Trainer` as a peer. It needs `peergrad-optim[lightning]`."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from peergrad.dht import DHT
+from peergrad.optim._arguments import require_flag
 from peergrad.optim._frameworks import Membership, PeerOptimizer, count_rows, require_max_steps
 from peergrad.optim._optimizer import Optimizer
+from peergrad.optim._ordering import PeerOrder
 from peergrad.optim._work import Strategy
 from peergrad.utils import UsageError
 
@@ -30,7 +33,8 @@ class PeerCallback(Callback):
     `trainer.global_step` is the swarm's step, so logging and checkpoints follow that too. The
     optimizer, the scheduler and `gradient_clip_val` come from the module and the trainer as usual.
 
-    The arguments are those of `Optimizer`.
+    Each peer goes through the training data in an order of its own, unless `keep_order` is set.
+    The other arguments are those of `Optimizer`.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class PeerCallback(Callback):
         overlap: bool = False,
         offload: bool = False,
         verbose: bool = False,
+        keep_order: bool = False,
     ) -> None:
         self._membership = Membership(
             dht=dht,
@@ -55,6 +60,8 @@ class PeerCallback(Callback):
             offload=offload,
             verbose=verbose,
         )
+        self._keeps_order = require_flag("keep_order", keep_order)
+        self._order: PeerOrder | None = None
         self._optimizer: PeerOptimizer | None = None
         self._saved_states: list[dict[str, Any]] = []
         self._borrowed: dict[str, Any] = {}
@@ -69,6 +76,26 @@ class PeerCallback(Callback):
     def count_samples(self, batch: Any) -> int:
         """The rows of the batch's first tensor. Override it to count tokens, for example."""
         return count_rows(batch)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """`on_fit_start` would be too late, since `configure_optimizers` may ask for the data."""
+        if stage != "fit" or self._keeps_order or vars(trainer)["overfit_batches"]:
+            return
+        dht, strategy = self._membership.dht, trainer.strategy
+        self._order = order = PeerOrder(
+            strategy.broadcast(bytes(dht.peer_id) if isinstance(dht, DHT) else b""),
+            os.environ.get("PL_GLOBAL_SEED"),
+            rank=trainer.global_rank if trainer.world_size > 1 else None,
+        )
+
+        def process_dataloader(loader: Any) -> Any:
+            """Every loader comes through here, once it has its `DistributedSampler`."""
+            if trainer.training:
+                order.set_epoch(trainer.current_epoch)
+                loader = order.apply(loader)
+            return type(strategy).process_dataloader(strategy, loader)
+
+        vars(strategy).update(process_dataloader=process_dataloader)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -101,6 +128,10 @@ class PeerCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._follow(trainer)
+        self._set_epoch(trainer)  # Lightning skips the next hook in an epoch that it resumes.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._set_epoch(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -147,7 +178,14 @@ class PeerCallback(Callback):
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self._step
         loop._batches_that_stepped = self._step
 
+    def _set_epoch(self, trainer: Trainer) -> None:
+        if self._order is not None:
+            self._order.set_epoch(trainer.current_epoch)
+
     def _leave(self, trainer: Trainer) -> None:
+        if self._order is not None:
+            vars(trainer.strategy).pop("process_dataloader", None)
+            self._order = None
         vars(trainer).update(self._borrowed)
         self._borrowed = {}
         if self._optimizer is not None:

@@ -2,12 +2,13 @@
 
 import math
 import sys
-import zlib
 from typing import Any, cast
 
 from peergrad.dht import DHT
+from peergrad.optim._arguments import require_flag
 from peergrad.optim._frameworks import Membership, PeerOptimizer, count_rows, require_max_steps
 from peergrad.optim._optimizer import Optimizer
+from peergrad.optim._ordering import PeerOrder
 from peergrad.optim._work import Strategy
 from peergrad.utils import UsageError
 
@@ -26,7 +27,13 @@ except ImportError as error:
 __all__ = ["PeerTrainer"]
 
 # If one of these were renamed, our override would never run, and training would be subtly wrong.
-_PRIVATE_HOOKS = ("_clip_grad_norm", "_init_training_state", "_run_epoch")
+_PRIVATE_HOOKS = (
+    "_clip_grad_norm",
+    "_get_train_sampler",
+    "_init_training_state",
+    "_prepare_for_training",
+    "_run_epoch",
+)
 # The length that we give an epoch of a stream. `state.epoch` can still tell its batches apart.
 _STREAM_STEPS = 10**9
 
@@ -37,7 +44,8 @@ class PeerTrainer(Trainer):
     `state.global_step` is the swarm's step, so logging, evaluation and saving follow that too. The
     optimizer, the scheduler and `max_grad_norm` come from the `TrainingArguments` as usual.
 
-    The named arguments are those of `Optimizer`. All others go to `Trainer`.
+    Each peer goes through the training data in an order of its own, unless `keep_order` is set.
+    The other named arguments are those of `Optimizer`, and the rest go to `Trainer`.
     """
 
     def __init__(
@@ -51,6 +59,7 @@ class PeerTrainer(Trainer):
         overlap: bool = False,
         offload: bool = False,
         verbose: bool = False,
+        keep_order: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -67,10 +76,11 @@ class PeerTrainer(Trainer):
         )
         self._flow: _Flow | None = None
         self._batches_an_epoch = 1
-        if self.args.data_seed is None:
-            # With the default seed, all peers would train on the same batches in the same order.
-            seeds = [zlib.crc32(bytes(dht.peer_id)) if isinstance(dht, DHT) else 0]
-            self.accelerator.dataloader_config.data_seed = broadcast_object_list(seeds)[0]
+        self._keeps_order = require_flag("keep_order", keep_order)
+        [self._peer_id] = broadcast_object_list(
+            [bytes(dht.peer_id) if isinstance(dht, DHT) else b""]
+        )
+        self._order = self._new_order()
 
     @property
     def peer_optimizer(self) -> Optimizer | None:
@@ -90,6 +100,10 @@ class PeerTrainer(Trainer):
             if self._flow is not None:
                 self._flow.optimizer.close()
                 self.optimizer, self.lr_scheduler = self._wrapped
+
+    def get_train_dataloader(self) -> Any:
+        loader = super().get_train_dataloader()
+        return loader if self._keeps_order else self._new_order().apply(loader)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """`train()` calls it once the model is on its device, and before it loads a checkpoint."""
@@ -154,6 +168,19 @@ class PeerTrainer(Trainer):
     def _clip_grad_norm(self, model: Any) -> None:
         """The peer clips the averaged gradient instead."""
 
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler: Any = super()._get_train_sampler(*args, **kwargs)
+        if type(sampler).__name__ == "BatchRebalanceSampler" and not self._keeps_order:
+            sampler.seed = self._new_order().seed
+        return sampler
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """The loader may come from an override of `get_train_dataloader` that never calls ours."""
+        max_steps, loader, *others = args
+        self._order = self._new_order()
+        loader = loader if self._keeps_order else self._order.apply(loader)
+        return super()._prepare_for_training(max_steps, loader, *others, **kwargs)  # type: ignore[no-untyped-call]
+
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """Our place in the data follows from the saved epoch, and not from the swarm's step."""
         super()._init_training_state(*args, **kwargs)
@@ -164,8 +191,19 @@ class PeerTrainer(Trainer):
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self._joined().optimizer.is_finished:
             self.control.should_training_stop = True
-        else:
-            super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+            return
+        self._order.set_epoch(kwargs["epoch"])
+        # Once a resumed epoch has wrapped the sampler of several ranks, `Trainer` cannot reach it.
+        layer = kwargs["train_dataloader"]
+        while layer is not None:
+            if hasattr(layer, "set_epoch"):
+                layer.set_epoch(kwargs["epoch"])
+            layer = getattr(layer, "batch_sampler", None)
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _new_order(self) -> PeerOrder:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return PeerOrder(self._peer_id, seed)
 
     def _joined(self) -> "_Flow":
         if self._flow is None:
