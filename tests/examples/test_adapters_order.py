@@ -459,6 +459,18 @@ def test_a_stream_that_changes_between_its_readings_is_refused():
         read(loader(Shrinking()))
 
 
+def test_a_stream_whose_place_is_saved_resumes_there():
+    def ordered():
+        return PeerOrder(b"one", 0).apply(
+            StatefulDataLoader(hub_stream(4), BATCH, collate_fn=collate)
+        )
+
+    first, second = ordered(), ordered()
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert flat(batch["input_ids"].tolist() for batch in second) == ALL[BATCH:]
+
+
 def test_a_worker_init_fn_can_split_a_stream():
     class Whole(Stream):
         def __iter__(self):

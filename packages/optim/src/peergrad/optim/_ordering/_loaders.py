@@ -37,7 +37,7 @@ class PeerOrder:
         """Returns a copy, since the script may validate with the same loader."""
         if "base_dataloader" in getattr(loader, "__dict__", ()):  # It is accelerate's wrapper.
             return _replace(loader, base_dataloader=self.apply(loader.base_dataloader))
-        if _orders_itself(loader):
+        if _must_keep_order(loader):
             return loader
         if not isinstance(loader, DataLoader):
             return self._stream(loader, _BUFFERED_BATCHES)
@@ -64,14 +64,13 @@ class PeerOrder:
         )
 
 
-def _orders_itself(loader: Any) -> bool:
-    """Reading ahead would spoil the place that a loader saves, but torchdata's can count instead.
-    torch splits a datapipe between workers only if it sees one.
-    """
+def _must_keep_order(loader: Any) -> bool:
+    dataset = getattr(loader, "dataset", None)
+    if isinstance(dataset, IterDataPipe):  # torch splits it between workers only if it sees it.
+        return True
+    # Reading ahead would spoil a saved place, unless that is only torchdata's count of batches.
     is_torchdatas = type(loader).__module__.startswith("torchdata.stateful_dataloader")
-    saves_place = hasattr(loader, "state_dict") and not is_torchdatas
-    is_pipe = isinstance(getattr(loader, "dataset", None), IterDataPipe)
-    return saves_place or is_pipe
+    return hasattr(dataset if is_torchdatas else loader, "state_dict")
 
 
 def _unwrap(thing: Any) -> Any:
