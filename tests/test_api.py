@@ -1,37 +1,42 @@
-"""The public names, signatures and flags, against their record in `api/`.
+"""The names, members, arguments and flags that the user docs show, against their record in `api/`.
 
-Run as a program, it writes the record anew. The text is of our own making, since the `repr` of a
-type or a signature differs between versions of Python and of the dependencies.
+Run as a program, it writes the record anew. A thing counts as shown if one page has both its name
+and its owner's as code, so a common word may be recorded by chance.
 """
 
 import argparse
-import ast
-import enum
-import functools
+import dataclasses
 import importlib
 import inspect
-import itertools
 import pkgutil
-import sys
+import re
 import tomllib
-import types
 import typing
-from collections import ChainMap
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from peergrad.dht import Key
-from peergrad.p2p import Addresses
-
 ROOT = Path(__file__).parent.parent
 RECORDS = ROOT / "tests" / "api"
+DOCS = "README.md", "docs/**/*.md", "packages/*/README.md", "examples/*.md", "examples/*.py"
 SLOW_TO_IMPORT = {"peergrad.optim.lightning", "peergrad.optim.transformers"}
-# Other aliases are spelled out. These two would make most signatures unreadable.
-ALIASES = {"Addresses": Addresses, "Key": Key}
-NOT_FOR_CALLERS = {"__post_init__", "__repr__", "__slots__"}
-LINE_LENGTH = 100
+
+
+def words_of(path):
+    """Those in its code. A name that is called there is also listed with its bracket."""
+    code = path.read_text()
+    if path.suffix == ".md":
+        code = re.sub(r"Argument of `(\w+)`", r"`\1()`", code)
+        code = " ".join(text for _, text in re.findall(r"(`+)(.+?)\1", code, re.DOTALL))
+    return {word for form in (r"\w+", r"\w+\(", r"--[\w-]+") for word in re.findall(form, code)}
+
+
+PAGES = [words_of(path) for pattern in DOCS for path in ROOT.glob(pattern)]
+
+
+def is_shown(*words):
+    return any(page.issuperset(words) for page in PAGES)
 
 
 def public_modules():
@@ -43,302 +48,121 @@ def public_modules():
                 yield ".".join(parts)
 
 
-MODULES = sorted(public_modules())
+def is_ours(cls):
+    return cls.__module__.startswith("peergrad.")
 
 
-def is_ours(thing):
-    return str(getattr(thing, "__module__", "")).partition(".")[0] == "peergrad"
-
-
-def is_public(cls):
-    """Whether a user can import it."""
-    homes = [sys.modules[name] for name in MODULES if name in sys.modules]
-    return not is_ours(cls) or any(cls.__name__ in home.__all__ for home in homes)
-
-
-def name_of(thing):
-    """Another project's names have their shortest path, which outlasts moves between files."""
-    name, module = thing.__name__, thing.__module__.lstrip("_")
-    if is_ours(thing) or module in ("builtins", "typing", "collections.abc"):
-        return name
-    for path in itertools.accumulate(module.split("."), "{}.{}".format):
-        if getattr(sys.modules.get(path), name, None) is thing:
-            return f"{path}.{name}"
-    return f"{module}.{name}"
-
-
-def show_union(members, aliases):
-    members = set(members)
-    for name, alias in aliases.items():
-        if (covered := set(typing.get_args(alias))) <= members:
-            members = members - covered | {name}
-    # typing's cache may give the members in the order of an equal union from elsewhere.
-    return " | ".join(sorted(map(show, members), key=lambda text: (text == "None", text)))
-
-
-def show(thing):
-    """A type."""
-    origin, arguments = typing.get_origin(thing), typing.get_args(thing)
-    if origin in (typing.Union, types.UnionType):
-        return show_union(arguments, ALIASES)
-    if origin is typing.Unpack:
-        return f"*{show(*arguments)}"
-    if origin is typing.Literal:
-        return f"Literal[{', '.join(sorted(map(repr, arguments)))}]"
-    if origin is not None:
-        return f"{name_of(origin)}[{', '.join(map(show, arguments))}]"
-    match thing:
-        case None | types.NoneType:
-            return "None"
-        case types.EllipsisType():
-            return "..."
-        case typing.ForwardRef():
-            return thing.__forward_arg__
-        case str():
-            return thing
-        case list():
-            return f"[{', '.join(map(show, thing))}]"
-        case typing.TypeVar() | typing.TypeVarTuple() | typing.ParamSpec():
-            return thing.__name__
-    return name_of(thing)
-
-
-def show_value(value):
-    if inspect.isroutine(value) or inspect.isclass(value):
-        return name_of(value)
-    if isinstance(value, set | frozenset):
-        return f"{{{', '.join(sorted(map(show_value, value)))}}}"
-    if type(value).__repr__ is object.__repr__:
-        return f"<{name_of(type(value))}>"
-    return repr(value)
-
-
-def parameters_of(signature):
+def parameters_of(function):
     """The keys of `**options: Unpack[...]` are keywords like any other."""
-    each_one = list(signature.parameters.values())
-    is_keywords = False
-    for each, following in itertools.zip_longest(each_one, each_one[1:]):
-        is_unpacked = (
-            each.kind is each.VAR_KEYWORD and typing.get_origin(each.annotation) is typing.Unpack
-        )
-        if (each.kind is each.KEYWORD_ONLY or is_unpacked) and not is_keywords:
-            yield "*"
-        is_keywords = is_unpacked or each.kind in (each.VAR_POSITIONAL, each.KEYWORD_ONLY)
-        if is_unpacked:
-            yield from keys_of(*typing.get_args(each.annotation))
-            continue
-        text = {each.VAR_POSITIONAL: "*", each.VAR_KEYWORD: "**"}.get(each.kind, "") + each.name
-        if each.annotation is not each.empty:
-            text += f": {show(each.annotation)}"
-        yield text if each.default is each.empty else f"{text} = {show_value(each.default)}"
-        if each.kind is each.POSITIONAL_ONLY and (not following or following.kind != each.kind):
-            yield "/"
+    for each in inspect.signature(function).parameters.values():
+        if each.kind is each.VAR_KEYWORD and typing.get_origin(each.annotation) is typing.Unpack:
+            for key in typing.get_args(each.annotation)[0].__annotations__:
+                yield inspect.Parameter(key, each.KEYWORD_ONLY, default=...)
+        elif each.name != "self":
+            is_plain = isinstance(each.default, str | int | float | tuple | None)
+            default = each.default if is_plain or each.default is each.empty else ...
+            yield each.replace(annotation=each.empty, default=default)
 
 
-def keys_of(typed_dict):
-    for key, kind in typed_dict.__annotations__.items():
-        yield f"{key}: {show(kind)}" + " = ..." * (key in typed_dict.__optional_keys__)
+def describe_call(name, function, owner):
+    """Callers depend on an argument that is required or has a position, whatever its name."""
+    parameters = [
+        each
+        for each in parameters_of(function)
+        if each.kind != each.KEYWORD_ONLY
+        or each.default is each.empty
+        or is_shown(owner, each.name)
+    ]
+    text = f"{name}{inspect.Signature(parameters)}".replace("=Ellipsis", "=...")
+    return "async " * inspect.iscoroutinefunction(function) + text
 
 
-def describe_function(name, function):
-    if overloads := typing.get_overloads(function):
-        for overload in overloads:
-            yield "@overload"
-            yield from describe_signature(name, overload)
-        return
-    if getattr(function, "__isabstractmethod__", False):
-        yield "@abstractmethod"
-    yield from describe_signature(name, function)
-
-
-def describe_signature(name, function):
-    signature, inner = inspect.signature(function), inspect.unwrap(function)
-    is_async = inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
-    if inner is not function and (
-        inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
-    ):
-        yield "@contextmanager"
-    parameters, returned = list(parameters_of(signature)), signature.return_annotation
-    start = f"{'async ' * is_async}def {name}("
-    end = ")" if returned is signature.empty else f") -> {show(returned)}"
-    if len(line := start + ", ".join(parameters) + end) <= LINE_LENGTH:
-        yield line
-    else:
-        yield from [start, *(f"    {each}," for each in parameters), end]
-
-
-def describe_member(name, member):
-    match member:
-        case classmethod() | staticmethod():
-            yield f"@{type(member).__name__}"
-            yield from describe_function(name, member.__func__)
-        case types.FunctionType():
-            yield from describe_function(name, member)
-        case property(fget=getter) | functools.cached_property(func=getter):
-            kind = show(inspect.signature(getter).return_annotation)
-            yield f"{name}: {kind}" + "  # read-only" * (not getattr(member, "fset", None))
-        case _:
-            yield f"{name} = {show_value(member)}"
-
-
-def written_in(cls):
-    """Its methods and attributes by its source, since what Python adds to a class varies."""
-    [tree] = ast.parse(inspect.getsource(cls)).body
-    for statement in tree.body:
-        match statement:
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
-                yield name
-            case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
-                yield name
-    for node in ast.walk(tree):
-        match node:
-            case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
-                yield node.attr
+def members_of(cls):
+    for base in filter(is_ours, cls.__mro__):
+        yield from [*vars(base), *inspect.get_annotations(base)]
+        if "__init__" in vars(base) and not dataclasses.is_dataclass(base):
+            yield from re.findall(
+                r"self\.(\w+)(?=(?:, self\.\w+)*(?:: .+)? = )", inspect.getsource(base)
+            )
 
 
 def describe_class(name, cls):
-    """What it has from a private base counts as its own, and that base is not named."""
-    owners, bases = [cls], []
-    for owner in owners:
-        for base in owner.__bases__:
-            (bases if is_public(base) else owners).append(base)
-    # asyncio's loop is a private class that depends on the platform.
-    shown = (next(c for c in base.__mro__ if c.__name__[0] != "_") for base in bases)
-    named = [name_of(base) for base in shown if base is not object]
-    if is_dataclass := "__dataclass_params__" in vars(cls):
-        yield "@dataclass" + "(frozen=True)" * cls.__dataclass_params__.frozen
-    yield f"class {name}" + f"({', '.join(named)})" * bool(named)
-    if typing.is_typeddict(cls):
-        yield from indented(keys_of(cls))
-    elif issubclass(cls, enum.Enum):
-        yield from indented(f"{each.name} = {each.value!r}" for each in cls)
-    elif is_dataclass or issubclass(cls, tuple):  # Their fields are their arguments.
-        yield from indented(describe_signature("__init__", cls))
-        described = {"__init__", *inspect.signature(cls).parameters}
-        yield from indented(describe_members(owners, described))
-    else:
-        yield from indented(describe_members(owners, described=set()))
+    bases = [each.__name__ for each in cls.__mro__[1:] if is_shown(each.__name__)]
+    yield f"class {name}" + f"({', '.join(bases)})" * issubclass(cls, Exception)
+    # Users only receive some classes, and the docs give a blocking class's call for its async twin.
+    if is_shown(name.removeprefix("Async") + "(") and inspect.isfunction(cls.__init__):
+        yield "    " + describe_call("__init__", cls.__init__, name)
+    for member in sorted(set(members_of(cls))):
+        if not member.startswith("_") and is_shown(name, member):
+            value = getattr(cls, member, None)
+            is_method = inspect.isfunction(value) or inspect.ismethod(value)
+            yield "    " + (describe_call(member, value, name) if is_method else member)
 
 
-def describe_members(owners, described):
-    members = ChainMap(*map(vars, owners))
-    hints = ChainMap(*map(inspect.get_annotations, owners))
-    for name in sorted({name for owner in owners for name in written_in(owner)} - described):
-        if name in NOT_FOR_CALLERS or (name.startswith("_") and not name.endswith("__")):
-            continue
-        if name in members and not inspect.ismemberdescriptor(members[name]):
-            yield from describe_member(name, members[name])
+def describe_module(path):
+    module = importlib.import_module(path)
+    for name in sorted(filter(is_shown, module.__all__)):
+        thing = getattr(module, name)
+        if inspect.isclass(thing) and is_ours(thing):
+            yield from describe_class(name, thing)
         else:
-            yield f"{name}: {show(hints[name])}" if name in hints else name
+            yield describe_call(name, thing, name) if inspect.isfunction(thing) else name
 
 
-def indented(lines):
-    return (f"    {line}" for line in lines)
-
-
-def describe_name(name, thing):
-    if inspect.ismodule(thing):
-        return [f"import {name}"]
-    if inspect.isclass(thing) and is_ours(thing):
-        return describe_class(name, thing)
-    if name in ALIASES:
-        return [f"{name} = {show_union(typing.get_args(thing), aliases={})}"]
-    if inspect.isfunction(thing):
-        return describe_function(name, thing)
-    return [f"{name} = {show(thing) if typing.get_origin(thing) else show_value(thing)}"]
-
-
-def describe_module(name):
-    module = importlib.import_module(name)
-    return join(describe_name(each, getattr(module, each)) for each in sorted(module.__all__))
-
-
-def join(blocks):
-    return "\n\n".join("\n".join(block) for block in blocks) + "\n"
-
-
-class ParsingBegan(BaseException):
-    pass
+def subcommands_of(parser):
+    return next((each.choices for each in parser._actions if each.nargs == argparse.PARSER), {})
 
 
 def parser_of(main, words):
     """The parser that would get `words`. A command adds its flags only once it is named."""
-
-    def stop(parser, *_):
-        raise ParsingBegan(parser)
-
+    stop = {"autospec": True, "side_effect": SystemExit}
     with (
-        mock.patch.object(argparse.ArgumentParser, "parse_known_args", stop),
-        pytest.raises(ParsingBegan) as began,
+        mock.patch.object(argparse.ArgumentParser, "parse_known_args", **stop) as parse,
+        pytest.raises(SystemExit),
     ):
-        main(words)
-    [parser] = began.value.args
+        main(list(words))
+    parser = parse.call_args.args[0]
     for word in words:
         parser = subcommands_of(parser)[word]
     return parser
 
 
-def subcommands_of(parser):
-    choosers = [each for each in parser._actions if each.nargs == argparse.PARSER]
-    return choosers[0].choices if choosers else {}
-
-
-def describe_flag(action):
-    value = f"{{{','.join(map(str, action.choices))}}}" if action.choices else action.metavar
-    value = value or action.dest.upper()
-    shapes = {None: "{}", "?": "[{}]", "*": "[{} ...]", "+": "{} ..."}
-    values = [value] * action.nargs if isinstance(action.nargs, int) else [value]
-    text = " ".join([*action.option_strings, *map(shapes.get(action.nargs, "{}").format, values)])
-    notes = {
-        "required": action.required and action.option_strings,
-        f"default {action.default}": action.nargs != 0 and action.default not in (None, [], ()),
-        f"alone {action.const}": action.nargs == "?" and action.const is not None,
-    }
-    noted = ", ".join(note for note, applies in notes.items() if applies)
-    return f"{text}  # {noted}" if noted else text
-
-
 def describe_command(main, words=()):
-    parser = parser_of(main, list(words))
-    actions = [each for each in parser._actions if each.dest != "help"]
-    positional = [each for each in actions if not each.option_strings]
-    flags = sorted(describe_flag(each) for each in actions if each.option_strings)
-    arguments = [describe_flag(each) for each in positional if each.nargs != argparse.PARSER]
-    choices = [
-        f"{'one' if group.required else 'at most one'} of "
-        + ", ".join(sorted(each.option_strings[0] for each in group._group_actions))
-        for group in parser._mutually_exclusive_groups
-    ]
-    yield [parser.prog, *indented([*arguments, *flags, *choices])]
-    for word in sorted(subcommands_of(parser)):
+    parser = parser_of(main, words)
+    yield parser.prog
+    for each in sorted(parser._actions, key=lambda each: each.option_strings):
+        flags = list(filter(is_shown, each.option_strings))
+        if each.nargs != argparse.PARSER and (flags or not each.option_strings):
+            facts = {key: vars(each)[key] for key in ("nargs", "choices", "required", "default")}
+            given = [f"{key}={value}" for key, value in facts.items() if value]
+            if each.dest != "help":
+                yield "    " + " ".join([*(flags or [each.metavar or each.dest]), *given])
+    for word in sorted(filter(is_shown, subcommands_of(parser))):
         yield from describe_command(main, (*words, word))
 
 
 def describe_commands():
-    projects = [ROOT / "pyproject.toml", *sorted(ROOT.glob("packages/*/pyproject.toml"))]
-    return join(
-        block
-        for path in projects
-        for main in tomllib.loads(path.read_text())["project"].get("scripts", {}).values()
-        for block in describe_command(pkgutil.resolve_name(main))
-    )
+    for path in ROOT / "pyproject.toml", *sorted(ROOT.glob("packages/*/pyproject.toml")):
+        for main in tomllib.loads(path.read_text())["project"].get("scripts", {}).values():
+            yield from describe_command(pkgutil.resolve_name(main))
 
 
 def describe(subject):
-    return describe_commands() if subject == "commands" else describe_module(subject)
+    lines = describe_commands() if subject == "commands" else describe_module(subject)
+    return "".join(f"{line}\n" for line in lines)
 
 
-SUBJECTS = [*MODULES, "commands"]
+SUBJECTS = [*sorted(public_modules()), "commands"]
 
 
 @pytest.mark.parametrize(
     "subject",
     [
-        pytest.param(each, marks=[pytest.mark.examples] if each in SLOW_TO_IMPORT else [])
+        pytest.param(each, marks=[pytest.mark.examples] * (each in SLOW_TO_IMPORT))
         for each in SUBJECTS
     ],
 )
-def test_the_api_is_as_recorded(subject):
+def test_what_the_docs_show_is_as_recorded(subject):
     advice = "if docs/compatibility.md allows this change, run `hatch run record-api`"
     assert (RECORDS / f"{subject}.txt").read_text() == describe(subject), advice
 
@@ -348,7 +172,6 @@ def test_each_public_module_has_a_record_and_none_has_gone():
 
 
 if __name__ == "__main__":
-    RECORDS.mkdir(exist_ok=True)
     texts = {RECORDS / f"{subject}.txt": describe(subject) for subject in SUBJECTS}
     for gone in set(RECORDS.glob("*.txt")) - set(texts):
         gone.unlink()
