@@ -14,11 +14,13 @@ from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
 from peergrad.dht import DHT
 from peergrad.optim import Synchronous
 from peergrad.optim.transformers import PeerTrainer
+from peergrad.p2p import add_node_flags, node_options_from
 
 parser = argparse.ArgumentParser(description="Trains a tiny GPT-2 on bytes with other peers.")
 parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=300, help="the swarm's step to stop at")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a step waits for")
+add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
 text = Path(argparse.__file__).read_bytes()  # A text that every machine has.
@@ -35,7 +37,7 @@ training = TrainingArguments(
     use_cpu=True,
 )
 
-with DHT(arguments.initial_peers) as dht:
+with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
     print(f"Join through {dht.addresses[0]}")
     trainer = PeerTrainer(
         model,

@@ -15,11 +15,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from peergrad.dht import DHT
 from peergrad.optim import Synchronous
 from peergrad.optim.lightning import PeerCallback
+from peergrad.p2p import add_node_flags, node_options_from
 
 parser = argparse.ArgumentParser(description="Trains a small classifier with other peers.")
 parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=500, help="the swarm's step to stop at")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a step waits for")
+add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
 
@@ -48,7 +50,7 @@ class Classifier(lightning.LightningModule):
 
 model = Classifier()
 
-with DHT(arguments.initial_peers) as dht:
+with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
     print(f"Join through {dht.addresses[0]}")
     strategy = Synchronous(target_batch_size=256)
     peer = PeerCallback(dht, run_id="lightning", strategy=strategy, min_peers=arguments.min_peers)

@@ -78,7 +78,8 @@ with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
             opt.zero_grad()
 
 if arguments.output:
-    model.save_pretrained(arguments.output)
+    with opt.agreed_weights():  # Ours may have moved on since the last round.
+        model.save_pretrained(arguments.output)
 weights = torch.nn.utils.parameters_to_vector(adapters).detach().numpy()
 print(f"Step {opt.global_step}: the held-out loss is {evaluate():.3f}")
 print(f"Digest of the weights: {hashlib.sha256(weights).hexdigest()[:16]}")

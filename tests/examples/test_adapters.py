@@ -19,9 +19,11 @@ import lightning
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from peergrad.dht import DHT
@@ -133,10 +135,12 @@ class Setup:
     min_peers: int = 1
     overlap: bool = False
     keep_order: bool = True
+    begins_run: bool = True
+    validation: object = None
 
     @property
     def membership(self):
-        names = "dht", "strategy", "min_peers", "overlap", "keep_order"
+        names = "dht", "strategy", "min_peers", "overlap", "keep_order", "begins_run"
         return {"run_id": "run", "name": "adapter", **{name: vars(self)[name] for name in names}}
 
 
@@ -161,7 +165,12 @@ def with_transformers(setup):
     )
     optimizers = sgd(model, setup.steps)
     trainer = PeerTrainer(
-        model, arguments, train_dataset=setup.data, optimizers=optimizers, **setup.membership
+        model,
+        arguments,
+        train_dataset=setup.data,
+        eval_dataset=setup.validation,
+        optimizers=optimizers,
+        **setup.membership,
     )
     for callback in setup.callbacks:
         trainer.add_callback(callback)
@@ -230,10 +239,14 @@ def with_lightning(setup):
         gradient_clip_val=setup.clip,
         log_every_n_steps=setup.log_every,
         logger=Losses(),
+        num_sanity_val_steps=0,
         devices=int(os.environ.get("WORLD_SIZE", 1)),
         **precision[setup.precision],
     )
-    trainer.fit(model, DataLoader(setup.data, BATCH), ckpt_path=setup.resume)
+    validation = setup.validation and DataLoader(setup.validation, BATCH)
+    if validation:
+        model.validation_step = lambda batch: Net.forward(model, **batch)
+    trainer.fit(model, DataLoader(setup.data, BATCH), validation, ckpt_path=setup.resume)
     assert (trainer.gradient_clip_val, trainer.log_every_n_steps) == (setup.clip, setup.log_every)
     saved = {int(path.stem.split("=")[1]): path for path in setup.folder.glob("*.ckpt")}
     step, losses = trainer.global_step, trainer.logger.values
@@ -368,6 +381,97 @@ def test_the_model_ends_with_the_agreed_weights_after_streaming_diloco(run):
     result = run(rows(10), 8, DiLoCo(inner_steps=4, fragments=2), overlap=True)
     agreed = result.optimizer.state_dict()["weights"].values()
     assert torch.equal(weights(result.model), torch.cat([each.flatten() for each in agreed]))
+
+
+def flat(state):
+    return torch.cat([each.flatten() for each in state.values()])
+
+
+def saved_weights(path):
+    if path.is_dir():
+        return flat(dict(sorted(load_file(path / "model.safetensors").items(), reverse=True)))
+    return flat(torch.load(path, weights_only=True)["state_dict"])
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_what_is_saved_evaluated_and_left_in_mid_round_is_the_agreed_model(
+    run, tmp_path, monkeypatch, weights_only
+):
+    class InMidRound(transformers.TrainerCallback, lightning.Callback):
+        batches = 0
+
+        def on_step_end(self, args, state, control, **_):
+            self.batches += 1
+            args.save_only_model = weights_only
+            control.should_evaluate = control.should_save = self.batches == 6
+            control.should_training_stop = self.batches == 7
+
+        def on_train_batch_end(self, trainer, *_):
+            self.batches += 1
+            if self.batches == 6:
+                trainer.save_checkpoint(tmp_path / "0/step=4.ckpt", weights_only=weights_only)
+            trainer.should_stop = self.batches == 7
+
+        def on_train_end(self, *_, **__):
+            """Both have this hook, with different arguments."""
+
+    def note_weights(self, x, labels, forward=Net.forward):
+        (evaluated if not self.training else trained).append(weights(self))
+        return forward(self, x, labels)
+
+    evaluated, trained, strategy = [], [], DiLoCo(inner_steps=4)
+    monkeypatch.setattr(Net, "forward", note_weights)
+    result = run(rows(24), 12, strategy, callbacks=[InMidRound()], validation=rows(4))
+    agreed = flat(result.optimizer.state_dict()["weights"])
+    assert [torch.equal(each, agreed) for each in trained[3:]] == [False, True, False, False]
+    for each in evaluated[-1], saved_weights(result.checkpoints[4]), weights(result.model):
+        assert torch.equal(each, agreed)
+
+
+def test_checkpoints_are_saved_when_the_step_jumps_over_theirs(run):
+    result = run(rows(8), 12, DiLoCo(inner_steps=3), save_every=4)
+    assert sorted(result.checkpoints) == [6, 9, 12]
+
+
+def test_placeholder_weights_wait_for_the_run(run, other_dht):
+    def begin_once_it_waits():
+        with ProgressTracker(wait_dht, "run") as tracker:
+            while not tracker.core._averager.peers:
+                wait_dht.node.ping(other.peer_id)
+        return plain_peer(other, 2)
+
+    other, threads = other_dht
+    with DHT(other.addresses) as wait_dht:
+        founder = threads.submit(begin_once_it_waits)
+        result = run(rows(8), 2, seed=1, begins_run=False)
+    founder.result()[1].close()
+    torch.testing.assert_close(weights(result.model), weights(plain_torch(batches(rows(8)), 2)[0]))
+
+
+def test_an_optimizer_that_accelerate_has_prepared_is_refused(dht):
+    model = Net()
+    prepared = Accelerator(cpu=True).prepare(sgd(model, 1)[0])
+    with pytest.raises(UsageError, match=r"AcceleratedOptimizer may skip.*prepare\(opt\)"):
+        Optimizer(prepared, dht, run_id="run", strategy=EVERY_BATCH)
+
+
+def test_accelerate_may_prepare_the_peer_itself(dht, other_dht):
+    (other, threads), options = other_dht, {"min_peers": 2}
+    ours, theirs = rows(16), rows(7, seed=1)
+    model, opt = plain_peer(dht, 4, batch_size=2 * BATCH, **options)
+    twin, twin_opt = plain_peer(other, 4, **options)
+    done = threads.submit(train, twin, twin_opt, batches(theirs), 4)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, prepared = accelerator.prepare(model, opt)
+    for batch in itertools.takewhile(lambda _: opt.global_step < 4, batches(ours)):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**default_collate(batch))["loss"])
+            prepared.step()
+            prepared.zero_grad()
+    done.result()
+    assert torch.equal(weights(model), weights(twin))
+    expected, _ = plain_torch(pairs(batches(ours, 2 * BATCH), batches(theirs)), 4)
+    torch.testing.assert_close(weights(model), weights(expected))
 
 
 def test_with_follow_progress_max_steps_counts_reference_steps(run):

@@ -6,7 +6,7 @@ The first rank also runs the peers of one process that the two ranks are compare
 import copy
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from conftest import STRATEGIES, Learner
 from peergrad.dht import DHT
 from peergrad.optim import Adaptive, Optimizer, Synchronous
+from peergrad.optim._shards import gather, local_part
 
 dist.init_process_group("gloo")
 is_first = dist.get_rank() == 0
@@ -88,6 +89,42 @@ def resume_and_take_a_joiner(run, ranks, checkpoint):
             assert_same_step(ours, joiner.result(), tolerance=0)
 
 
+def drop_a_batch_of_one_rank(run, kind):
+    """Under `no_sync` the other rank's half of it counts. Under FSDP2 the NaN reaches one shard."""
+    ranks = Learner(optimizer=torch.optim.SGD).over_ranks(kind)
+    opt = run.join(ranks, "nan", process_group=dist.group.WORLD, batch_size=4)
+    inputs = torch.randn(3, 2, 4, 8, generator=torch.Generator().manual_seed(0))
+    for index, halves in enumerate(inputs):
+        with ranks.model.no_sync() if kind == "ddp" else nullcontext():
+            ranks.backward(halves[dist.get_rank()])
+        if index == 0 and not is_first:
+            local_part(next(ranks.model.parameters()).grad).fill_(torch.nan)
+        opt.step()
+    plain = Learner(optimizer=torch.optim.SGD)
+    plain.backward(torch.cat([*inputs[0, : kind == "ddp"], *inputs[1], *inputs[2]]))
+    torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 1)
+    plain.inner.step()
+    saved = opt.state_dict()
+    assert saved["history"]["samples"] == (20 if kind == "ddp" else 16)
+    torch.testing.assert_close(saved["weights"], dict(plain.model.state_dict()))
+
+
+def hold_the_agreed_weights(run, kind):
+    ranks = Learner(dist.get_rank()).over_ranks(kind)
+    opt = run.join(ranks, "agreed", process_group=dist.group.WORLD, batch_size=4)
+    ranks.compute_batch(4, 0)
+    opt.step()
+
+    def weights():
+        return [gather(each).detach().clone() for each in ranks.model.parameters()]
+
+    own, agreed = weights(), list(opt.state_dict()["weights"].values())
+    with opt.agreed_weights():
+        torch.testing.assert_close(weights(), agreed, rtol=0, atol=0)
+    torch.testing.assert_close(weights(), own, rtol=0, atol=0)
+    assert not torch.equal(own[0], agreed[0])
+
+
 for kind, (name, strategy) in itertools.product(["ddp", "fsdp"], STRATEGIES.items()):
     with Run(strategy) as run:
         ranks = Learner(10 + dist.get_rank(), width=5).over_ranks(kind)
@@ -100,5 +137,10 @@ with Run(STRATEGIES["adaptive"]) as run:
     with unsynced.model.no_sync():
         unsynced.train(opt, 3)
     assert opt.status().noise_scale is None
+for kind in "ddp", "fsdp":
+    with Run(Synchronous(target_batch_size=16)) as run:
+        drop_a_batch_of_one_rank(run, kind)
+    with Run(STRATEGIES["diloco"]) as run:
+        hold_the_agreed_weights(run, kind)
 dist.barrier()
 dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import signal
 from functools import partial
 
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from peergrad.averaging import NoContributorsError, NoStateError
 from peergrad.optim import Adaptive, DiLoCo, ProgressTracker, Synchronous
+from peergrad.optim._duplicates import _FORMAT, Fingerprinter, _Fingerprint
 from peergrad.optim._worker import Batch
 from peergrad.utils import UsageError
 
@@ -67,6 +69,19 @@ async def test_a_first_sample_that_is_shared_by_chance_troubles_nobody(join):
     peers[1].generator.manual_seed(8)
     await asyncio.gather(*(peer.train(3, sizes=(1,)) for peer in peers))
     assert len(peers[0].rounds[0].weights) == 2
+
+
+def test_gradients_that_differ_only_in_where_their_values_are_do_not_match():
+    def fingerprint(place, noise=0.0):
+        gradients, fingerprinter = torch.zeros(2, 100), Fingerprinter()
+        gradients.view(-1)[place] = 1 + noise
+        fingerprinter.add(list(gradients), 1.0, index=0)
+        [[packed], _] = fingerprinter.take(samples=4)
+        return _Fingerprint([_FORMAT.unpack(packed)], True, 4)
+
+    pairs = itertools.combinations(map(fingerprint, range(200)), 2)
+    assert not any(one.matches(other) for one, other in pairs)
+    assert fingerprint(7).matches(fingerprint(7, noise=1e-6))
 
 
 async def test_gradients_of_zero_are_not_taken_for_the_same_batches(join):

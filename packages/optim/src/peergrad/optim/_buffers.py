@@ -67,9 +67,6 @@ class Buffers:
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
         self.agreed = self._committed = {name: values[name] for name in self.agreed}
         self._sent = None
-        self.rewind()
-
-    def rewind(self) -> None:
         for name, live in self.live().items():
             assign(live, self.agreed[name])
 

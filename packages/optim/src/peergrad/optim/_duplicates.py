@@ -7,6 +7,7 @@ in their own ways may still draw one batch together by chance, so that alone is 
 
 import math
 import struct
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,15 +19,16 @@ from peergrad.optim._updates import Round
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError
 
-# A prime, so that the parts of a tensor seldom line up with rows that sum to zero.
-SUMS = 13
+SUMS = 12
 # Enough for fp32 sums in another order. Different batches are thousands of times further apart.
 TOLERANCE = 1e-5
 ROUNDS_IN_A_ROW = 3
 # Peers of unequal speed drift apart in their data, so their first round must be enough to tell.
 BATCHES_IN_FIRST_ROUND = 2
 
-_FORMAT = struct.Struct(f"<{SUMS}d")
+_FORMAT = struct.Struct(f"<{SUMS}f")
+# Products of these fit in 64 bits, so every device gets the same weights.
+_MULTIPLIER, _MODULUS = 950_706_376, 2**31 - 1
 
 
 class Fingerprinter:
@@ -40,14 +42,10 @@ class Fingerprinter:
         """`index` counts the batches of this round. It does not wait for the device."""
         if index >= (BATCHES_IN_FIRST_ROUND if self._is_first_round else 1):
             return
-        by_device: dict[torch.device, torch.Tensor] = {}
-        for gradient in gradients:
-            values = local_part(gradient).reshape(-1)
-            length, rest = divmod(len(values), SUMS)
-            sums = values[rest:].view(SUMS, length).sum(1, dtype=torch.float32)
-            sums[:rest] += values[:rest]
-            by_device[sums.device] = sums + by_device.get(sums.device, 0)
-        self._batches[index:] = [[each / scale for each in by_device.values()]]
+        by_device = defaultdict(list)
+        for gradient in map(local_part, gradients):
+            by_device[gradient.device].append(gradient)
+        self._batches[index:] = [[_project(each) / scale for each in by_device.values()]]
 
     def take(self, *, samples: int) -> Any:
         """The fingerprint for a ballot, or None if we bring no samples to the round."""
@@ -57,6 +55,22 @@ class Fingerprinter:
         is_first, self._is_first_round = self._is_first_round, False
         sums = (torch.stack([part.cpu() for part in parts]).sum(0) for parts in batches)
         return [[_FORMAT.pack(*each.tolist()) for each in sums], is_first]
+
+
+def _project(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Sums of their values with pseudo-random weights, so that each value's place matters."""
+    count = max(each.numel() for each in tensors) // SUMS + 1
+    places = torch.arange(1, count + 1, device=tensors[0].device)
+    weights = (places * _MULTIPLIER % _MODULUS).square_().remainder_(_MODULUS).float() / _MODULUS
+    weights -= 0.5
+    sums = weights.new_zeros(SUMS)
+    for number, tensor in enumerate(tensors, start=1):
+        factor = 1 + number * _MULTIPLIER % _MODULUS / _MODULUS
+        values, (length, rest) = tensor.reshape(-1), divmod(tensor.numel(), SUMS)
+        rows = values[rest:].view(SUMS, length) * weights[1 : length + 1]
+        sums.add_(rows.sum(1), alpha=factor)
+        sums[:rest].add_(values[:rest] * weights[:1], alpha=factor)
+    return sums
 
 
 class _Fingerprint(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Membership:
     run_id: str
     strategy: Strategy
     name: str | None
+    begins_run: bool
     min_peers: int
     overlap: bool
     offload: bool
@@ -95,13 +97,23 @@ class PeerOptimizer(Optimizer):
             self._scale_gradients(self._divisor * sizes[-1] / sum(sizes))
         # With no batch there are no gradients, so nothing is counted, but we keep up with the run.
         super().step(batch_size=batch_size or sum(sizes) or 1)
-        if self.is_finished and self._worker.takes_local_steps:
-            self.load_state_dict(self.state_dict())  # Our own weights give way to the agreed ones.
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._sizes = []
         super().zero_grad(set_to_none)
+
+    def agreed_state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
+        return self._worker.agreed_model.state_dict_of(model)
+
+    def exporting(self) -> AbstractContextManager[None]:
+        """For saving and evaluating. After `close()`, the script may load another model."""
+        return nullcontext() if self._has_closed else self.agreed_weights()
+
+    @property
+    def _ends_with_agreed_model(self) -> bool:
+        """However training has ended, it is the model that the script will export."""
+        return True
 
     @torch.no_grad()
     def _scale_gradients(self, factor: float) -> None:

@@ -1,7 +1,7 @@
 """The `torch.optim.Optimizer` that users hold."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Self
 
 import torch
@@ -78,7 +78,7 @@ class Optimizer(torch.optim.Optimizer):
         self._batch_size = _require_batch_size(batch_size)
         self._loaded_samples = 0
         """Those that an `AdaptiveDataLoader` has given since the last `step()`."""
-        self._holds_agreed_weights = False
+        self._has_closed = False
         require_flag("begins_run", begins_run)
         require_flag("verbose", verbose)
         rules = Rules(strategy, max_grad_norm, overlap)
@@ -159,22 +159,13 @@ class Optimizer(torch.optim.Optimizer):
         """
         return self._worker.checkpoint()
 
-    @contextmanager
-    def agreed_weights(self) -> Iterator[None]:
+    def agreed_weights(self) -> AbstractContextManager[None]:
         """Within the block, the model holds the weights and buffers that `state_dict()` gives.
 
         Evaluate or export the model there. With local steps, this peer's own weights wait on the
         CPU meanwhile, and come back afterwards. Under FSDP2, all ranks must enter the block.
         """
-        if self._holds_agreed_weights:
-            yield
-            return
-        try:
-            self._holds_agreed_weights = True
-            with self._worker.agreed_model():
-                yield
-        finally:
-            self._holds_agreed_weights = False
+        return self._worker.agreed_model.hold()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes back to a saved step, weights included. One that does not fit changes nothing.
@@ -194,11 +185,10 @@ class Optimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leaves the run. The model keeps its weights."""
-        worker, was_open = self._worker, not self._peer.closed
+        has_closed_before, self._has_closed = self._has_closed, True
         self._peer.close()
-        if was_open and worker.rules.overlap and not worker.takes_local_steps:
-            with suppress(UsageError):  # `step()` has named a buffer that cannot be shared.
-                worker.replica.buffers.rewind()  # They are a step ahead of the weights.
+        if self._ends_with_agreed_model and not has_closed_before:
+            self._worker.agreed_model.keep()
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("a peer cannot be copied or pickled; save its state_dict() instead")
@@ -212,6 +202,11 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def _share(self) -> Share:
         return self._peer.share
+
+    @property
+    def _ends_with_agreed_model(self) -> bool:
+        """Otherwise the buffers would be left a step ahead of the weights."""
+        return self._worker.rules.overlap and not self._worker.takes_local_steps
 
     def _samples(self, given: int | None) -> int:
         loaded, self._loaded_samples = self._loaded_samples, 0
@@ -238,7 +233,7 @@ class Optimizer(torch.optim.Optimizer):
     def _changing_state(self) -> Iterator[None]:
         if self._peer.closed:
             raise ClosedError("the Optimizer is closed")
-        if self._holds_agreed_weights:
+        if self._worker.agreed_model.is_held:
             raise UsageError("step() and load_state_dict() cannot be called in agreed_weights()")
         try:
             yield

@@ -1,7 +1,6 @@
 """This rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from peergrad.optim._names import named_tensors
 from peergrad.optim._outside_parameters import OutsideParameters
 from peergrad.optim._settings import MACHINE_OPTIONS, Settings
 from peergrad.optim._shards import assign, gather, is_sharded, spread_like
-from peergrad.optim._signals import deferring_signals
 from peergrad.optim._state import State, outline
 from peergrad.optim._tree import at_least_float32, copy_to_cpu, from_portable
 from peergrad.utils import UsageError, map_leaves
@@ -113,18 +111,6 @@ class Replica:
         assign(master, whole.to(master.dtype))
         self._masters.write_back([index])
 
-    @contextmanager
-    def holding(self, parameters: Mapping[int, torch.Tensor]) -> Iterator[None]:
-        """For the block, the model holds these parameters and the agreed buffers."""
-        own_parameters = {i: copy_to_cpu(gather(self.parameters[i])) for i in parameters}
-        own_buffers = {name: copy_to_cpu(gather(b)) for name, b in self.buffers.live().items()}
-        try:
-            self._assign(parameters, self.buffers.agreed)
-            yield
-        finally:
-            with deferring_signals():
-                self._assign(own_parameters, own_buffers)
-
     def state(self) -> State:
         """It holds the very tensors of the model and the optimizer, and their local values."""
         kinds = {
@@ -174,14 +160,6 @@ class Replica:
         if self.scheduler is not None:
             self.scheduler.load_state_dict(own["scheduler"])
         self.settings.forget_changes()
-
-    def _assign(
-        self, parameters: Mapping[int, torch.Tensor], buffers: Mapping[str, torch.Tensor]
-    ) -> None:
-        for index, value in parameters.items():
-            assign(self.parameters[index], value.to(self.parameters[index].dtype))
-        for name, live in self.buffers.live().items():
-            assign(live, buffers[name])
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         for new, old in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):

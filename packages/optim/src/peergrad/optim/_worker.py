@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from peergrad.averaging import PackedState, RoundResult
+from peergrad.optim._agreed_model import AgreedModel
 from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._checkpoint import from_checkpoint, to_checkpoint
 from peergrad.optim._description import Description
@@ -52,6 +53,7 @@ class Worker:
         self.rules = rules
         self._ranks = ranks
         self._work = rules.strategy._start(replica, ranks, rules.max_grad_norm)
+        self.agreed_model = AgreedModel(replica, self._work)
         # Held while the state and its history disagree, so that a snapshot is of exactly one step.
         self._lock = threading.Lock()
         self._is_changing = self._was_outvoted = False
@@ -168,9 +170,6 @@ class Worker:
                 "save another peer's, or go on with step(), which loads theirs if there is one"
             )
         return to_checkpoint(self.history, self._state(), shares_moments=not self.takes_local_steps)
-
-    def agreed_model(self) -> AbstractContextManager[None]:
-        return self.replica.holding(self._work.anchors())
 
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
         """Raises unless `apply` can take it."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from peergrad.utils import UsageError
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
     from lightning.pytorch.utilities.model_helpers import is_overridden
 except ImportError as error:
@@ -44,6 +46,7 @@ class PeerCallback(Callback):
         run_id: str,
         strategy: Strategy,
         name: str | None = None,
+        begins_run: bool = True,
         min_peers: int = 1,
         overlap: bool = False,
         offload: bool = False,
@@ -55,6 +58,7 @@ class PeerCallback(Callback):
             run_id=run_id,
             strategy=strategy,
             name=name,
+            begins_run=begins_run,
             min_peers=min_peers,
             overlap=overlap,
             offload=offload,
@@ -66,6 +70,7 @@ class PeerCallback(Callback):
         self._saved_states: list[dict[str, Any]] = []
         self._borrowed: dict[str, Any] = {}
         """The user's values of the trainer's settings that are ours during a fit."""
+        self._validation = ExitStack()
         self._samples = self._step = 0
 
     @property
@@ -124,6 +129,10 @@ class PeerCallback(Callback):
         # We go first, so that all the other callbacks see the swarm's step.
         callbacks = sorted(settings["callbacks"], key=lambda each: each is not self)
         settings.update(gradient_clip_val=None, callbacks=callbacks)
+        # No hook of a callback's reaches a checkpoint that holds only weights.
+        vars(trainer.strategy).update(
+            lightning_module_state_dict=lambda: optimizer.agreed_state_dict_of(pl_module)
+        )
         self._follow(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -152,10 +161,19 @@ class PeerCallback(Callback):
         self._follow(trainer)
         # A round or a catch-up may pass several steps at once, and most batches pass none.
         interval = self._borrowed["log_every_n_steps"]
-        is_log_due = interval > 0 and self._step // interval > before // interval
-        vars(trainer).update(log_every_n_steps=int(is_log_due))
+        vars(trainer).update(log_every_n_steps=int(_has_passed(interval, before, self._step)))
         if has_stepped:  # Loggers number steps from 0, and Lightning is about to add one.
             trainer.fit_loop.epoch_loop._batches_that_stepped = max(self._step - 1, 0)
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                _save_if_skipped(callback, trainer, before)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._optimizer is not None:
+            self._validation.enter_context(self._optimizer.exporting())
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation.close()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._leave(trainer)  # Before Lightning moves the weights that we serve to the CPU.
@@ -186,10 +204,29 @@ class PeerCallback(Callback):
         if self._order is not None:
             vars(trainer.strategy).pop("process_dataloader", None)
             self._order = None
+        vars(trainer.strategy).pop("lightning_module_state_dict", None)
+        self._validation.close()
         vars(trainer).update(self._borrowed)
         self._borrowed = {}
         if self._optimizer is not None:
             self._optimizer.close()
+
+
+def _has_passed(interval: int, before: int, step: int) -> bool:
+    return interval > 0 and step // interval > before // interval
+
+
+def _save_if_skipped(saver: ModelCheckpoint, trainer: Trainer, before: int) -> None:
+    """It saves by itself only when the step lands on a multiple of its interval."""
+    interval, step = saver._every_n_train_steps, trainer.global_step
+    if not (_has_passed(interval, before, step) and step % interval):
+        return
+    metrics = saver._monitor_candidates(trainer)
+    if saver.monitor is not None and saver.monitor not in metrics:
+        saver._defer_save_until_validation = True
+    elif not saver._should_skip_saving_checkpoint(trainer):
+        saver._save_topk_checkpoint(trainer, metrics)
+        saver._save_last_checkpoint(trainer, metrics)
 
 
 def _require_supported(trainer: Trainer, module: LightningModule) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 from peergrad.dht import DHT
@@ -55,6 +56,7 @@ class PeerTrainer(Trainer):
         run_id: str,
         strategy: Strategy,
         name: str | None = None,
+        begins_run: bool = True,
         min_peers: int = 1,
         overlap: bool = False,
         offload: bool = False,
@@ -69,6 +71,7 @@ class PeerTrainer(Trainer):
             run_id=run_id,
             strategy=strategy,
             name=name,
+            begins_run=begins_run,
             min_peers=min_peers,
             overlap=overlap,
             offload=offload,
@@ -164,6 +167,17 @@ class PeerTrainer(Trainer):
         elif flow is not None and "loss" in logs and self.is_in_train:
             logs["loss"] = flow.take_loss()
         super().log(logs, start_time)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._exporting():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with self._exporting():
+            super().save_model(*args, **kwargs)
+
+    def _exporting(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._flow is None else self._flow.optimizer.exporting()
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The peer clips the averaged gradient instead."""
