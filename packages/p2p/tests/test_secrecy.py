@@ -2,6 +2,7 @@
 
 import argparse
 import base64
+import os
 import subprocess
 import sys
 import traceback
@@ -143,3 +144,21 @@ def test_open_goes_with_no_secret_and_no_token(monkeypatch):
     monkeypatch.setenv("PEERGRAD_SECRET", CONFIDENTIAL["random"])
     with pytest.raises(UsageError, match=r"cannot go with \$PEERGRAD_SECRET"):
         options_from("--open")
+
+
+def test_what_a_key_file_holds_does_not_become_a_files_name():
+    for seed in range(20):
+        # As the shell gives it for `--identity "$(cat peer.key)"`.
+        content = os.fsdecode(Identity(random=Random(seed))._encode().replace(b"\0", b""))
+        with pytest.raises(UsageError, match="looks like a key"):
+            Identity.from_file(content)
+    assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "name", ["trainer-node-03-eu-west-1-identity", "key-123e4567-e89b-12d3-a456-426614174000"]
+)
+def test_a_key_file_may_have_a_long_name(name):
+    assert Identity.from_file(name).peer_id == Identity.from_file(name).peer_id
+    with pytest.raises(UsageError, match="looks like a key"):
+        Identity.from_file(Random(0).randbytes(16).hex())

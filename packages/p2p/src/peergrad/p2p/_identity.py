@@ -22,8 +22,12 @@ _KEY_BYTES = 32
 _MAX_FILE_BYTES = 4096
 _RAW_PREFIX = b"\x08\x01\x12\x40"  # A `Key` message, up to its 64 bytes of data.
 _RAW_BYTES = len(_RAW_PREFIX) + 2 * _KEY_BYTES
-# A key in base64, a token, or a random secret.
-_CONTENT = re.compile(r"CAES[\w+/=\s]{80,}|peergrad-token-\d+:.*|(?=.*\d)[\w+=-]{32,}")
+_CONTENT = re.compile(
+    rf"{_RAW_PREFIX.decode()}.*|CAES[\w+/=\s]{{80,}}"  # A key, raw or in base64
+    r"|peergrad-token-\d+:.*"
+    r"|[0-9a-f]{32,}|(?=.*\d)(?=.*[A-Z])[\w+=-]{32,}",  # A random secret, in hex or in base64
+    re.DOTALL,
+)
 
 
 class Identity:
