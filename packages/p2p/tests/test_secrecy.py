@@ -162,3 +162,13 @@ def test_a_key_file_may_have_a_long_name(name):
     assert Identity.from_file(name).peer_id == Identity.from_file(name).peer_id
     with pytest.raises(UsageError, match="looks like a key"):
         Identity.from_file(Random(0).randbytes(16).hex())
+
+
+def test_a_peers_bad_address_is_not_looked_up_on_disk(monkeypatch):
+    """Merely to look at a path may block, or mount what it names."""
+    name, looked_up = b"/net/some.host/share", []
+    encoded = bytes([53, len(name)]) + name + b"\x06\x00\x01"
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "lexists", looked_up.append)
+        assert Address.decode_all([encoded], KEY.peer_id) == ()
+    assert looked_up == []

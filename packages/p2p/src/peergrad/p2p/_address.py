@@ -272,20 +272,20 @@ def _split_peer_id(data: bytes) -> tuple[PeerId | None, bytes]:
 
 def _normalize_host(kind: str, host: str) -> str:
     if kind not in _HOST_CODES:
-        raise UsageError(f"/{redact(kind)} is not supported; use one of /{', /'.join(_HOST_CODES)}")
+        raise UsageError(f"/{kind} is not supported; use one of /{', /'.join(_HOST_CODES)}")
     if kind.startswith("dns"):
         if not _HOST_NAME.fullmatch(host):
-            raise UsageError(f"{redact(host)!r:.80} is not a host name")
+            raise UsageError(f"{host!r:.80} is not a host name")
         return host
     try:
         if "%" not in host:
             return str(IPv4Address(host) if kind == "ip4" else IPv6Address(host))
     except ValueError:
         pass
-    raise UsageError(f"{redact(host)!r:.80} is not an IPv{kind[-1]} address")
+    raise UsageError(f"{host!r:.80} is not an IPv{kind[-1]} address")
 
 
 def _parse_port(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,5}", text):
-        raise UsageError(f"the port must be a number from 0 to 65535, not {redact(text)!r:.80}")
+        raise UsageError(f"the port must be a number from 0 to 65535, not {text!r:.20}")
     return int(text)
