@@ -172,3 +172,8 @@ def test_a_peers_bad_address_is_not_looked_up_on_disk(monkeypatch):
         patch.setattr(os.path, "lexists", looked_up.append)
         assert Address.decode_all([encoded], KEY.peer_id) == ()
     assert looked_up == []
+
+
+def test_a_secret_with_the_form_of_an_address_is_not_shown_as_a_files_name():
+    with pytest.raises(UsageError, match="cannot read the secret file <21 characters"):
+        AsyncNode(secret=Path("our-lab-password:2024"))

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from peergrad.utils._errors import UsageError
-from peergrad.utils._redaction import redact
+from peergrad.utils._redaction import redact_path
 
 MAX_BYTES = 2**16
 
@@ -34,4 +34,4 @@ def _read(name: str, path: str | os.PathLike[str]) -> bytes:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
         reason = error.strerror
-    raise UsageError(f"cannot read the {name} {redact(path)}: {reason}")
+    raise UsageError(f"cannot read the {name} {redact_path(path)}: {reason}")

@@ -32,8 +32,13 @@ def looks_like_path(text: str) -> bool:
 def redact(value: object) -> str:
     """Returns `str(value)` for a message, or only its length if it might be a secret."""
     text = str(value)
+    return text if _PUBLIC_FORMS.fullmatch(text.strip()) else redact_path(text)
+
+
+def redact_path(value: object) -> str:
+    """Where a file's name belongs, what looks like an address is more likely a password."""
+    text = str(value)
     bare = text.strip()
-    is_short = len(bare.encode(errors="replace")) < MIN_SECRET_BYTES
-    if is_short or _PUBLIC_FORMS.fullmatch(bare) or looks_like_path(bare):
+    if len(bare.encode(errors="replace")) < MIN_SECRET_BYTES or looks_like_path(bare):
         return text
     return f"<{len(text)} characters, hidden in case they are secret>"
