@@ -216,7 +216,8 @@ def _parse_text(text: str) -> list[Address]:
             addresses.append(Address._parse(word))
         except UsageError as error:
             # A short word may be part of a secret, so all of the text decides what is quoted.
-            raise _bad_address(word if addresses or redact(text) == text else text, error) from None
+            is_plain = addresses or _MULTIADDR.match(word) or redact(text) == text
+            raise _bad_address(word if is_plain else text, error) from None
     return addresses
 
 

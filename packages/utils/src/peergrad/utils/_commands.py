@@ -71,7 +71,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _describe_unknown(word: str) -> str:
     """Only a flag is named. Any other word may be part of a secret that the shell has split."""
-    if flag := re.fullmatch(r"(--[a-z]+(?:-[a-z]+)*|-[A-Za-z])(=.*)?", word):
+    if flag := re.fullmatch(r"(--[a-z][a-z0-9_-]*|-[A-Za-z])(=.*)?", word):
         return f"unknown argument {flag[1]}"
     return "there is an argument too many"
 

@@ -15,9 +15,10 @@ _PATH = re.compile(
 )
 _PUBLIC_FORMS = re.compile(
     r"(/(ip[46]|dns\w*|p2p|ipfs)/|tcp://)[^@]*"  # A multiaddr
-    r"|[\w.:%\[\]-]+:\d+(Z|/[^@]*)?"  # A host and a port, or a date
+    r"|(\w+://)?[\w.:%\[\]-]+:\d+(/[^@]*)?"  # A host and a port
+    r"|\d{4}-\d\d-\d\d[T ][\d:.+Z-]+"  # A date
     r"|(12D3Koo|bafz)\w*"  # A peer id
-    r"|--[a-z]+(-[a-z]+)*"  # A flag
+    r"|--[a-z][a-z0-9_-]*"  # A flag
 )
 
 
