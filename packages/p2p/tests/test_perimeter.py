@@ -230,6 +230,35 @@ async def test_a_public_witness_cannot_have_a_node_give_out_a_private_address(si
     assert [each.host for each in node.addresses] == ["1.2.3.5"]
 
 
+async def test_a_far_peer_is_not_near_for_coming_through_a_relay_next_door(sim):
+    relay = await start_open(sim.add_host(ip="10.1.1.1"))
+    far = await start_open(sim.add_host(ip="1.2.3.4"), listen=(), relays=relay.addresses)
+    node = await start_open(sim.add_host(ip="10.1.1.2"), listen=())
+    await node.connect(far.addresses)
+    connection = node._switchboard.pool.usable(far.peer_id)
+    assert connection.is_relayed
+    assert connection.vet(heard("10.1.2.3:80")) == ()
+    assert node.vet_addresses(far.peer_id, heard("10.1.2.3:80")) == ()
+
+
+async def test_a_public_relay_cannot_have_a_node_give_out_a_private_address(sim):
+    relay = await start_open(sim.add_host(ip="1.2.3.4"), announce=["1.2.3.4:4001", "10.1.2.3:80"])
+    node = await start_open(sim.add_host(ip="1.2.3.5"), listen=(), relays=relay.addresses[0])
+    assert [each.host for each in node.addresses] == ["1.2.3.4"]
+
+
+async def test_a_public_witness_cannot_confirm_a_private_address_of_its_choice(sim, monkeypatch):
+    async def lie(*_):
+        named = bytes(Address.parse("10.1.2.3:80"))
+        return _autonat.AutoNat.Response(status=_autonat.OK, address=named)
+
+    monkeypatch.setattr(_autonat.Witness, "_respond", lie)
+    witness = await start_open(sim.add_host(ip="1.2.3.4"))
+    node = await start_open(sim.add_host(ip="1.2.3.5"), witness.addresses)
+    connection = node._switchboard.pool.usable(witness.peer_id)
+    assert (await _autonat.ask(connection, node.peer_id, node.addresses)).host == "1.2.3.5"
+
+
 @pytest.mark.parametrize(
     ("host", "scope"),
     [
