@@ -4,6 +4,7 @@ import asyncio
 import copy
 import itertools
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -280,6 +281,26 @@ def test_a_step_that_an_error_cut_short_is_neither_saved_nor_served(learner, wra
         tracker.download_checkpoint()
     alone.train(opt, 1)
     assert opt.state_dict()["history"]["step"] == 1
+
+
+@pytest.mark.parametrize(
+    "strategy", [Synchronous(target_batch_size=1), DiLoCo(inner_steps=1)], ids=repr
+)
+def test_peers_agree_though_only_one_flushes_subnormal_numbers(learner, wrap, strategy):
+    def step(index):
+        torch.set_flush_denormal(index == 1)
+        weights[index].grad = gradients[index]
+        opts[index].step(batch_size=1)
+
+    weights = [torch.nn.Parameter(torch.zeros(2)) for _ in range(2)]
+    gradients = torch.tensor([[1e-39, 1], [0, 2]])
+    options = {"model": None, "scheduler": None, "strategy": strategy, "min_peers": 2}
+    opts = [wrap(learner(), optimizer=torch.optim.SGD([each], 1.0), **options) for each in weights]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(step, range(2)))
+    ours, theirs = (opt.state_dict() for opt in opts)
+    assert ours["state_digest"] == theirs["state_digest"]
+    assert weights[1][0] < 0
 
 
 def test_saved_weights_lack_the_wrappers_prefixes_and_keep_the_users(learner, wrap):

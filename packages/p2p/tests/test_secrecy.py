@@ -174,6 +174,10 @@ def test_a_peers_bad_address_is_not_looked_up_on_disk(monkeypatch):
     assert looked_up == []
 
 
-def test_a_secret_with_the_form_of_an_address_is_not_shown_as_a_files_name():
-    with pytest.raises(UsageError, match="cannot read the secret file <21 characters"):
-        AsyncNode(secret=Path("our-lab-password:2024"))
+@pytest.mark.parametrize(
+    "secret", ["our-lab-password:2024", "correct/horse/battery/staple", "this.is.our.swarm.secret"]
+)
+def test_a_secret_with_the_form_of_an_address_or_a_path_is_not_shown_as_a_files_name(secret):
+    with pytest.raises(UsageError, match="cannot read the secret file") as caught:
+        AsyncNode(secret=Path(secret))
+    assert secret not in str(caught.value)

@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from peergrad.dht import DHT
 from peergrad.monitor._shelf import Shelf
 from peergrad.monitor._socket import DEFAULT_HOST, DEFAULT_PORT, open_socket
 from peergrad.p2p import Address, AsyncNode, add_node_flags, node_options_from
-from peergrad.utils import UsageError, require_int, require_name, require_number
+from peergrad.utils import UsageError, deferring_signals, require_int, require_name, require_number
 
 if TYPE_CHECKING:
     from peergrad.monitor._monitor import Monitor
@@ -77,27 +76,11 @@ def _run(flags: argparse.Namespace) -> None:
         open_socket(flags.port, flags.host) as listener,
         DHT(seeds, **options) as dht,
     ):
-        with _signals_put_off():
+        # While torch loads numpy, it drops a `KeyboardInterrupt` and goes on.
+        with deferring_signals():
             from peergrad.monitor._monitor import Monitor  # It needs torch, which is slow to load.
 
         dht.node.run(_serve(Monitor(dht.core, run_id, listener, shelf)))
-
-
-@contextlib.contextmanager
-def _signals_put_off() -> Iterator[None]:
-    """While torch loads numpy, it drops a `KeyboardInterrupt` and goes on."""
-    received: list[int] = []
-    handlers = {
-        each: signal.signal(each, lambda number, _: received.append(number))
-        for each in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield
-    finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
-        for number in received:
-            signal.raise_signal(number)
 
 
 def _shelf_from(flags: argparse.Namespace) -> Shelf | None:

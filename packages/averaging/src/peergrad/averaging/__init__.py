@@ -19,6 +19,7 @@ from peergrad.averaging._errors import (
 from peergrad.averaging._group import Group
 from peergrad.averaging._packed_state import PackedState
 from peergrad.averaging._result import RoundResult
+from peergrad.averaging._subnormals import keeping_subnormals
 from peergrad.averaging._transfer._blocking import StateTransfer
 from peergrad.averaging._transfer._service import AsyncStateTransfer
 from peergrad.averaging._transfer._states import DownloadedState, SharedState
@@ -52,4 +53,5 @@ __all__ = [
     "TensorInfo",
     "TopK",
     "as_codec",
+    "keeping_subnormals",
 ]

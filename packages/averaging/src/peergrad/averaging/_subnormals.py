@@ -1,4 +1,4 @@
-"""Decoding gives every peer the same bits, though some use `torch.set_flush_denormal`."""
+"""Arithmetic that gives every peer the same bits, though some use `torch.set_flush_denormal`."""
 
 import sys
 from collections.abc import Callable

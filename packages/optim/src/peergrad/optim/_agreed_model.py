@@ -8,10 +8,9 @@ import torch
 
 from peergrad.optim._replica import Replica
 from peergrad.optim._shards import assign, gather
-from peergrad.optim._signals import deferring_signals
 from peergrad.optim._tree import copy_to_cpu
 from peergrad.optim._work import Work
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, deferring_signals
 
 
 class AgreedModel:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from peergrad.averaging import PackedState, RoundResult
+from peergrad.averaging import PackedState, RoundResult, keeping_subnormals
 from peergrad.optim._agreed_model import AgreedModel
 from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._checkpoint import from_checkpoint, to_checkpoint
@@ -22,12 +22,11 @@ from peergrad.optim._idle_batches import Fault, IdleBatches
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
-from peergrad.optim._signals import deferring_signals
 from peergrad.optim._state import State, digest_of, outline, whole
 from peergrad.optim._tree import copy_to_cpu, digest_of_tree, layout_of
 from peergrad.optim._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._work import Agenda, Outcome
-from peergrad.utils import MismatchError, ProtocolError, UsageError
+from peergrad.utils import MismatchError, ProtocolError, UsageError, deferring_signals
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -158,7 +157,11 @@ class Worker:
         else:
             change = partial(self._step, update, self._outcome_of(update))
         with self._changing():
-            change()
+            # It may use another thread, which would not be in step with a device's stream.
+            if all(weight.is_cpu for weight in self.replica.weights.values()):
+                keeping_subnormals(change)
+            else:
+                change()
             self.history = update.history
 
     def checkpoint(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hmac
 import os
 from importlib.util import find_spec
+from pathlib import Path
 
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
@@ -39,9 +40,21 @@ def how_to_make_one() -> str:
     )
 
 
+def _read(path: Path) -> bytes:
+    """A passphrase may look just like a path, so a long one is quoted only if its folder exists."""
+    whole = Path(os.path.expanduser(path))
+    is_known = os.path.lexists(whole.parent if whole.parent.name else whole)
+    if not is_known and len(os.fsencode(path)) >= MIN_SECRET_BYTES:
+        raise UsageError(
+            "cannot read the secret file: there is none of that name, which is hidden in case it "
+            "is the secret itself"
+        )
+    return read_text_file("secret file", path).encode()
+
+
 def _as_bytes(secret: object) -> bytes:
     if isinstance(secret, os.PathLike):
-        return read_text_file("secret file", secret).encode()
+        return _read(Path(secret))
     if isinstance(secret, str):
         secret = secret.strip().removeprefix("\ufeff").encode(errors="surrogatepass")
     if not isinstance(secret, bytes):

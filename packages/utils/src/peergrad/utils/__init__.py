@@ -26,6 +26,7 @@ from peergrad.utils._redaction import MIN_SECRET_BYTES, looks_like_path, redact
 from peergrad.utils._resource import AsyncResource
 from peergrad.utils._runtime import Clock, Offload, Runtime
 from peergrad.utils._serialization import deserialize, serialize
+from peergrad.utils._signals import deferring_signals
 from peergrad.utils._tasks import TaskOwner, deadline
 from peergrad.utils._trees import map_leaves
 from peergrad.utils._waiting import wait_interruptibly
@@ -48,6 +49,7 @@ __all__ = [
     "TaskOwner",
     "UsageError",
     "deadline",
+    "deferring_signals",
     "deserialize",
     "enter_off_loop",
     "goodput",

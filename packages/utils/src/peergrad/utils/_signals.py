@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C, and the user's own signal handlers, out of the middle of a change to the state."""
+"""Keeps Ctrl-C, and the user's own signal handlers, out of work that must not be cut short."""
 
 import signal
 import threading
