@@ -455,6 +455,19 @@ def test_an_optimizer_that_accelerate_has_prepared_is_refused(dht):
         Optimizer(prepared, dht, run_id="run", strategy=EVERY_BATCH)
 
 
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+def test_a_scheduler_on_accelerates_wrapper_is_named(dht):
+    model = Net()
+    inner = torch.optim.SGD(model.parameters())
+    opt = Optimizer(inner, dht, run_id="run", strategy=EVERY_BATCH, batch_size=1)
+    prepared = Accelerator(cpu=True).prepare(opt)
+    scheduler = torch.optim.lr_scheduler.StepLR(prepared, 1000)
+    prepared.step()
+    scheduler.step()
+    with pytest.raises(UsageError, match="build it on the inner optimizer"):
+        prepared.step()
+
+
 def test_accelerate_may_prepare_the_peer_itself(dht, other_dht):
     (other, threads), options = other_dht, {"min_peers": 2}
     ours, theirs = rows(16), rows(7, seed=1)

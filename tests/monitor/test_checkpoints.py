@@ -105,11 +105,14 @@ async def test_a_swarm_that_began_again_is_saved_beside_the_earlier_run(
     assert names_in(tmp_path) == {"step-50", "step-60", f"lineage-{NEW}"}
     assert names_in(tmp_path / f"lineage-{NEW}") == {"step-70", "step-80"}
     assert (saver.state.step, caplog.text.count("does not descend from")) == (80, 1)
-    assert load_checkpoint(tmp_path)["lineage"] == OLD
-    assert "holds another lineage" in caplog.text
+    with pytest.raises(UsageError, match=r"another lineage .* further on than .*step-60"):
+        load_checkpoint(tmp_path)
+    assert load_checkpoint(tmp_path / f"lineage-{NEW}")["lineage"] == NEW
     run.lineage = OLD
-    await run.reach(65)
-    assert names_in(tmp_path) == {"step-60", "step-65", f"lineage-{NEW}"}
+    await run.reach(85)
+    assert names_in(tmp_path) == {"step-60", "step-85", f"lineage-{NEW}"}
+    assert load_checkpoint(tmp_path)["lineage"] == OLD
+    assert "which is passed over" in caplog.text
 
 
 async def test_it_deletes_nothing_of_another_lineage_and_nothing_unreadable(start_saver, tmp_path):
@@ -136,8 +139,10 @@ async def test_a_run_that_is_behind_its_saved_step_replaces_nothing(start_saver,
     saved_earlier(tmp_path, [50, 60])
     run, saver = await start_saver()
     await run.reach(55)
-    assert names_in(tmp_path) == {"step-50", "step-60"}
+    assert list(checkpoints_in(tmp_path)) == [50, 60]
     assert "behind the saved step 60" in saver.state.error
+    await run.reach(70, 80, 90)
+    assert list(checkpoints_in(tmp_path)) == [50, 60, 80, 90]
 
 
 async def test_a_second_monitor_is_refused_even_after_the_folder_was_deleted(start_saver, tmp_path):

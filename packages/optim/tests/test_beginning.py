@@ -78,6 +78,20 @@ async def test_a_newcomer_that_cannot_dial_a_holder_keeps_trying_and_says_so(sim
     (await joining).assert_equals(holder)
 
 
+async def test_a_newcomer_that_loses_the_dht_does_not_take_the_run_for_gone(sim, join, caplog):
+    holder = await join(0)
+    await holder.train(2)
+    others, host = list(sim.hosts), sim.add_host()
+    sim.partition([holder.host], [host])
+    joining = asyncio.create_task(join(1, host=host))
+    await asyncio.sleep(30)
+    sim.partition(others, [host])
+    await asyncio.sleep(300)
+    assert "has lost touch with the swarm" in caplog.text
+    sim.heal()
+    assert (await joining).step == 2
+
+
 @pytest.mark.parametrize("fault", ["crash", "freeze"])
 async def test_a_newcomer_begins_the_run_once_no_holder_is_listed(sim, join, learner, fault):
     holder = await join(0)

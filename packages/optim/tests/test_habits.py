@@ -234,6 +234,21 @@ def test_a_scheduler_that_is_built_after_wrapping_is_named(learner, wrap, on_wra
         train()
 
 
+@pytest.mark.parametrize("target", [8, 400])
+def test_a_rate_that_is_set_by_hand_must_follow_the_global_step(learner, wrap, target):
+    def train(position):
+        for batch in range(1, 30):
+            opt.param_groups[0]["lr"] = 1 / (position(batch) + 100)
+            alone.compute_batch(4, 0)
+            opt.step(batch_size=4)
+
+    alone = learner()
+    opt = wrap(alone, target=target, scheduler=None)
+    train(lambda _: opt.global_step)
+    with pytest.raises(UsageError, match="the learning rate changes from batch to batch"):
+        train(lambda batch: batch)
+
+
 def test_a_rate_that_follows_evaluations_is_left_alone(learner, wrap):
     alone = learner()
     plateau = lr_scheduler.ReduceLROnPlateau(alone.inner, patience=0)
@@ -330,6 +345,16 @@ def test_parameters_that_train_outside_the_optimizer_are_named(
         alone.train(opt, 3)
     backbone.bias.data = before
     alone.train(opt, 3)
+
+
+def test_a_discriminator_that_is_frozen_during_each_step_is_named(learner, wrap):
+    alone = learner()
+    opt = wrap(alone, optimizer=torch.optim.SGD(alone.model[0].parameters()), scheduler=None)
+    alone.compute_batch(4, 0)
+    torch.optim.SGD(alone.model[2].parameters()).step()
+    alone.model[2].requires_grad_(False).zero_grad()
+    with pytest.raises(UsageError, match=r"drift apart: 2\.weight, 2\.bias"):
+        opt.step(batch_size=4)
 
 
 def test_a_probe_may_load_a_backbone_that_requires_gradients(learner, wrap):

@@ -8,6 +8,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from peergrad.optim import DiLoCo, LocalSGD
+from peergrad.optim._downloads import Downloads
 from peergrad.utils import UsageError
 
 
@@ -239,6 +240,41 @@ async def test_several_peers_give_up_a_round_for_more_work(sim, join, until):
     await asyncio.gather(*training)
     assert [peer.loads for peer in peers] == [1, 1, 0, 0]
     assert len(large[0].rounds[0].weights) == 4
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_side_with_more_work_wins_while_it_waits_for_min_peers(sim, join, overlap):
+    options = {"strategy": DiLoCo(inner_steps=10), "min_peers": 2, "overlap": overlap}
+    large, stays, leaves = [await join(seed, **options) for seed in range(3)]
+    sim.partition([large.host], [host for host in sim.hosts if host is not large.host])
+    training = [large.train(3, sizes=(64,), seconds=1), stays.train(3, seconds=1)]
+    await leaves.train(1, seconds=1)
+    await leaves.trainer.member.close()
+    await asyncio.sleep(30)
+    sim.heal()
+    async with asyncio.timeout(300):
+        await asyncio.gather(*training)
+    assert (large.loads + large.replays, stays.loads, stays.history) == (0, 1, large.history)
+
+
+async def test_the_loser_downloads_once_though_that_outlasts_many_batches(
+    sim, join, until, monkeypatch
+):
+    async def slowly(*arguments, download=Downloads.snapshot, **options):
+        snapshots.append(await download(*arguments, **options))
+        await asyncio.sleep(9)
+        return snapshots[-1]
+
+    *majority, loner = await cut_off(sim, join, 4)
+    snapshots = []
+    monkeypatch.setattr(Downloads, "snapshot", slowly)
+    training = [peer.train(2, seconds=2) for peer in majority]
+    await loner.train(2, seconds=1)
+    sim.heal()
+    await until(loner.trainer.member.is_behind, every=1)
+    await loner.take_batch()
+    await asyncio.gather(*training, loner.train(2, seconds=1))
+    assert (len(snapshots), loner.loads, len(majority[0].rounds[1].weights)) == (1, 1, 4)
 
 
 async def test_a_peer_that_pauses_with_more_work_does_not_stop_the_run(join):

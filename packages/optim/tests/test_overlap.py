@@ -74,6 +74,14 @@ def test_a_lone_peers_buffers_are_those_of_one_process(learner, wrap, batches, l
         torch.testing.assert_close(alone.shared_buffers(), expected)
 
 
+def test_closing_leaves_a_model_that_the_script_has_loaded_alone(learner, wrap):
+    alone, best = learner(norm=True), learner(1, norm=True)
+    with wrap(alone, overlap=True) as opt:
+        alone.train(opt, 3)
+        alone.model.load_state_dict(best.model.state_dict())
+    torch.testing.assert_close(alone.model.state_dict(), best.model.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("batches", [1, 40])
 async def test_the_statistics_of_unlike_peers_move_as_fast_as_without_overlap(join, batches):
     async def statistics(overlap):

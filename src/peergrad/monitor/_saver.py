@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from peergrad.monitor._report import Checkpoints
-from peergrad.monitor._shelf import Shelf, checkpoints_in, delete_from
+from peergrad.monitor._shelf import Shelf, checkpoints_in, delete_from, protect
 from peergrad.optim import AsyncProgressTracker, checkpoint_lineage, save_checkpoint
 from peergrad.utils import PeergradError, Runtime, UsageError
 
@@ -85,6 +85,8 @@ class Saver:
         folder = self._folder_for(lineage)
         latest = max(checkpoints_in(folder), default=0)
         if step < latest:
+            # It has resumed from an older checkpoint, so it will not descend from these.
+            protect(checkpoints_in(folder).values())
             raise UsageError(
                 f"the run is behind the saved step {latest}; restore a trainer from {folder}, or "
                 "save to another folder"

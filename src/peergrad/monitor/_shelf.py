@@ -73,9 +73,19 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
-def delete_from(folder: Path, checkpoints: Iterable[Path]) -> None:
-    """Deletes these, and the drafts that a crash has left."""
+def protect(checkpoints: Iterable[Path]) -> None:
+    """Keeps these from being deleted, also by a later monitor."""
     for path in checkpoints:
+        _protection_of(path).touch()
+
+
+def _protection_of(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f".{checkpoint.name}.keep")
+
+
+def delete_from(folder: Path, checkpoints: Iterable[Path]) -> None:
+    """Deletes these unless they are protected, and the drafts that a crash has left."""
+    for path in (each for each in checkpoints if not _protection_of(each).exists()):
         # So that a crash leaves no half of a checkpoint under a checkpoint's name.
         path.rename(path.with_name(f".{path.name}.old.partial"))
     for draft in folder.glob(".step-*.partial"):

@@ -36,10 +36,15 @@ class AgreedModel:
                 self.is_held = False
                 self._assign(own)
 
-    def keep(self) -> None:
-        """Gives the model the agreed values for good."""
+    def keep(self, *, over_local_steps: bool) -> None:
+        """Gives the model the agreed values for good, unless its own are worth more.
+
+        Those are buffers that the script has loaded or recomputed, and by default local steps.
+        """
         with suppress(UsageError):  # `step()` has named the buffer that cannot be shared.
-            self._assign(self._agreed_values())
+            is_local = self._work.takes_local_steps
+            if over_local_steps if is_local else self._replica.buffers.are_untouched():
+                self._assign(self._agreed_values())
 
     def state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
         """What `model.state_dict()` would hold inside `hold`, but valid outside it."""

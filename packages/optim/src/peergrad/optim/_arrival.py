@@ -6,6 +6,7 @@ to begin it. Until then it waits, and says for what.
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Collection
 from typing import NoReturn
@@ -30,6 +31,8 @@ NOTICE_SECONDS = 30.0
 INQUIRY_SECONDS = 2.0
 # When some peers speak another wire version, the silent rest have this long to answer in ours.
 OTHER_VERSION_SECONDS = 10.0
+# After an outage, peers take this long to renew their listings, and we as long to read them.
+RELISTING_SECONDS = 65.0
 
 
 class Arrival:
@@ -43,7 +46,7 @@ class Arrival:
         downloads: Downloads,
         catch_up: CatchUp,
     ) -> None:
-        self._us = node.peer_id
+        self._node, self._us = node, node.peer_id
         self._clock = node.runtime.clock
         self._run_id = run_id
         self._description = description
@@ -51,6 +54,8 @@ class Arrival:
         self._tracker = tracker
         self._downloads = downloads
         self._catch_up = catch_up
+        self._has_seen_holder = False
+        self._cut_off_at = -math.inf
 
     async def find_run(self, ours: History, phase: Status.Phase) -> list[Update]:
         """Returns the state of the run, or nothing if that is ours. Only `ARRIVING` begins one."""
@@ -114,13 +119,19 @@ class Arrival:
     def _reason_to_wait(self, progress: Progress, phase: Status.Phase) -> str | None:
         """Returns None if the run is ours to begin."""
         statuses = {peer: report.status for peer, report in progress.reports.items()}
+        # A listing also runs out if we are the one who is cut off.
+        if self._has_seen_holder and self._node.initial_peers and not self._node.peers:
+            self._cut_off_at = self._clock()
         if progress.strangers:
             return "its peers train another model or strategy, and have yet to say which"
         if silent := self._listing.silent_peers():
+            self._has_seen_holder = True
             return (
                 f"{len(silent)} of its peers may hold it and do not answer, such as {silent[0]}; "
                 "if they have died, the DHT stops listing them within two minutes"
             )
+        if self._clock() < self._cut_off_at + RELISTING_SECONDS:
+            return "it has lost touch with the swarm, and so cannot tell whether the run exists"
         if any(each.phase in (Status.LOADING, Status.REPLAYING) for each in statuses.values()):
             return "its other peers are loading its state"
         if phase != Status.ARRIVING:

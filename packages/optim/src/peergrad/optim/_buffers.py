@@ -34,6 +34,8 @@ class Buffers:
         """As of the latest round, which with overlap may be a step later."""
         self._sent: dict[str, torch.Tensor] | None = None
         """Ours when we went to the overlapped round that is under way."""
+        self._last_seen = self.agreed
+        """Ours when a round last began or ended."""
 
     def take(self, *, overlaps: bool) -> tuple[list[torch.Tensor], list[int]]:
         """Copies of ours, and the indices of those that differ from the last round's."""
@@ -50,25 +52,34 @@ class Buffers:
                     sent[name] = copy.clone() if overlaps else copy
             copies.append(copy)
         self._sent = sent if overlaps else None
+        self._last_seen = self._sent or self._committed
         return copies, changed
 
     def merge(self, results: Mapping[int, torch.Tensor], *, is_ours: bool) -> None:
         """Gives the model a round's results. Those of a round that we missed replace ours."""
         sent, self._sent = self._sent if is_ours else None, None
         self._committed = self._committed | self._by_name(results)
+        self._last_seen = dict(self._committed)
         for name, live in self.live().items():
-            result = self._committed[name]
-            assign(live, result if sent is None else _merged(_copy(live), sent[name], result))
+            if sent is not None:
+                self._last_seen[name] = _merged(_copy(live), sent[name], self._committed[name])
+            assign(live, self._last_seen[name])
 
     def agree_on(self, results: Mapping[int, torch.Tensor]) -> None:
         """For when the step of a round that has been merged is taken."""
         self.agreed = self.agreed | self._by_name(results)
 
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
-        self.agreed = self._committed = {name: values[name] for name in self.agreed}
+        self.agreed = self._committed = self._last_seen = {
+            name: values[name] for name in self.agreed
+        }
         self._sent = None
         for name, live in self.live().items():
             assign(live, self.agreed[name])
+
+    def are_untouched(self) -> bool:
+        """Whether nothing has changed them since a round last began or ended."""
+        return all(_same_bits(_copy(b), self._last_seen[name]) for name, b in self.live().items())
 
     def live(self) -> dict[str, torch.Tensor]:
         """They are looked up each time, since modules may replace their buffers."""

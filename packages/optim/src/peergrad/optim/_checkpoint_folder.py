@@ -125,14 +125,24 @@ def _find(path: Path) -> Path:
         return path
     if path.is_file():
         raise UsageError(f"{path} is a file; pass a checkpoint's folder, or use torch.load")
-    # Not `glob`, which takes a folder that we may not read for an empty one.
-    entries = path.iterdir() if path.exists() else ()
-    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in entries)
-    if not (names := {int(match[1]): match[0] for match in matches if match}):
+    if not (names := _steps_in(path)):
         raise UsageError(f"there is no checkpoint in {path}")
+    latest = path / names[max(names)]
     for other in sorted(path.glob("lineage-*")):
+        if max(_steps_in(other), default=0) > max(names):
+            raise UsageError(
+                f"{other} holds another lineage of the run, which is further on than {latest}; "
+                "pass the one of those two that you want"
+            )
         logger.warning("%s holds another lineage of the run, which is passed over", other)
-    return path / names[max(names)]
+    return latest
+
+
+def _steps_in(folder: Path) -> dict[int, str]:
+    # Not `glob`, which takes a folder that we may not read for an empty one.
+    entries = folder.iterdir() if folder.is_dir() else ()
+    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in entries)
+    return {int(match[1]): match[0] for match in matches if match}
 
 
 def _write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:

@@ -5,8 +5,10 @@ matters too, or one peer that finished a round alone would overrule many that ha
 theirs. So a peer whose side has done more work keeps its history, and tells the others which one it
 has outworked. The holders of that one then give it up.
 
-They act only on such a claim, and never on the figures alone. A claim names one history, so a peer
-that pauses with much work in hand can undo at most the round that it saw.
+They act only on such a claim, and never on the figures alone. A claim names one history, and comes
+only from a peer that has just taken a batch or is waiting for its round. So a peer that pauses with
+much work in hand can undo at most the round that it saw. The claim stands for as long as that peer
+keeps its own history, since the others may take long to load it.
 """
 
 import math
@@ -95,7 +97,7 @@ class ForkChoice:
         return any(
             work(other) > work(history)
             for other, holders in self._holders.items()
-            if any(each.status.pace.outworked == history.digest for each in holders.values())
+            if any(each.status.outworked == history.digest for each in holders.values())
         )
 
     def _work(self, history: History, samples_of: Callable[[Report], int]) -> int:

@@ -110,10 +110,9 @@ class PeerOptimizer(Optimizer):
         """For saving and evaluating. After `close()`, the script may load another model."""
         return nullcontext() if self._has_closed else self.agreed_weights()
 
-    @property
-    def _ends_with_agreed_model(self) -> bool:
+    def _end_with_agreed_model(self) -> None:
         """However training has ended, it is the model that the script will export."""
-        return True
+        self._worker.agreed_model.keep(over_local_steps=True)
 
     @torch.no_grad()
     def _scale_gradients(self, factor: float) -> None:

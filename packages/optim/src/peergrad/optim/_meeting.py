@@ -122,6 +122,7 @@ class Meeting:
             # Members of our own round report the next step while we are still finishing it.
             if averager.in_round:
                 return True
+            self._tracker.claim()  # We may be waiting for the very peers that must give way.
             return self._is_worthwhile() and not self._is_left_out() and is_current()
 
         return call.result() if await self._tracker.run_while(may_go_on, call) else None

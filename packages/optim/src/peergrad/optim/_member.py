@@ -23,7 +23,6 @@ from peergrad.optim._ballot import Ballot, elect
 from peergrad.optim._catch_up import CatchUp
 from peergrad.optim._donor import Donor
 from peergrad.optim._downloads import Downloads
-from peergrad.optim._fork_choice import Standing
 from peergrad.optim._history import History
 from peergrad.optim._listing import Listing, Role
 from peergrad.optim._meeting import Meeting
@@ -103,15 +102,19 @@ class Member(AsyncResource):
         """Whether to `catch_up`. The answer holds only between jobs."""
         return bool(self._realign_with) or self._tracker.better_than(self._head) is not None
 
-    def note_local_steps(self, pace: Pace) -> History | None:
-        """Counts them when histories are compared. Returns a history that they have outworked."""
+    def note_local_steps(self, pace: Pace) -> bool:
+        """Counts them when histories are compared. Returns whether the others should hear now."""
         self._tracker.local_steps = pace
-        ours = Standing(self._head, self.status, pace)
-        return self.progress.forks.outworked_by(ours, self._clock())
+        return self._tracker.unclaimed_rival() is not None
 
     def report(self, pace: Pace) -> None:
+        def report() -> None:
+            self._tracker.report(pace)
+            if not self._averager.in_round:
+                self._tracker.claim()
+
         if self._loop is not None and not self.closed:
-            self._loop.call_soon_threadsafe(self._tracker.report, pace)
+            self._loop.call_soon_threadsafe(report)
 
     # Jobs.
 

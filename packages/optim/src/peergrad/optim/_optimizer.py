@@ -17,7 +17,7 @@ from peergrad.optim._peer import Follower, Peer
 from peergrad.optim._ranks import Ranks
 from peergrad.optim._replica import Replica
 from peergrad.optim._rules import Rules
-from peergrad.optim._scheduler_guard import SchedulerGuard, has_scheduler
+from peergrad.optim._scheduler_guard import SchedulerGuard
 from peergrad.optim._status import RunStatus
 from peergrad.optim._work import Strategy
 from peergrad.optim._worker import Batch
@@ -106,7 +106,7 @@ class Optimizer(torch.optim.Optimizer):
             else Follower(worker, ranks)
         )
         self._share_containers()
-        self._scheduler_guard = SchedulerGuard(replica)
+        self._scheduler_guard = SchedulerGuard(replica, per_batch=worker.takes_local_steps)
 
     @property
     def global_step(self) -> int:
@@ -187,8 +187,8 @@ class Optimizer(torch.optim.Optimizer):
         """Leaves the run. The model keeps its weights."""
         has_closed_before, self._has_closed = self._has_closed, True
         self._peer.close()
-        if self._ends_with_agreed_model and not has_closed_before:
-            self._worker.agreed_model.keep()
+        if not has_closed_before:
+            self._end_with_agreed_model()
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("a peer cannot be copied or pickled; save its state_dict() instead")
@@ -203,10 +203,9 @@ class Optimizer(torch.optim.Optimizer):
     def _share(self) -> Share:
         return self._peer.share
 
-    @property
-    def _ends_with_agreed_model(self) -> bool:
-        """Otherwise the buffers would be left a step ahead of the weights."""
-        return self._worker.rules.overlap and not self._worker.takes_local_steps
+    def _end_with_agreed_model(self) -> None:
+        if self._worker.rules.overlap:  # The buffers are a step ahead of the weights.
+            self._worker.agreed_model.keep(over_local_steps=False)
 
     def _samples(self, given: int | None) -> int:
         loaded, self._loaded_samples = self._loaded_samples, 0
@@ -215,12 +214,7 @@ class Optimizer(torch.optim.Optimizer):
         return samples
 
     def _step(self, closure: Callable[[], Any] | None, samples: int) -> Any:
-        if has_scheduler(self):
-            raise UsageError(
-                "a scheduler on this Optimizer would follow our own batches, which differ between "
-                "peers; build it on the inner optimizer, and pass it as `scheduler=`"
-            )
-        self._scheduler_guard.require_unmoved()
+        self._scheduler_guard.check(self, self.global_step)
         with self._changing_state():
             with torch.enable_grad():
                 loss = None if closure is None else closure()

@@ -16,6 +16,7 @@ class OutsideParameters:
 
     def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
         self._parameters = parameters
+        self._checksums: dict[str, int] = {}
         self.accept()
 
     def accept(self) -> None:
@@ -37,7 +38,12 @@ class OutsideParameters:
             )
 
     def _measure(self) -> dict[str, int]:
-        sums = {name: _checksum(p) for name, p in self._parameters.items() if p.requires_grad}
+        """One that has ever been trainable stays watched, as a GAN freezes its parts in turn."""
+        sums = {
+            name: _checksum(parameter)
+            for name, parameter in self._parameters.items()
+            if parameter.requires_grad or parameter.grad is not None or name in self._checksums
+        }
         return {name: int(each) for name, each in sums.items()}
 
 

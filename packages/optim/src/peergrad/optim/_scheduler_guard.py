@@ -1,4 +1,4 @@
-"""Notices a scheduler that the user's loop steps, as a loop in one process would.
+"""Notices a schedule that the user's loop advances by batches, as a loop in one process would.
 
 Most calls of `step()` only add a batch, so such a schedule would run many times too fast.
 """
@@ -13,67 +13,95 @@ from peergrad.optim._replica import Replica
 from peergrad.optim._settings import Values
 from peergrad.utils import UsageError
 
-
-def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
-    """torch leaves this mark on an optimizer when a scheduler is built on it."""
-    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+# A rate may be set by hand at any time. Setting it again within one step wastes the earlier value.
+MAX_WASTED_RATES = 5
 
 
 class SchedulerGuard:
     """It covers every scheduler of the inner optimizer, whether or not the peer was given it."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, *, per_batch: bool) -> None:
+        """With `per_batch`, each batch is a step of the inner optimizer, and uses its rate."""
         self._replica = replica
+        self._per_batch = per_batch
         self._has_searched = False
-        self._accepted: dict[LRScheduler, dict[str, Any]] = {}
-        self._settings: Values = {}
-        self._find_schedulers()
+        self._record([] if replica.scheduler is None else [replica.scheduler])
+        self._rates = self._read_rates()
+        self._step_of_last_rate = self._step_of_last_waste = -1
+        self._wasted_rates = 0
 
     def accept(self) -> None:
         """Call it when the peer itself may have moved the schedule."""
+        self._rates = self._read_rates()
         if self._has_moved():
             self._record(list(self._accepted))
 
-    def require_unmoved(self) -> None:
-        """If the user has stepped a scheduler since `accept`, it undoes that and raises."""
-        self._find_schedulers()
-        if not self._has_moved():
-            return
-        for scheduler, attributes in self._accepted.items():
-            vars(scheduler).update(attributes)
-        self._replica.settings.assign(self._settings)
-        remedy = "pass it as `scheduler=`, and " if self._replica.scheduler is None else ""
-        raise UsageError(
-            "scheduler.step() was called outside the Optimizer, so the schedule would follow this "
-            f"peer's batches and not the run's steps; {remedy}remove that call"
-        )
+    def check(self, wrapper: torch.optim.Optimizer, global_step: int) -> None:
+        """Raises if the user has moved the schedule since `accept`. A scheduler is put back."""
+        if hasattr(wrapper.step, "_wrapped_by_lr_sched"):  # torch's schedulers leave this mark.
+            raise UsageError(
+                "a scheduler on this Optimizer would follow our own batches, which differ between "
+                "peers; build it on the inner optimizer, and pass it as `scheduler=`"
+            )
+        if self._has_moved():
+            for scheduler, attributes in self._accepted.items():
+                vars(scheduler).update(attributes)
+            self._replica.settings.assign(self._settings)
+            remedy = "build it on the inner optimizer, pass it as `scheduler=`, and "
+            raise UsageError(
+                "scheduler.step() was called outside the Optimizer, or its state was loaded, so "
+                "the schedule would not follow the run's steps; "
+                f"{remedy if self._replica.scheduler is None else ''}remove that call"
+            )
+        if not self._has_searched and any("initial_lr" in each for each in wrapper.param_groups):
+            self._has_searched = True
+            self._record([*self._accepted, *_schedulers_of([self._replica.optimizer, wrapper])])
+        if not self._per_batch and self._read_rates() != self._rates:
+            self._note_new_rate(global_step)
+
+    def _note_new_rate(self, step: int) -> None:
+        if step == self._step_of_last_rate:
+            is_a_habit = step <= self._step_of_last_waste + 1
+            self._wasted_rates = self._wasted_rates + 1 if is_a_habit else 1
+            self._step_of_last_waste = step
+        self._step_of_last_rate = step
+        if self._wasted_rates >= MAX_WASTED_RATES:
+            self._wasted_rates = 0
+            raise UsageError(
+                "the learning rate changes from batch to batch, but most batches take no step, so "
+                "its schedule runs too fast; work it out from opt.global_step, or pass `scheduler=`"
+            )
+
+    def _read_rates(self) -> list[float]:
+        """A tensor is left out, since reading it would wait for its device."""
+        rates = (group.get("lr") for group in self._replica.optimizer.param_groups)
+        return [each for each in rates if isinstance(each, float)]
 
     def _has_moved(self) -> bool:
-        return any(_epoch(vars(each)) != _epoch(saved) for each, saved in self._accepted.items())
-
-    def _record(self, schedulers: list[LRScheduler]) -> None:
-        self._accepted = {each: vars(each).copy() for each in schedulers}
-        self._settings = self._replica.settings.values()
-
-    def _find_schedulers(self) -> None:
-        """An optimizer does not refer to its schedulers, so they are looked for, once."""
-        optimizer, given = self._replica.optimizer, self._replica.scheduler
-        if self._has_searched or not (given is not None or has_scheduler(optimizer)):
-            return
-        self._has_searched = True
-        # The collector reports either a scheduler itself, or the dict of its attributes.
-        referrers = gc.get_referrers(optimizer)
-        attributes = [each for each in referrers if type(each) is dict and "last_epoch" in each]
-        self._record(
-            [
-                each
-                for each in [given, *referrers, *gc.get_referrers(*attributes)]
-                if isinstance(each, LRScheduler)
-                # It follows the user's evaluations, and the peers vote on the rate that it sets.
-                and not isinstance(each, ReduceLROnPlateau)
-            ]
+        return any(
+            vars(scheduler).get("last_epoch") != saved.get("last_epoch")
+            for scheduler, saved in self._accepted.items()
         )
 
+    def _record(self, schedulers: list[LRScheduler]) -> None:
+        self._accepted: dict[LRScheduler, dict[str, Any]] = {s: vars(s).copy() for s in schedulers}
+        self._settings: Values = self._replica.settings.values()
 
-def _epoch(attributes: dict[str, Any]) -> object:
-    return attributes.get("last_epoch")
+
+def _schedulers_of(optimizers: list[Any]) -> list[LRScheduler]:
+    """An optimizer does not refer to its schedulers, nor to a framework's wrapper around it."""
+    owners = _owners_of(optimizers)
+    owners += _owners_of([each for each in owners if isinstance(each, torch.optim.Optimizer)])
+    # `ReduceLROnPlateau` follows the user's evaluations, and peers vote on the rate that it sets.
+    return [
+        each
+        for each in owners
+        if isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau)
+    ]
+
+
+def _owners_of(things: list[Any]) -> list[Any]:
+    """The collector reports either an owner itself, or the dict of its attributes."""
+    referrers = gc.get_referrers(*things) if things else []
+    attributes = [each for each in referrers if type(each) is dict]
+    return referrers + (gc.get_referrers(*attributes) if attributes else [])

@@ -64,6 +64,21 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
         best = self.progress.forks.best
         return best if best is not None and self.wins_over(best, head) else None
 
+    def unclaimed_rival(self) -> History | None:
+        """A history that our side has outworked, if we have yet to say so. Any thread may ask."""
+        status = self.status
+        ours = Standing(History.from_wire(status.history), status, self.local_steps)
+        rival = self.progress.forks.outworked_by(ours, self._node.runtime.clock())
+        return None if rival is None or rival.digest == status.outworked else rival
+
+    def claim(self) -> None:
+        """Do not call it during a round of ours, whose result may be the rival."""
+        if self.local_steps is not None and (rival := self.unclaimed_rival()) is not None:
+            status = Status()
+            status.CopyFrom(self.status)
+            status.outworked = rival.digest
+            self._publish(status)
+
     def open(self) -> None:
         self._node.serve(self, namespace=self._run_id)
         self._is_serving = True
@@ -83,9 +98,10 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
         sketch_id: str = "",
         is_restored: bool = False,
     ) -> None:
-        """Once it is set, `is_restored` lasts for as long as the history does."""
+        """`is_restored` and a claim last for as long as the history does."""
         last = self.status
         message = last.history if history is None else history.to_wire()
+        is_same = message == last.history
         self._publish(
             Status(
                 phase=phase,
@@ -96,7 +112,8 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
                 is_stale=is_stale,
                 sketch_id=sketch_id,
                 ticket=last.ticket,
-                is_restored=is_restored or (last.is_restored and message == last.history),
+                is_restored=is_restored or (is_same and last.is_restored),
+                outworked=last.outworked if is_same else b"",
             )
         )
 

@@ -65,7 +65,6 @@ class Trainer:
         self._job: _Running | None = None
         self._pending: list[Update] = []
         self._is_settled = False
-        self._outworked = b""
         self._called_at = 0.0
         self._overhead: float | None = None
         self._wanted_snapshots: deque[Future[Snapshot]] = deque()
@@ -90,7 +89,7 @@ class Trainer:
         if batch is not None:
             self._pacer.count(self._worker.add_batch(batch))
             is_report_due = self._pacer.is_report_due(self._worker.tally.samples)
-            if is_report_due or self._weigh_local_steps() != self._outworked:
+            if is_report_due or self._note_local_steps():
                 self._report()
         yield from self._keep_up()
         if self._is_due() and self._is_still_due():
@@ -284,17 +283,11 @@ class Trainer:
         # While we wait, the others must not forecast batches of ours.
         target = 0 if will_wait else self._target_samples()
         self._pacer.plan_next_report(self._worker.tally.samples, target, self.member.progress)
-        pace = self._pace()
-        pace.outworked = self._outworked = self._weigh_local_steps()
-        self.member.report(pace)
+        self._note_local_steps()
+        self.member.report(self._pace())
 
-    def _weigh_local_steps(self) -> bytes:
-        """Returns the digest of a history that our side has outworked, if there is one."""
-        if not self._worker.takes_local_steps:
-            return b""
-        rival = self.member.note_local_steps(self._pace())
-        # During a round of ours, the rival may be that very round's result.
-        return b"" if rival is None or self._job is not None else rival.digest
+    def _note_local_steps(self) -> bool:
+        return self._worker.takes_local_steps and self.member.note_local_steps(self._pace())
 
     def _pace(self) -> Pace:
         (samples, batches), target = self._worker.tally, self._target_samples()

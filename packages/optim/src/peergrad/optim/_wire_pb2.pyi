@@ -23,7 +23,7 @@ class History(_message.Message):
     def __init__(self, step: _Optional[int] = ..., samples: _Optional[int] = ..., digest: _Optional[bytes] = ..., lineage: _Optional[bytes] = ...) -> None: ...
 
 class Pace(_message.Message):
-    __slots__ = ("toward", "samples", "next_report_at", "batch_size", "samples_per_second", "target_samples", "is_helper", "batches", "offered_samples", "outworked")
+    __slots__ = ("toward", "samples", "next_report_at", "batch_size", "samples_per_second", "target_samples", "is_helper", "batches", "offered_samples")
     TOWARD_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     NEXT_REPORT_AT_FIELD_NUMBER: _ClassVar[int]
@@ -33,7 +33,6 @@ class Pace(_message.Message):
     IS_HELPER_FIELD_NUMBER: _ClassVar[int]
     BATCHES_FIELD_NUMBER: _ClassVar[int]
     OFFERED_SAMPLES_FIELD_NUMBER: _ClassVar[int]
-    OUTWORKED_FIELD_NUMBER: _ClassVar[int]
     toward: int
     samples: int
     next_report_at: int
@@ -43,11 +42,10 @@ class Pace(_message.Message):
     is_helper: bool
     batches: int
     offered_samples: int
-    outworked: bytes
-    def __init__(self, toward: _Optional[int] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., target_samples: _Optional[int] = ..., is_helper: bool = ..., batches: _Optional[int] = ..., offered_samples: _Optional[int] = ..., outworked: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, toward: _Optional[int] = ..., samples: _Optional[int] = ..., next_report_at: _Optional[int] = ..., batch_size: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., target_samples: _Optional[int] = ..., is_helper: bool = ..., batches: _Optional[int] = ..., offered_samples: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("phase", "kind", "history", "pace", "ready_samples", "is_stale", "sketch_id", "ticket", "is_restored")
+    __slots__ = ("phase", "kind", "history", "pace", "ready_samples", "is_stale", "sketch_id", "ticket", "is_restored", "outworked")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         ARRIVING: _ClassVar[Status.Phase]
@@ -73,6 +71,7 @@ class Status(_message.Message):
     SKETCH_ID_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     IS_RESTORED_FIELD_NUMBER: _ClassVar[int]
+    OUTWORKED_FIELD_NUMBER: _ClassVar[int]
     phase: Status.Phase
     kind: bytes
     history: History
@@ -82,7 +81,8 @@ class Status(_message.Message):
     sketch_id: str
     ticket: int
     is_restored: bool
-    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., kind: _Optional[bytes] = ..., history: _Optional[_Union[History, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., ready_samples: _Optional[int] = ..., is_stale: bool = ..., sketch_id: _Optional[str] = ..., ticket: _Optional[int] = ..., is_restored: bool = ...) -> None: ...
+    outworked: bytes
+    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., kind: _Optional[bytes] = ..., history: _Optional[_Union[History, _Mapping]] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., ready_samples: _Optional[int] = ..., is_stale: bool = ..., sketch_id: _Optional[str] = ..., ticket: _Optional[int] = ..., is_restored: bool = ..., outworked: _Optional[bytes] = ...) -> None: ...
 
 class RoundReport(_message.Message):
     __slots__ = ("step", "id", "samples", "contributors", "own_samples", "excluded", "attempts", "seconds", "bytes_sent", "bytes_received")

@@ -136,6 +136,7 @@ class PeerCallback(Callback):
         self._follow(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._validation.close()  # That of the sanity check.
         self._follow(trainer)
         self._set_epoch(trainer)  # Lightning skips the next hook in an epoch that it resumes.
 
@@ -145,6 +146,7 @@ class PeerCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        self._validation.close()
         self._samples = self.count_samples(batch)
 
     def on_before_backward(
@@ -169,10 +171,11 @@ class PeerCallback(Callback):
                 _save_if_skipped(callback, trainer, before)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The agreed weights stay until training goes on, after any other callback's swap."""
         if self._optimizer is not None:
             self._validation.enter_context(self._optimizer.exporting())
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validation.close()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
