@@ -406,6 +406,9 @@ def test_what_is_saved_evaluated_and_left_in_mid_round_is_the_agreed_model(
             control.should_evaluate = control.should_save = self.batches == 6
             control.should_training_stop = self.batches == 7
 
+        def on_save(self, args, state, control, model, **_):
+            evaluated.append(weights(model))
+
         def on_train_batch_end(self, trainer, *_):
             self.batches += 1
             if self.batches == 6:
@@ -424,7 +427,8 @@ def test_what_is_saved_evaluated_and_left_in_mid_round_is_the_agreed_model(
     result = run(rows(24), 12, strategy, callbacks=[InMidRound()], validation=rows(4))
     agreed = flat(result.optimizer.state_dict()["weights"])
     assert [torch.equal(each, agreed) for each in trained[3:]] == [False, True, False, False]
-    for each in evaluated[-1], saved_weights(result.checkpoints[4]), weights(result.model):
+    assert evaluated
+    for each in *evaluated, saved_weights(result.checkpoints[4]), weights(result.model):
         assert torch.equal(each, agreed)
 
 

@@ -166,6 +166,17 @@ async def test_a_peer_at_another_version_does_not_keep_a_newcomer_from_our_run(j
     (await join(1)).assert_equals(holder)
 
 
+async def test_a_peer_at_another_version_is_named_once_and_holds_no_step_up(
+    sim, join, at_version, caplog
+):
+    holder = await join(0)
+    await at_version(-1)
+    began_at = sim.now
+    await holder.train(3)
+    assert sim.now - began_at == pytest.approx(3 * 1.6, abs=0.1)
+    assert caplog.text.count("is at another wire version") == 1
+
+
 async def test_an_observer_says_so_when_the_run_begins_later_at_another_version(
     observe, at_version, caplog
 ):

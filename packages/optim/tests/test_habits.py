@@ -196,10 +196,10 @@ def test_steps_with_no_gradients_raise_if_they_go_on(learner, wrap, strategy):
     "make",
     [
         partial(lr_scheduler.StepLR, step_size=1000),
-        partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=50),
+        partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.1),
         lambda inner: lr_scheduler.ChainedScheduler([lr_scheduler.ExponentialLR(inner, 0.5)]),
     ],
-    ids=["StepLR", "OneCycleLR", "ChainedScheduler"],
+    ids=["StepLR", "CyclicLR", "ChainedScheduler"],
 )
 def test_a_scheduler_that_the_loop_steps_is_put_back_and_named(
     learner, wrap, strategy, make, is_given
@@ -247,6 +247,13 @@ def test_a_rate_that_is_set_by_hand_must_follow_the_global_step(learner, wrap, t
     train(lambda _: opt.global_step)
     with pytest.raises(UsageError, match="the learning rate changes from batch to batch"):
         train(lambda batch: batch)
+
+
+def test_a_warm_up_that_was_not_passed_is_named(learner, wrap):
+    alone = learner()
+    alone.scheduler = lr_scheduler.LambdaLR(alone.inner, lambda step: step / 10)
+    with pytest.raises(UsageError, match="nothing would ever advance it"):
+        alone.train(wrap(alone, scheduler=None), 1)
 
 
 def test_a_rate_that_follows_evaluations_is_left_alone(learner, wrap):

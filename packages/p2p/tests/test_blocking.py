@@ -1,9 +1,11 @@
 import asyncio
+import gc
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -68,6 +70,20 @@ def test_ctrl_c_returns_once_the_call_has_cleaned_up():
         with pytest.raises(KeyboardInterrupt):
             node.run(interrupted())
         assert cleaned == [True]
+
+
+def test_a_result_is_freed_without_the_garbage_collector():
+    class Result:
+        pass
+
+    with Node() as node:
+        gc.disable()
+        try:
+            result = weakref.ref(node.submit(asyncio.sleep(0, Result())).result())
+            node.run(asyncio.sleep(0))  # The loop has now let go of the first call.
+            assert result() is None
+        finally:
+            gc.enable()
 
 
 def test_an_exit_inside_a_call_spares_the_node():

@@ -49,13 +49,14 @@ class Saver:
         status, offload = self._tracker.status(), self._runtime.offload
         if not status.step or (status.lineage, status.step) == self._last_saved:
             return False
-        if await offload(lambda: self._path_for(status.lineage, status.step)) is None:
+        if (path := await offload(lambda: self._path_for(status.lineage, status.step))) is None:
             return False
+        is_new_folder = not path.parent.exists()
         checkpoint = await self._tracker.download_checkpoint(max_bytes=_memory_bytes())
         if (path := await offload(lambda: self._write(checkpoint))) is None:
             return False
-        step, is_first = checkpoint["history"]["step"], self._last_saved[0] != checkpoint["lineage"]
-        if is_first and path.parent != self._shelf.folder:
+        step = checkpoint["history"]["step"]
+        if is_new_folder and path.parent != self._shelf.folder:
             logger.warning(
                 "the run does not descend from the checkpoints in %s, so its own go to %s; "
                 "if it began again by mistake, restore a trainer from the earlier ones",

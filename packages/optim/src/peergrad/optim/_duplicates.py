@@ -113,8 +113,8 @@ class DuplicateBatches:
         if twin is not None:
             raise UsageError(
                 f"this peer computes the same batches as {twin}, so the run gains nothing from it; "
-                "give each peer its own data or its own seed for shuffling, for example with "
-                "torch.seed() once the model is built"
+                "give each peer its own data or its own seed for shuffling: call torch.seed() once "
+                "the model is built, and seed() on any generator that the loader has"
             )
 
 

@@ -152,7 +152,10 @@ class Meeting:
         return self._sketched is None and any(peer in self._averager.peers for peer in sketchers)
 
     def _awaited(self) -> Mapping[PeerId, float]:
-        progress, peers = self._tracker.progress, self._averager.peers
+        progress = self._tracker.progress
+        peers = tuple(
+            peer for peer in self._averager.peers if peer not in self._tracker.incompatible
+        )
         call = Call(
             self._head, self._called_at, self._grace_seconds, self._replay_seconds, self._sketch_id
         )

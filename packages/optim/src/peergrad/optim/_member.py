@@ -66,6 +66,7 @@ class Member(AsyncResource):
         self._arriving_as: Status.Phase | None = Status.ARRIVING if begins_run else Status.WATCHING
         self._realign_with: list[PeerId] = []
         self._known_strangers: set[bytes] = set()
+        self._known_incompatible: set[PeerId] = set()
         self._exchange_seconds = 0.0
         self._one_job = asyncio.Lock()
         self._averager = averager = AsyncAverager(dht, run, min_peers=min_peers)
@@ -279,6 +280,9 @@ class Member(AsyncResource):
                 count,
                 self._min_peers,
             )
+        for peer in sorted(self._tracker.incompatible - self._known_incompatible):
+            logger.warning("%s is at another wire version, and so is left out of the run", peer)
+        self._known_incompatible = set(self._tracker.incompatible)
         for kind, strangers in self.progress.strangers.items():
             if kind not in self._known_strangers:
                 self._known_strangers.add(kind)

@@ -56,8 +56,21 @@ class SchedulerGuard:
         if not self._has_searched and any("initial_lr" in each for each in wrapper.param_groups):
             self._has_searched = True
             self._record([*self._accepted, *_schedulers_of([self._replica.optimizer, wrapper])])
+            self._require_no_stuck_warm_up()
         if not self._per_batch and self._read_rates() != self._rates:
             self._note_new_rate(global_step)
+
+    def _require_no_stuck_warm_up(self) -> None:
+        """A scheduler that nobody steps would hold the rate at its first value, which may be 0."""
+        groups = self._replica.optimizer.param_groups
+        rates = [group.get("lr") for group in groups]
+        is_held = any(vars(each).get("_last_lr") == rates for each in self._accepted)
+        is_initial = rates == [group.get("initial_lr") for group in groups]
+        if self._replica.scheduler is None and is_held and not is_initial:
+            raise UsageError(
+                "a scheduler has set the learning rate, and nothing would ever advance it; build "
+                "it on the inner optimizer, and pass it as `scheduler=`"
+            )
 
     def _note_new_rate(self, step: int) -> None:
         if step == self._step_of_last_rate:

@@ -10,7 +10,7 @@ from peergrad.optim._history import History
 from peergrad.optim._progress import Progress
 from peergrad.optim._report import Report, with_pace
 from peergrad.optim._wire_pb2 import Empty, Pace, Status
-from peergrad.p2p import AsyncNode, PeerId, Service, rpc
+from peergrad.p2p import AsyncNode, PeerId, Service, UnsupportedProtocolError, rpc
 from peergrad.utils import TaskOwner
 
 # New peers are noticed at once, since they watch us. This is for streams that broke.
@@ -45,6 +45,8 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
         self._watched: set[PeerId] = set()
         self._reports: dict[PeerId, Report] = {}
         self._ignored_until: dict[PeerId, float] = {}
+        self.incompatible: set[PeerId] = set()
+        """The known peers that do not serve this protocol, since they are at another version."""
         self.status = status
         """Ours. Like `progress`, it is replaced and never changed, so any thread may read it."""
         self.progress = Progress(kind=status.kind)
@@ -149,7 +151,9 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
         return not task.cancelled()
 
     def watch_known_peers(self) -> None:
-        for peer in self._known_peers():
+        known = list(self._known_peers())
+        self.incompatible.intersection_update(known)
+        for peer in known:
             self._watch(peer)
 
     @rpc
@@ -186,7 +190,10 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
             async for status in stub.watch(Empty()):
                 now = self._node.runtime.clock()
                 self._reports[peer] = Report.of(status, now, self._reports.get(peer))
+                self.incompatible.discard(peer)
                 self._update()
+        except UnsupportedProtocolError:
+            self.incompatible.add(peer)
         finally:
             self._watched.remove(peer)
             self._reports.pop(peer, None)

@@ -32,6 +32,7 @@ _PRIVATE_HOOKS = (
     "_clip_grad_norm",
     "_get_train_sampler",
     "_init_training_state",
+    "_maybe_log_save_evaluate",
     "_prepare_for_training",
     "_run_epoch",
 )
@@ -175,6 +176,12 @@ class PeerTrainer(Trainer):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with self._exporting():
             super().save_model(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Callbacks may export the model too, in `on_save` and `on_evaluate`."""
+        is_exporting = self.control.should_save or self.control.should_evaluate
+        with self._exporting() if is_exporting else nullcontext():
+            super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _exporting(self) -> AbstractContextManager[None]:
         return nullcontext() if self._flow is None else self._flow.optimizer.exporting()

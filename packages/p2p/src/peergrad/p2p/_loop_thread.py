@@ -74,7 +74,8 @@ class LoopThread:
         def start() -> None:
             task = self._running[future] = self._loop.create_task(coroutine)
             task.add_done_callback(finish)
-            future.add_done_callback(lambda _: self._cancel(task) if future.cancelled() else None)
+            # A future keeps its callbacks, so one that held it would hold its result in a cycle.
+            future.add_done_callback(self._cancel_task_of)
 
         def finish(task: asyncio.Task[T]) -> None:
             error = ClosedError("the node was closed") if task.cancelled() else task.exception()
@@ -93,9 +94,9 @@ class LoopThread:
                 raise ClosedError("the node is closed")
             self._loop.call_soon_threadsafe(start)
 
-    def _cancel(self, task: asyncio.Task[Any]) -> None:
+    def _cancel_task_of(self, future: Future[Any]) -> None:
         with self._lock:
-            if not self._stopping:
+            if future.cancelled() and not self._stopping and (task := self._running.get(future)):
                 self._loop.call_soon_threadsafe(task.cancel)
 
     def _main(self) -> None:
