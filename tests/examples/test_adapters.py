@@ -11,6 +11,7 @@ import os
 import queue
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,6 +29,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from peergrad.dht import DHT
 from peergrad.optim import Adaptive, DiLoCo, Optimizer, ProgressTracker, Synchronous
+from peergrad.optim._arrival import Arrival
 from peergrad.optim.lightning import PeerCallback
 from peergrad.optim.transformers import PeerTrainer
 from peergrad.utils import ClosedError, UsageError
@@ -261,11 +263,12 @@ def dht():
 
 @pytest.fixture(autouse=True)
 def _forget_accelerates_state(monkeypatch):
-    from accelerate.state import AcceleratorState
+    from accelerate.state import AcceleratorState, GradientState
 
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
 
 
 @pytest.fixture(params=[with_transformers, with_lightning], ids=["transformers", "lightning"])
@@ -437,19 +440,23 @@ def test_checkpoints_are_saved_when_the_step_jumps_over_theirs(run):
     assert sorted(result.checkpoints) == [6, 9, 12]
 
 
-def test_placeholder_weights_wait_for_the_run(run, other_dht):
-    def begin_once_it_waits():
-        with ProgressTracker(wait_dht, "run") as tracker:
-            while not tracker.core._averager.peers:
-                wait_dht.node.ping(other.peer_id)
-        return plain_peer(other, 2)
+def test_placeholder_weights_wait_for_the_run(run, other_dht, monkeypatch):
+    def note_wait(*arguments, reason_to_wait=Arrival._reason_to_wait):
+        is_waiting.set()
+        return reason_to_wait(*arguments)
 
-    other, threads = other_dht
-    with DHT(other.addresses) as wait_dht:
-        founder = threads.submit(begin_once_it_waits)
-        result = run(rows(8), 2, seed=1, begins_run=False)
-    founder.result()[1].close()
-    torch.testing.assert_close(weights(result.model), weights(plain_torch(batches(rows(8)), 2)[0]))
+    def begin_later():
+        assert is_waiting.wait(60)
+        train(*plain_peer(other, 2, min_peers=2), batches(theirs), 2)
+
+    (other, threads), is_waiting = other_dht, threading.Event()
+    ours, theirs = rows(8), rows(8, seed=1)
+    monkeypatch.setattr(Arrival, "_reason_to_wait", note_wait)
+    done = threads.submit(begin_later)
+    result = run(ours, 2, seed=1, begins_run=False, min_peers=2)
+    done.result()
+    expected, _ = plain_torch(pairs(batches(ours), batches(theirs)), 2)
+    torch.testing.assert_close(weights(result.model), weights(expected))
 
 
 def test_an_optimizer_that_accelerate_has_prepared_is_refused(dht):

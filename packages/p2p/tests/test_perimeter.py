@@ -1,6 +1,7 @@
 """Nobody gets in by default, and nobody aims a node of an open swarm at its own network."""
 
 import asyncio
+import re
 import socket
 from dataclasses import replace
 
@@ -18,11 +19,12 @@ from peergrad.p2p import (
 from peergrad.p2p._nat import _autonat, _hole_punch
 from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._scope import Scope, scope_of
+from peergrad.p2p._secret import how_to_make_one
 from peergrad.p2p.testing import Simulation
 from peergrad.utils import UsageError
 
 SECRET = "correct horse battery staple"
-ADVICE = r"beyond loopback.*`peergrad secret new swarm.secret`.*admission=\"open\" or --open"
+ADVICE = f'beyond loopback.*`{re.escape(how_to_make_one())}`.*admission="open" or --open'
 SOMEONE = Identity().peer_id
 INNER = [
     "127.0.0.1:80",

@@ -3,6 +3,7 @@
 import argparse
 import base64
 import os
+import re
 import subprocess
 import sys
 import traceback
@@ -23,6 +24,7 @@ from peergrad.p2p import (
     add_node_flags,
     node_options_from,
 )
+from peergrad.p2p._secret import how_to_make_one
 from peergrad.utils import UsageError, redact
 
 KEY = Identity(random=Random(0))
@@ -56,7 +58,7 @@ def test_a_secret_needs_16_bytes_wherever_it_comes_from(monkeypatch):
     Path("short").write_text(short := " fifteen bytes..\n")
     monkeypatch.setenv("PEERGRAD_SECRET", short)
     for secret in short, short.encode(), Path("short"), options_from()["secret"]:
-        with pytest.raises(UsageError, match=r"too short.*`peergrad secret new swarm\.secret`"):
+        with pytest.raises(UsageError, match=f"too short.*`{re.escape(how_to_make_one())}`"):
             AsyncNode(secret=secret)
     AsyncNode(secret="é" * 8)
 
