@@ -10,11 +10,12 @@ from functools import partial
 import pytest
 import torch
 from torch.optim import lr_scheduler
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from peergrad.averaging import NoContributorsError, NoStateError
 from peergrad.optim import Adaptive, DiLoCo, ProgressTracker, Synchronous
 from peergrad.optim._duplicates import _FORMAT, Fingerprinter, _Fingerprint
+from peergrad.optim._ranks import Ranks
+from peergrad.optim._strategies._gradients import MeanGradient
 from peergrad.optim._worker import Batch
 from peergrad.utils import UsageError
 
@@ -134,20 +135,25 @@ async def test_the_others_weigh_a_peer_by_its_finite_batches(join, learner, asse
     healthy.assert_equals(learner(0).retrace(healthy.history, peers), tolerance=1e-5)
 
 
-def test_adding_a_batch_reads_nothing_back_from_the_device(learner, wrap, monkeypatch):
-    class NoReading(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            assert function is not torch.ops.aten._local_scalar_dense.default
-            return function(*args, **kwargs or {})
+def test_adding_a_batch_reads_nothing_back_from_the_device():
+    """A tensor on the meta device has no values, so any reading of one raises."""
+    parameters = [torch.empty(30, device="meta", dtype=each) for each in (torch.half, torch.float)]
+    mean, fingerprinter = MeanGradient(parameters, Ranks()), Fingerprinter()
+    for index, gradients in enumerate([dict(enumerate(parameters)), {1: parameters[1]}]):
+        fingerprinter.add(gradients.values(), 2.0, index=index)
+        mean.add(gradients, 4, 2.0)
+    with pytest.raises(NotImplementedError, match="meta"):
+        mean.check()
 
+
+def test_the_host_checks_its_batches_only_when_the_step_is_due(learner, wrap):
     alone = learner()
-    opt = wrap(alone, target=100, batch_size=4)
-    monkeypatch.setattr(torch.Tensor, "tolist", None)
-    for inputs in torch.randn(4, 8), NAN, torch.randn(4, 8):
+    opt, counted = wrap(alone, target=12, batch_size=4), []
+    for inputs in NAN, torch.randn(4, 8), torch.randn(4, 8):
         alone.backward(inputs)
-        with NoReading():
-            opt.step()
-    assert opt.status().samples == 12
+        opt.step()
+        counted.append(opt.status().samples)
+    assert (counted, opt.global_step) == ([4, 8, 8], 0)
 
 
 @both_kinds

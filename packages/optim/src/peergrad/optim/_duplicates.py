@@ -61,14 +61,13 @@ def _project(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Sums of their values with pseudo-random weights, so that each value's place matters."""
     count = max(each.numel() for each in tensors) // SUMS + 1
     places = torch.arange(1, count + 1, device=tensors[0].device)
-    weights = (places * _MULTIPLIER % _MODULUS).square_().remainder_(_MODULUS).float() / _MODULUS
-    weights -= 0.5
+    places.mul_(_MULTIPLIER).remainder_(_MODULUS).square_().remainder_(_MODULUS)
+    weights = places.float().div_(_MODULUS).sub_(0.5)
     sums = weights.new_zeros(SUMS)
     for number, tensor in enumerate(tensors, start=1):
         factor = 1 + number * _MULTIPLIER % _MODULUS / _MODULUS
-        values, (length, rest) = tensor.reshape(-1), divmod(tensor.numel(), SUMS)
-        rows = values[rest:].view(SUMS, length) * weights[1 : length + 1]
-        sums.add_(rows.sum(1), alpha=factor)
+        values, (length, rest) = tensor.reshape(-1).float(), divmod(tensor.numel(), SUMS)
+        sums.addmv_(values[rest:].view(SUMS, length), weights[1 : length + 1], alpha=factor)
         sums[:rest].add_(values[:rest] * weights[:1], alpha=factor)
     return sums
 

@@ -56,6 +56,8 @@ class MeanGradient:
     def add(self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float) -> None:
         """Adds `gradients` over `scale`. A parameter that has none counts as zero."""
         is_finite = _are_finite(gradients.values(), self._parameters[0].device)
+        # The CPU has the answer at once, which saves it a copy of each gradient.
+        is_known_finite = is_finite.is_cpu and bool(is_finite.numpy())
         weight = is_finite * samples
         self._weight = total = self._weight + weight
 
@@ -71,9 +73,10 @@ class MeanGradient:
             if index not in gradients:
                 mean.mul_(1 - part)
                 continue
-            # A weight of zero would not cancel a NaN.
-            gradient = local_part(gradients[index]).nan_to_num(0, 0, 0).to(mean.dtype)
-            mean.lerp_(gradient if scale == 1 else gradient.div_(scale), part)
+            gradient = local_part(gradients[index]).to(mean.dtype)
+            if not is_known_finite:  # A weight of zero would not cancel a NaN.
+                gradient = gradient.nan_to_num(0, 0, 0)
+            mean.lerp_(gradient if scale == 1 else gradient / scale, part)
         used = frozenset(gradients)
         if self._unchecked and self._unchecked[-1].used == used:
             used = self._unchecked[-1].used  # A step may have thousands of batches.
@@ -84,7 +87,7 @@ class MeanGradient:
         batches, self._unchecked = self._unchecked, []
         if not batches:
             return []
-        ours = torch.stack([each.is_finite for each in batches]).tolist()
+        ours = torch.stack([each.is_finite for each in batches]).cpu().tolist()
         # Under DDP's `no_sync`, a batch may be finite on only some of the ranks.
         counts = self._ranks.add_up(ours)
         for batch, is_finite, ranks in zip(batches, ours, counts, strict=True):
