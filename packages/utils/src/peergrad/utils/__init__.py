@@ -21,6 +21,7 @@ from peergrad.utils._errors import (
 from peergrad.utils._expiring import ExpiringStore
 from peergrad.utils._files import read_text_file
 from peergrad.utils._off_loop import enter_off_loop
+from peergrad.utils._ownership import ThreadOwner
 from peergrad.utils._performance import PerformanceEMA
 from peergrad.utils._redaction import MIN_SECRET_BYTES, looks_like_path, redact
 from peergrad.utils._resource import AsyncResource
@@ -47,6 +48,7 @@ __all__ = [
     "ProtocolError",
     "Runtime",
     "TaskOwner",
+    "ThreadOwner",
     "UsageError",
     "deadline",
     "deferring_signals",
