@@ -1,10 +1,10 @@
-"""The path through the code in docs/architecture.md."""
+"""The path through the code in docs/internals/architecture.md."""
 
 import ast
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parent.parent / "docs" / "architecture.md"
+PAGE = Path(__file__).parents[2] / "docs" / "internals" / "architecture.md"
 
 
 def defines(path, dotted_name):

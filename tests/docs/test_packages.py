@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PACKAGES = ["utils", "p2p", "dht", "averaging", "optim"]
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
 PACKAGE_READMES = [ROOT / "packages" / name / "README.md" for name in PACKAGES]

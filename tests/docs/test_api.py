@@ -17,7 +17,7 @@ from unittest import mock
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "tests" / "api"
 DOCS = "README.md", "docs/**/*.md", "packages/*/README.md", "examples/*.md", "examples/*.py"
 SLOW_TO_IMPORT = {"peergrad.optim.lightning", "peergrad.optim.transformers"}
