@@ -8,6 +8,7 @@ from peergrad.utils._arguments import (
     require_plain_function,
 )
 from peergrad.utils._commands import run_command
+from peergrad.utils._concurrency import ChangeNotifier, race, wait_at_most
 from peergrad.utils._errors import (
     ClosedError,
     DeadlineError,
@@ -35,6 +36,7 @@ from peergrad.utils._waiting import wait_interruptibly
 __all__ = [
     "MIN_SECRET_BYTES",
     "AsyncResource",
+    "ChangeNotifier",
     "Clock",
     "ClosedError",
     "DeadlineError",
@@ -57,6 +59,7 @@ __all__ = [
     "goodput",
     "looks_like_path",
     "map_leaves",
+    "race",
     "read_text_file",
     "redact",
     "require_int",
@@ -65,5 +68,6 @@ __all__ = [
     "require_plain_function",
     "run_command",
     "serialize",
+    "wait_at_most",
     "wait_interruptibly",
 ]

@@ -1,0 +1,72 @@
+"""Ways in which the tasks of one event loop wait for each other."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class ChangeNotifier:
+    """Wakes every task that is waiting, so that each looks again at what it waits for.
+
+    It keeps no state: a task that begins to wait after `notify` waits for the next one.
+    """
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self) -> None:
+        """Returns after the next `notify`."""
+        await self._event.wait()
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        """Returns once `condition` holds, which is tested at once and after each `notify`."""
+        while not condition():
+            await self._event.wait()
+
+
+async def wait_at_most(seconds: float | None, awaitable: Awaitable[object]) -> bool:
+    """Awaits `awaitable`, cancels it after `seconds`, and tells whether it finished in time.
+
+    A `TimeoutError` that `awaitable` raises by itself is passed on, like any other error.
+    """
+    try:
+        async with asyncio.timeout(seconds) as scope:
+            await awaitable
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        return False
+    return True
+
+
+async def race(*coroutines: Coroutine[Any, Any, T]) -> T:
+    """Returns or raises as the first of `coroutines` does, once the others have been cancelled.
+
+    If several end together, the one that is listed first counts.
+    """
+    tasks = [asyncio.create_task(each) for each in coroutines]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await _end(tasks)
+
+
+async def _end(tasks: list[asyncio.Task[T]]) -> None:
+    for task in tasks:
+        task.cancel()
+    try:
+        await asyncio.gather(*tasks, return_exceptions=True)
+    finally:
+        # Through their tracebacks, the tasks would keep their locals alive until the next GC. One
+        # that was cancelled gives its traceback up when it is asked for its result.
+        while tasks:
+            with contextlib.suppress(asyncio.CancelledError):
+                tasks.pop().exception()
