@@ -39,6 +39,7 @@ class ConnectionHost:
     on_stream: Callable[[Stream], None]
     on_closed: Callable[["Connection"], None]
     perimeter: Perimeter
+    new_stream: Callable[["Connection", int, Inbox], Stream] = Stream
 
 
 class Connection:
@@ -229,6 +230,9 @@ class Connection:
                 self.socket.limit_unsent(self.burst.unsent_bytes)
             self._channel.send(header.encode(), payload)
 
+    def flush(self) -> None:
+        self._channel.flush()
+
     def measure_round_trip(self) -> None:
         """Under load it is many times the idle one, since window updates queue behind data."""
         if self._pinged_at is None:
@@ -327,7 +331,7 @@ class Connection:
         self.send(Header(FrameType.WINDOW_UPDATE, RST, stream_id, 0))
 
     def _add_stream(self, stream_id: int) -> Stream:
-        stream = Stream(self, stream_id, Inbox(self._host.budget, self._host.clock))
+        stream = self._host.new_stream(self, stream_id, Inbox(self._host.budget, self._host.clock))
         self._streams[stream_id] = stream
         self._watchdog.start()
         return stream

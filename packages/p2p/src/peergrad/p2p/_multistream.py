@@ -7,6 +7,7 @@ from peergrad.p2p._errors import BrokenStreamError, UnsupportedProtocolError
 from peergrad.p2p._framing import ByteChannel, frame, read_frame
 from peergrad.utils import ProtocolError, UsageError
 
+PROTOCOL = "/multistream/1.0.0"
 # The limit that other implementations use, with the closing newline.
 MAX_LINE_BYTES = 1024
 MAX_PROPOSALS = 16
@@ -16,7 +17,7 @@ def _line(text: str) -> bytes:
     return frame(text.encode() + b"\n")
 
 
-_HEADER = _line("/multistream/1.0.0")
+_HEADER = _line(PROTOCOL)
 _REFUSAL = "na"
 
 

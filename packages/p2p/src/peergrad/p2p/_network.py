@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from typing import Protocol
+from typing import Any, Protocol
 
 import ifaddr
 
@@ -48,6 +48,9 @@ class SimulatedNetwork(ABC):
 
     @abstractmethod
     def _resolve(self, name: str) -> list[str]: ...
+
+    @abstractmethod
+    def _new_stream(self, *arguments: Any) -> Any: ...
 
 
 class TcpNetwork:

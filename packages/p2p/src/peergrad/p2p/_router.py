@@ -16,6 +16,7 @@ NEGOTIATION_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class _Route:
+    protocol: str
     handler: StreamHandler
     running: dict[asyncio.Task[Any], None] = field(default_factory=dict)
 
@@ -37,7 +38,8 @@ class Router:
     def add(self, protocol: str, handler: StreamHandler, *, for_guests: bool = False) -> None:
         if _multistream.require_protocol(protocol) in self._routes:
             raise UsageError(f"this node already serves {protocol}; use another name or node")
-        self._routes[protocol] = self._by_opening[_multistream.opening(protocol)] = _Route(handler)
+        route = _Route(protocol, handler)
+        self._routes[protocol] = self._by_opening[_multistream.opening(protocol)] = route
         if for_guests:
             self._for_guests.append(protocol)
 
@@ -65,6 +67,7 @@ class Router:
         assert task is not None
         with stream:
             route = await self._negotiate(stream)
+            stream._protocol = route.protocol
             route.running[task] = None
             try:
                 await route.handler(stream)

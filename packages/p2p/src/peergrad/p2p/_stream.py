@@ -45,7 +45,7 @@ class Stream(ByteChannel):
         self._window_opened = asyncio.Event()
         self._reader: asyncio.Future[None] | None = None
         self._linger_timer: asyncio.TimerHandle | None = None
-        self._protocol = ""
+        self._protocol = _multistream.PROTOCOL
         self._awaited_echo = b""
         self._sent_fin = self._received_fin = self._released = False
         self._error: PeergradError | None = None
@@ -55,6 +55,11 @@ class Stream(ByteChannel):
     def peer_id(self) -> PeerId:
         """The peer at the other end, as the handshake proved it."""
         return self._connection.peer_id
+
+    @property
+    def protocol(self) -> str:
+        """The id of the protocol that is spoken on this stream."""
+        return self._protocol
 
     @property
     def bytes_received(self) -> int:

@@ -12,7 +12,7 @@ from peergrad.p2p._errors import UnreachableError
 from peergrad.p2p._gate import Gate
 from peergrad.p2p._identity import Identity
 from peergrad.p2p._inbox import WindowBudget
-from peergrad.p2p._network import Listener, Network
+from peergrad.p2p._network import Listener, Network, SimulatedNetwork
 from peergrad.p2p._peer_id import PeerId
 from peergrad.p2p._perimeter import Perimeter
 from peergrad.p2p._permits import Permits
@@ -46,7 +46,12 @@ class Switchboard:
         self._gate = Gate(secret, permits, perimeter, self.pool.make_room)
         self._permits = permits
         self._host = ConnectionHost(
-            runtime.clock, WindowBudget(), on_stream, self._remove, perimeter
+            runtime.clock,
+            WindowBudget(),
+            on_stream,
+            self._remove,
+            perimeter,
+            network._new_stream if isinstance(network, SimulatedNetwork) else Stream,
         )
         self._tasks = tasks
         self._listeners: list[Listener] = []

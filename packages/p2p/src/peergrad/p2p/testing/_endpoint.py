@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import Context
 from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeAlias
@@ -41,6 +43,7 @@ class Endpoint(asyncio.Transport):
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[bytes | Signal] = deque()
         self._unsent_bytes = self._in_flight_bytes = 0
+        self._written_bytes = self._assured_bytes = 0
         self._transmitting = False
         self._travelling: deque[bytes | Signal] = deque()
         self._last_arrival = 0.0
@@ -61,6 +64,7 @@ class Endpoint(asyncio.Transport):
         for start in range(0, len(view), size):
             self._unsent.append(bytes(view[start : start + size]))
         self._unsent_bytes += len(view)
+        self._written_bytes += len(view)
         self._transmit()
         if not self._writing_paused and self._unsent_bytes > self._high_water:
             self._writing_paused = True
@@ -80,8 +84,10 @@ class Endpoint(asyncio.Transport):
 
     def reset(self, error: OSError | None) -> None:
         if not self._closed:
-            self._unsent = deque([Signal.RESET])
-            self._unsent_bytes = 0
+            if self._assured_bytes < self._written_bytes:
+                self._unsent.clear()
+                self._unsent_bytes = 0
+            self._unsent.append(Signal.RESET)
             self._transmit()
             self._lose(error)
 
@@ -104,6 +110,21 @@ class Endpoint(asyncio.Transport):
 
     def retry_delivery(self) -> None:
         self._loop.call_soon(self._deliver, context=Context())
+
+    @contextmanager
+    def assuring_delivery(self) -> Iterator[None]:
+        """Lets what has been written arrive, though the block resets or blocks this connection."""
+        before = self._assured_bytes
+        if self.host._reaches(self.other.host):
+            self._assured_bytes = self._written_bytes
+        yield
+        if not self._closed and self.host._reaches(self.other.host):
+            self._assured_bytes = before
+
+    @property
+    def _gets_through(self) -> bool:
+        delivered = self._written_bytes - self._unsent_bytes - self._in_flight_bytes
+        return delivered < self._assured_bytes or self.host._reaches(self.other.host)
 
     def _transmit(self) -> None:
         """Puts the next segment on our host's uplink, if the last one has left."""
@@ -138,7 +159,7 @@ class Endpoint(asyncio.Transport):
         self.other._deliver()
 
     def _deliver(self) -> None:
-        while self._arrived and not self.is_stranded and self.other.host._reaches(self.host):
+        while self._arrived and not self.is_stranded and self.other._gets_through:
             if not self._closed and (self._reading_paused or self.host.frozen):
                 return
             item = self._arrived.popleft()

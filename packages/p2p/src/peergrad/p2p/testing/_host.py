@@ -6,18 +6,21 @@ import errno
 import itertools
 import socket
 from collections.abc import Callable, Coroutine
-from contextvars import Context
+from concurrent.futures import Future
+from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, TypeVar, TypeVarTuple, Unpack
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple, Unpack
 
 from peergrad.p2p._address import Address, Addresses, is_wildcard, socket_address
 from peergrad.p2p._network import Listener, SimulatedNetwork
 from peergrad.p2p._node import AsyncNode
 from peergrad.p2p._options import NodeOptions
+from peergrad.p2p._peer_id import PeerId
+from peergrad.p2p._stream import Bytes, Stream
 from peergrad.p2p.testing._endpoint import Endpoint, Port
 from peergrad.p2p.testing._loop import Process, current_process
-from peergrad.utils import Runtime
+from peergrad.utils import Runtime, wait_at_most
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -29,6 +32,28 @@ MAX_CLOCK_OFFSET_SECONDS = 10_000.0
 # What wall clocks show when a run begins: 1 January 2020, UTC.
 START_DATE = 1_577_836_800.0
 LOOPBACK = "127.0.0.1"
+
+_current_host: ContextVar["Host | None"] = ContextVar("current_host", default=None)
+
+
+def current_host() -> "Host | None":
+    """Returns the host that the running code belongs to, or None for the test's own code."""
+    return _current_host.get()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamWrite:
+    """Describes one call of `Stream.write` or `Stream.write_message` on a simulated host."""
+
+    sender: "Host"
+    receiver: PeerId
+    protocol: str
+    """It is `/multistream/1.0.0` for the answer to a peer that proposes a protocol."""
+    data: bytes
+    """A message is behind its length here, as it is on the stream."""
+
+
+WriteHook: TypeAlias = Callable[[StreamWrite], object]
 
 
 @dataclass
@@ -52,6 +77,8 @@ class Internet:
     blocked: set[tuple["Host", "Host"]] = field(default_factory=set)
     dials: dict[tuple[Port, Port], _Dial] = field(default_factory=dict)
     """By where they seem to come from, and where they go."""
+    before_write: WriteHook | None = None
+    after_write: WriteHook | None = None
 
 
 class Host(SimulatedNetwork):
@@ -59,11 +86,15 @@ class Host(SimulatedNetwork):
 
     A segment takes the sum of both hosts' `delay`, and up to the sum of their `jitter` more, in
     seconds. `bandwidth` is in bytes a second, each way, shared by all the host's connections.
+
+    Work for a worker thread runs on the loop, by default at its next turn. With an `offload_delay`,
+    it takes up to that many seconds, and runs at a random moment of them. Like a thread, it then
+    runs even if the task that waits for it has been cancelled.
     """
 
     def __init__(self, internet: Internet, ip: str, *, behind_nat: bool, keeps_ports: bool) -> None:
         self.ip = ip
-        self.delay = self.jitter = 0.0
+        self.delay = self.jitter = self.offload_delay = 0.0
         self.bandwidth = float("inf")
         self.bytes_sent = 0
         offset = internet.random.uniform(0, MAX_CLOCK_OFFSET_SECONDS)
@@ -71,8 +102,9 @@ class Host(SimulatedNetwork):
             clock=lambda: asyncio.get_running_loop().time() + offset,
             wall_clock=lambda: asyncio.get_running_loop().time() + START_DATE,
             random=Random(internet.random.getrandbits(64)),
-            offload=_run_inline,
+            offload=self._offload,
         )
+        self._offload_random = Random(offset)  # Its own, so that delays move no other draw.
         self._internet = internet
         self._behind_nat = behind_nat
         self._keeps_ports = keeps_ports or not behind_nat
@@ -88,6 +120,11 @@ class Host(SimulatedNetwork):
     @property
     def frozen(self) -> bool:
         return self._process.frozen
+
+    @property
+    def nodes(self) -> tuple[AsyncNode, ...]:
+        """The nodes that `start_node` has made, oldest first, closed or not."""
+        return tuple(self._nodes)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Runs `coroutine` on this host: it, and all that it starts, stops when the host does."""
@@ -159,9 +196,7 @@ class Host(SimulatedNetwork):
         try:
             while True:
                 await self._try(dial, *route)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(SYN_RETRY_SECONDS):
-                        await dial.is_connected.wait()
+                if await wait_at_most(SYN_RETRY_SECONDS, dial.is_connected.wait()):
                     return
         finally:
             del self._internet.dials[route]
@@ -177,6 +212,21 @@ class Host(SimulatedNetwork):
         if name not in self._internet.names:
             raise socket.gaierror(socket.EAI_NONAME, "no such name")
         return [self._internet.names[name]]
+
+    def _new_stream(self, *arguments: Any) -> Stream:
+        return _WatchedStream(self, *arguments)
+
+    async def _offload(self, function: Callable[[], T]) -> T:
+        # The clock must not jump while work is under way, so there are no threads.
+        if not self.offload_delay:
+            await asyncio.sleep(0)
+            return function()
+        seconds = self._offload_random.uniform(self.offload_delay / 100, self.offload_delay)
+        runs_after = seconds * self._offload_random.uniform(0, 0.99)
+        outcome: Future[T] = Future()
+        asyncio.get_running_loop().call_later(runs_after, _run_into, outcome, function)
+        await asyncio.sleep(seconds)
+        return outcome.result(timeout=0)
 
     async def _dial_loopback(self, dial: _Dial, port: int) -> None:
         await asyncio.sleep(0)
@@ -231,6 +281,7 @@ class Host(SimulatedNetwork):
     def _new_context(self) -> Context:
         context = Context()
         context.run(current_process.set, self._process)
+        context.run(_current_host.set, self)
         return context
 
     def _in_context(self, callback: Callable[[*Ts], object], *args: *Ts) -> None:
@@ -240,10 +291,45 @@ class Host(SimulatedNetwork):
         asyncio.get_running_loop().call_soon(callback, context=self._new_context())
 
 
-async def _run_inline(function: Callable[[], T]) -> T:
-    # The clock must not jump while work is under way, so there are no threads.
-    await asyncio.sleep(0)
-    return function()
+class _WatchedStream(Stream):
+    """Calls the simulation's hooks around each write."""
+
+    def __init__(self, host: Host, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._host = host
+
+    async def write(self, data: Bytes) -> None:
+        host = self._host
+        before, after = host._internet.before_write, host._internet.after_write
+        if before is None and after is None:
+            await super().write(data)
+            return
+        write = StreamWrite(
+            sender=host, receiver=self.peer_id, protocol=self.protocol, data=bytes(data)
+        )
+        if before is not None:
+            before(write)
+            await _stop_if_frozen(host)
+        await super().write(data)
+        self._connection.flush()  # Small writes would leave together, with no moment between them.
+        if after is not None:
+            with contextlib.ExitStack() as stack:
+                for endpoint in host._endpoints:
+                    stack.enter_context(endpoint.assuring_delivery())
+                after(write)
+            await _stop_if_frozen(host)
+
+
+async def _stop_if_frozen(host: Host) -> None:
+    if host.frozen:
+        await asyncio.sleep(0)  # The loop holds the host's task back here.
+
+
+def _run_into(outcome: Future[T], function: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(function())
+    except Exception as error:
+        outcome.set_exception(error)
 
 
 def _connect(one: _Dial, one_seen_as: Port, other: _Dial, other_seen_as: Port) -> None:

@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from peergrad.p2p._address import Address
-from peergrad.p2p.testing._host import Host, Internet
+from peergrad.p2p.testing._host import Host, Internet, WriteHook
 from peergrad.p2p.testing._loop import VirtualTimeLoop
 from peergrad.utils import UsageError, deadline, require_number
 
@@ -58,6 +58,7 @@ class Simulation:
         delay: float = 0.001,
         jitter: float = 0.0,
         bandwidth: float | None = None,
+        offload_delay: float = 0.0,
         behind_nat: bool = False,
         keeps_ports: bool = True,
         ip: str | None = None,
@@ -74,6 +75,7 @@ class Simulation:
         host = Host(self._internet, ip, behind_nat=behind_nat, keeps_ports=keeps_ports)
         host.delay = require_number("delay", delay, allow_zero=True)
         host.jitter = require_number("jitter", jitter, allow_zero=True)
+        host.offload_delay = require_number("offload_delay", offload_delay, allow_zero=True)
         if bandwidth is not None:
             host.bandwidth = require_number("bandwidth", bandwidth)
         self._internet.hosts[ip] = host
@@ -101,6 +103,17 @@ class Simulation:
         self._internet.blocked.clear()
         for host in self._internet.hosts.values():
             host._retry_deliveries()
+
+    def watch_writes(
+        self, *, before: WriteHook | None = None, after: WriteHook | None = None
+    ) -> None:
+        """Has hooks called around each write on a stream, in place of any earlier ones.
+
+        A hook may crash, freeze or cut off any host. If it stops the sender, the writing task
+        stops on the spot. What `before` does to the sender keeps the write from leaving. Whatever
+        `after` does to the sender, the write still arrives, unless it goes through a relay.
+        """
+        self._internet.before_write, self._internet.after_write = before, after
 
     def run(self, main: Coroutine[Any, Any, T], *, max_seconds: float | None = 6 * 3600) -> T:
         """Runs `main` on a `VirtualTimeLoop`, then closes the hosts' nodes.
