@@ -14,11 +14,11 @@ from peergrad.demo._text import read_text
 from peergrad.demo._training import split_into_rows
 from peergrad.dht import AsyncDHT
 from peergrad.optim import Adaptive, Synchronous
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
-from peergrad.optim._rules import Rules
-from peergrad.optim._trainer import Trainer, Waits
-from peergrad.optim._worker import Batch, Worker
+from peergrad.optim._local._local_state import Batch, Worker
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._step._driver import Trainer, Waits
+from peergrad.optim._strategy._run_config import Rules
 from peergrad.p2p.testing import Host, Simulation
 
 PEERS = 2

@@ -13,7 +13,7 @@ import xxhash
 from worker_process import say, wait_for_command
 
 from peergrad.averaging import Averager
-from peergrad.averaging._exchange import Exchange
+from peergrad.averaging._allreduce._all_reduce import Exchange
 from peergrad.dht import DHT
 
 BEGIN_SECONDS = 1.0

@@ -15,7 +15,7 @@ from results import report_targets
 from rivals import isolate
 from round import SYSTEMS, Rounds, Work, equal_shapes, time_rounds
 
-from peergrad.averaging._shares import water_fill
+from peergrad.averaging._matchmaking._shards import water_fill
 
 
 @dataclass(frozen=True, kw_only=True)

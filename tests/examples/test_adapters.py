@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from peergrad.dht import DHT
 from peergrad.optim import Adaptive, DiLoCo, Optimizer, ProgressTracker, Synchronous
-from peergrad.optim._arrival import Arrival
+from peergrad.optim._recovery._arrival import Arrival
 from peergrad.optim.lightning import PeerCallback
 from peergrad.optim.transformers import PeerTrainer
 from peergrad.utils import ClosedError, UsageError

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from peergrad.averaging import Averager, FixedPeers
-from peergrad.averaging._session import Session
-from peergrad.averaging._tensors import Staging
+from peergrad.averaging._averager._session import Session
+from peergrad.averaging._tensors._tensors import Staging
 from peergrad.dht import DHT
 from peergrad.p2p import Node
 from peergrad.utils import ClosedError, UsageError

@@ -11,9 +11,9 @@ import torch
 
 from peergrad.averaging import RoundTimeoutError
 from peergrad.averaging import _wire_pb2 as wire
-from peergrad.averaging._chunk_stream import ChunkStream
-from peergrad.averaging._exchange import Exchange
-from peergrad.averaging._ledger import Ledger
+from peergrad.averaging._allreduce._all_reduce import Exchange
+from peergrad.averaging._allreduce._chunk_stream import ChunkStream
+from peergrad.averaging._commit._table import Ledger
 from peergrad.p2p.testing._loop import current_process
 
 SIZE = 600_000  # Four chunks to a share.

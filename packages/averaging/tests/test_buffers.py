@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from peergrad.averaging import Averager, FixedPeers, Group, NoContributorsError
-from peergrad.averaging._buffers import MAX_BUFFERS, decode_mask, encode_mask
-from peergrad.averaging._chunk_stream import ChunkStream
-from peergrad.averaging._exchange import Exchange
-from peergrad.averaging._terms import describe_difference
+from peergrad.averaging._allreduce._all_reduce import Exchange
+from peergrad.averaging._allreduce._chunk_stream import ChunkStream
+from peergrad.averaging._group._schema import describe_difference
+from peergrad.averaging._tensors._module_buffers import MAX_BUFFERS, decode_mask, encode_mask
 from peergrad.p2p import Node
 from peergrad.p2p.testing._loop import current_process
 from peergrad.utils import MismatchError, UsageError, serialize
@@ -364,7 +364,7 @@ async def test_a_bad_mask_is_its_senders_fault(swarm, monkeypatch, mask, cause):
     def faulty_encode(*arguments):
         return mask if is_running_on(broken) else encode_mask(*arguments)
 
-    monkeypatch.setattr("peergrad.averaging._opening.encode_mask", faulty_encode)
+    monkeypatch.setattr("peergrad.averaging._allreduce._headers.encode_mask", faulty_encode)
     await assert_blamed(broken, peers, cause, [[0, 1]] * 3)
 
 

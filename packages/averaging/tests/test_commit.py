@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from peergrad.averaging._commit import Commit
+from peergrad.averaging._commit._commit import Commit
 from peergrad.p2p import PeerId
 
 LINK_DOWN = None

@@ -21,7 +21,7 @@ from peergrad.averaging import (
     RoundTimeoutError,
     TopK,
 )
-from peergrad.averaging._commit import Commit, Verdict
+from peergrad.averaging._commit._commit import Commit, Verdict
 from peergrad.averaging._wire_pb2 import CommitMessage
 from peergrad.p2p import Identity, Stream
 from peergrad.p2p.testing import Simulation

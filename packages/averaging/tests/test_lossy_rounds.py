@@ -21,7 +21,7 @@ from peergrad.averaging import (
     TopK,
     as_codec,
 )
-from peergrad.averaging._chunk_stream import ChunkStream
+from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._codecs._scaled import ScaledFormat
 from peergrad.p2p.testing._loop import current_process
 from peergrad.utils import MismatchError, UsageError

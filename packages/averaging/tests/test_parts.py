@@ -7,13 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peergrad.averaging._bandwidth import HEAD_START_BYTES, Bandwidth, sustained_rate
-from peergrad.averaging._group import Group
-from peergrad.averaging._mean import WeightedMean
-from peergrad.averaging._plan import MAX_CHUNK_BYTES, plan_chunks
-from peergrad.averaging._selection import select
-from peergrad.averaging._shares import shares_of, water_fill
-from peergrad.averaging._tensors import Chunk, Source
+from peergrad.averaging._allreduce._bandwidth import HEAD_START_BYTES, Bandwidth, sustained_rate
+from peergrad.averaging._allreduce._plan import MAX_CHUNK_BYTES, plan_chunks
+from peergrad.averaging._group._group import Group
+from peergrad.averaging._matchmaking._selection import select
+from peergrad.averaging._matchmaking._shards import shares_of, water_fill
+from peergrad.averaging._tensors._mean import WeightedMean
+from peergrad.averaging._tensors._tensors import Chunk, Source
 from peergrad.averaging._wire_pb2 import Offer
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError

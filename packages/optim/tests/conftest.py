@@ -20,13 +20,13 @@ from peergrad.optim import (
     PowerSGD,
     Synchronous,
 )
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
-from peergrad.optim._rules import Rules
-from peergrad.optim._state import digest_of
-from peergrad.optim._trainer import Trainer
-from peergrad.optim._updates import Round
-from peergrad.optim._worker import Batch, Worker
+from peergrad.optim._local._local_state import Batch, Worker
+from peergrad.optim._local._updates import Round
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._state import digest_of
+from peergrad.optim._step._driver import Trainer
+from peergrad.optim._strategy._run_config import Rules
 
 # The tensors are small, and torch's idle threads would spin on the other test process's core.
 torch.set_num_threads(1)

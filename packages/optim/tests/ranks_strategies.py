@@ -14,7 +14,7 @@ import torch.distributed as dist
 from conftest import STRATEGIES, Learner
 from peergrad.dht import DHT
 from peergrad.optim import Adaptive, Optimizer, Synchronous
-from peergrad.optim._shards import gather, local_part
+from peergrad.optim._state._shards import gather, local_part
 
 dist.init_process_group("gloo")
 is_first = dist.get_rank() == 0

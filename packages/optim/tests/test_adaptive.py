@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from peergrad.optim import Adaptive, PowerSGD, Synchronous
+from peergrad.optim._local._local_state import Batch
 from peergrad.optim._strategies._adaptive import Adapter
-from peergrad.optim._worker import Batch
 from peergrad.utils import MismatchError, UsageError
 
 NOISE_SCALE = 64

@@ -8,7 +8,7 @@ import pytest
 
 from peergrad.averaging import AsyncAverager
 from peergrad.optim import DiLoCo
-from peergrad.optim._tracker import Tracker
+from peergrad.optim._progress._tracker import Tracker
 from peergrad.utils import MismatchError
 
 seeds = pytest.mark.parametrize("sim", range(4), indirect=True)

@@ -9,7 +9,7 @@ import torch
 
 from peergrad.optim import Helper, ProgressTracker, _publisher
 from peergrad.optim import _wire_pb2 as wire
-from peergrad.optim._bulletin import sign, verify
+from peergrad.optim._telemetry._bulletin import sign, verify
 from peergrad.p2p import Identity
 from peergrad.utils import ProtocolError, UsageError
 

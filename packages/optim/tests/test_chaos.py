@@ -8,8 +8,8 @@ from functools import partial
 import pytest
 import torch
 
-from peergrad.optim._donor import Donor
-from peergrad.optim._tree import digest_of_tree
+from peergrad.optim._recovery._donor import Donor
+from peergrad.optim._state._tree import digest_of_tree
 from peergrad.utils import NetworkError
 
 MODEL = {"width": 4, "norm": True, "optimizer": partial(torch.optim.SGD, momentum=0.9)}

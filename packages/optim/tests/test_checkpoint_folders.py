@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from peergrad.averaging import NoStateError
 from peergrad.optim import DiLoCo, ProgressTracker, load_checkpoint, save_checkpoint
-from peergrad.optim._tree import digest_of_tree
+from peergrad.optim._state._tree import digest_of_tree
 from peergrad.utils import ClosedError, UsageError
 
 HERE = Path(__file__).parent

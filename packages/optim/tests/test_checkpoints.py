@@ -16,7 +16,7 @@ from peergrad.optim import (
     checkpoint_lineage,
     load_checkpoint,
 )
-from peergrad.optim._tree import digest_of_tree
+from peergrad.optim._state._tree import digest_of_tree
 from peergrad.utils import MismatchError, UsageError
 
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from peergrad.optim import _backlog, _donor, _journal, _report
-from peergrad.optim._donor import SNAPSHOT, Donor
-from peergrad.optim._updates import Round, Snapshot
+from peergrad.optim._progress import _report
+from peergrad.optim._recovery import _backlog, _donor, _round_log
+from peergrad.optim._local._updates import Round, Snapshot
+from peergrad.optim._recovery._donor import SNAPSHOT, Donor
 from peergrad.utils import NetworkError
 
 BALLAST = 2**21  # 8 MiB
@@ -105,7 +106,7 @@ async def test_a_joiner_whose_link_is_too_slow_says_what_it_needs(sim, join, mon
         monkeypatch.setattr(_backlog, "MAX_BYTES", 0)
         monkeypatch.setattr(_backlog, "MAX_ROUNDS", 2)
     elif limit == "the donors' journals":
-        monkeypatch.setattr(_journal, "MAX_BYTES", 0)
+        monkeypatch.setattr(_round_log, "MAX_BYTES", 0)
     options = {"width": 2000, "target_batch_size": 4, "ballast": 2**23}
     donor = await join(0, **options)
     training = donor.train(1000, seconds=1)

@@ -8,7 +8,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from peergrad.optim import DiLoCo, LocalSGD
-from peergrad.optim._downloads import Downloads
+from peergrad.optim._recovery._downloads import Downloads
 from peergrad.utils import UsageError
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from peergrad.optim import DiLoCo, PowerSGD, Synchronous
-from peergrad.optim._description import Description
-from peergrad.optim._updates import Round, Snapshot
+from peergrad.optim._local._updates import Round, Snapshot
+from peergrad.optim._state._description import Description
 from peergrad.utils import MismatchError, ProtocolError, UsageError
 
 JUNK = [None, "text", b"", [], {}, torch.ones(7, 7)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from peergrad.optim import DiLoCo, LocalSGD, PowerSGD
-from peergrad.optim._masters import Masters
+from peergrad.optim._replica._masters import Masters
 from peergrad.utils import MismatchError, UsageError
 
 

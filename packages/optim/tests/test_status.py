@@ -7,7 +7,7 @@ import re
 import pytest
 
 from peergrad.optim import ProgressTracker
-from peergrad.optim._tracker import Tracker
+from peergrad.optim._progress._tracker import Tracker
 from peergrad.utils import ClosedError, UsageError
 
 

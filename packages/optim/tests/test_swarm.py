@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from peergrad.averaging import AsyncAverager, RoundFailedError
-from peergrad.optim._donor import Donor
+from peergrad.optim._recovery._donor import Donor
 from peergrad.utils import MismatchError, NetworkError
 
 

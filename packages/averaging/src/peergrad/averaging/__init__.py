@@ -1,7 +1,8 @@
 """All-or-nothing, bit-identical averaging of PyTorch tensors, with no coordinator."""
 
-from peergrad.averaging._averager import AsyncAverager
-from peergrad.averaging._blocking import Averager
+from peergrad.averaging._averager._averager import AsyncAverager
+from peergrad.averaging._averager._blocking import Averager
+from peergrad.averaging._averager._result import RoundResult
 from peergrad.averaging._codecs._choices import ByName, ByRole, BySize, as_codec
 from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
 from peergrad.averaging._codecs._feedback import ErrorFeedback
@@ -9,17 +10,16 @@ from peergrad.averaging._codecs._floats import BFloat16, Float16
 from peergrad.averaging._codecs._integers import Int4, Int8
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._codecs._top_k import TopK
-from peergrad.averaging._directory import FixedPeers
 from peergrad.averaging._errors import (
     NoContributorsError,
     NoStateError,
     RoundFailedError,
     RoundTimeoutError,
 )
-from peergrad.averaging._group import Group
-from peergrad.averaging._packed_state import PackedState
-from peergrad.averaging._result import RoundResult
-from peergrad.averaging._subnormals import keeping_subnormals
+from peergrad.averaging._group._group import Group
+from peergrad.averaging._membership._directory import FixedPeers
+from peergrad.averaging._tensors._packed_state import PackedState
+from peergrad.averaging._tensors._subnormals import keeping_subnormals
 from peergrad.averaging._transfer._blocking import StateTransfer
 from peergrad.averaging._transfer._service import AsyncStateTransfer
 from peergrad.averaging._transfer._states import DownloadedState, SharedState

@@ -1,17 +1,17 @@
 """A PyTorch optimizer that trains one model across peers that come and go."""
 
-from peergrad.optim._bulletin import Bulletin, RoundReport
-from peergrad.optim._checkpoint_folder import checkpoint_lineage, load_checkpoint, save_checkpoint
-from peergrad.optim._helper import Helper
-from peergrad.optim._loader import AdaptiveDataLoader
-from peergrad.optim._observer import AsyncProgressTracker, ProgressTracker
-from peergrad.optim._optimizer import Optimizer
-from peergrad.optim._status import PeerStatus, RunStatus
+from peergrad.optim._api._helper import Helper
+from peergrad.optim._api._observer import AsyncProgressTracker, ProgressTracker
+from peergrad.optim._api._optimizer import Optimizer
+from peergrad.optim._checkpoint._folder import checkpoint_lineage, load_checkpoint, save_checkpoint
+from peergrad.optim._data._loader import AdaptiveDataLoader
+from peergrad.optim._progress._status import PeerStatus, RunStatus
 from peergrad.optim._strategies._adaptive import Adaptive
 from peergrad.optim._strategies._local import DiLoCo, LocalSGD
 from peergrad.optim._strategies._power_sgd import PowerSGD
 from peergrad.optim._strategies._synchronous import Synchronous
-from peergrad.optim._work import Strategy
+from peergrad.optim._strategy._algorithm import Strategy
+from peergrad.optim._telemetry._bulletin import Bulletin, RoundReport
 
 __all__ = [
     "Adaptive",

@@ -8,11 +8,16 @@ from typing import Any
 import torch
 
 from peergrad.dht import DHT
+from peergrad.optim._api._optimizer import Optimizer
 from peergrad.optim._arguments import require_flag
-from peergrad.optim._frameworks import Membership, PeerOptimizer, count_rows, require_max_steps
-from peergrad.optim._optimizer import Optimizer
-from peergrad.optim._ordering import PeerOrder
-from peergrad.optim._work import Strategy
+from peergrad.optim._frameworks._optimizer import (
+    Membership,
+    PeerOptimizer,
+    count_rows,
+    require_max_steps,
+)
+from peergrad.optim._frameworks._ordering import PeerOrder
+from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.utils import UsageError
 
 try:

@@ -9,8 +9,8 @@ import torch
 
 from peergrad.averaging._codecs._format import Format, format_for
 from peergrad.averaging._codecs._repr import repr_of
-from peergrad.averaging._subnormals import keeping_subnormals
-from peergrad.averaging._tensors import is_finite
+from peergrad.averaging._tensors._subnormals import keeping_subnormals
+from peergrad.averaging._tensors._tensors import is_finite
 from peergrad.utils import ProtocolError, UsageError, require_number
 
 

@@ -8,7 +8,7 @@ import torch
 
 from peergrad.averaging._codecs._records import borrow_field, field, set_field
 from peergrad.averaging._codecs._scaled import ScaledCodec, works_in_place
-from peergrad.averaging._tensors import is_finite
+from peergrad.averaging._tensors._tensors import is_finite
 
 # The integer dtype of the same size, the exponent's bias, and the bits of the mantissa.
 _FORMATS = {torch.float32: (torch.int32, 127, 23), torch.float64: (torch.int64, 1023, 52)}

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from peergrad.averaging._errors import CodecError
-from peergrad.averaging._mean import WeightedMean
-from peergrad.averaging._tensors import FLOAT_DTYPES, is_finite
+from peergrad.averaging._tensors._mean import WeightedMean
+from peergrad.averaging._tensors._tensors import FLOAT_DTYPES, is_finite
 from peergrad.utils import ProtocolError, UsageError, require_int
 
 if TYPE_CHECKING:

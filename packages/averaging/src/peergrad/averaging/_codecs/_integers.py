@@ -9,7 +9,7 @@ import torch
 from peergrad.averaging._codecs._format import require_block_size
 from peergrad.averaging._codecs._records import field, set_field
 from peergrad.averaging._codecs._scaled import ScaledCodec, works_in_place
-from peergrad.averaging._tensors import is_finite
+from peergrad.averaging._tensors._tensors import is_finite
 from peergrad.utils import UsageError
 
 

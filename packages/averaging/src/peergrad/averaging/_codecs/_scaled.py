@@ -15,8 +15,8 @@ import torch
 from peergrad.averaging._codecs._codec import Codec
 from peergrad.averaging._codecs._format import FORMATS, Format, NotFiniteError, pad_into
 from peergrad.averaging._codecs._records import field
-from peergrad.averaging._mean import WeightedMean
-from peergrad.averaging._tensors import empty, is_finite, is_flat_on_cpu
+from peergrad.averaging._tensors._mean import WeightedMean
+from peergrad.averaging._tensors._tensors import empty, is_finite, is_flat_on_cpu
 
 Kind = TypeVar("Kind", bound=type["ScaledCodec"])
 

@@ -7,7 +7,7 @@ import torch
 from peergrad.averaging._codecs._codec import Codec
 from peergrad.averaging._codecs._format import require_block_size
 from peergrad.averaging._codecs._records import field, join, pack_bits, unpack_bits
-from peergrad.averaging._tensors import is_finite
+from peergrad.averaging._tensors._tensors import is_finite
 from peergrad.utils import UsageError, require_int
 
 

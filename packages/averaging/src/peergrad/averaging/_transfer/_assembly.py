@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from peergrad.averaging._errors import CodecError
-from peergrad.averaging._packed_state import PackedState
-from peergrad.averaging._tensors import bytes_of, empty
+from peergrad.averaging._tensors._packed_state import PackedState
+from peergrad.averaging._tensors._tensors import bytes_of, empty
 from peergrad.averaging._transfer._manifest import Manifest, hash_of
 from peergrad.utils import ProtocolError
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 import torch
 
 from peergrad.averaging._codecs._codec import CodecChoice
-from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
+from peergrad.averaging._tensors._packed_state import DEFAULT_MAX_STATE_BYTES
 from peergrad.averaging._transfer._donor import MAX_UPLOADS
 from peergrad.averaging._transfer._download import OnOutline, OnProgress
 from peergrad.averaging._transfer._service import AsyncStateTransfer

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from peergrad.averaging._errors import NoStateError
-from peergrad.averaging._packed_state import PackedState
+from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._transfer._assembly import Assembly
 from peergrad.averaging._transfer._job import Job
 from peergrad.averaging._transfer._manifest import Manifest

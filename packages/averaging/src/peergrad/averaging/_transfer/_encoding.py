@@ -11,8 +11,8 @@ from peergrad.averaging._codecs._codec import CodecChoice, TensorInfo
 from peergrad.averaging._codecs._format import Format, format_for
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._errors import CodecError
-from peergrad.averaging._packed_state import PackedState
-from peergrad.averaging._tensors import FLOAT_DTYPES, is_finite
+from peergrad.averaging._tensors._packed_state import PackedState
+from peergrad.averaging._tensors._tensors import FLOAT_DTYPES, is_finite
 from peergrad.utils import ProtocolError
 
 MAX_QUOTED_CHARACTERS = 200

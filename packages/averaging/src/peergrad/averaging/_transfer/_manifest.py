@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import xxhash
 
 from peergrad.averaging._codecs._codec import CodecChoice
-from peergrad.averaging._packed_state import PackedState
+from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._transfer._encoding import Encoding, accept
 from peergrad.utils import ProtocolError
 

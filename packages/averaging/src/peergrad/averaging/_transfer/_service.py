@@ -7,7 +7,7 @@ import torch
 
 from peergrad.averaging._codecs._choices import as_codec
 from peergrad.averaging._codecs._codec import CodecChoice
-from peergrad.averaging._packed_state import DEFAULT_MAX_STATE_BYTES
+from peergrad.averaging._tensors._packed_state import DEFAULT_MAX_STATE_BYTES
 from peergrad.averaging._transfer._donor import Donor, Provide
 from peergrad.averaging._transfer._download import Download, OnOutline, OnProgress
 from peergrad.averaging._transfer._job import Job

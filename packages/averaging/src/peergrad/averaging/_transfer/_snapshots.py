@@ -6,7 +6,7 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from peergrad.averaging._codecs._codec import CodecChoice
-from peergrad.averaging._packed_state import PackedState
+from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._transfer._encoding import encode
 from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.averaging._transfer._messages import encode_manifest

@@ -16,10 +16,10 @@ from typing import Any, Self
 import torch
 
 from peergrad.optim._arguments import normalize, require_flag
-from peergrad.optim._goal import Adaptation, SampleGoal, Timing
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategies._noise import NoiseMeter
+from peergrad.optim._strategy._trigger import Adaptation, SampleGoal, Timing
 from peergrad.utils import UsageError, require_int
 from peergrad.utils.goodput import Context, Norms, Rule
 

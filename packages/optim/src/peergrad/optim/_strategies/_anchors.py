@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 import torch
 
-from peergrad.optim._replica import Replica
-from peergrad.optim._state import State
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._state import State
 
 
 class Anchors:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from peergrad.averaging import Codec, CodecChoice, ErrorFeedback, TensorInfo
-from peergrad.optim._cargo import Slot
-from peergrad.optim._replica import Replica
-from peergrad.optim._tree import at_least_float32
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._tree import at_least_float32
+from peergrad.optim._strategy._payload import Slot
 from peergrad.utils import UsageError
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.nn.utils import get_total_norm
 
-from peergrad.optim._goal import Tally
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._shards import gather, is_sharded, local_part, sums_by_place
-from peergrad.optim._tree import at_least_float32
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._state._shards import gather, is_sharded, local_part, sums_by_place
+from peergrad.optim._state._tree import at_least_float32
+from peergrad.optim._strategy._trigger import Tally
 
 
 class _Unchecked(NamedTuple):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from peergrad.averaging import CodecChoice, as_codec
 from peergrad.optim._arguments import normalize, require_flag
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategies._local_steps import LocalSteps, Recipe
 from peergrad.optim._strategies._outer_optimizer import OuterRule
-from peergrad.optim._work import Strategy, Work
+from peergrad.optim._strategy._algorithm import Strategy, Work
 from peergrad.utils import UsageError, require_int, require_number
 
 # docs/strategies.md gives the runs behind these.

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 import torch
 
 from peergrad.averaging import CodecChoice
-from peergrad.optim._cargo import Cargo, Slot
-from peergrad.optim._goal import BatchGoal, Tally
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
-from peergrad.optim._settings import Overruled
-from peergrad.optim._shards import is_sharded
-from peergrad.optim._state import State
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._hyperparameters import Overruled
+from peergrad.optim._state._shards import is_sharded
+from peergrad.optim._state._state import State
 from peergrad.optim._strategies._anchors import Anchors
 from peergrad.optim._strategies._coder import Coder, Feedbacks
 from peergrad.optim._strategies._gradients import total_norm
 from peergrad.optim._strategies._outer_optimizer import OuterOptimizer, OuterRule
 from peergrad.optim._strategies._schedule import Schedule
 from peergrad.optim._strategies._statistics import Statistics
-from peergrad.optim._work import Agenda, Outcome, Work
+from peergrad.optim._strategy._algorithm import Agenda, Outcome, Work
+from peergrad.optim._strategy._payload import Cargo, Slot
+from peergrad.optim._strategy._trigger import BatchGoal, Tally
 from peergrad.utils import UsageError
 
 

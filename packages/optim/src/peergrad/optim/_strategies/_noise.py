@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
-from peergrad.optim._shards import spread_like
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._shards import spread_like
+from peergrad.optim._state._tree import at_least_float32
 from peergrad.optim._strategies._gradients import total_norm
-from peergrad.optim._tree import at_least_float32
 from peergrad.utils.goodput import Norms
 
 logger = logging.getLogger("peergrad.optim")

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from peergrad.optim._replica import Replica
-from peergrad.optim._state import tensors_fit
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._state import tensors_fit
 
 STATE_KEY = "outer_momentum"
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import torch
 
 from peergrad.optim._arguments import normalize
-from peergrad.optim._cargo import Cargo, Sketch, Slot
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
-from peergrad.optim._state import State, tensors_fit
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._state import State, tensors_fit
 from peergrad.optim._strategies._adaptive import Adaptive, require_target
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
 from peergrad.optim._strategies._synchronous import GradientAveraging, Synchronous
-from peergrad.optim._work import Agenda, Outcome, Strategy, Work
+from peergrad.optim._strategy._algorithm import Agenda, Outcome, Strategy, Work
+from peergrad.optim._strategy._payload import Cargo, Sketch, Slot
 from peergrad.utils import require_int
 
 # A matrix whose factors would not be this many times smaller travels as it is.

@@ -7,10 +7,16 @@ round to the next, in the same way on every peer.
 from dataclasses import dataclass
 from typing import Any
 
-from peergrad.optim._replica import Replica
-from peergrad.optim._settings import Overruled, Values, decode, differences, shared_settings
-from peergrad.optim._state import State
-from peergrad.optim._tree import copy_to_cpu, from_portable, to_portable
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._hyperparameters import (
+    Overruled,
+    Values,
+    decode,
+    differences,
+    shared_settings,
+)
+from peergrad.optim._state._state import State
+from peergrad.optim._state._tree import copy_to_cpu, from_portable, to_portable
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from peergrad.averaging import Codec, CodecChoice
-from peergrad.optim._cargo import LOSSLESS, Slot
-from peergrad.optim._replica import Replica
-from peergrad.optim._shards import assign, gather
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._shards import assign, gather
 from peergrad.optim._strategies._coder import Coder
+from peergrad.optim._strategy._payload import LOSSLESS, Slot
 from peergrad.utils import UsageError
 
 

@@ -9,16 +9,16 @@ import torch
 
 from peergrad.averaging import CodecChoice, as_codec
 from peergrad.optim._arguments import normalize, require_flag
-from peergrad.optim._cargo import Cargo, Slot
-from peergrad.optim._goal import SampleGoal, Tally, Timing
-from peergrad.optim._ranks import Ranks
-from peergrad.optim._replica import Replica
-from peergrad.optim._settings import Overruled
-from peergrad.optim._state import State
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._hyperparameters import Overruled
+from peergrad.optim._state._state import State
 from peergrad.optim._strategies._adaptive import Adapter, Adaptive, Scaling, require_target
 from peergrad.optim._strategies._coder import Coder, Feedbacks
 from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor
-from peergrad.optim._work import Agenda, Outcome, Strategy, Work
+from peergrad.optim._strategy._algorithm import Agenda, Outcome, Strategy, Work
+from peergrad.optim._strategy._payload import Cargo, Slot
+from peergrad.optim._strategy._trigger import SampleGoal, Tally, Timing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,137 @@
+"""The blocking twin of `AsyncAverager`."""
+
+import asyncio
+import concurrent.futures
+import functools
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Self, Unpack
+
+import torch
+
+from peergrad.averaging._averager._averager import AsyncAverager
+from peergrad.averaging._averager._call import Call, CallOptions, SearchOptions, require_known
+from peergrad.averaging._averager._result import RoundResult
+from peergrad.averaging._averager._settings import AveragerOptions
+from peergrad.averaging._group._group import Group
+from peergrad.averaging._membership._directory import FixedPeers
+from peergrad.dht import DHT
+from peergrad.p2p import Node, PeerId
+from peergrad.utils import ClosedError, UsageError, wait_interruptibly
+
+
+class Averager:
+    """An `AsyncAverager` on its node's thread, started, and callable from any other."""
+
+    def __init__(
+        self, dht: DHT | FixedPeers, name: str, **options: Unpack[AveragerOptions]
+    ) -> None:
+        if isinstance(dht, DHT):
+            self._node, self._core = dht.node, AsyncAverager(dht.core, name, **options)
+        elif isinstance(dht, FixedPeers) and isinstance(dht._node, Node):
+            self._node, self._core = dht._node, AsyncAverager(dht, name, **options)
+        else:
+            raise UsageError(f"dht must be a DHT, or FixedPeers of a Node, not {dht!r:.80}")
+        self._close_core = self._node.adopt(self._core, owner=self)
+        self._node_thread = self._node.run(_current_thread())
+
+    @property
+    def core(self) -> AsyncAverager:
+        """The averager itself. Use it only in coroutines on the node's thread."""
+        return self._core
+
+    @property
+    def peers(self) -> tuple[PeerId, ...]:
+        return self._core.peers
+
+    @property
+    def listed_peers(self) -> tuple[PeerId, ...]:
+        return self._core.listed_peers
+
+    @property
+    def busy_peers(self) -> tuple[PeerId, ...]:
+        return self._core.busy_peers
+
+    @property
+    def in_round(self) -> bool:
+        return self._core.in_round
+
+    @property
+    def round_in_doubt(self) -> str | None:
+        """See `AsyncAverager.round_in_doubt`. It waits for the last call to wind down."""
+        return self._node.run(self._read_round_in_doubt())
+
+    def was_committed(self, round_id: str) -> bool:
+        return self._node.run(self._core.was_committed(round_id))
+
+    def average(
+        self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
+    ) -> RoundResult:
+        """See `AsyncAverager.average`. Ctrl-C leaves the tensors untouched, or wholly averaged."""
+        if threading.current_thread() is self._node_thread:
+            raise UsageError("on the node's own thread, await `averager.core.average` instead")
+        future: Future[RoundResult] = Future()
+        try:  # From before the call starts, so that no Ctrl-C can leave it running.
+            self._start(future, tensors, options)
+            wait_interruptibly(future)
+            return future.result()
+        finally:
+            if not future.cancel():
+                concurrent.futures.wait([future])
+
+    def submit(
+        self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
+    ) -> Future[RoundResult]:
+        """Starts `average`. If the future's `cancel()` returns True, the tensors stay untouched."""
+        future: Future[RoundResult] = Future()
+        self._start(future, tensors, options)
+        return future
+
+    def form_group(self, like: Iterable[torch.Tensor], **options: Unpack[SearchOptions]) -> Group:
+        """See `AsyncAverager.form_group`."""
+        return self._node.run(self._core.form_group(like, **options))
+
+    def close(self) -> None:
+        self._close_core()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _read_round_in_doubt(self) -> str | None:
+        async with self._core._one_call:
+            return self._core.round_in_doubt
+
+    def _start(
+        self, future: Future[RoundResult], tensors: Iterable[torch.Tensor], options: CallOptions
+    ) -> None:
+        require_known("average", options, CallOptions.__optional_keys__)
+        self._node.submit(self._complete(Call.of(self._node.peer_id, tensors, **options), future))
+
+    async def _complete(self, call: Call, future: Future[RoundResult]) -> None:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task is not None
+
+        def pass_on_cancellation(_: object) -> None:
+            if future.cancelled() and not loop.is_closed():
+                loop.call_soon_threadsafe(task.cancel)
+
+        future.add_done_callback(pass_on_cancellation)
+        # The future stays pending until the copy begins. Its own lock then settles whether
+        # `cancel()` or the copy came first.
+        claim = functools.cache(future.set_running_or_notify_cancel)
+        try:
+            future.set_result(await self._core._run(call, may_apply=claim))
+        except asyncio.CancelledError:
+            if claim():
+                future.set_exception(ClosedError("the node was closed during the call"))
+        except Exception as error:
+            if claim():
+                future.set_exception(error)
+
+
+async def _current_thread() -> threading.Thread:
+    return threading.current_thread()

@@ -1,0 +1,106 @@
+"""Which of the ready peers form a group. Pure functions of their offers."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from random import Random
+from typing import TypeAlias
+
+from peergrad.averaging import _wire_pb2 as wire
+from peergrad.averaging._group._group import check_addresses, parse_metadata
+from peergrad.averaging._group._schema import describe_difference
+from peergrad.averaging._matchmaking._shards import reduces, shares_of
+from peergrad.p2p import PeerId
+from peergrad.utils import ProtocolError, UsageError, require_number
+
+Offers: TypeAlias = Mapping[PeerId, wire.Offer]
+
+
+def check_offer(offer: wire.Offer) -> None:
+    parse_metadata(offer.metadata)
+    check_addresses(offer.addresses)
+    try:
+        require_number("its weight", offer.weight, allow_zero=True)
+        require_number("its bandwidth", offer.bandwidth, allow_zero=True)
+    except UsageError as error:
+        raise ProtocolError(str(error)) from None
+
+
+def select(offers: Offers) -> list[PeerId]:
+    """As many peers as can work together, in the order in which they would lead; perhaps none."""
+    terms = _commonest_terms(offers)
+    peers = _without_conflicts({peer: each for peer, each in offers.items() if each.terms == terms})
+    peers.sort(key=lambda peer: offers[peer].min_peers)
+    while peers and offers[peers[-1]].min_peers > len(peers):
+        peers.pop()
+    return sorted(peers, key=lambda peer: (offers[peer].stray, offers[peer].hidden, peer))
+
+
+def pick_members(
+    leader: PeerId, chosen: Sequence[PeerId], offers: Offers, capacity: int, random: Random
+) -> list[PeerId]:
+    """Fills a group, with strays last, and with a reducer in it if there is one."""
+    others = [peer for peer in chosen if peer != leader]
+    random.shuffle(others)
+    others.sort(key=lambda peer: offers[peer].stray)
+    if not any(reduces(offers[peer]) for peer in [leader, *others[: capacity - 1]]):
+        others.sort(key=lambda peer: not reduces(offers[peer]))
+    return [leader, *sorted(others[: capacity - 1])]
+
+
+def describe_members(members: Sequence[PeerId], offers: Offers) -> list[wire.Member]:
+    shares = _shares({peer: offers[peer] for peer in members})
+    return [
+        wire.Member(
+            peer_id=bytes(peer),
+            ticket=offers[peer].ticket,
+            weight=offers[peer].weight,
+            share=shares[peer],
+            metadata=offers[peer].metadata,
+            addresses=offers[peer].addresses,
+        )
+        for peer in members
+    ]
+
+
+def mismatches(offers: Offers) -> dict[PeerId, str]:
+    """If the offers' terms are not all the same, says how each differs from one of the others."""
+    terms = _commonest_terms(offers)
+    usual = next(peer for peer in offers if offers[peer].terms == terms)
+    odd = next((peer for peer in offers if offers[peer].terms != terms), None)
+    if odd is None:
+        return {}
+
+    def explain(peer: PeerId, other: PeerId) -> str:
+        difference = describe_difference(offers[peer].terms, offers[other].terms)
+        return f"it differs from {other}: {difference}"
+
+    return {peer: explain(peer, odd if offers[peer].terms == terms else usual) for peer in offers}
+
+
+def _shares(offers: Offers) -> dict[PeerId, float]:
+    """If a peer that can be dialled reduces, only such peers do, and no values need a relay."""
+    if any(reduces(offer) and not offer.hidden for offer in offers.values()):
+        idle = wire.Offer(bandwidth=0)
+        offers = {peer: idle if offer.hidden else offer for peer, offer in offers.items()}
+    return dict(zip(offers, shares_of(list(offers.values())), strict=True))
+
+
+def _commonest_terms(offers: Offers) -> bytes:
+    """A tie goes to the lowest id, so that peers with the same view agree."""
+    return Counter(offers[peer].terms for peer in sorted(offers)).most_common(1)[0][0]
+
+
+def _without_conflicts(offers: Offers) -> list[PeerId]:
+    """Drops whoever has the most conflicts, until there are none."""
+    by_bytes = {bytes(peer): peer for peer in offers}
+    conflicts: dict[PeerId, set[PeerId]] = {peer: set() for peer in offers}
+    for peer, offer in offers.items():
+        for other in filter(None, map(by_bytes.get, offer.avoided)):
+            if other != peer:
+                conflicts[peer].add(other)
+                conflicts[other].add(peer)
+    while any(conflicts.values()):
+        worst = max(conflicts, key=lambda peer: (len(conflicts[peer]), peer))
+        for other in conflicts.pop(worst):
+            conflicts[other].remove(worst)
+    return list(conflicts)

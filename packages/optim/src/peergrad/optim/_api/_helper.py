@@ -1,0 +1,102 @@
+"""A peer that does not train."""
+
+from typing import Any, Self
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from peergrad.dht import DHT
+from peergrad.optim._api._peer import Peer
+from peergrad.optim._arguments import require_flag, require_values
+from peergrad.optim._local._local_state import Worker
+from peergrad.optim._progress._status import RunStatus
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._strategy._algorithm import Strategy
+from peergrad.optim._strategy._run_config import Rules
+from peergrad.utils import ClosedError, UsageError, require_number
+
+
+class Helper:
+    """Reduces a share of each round and keeps the run's state, so that it outlives its trainers.
+
+    It takes each step with its own model and optimizer, on any device, and needs no data. Build
+    them as the trainers do, and pass what they pass to `Optimizer`. It never begins a run with
+    its own weights: it waits for a trainer, or for `load_state_dict`.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        dht: DHT,
+        *,
+        run_id: str,
+        strategy: Strategy,
+        model: torch.nn.Module | None = None,
+        scheduler: LRScheduler | None = None,
+        min_peers: int = 1,
+        max_grad_norm: float | None = None,
+        overlap: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+        verbose: bool = False,
+    ) -> None:
+        replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
+        self._worker = Worker(replica, Rules(strategy, max_grad_norm, overlap), Ranks())
+        self._peer = Peer(
+            self._worker,
+            Ranks(),
+            dht,
+            run_id=run_id,
+            name=name,
+            min_peers=min_peers,
+            verbose=require_flag("verbose", verbose),
+            is_helper=True,
+        )
+
+    @property
+    def global_step(self) -> int:
+        return self._worker.history.step
+
+    def step(self, timeout: float | None = None) -> bool:
+        """Helps until the state has moved on, and returns False if `timeout` seconds pass first.
+
+        Call it in a loop. Between calls the state is served, but no round is joined.
+        """
+        if timeout is not None:
+            timeout = require_number("timeout", timeout)
+        self._require_open()
+        before = self._worker.history
+        self._peer.help(timeout)
+        return self._worker.history is not before
+
+    def publish(self, /, **values: float | torch.Tensor) -> None:
+        """See `Optimizer.publish`."""
+        self._peer.publish(require_values(values))
+
+    def status(self) -> RunStatus:
+        return self._peer.status()
+
+    def state_dict(self) -> dict[str, Any]:
+        """See `Optimizer.state_dict`."""
+        if not self._peer.has_joined:
+            raise UsageError("this helper has yet to get the state of a run; call step() first")
+        return self._worker.checkpoint()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """See `Optimizer.load_state_dict`."""
+        self._require_open()
+        self._peer.load(state_dict)
+
+    def close(self) -> None:
+        self._peer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _require_open(self) -> None:
+        if self._peer.closed:
+            raise ClosedError("the Helper is closed")

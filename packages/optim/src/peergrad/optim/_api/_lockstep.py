@@ -1,0 +1,145 @@
+"""Several ranks as one peer. The first talks to the swarm, and the others do what its worker does.
+
+In each call that the user makes on all ranks, the first sends commands and then an ending.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from peergrad import utils
+from peergrad.averaging import NoContributorsError
+from peergrad.optim._local._local_state import Worker
+from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
+from peergrad.optim._progress._status import PeerStatus, RunStatus
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._strategy._round_metadata import Ballot
+from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._strategy._trigger import Share, Timing
+from peergrad.p2p import PeerId
+
+# The others raise the first of these that fits the first rank's error, or else `RuntimeError`.
+_ERRORS: list[type[BaseException]] = [
+    NoContributorsError,
+    utils.MismatchError,
+    utils.ClosedError,
+    utils.UsageError,
+    utils.NetworkError,
+    utils.PeerError,
+    KeyboardInterrupt,
+]
+
+
+class _LeadingWorker(Worker):
+    """All ranks call `add_batch` and `checkpoint` by themselves."""
+
+    def drop_batches(self) -> None:
+        self._ranks.send(["drop_batches"])
+        super().drop_batches()
+
+    def check_batches(self) -> None:
+        self._ranks.send(["check_batches"])
+        super().check_batches()
+
+    def contribute(self) -> Contribution:
+        self._ranks.send(["contribute"])
+        return super().contribute()
+
+    def ballot(self, note: Any, trainable: bytes, timing: Timing | None = None) -> Ballot:
+        self._ranks.send(["ballot", trainable])
+        return super().ballot(note, trainable, timing)
+
+    def expect(self, held: Round) -> None:
+        self._ranks.send(["expect", replace(held, means=[]).to_tree(), held.is_replayed])
+        super().expect(held)
+
+    def apply(self, update: Update) -> None:
+        command = "step" if isinstance(update, Round) else "load"
+        self._ranks.send([command, update.to_tree(), update.is_replayed])
+        super().apply(update)
+
+    def snapshot(self) -> Snapshot:
+        if self.replica.is_sharded:
+            self._ranks.send(["snapshot"])
+        return super().snapshot()
+
+
+def start_worker(replica: Replica, rules: Rules, ranks: Ranks) -> Worker:
+    """Ranks that begin with different states all take the first's."""
+    if ranks.count == 1:
+        return Worker(replica, rules, ranks)
+    worker = (_LeadingWorker if ranks.is_first else Worker)(replica, rules, ranks)
+    first_kind, first_history = ranks.share([worker.description.digest(), worker.history.digest])
+    odd_kinds, odd_histories = ranks.add_up(
+        [worker.description.digest() != first_kind, worker.history.digest != first_history]
+    )
+    if odd_kinds:
+        raise utils.MismatchError("the ranks differ in their model, optimizer or strategy")
+    if odd_histories:
+        # Not `worker.snapshot`, which on the first rank would command the others.
+        snapshot = Snapshot.from_tree(ranks.share(Worker.snapshot(worker).to_tree()))
+        if not ranks.is_first:
+            worker.apply(snapshot)
+    return worker
+
+
+@contextlib.contextmanager
+def failing_together(ranks: Ranks) -> Iterator[None]:
+    """On the first rank. The block must end with `finish`."""
+    try:
+        yield
+    except BaseException as error:
+        kind = next((i for i, each in enumerate(_ERRORS) if isinstance(error, each)), None)
+        with contextlib.suppress(RuntimeError):  # The others' death may be the error.
+            ranks.send(["failed", kind, str(error) or type(error).__name__])
+        raise
+
+
+def finish(ranks: Ranks, status: RunStatus, share: Share) -> None:
+    peers = {bytes(peer): asdict(each) for peer, each in status.peers.items()}
+    plain = asdict(replace(status, peers={}, last_round=None)) | {"peers": peers}
+    ranks.send(["done", plain, asdict(share)])
+
+
+def follow(worker: Worker, ranks: Ranks) -> tuple[RunStatus, Share]:
+    """On the other ranks. After an error of our own we go on, since the first does."""
+    errors: list[BaseException] = []
+    while True:
+        match ranks.receive():
+            case ["done", status, share] if not errors:
+                peers = {PeerId(raw): PeerStatus(**each) for raw, each in status["peers"].items()}
+                status |= {"peers": peers, "last_round": worker.last_round}
+                share["owner"] += ranks.index.to_bytes(4)
+                return RunStatus(**status), Share(**share)
+            case ["done" | "failed", *_] if errors:
+                raise errors[0]
+            case ["failed", kind, message]:
+                error = RuntimeError if kind is None else _ERRORS[kind]
+                raise error(f"on the first rank, {message}")
+            case command:
+                try:
+                    _obey(worker, command)
+                except Exception as error:
+                    errors.append(error)
+
+
+def _obey(worker: Worker, command: Any) -> None:
+    match command:
+        case ["drop_batches"]:
+            worker.drop_batches()
+        case ["check_batches"]:
+            worker.check_batches()
+        case ["contribute"]:
+            worker.contribute()
+        case ["ballot", trainable]:
+            worker.ballot(None, trainable)
+        case ["expect", tree, is_replayed]:
+            worker.expect(Round.from_tree(tree, is_replayed=is_replayed))
+        case ["step", tree, is_replayed]:
+            worker.apply(Round.from_tree(tree, is_replayed=is_replayed))
+        case ["load", tree, _]:
+            worker.apply(Snapshot.from_tree(tree))
+        case ["snapshot"]:
+            worker.snapshot()

@@ -1,0 +1,256 @@
+"""The progress of a run, for those who have no `Optimizer`: monitors, and loops of their own."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn, Self
+
+from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
+from peergrad.dht import DHT, AsyncDHT
+from peergrad.optim._arguments import require_run_id
+from peergrad.optim._checkpoint._format import to_checkpoint
+from peergrad.optim._local._updates import Snapshot
+from peergrad.optim._progress._fork_choice import rank
+from peergrad.optim._progress._listing import Listing, Role
+from peergrad.optim._progress._report import Report
+from peergrad.optim._progress._status import RunStatus, summarize
+from peergrad.optim._progress._throttle import Pacer
+from peergrad.optim._progress._tracker import SURVEY_SECONDS, Tracker, name_of_run
+from peergrad.optim._recovery._donor import SNAPSHOT
+from peergrad.optim._recovery._download_notices import DownloadNotices
+from peergrad.optim._state._history import DIGEST_BYTES, History
+from peergrad.optim._telemetry._bulletin import Bulletin
+from peergrad.optim._telemetry._subscriber import Subscriber
+from peergrad.optim._wire_pb2 import Pace, Status
+from peergrad.p2p import PeerId
+from peergrad.utils import (
+    AsyncResource,
+    ClosedError,
+    MismatchError,
+    UsageError,
+    require_int,
+    require_plain_function,
+)
+
+logger = logging.getLogger("peergrad.optim")
+
+VERSION_CHECK_SECONDS = 30.0
+MAX_COUNT = 2**62
+DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
+
+
+class AsyncProgressTracker(AsyncResource):
+    """Follows the run `run_id`, which neither counts nor waits for it.
+
+    Args:
+        dht: Where the peers find each other.
+        run_id: What the peers of a run have in common.
+        target_samples: Only for `report`: how many samples all peers take for a step.
+        on_bulletin: Gets what each peer publishes, on the node's loop, so it must not block.
+    """
+
+    def __init__(
+        self,
+        dht: AsyncDHT,
+        run_id: str,
+        *,
+        target_samples: int | None = None,
+        on_bulletin: Callable[[Bulletin], None] | None = None,
+    ) -> None:
+        if not isinstance(dht, AsyncDHT):
+            raise UsageError(f"dht must be an AsyncDHT, not {type(dht).__name__}")
+        require_plain_function("on_bulletin", on_bulletin, allow_none=True)
+        super().__init__(parent=dht)
+        self._us, self._runtime, self._clock = dht.peer_id, dht.node.runtime, dht.node.runtime.clock
+        self._target = (
+            None if target_samples is None else _require_count("target_samples", target_samples, 1)
+        )
+        self._pacer = Pacer(self._clock)
+        self._ours = Status(phase=Status.WATCHING, history=_history_at(0).to_wire())
+        # It never averages. It is how the peers of a run find each other.
+        self._averager = averager = AsyncAverager(dht, name_of_run(require_run_id(run_id)))
+        self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
+        self._listing = Listing(dht, run_id, averager, self._tracker, Role.WATCHER)
+        self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
+        self._subscriber = None
+        if on_bulletin is not None:
+            self._subscriber = Subscriber(dht.node, run_id, self._tracker, self._tasks, on_bulletin)
+
+    def status(self) -> RunStatus:
+        """It never waits, and any thread may ask."""
+        reports, head = self._survey()
+        status = summarize(reports, head, self._clock(), step=head.step)
+        return replace(status, total_samples=0) if head == _history_at(head.step) else status
+
+    async def download_checkpoint(
+        self, *, max_bytes: int = DEFAULT_MAX_CHECKPOINT_BYTES
+    ) -> dict[str, Any]:
+        """The run's latest step, as `Optimizer.state_dict` gives it. It needs no model.
+
+        With local steps it lacks the inner moments, which are each peer's own. It raises
+        `NoStateError` if no peer delivers a state of at most `max_bytes`.
+        """
+        self._require_open()
+        max_bytes = require_int("max_bytes", max_bytes, minimum=0)
+        reports, head = self._survey()
+        donors = [
+            peer for peer, each in reports.items() if each.is_settled and each.history == head
+        ]
+        if not donors:
+            raise NoStateError("no peer of the run holds its state")
+        self._runtime.random.shuffle(donors)
+
+        def check(tree: Any, _: int) -> None:
+            Snapshot.from_tree(tree)
+
+        answer = await self._transfer.download(
+            donors,
+            request=SNAPSHOT,
+            on_outline=check,
+            on_progress=DownloadNotices(self._clock),
+            background=True,
+            max_bytes=max_bytes,
+        )
+        snapshot = Snapshot.from_tree(answer.state)
+        return await self._runtime.offload(
+            lambda: to_checkpoint(snapshot.history, snapshot.state, shares_moments=True)
+        )
+
+    def report(self, *, step: int, samples: int) -> None:
+        """Tells the other trackers how many samples we have taken since reaching `step`.
+
+        Call it after each batch, from one thread. It never waits, and sends a few times a step.
+        """
+        if self._target is None:
+            raise UsageError("to report progress, give the tracker a target_samples")
+        if self._loop is None or self.closed:
+            raise ClosedError("the ProgressTracker is closed, or was never started")
+        history = _history_at(_require_count("step", step))
+        samples = _require_count("samples", samples)
+        earlier = self._ours.pace
+        is_same_step = earlier.toward == step + 1 and samples >= earlier.samples
+        self._pacer.count(samples - earlier.samples if is_same_step else samples)
+        is_due = not is_same_step or self._pacer.is_report_due(samples)
+        if is_due:
+            self._pacer.plan_next_report(samples, self._target, self._tracker.progress)
+        pace = self._pacer.pace(toward=step + 1, samples=samples, target_samples=self._target)
+        self._ours = Status(phase=Status.REPORTING, history=history.to_wire(), pace=pace)
+        if is_due:
+            self._loop.call_soon_threadsafe(self._publish, history, pace)
+
+    async def _open(self) -> None:
+        self._tasks.spawn(self._listing.keep_recorded())
+        self._tracker.open()
+        await self._transfer.start()
+        await self._averager.start()
+        if self._subscriber:
+            self._tasks.spawn(self._subscriber.run())
+        self._tracker.watch_known_peers()
+        give_up_at = self._clock() + SURVEY_SECONDS
+        while not self._tracker.has_heard_from_all and self._clock() < give_up_at:
+            await self._tracker.wait_for_news()
+        if error := await self._find_other_version():
+            raise error
+        self._tasks.spawn(self._warn_of_other_versions())
+        self._pacer.count(0)
+
+    async def _find_other_version(self) -> MismatchError | None:
+        """Returns who must upgrade, if the run exists only at another wire version."""
+        if any(each.is_settled for each in self._tracker.progress.reports.values()):
+            return None
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._listing.inquire(), SURVEY_SECONDS)
+        return next(iter(self._listing.other_versions().values()), None)
+
+    async def _warn_of_other_versions(self) -> NoReturn:
+        """A run may begin after we have started, when there is no call to raise in."""
+        while True:
+            await asyncio.sleep(VERSION_CHECK_SECONDS)
+            if error := await self._find_other_version():
+                logger.warning("%s", error)
+
+    async def _close(self) -> None:
+        await self._averager.close()
+        await self._transfer.close()
+        await self._tracker.close()
+
+    def _survey(self) -> tuple[dict[PeerId, Report], History]:
+        """The peers of the commonest kind, and their winning history."""
+        ours = Report.of(self._ours, self._clock())
+        everyone = {self._us: ours, **self._tracker.progress.reports}
+        kinds = Counter(each.status.kind for each in everyone.values() if each.is_settled)
+        kind = max(kinds, key=kinds.__getitem__, default=b"")
+        reports = {
+            peer: each
+            for peer, each in everyone.items()
+            if each.status.kind == kind and (kind or each.status.phase == Status.REPORTING)
+        }
+        holders = defaultdict(list)
+        for each in reports.values():
+            if each.is_settled or not kind:
+                holders[each.history].append(each.status)
+        head = max(holders, key=lambda each: rank(each, holders[each]), default=_history_at(0))
+        return reports, head
+
+    def _publish(self, history: History, pace: Pace) -> None:
+        self._tracker.announce(Status.REPORTING, history)
+        self._tracker.report(pace)
+
+
+class ProgressTracker:
+    """An `AsyncProgressTracker` on its node's thread, started, and callable from any other."""
+
+    def __init__(
+        self,
+        dht: DHT,
+        run_id: str,
+        *,
+        target_samples: int | None = None,
+        on_bulletin: Callable[[Bulletin], None] | None = None,
+    ) -> None:
+        if not isinstance(dht, DHT):
+            raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
+        self._node = dht.node
+        self._core = AsyncProgressTracker(
+            dht.core, run_id, target_samples=target_samples, on_bulletin=on_bulletin
+        )
+        self._close_core = dht.node.adopt(self._core, owner=self)
+
+    @property
+    def core(self) -> AsyncProgressTracker:
+        """The tracker itself. Use it only in coroutines on the node's thread."""
+        return self._core
+
+    def status(self) -> RunStatus:
+        return self._core.status()
+
+    def download_checkpoint(
+        self, *, max_bytes: int = DEFAULT_MAX_CHECKPOINT_BYTES
+    ) -> dict[str, Any]:
+        """See `AsyncProgressTracker.download_checkpoint`."""
+        return self._node.run(self._core.download_checkpoint(max_bytes=max_bytes))
+
+    def report(self, *, step: int, samples: int) -> None:
+        """See `AsyncProgressTracker.report`."""
+        self._core.report(step=step, samples=samples)
+
+    def close(self) -> None:
+        self._close_core()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _history_at(step: int) -> History:
+    """A loop of the user's own has no hash chain, so its latest step wins."""
+    return History(step=step, samples=step, digest=bytes(DIGEST_BYTES))
+
+
+def _require_count(name: str, value: int, minimum: int = 0) -> int:
+    return require_int(name, value, minimum=minimum, maximum=MAX_COUNT)

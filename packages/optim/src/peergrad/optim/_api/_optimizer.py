@@ -1,0 +1,251 @@
+"""The `torch.optim.Optimizer` that users hold."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Self
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LRScheduler
+
+from peergrad.averaging import RoundResult
+from peergrad.dht import DHT
+from peergrad.optim._api._lockstep import start_worker
+from peergrad.optim._api._peer import Follower, Peer
+from peergrad.optim._arguments import require_flag, require_values
+from peergrad.optim._local._local_state import Batch
+from peergrad.optim._local._scheduler_guard import SchedulerGuard
+from peergrad.optim._progress._status import RunStatus
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._strategy._algorithm import Strategy
+from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._strategy._trigger import Share
+from peergrad.utils import ClosedError, UsageError, require_int
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Wraps a torch optimizer, so that all the peers of a run train one model together.
+
+    If the run is already under way, the constructor loads its weights and optimizer state. After
+    that they change only inside `step` and `load_state_dict`.
+
+    Args:
+        optimizer: The inner optimizer. Its `param_groups` and `state` are this one's too.
+        dht: Where the peers find each other. With `process_group`, only its first rank needs one.
+        run_id: What the peers of a run have in common.
+        strategy: What to average and when, such as `Synchronous(target_batch_size=4096)` or
+            `DiLoCo(inner_steps=100, codec="int4")`.
+        batch_size: The number of samples behind each `step` on this rank, unless it is given there,
+            or by an `AdaptiveDataLoader`.
+        model: With it, the buffers are shared, and a joining peer gets the frozen parameters.
+        scheduler: A scheduler of the inner optimizer. It advances with that one's steps.
+        begins_run: Pass False if the model's weights are only placeholders. The constructor then
+            waits until another peer has begun the run.
+        min_peers: A step waits until this many peers, counting this one, take part.
+        max_grad_norm: Clips the gradient of each inner step, as `clip_grad_norm_` would.
+        overlap: Runs each round during the next batches. Mean gradients are then one step stale.
+        offload: Keeps the inner optimizer's state, and fp32 master weights, on the CPU.
+        process_group: The `torch.distributed` ranks that make up this peer, under DDP or FSDP2.
+            They must all make the same calls.
+        name: What monitors call this peer.
+        verbose: Logs one line a step.
+    """
+
+    # `GradScaler.step` then calls `step` for every batch, with `grad_scale` and `found_inf` set on
+    # this object. Skipping the call would keep a peer out of the rounds while its scale settles.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        dht: DHT | None,
+        *,
+        run_id: str,
+        strategy: Strategy,
+        batch_size: int | None = None,
+        model: torch.nn.Module | None = None,
+        scheduler: LRScheduler | None = None,
+        begins_run: bool = True,
+        min_peers: int = 1,
+        max_grad_norm: float | None = None,
+        overlap: bool = False,
+        offload: bool = False,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        name: str | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self._batch_size = _require_batch_size(batch_size)
+        self._loaded_samples = 0
+        """Those that an `AdaptiveDataLoader` has given since the last `step()`."""
+        self._has_closed = False
+        require_flag("begins_run", begins_run)
+        require_flag("verbose", verbose)
+        rules = Rules(strategy, max_grad_norm, overlap)
+        replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
+        if process_group is None and (replica.is_sharded or _spans_ranks(model)):
+            raise UsageError(
+                "the model spans several ranks, which must be one peer; pass "
+                "process_group=torch.distributed.group.WORLD on all of them"
+            )
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        ranks = Ranks(process_group)
+        self._worker = worker = start_worker(replica, rules, ranks)
+        self._peer = (
+            Peer(
+                worker,
+                ranks,
+                dht,
+                run_id=run_id,
+                name=name,
+                min_peers=min_peers,
+                verbose=verbose,
+                begins_run=begins_run,
+            )
+            if ranks.is_first
+            else Follower(worker, ranks)
+        )
+        self._share_containers()
+        self._scheduler_guard = SchedulerGuard(replica, per_batch=worker.takes_local_steps)
+
+    @property
+    def global_step(self) -> int:
+        """The number of rounds that the swarm has had, as far as this peer's weights go."""
+        return self._worker.history.step
+
+    @property
+    def last_round(self) -> RoundResult | None:
+        """The round behind the latest step, whose weights are sample counts.
+
+        It is None before the first step, and if the state was loaded and not stepped to.
+        """
+        return self._worker.last_round
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
+    ) -> Any:
+        """Counts the current gradients as a mean over `batch_size` samples.
+
+        With `LocalSGD` or `DiLoCo`, that is a step of our own weights. Most calls then return at
+        once. When the swarm has done enough, this one waits for the round and takes the global
+        step. If the swarm has moved on without us, it catches up and drops our samples. After
+        Ctrl-C the round goes on, and the next call finishes it.
+        """
+        try:
+            return self._step(closure, self._samples(_require_batch_size(batch_size)))
+        except BaseException:
+            # `GradScaler` removes these only if the call returns, and would build on a stale scale.
+            for name in "grad_scale", "found_inf":
+                vars(self).pop(name, None)
+            raise
+
+    def publish(self, /, **values: float | torch.Tensor) -> None:
+        """Shows values to the run's monitors, signed, as in `opt.publish(loss=loss)`.
+
+        It never waits for the network, so it may follow every batch. Monitors get the mean of the
+        calls at the latest step. With several ranks, only the first one's count.
+        """
+        self._peer.publish(require_values(values))
+
+    def status(self) -> RunStatus:
+        """How the run is going. It never waits, and any thread may ask."""
+        return self._peer.status()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The weights, the inner optimizer, the scheduler and the history of the latest step.
+
+        As in torch, it shares its tensors with them. It loads with `weights_only=True`. Under
+        FSDP2, all ranks must call it.
+        """
+        return self._worker.checkpoint()
+
+    def agreed_weights(self) -> AbstractContextManager[None]:
+        """Within the block, the model holds the weights and buffers that `state_dict()` gives.
+
+        Evaluate or export the model there. With local steps, this peer's own weights wait on the
+        CPU meanwhile, and come back afterwards. Under FSDP2, all ranks must enter the block.
+        """
+        return self._worker.agreed_model.hold()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Goes back to a saved step, weights included. One that does not fit changes nothing.
+
+        The history with the most samples wins, so peers that are behind it follow this one. To go
+        back from a later step while its peers are alive, use a new `run_id`.
+        """
+        with self._changing_state():
+            self._peer.load(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_worker"):
+            raise UsageError(
+                "parameters cannot be added to a run; give them to the inner optimizer first"
+            )
+        super().add_param_group(param_group)
+
+    def close(self) -> None:
+        """Leaves the run. The model keeps its weights."""
+        has_closed_before, self._has_closed = self._has_closed, True
+        self._peer.close()
+        if not has_closed_before:
+            self._end_with_agreed_model()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise UsageError("a peer cannot be copied or pickled; save its state_dict() instead")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _share(self) -> Share:
+        return self._peer.share
+
+    def _end_with_agreed_model(self) -> None:
+        if self._worker.rules.overlap:  # The buffers are a step ahead of the weights.
+            self._worker.agreed_model.keep(over_local_steps=False)
+
+    def _samples(self, given: int | None) -> int:
+        loaded, self._loaded_samples = self._loaded_samples, 0
+        if (samples := given or loaded or self._batch_size) is None:
+            raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
+        return samples
+
+    def _step(self, closure: Callable[[], Any] | None, samples: int) -> Any:
+        self._scheduler_guard.check(self, self.global_step)
+        with self._changing_state():
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            scale = getattr(self, "grad_scale", None)
+            has_overflowed = bool(getattr(self, "found_inf", False))
+            self._peer.step(Batch(samples, 1.0 if scale is None else float(scale), has_overflowed))
+        return loss
+
+    @contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        if self._peer.closed:
+            raise ClosedError("the Optimizer is closed")
+        if self._worker.agreed_model.is_held:
+            raise UsageError("step() and load_state_dict() cannot be called in agreed_weights()")
+        try:
+            yield
+        finally:
+            self._share_containers()
+            self._scheduler_guard.accept()
+
+    def _share_containers(self) -> None:
+        """Loading a state gives the inner optimizer a new `state`."""
+        inner = self._worker.replica.optimizer
+        self.param_groups, self.state = inner.param_groups, inner.state
+
+
+def _require_batch_size(batch_size: int | None) -> int | None:
+    return None if batch_size is None else require_int("batch_size", batch_size, minimum=1)
+
+
+def _spans_ranks(model: torch.nn.Module | None) -> bool:
+    modules = () if model is None else model.modules()
+    wrappers = (each for each in modules if isinstance(each, DistributedDataParallel))
+    return any(wrapper.process_group.size() > 1 for wrapper in wrappers)

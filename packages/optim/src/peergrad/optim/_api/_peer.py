@@ -1,0 +1,128 @@
+"""The blocking calls behind `Optimizer` and `Helper`, on a peer's first rank and on its others."""
+
+import concurrent.futures
+import math
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from peergrad.dht import DHT
+from peergrad.optim._api._lockstep import failing_together, finish, follow
+from peergrad.optim._local._local_state import Batch, Worker
+from peergrad.optim._progress._status import RunStatus
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._step._driver import Trainer, Waits
+from peergrad.optim._strategy._trigger import Share
+from peergrad.utils import UsageError
+
+# A wait that never woke would miss Ctrl-C, and the joiners that need a sharded snapshot.
+WAKE_SECONDS = 0.1
+
+
+class Peer:
+    """It leaves the run if it is dropped."""
+
+    share: Share
+    """As of the last call, so that it is the same on all ranks."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        ranks: Ranks,
+        dht: DHT | None,
+        *,
+        run_id: str,
+        name: str | None,
+        min_peers: int,
+        verbose: bool,
+        is_helper: bool = False,
+        begins_run: bool = True,
+    ) -> None:
+        self._worker = worker
+        self._ranks = ranks
+        with failing_together(ranks):
+            if not isinstance(dht, DHT):
+                raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
+            self._trainer = Trainer(
+                worker,
+                dht.core,
+                dht.node.submit,
+                run_id=run_id,
+                name=name,
+                min_peers=min_peers,
+                is_helper=is_helper,
+                begins_run=begins_run,
+                verbose=verbose,
+            )
+            self.close = dht.node.adopt(self._trainer.member, owner=self)
+        if not is_helper:
+            try:
+                self._drive(self._trainer.arrive)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def closed(self) -> bool:
+        return self._trainer.member.closed
+
+    @property
+    def has_joined(self) -> bool:
+        return self._trainer.has_joined
+
+    def step(self, batch: Batch) -> None:
+        self._drive(lambda: self._trainer.step(batch))
+
+    def help(self, timeout: float | None) -> None:
+        self._drive(self._trainer.help, math.inf if timeout is None else timeout)
+
+    def load(self, checkpoint: object) -> None:
+        self._drive(lambda: self._trainer.load(self._worker.read_checkpoint(checkpoint)))
+
+    def publish(self, values: Mapping[str, float]) -> None:
+        self._trainer.publish(values)
+
+    def status(self) -> RunStatus:
+        return self._trainer.status()
+
+    def _drive(self, call: Callable[[], Waits], timeout: float = math.inf) -> None:
+        give_up_at = time.monotonic() + timeout
+        # Tensors that are made in inference mode could never be stepped outside it.
+        with failing_together(self._ranks), torch.inference_mode(False):
+            for future in call():
+                if (seconds := give_up_at - time.monotonic()) <= 0:
+                    break
+                concurrent.futures.wait([future], min(seconds, WAKE_SECONDS))
+        self.share = self._trainer.share(self._ranks.count)
+        if self._ranks.count > 1:
+            finish(self._ranks, self.status(), self.share)
+
+
+class Follower:
+    """A rank other than the first."""
+
+    def __init__(self, worker: Worker, ranks: Ranks) -> None:
+        self._worker = worker
+        self._ranks = ranks
+        self._status, self.share = follow(worker, ranks)
+        self.closed = False
+
+    def step(self, batch: Batch) -> None:
+        with torch.inference_mode(False):
+            self._worker.add_batch(batch)
+            self._status, self.share = follow(self._worker, self._ranks)
+
+    def load(self, checkpoint: object) -> None:
+        """We get the first rank's."""
+        with torch.inference_mode(False):
+            self._status, self.share = follow(self._worker, self._ranks)
+
+    def publish(self, values: Mapping[str, float]) -> None:
+        """The first rank speaks for the peer."""
+
+    def status(self) -> RunStatus:
+        return self._status
+
+    def close(self) -> None:
+        self.closed = True

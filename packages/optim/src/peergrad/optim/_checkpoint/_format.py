@@ -1,0 +1,80 @@
+"""The stored form of a training state. Every format that was ever written must stay readable."""
+
+import re
+from dataclasses import replace
+from typing import Any, TypeGuard
+
+from peergrad.optim._state._history import DIGEST_BYTES, LINEAGE_BYTES, History
+from peergrad.optim._state._state import STATE_KEYS, State, digest_of, is_state
+from peergrad.utils import UsageError
+
+FORMAT = 3
+
+
+def to_checkpoint(history: History, state: State, *, shares_moments: bool) -> dict[str, Any]:
+    return {
+        "peergrad_format": FORMAT,
+        "history": {
+            "step": history.step,
+            "samples": history.samples,
+            "digest": history.digest.hex(),
+        },
+        "lineage": history.lineage.hex() or None,
+        "state_digest": digest_of(state).hex(),
+        "has_own_moments": not shares_moments,
+        **state,
+    }
+
+
+def require_checkpoint(checkpoint: object) -> dict[str, Any]:
+    """Returns it with all the keys of a state."""
+    if not isinstance(checkpoint, dict) or "peergrad_format" not in checkpoint:
+        raise UsageError(
+            "this is not the state_dict() of a peergrad Optimizer; load a plain optimizer's "
+            "state into the inner optimizer, before wrapping it"
+        )
+    if not isinstance(version := checkpoint["peergrad_format"], int):
+        raise UsageError(f"the checkpoint is damaged: its format is {version!r:.80}")
+    if version == 1:
+        checkpoint = checkpoint | {"masters": {}, "strategy": {}}
+    elif not 1 < version <= FORMAT:
+        raise UsageError(f"the checkpoint has format {version!r}; upgrade peergrad-optim for it")
+    if history_of(checkpoint) is None or not is_state(checkpoint):
+        raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
+    return checkpoint
+
+
+def from_checkpoint(given: object, *, shares_moments: bool) -> tuple[History, State, bool]:
+    """The last item is whether it has been edited since it was saved."""
+    checkpoint = require_checkpoint(given)
+    history = history_of(checkpoint)
+    assert history is not None
+    state: State = {key: checkpoint[key] for key in STATE_KEYS}
+    digest = digest_of(state)
+    is_edited = digest.hex() != checkpoint.get("state_digest")
+    # Neither an edited state nor one peer's own moments may pass for what others hold.
+    if is_edited:
+        history = history.branch(digest).with_new_lineage()
+    elif shares_moments and checkpoint.get("has_own_moments") is True:
+        history = history.branch(digest)
+    return history, state, is_edited
+
+
+def history_of(checkpoint: dict[str, Any]) -> History | None:
+    """Returns None if it is damaged. A checkpoint of format 1 or 2 begins a lineage."""
+    match checkpoint.get("history"):
+        case {"step": int(step), "samples": int(samples), "digest": digest} if min(
+            step, samples
+        ) >= 0 and _is_hex(digest, DIGEST_BYTES):
+            history = History(step=step, samples=samples, digest=bytes.fromhex(digest))
+        case _:
+            return None
+    if checkpoint["peergrad_format"] < 3 or not step:
+        return history.with_new_lineage()
+    if not _is_hex(lineage := checkpoint.get("lineage"), LINEAGE_BYTES):
+        return None
+    return replace(history, lineage=bytes.fromhex(lineage))
+
+
+def _is_hex(text: object, size: int) -> TypeGuard[str]:
+    return isinstance(text, str) and re.fullmatch("[0-9a-f]{2}" * size, text) is not None

@@ -1,0 +1,62 @@
+"""Whether the optimizer and scheduler of a checkpoint that was edited can stand in for ours.
+
+torch loads almost anything, and fails at the next step, when the state that worked is gone.
+"""
+
+from typing import Any
+
+import torch
+
+from peergrad.optim._state._hyperparameters import shared_settings
+from peergrad.optim._state._state import State
+from peergrad.utils import MismatchError
+
+
+def require_fit(saved: State, ours: State) -> None:
+    """They must be of one model."""
+    groups = [list(map(shared_settings, s["optimizer"]["param_groups"])) for s in (saved, ours)]
+    _require_like(groups[0], groups[1], "param_groups")
+    _require_like(saved["scheduler"], ours["scheduler"], "scheduler")
+    for index, (name, weight) in enumerate(ours["weights"].items()):
+        moments, our_moments = (each["optimizer"]["state"].get(index) for each in (saved, ours))
+        if moments and our_moments:
+            _require_like(moments, our_moments, f"the optimizer's state of {name}")
+        elif moments and hasattr(torch.optim, ours["kinds"]["the optimizer"]):
+            _require_shaped_like(moments, weight, name)
+
+
+def _require_like(saved: Any, ours: Any, name: str) -> None:
+    if _sort_of(saved) != _sort_of(ours):
+        raise MismatchError(f"in the checkpoint, {name} is {_sort_of(saved)}, not {_sort_of(ours)}")
+    if isinstance(ours, dict):
+        for key in ours:
+            if key not in saved:
+                raise MismatchError(f"in the checkpoint, {name} lacks {key!r}")
+            _require_like(saved[key], ours[key], f"{name}[{key!r}]")
+    elif isinstance(ours, list | tuple):
+        for index, item in enumerate(ours):
+            _require_like(saved[index], item, f"{name}[{index}]")
+
+
+def _require_shaped_like(moments: dict[str, Any], weight: torch.Tensor, name: str) -> None:
+    """All that torch's own optimizers keep is a number, or broadcasts to its weight."""
+    for key, value in moments.items():
+        if isinstance(value, torch.Tensor) and value.numel() != 1:
+            sizes = zip(value.shape, weight.shape, strict=False)
+            if value.dim() != weight.dim() or any(size not in (1, full) for size, full in sizes):
+                raise MismatchError(
+                    f"in the checkpoint, the optimizer's {key} of {name} is {_sort_of(value)}, "
+                    f"and the weight {_sort_of(weight)}"
+                )
+
+
+def _sort_of(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return "a number" if not value.dim() else f"a tensor of {list(value.shape)}"
+    if isinstance(value, int | float):
+        return "a number"
+    if isinstance(value, list | tuple):
+        return f"a list of {len(value)}"
+    if isinstance(value, dict):
+        return "a dict"
+    return "None" if value is None else f"a {type(value).__name__}"

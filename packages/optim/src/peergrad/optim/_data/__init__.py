@@ -1,0 +1,4 @@
+"""The data loader whose batches follow this peer's part of the swarm's target.
+
+It belongs to the training thread, and talks only to an `Optimizer`.
+"""

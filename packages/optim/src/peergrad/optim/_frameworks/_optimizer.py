@@ -1,0 +1,146 @@
+"""The `Optimizer` that a framework's loop drives, for both adapters."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from peergrad.dht import DHT
+from peergrad.optim._api._optimizer import Optimizer
+from peergrad.optim._strategies._adaptive import Adaptive
+from peergrad.optim._strategy._algorithm import Strategy
+from peergrad.optim._strategy._trigger import BatchGoal
+from peergrad.utils import UsageError, require_int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Membership:
+    """The arguments of `Optimizer` that a framework has no settings for."""
+
+    dht: DHT | None
+    run_id: str
+    strategy: Strategy
+    name: str | None
+    begins_run: bool
+    min_peers: int
+    overlap: bool
+    offload: bool
+    verbose: bool
+
+
+class PeerOptimizer(Optimizer):
+    """It counts the samples behind each `step()` itself, since frameworks pass no batch size."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        membership: Membership,
+        *,
+        model: torch.nn.Module,
+        scheduler: LRScheduler | None,
+        max_grad_norm: float | None,
+        max_steps: int,
+        world_size: int,
+    ) -> None:
+        super().__init__(
+            optimizer,
+            **vars(membership),
+            model=model,
+            scheduler=scheduler,
+            max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm > 0 else None,
+            process_group=torch.distributed.group.WORLD if world_size > 1 else None,
+        )
+        target = getattr(membership.strategy, "target_batch_size", None)
+        self._follows_progress = isinstance(target, Adaptive) and target.follow_progress
+        self._max_steps = max_steps
+        self._sizes: list[int] = []
+        """Of the batches whose gradients the parameters hold."""
+        self._divisor: int | None = None
+
+    @property
+    def schedule_step(self) -> int:
+        """The inner steps that the shared schedule has had. Frameworks count in those."""
+        goal = self._worker.goal
+        if isinstance(goal, BatchGoal):
+            return self.global_step * goal.batches
+        if self._follows_progress and goal.adaptation is not None:
+            return math.floor(goal.adaptation.progress)
+        return self.global_step
+
+    @property
+    def is_finished(self) -> bool:
+        return self.schedule_step >= self._max_steps
+
+    def before_backward(self, samples: int, *, divisor: int | None) -> None:
+        """`divisor` is what the framework divides each batch's mean loss by, whatever its size.
+
+        That overweights a short batch, so the sum is kept in units of the latest batch's size.
+        With None, the framework's sum is the true mean already.
+        """
+        samples = require_int("the result of count_samples()", samples, minimum=1)
+        if self._sizes and divisor is not None:
+            self._scale_gradients(self._sizes[-1] / samples)
+        self._sizes.append(samples)
+        self._divisor = divisor
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
+    ) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        sizes, self._sizes = self._sizes, []
+        if sizes and self._divisor is not None:
+            self._scale_gradients(self._divisor * sizes[-1] / sum(sizes))
+        # With no batch there are no gradients, so nothing is counted, but we keep up with the run.
+        super().step(batch_size=batch_size or sum(sizes) or 1)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._sizes = []
+        super().zero_grad(set_to_none)
+
+    def agreed_state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
+        return self._worker.agreed_model.state_dict_of(model)
+
+    def exporting(self) -> AbstractContextManager[None]:
+        """For saving and evaluating. After `close()`, the script may load another model."""
+        return nullcontext() if self._has_closed else self.agreed_weights()
+
+    def _end_with_agreed_model(self) -> None:
+        """However training has ended, it is the model that the script will export."""
+        self._worker.agreed_model.keep(over_local_steps=True)
+
+    @torch.no_grad()
+    def _scale_gradients(self, factor: float) -> None:
+        for parameter in self._worker.replica.parameters if factor != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+
+def require_max_steps(max_steps: int) -> None:
+    if max_steps <= 0:
+        raise UsageError(
+            "set max_steps, which counts the swarm's steps; epochs cannot say how long a run is, "
+            "since each peer goes through its data at its own pace"
+        )
+
+
+def count_rows(batch: object) -> int:
+    for tensor in _tensors_in(batch):
+        return len(tensor)
+    raise UsageError(
+        f"a batch of type {type(batch).__name__} holds no tensor whose rows could be counted; "
+        "override count_samples(batch)"
+    )
+
+
+def _tensors_in(batch: object) -> Iterator[torch.Tensor]:
+    if isinstance(batch, torch.Tensor) and batch.dim():
+        yield batch
+    elif isinstance(batch, Mapping | Sequence) and not isinstance(batch, str | bytes):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors_in(part)

@@ -1,0 +1,4 @@
+"""This rank's state, and how batches, rounds and snapshots change it.
+
+It belongs to the training thread, and uses neither asyncio nor the network.
+"""

@@ -1,0 +1,127 @@
+"""Notices peers that compute the same batches, which the run would count as different samples.
+
+Each peer sends a fingerprint of its first batch's gradients with each round. All take that batch at
+the same weights, so equal fingerprints mean equal data, whatever the seeds are. Peers that shuffle
+in their own ways may still draw one batch together by chance, so that alone is not always enough.
+"""
+
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from peergrad.optim._local._updates import Round
+from peergrad.optim._state._shards import local_part
+from peergrad.optim._strategy._round_metadata import Ballot
+from peergrad.p2p import PeerId
+from peergrad.utils import UsageError
+
+SUMS = 12
+# Enough for fp32 sums in another order. Different batches are thousands of times further apart.
+TOLERANCE = 1e-5
+ROUNDS_IN_A_ROW = 3
+# Peers of unequal speed drift apart in their data, so their first round must be enough to tell.
+BATCHES_IN_FIRST_ROUND = 2
+
+_FORMAT = struct.Struct(f"<{SUMS}f")
+# Products of these fit in 64 bits, so every device gets the same weights.
+_MULTIPLIER, _MODULUS = 950_706_376, 2**31 - 1
+
+
+class Fingerprinter:
+    def __init__(self) -> None:
+        self._batches: list[list[torch.Tensor]] = []
+        """The sums of each, by device."""
+        self._is_first_round = True
+
+    @torch.no_grad()
+    def add(self, gradients: Iterable[torch.Tensor], scale: float, *, index: int) -> None:
+        """`index` counts the batches of this round. It does not wait for the device."""
+        if index >= (BATCHES_IN_FIRST_ROUND if self._is_first_round else 1):
+            return
+        by_device = defaultdict(list)
+        for gradient in map(local_part, gradients):
+            by_device[gradient.device].append(gradient)
+        self._batches[index:] = [[_project(each) / scale for each in by_device.values()]]
+
+    def take(self, *, samples: int) -> Any:
+        """The fingerprint for a ballot, or None if we bring no samples to the round."""
+        batches, self._batches = self._batches, []
+        if not (samples and batches and all(batches)):
+            return None
+        is_first, self._is_first_round = self._is_first_round, False
+        sums = (torch.stack([part.cpu() for part in parts]).sum(0) for parts in batches)
+        return [[_FORMAT.pack(*each.tolist()) for each in sums], is_first]
+
+
+def _project(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Sums of their values with pseudo-random weights, so that each value's place matters."""
+    count = max(each.numel() for each in tensors) // SUMS + 1
+    places = torch.arange(1, count + 1, device=tensors[0].device)
+    places.mul_(_MULTIPLIER).remainder_(_MODULUS).square_().remainder_(_MODULUS)
+    weights = places.float().div_(_MODULUS).sub_(0.5)
+    sums = weights.new_zeros(SUMS)
+    for number, tensor in enumerate(tensors, start=1):
+        factor = 1 + number * _MULTIPLIER % _MODULUS / _MODULUS
+        values, (length, rest) = tensor.reshape(-1).float(), divmod(tensor.numel(), SUMS)
+        sums.addmv_(values[rest:].view(SUMS, length), weights[1 : length + 1], alpha=factor)
+        sums[:rest].add_(values[:rest] * weights[:1], alpha=factor)
+    return sums
+
+
+class _Fingerprint(NamedTuple):
+    batches: list[tuple[float, ...]]
+    is_first_round: bool
+    samples: float
+    """The peer's in the round."""
+
+    def matches(self, other: "_Fingerprint") -> bool:
+        return all(
+            0 < (size := math.hypot(*ours)) < math.inf
+            and math.dist(ours, theirs) <= TOLERANCE * size
+            for ours, theirs in zip(self.batches, other.batches, strict=False)
+        )
+
+    @property
+    def is_conclusive(self) -> bool:
+        """A single sample is too often the same by chance."""
+        return self.is_first_round and self.samples > 1
+
+
+class DuplicateBatches:
+    def __init__(self, us: PeerId) -> None:
+        self._us = us
+        self._rounds_in_a_row: dict[PeerId, int] = {}
+        self._twin: PeerId | None = None
+
+    def add_round(self, update: Round) -> None:
+        theirs = {peer: _fingerprint_in(update, peer) for peer in update.result.weights}
+        ours = theirs.pop(self._us, None)
+        earlier, self._rounds_in_a_row = self._rounds_in_a_row, {}
+        for peer, each in theirs.items():
+            if ours is not None and each is not None and ours.matches(each):
+                self._rounds_in_a_row[peer] = rounds = earlier.get(peer, 0) + 1
+                if rounds >= ROUNDS_IN_A_ROW or (ours.is_conclusive and each.is_conclusive):
+                    self._twin = peer
+
+    def require_none(self) -> None:
+        twin, self._twin = self._twin, None
+        if twin is not None:
+            raise UsageError(
+                f"this peer computes the same batches as {twin}, so the run gains nothing from it; "
+                "give each peer its own data or its own seed for shuffling: call torch.seed() once "
+                "the model is built, and seed() on any generator that the loader has"
+            )
+
+
+def _fingerprint_in(update: Round, peer: PeerId) -> _Fingerprint | None:
+    match Ballot.of(update.result, peer).fingerprint:
+        case [[*batches], bool(is_first_round)] if batches and all(
+            isinstance(each, bytes) and len(each) == _FORMAT.size for each in batches
+        ):
+            sums = list(map(_FORMAT.unpack, batches))
+            return _Fingerprint(sums, is_first_round, update.result.weights[peer])
+    return None

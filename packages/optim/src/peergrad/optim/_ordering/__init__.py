@@ -1,5 +1,0 @@
-"""Gives a framework's training loader an order that no other peer has."""
-
-from peergrad.optim._ordering._loaders import PeerOrder
-
-__all__ = ["PeerOrder"]

@@ -1,0 +1,94 @@
+"""Offloading: the inner optimizer keeps its state, and steps fp32 weights, on the CPU.
+
+The copies stand in for the parameters only while it steps or loads. At all other times its
+`param_groups` and `state` name the model's own, as `zero_grad` and `GradScaler` expect.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from peergrad.optim._state._tree import at_least_float32
+
+
+class Masters:
+    """With `offload` off, each parameter is its own master."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor], *, offload: bool
+    ) -> None:
+        self._optimizer = optimizer
+        self._parameters = parameters
+        self._offload = offload
+        self._copies: dict[int, torch.Tensor] = {}
+        self.add_precision = offload and any(map(_is_narrow, parameters))
+        """Whether they hold more than the weights do, and so are part of the shared state."""
+        for moments in optimizer.state.values() if offload else ():
+            moments.update({k: _on_cpu(v) for k, v in moments.items() if torch.is_tensor(v)})
+
+    def state(self) -> dict[int, torch.Tensor]:
+        copies = sorted(self._copies.items())
+        return {index: copy for index, copy in copies if _is_narrow(self._parameters[index])}
+
+    @torch.no_grad()
+    def load(self, state: Mapping[int, torch.Tensor]) -> None:
+        """Call it once the weights and the optimizer have been loaded."""
+        self._copies = {}
+        self._make_copies(state)
+        for index, copy in self._copies.items():
+            copy.copy_(state[index])
+
+    @contextmanager
+    def in_optimizer(self, needed: Iterable[int]) -> Iterator[list[torch.Tensor]]:
+        """Yields what the optimizer now holds in the place of each parameter."""
+        self._make_copies(needed)
+        masters = [self._copies.get(index, each) for index, each in enumerate(self._parameters)]
+        try:
+            self._replace(self._parameters, masters)
+            yield masters
+        finally:
+            try:
+                self._replace(masters, self._parameters)
+            except KeyboardInterrupt:
+                self._replace(masters, self._parameters)
+                raise
+
+    def of(self, index: int) -> torch.Tensor:
+        self._make_copies([index])
+        return self._copies.get(index, self._parameters[index])
+
+    @torch.no_grad()
+    def write_back(self, stepped: Iterable[int]) -> None:
+        for index in filter(self._copies.__contains__, stepped):
+            parameter = self._parameters[index]
+            # Rounded here, so that peers with any device get the same bits.
+            parameter.copy_(self._copies[index].to(parameter.dtype))
+
+    def _make_copies(self, needed: Iterable[int]) -> None:
+        """Only when a parameter is first stepped, so that frozen ones cost nothing."""
+        for index in needed if self._offload else ():
+            parameter = self._parameters[index]
+            if index not in self._copies and (_is_narrow(parameter) or not parameter.is_cpu):
+                self._copies[index] = _on_cpu(parameter.detach()).requires_grad_()
+
+    def _replace(self, old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:
+        """Wherever Ctrl-C cuts it short, another call finishes it or undoes it."""
+        if not self._copies:
+            return
+        swap = {one: other for one, other in zip(old, new, strict=True) if one is not other}
+        for group in self._optimizer.param_groups:
+            group["params"] = [swap.get(each, each) for each in group["params"]]
+        state = self._optimizer.state
+        for key in [key for key in state if key in swap]:
+            state[swap[key]] = state[key]
+            del state[key]
+
+
+def _is_narrow(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize < 4
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    dtype = at_least_float32(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
+    return tensor.to("cpu", dtype)

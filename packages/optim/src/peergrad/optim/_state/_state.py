@@ -1,0 +1,75 @@
+"""A training state as plain data: tensors, dicts, lists and scalars."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from peergrad.optim._state._hyperparameters import shared_settings
+from peergrad.optim._state._shards import gather
+from peergrad.optim._state._tree import at_least_float32, digest_of_tree, is_plain, to_portable
+from peergrad.utils import map_leaves
+
+State: TypeAlias = dict[str, Any]
+STATE_KEYS = ("kinds", "weights", "aliases", "masters", "optimizer", "scheduler", "strategy")
+"""docs/checkpoints.md describes them."""
+
+
+def is_state(state: object) -> bool:
+    match state:
+        case {
+            "kinds": dict(kinds),
+            "weights": dict(weights),
+            "aliases": dict(),
+            "masters": dict(masters),
+            "optimizer": {"state": dict(moments), "param_groups": list(groups)},
+            "scheduler": dict() | None,
+            "strategy": dict(),
+        }:
+            tensors = [*weights.values(), *masters.values()]
+            shapes = dict(enumerate(getattr(each, "shape", None) for each in weights.values()))
+            return (
+                all(isinstance(each, torch.Tensor) for each in tensors)
+                and all(each.shape == shapes.get(index) for index, each in masters.items())
+                and all(isinstance(each, dict) for each in moments.values())
+                and all(isinstance(each, dict) and "params" in each for each in groups)
+                and is_plain([kinds, [each["params"] for each in groups]])
+            )
+    return False
+
+
+def tensors_fit(
+    tensors: object,
+    parameters: Sequence[torch.Tensor],
+    has_shape_for: Callable[[torch.Tensor, torch.Tensor], bool],
+) -> bool:
+    """Whether `tensors` is a dict from the indices of parameters to a strategy's state of each."""
+    return isinstance(tensors, dict) and all(
+        type(index) is int
+        and index in range(len(parameters))
+        and isinstance(tensor, torch.Tensor)
+        and tensor.dtype == at_least_float32(parameters[index].dtype)
+        and has_shape_for(tensor, parameters[index])
+        for index, tensor in tensors.items()
+    )
+
+
+def outline(state: State) -> State:
+    """For its shapes and plain values. Sharded tensors stay so, and no other rank need ask."""
+    return dict(to_portable(state))
+
+
+def whole(state: State) -> State:
+    """It shares all but its sharded tensors with `state`."""
+    return dict(map_leaves(outline(state), gather))
+
+
+def digest_of(state: State) -> bytes:
+    """Of all that decides the next step. Names and machine options do not."""
+    optimizer = state["optimizer"]
+    moments = sorted(optimizer["state"].items(), key=lambda item: repr(item[0]))
+    settings = [list(shared_settings(group).items()) for group in optimizer["param_groups"]]
+    parts = [state["kinds"], list(state["weights"].values()), moments, state["scheduler"]]
+    # Left out when empty, so that a checkpoint of format 1 keeps its digest.
+    later_parts = [(key, state[key]) for key in ("masters", "strategy") if state[key]]
+    return digest_of_tree([*parts, digest_of_tree(settings), *later_parts])

@@ -1,0 +1,114 @@
+"""Keeps this peer's bulletin, and streams it to observers. With none, nothing is sent."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from typing import NamedTuple
+
+from peergrad.optim import _wire_pb2 as wire
+from peergrad.optim._local._updates import MAX_SAMPLES_A_PEER, Round
+from peergrad.optim._telemetry._bulletin import MAX_ROUNDS, MAX_VALUES, sign
+from peergrad.p2p import AsyncNode, PeerId, Service, rpc
+from peergrad.utils import UsageError
+
+INTERVAL_SECONDS = 0.5
+# For the observers to get the last step, which is often followed by `close()` at once.
+FAREWELL_SECONDS = 1.0
+
+
+class _Mean(NamedTuple):
+    step: int
+    total: float = 0.0
+    calls: int = 0
+
+
+class Publisher(Service, protocol="/peergrad/bulletins/1"):
+    """The training thread replaces its records and never changes them, so the loop may read."""
+
+    def __init__(
+        self,
+        node: AsyncNode,
+        run_id: str,
+        name: str | None,
+        allies: Callable[[], Collection[PeerId]],
+    ) -> None:
+        self._node = node
+        self._run_id = run_id
+        self._name = name
+        self._allies = allies
+        self._means: Mapping[str, _Mean] = {}
+        self._rounds: tuple[wire.RoundReport, ...] = ()
+        self._contributed_samples = 0
+        self._is_serving = False
+        self._closing = asyncio.Event()
+        self._farewells: set[asyncio.Future[None]] = set()
+
+    def add_values(self, values: Mapping[str, float], step: int) -> None:
+        means = dict(self._means)
+        for name, value in values.items():
+            mean = means[name] if name in means and means[name].step == step else _Mean(step)
+            means[name] = _Mean(step, mean.total + value, mean.calls + 1)
+        if len(means) > MAX_VALUES:
+            raise UsageError(f"a peer can publish values under at most {MAX_VALUES} names")
+        self._means = means
+
+    def add_round(self, update: Round) -> None:
+        result = update.result
+        ours = min(int(result.weights.get(self._node.peer_id, 0)), MAX_SAMPLES_A_PEER)
+        self._contributed_samples += ours
+        if update.is_replayed:
+            return
+        report = wire.RoundReport(
+            step=update.history.step,
+            id=result.id,
+            samples=update.samples,
+            contributors=len(result.weights),
+            own_samples=ours,
+            excluded={str(peer): reason for peer, reason in result.excluded.items()},
+            attempts=result.attempts,
+            seconds=result.seconds,
+            bytes_sent=result.bytes_sent,
+            bytes_received=result.bytes_received,
+        )
+        self._rounds = (*self._rounds, report)[-MAX_ROUNDS:]
+
+    def open(self) -> None:
+        self._node.serve(self, namespace=self._run_id)
+        self._is_serving = True
+
+    async def close(self) -> None:
+        self._closing.set()
+        if self._farewells:
+            await asyncio.wait(self._farewells, timeout=FAREWELL_SECONDS)
+        if self._is_serving:
+            await self._node.stop_serving(self, namespace=self._run_id)
+
+    @rpc
+    async def follow(self, request: wire.Empty) -> AsyncIterator[wire.SignedBulletin]:
+        """Yields the bulletin now, and whenever it has changed, a few times a second at most."""
+        self._farewells.add(farewell := asyncio.get_running_loop().create_future())
+        told: tuple[bytes, set[str]] = b"?", set()
+        try:
+            while True:
+                is_last, bulletin, rounds = self._closing.is_set(), self._bulletin(), self._rounds
+                # As bytes, in which a NaN equals itself.
+                news = bulletin.SerializeToString(deterministic=True), {each.id for each in rounds}
+                if news != told:
+                    bulletin.rounds.extend(each for each in rounds if each.id not in told[1])
+                    yield sign(bulletin, self._node.identity, self._run_id)
+                    told = news
+                if is_last:
+                    return
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._closing.wait(), INTERVAL_SECONDS)
+        finally:
+            self._farewells.remove(farewell)
+            farewell.set_result(None)
+
+    def _bulletin(self) -> wire.Bulletin:
+        return wire.Bulletin(
+            name=self._name,
+            values={name: mean.total / mean.calls for name, mean in self._means.items()},
+            contributed_samples=self._contributed_samples,
+            relayed_links=sum(map(self._node.is_relayed, self._allies())),
+        )
