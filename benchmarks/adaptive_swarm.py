@@ -14,11 +14,11 @@ from peergrad.demo._text import read_text
 from peergrad.demo._training import split_into_rows
 from peergrad.dht import AsyncDHT
 from peergrad.optim import Adaptive, Synchronous
-from peergrad.optim._local._local_state import Batch, Worker
+from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._step._driver import Trainer, Waits
-from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._step._driver import StepDriver, Waits
+from peergrad.optim._strategy._run_config import RunConfig
 from peergrad.p2p.testing import Host, Simulation
 
 PEERS = 2
@@ -71,9 +71,9 @@ class Peer:
         warm_up = torch.optim.lr_scheduler.LambdaLR(
             inner, lambda i: min((i + 1) / WARM_UP_STEPS, 1)
         )
-        rules = Rules(Synchronous(target_batch_size=target), max_grad_norm=1.0)
-        self.worker = Worker(Replica(inner, self.model, warm_up), rules, Ranks())
-        self.trainer = Trainer(self.worker, dht, self._submit, run_id="run")
+        config = RunConfig(Synchronous(target_batch_size=target), max_grad_norm=1.0)
+        self.local = LocalState(Replica(inner, self.model, warm_up), config, Ranks())
+        self.driver = StepDriver(self.local, dht, self._submit, run_id="run")
         self._host = host
 
     async def take_batch(self, rows: torch.Tensor) -> float:
@@ -81,7 +81,7 @@ class Peer:
         self.model.zero_grad()
         loss = self.model.loss(rows[torch.randint(len(rows), (MICRO_BATCH_SIZE,))].long())
         torch.autograd.backward(loss)
-        await drive(self.trainer.step(Batch(MICRO_BATCH_SIZE)))
+        await drive(self.driver.step(Batch(MICRO_BATCH_SIZE)))
         return loss.item()
 
     def _submit(self, job: Coroutine[Any, Any, Any]) -> Any:
@@ -109,8 +109,8 @@ async def _train(job: Job, simulation: Simulation) -> Trace:
         host = simulation.add_host(delay=0.001, bandwidth=job.megabits * 1e6 / 8)
         dht = await AsyncDHT(node=await host.start_node(first_node.addresses)).start()
         peers.append(peer := Peer(job, host, dht))
-        await peer.trainer.member.start()
-        await drive(peer.trainer.arrive())
+        await peer.driver.client.start()
+        await drive(peer.driver.arrive())
 
     async def follow(peer: Peer) -> None:
         while True:
@@ -119,11 +119,11 @@ async def _train(job: Job, simulation: Simulation) -> Trace:
     leader, others = peers[0], [asyncio.create_task(follow(peer)) for peer in peers[1:]]
     trace, began_at, evaluate_at = Trace(), simulation.now, math.inf
     for step in itertools.count(1):
-        while leader.worker.history.step < step:
+        while leader.local.history.step < step:
             if await leader.take_batch(rows) < NEAR_LOSS and not trace.losses:
                 evaluate_at = step
         trace.seconds.append(simulation.now - began_at)
-        trace.samples.append(leader.worker.history.samples)
+        trace.samples.append(leader.local.history.samples)
         if step >= evaluate_at:
             with torch.no_grad():
                 losses = [leader.model.loss(part).item() for part in torch.split(held_out, 32)]

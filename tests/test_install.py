@@ -26,10 +26,10 @@ TORCH_FREE = ["packages/utils", "packages/p2p", "packages/dht"]
 # Quick tests that reach what the other packages use of numpy, xxhash, safetensors and the rest.
 LIBRARY_TESTS = [
     *(f"packages/averaging/tests/test_{name}.py" for name in ("blocking", "codecs", "transfer")),
-    *(
-        f"packages/optim/tests/test_{name}.py"
-        for name in ("checkpoint_folders", "checkpoints", "loader", "optimizer", "power_sgd")
-    ),
+    "packages/optim/tests/checkpoint",
+    "packages/optim/tests/data",
+    "packages/optim/tests/api/test_optimizer.py",
+    "packages/optim/tests/strategies/test_power_sgd.py",
     "tests/monitor",
 ]
 

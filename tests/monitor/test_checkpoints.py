@@ -14,7 +14,7 @@ from peergrad.monitor._shelf import Shelf, checkpoints_in, delete_from
 from peergrad.optim import load_checkpoint, save_checkpoint
 from peergrad.utils import UsageError
 
-STORED = Path(__file__).parents[2] / "packages/optim/tests"
+STORED = Path(__file__).parents[2] / "packages/optim/tests/checkpoint"
 OLD, NEW = "0a" * 8, "0b" * 8
 
 

@@ -13,7 +13,7 @@ from peergrad.averaging import RoundTimeoutError
 from peergrad.averaging import _wire_pb2 as wire
 from peergrad.averaging._allreduce._all_reduce import Exchange
 from peergrad.averaging._allreduce._chunk_stream import ChunkStream
-from peergrad.averaging._commit._table import Ledger
+from peergrad.averaging._commit._table import CommitTable
 from peergrad.p2p.testing._loop import current_process
 
 SIZE = 600_000  # Four chunks to a share.
@@ -201,14 +201,14 @@ async def test_peers_that_are_here_but_unreachable_are_told_apart_from_nobody(sw
 
 async def test_a_timeout_in_doubt_names_the_round(swarm, monkeypatch):
     leader, member = await swarm.fixed(2)
-    finish = Ledger.finish
+    finish = CommitTable.finish
 
     def finish_and_freeze_the_leader(ledger, round_id, digest):
         if is_running_on(leader):
             leader.host.freeze()
         finish(ledger, round_id, digest)
 
-    monkeypatch.setattr(Ledger, "finish", finish_and_freeze_the_leader)
+    monkeypatch.setattr(CommitTable, "finish", finish_and_freeze_the_leader)
     tensors, leading = filled(1, 10), leader.average(filled(3, 10))
     with pytest.raises(RoundTimeoutError) as caught:
         await member.average(tensors, timeout=2)

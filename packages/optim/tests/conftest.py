@@ -20,13 +20,13 @@ from peergrad.optim import (
     PowerSGD,
     Synchronous,
 )
-from peergrad.optim._local._local_state import Batch, Worker
+from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._updates import Round
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._state import digest_of
-from peergrad.optim._step._driver import Trainer
-from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._step._driver import StepDriver
+from peergrad.optim._strategy._run_config import RunConfig
 
 # The tensors are small, and torch's idle threads would spin on the other test process's core.
 torch.set_num_threads(1)
@@ -151,48 +151,48 @@ class Learner:
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
-class RecordingWorker(Worker):
+class RecordingState(LocalState):
     def apply(self, update):
         super().apply(update)
         self.on_update(update)
 
 
 class SimulatedPeer(Learner):
-    """Drives a `Trainer` as `Optimizer` and `Helper` do, on virtual time."""
+    """Drives a `StepDriver` as `Optimizer` and `Helper` do, on virtual time."""
 
     async def start(self, host, dht, rules, *, is_helper, offload, **options):
         self.host, self.dht, self.id = host, dht, dht.peer_id
         self.updates, self.drawn_at, self.on_update = [], defaultdict(list), lambda peer: None
-        self.worker = RecordingWorker(
+        self.local = RecordingState(
             Replica(self.inner, self.model, self.scheduler, offload=offload), rules, Ranks()
         )
-        self.worker.on_update = lambda update: self.updates.append(update) or self.on_update(self)
-        self.trainer = Trainer(
-            self.worker, dht, self.submit, run_id="run", is_helper=is_helper, **options
+        self.local.on_update = lambda update: self.updates.append(update) or self.on_update(self)
+        self.driver = StepDriver(
+            self.local, dht, self.submit, run_id="run", is_helper=is_helper, **options
         )
-        await self.trainer.member.start()
+        await self.driver.client.start()
         try:
             if not is_helper:
-                await self.drive(self.trainer.arrive())
+                await self.drive(self.driver.arrive())
         except Exception:
-            await self.trainer.member.close()
+            await self.driver.client.close()
             raise
         self.first_updates = len(self.updates)
         return self
 
     @property
     def history(self):
-        return self.worker.history
+        return self.local.history
 
     def shared_buffers(self):
         """With overlap, the model's own are ahead of the step."""
-        if self.worker.rules.overlap:
-            return self.worker.replica.buffers.agreed
+        if self.local.config.overlap:
+            return self.local.replica.buffers.agreed
         return super().shared_buffers()
 
     @property
     def has_left(self):
-        return hasattr(self, "trainer") and self.trainer.member.closed
+        return hasattr(self, "driver") and self.driver.client.closed
 
     @property
     def step(self):
@@ -200,7 +200,7 @@ class SimulatedPeer(Learner):
 
     @property
     def shared_digest(self):
-        return digest_of(self.worker.snapshot().state)
+        return digest_of(self.local.snapshot().state)
 
     @property
     def applied_rounds(self):
@@ -232,7 +232,7 @@ class SimulatedPeer(Learner):
         await asyncio.sleep(seconds)
         self.compute_batch(size, self.step)
         self.drawn_at[self.history].append(self.batches[self.step][-1])
-        await self.drive(self.trainer.step(Batch(size, **options)))
+        await self.drive(self.driver.step(Batch(size, **options)))
 
     def train(self, until, sizes=(4,), seconds=0.1):
         async def train():
@@ -246,7 +246,7 @@ class SimulatedPeer(Learner):
     def help(self, until):
         async def serve():
             while self.step < until:
-                await self.drive(self.trainer.help())
+                await self.drive(self.driver.help())
 
         return self.host.spawn(serve())
 
@@ -337,7 +337,7 @@ def join(sim, connect):
     ):
         host = host or sim.add_host(delay=0.005, jitter=0.005)
         strategy = strategy or Synchronous(target_batch_size=target_batch_size)
-        rules = Rules(strategy, max_grad_norm, overlap)
+        rules = RunConfig(strategy, max_grad_norm, overlap)
         peer, dht = SimulatedPeer(*args, **options), await connect(host)
         seed = peer.generator.initial_seed()
         # Peers that share a seed have the same weights, but each needs batches of its own.

@@ -11,8 +11,8 @@ from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
 from peergrad.optim._arguments import require_flag
 from peergrad.optim._frameworks._optimizer import (
-    Membership,
     PeerOptimizer,
+    PeerOptions,
     count_rows,
     require_max_steps,
 )
@@ -58,7 +58,7 @@ class PeerCallback(Callback):
         verbose: bool = False,
         keep_order: bool = False,
     ) -> None:
-        self._membership = Membership(
+        self._options = PeerOptions(
             dht=dht,
             run_id=run_id,
             strategy=strategy,
@@ -91,7 +91,7 @@ class PeerCallback(Callback):
         """`on_fit_start` would be too late, since `configure_optimizers` may ask for the data."""
         if stage != "fit" or self._keeps_order or vars(trainer)["overfit_batches"]:
             return
-        dht, strategy = self._membership.dht, trainer.strategy
+        dht, strategy = self._options.dht, trainer.strategy
         self._order = order = PeerOrder(
             strategy.broadcast(bytes(dht.peer_id) if isinstance(dht, DHT) else b""),
             os.environ.get("PL_GLOBAL_SEED"),
@@ -119,7 +119,7 @@ class PeerCallback(Callback):
         saved_states, self._saved_states = self._saved_states, []
         self._optimizer = optimizer = PeerOptimizer(
             trainer.optimizers[0],
-            self._membership,
+            self._options,
             model=pl_module,
             scheduler=next((each.scheduler for each in trainer.lr_scheduler_configs), None),
             max_grad_norm=trainer.gradient_clip_val,

@@ -9,8 +9,8 @@ from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
 from peergrad.optim._arguments import require_flag
 from peergrad.optim._frameworks._optimizer import (
-    Membership,
     PeerOptimizer,
+    PeerOptions,
     count_rows,
     require_max_steps,
 )
@@ -72,7 +72,7 @@ class PeerTrainer(Trainer):
     ) -> None:
         super().__init__(*args, **kwargs)
         _require_supported(self)
-        self._membership = Membership(
+        self._options = PeerOptions(
             dht=dht,
             run_id=run_id,
             strategy=strategy,
@@ -123,7 +123,7 @@ class PeerTrainer(Trainer):
         self._wrapped: tuple[Any, Any] = inner, super().create_scheduler(num_training_steps, inner)
         peer = PeerOptimizer(
             inner,
-            self._membership,
+            self._options,
             model=cast(Any, self.model),
             scheduler=self._wrapped[1],
             max_grad_norm=self.args.max_grad_norm,

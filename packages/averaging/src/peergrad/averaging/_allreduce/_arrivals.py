@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
-from peergrad.averaging._commit._table import Ledger
+from peergrad.averaging._commit._table import CommitTable
 from peergrad.averaging._group._schema import MAX_TERMS_BYTES
 from peergrad.averaging._tensors._module_buffers import MAX_MASK_BYTES
 from peergrad.averaging._wire_pb2 import Upload
@@ -31,7 +31,7 @@ class _Round:
 
 
 class Arrivals:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: CommitTable) -> None:
         self._ledger = ledger
         self._rounds: dict[str, _Round] = {}
 

@@ -28,7 +28,7 @@ from peergrad.averaging._averager._settings import AveragerOptions, Settings
 from peergrad.averaging._codecs._buckets import Coding, choose_codecs
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
 from peergrad.averaging._group._group import Group, encode_addresses
-from peergrad.averaging._group._schema import BufferTerms, Terms
+from peergrad.averaging._group._schema import BufferSchema, Schema
 from peergrad.averaging._matchmaking._matchmaker import Search
 from peergrad.averaging._membership._directory import DHTDirectory, Directory, FixedPeers
 from peergrad.averaging._tensors._tensors import SpareRuns, Staging, describe
@@ -289,8 +289,8 @@ class AsyncAverager(AsyncResource):
 
     def _terms(self, call: Call, coding: Coding) -> bytes:
         settings = {"codec": coding.description, **self._settings.shared}
-        buffers = BufferTerms.of(describe(call.buffers))
-        return Terms(settings, describe(call.tensors), buffers).encode()
+        buffers = BufferSchema.of(describe(call.buffers))
+        return Schema(settings, describe(call.tensors), buffers).encode()
 
     def _search(self, call: Call, terms: bytes, weight: float) -> Search:
         declared = self._settings.bandwidth

@@ -10,7 +10,7 @@ from peergrad.averaging._allreduce._contribution import Contribution
 from peergrad.averaging._allreduce._lane import StagingAreas
 from peergrad.averaging._averager._call import Costs
 from peergrad.averaging._commit._commit import Verdict
-from peergrad.averaging._commit._table import Ledger
+from peergrad.averaging._commit._table import CommitTable
 from peergrad.averaging._errors import ExchangeError
 from peergrad.averaging._group._group import Group
 from peergrad.averaging._wire_pb2 import Control
@@ -30,7 +30,7 @@ class Rounds:
         self._node = node
         self._protocol = protocol
         self._link = link
-        self.ledger = Ledger(
+        self.ledger = CommitTable(
             node.peer_id,
             node.runtime.clock,
             send=send,

@@ -16,7 +16,7 @@ from peergrad.averaging._group._group import Group
 from peergrad.averaging._matchmaking._matchmaker import Matchmaker, Search
 from peergrad.averaging._matchmaking._swarm_view import SwarmView
 from peergrad.averaging._membership._directory import Directory
-from peergrad.averaging._membership._links import Mesh
+from peergrad.averaging._membership._links import Links
 from peergrad.averaging._membership._roster import Roster
 from peergrad.averaging._wire_pb2 import Control
 from peergrad.p2p import AsyncNode, PeerId
@@ -44,7 +44,7 @@ class Session:
         self._node, us, suffix = node, node.peer_id, quote(name, safe="")
         self._clock = node.runtime.clock
         self._tasks = tasks
-        self._mesh = mesh = Mesh(node, f"/peergrad/averaging/1/{suffix}", self)
+        self._mesh = mesh = Links(node, f"/peergrad/averaging/1/{suffix}", self)
         self._roster = Roster(node, directory, mesh, self, tasks)
         self._view = SwarmView(us, group_size, min_peers)
         self._matchmaker = Matchmaker(

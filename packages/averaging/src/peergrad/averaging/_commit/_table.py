@@ -14,7 +14,7 @@ REMEMBERED_ROUNDS = 128
 REMEMBERED_SECONDS = 600.0
 
 
-class Ledger:
+class CommitTable:
     """Drives each `Commit` to its verdict, also after the call that began it has ended."""
 
     def __init__(

@@ -10,14 +10,14 @@ from peergrad.utils import ProtocolError, deserialize, serialize
 
 # Room for about 100,000 tensors.
 MAX_TERMS_BYTES = 2 * 2**20
-# Terms travel in every round and most buffers never do, so more than this are hashed, in runs.
+# A schema travels in every round and most buffers never do, so more than this are hashed, in runs.
 MAX_BUFFER_RUNS = 32
 
 Description: TypeAlias = tuple[str, tuple[int, ...]]
 """A dtype and a shape."""
 
 
-class BufferTerms(NamedTuple):
+class BufferSchema(NamedTuple):
     total: int = 0
     runs: tuple[str, ...] = ()
     """For each run of buffers its digest, or if the runs are of one buffer, its description."""
@@ -32,10 +32,10 @@ class BufferTerms(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Terms:
+class Schema:
     settings: dict[str, Any]
     tensors: list[Description]
-    buffers: BufferTerms
+    buffers: BufferSchema
 
     def encode(self) -> bytes:
         buffers = self.buffers if self.buffers.total else ()
@@ -46,14 +46,14 @@ class Terms:
         match deserialize(data, max_bytes=MAX_TERMS_BYTES):
             case [dict(settings), list(tensors), *buffers] if all(map(_is_description, tensors)):
                 if [type(part) for part in buffers] in ([], [int, tuple]):
-                    return cls(settings, tensors, BufferTerms(*buffers))
+                    return cls(settings, tensors, BufferSchema(*buffers))
         raise ProtocolError("the terms of an offer are malformed")
 
 
 def describe_difference(first: bytes, second: bytes) -> str:
     """Completes the sentence "the first peer differs from the second: ..."."""
     try:
-        one, other = Terms.decode(first), Terms.decode(second)
+        one, other = Schema.decode(first), Schema.decode(second)
     except ProtocolError as error:
         return str(error)
     for name in one.settings | other.settings:
@@ -67,7 +67,7 @@ def describe_difference(first: bytes, second: bytes) -> str:
     return _describe_buffer_difference(one.buffers, other.buffers)
 
 
-def _describe_buffer_difference(one: BufferTerms, other: BufferTerms) -> str:
+def _describe_buffer_difference(one: BufferSchema, other: BufferSchema) -> str:
     if one.total != other.total:
         return f"the number of buffers is {one.total}, not {other.total}"
     length = _run_length(one.total)

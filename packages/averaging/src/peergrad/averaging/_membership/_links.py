@@ -43,7 +43,7 @@ class Link:
         self.down = asyncio.Event()
 
 
-class Mesh:
+class Links:
     def __init__(self, node: AsyncNode, protocol: str, listener: LinkListener) -> None:
         self._node = node
         self._protocol = protocol

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from peergrad.averaging._membership._directory import Directory, Listing
-from peergrad.averaging._membership._links import Mesh
+from peergrad.averaging._membership._links import Links
 from peergrad.p2p import Address, AsyncNode, PeerId
 from peergrad.utils import NetworkError, PeerError, TaskOwner
 
@@ -37,7 +37,7 @@ class Roster:
         self,
         node: AsyncNode,
         directory: Directory,
-        mesh: Mesh,
+        mesh: Links,
         listener: RosterListener,
         tasks: TaskOwner,
     ) -> None:

@@ -8,12 +8,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from peergrad.dht import DHT
 from peergrad.optim._api._peer import Peer
 from peergrad.optim._arguments import require_flag, require_values
-from peergrad.optim._local._local_state import Worker
+from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._progress._status import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._strategy._run_config import RunConfig
 from peergrad.utils import ClosedError, UsageError, require_number
 
 
@@ -42,9 +42,9 @@ class Helper:
         verbose: bool = False,
     ) -> None:
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
-        self._worker = Worker(replica, Rules(strategy, max_grad_norm, overlap), Ranks())
+        self._local = LocalState(replica, RunConfig(strategy, max_grad_norm, overlap), Ranks())
         self._peer = Peer(
-            self._worker,
+            self._local,
             Ranks(),
             dht,
             run_id=run_id,
@@ -56,7 +56,7 @@ class Helper:
 
     @property
     def global_step(self) -> int:
-        return self._worker.history.step
+        return self._local.history.step
 
     def step(self, timeout: float | None = None) -> bool:
         """Helps until the state has moved on, and returns False if `timeout` seconds pass first.
@@ -66,9 +66,9 @@ class Helper:
         if timeout is not None:
             timeout = require_number("timeout", timeout)
         self._require_open()
-        before = self._worker.history
+        before = self._local.history
         self._peer.help(timeout)
-        return self._worker.history is not before
+        return self._local.history is not before
 
     def publish(self, /, **values: float | torch.Tensor) -> None:
         """See `Optimizer.publish`."""
@@ -81,7 +81,7 @@ class Helper:
         """See `Optimizer.state_dict`."""
         if not self._peer.has_joined:
             raise UsageError("this helper has yet to get the state of a run; call step() first")
-        return self._worker.checkpoint()
+        return self._local.checkpoint()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """See `Optimizer.load_state_dict`."""

@@ -1,4 +1,4 @@
-"""Several ranks as one peer. The first talks to the swarm, and the others do what its worker does.
+"""Several ranks as one peer. The first talks to the swarm, and the others do as it does.
 
 In each call that the user makes on all ranks, the first sends commands and then an ending.
 """
@@ -10,13 +10,13 @@ from typing import Any
 
 from peergrad import utils
 from peergrad.averaging import NoContributorsError
-from peergrad.optim._local._local_state import Worker
+from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._progress._status import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._strategy._round_metadata import Ballot
-from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._strategy._round_metadata import RoundMetadata
+from peergrad.optim._strategy._run_config import RunConfig
 from peergrad.optim._strategy._trigger import Share, Timing
 from peergrad.p2p import PeerId
 
@@ -32,7 +32,7 @@ _ERRORS: list[type[BaseException]] = [
 ]
 
 
-class _LeadingWorker(Worker):
+class _LeadingState(LocalState):
     """All ranks call `add_batch` and `checkpoint` by themselves."""
 
     def drop_batches(self) -> None:
@@ -47,9 +47,9 @@ class _LeadingWorker(Worker):
         self._ranks.send(["contribute"])
         return super().contribute()
 
-    def ballot(self, note: Any, trainable: bytes, timing: Timing | None = None) -> Ballot:
-        self._ranks.send(["ballot", trainable])
-        return super().ballot(note, trainable, timing)
+    def metadata(self, note: Any, trainable: bytes, timing: Timing | None = None) -> RoundMetadata:
+        self._ranks.send(["metadata", trainable])
+        return super().metadata(note, trainable, timing)
 
     def expect(self, held: Round) -> None:
         self._ranks.send(["expect", replace(held, means=[]).to_tree(), held.is_replayed])
@@ -66,23 +66,23 @@ class _LeadingWorker(Worker):
         return super().snapshot()
 
 
-def start_worker(replica: Replica, rules: Rules, ranks: Ranks) -> Worker:
+def start_local_state(replica: Replica, config: RunConfig, ranks: Ranks) -> LocalState:
     """Ranks that begin with different states all take the first's."""
     if ranks.count == 1:
-        return Worker(replica, rules, ranks)
-    worker = (_LeadingWorker if ranks.is_first else Worker)(replica, rules, ranks)
-    first_kind, first_history = ranks.share([worker.description.digest(), worker.history.digest])
+        return LocalState(replica, config, ranks)
+    local = (_LeadingState if ranks.is_first else LocalState)(replica, config, ranks)
+    first_kind, first_history = ranks.share([local.description.digest(), local.history.digest])
     odd_kinds, odd_histories = ranks.add_up(
-        [worker.description.digest() != first_kind, worker.history.digest != first_history]
+        [local.description.digest() != first_kind, local.history.digest != first_history]
     )
     if odd_kinds:
         raise utils.MismatchError("the ranks differ in their model, optimizer or strategy")
     if odd_histories:
-        # Not `worker.snapshot`, which on the first rank would command the others.
-        snapshot = Snapshot.from_tree(ranks.share(Worker.snapshot(worker).to_tree()))
+        # Not `local.snapshot`, which on the first rank would command the others.
+        snapshot = Snapshot.from_tree(ranks.share(LocalState.snapshot(local).to_tree()))
         if not ranks.is_first:
-            worker.apply(snapshot)
-    return worker
+            local.apply(snapshot)
+    return local
 
 
 @contextlib.contextmanager
@@ -103,14 +103,14 @@ def finish(ranks: Ranks, status: RunStatus, share: Share) -> None:
     ranks.send(["done", plain, asdict(share)])
 
 
-def follow(worker: Worker, ranks: Ranks) -> tuple[RunStatus, Share]:
+def follow(local: LocalState, ranks: Ranks) -> tuple[RunStatus, Share]:
     """On the other ranks. After an error of our own we go on, since the first does."""
     errors: list[BaseException] = []
     while True:
         match ranks.receive():
             case ["done", status, share] if not errors:
                 peers = {PeerId(raw): PeerStatus(**each) for raw, each in status["peers"].items()}
-                status |= {"peers": peers, "last_round": worker.last_round}
+                status |= {"peers": peers, "last_round": local.last_round}
                 share["owner"] += ranks.index.to_bytes(4)
                 return RunStatus(**status), Share(**share)
             case ["done" | "failed", *_] if errors:
@@ -120,26 +120,26 @@ def follow(worker: Worker, ranks: Ranks) -> tuple[RunStatus, Share]:
                 raise error(f"on the first rank, {message}")
             case command:
                 try:
-                    _obey(worker, command)
+                    _obey(local, command)
                 except Exception as error:
                     errors.append(error)
 
 
-def _obey(worker: Worker, command: Any) -> None:
+def _obey(local: LocalState, command: Any) -> None:
     match command:
         case ["drop_batches"]:
-            worker.drop_batches()
+            local.drop_batches()
         case ["check_batches"]:
-            worker.check_batches()
+            local.check_batches()
         case ["contribute"]:
-            worker.contribute()
-        case ["ballot", trainable]:
-            worker.ballot(None, trainable)
+            local.contribute()
+        case ["metadata", trainable]:
+            local.metadata(None, trainable)
         case ["expect", tree, is_replayed]:
-            worker.expect(Round.from_tree(tree, is_replayed=is_replayed))
+            local.expect(Round.from_tree(tree, is_replayed=is_replayed))
         case ["step", tree, is_replayed]:
-            worker.apply(Round.from_tree(tree, is_replayed=is_replayed))
+            local.apply(Round.from_tree(tree, is_replayed=is_replayed))
         case ["load", tree, _]:
-            worker.apply(Snapshot.from_tree(tree))
+            local.apply(Snapshot.from_tree(tree))
         case ["snapshot"]:
-            worker.snapshot()
+            local.snapshot()

@@ -17,7 +17,7 @@ from peergrad.optim._progress._fork_choice import rank
 from peergrad.optim._progress._listing import Listing, Role
 from peergrad.optim._progress._report import Report
 from peergrad.optim._progress._status import RunStatus, summarize
-from peergrad.optim._progress._throttle import Pacer
+from peergrad.optim._progress._throttle import ReportThrottle
 from peergrad.optim._progress._tracker import SURVEY_SECONDS, Tracker, name_of_run
 from peergrad.optim._recovery._donor import SNAPSHOT
 from peergrad.optim._recovery._download_notices import DownloadNotices
@@ -68,7 +68,7 @@ class AsyncProgressTracker(AsyncResource):
         self._target = (
             None if target_samples is None else _require_count("target_samples", target_samples, 1)
         )
-        self._pacer = Pacer(self._clock)
+        self._throttle = ReportThrottle(self._clock)
         self._ours = Status(phase=Status.WATCHING, history=_history_at(0).to_wire())
         # It never averages. It is how the peers of a run find each other.
         self._averager = averager = AsyncAverager(dht, name_of_run(require_run_id(run_id)))
@@ -132,11 +132,11 @@ class AsyncProgressTracker(AsyncResource):
         samples = _require_count("samples", samples)
         earlier = self._ours.pace
         is_same_step = earlier.toward == step + 1 and samples >= earlier.samples
-        self._pacer.count(samples - earlier.samples if is_same_step else samples)
-        is_due = not is_same_step or self._pacer.is_report_due(samples)
+        self._throttle.count(samples - earlier.samples if is_same_step else samples)
+        is_due = not is_same_step or self._throttle.is_report_due(samples)
         if is_due:
-            self._pacer.plan_next_report(samples, self._target, self._tracker.progress)
-        pace = self._pacer.pace(toward=step + 1, samples=samples, target_samples=self._target)
+            self._throttle.plan_next_report(samples, self._target, self._tracker.progress)
+        pace = self._throttle.pace(toward=step + 1, samples=samples, target_samples=self._target)
         self._ours = Status(phase=Status.REPORTING, history=history.to_wire(), pace=pace)
         if is_due:
             self._loop.call_soon_threadsafe(self._publish, history, pace)
@@ -155,7 +155,7 @@ class AsyncProgressTracker(AsyncResource):
         if error := await self._find_other_version():
             raise error
         self._tasks.spawn(self._warn_of_other_versions())
-        self._pacer.count(0)
+        self._throttle.count(0)
 
     async def _find_other_version(self) -> MismatchError | None:
         """Returns who must upgrade, if the run exists only at another wire version."""

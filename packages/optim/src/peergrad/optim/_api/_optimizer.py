@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
-from peergrad.optim._api._lockstep import start_worker
+from peergrad.optim._api._lockstep import start_local_state
 from peergrad.optim._api._peer import Follower, Peer
 from peergrad.optim._arguments import require_flag, require_values
 from peergrad.optim._local._local_state import Batch
@@ -19,7 +19,7 @@ from peergrad.optim._progress._status import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._strategy._run_config import RunConfig
 from peergrad.optim._strategy._trigger import Share
 from peergrad.utils import ClosedError, UsageError, require_int
 
@@ -81,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
         self._has_closed = False
         require_flag("begins_run", begins_run)
         require_flag("verbose", verbose)
-        rules = Rules(strategy, max_grad_norm, overlap)
+        config = RunConfig(strategy, max_grad_norm, overlap)
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         if process_group is None and (replica.is_sharded or _spans_ranks(model)):
             raise UsageError(
@@ -90,10 +90,10 @@ class Optimizer(torch.optim.Optimizer):
             )
         super().__init__(optimizer.param_groups, optimizer.defaults)
         ranks = Ranks(process_group)
-        self._worker = worker = start_worker(replica, rules, ranks)
+        self._local = local = start_local_state(replica, config, ranks)
         self._peer = (
             Peer(
-                worker,
+                local,
                 ranks,
                 dht,
                 run_id=run_id,
@@ -103,15 +103,15 @@ class Optimizer(torch.optim.Optimizer):
                 begins_run=begins_run,
             )
             if ranks.is_first
-            else Follower(worker, ranks)
+            else Follower(local, ranks)
         )
         self._share_containers()
-        self._scheduler_guard = SchedulerGuard(replica, per_batch=worker.takes_local_steps)
+        self._scheduler_guard = SchedulerGuard(replica, per_batch=local.takes_local_steps)
 
     @property
     def global_step(self) -> int:
         """The number of rounds that the swarm has had, as far as this peer's weights go."""
-        return self._worker.history.step
+        return self._local.history.step
 
     @property
     def last_round(self) -> RoundResult | None:
@@ -119,7 +119,7 @@ class Optimizer(torch.optim.Optimizer):
 
         It is None before the first step, and if the state was loaded and not stepped to.
         """
-        return self._worker.last_round
+        return self._local.last_round
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
@@ -157,7 +157,7 @@ class Optimizer(torch.optim.Optimizer):
         As in torch, it shares its tensors with them. It loads with `weights_only=True`. Under
         FSDP2, all ranks must call it.
         """
-        return self._worker.checkpoint()
+        return self._local.checkpoint()
 
     def agreed_weights(self) -> AbstractContextManager[None]:
         """Within the block, the model holds the weights and buffers that `state_dict()` gives.
@@ -165,7 +165,7 @@ class Optimizer(torch.optim.Optimizer):
         Evaluate or export the model there. With local steps, this peer's own weights wait on the
         CPU meanwhile, and come back afterwards. Under FSDP2, all ranks must enter the block.
         """
-        return self._worker.agreed_model.hold()
+        return self._local.agreed_model.hold()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes back to a saved step, weights included. One that does not fit changes nothing.
@@ -177,7 +177,7 @@ class Optimizer(torch.optim.Optimizer):
             self._peer.load(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_worker"):
+        if hasattr(self, "_local"):
             raise UsageError(
                 "parameters cannot be added to a run; give them to the inner optimizer first"
             )
@@ -204,8 +204,8 @@ class Optimizer(torch.optim.Optimizer):
         return self._peer.share
 
     def _end_with_agreed_model(self) -> None:
-        if self._worker.rules.overlap:  # The buffers are a step ahead of the weights.
-            self._worker.agreed_model.keep(over_local_steps=False)
+        if self._local.config.overlap:  # The buffers are a step ahead of the weights.
+            self._local.agreed_model.keep(over_local_steps=False)
 
     def _samples(self, given: int | None) -> int:
         loaded, self._loaded_samples = self._loaded_samples, 0
@@ -227,7 +227,7 @@ class Optimizer(torch.optim.Optimizer):
     def _changing_state(self) -> Iterator[None]:
         if self._peer.closed:
             raise ClosedError("the Optimizer is closed")
-        if self._worker.agreed_model.is_held:
+        if self._local.agreed_model.is_held:
             raise UsageError("step() and load_state_dict() cannot be called in agreed_weights()")
         try:
             yield
@@ -237,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _share_containers(self) -> None:
         """Loading a state gives the inner optimizer a new `state`."""
-        inner = self._worker.replica.optimizer
+        inner = self._local.replica.optimizer
         self.param_groups, self.state = inner.param_groups, inner.state
 
 

@@ -9,10 +9,10 @@ import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import failing_together, finish, follow
-from peergrad.optim._local._local_state import Batch, Worker
+from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._progress._status import RunStatus
 from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._step._driver import Trainer, Waits
+from peergrad.optim._step._driver import StepDriver, Waits
 from peergrad.optim._strategy._trigger import Share
 from peergrad.utils import UsageError
 
@@ -28,7 +28,7 @@ class Peer:
 
     def __init__(
         self,
-        worker: Worker,
+        local: LocalState,
         ranks: Ranks,
         dht: DHT | None,
         *,
@@ -39,13 +39,13 @@ class Peer:
         is_helper: bool = False,
         begins_run: bool = True,
     ) -> None:
-        self._worker = worker
+        self._local = local
         self._ranks = ranks
         with failing_together(ranks):
             if not isinstance(dht, DHT):
                 raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
-            self._trainer = Trainer(
-                worker,
+            self._driver = StepDriver(
+                local,
                 dht.core,
                 dht.node.submit,
                 run_id=run_id,
@@ -55,36 +55,36 @@ class Peer:
                 begins_run=begins_run,
                 verbose=verbose,
             )
-            self.close = dht.node.adopt(self._trainer.member, owner=self)
+            self.close = dht.node.adopt(self._driver.client, owner=self)
         if not is_helper:
             try:
-                self._drive(self._trainer.arrive)
+                self._drive(self._driver.arrive)
             except BaseException:
                 self.close()
                 raise
 
     @property
     def closed(self) -> bool:
-        return self._trainer.member.closed
+        return self._driver.client.closed
 
     @property
     def has_joined(self) -> bool:
-        return self._trainer.has_joined
+        return self._driver.has_joined
 
     def step(self, batch: Batch) -> None:
-        self._drive(lambda: self._trainer.step(batch))
+        self._drive(lambda: self._driver.step(batch))
 
     def help(self, timeout: float | None) -> None:
-        self._drive(self._trainer.help, math.inf if timeout is None else timeout)
+        self._drive(self._driver.help, math.inf if timeout is None else timeout)
 
     def load(self, checkpoint: object) -> None:
-        self._drive(lambda: self._trainer.load(self._worker.read_checkpoint(checkpoint)))
+        self._drive(lambda: self._driver.load(self._local.read_checkpoint(checkpoint)))
 
     def publish(self, values: Mapping[str, float]) -> None:
-        self._trainer.publish(values)
+        self._driver.publish(values)
 
     def status(self) -> RunStatus:
-        return self._trainer.status()
+        return self._driver.status()
 
     def _drive(self, call: Callable[[], Waits], timeout: float = math.inf) -> None:
         give_up_at = time.monotonic() + timeout
@@ -94,7 +94,7 @@ class Peer:
                 if (seconds := give_up_at - time.monotonic()) <= 0:
                     break
                 concurrent.futures.wait([future], min(seconds, WAKE_SECONDS))
-        self.share = self._trainer.share(self._ranks.count)
+        self.share = self._driver.share(self._ranks.count)
         if self._ranks.count > 1:
             finish(self._ranks, self.status(), self.share)
 
@@ -102,21 +102,21 @@ class Peer:
 class Follower:
     """A rank other than the first."""
 
-    def __init__(self, worker: Worker, ranks: Ranks) -> None:
-        self._worker = worker
+    def __init__(self, local: LocalState, ranks: Ranks) -> None:
+        self._local = local
         self._ranks = ranks
-        self._status, self.share = follow(worker, ranks)
+        self._status, self.share = follow(local, ranks)
         self.closed = False
 
     def step(self, batch: Batch) -> None:
         with torch.inference_mode(False):
-            self._worker.add_batch(batch)
-            self._status, self.share = follow(self._worker, self._ranks)
+            self._local.add_batch(batch)
+            self._status, self.share = follow(self._local, self._ranks)
 
     def load(self, checkpoint: object) -> None:
         """We get the first rank's."""
         with torch.inference_mode(False):
-            self._status, self.share = follow(self._worker, self._ranks)
+            self._status, self.share = follow(self._local, self._ranks)
 
     def publish(self, values: Mapping[str, float]) -> None:
         """The first rank speaks for the peer."""

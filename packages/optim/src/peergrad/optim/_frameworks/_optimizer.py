@@ -18,7 +18,7 @@ from peergrad.utils import UsageError, require_int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Membership:
+class PeerOptions:
     """The arguments of `Optimizer` that a framework has no settings for."""
 
     dht: DHT | None
@@ -38,7 +38,7 @@ class PeerOptimizer(Optimizer):
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        membership: Membership,
+        options: PeerOptions,
         *,
         model: torch.nn.Module,
         scheduler: LRScheduler | None,
@@ -48,13 +48,13 @@ class PeerOptimizer(Optimizer):
     ) -> None:
         super().__init__(
             optimizer,
-            **vars(membership),
+            **vars(options),
             model=model,
             scheduler=scheduler,
             max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm > 0 else None,
             process_group=torch.distributed.group.WORLD if world_size > 1 else None,
         )
-        target = getattr(membership.strategy, "target_batch_size", None)
+        target = getattr(options.strategy, "target_batch_size", None)
         self._follows_progress = isinstance(target, Adaptive) and target.follow_progress
         self._max_steps = max_steps
         self._sizes: list[int] = []
@@ -64,7 +64,7 @@ class PeerOptimizer(Optimizer):
     @property
     def schedule_step(self) -> int:
         """The inner steps that the shared schedule has had. Frameworks count in those."""
-        goal = self._worker.goal
+        goal = self._local.goal
         if isinstance(goal, BatchGoal):
             return self.global_step * goal.batches
         if self._follows_progress and goal.adaptation is not None:
@@ -104,7 +104,7 @@ class PeerOptimizer(Optimizer):
         super().zero_grad(set_to_none)
 
     def agreed_state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
-        return self._worker.agreed_model.state_dict_of(model)
+        return self._local.agreed_model.state_dict_of(model)
 
     def exporting(self) -> AbstractContextManager[None]:
         """For saving and evaluating. After `close()`, the script may load another model."""
@@ -112,11 +112,11 @@ class PeerOptimizer(Optimizer):
 
     def _end_with_agreed_model(self) -> None:
         """However training has ended, it is the model that the script will export."""
-        self._worker.agreed_model.keep(over_local_steps=True)
+        self._local.agreed_model.keep(over_local_steps=True)
 
     @torch.no_grad()
     def _scale_gradients(self, factor: float) -> None:
-        for parameter in self._worker.replica.parameters if factor != 1 else ():
+        for parameter in self._local.replica.parameters if factor != 1 else ():
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
 

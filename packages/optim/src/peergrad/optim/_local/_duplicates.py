@@ -15,7 +15,7 @@ import torch
 
 from peergrad.optim._local._updates import Round
 from peergrad.optim._state._shards import local_part
-from peergrad.optim._strategy._round_metadata import Ballot
+from peergrad.optim._strategy._round_metadata import RoundMetadata
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError
 
@@ -118,7 +118,7 @@ class DuplicateBatches:
 
 
 def _fingerprint_in(update: Round, peer: PeerId) -> _Fingerprint | None:
-    match Ballot.of(update.result, peer).fingerprint:
+    match RoundMetadata.of(update.result, peer).fingerprint:
         case [[*batches], bool(is_first_round)] if batches and all(
             isinstance(each, bytes) and len(each) == _FORMAT.size for each in batches
         ):

@@ -23,8 +23,8 @@ from peergrad.optim._state._history import History
 from peergrad.optim._state._state import State, digest_of, outline, whole
 from peergrad.optim._state._tree import copy_to_cpu, digest_of_tree, layout_of
 from peergrad.optim._strategy._algorithm import Agenda, Outcome
-from peergrad.optim._strategy._round_metadata import Ballot, elect
-from peergrad.optim._strategy._run_config import Rules
+from peergrad.optim._strategy._round_metadata import RoundMetadata, majority
+from peergrad.optim._strategy._run_config import RunConfig
 from peergrad.optim._strategy._trigger import Goal, Tally, Timing
 from peergrad.utils import MismatchError, ProtocolError, UsageError, deferring_signals
 
@@ -46,12 +46,12 @@ class Batch:
     has_overflowed: bool = False
 
 
-class Worker:
-    def __init__(self, replica: Replica, rules: Rules, ranks: Ranks) -> None:
+class LocalState:
+    def __init__(self, replica: Replica, config: RunConfig, ranks: Ranks) -> None:
         self.replica = replica
-        self.rules = rules
+        self.config = config
         self._ranks = ranks
-        self._work = rules.strategy._start(replica, ranks, rules.max_grad_norm)
+        self._work = config.strategy._start(replica, ranks, config.max_grad_norm)
         self.agreed_model = AgreedModel(replica, self._work)
         # Held while the state and its history disagree, so that a snapshot is of exactly one step.
         self._lock = threading.Lock()
@@ -62,9 +62,9 @@ class Worker:
         self._fingerprinter = Fingerprinter()
         self._fingerprint: Any = None
         state = self._state()
-        self.description = Description.of(state, str(rules))
+        self.description = Description.of(state, str(config))
         self.history = History(digest=digest_of(state)).branch(
-            str(rules).encode() + replica.trainable
+            str(config).encode() + replica.trainable
         )
         self.last_round: RoundResult | None = None
         self._expected: History | None = None
@@ -112,7 +112,7 @@ class Worker:
         self.replica.require_same_parameters()
         self.replica.outside_parameters.require_unchanged(self._ranks)
         samples, trainable = self.tally.samples, self.replica.trainable
-        buffers, changed = self.replica.buffers.take(overlaps=self.rules.overlap)
+        buffers, changed = self.replica.buffers.take(overlaps=self.config.overlap)
         self._fingerprint = self._fingerprinter.take(samples=samples)
         with self._moving():
             cargo = self._work.take(self._agenda(trainable))
@@ -135,14 +135,14 @@ class Worker:
             changed_buffers=[],
         )
 
-    def ballot(self, note: Any, trainable: bytes, timing: Timing | None = None) -> Ballot:
+    def metadata(self, note: Any, trainable: bytes, timing: Timing | None = None) -> RoundMetadata:
         digest = None
         if self.history.step % STEPS_A_COMPARISON == 0:
             weights = self._work.agreed_weights(self._agenda(trainable))
             digest = digest_of_tree(list(map(digest_of_tree, weights)))
         settings, report = self.replica.settings.propose(), self._work.report(timing)
         fingerprint, self._fingerprint = self._fingerprint, None
-        return Ballot(note, settings, digest, report, fingerprint)
+        return RoundMetadata(note, settings, digest, report, fingerprint)
 
     def expect(self, held: Round) -> None:
         """For a round that will be applied only once we have contributed to the next."""
@@ -283,8 +283,8 @@ class Worker:
             agenda=agenda,
             means=[slot.mean_of(each, weights) for slot, each in kept],
             samples=update.samples,
-            ballots=[Ballot.of(result, contributor) for contributor in sorted(result.weights)],
-            settings=elect(result, "settings")[0],
+            ballots=[RoundMetadata.of(result, peer) for peer in sorted(result.weights)],
+            settings=majority(result, "settings")[0],
         )
 
     def _step(self, update: Round, outcome: Outcome) -> None:

@@ -12,7 +12,7 @@ REPORTS_A_STEP = 4
 RATE_TOLERANCE = 0.2
 
 
-class Pacer:
+class ReportThrottle:
     def __init__(self, clock: Clock, *, is_helper: bool = False) -> None:
         self._clock = clock
         self._is_helper = is_helper

@@ -6,9 +6,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from peergrad.averaging import PackedState, SharedState
-from peergrad.optim._local._local_state import Worker
+from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._updates import Snapshot, Update
-from peergrad.optim._recovery._round_log import Journal
+from peergrad.optim._recovery._round_log import RoundLog
 from peergrad.optim._state._history import History
 
 DESCRIPTION, SNAPSHOT, ROUNDS = "description", "snapshot", "rounds"
@@ -22,14 +22,14 @@ RECHECK_SECONDS = 1.0
 class Donor:
     def __init__(
         self,
-        worker: Worker,
+        local: LocalState,
         take_snapshot: Callable[[], Awaitable[Snapshot]],
         is_settled: Callable[[], bool],
     ) -> None:
-        self._worker = worker
+        self._local = local
         self._take_snapshot = take_snapshot
         self._is_settled = is_settled
-        self._journal = Journal()
+        self._round_log = RoundLog()
         # A snapshot lives for as long as an upload holds it.
         self._snapshots: WeakValueDictionary[History, SharedState] = WeakValueDictionary()
         self._snapshot_bytes = 0
@@ -39,40 +39,40 @@ class Donor:
         if isinstance(update, Snapshot):
             self.forget()
         else:
-            self._journal.add(update, has_joiner=bool(self._snapshots))
+            self._round_log.add(update, has_joiner=bool(self._snapshots))
 
     def forget(self) -> None:
-        self._journal.clear()
+        self._round_log.clear()
         self._snapshots.clear()
 
     async def provide(self, request: Any) -> SharedState | None:
         if request == DESCRIPTION:
-            return SharedState(state=self._worker.description.to_tree())
+            return SharedState(state=self._local.description.to_tree())
         if request == SNAPSHOT:
             async with self._one_snapshot:
                 return await self._snapshot()
         match request:
             case [str(what), parent] if what == ROUNDS:
-                rounds = self._journal.after(History.from_tree(parent))[:MAX_ROUNDS_A_REQUEST]
+                rounds = self._round_log.after(History.from_tree(parent))[:MAX_ROUNDS_A_REQUEST]
                 trees = [each.to_tree() for each in rounds]
                 return SharedState(state=trees, version=len(trees)) if trees else None
         return None
 
     async def _snapshot(self) -> SharedState | None:
-        while self._is_settled() and not self._worker.is_torn:
-            if (shared := self._snapshots.get(self._worker.history)) is not None:
+        while self._is_settled() and not self._local.is_torn:
+            if (shared := self._snapshots.get(self._local.history)) is not None:
                 return shared
             count = len(self._snapshots)
             if count < MAX_SNAPSHOTS or (count + 1) * self._snapshot_bytes <= MAX_SNAPSHOT_BYTES:
                 snapshot = await self._take_snapshot()
-                if self._worker.is_torn:
+                if self._local.is_torn:
                     break
                 # With no version, a joiner takes the step that most donors offer.
                 shared = self._snapshots[snapshot.history] = SharedState(state=snapshot.to_tree())
                 self._snapshot_bytes = sum(t.nbytes for t in PackedState.of(shared.state).tensors)
                 return shared
             newest = max(self._snapshots, key=lambda history: history.step)
-            if self._journal.after(newest):
+            if self._round_log.after(newest):
                 return self._snapshots.get(newest)
             await asyncio.sleep(RECHECK_SECONDS)
         return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from peergrad.averaging import AsyncStateTransfer, DownloadedState, NoStateError
-from peergrad.optim._local._local_state import Worker
+from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress._tracker import Tracker
 from peergrad.optim._recovery._donor import DESCRIPTION, MAX_ROUNDS_A_REQUEST, ROUNDS, SNAPSHOT
@@ -22,16 +22,16 @@ class Downloads:
     """Each call raises `NoStateError` if none of its donors answers soundly."""
 
     def __init__(
-        self, transfer: AsyncStateTransfer, tracker: Tracker, worker: Worker, runtime: Runtime
+        self, transfer: AsyncStateTransfer, tracker: Tracker, local: LocalState, runtime: Runtime
     ) -> None:
         self._transfer = transfer
         self._tracker = tracker
-        self._worker = worker
+        self._local = local
         self._runtime = runtime
 
     @property
     def round_bytes(self) -> int:
-        return self._worker.round_bytes(contributors=len(self._tracker.progress.allies))
+        return self._local.round_bytes(contributors=len(self._tracker.progress.allies))
 
     async def description(self, donors: Collection[PeerId]) -> Description:
         def check(tree: Any, _: int) -> None:
@@ -50,7 +50,7 @@ class Downloads:
             for each in map(Round.from_tree, trees):
                 if each.parent != parent:
                     raise ProtocolError("its rounds do not follow from our history")
-                self._worker.check_round(each)
+                self._local.check_round(each)
                 parent = each.history
 
         answer = await self._download(
@@ -71,11 +71,11 @@ class Downloads:
 
         def check(tree: Any, _: int) -> None:
             snapshot = Snapshot.from_tree(tree)
-            self._worker.check_snapshot(snapshot)
+            self._local.check_snapshot(snapshot)
             on_choice(snapshot.history)
 
         # The weights are a snapshot's first tensors. We may well hold the frozen ones already.
-        weights = self._worker.replica.weights.values()
+        weights = self._local.replica.weights.values()
         answer = await self._download(
             donors,
             request=SNAPSHOT,

@@ -13,7 +13,7 @@ MAX_ROUNDS_FOR_A_JOINER = 1024
 MAX_BYTES = 2**28
 
 
-class Journal:
+class RoundLog:
     def __init__(self) -> None:
         self._rounds: deque[Round] = deque()
 

@@ -10,7 +10,7 @@ from peergrad.optim._arguments import require_training_objects, require_weight
 from peergrad.optim._replica._masters import Masters
 from peergrad.optim._replica._module_buffers import Buffers
 from peergrad.optim._replica._outside_parameters import OutsideParameters
-from peergrad.optim._state._hyperparameters import MACHINE_OPTIONS, Settings
+from peergrad.optim._state._hyperparameters import MACHINE_OPTIONS, Hyperparameters
 from peergrad.optim._state._names import named_tensors
 from peergrad.optim._state._shards import assign, gather, is_sharded, spread_like
 from peergrad.optim._state._state import State, outline
@@ -45,7 +45,7 @@ class Replica:
         self.buffers = Buffers(
             model, {name: each for name, each in others if not isinstance(each, torch.nn.Parameter)}
         )
-        self.settings = Settings(optimizer)
+        self.settings = Hyperparameters(optimizer)
         self._masters = Masters(optimizer, self.parameters, offload=offload)
 
     @property

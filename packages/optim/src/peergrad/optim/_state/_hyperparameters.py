@@ -30,7 +30,7 @@ def shared_settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: group[key] for key in sorted(group) if key not in left_out}
 
 
-class Settings:
+class Hyperparameters:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
         self._seen = self.values()

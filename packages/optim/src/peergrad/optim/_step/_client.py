@@ -18,7 +18,7 @@ from peergrad.averaging import (
 )
 from peergrad.dht import AsyncDHT
 from peergrad.optim._arguments import require_run_id
-from peergrad.optim._local._local_state import Worker
+from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._progress._listing import Listing, Role
 from peergrad.optim._progress._progress import Progress
@@ -30,7 +30,7 @@ from peergrad.optim._recovery._donor import Donor
 from peergrad.optim._recovery._downloads import Downloads
 from peergrad.optim._state._history import History
 from peergrad.optim._step._meeting import Meeting
-from peergrad.optim._strategy._round_metadata import Ballot, elect
+from peergrad.optim._strategy._round_metadata import RoundMetadata, majority
 from peergrad.optim._telemetry._publisher import Publisher
 from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.p2p import PeerId
@@ -44,11 +44,11 @@ ROUND_NEWS_SECONDS = 1.0
 REPLAY_IN_EXCHANGES = 2
 
 
-class Member(AsyncResource):
+class RunClient(AsyncResource):
     def __init__(
         self,
         dht: AsyncDHT,
-        worker: Worker,
+        local: LocalState,
         take_snapshot: Callable[[], Awaitable[Snapshot]],
         *,
         run_id: str,
@@ -62,7 +62,7 @@ class Member(AsyncResource):
         node, run = dht.node, name_of_run(require_run_id(run_id))
         self._us, self._runtime, self._clock = node.peer_id, node.runtime, node.runtime.clock
         self._min_peers = min_peers
-        self._head = worker.history
+        self._head = local.history
         self._arriving_as: Status.Phase | None = Status.ARRIVING if begins_run else Status.WATCHING
         self._realign_with: list[PeerId] = []
         self._known_strangers: set[bytes] = set()
@@ -72,19 +72,19 @@ class Member(AsyncResource):
         self._averager = averager = AsyncAverager(dht, run, min_peers=min_peers)
         status = Status(
             phase=self._arriving_as,
-            kind=worker.description.digest(),
+            kind=local.description.digest(),
             history=self._head.to_wire(),
             pace=Pace(is_helper=is_helper),
         )
         self._tracker = tracker = Tracker(node, run_id, status, self._tasks, lambda: averager.peers)
-        self._donor = Donor(worker, take_snapshot, lambda: is_settled(tracker.status))
+        self._donor = Donor(local, take_snapshot, lambda: is_settled(tracker.status))
         self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
-        downloads = Downloads(self._transfer, tracker, worker, node.runtime)
+        downloads = Downloads(self._transfer, tracker, local, node.runtime)
         self._catch_up = CatchUp(tracker, downloads, self._clock)
         role = Role.NEWCOMER if begins_run else Role.WATCHER
         self._listing = Listing(dht, run_id, averager, tracker, role)
         self._arrival = Arrival(
-            node, run_id, worker.description, self._listing, tracker, downloads, self._catch_up
+            node, run_id, local.description, self._listing, tracker, downloads, self._catch_up
         )
         name = None if name is None else require_name("name", name)
         self.publisher = Publisher(node, run_id, name, lambda: tracker.progress.allies)
@@ -124,13 +124,13 @@ class Member(AsyncResource):
         return await self._run(self._get_closer)
 
     async def take_step(
-        self, contribution: Contribution, ballot: Ballot, *, is_stale: bool
+        self, contribution: Contribution, metadata: RoundMetadata, *, is_stale: bool
     ) -> list[Update]:
         """Returns the step's round, or what `catch_up` would if the run has gone on without us.
 
         It returns nothing if we have no samples, and those who called the step for theirs are gone.
         """
-        return await self._run(partial(self._take_step, contribution, ballot, is_stale))
+        return await self._run(partial(self._take_step, contribution, metadata, is_stale))
 
     async def wait_until_needed(self) -> list[Update]:
         async def wait() -> list[Update]:
@@ -227,7 +227,7 @@ class Member(AsyncResource):
             await self._tracker.wait_for_news()
 
     async def _take_step(
-        self, contribution: Contribution, ballot: Ballot, is_stale: bool
+        self, contribution: Contribution, metadata: RoundMetadata, is_stale: bool
     ) -> list[Update]:
         head, samples = self._head, contribution.samples
         self._explain_company()
@@ -238,7 +238,7 @@ class Member(AsyncResource):
                 self._runtime,
                 head,
                 contribution,
-                ballot,
+                metadata,
                 min_peers=self._min_peers,
                 is_stale=is_stale,
                 replay_seconds=REPLAY_IN_EXCHANGES * self._exchange_seconds,
@@ -255,16 +255,16 @@ class Member(AsyncResource):
                 continue
             if result is not None:
                 self._exchange_seconds = result.seconds["exchange"]
-                self._compare_weights(ballot, result)
+                self._compare_weights(metadata, result)
                 return [Round.of(head, contribution, result, self._us)]
             if updates := await self._catch_up.overtake(head):
                 return updates
             if not meeting.has_samples:
                 return []
 
-    def _compare_weights(self, ballot: Ballot, result: RoundResult) -> None:
-        digest, holders = elect(result, "weights_digest")
-        if holders and ballot.weights_digest not in (None, digest):
+    def _compare_weights(self, metadata: RoundMetadata, result: RoundResult) -> None:
+        digest, holders = majority(result, "weights_digest")
+        if holders and metadata.weights_digest not in (None, digest):
             logger.warning(
                 "our weights at step %d differ from most peers', so we load theirs; other hardware "
                 "may round differently, or something other than step() has changed them",

@@ -14,15 +14,15 @@ from typing import Any, TypeAlias
 
 from peergrad.dht import AsyncDHT
 from peergrad.optim._local._duplicates import DuplicateBatches
-from peergrad.optim._local._local_state import Batch, Worker
+from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._progress._report import Report, with_pace
 from peergrad.optim._progress._status import RunStatus, summarize
-from peergrad.optim._progress._throttle import Pacer
+from peergrad.optim._progress._throttle import ReportThrottle
 from peergrad.optim._state._history import History
-from peergrad.optim._step._client import Member
+from peergrad.optim._step._client import RunClient
 from peergrad.optim._strategy._trigger import SampleGoal, Share, Tally, Timing
-from peergrad.optim._telemetry._step_logger import Narrator
+from peergrad.optim._telemetry._step_logger import StepLogger
 from peergrad.optim._wire_pb2 import Pace
 
 Job: TypeAlias = Coroutine[Any, Any, list[Update]]
@@ -40,10 +40,10 @@ class _Running:
         return self.samples is not None and not self.future.done()
 
 
-class Trainer:
+class StepDriver:
     def __init__(
         self,
-        worker: Worker,
+        local: LocalState,
         dht: AsyncDHT,
         submit: Callable[[Job], Future[list[Update]]],
         *,
@@ -54,13 +54,13 @@ class Trainer:
         begins_run: bool = True,
         verbose: bool = False,
     ) -> None:
-        self._worker = worker
+        self._local = local
         self._submit = submit
         self._us, self._runtime = dht.peer_id, dht.node.runtime
         self._is_helper = is_helper
-        self._overlaps = worker.rules.overlap and not is_helper
-        self._pacer = Pacer(self._runtime.clock, is_helper=is_helper)
-        self._narrator = Narrator(self._us, verbose=verbose)
+        self._overlaps = local.config.overlap and not is_helper
+        self._throttle = ReportThrottle(self._runtime.clock, is_helper=is_helper)
+        self._logger = StepLogger(self._us, verbose=verbose)
         self._duplicates = DuplicateBatches(self._us)
         self._job: _Running | None = None
         self._pending: list[Update] = []
@@ -69,9 +69,9 @@ class Trainer:
         self._overhead: float | None = None
         self._wanted_snapshots: deque[Future[Snapshot]] = deque()
         self.has_joined = False
-        self.member = Member(
+        self.client = RunClient(
             dht,
-            worker,
+            local,
             self._snapshot,
             run_id=run_id,
             name=name,
@@ -85,53 +85,53 @@ class Trainer:
         return self._keep_up()
 
     def step(self, batch: Batch | None) -> Waits:
-        before = self._worker.history
+        before = self._local.history
         if batch is not None:
-            self._pacer.count(self._worker.add_batch(batch))
-            is_report_due = self._pacer.is_report_due(self._worker.tally.samples)
+            self._throttle.count(self._local.add_batch(batch))
+            is_report_due = self._throttle.is_report_due(self._local.tally.samples)
             if is_report_due or self._note_local_steps():
                 self._report()
         yield from self._keep_up()
         if self._is_due() and self._is_still_due():
             yield from self._keep_up(finish_round=True)
             # At new weights, the others will wait for a batch of ours.
-            if self._worker.history is before or (self._worker.tally.samples and self._is_due()):
+            if self._local.history is before or (self._local.tally.samples and self._is_due()):
                 self._call_step()
                 yield from self._keep_up()
         # Only now, so that the step is whole and the others are not left waiting.
         self._duplicates.require_none()
-        self._worker.idle_batches.require_progress()
+        self._local.idle_batches.require_progress()
 
     def help(self) -> Waits:
         """Takes part with no samples, until the state has moved on."""
-        before = self._worker.history
+        before = self._local.history
         yield from self.step(None)
-        while self._worker.history is before:
-            self._start(self.member.wait_until_needed())
+        while self._local.history is before:
+            self._start(self.client.wait_until_needed())
             yield from self.step(None)
 
     def load(self, snapshot: Snapshot) -> Waits:
-        self._worker.drop_batches()
+        self._local.drop_batches()
         self._cancel_job()
         try:
-            self._worker.apply(snapshot)
+            self._local.apply(snapshot)
         finally:
-            self._restart(is_restored=self._worker.history is snapshot.history)
+            self._restart(is_restored=self._local.history is snapshot.history)
         self.has_joined = True
         self._report()  # The batches that we have dropped must not count for the new history.
         yield from self._finish_job()
 
     def publish(self, values: Mapping[str, float]) -> None:
-        self.member.publisher.add_values(values, self._worker.history.step)
+        self.client.publisher.add_values(values, self._local.history.step)
 
     def status(self) -> RunStatus:
         """Any thread may ask."""
-        now, ours = self._runtime.clock(), with_pace(self.member.status, self._pace())
-        reports = {self._us: Report.of(ours, now), **self.member.progress.allies}
-        step, last_round = self._worker.history.step, self._worker.last_round
+        now, ours = self._runtime.clock(), with_pace(self.client.status, self._pace())
+        reports = {self._us: Report.of(ours, now), **self.client.progress.allies}
+        step, last_round = self._local.history.step, self._local.last_round
         head, target = reports[self._us].history, ours.pace.target_samples
         status = summarize(reports, head, now, step=step, target=target, last_round=last_round)
-        if (adaptation := self._worker.goal.adaptation) is None:
+        if (adaptation := self._local.goal.adaptation) is None:
             return status
         return replace(
             status,
@@ -141,54 +141,54 @@ class Trainer:
         )
 
     def share(self, ranks: int) -> Share:
-        goal, samples = self._worker.goal, None
+        goal, samples = self._local.goal, None
         if isinstance(goal, SampleGoal):
-            samples = goal.samples * self.member.progress.part_of(self._pacer.rate) / ranks
+            samples = goal.samples * self.client.progress.part_of(self._throttle.rate) / ranks
         pieces = 1 if goal.adaptation is None else goal.adaptation.pieces
         return Share(owner=bytes(self._us), samples=samples, pieces=pieces)
 
     @property
     def _head(self) -> History:
-        return self._pending[-1].history if self._pending else self._worker.history
+        return self._pending[-1].history if self._pending else self._local.history
 
     @property
     def _toward(self) -> int:
         """The step that a batch at the present weights counts toward."""
         job = self._job
         is_taken = bool(self._pending) or (job is not None and job.samples is not None)
-        return self._worker.history.step + 1 + is_taken
+        return self._local.history.step + 1 + is_taken
 
     def _is_due(self) -> bool:
-        progress, worker = self.member.progress, self._worker
+        progress, local = self.client.progress, self._local
         if self._job is None and progress.callers(self._head):
             return True
-        return worker.tally.samples > 0 and worker.goal.is_reached([worker.tally, *self._others()])
+        return local.tally.samples > 0 and local.goal.is_reached([local.tally, *self._others()])
 
     def _is_still_due(self) -> bool:
         """Only here does a call wait for the device, to learn which batches were finite."""
-        hoped_for = self._worker.tally
-        self._worker.check_batches()
-        if self._worker.tally == hoped_for:
+        hoped_for = self._local.tally
+        self._local.check_batches()
+        if self._local.tally == hoped_for:
             return True
         self._report()
         return self._is_due()
 
     def _others(self) -> list[Tally]:
-        return self.member.progress.forecast(self._head, self._toward, self._runtime.clock())
+        return self.client.progress.forecast(self._head, self._toward, self._runtime.clock())
 
     def _call_step(self) -> None:
-        worker, is_stale = self._worker, bool(self._pending)
+        local, is_stale = self._local, bool(self._pending)
         self._called_at = self._runtime.clock()
-        callers = self.member.progress.callers(self._head).values()
+        callers = self.client.progress.callers(self._head).values()
         # We have joined with weights a step newer than theirs, so our batches are for the next.
         is_early = not is_stale and any(each.status.is_stale for each in callers)
-        contribution = worker.abstain() if is_early else worker.contribute()
+        contribution = local.abstain() if is_early else local.contribute()
         self._apply(len(self._pending))
-        timing = Timing(self._pacer.rate, self._overhead, self._overlaps)
-        ballot = worker.ballot(contribution.cargo.note, contribution.trainable, timing)
-        job = self.member.take_step(contribution, ballot, is_stale=is_stale)
+        timing = Timing(self._throttle.rate, self._overhead, self._overlaps)
+        metadata = local.metadata(contribution.cargo.note, contribution.trainable, timing)
+        job = self.client.take_step(contribution, metadata, is_stale=is_stale)
         self._start(job, contribution.samples)
-        self._pacer.count(0)
+        self._throttle.count(0)
         self._report(will_wait=not self._overlaps)
 
     def _keep_up(self, *, finish_round: bool = False) -> Waits:
@@ -197,9 +197,9 @@ class Trainer:
             self._take_wanted_snapshots()
             if self._job is None:
                 self._apply_what_is_due()
-                if self._is_settled and not self.member.is_behind():
+                if self._is_settled and not self.client.is_behind():
                     return
-                self._start(self.member.catch_up())
+                self._start(self.client.catch_up())
             elif self._overlaps and self._job.is_round_under_way and not finish_round:
                 return
             yield from self._finish_job()
@@ -213,7 +213,7 @@ class Trainer:
         while not job.future.done():
             yield job.future
             self._take_wanted_snapshots()
-            self._pacer.count(0)
+            self._throttle.count(0)
         if job.future.cancelled() or job.future.exception():
             self._job = None
             self._report()
@@ -223,14 +223,14 @@ class Trainer:
         self._job, self._pending, self._is_settled = None, self._pending + updates, is_settled
         dropped = self._apply_what_is_due()
         if updates and self._pending and isinstance(held := self._pending[-1], Round):
-            self._worker.expect(held)
+            self._local.expect(held)
         if job.samples is not None:
             self._overhead = self._overhead_of(updates) if is_settled else None
         if not self.has_joined:
             self.has_joined = True
-            self._narrator.joined(self._head, has_company=bool(updates))
+            self._logger.joined(self._head, has_company=bool(updates))
         elif not is_settled:
-            self._narrator.fell_behind(head, updates, offered=job.samples or 0, dropped=dropped)
+            self._logger.fell_behind(head, updates, offered=job.samples or 0, dropped=dropped)
         self._report()
 
     def _overhead_of(self, updates: list[Update]) -> float:
@@ -242,38 +242,38 @@ class Trainer:
 
     def _apply_what_is_due(self) -> int:
         """Returns the samples dropped."""
-        worker, count, dropped = self._worker, len(self._pending), 0
+        local, count, dropped = self._local, len(self._pending), 0
         # All the gradients of a step are taken at one set of weights, so the latest round waits.
-        holds_back = self._overlaps and not worker.takes_local_steps
+        holds_back = self._overlaps and not local.takes_local_steps
         if count and holds_back and isinstance(self._pending[-1], Round):
             count -= 1
         if not count:
             return 0
-        if not worker.takes_local_steps or any(each.is_replayed for each in self._pending):
-            dropped = worker.tally.samples
-            worker.drop_batches()
+        if not local.takes_local_steps or any(each.is_replayed for each in self._pending):
+            dropped = local.tally.samples
+            local.drop_batches()
         self._apply(count)
-        self._pacer.count(0)
+        self._throttle.count(0)
         return dropped
 
     def _apply(self, count: int) -> None:
         for update in self._pending[:count]:
-            before = self._worker.history
+            before = self._local.history
             try:
-                self._worker.apply(update)
+                self._local.apply(update)
             finally:
-                if self._worker.history is update.history:
+                if self._local.history is update.history:
                     del self._pending[0]
-                elif self._worker.history is not before:  # It was cut short.
+                elif self._local.history is not before:  # It was cut short.
                     self._restart()
             if isinstance(update, Round):
                 self._duplicates.add_round(update)
-                self.member.publisher.add_round(update)
-                self._narrator.stepped(update, lambda: self.status().samples_per_second)
+                self.client.publisher.add_round(update)
+                self._logger.stepped(update, lambda: self.status().samples_per_second)
 
     def _restart(self, *, is_restored: bool = False) -> None:
         self._pending = []
-        self._start(self.member.restart_from(self._worker.history, is_restored=is_restored))
+        self._start(self.client.restart_from(self._local.history, is_restored=is_restored))
 
     def _cancel_job(self) -> None:
         if self._job is not None:
@@ -282,17 +282,17 @@ class Trainer:
     def _report(self, *, will_wait: bool = False) -> None:
         # While we wait, the others must not forecast batches of ours.
         target = 0 if will_wait else self._target_samples()
-        self._pacer.plan_next_report(self._worker.tally.samples, target, self.member.progress)
+        self._throttle.plan_next_report(self._local.tally.samples, target, self.client.progress)
         self._note_local_steps()
-        self.member.report(self._pace())
+        self.client.report(self._pace())
 
     def _note_local_steps(self) -> bool:
-        return self._worker.takes_local_steps and self.member.note_local_steps(self._pace())
+        return self._local.takes_local_steps and self.client.note_local_steps(self._pace())
 
     def _pace(self) -> Pace:
-        (samples, batches), target = self._worker.tally, self._target_samples()
+        (samples, batches), target = self._local.tally, self._target_samples()
         job = self._job  # The training thread may replace it meanwhile.
-        return self._pacer.pace(
+        return self._throttle.pace(
             toward=self._toward,
             samples=samples,
             batches=batches,
@@ -301,19 +301,19 @@ class Trainer:
         )
 
     def _target_samples(self) -> int:
-        ours = [] if self._is_helper else [self._worker.tally.plus_batch(self._pacer.batch_size)]
-        return self._worker.goal.in_samples([*ours, *self._others()])
+        ours = [] if self._is_helper else [self._local.tally.plus_batch(self._throttle.batch_size)]
+        return self._local.goal.in_samples([*ours, *self._others()])
 
     def _take_wanted_snapshots(self) -> None:
         if wanted := [self._wanted_snapshots.popleft() for _ in range(len(self._wanted_snapshots))]:
-            snapshot = self._worker.snapshot()
+            snapshot = self._local.snapshot()
             for future in wanted:
                 if future.set_running_or_notify_cancel():
                     future.set_result(snapshot)
 
     async def _snapshot(self) -> Snapshot:
         """On the node's loop."""
-        if not self._worker.replica.is_sharded:
-            return await self._runtime.offload(self._worker.snapshot)
+        if not self._local.replica.is_sharded:
+            return await self._runtime.offload(self._local.snapshot)
         self._wanted_snapshots.append(future := Future[Snapshot]())
         return await asyncio.wrap_future(future)

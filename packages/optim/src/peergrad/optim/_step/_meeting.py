@@ -14,7 +14,7 @@ from peergrad.optim._progress._progress import Call
 from peergrad.optim._progress._tracker import Tracker
 from peergrad.optim._state._history import History
 from peergrad.optim._strategy._payload import Sketch
-from peergrad.optim._strategy._round_metadata import Ballot
+from peergrad.optim._strategy._round_metadata import RoundMetadata
 from peergrad.optim._wire_pb2 import Status
 from peergrad.p2p import PeerId
 from peergrad.utils import Runtime
@@ -33,7 +33,7 @@ class Meeting:
         runtime: Runtime,
         head: History,
         contribution: Contribution,
-        ballot: Ballot,
+        metadata: RoundMetadata,
         *,
         min_peers: int,
         is_stale: bool,
@@ -44,7 +44,7 @@ class Meeting:
         self._clock, self._offload = runtime.clock, runtime.offload
         self._head = head
         self._contribution = contribution
-        self._ballot = ballot
+        self._ballot = metadata
         self._min_peers = min_peers
         self._is_stale = is_stale
         self._replay_seconds = replay_seconds

@@ -13,7 +13,7 @@ from peergrad.optim._state._hyperparameters import Overruled
 from peergrad.optim._state._shards import gather
 from peergrad.optim._state._state import State
 from peergrad.optim._strategy._payload import Cargo, Slot
-from peergrad.optim._strategy._round_metadata import Ballot
+from peergrad.optim._strategy._round_metadata import RoundMetadata
 from peergrad.optim._strategy._trigger import Goal, Tally, Timing
 
 
@@ -38,7 +38,7 @@ class Outcome:
     means: Sequence[torch.Tensor]
     """One for each slot. Nothing may write to them."""
     samples: int
-    ballots: Sequence[Ballot]
+    ballots: Sequence[RoundMetadata]
     """The contributors', in the order of their ids."""
     settings: bytes | None
 

@@ -9,7 +9,7 @@ from peergrad.p2p import PeerId
 
 
 @dataclass(frozen=True)
-class Ballot:
+class RoundMetadata:
     note: Any = None
     """The strategy's."""
     settings: bytes | None = None
@@ -32,13 +32,13 @@ class Ballot:
         return cls()
 
 
-def elect(
+def majority(
     result: RoundResult, question: Literal["settings", "weights_digest"]
 ) -> tuple[bytes | None, list[PeerId]]:
     """The contributors' commonest answer, and who gave it. Samples break a tie, and then ids."""
     voters: defaultdict[bytes | None, list[PeerId]] = defaultdict(list)
     for peer in sorted(result.weights):
-        if (answer := getattr(Ballot.of(result, peer), question)) is not None:
+        if (answer := getattr(RoundMetadata.of(result, peer), question)) is not None:
             voters[answer].append(peer)
     return max(
         voters.items(),

@@ -8,7 +8,7 @@ from peergrad.utils import UsageError, require_number
 
 
 @dataclass(frozen=True)
-class Rules:
+class RunConfig:
     strategy: Strategy
     max_grad_norm: float | None = None
     overlap: bool = False

@@ -11,7 +11,7 @@ from peergrad.p2p import PeerId
 logger = logging.getLogger("peergrad.optim")
 
 
-class Narrator:
+class StepLogger:
     def __init__(self, us: PeerId, *, verbose: bool) -> None:
         self._us = us
         self._verbose = verbose

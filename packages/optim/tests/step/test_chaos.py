@@ -88,7 +88,7 @@ class Swarm:
 
     async def converge(self):
         async with asyncio.timeout(120):
-            while any(len(p.trainer.status().peers) < len(self.alive) for p in self.alive):
+            while any(len(p.driver.status().peers) < len(self.alive) for p in self.alive):
                 self.require_no_error()
                 await asyncio.sleep(1)
             await self.finish(max(peer.step for peer in self.alive) + 4)

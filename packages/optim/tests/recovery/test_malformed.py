@@ -47,7 +47,7 @@ def trained(join, request):
 
 @pytest.mark.parametrize("what", ["round", "snapshot", "description"])
 async def test_a_donors_damaged_answer_is_a_protocol_error_or_a_mismatch(trained, what):
-    worker = (peer := await trained()).worker
+    worker = (peer := await trained()).local
     tree, check = {
         "round": (peer.applied_rounds[0], lambda t: worker.check_round(Round.from_tree(t))),
         "snapshot": (worker.snapshot(), lambda t: worker.check_snapshot(Snapshot.from_tree(t))),
@@ -67,7 +67,7 @@ async def test_a_donors_damaged_answer_is_a_protocol_error_or_a_mismatch(trained
 
 async def test_a_damaged_checkpoint_is_refused_or_loads_and_trains(trained):
     peer = await trained()
-    worker, checkpoint, failures = peer.worker, copy.deepcopy(peer.worker.checkpoint()), []
+    worker, checkpoint, failures = peer.local, copy.deepcopy(peer.local.checkpoint()), []
     for path, each in damaged(checkpoint):
         try:
             snapshot = worker.read_checkpoint(each)
@@ -75,9 +75,9 @@ async def test_a_damaged_checkpoint_is_refused_or_loads_and_trains(trained):
             assert worker.checkpoint()["state_digest"] == checkpoint["state_digest"]
             continue
         try:
-            await peer.drive(peer.trainer.load(snapshot))
+            await peer.drive(peer.driver.load(snapshot))
             await peer.train(peer.step + 1)
         except Exception as error:
             failures.append((path, error))
-        await peer.drive(peer.trainer.load(worker.read_checkpoint(checkpoint)))
+        await peer.drive(peer.driver.load(worker.read_checkpoint(checkpoint)))
     assert failures == []

@@ -19,14 +19,14 @@ async def test_trainers_and_observers_see_the_same_run(sim, join, observe, until
     observer = await observe()
     await until(lambda: fast.step == 1)
     await asyncio.sleep(4)
-    asked_at, ours, seen = sim.now, fast.trainer.status(), observer.status()
+    asked_at, ours, seen = sim.now, fast.driver.status(), observer.status()
     assert (ours.step, ours.last_round, seen.step) == (1, fast.rounds[0], 1 + overlap)
     for status in ours, seen:
         activities = {peer: each.activity for peer, each in status.peers.items()}
         assert activities == {fast.id: "training", slow.id: "training", helper.id: "helping"}
         assert status.peers[slow.id].samples_per_second == pytest.approx(20, rel=0.02)
         assert status.samples_per_second == pytest.approx(60, rel=0.02)
-        counted = fast.worker.tally.samples + slow.worker.tally.samples
+        counted = fast.local.tally.samples + slow.local.tally.samples
         assert status.samples == pytest.approx(counted, abs=8)
         assert status.target_samples == 600
         assert status.total_samples == pytest.approx(600 * (1 + overlap), rel=0.05)
@@ -40,7 +40,7 @@ async def test_a_paused_peer_shows_as_behind_and_a_dead_one_not_at_all(join):
     await asyncio.gather(*(peer.train(1) for peer in peers))
     dead.host.crash()
     await active.train(3)
-    status = active.trainer.status()
+    status = active.driver.status()
     assert {peer: (each.activity, each.step) for peer, each in status.peers.items()} == {
         active.id: ("training", 3),
         paused.id: ("behind", 1),
@@ -55,7 +55,7 @@ async def test_an_observer_is_neither_counted_nor_waited_for(sim, join, observe,
     peer, began_at = await join(), sim.now
     await peer.train(3)
     assert sim.now - began_at == pytest.approx(3 * 1.6, abs=0.01)
-    assert list(peer.trainer.status().peers) == [peer.id]
+    assert list(peer.driver.status().peers) == [peer.id]
     assert caplog.records == []
 
 
@@ -89,7 +89,7 @@ async def test_the_traffic_of_a_peer_grows_only_in_step_with_the_swarm(join, mon
         await asyncio.gather(*(peer.train(3) for peer in peers))
         bytes_a_link.append(sum(sent) / size / (size - 1) / 3)
         for peer in peers:
-            await peer.trainer.member.close()
+            await peer.driver.client.close()
     assert bytes_a_link[1] == pytest.approx(bytes_a_link[0], rel=0.2)
     assert max(bytes_a_link) < 1000
 

@@ -119,11 +119,11 @@ async def test_restoring_one_peer_restarts_a_swarm_that_has_begun_anew(
 ):
     first = await join(0, overlap=overlap)
     await first.train(8)
-    checkpoint = first.worker.checkpoint()
+    checkpoint = first.local.checkpoint()
     first.host.crash()
     *_, restored = peers = [await join(seed, overlap=overlap) for seed in (1, 2, 3)]
     await asyncio.gather(*(peer.train(2) for peer in peers))
-    await restored.drive(restored.trainer.load(restored.worker.read_checkpoint(checkpoint)))
+    await restored.drive(restored.driver.load(restored.local.read_checkpoint(checkpoint)))
     restored.assert_equals(first)
     await asyncio.gather(*(peer.train(12) for peer in peers))
     assert_one_state(peers)

@@ -128,7 +128,7 @@ async def test_the_others_weigh_a_peer_by_its_finite_batches(join, learner, asse
     while flaky.step < 3:
         await flaky.take_batch()
         flaky.backward(NAN)
-        await flaky.drive(flaky.trainer.step(Batch(4)))
+        await flaky.drive(flaky.driver.step(Batch(4)))
     await training
     assert_one_state(peers)
     assert all(flaky.id in each.weights for each in healthy.rounds)

@@ -30,10 +30,10 @@ async def test_a_run_resumes_from_what_an_observer_saved(join, observe, strategy
     await asyncio.gather(*(peer.train(2) for peer in peers))
     save_checkpoint(await (await observe()).download_checkpoint(), tmp_path / "saved")
     for peer in peers:
-        await peer.trainer.member.close()
+        await peer.driver.client.close()
     resumed = await join(2, strategy=strategy, norm=True)
-    snapshot = resumed.worker.read_checkpoint(load_checkpoint(tmp_path / "saved"))
-    await resumed.drive(resumed.trainer.load(snapshot))
+    snapshot = resumed.local.read_checkpoint(load_checkpoint(tmp_path / "saved"))
+    await resumed.drive(resumed.driver.load(snapshot))
     assert (resumed.history, resumed.shared_digest) == (peers[0].history, peers[0].shared_digest)
     await resumed.train(3)
 
@@ -49,7 +49,7 @@ async def test_an_observer_gets_one_whole_step_of_a_run_that_overlaps(join, obse
     while not training.done():
         checkpoint = await observer.download_checkpoint()
         await asyncio.sleep(0.3)
-        history = peers[0].worker.read_checkpoint(checkpoint).history
+        history = peers[0].local.read_checkpoint(checkpoint).history
         assert checkpoint["state_digest"] == digests[history].hex()
         steps.add(history.step)
     assert len(steps) > 1

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress import _report
 from peergrad.optim._recovery import _backlog, _donor, _round_log
-from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._recovery._donor import SNAPSHOT, Donor
 from peergrad.utils import NetworkError
 
@@ -81,7 +81,7 @@ async def test_nothing_changes_until_all_of_the_state_has_arrived(sim, join, unt
     await asyncio.gather(winner.train(5), loser.train(2))
     winner.model.ballast.data.neg_()  # So that it must travel.
     sim.heal()
-    await until(loser.trainer.member.is_behind)
+    await until(loser.driver.client.is_behind)
     before, sent, loading = loser.state(), winner.host.bytes_sent, loser.train(3)
     while winner.host.bytes_sent - sent < 3 * BALLAST:
         await asyncio.sleep(0.1)

@@ -15,7 +15,7 @@ from peergrad.utils import UsageError
 def run_two_ranks(script, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [Path(__file__).with_name(script), *arguments]
+    command += [Path(__file__).parents[1] / script, *arguments]
     ranks = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
     assert ranks.returncode == 0, ranks.stderr[-6000:]
     return ranks.stdout

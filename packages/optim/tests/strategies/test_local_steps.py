@@ -24,7 +24,7 @@ async def test_a_round_comes_at_the_mean_of_the_steps_so_fast_peers_take_more(si
     for peer, pace in zip(peers, paces, strict=True):
         assert sum(map(len, peer.batches.values())) * pace > 0.9 * (sim.now - began_at)
     assert [peer.scheduler.last_epoch for peer in peers] == [300] * 3
-    status = peers[0].trainer.status()
+    status = peers[0].driver.status()
     assert status.target_samples == pytest.approx(50 * sum(sizes), rel=0.05)
 
 
@@ -96,11 +96,11 @@ async def test_a_bf16_model_that_does_not_move_leaves_its_anchors_alone(join):
         strategy=DiLoCo(inner_steps=2, outer_lr=0.7, outer_momentum=0), dtype=torch.bfloat16
     )
     await peer.train(1)
-    before = peer.worker.checkpoint()["masters"]
+    before = peer.local.checkpoint()["masters"]
     assert not torch.equal(before[0], before[0].bfloat16().float())
     peer.inner.param_groups[0]["lr"], peer.scheduler.base_lrs = 0, [0]
     await peer.train(2)
-    torch.testing.assert_close(peer.worker.checkpoint()["masters"], before, rtol=0, atol=0)
+    torch.testing.assert_close(peer.local.checkpoint()["masters"], before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -121,7 +121,7 @@ async def test_a_setting_that_is_changed_during_a_round_is_kept(join):
     peer.inner.param_groups[0]["weight_decay"] = 0.5
     await peer.train(1)
     assert peer.inner.param_groups[0]["weight_decay"] == 0.5
-    assert peer.worker.checkpoint()["optimizer"]["param_groups"][0]["weight_decay"] == 0.01
+    assert peer.local.checkpoint()["optimizer"]["param_groups"][0]["weight_decay"] == 0.01
 
 
 def test_a_batch_whose_gradients_are_not_finite_is_left_out(learner, wrap, caplog):
@@ -181,12 +181,12 @@ def test_an_overlapped_run_may_go_to_the_very_end_of_one_cycle(learner, wrap):
 async def test_two_peers_own_moments_do_not_pass_for_one_shared_state(join):
     peers = [await join(seed, strategy=DiLoCo(inner_steps=2)) for seed in range(2)]
     await asyncio.gather(*(peer.train(1) for peer in peers))
-    saved = [peer.worker.checkpoint() for peer in peers]
-    assert {peers[0].worker.read_checkpoint(each).history for each in saved} == {peers[0].history}
+    saved = [peer.local.checkpoint() for peer in peers]
+    assert {peers[0].local.read_checkpoint(each).history for each in saved} == {peers[0].history}
     for peer in peers:
-        await peer.trainer.member.close()
+        await peer.driver.client.close()
     synchronous = await join()
-    assert len({synchronous.worker.read_checkpoint(each).history for each in saved}) == 2
+    assert len({synchronous.local.read_checkpoint(each).history for each in saved}) == 2
 
 
 async def cut_off(sim, join, count, **options):
@@ -208,7 +208,7 @@ async def test_a_round_alone_loses_to_more_work_that_no_round_has_counted_yet(
     lone_round, taken = loner.history, [len(peer.batches[1]) for peer in majority]
     assert [peer.step for peer in majority] == [1] * 3
     sim.heal()
-    await until(lambda: loner.id in majority[0].trainer.status().peers, every=1)
+    await until(lambda: loner.id in majority[0].driver.status().peers, every=1)
     await asyncio.sleep(15)
     assert [peer.history for peer in peers] == [majority[0].applied_rounds[0].history] * 4
     await asyncio.gather(*training)
@@ -249,7 +249,7 @@ async def test_a_side_with_more_work_wins_while_it_waits_for_min_peers(sim, join
     sim.partition([large.host], [host for host in sim.hosts if host is not large.host])
     training = [large.train(3, sizes=(64,), seconds=1), stays.train(3, seconds=1)]
     await leaves.train(1, seconds=1)
-    await leaves.trainer.member.close()
+    await leaves.driver.client.close()
     await asyncio.sleep(30)
     sim.heal()
     async with asyncio.timeout(300):
@@ -271,7 +271,7 @@ async def test_the_loser_downloads_once_though_that_outlasts_many_batches(
     training = [peer.train(2, seconds=2) for peer in majority]
     await loner.train(2, seconds=1)
     sim.heal()
-    await until(loner.trainer.member.is_behind, every=1)
+    await until(loner.driver.client.is_behind, every=1)
     await loner.take_batch()
     await asyncio.gather(*training, loner.train(2, seconds=1))
     assert (len(snapshots), loner.loads, len(majority[0].rounds[1].weights)) == (1, 1, 4)

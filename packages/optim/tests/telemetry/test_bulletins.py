@@ -7,8 +7,9 @@ import queue
 import pytest
 import torch
 
-from peergrad.optim import Helper, ProgressTracker, _publisher
+from peergrad.optim import Helper, ProgressTracker
 from peergrad.optim import _wire_pb2 as wire
+from peergrad.optim._telemetry import _publisher
 from peergrad.optim._telemetry._bulletin import sign, verify
 from peergrad.p2p import Identity
 from peergrad.utils import ProtocolError, UsageError
@@ -40,13 +41,13 @@ async def test_an_observer_gets_each_peers_account_of_each_round_once(join, obse
 async def test_a_value_is_the_mean_at_the_latest_step_that_had_it(join, observe):
     bulletins, peer = [], await join()
     await observe(on_bulletin=bulletins.append)
-    peer.trainer.publish({"loss": 9.0, "accuracy": 0.5})
+    peer.driver.publish({"loss": 9.0, "accuracy": 0.5})
     await peer.train(1)
     for loss in 1.0, 2.0, 6.0:
-        peer.trainer.publish({"loss": loss})
+        peer.driver.publish({"loss": loss})
     await asyncio.sleep(1)
     assert bulletins[-1].values == {"accuracy": 0.5, "loss": 3.0}
-    peer.trainer.publish({"loss": math.nan})
+    peer.driver.publish({"loss": math.nan})
     await asyncio.sleep(1)
     assert math.isnan(bulletins[-1].values["loss"])
     count = len(bulletins)
@@ -59,7 +60,7 @@ async def test_publishing_often_sends_little_and_the_last_word_arrives(join, obs
     await observe(on_bulletin=bulletins.append)
     for count in range(1001):
         await asyncio.sleep(0.002)
-        peer.trainer.publish({"count": count})
+        peer.driver.publish({"count": count})
     await peer.dht.node.close()
     await asyncio.sleep(1)
     assert len(bulletins) <= 6
@@ -119,9 +120,9 @@ async def test_a_peer_that_leaves_and_returns_on_one_node_is_followed_again(join
     bulletins, peer = [], await join(name="before")
     await observe(on_bulletin=bulletins.append)
     await asyncio.sleep(1)
-    await peer.trainer.member.close()
+    await peer.driver.client.close()
     options = {"name": "after", "is_helper": False, "offload": False}
-    await peer.host.spawn(peer.start(peer.host, peer.dht, peer.worker.rules, **options))
+    await peer.host.spawn(peer.start(peer.host, peer.dht, peer.local.config, **options))
     await asyncio.sleep(5)
     assert ([each.name for each in bulletins], caplog.messages) == (["before", "after"], [])
 
@@ -131,7 +132,7 @@ async def test_a_callback_that_fails_still_gets_the_next(join, observe, caplog):
     peer = await join()
     await observe(on_bulletin=lambda each: 1 / len(each.values) and each.values["absent"])
     await asyncio.sleep(1)
-    peer.trainer.publish({"loss": 1.0})
+    peer.driver.publish({"loss": 1.0})
     await asyncio.sleep(1)
     assert [each.exc_info[0] for each in caplog.records] == [ZeroDivisionError, KeyError]
 

@@ -63,7 +63,7 @@ async def test_unequal_peers_find_a_known_noise_scale_and_agree(noisy, strategy,
     assert_one_state(peers)
     [(noise_scale, efficiency, target)] = {
         (each.noise_scale, each.efficiency, each.target_samples)
-        for each in (peer.trainer.status() for peer in peers)
+        for each in (peer.driver.status() for peer in peers)
     }
     assert noise_scale == pytest.approx(NOISE_SCALE, rel=0.12)
     assert target > 16
@@ -76,14 +76,14 @@ async def test_unequal_peers_find_a_known_noise_scale_and_agree(noisy, strategy,
 async def test_the_noise_is_found_however_few_the_batches(noisy, count, size):
     peers = [await noisy(seed) for seed in range(count)]
     await train(peers, 60, sizes=(size,), seconds=1)
-    assert peers[0].trainer.status().noise_scale == pytest.approx(NOISE_SCALE, rel=0.2)
+    assert peers[0].driver.status().noise_scale == pytest.approx(NOISE_SCALE, rel=0.2)
 
 
 async def test_adam_is_measured_by_the_noise_in_its_steps_and_not_in_the_gradient(noisy):
     """Adam makes the two halves of a batch's gradient equal, so the noise scale is that batch."""
     peer = await noisy(optimizer=torch.optim.Adam, spread=0.2)
     await peer.train(60)
-    assert peer.trainer.status().noise_scale == pytest.approx(16, rel=0.2)  # And not 2.56.
+    assert peer.driver.status().noise_scale == pytest.approx(16, rel=0.2)  # And not 2.56.
 
 
 async def test_adams_estimate_has_no_trace_of_the_gradients_size(noisy):
@@ -92,9 +92,9 @@ async def test_adams_estimate_has_no_trace_of_the_gradients_size(noisy):
         peer = await noisy(optimizer=torch.optim.Adam, spread=0.2)
         for _ in range(48):
             peer.compute_batch(4, 0)
-            await peer.drive(peer.trainer.step(Batch(4, 1 / factor)))
-        estimates.append(peer.trainer.status().noise_scale)
-        await peer.trainer.member.close()
+            await peer.drive(peer.driver.step(Batch(4, 1 / factor)))
+        estimates.append(peer.driver.status().noise_scale)
+        await peer.driver.client.close()
     assert estimates[0] == pytest.approx(estimates[1], rel=0.01)
 
 
@@ -105,9 +105,9 @@ async def test_the_scale_of_the_loss_does_not_matter(noisy):
         for scale in scales * 8:
             peer.compute_batch(4, 0)
             peer.model[0].weight.grad *= scale
-            await peer.drive(peer.trainer.step(Batch(4, scale)))
-        estimates.append(peer.trainer.status().noise_scale)
-        await peer.trainer.member.close()
+            await peer.drive(peer.driver.step(Batch(4, scale)))
+        estimates.append(peer.driver.status().noise_scale)
+        await peer.driver.client.close()
     assert estimates[0] == estimates[1] > 0
 
 
@@ -126,7 +126,7 @@ async def test_each_step_is_plain_pytorch_with_the_scaled_rate(
     options = {"strategy": adaptive(rule=rule), "optimizer": optimizer, "min_peers": 2}
     peers = [await join(host=sim.add_host(delay=0.05), **options) for _ in range(2)]
     progress = [0]
-    peers[0].on_update = lambda peer: progress.append(peer.trainer.status().progress)
+    peers[0].on_update = lambda peer: progress.append(peer.driver.status().progress)
     await train(peers, 12, seconds=0.02)
     reference = learner(optimizer=optimizer)
     for step in range(12):
@@ -146,7 +146,7 @@ async def test_a_schedule_can_follow_progress(sim, noisy, assert_one_state):
     peers = [await noisy(seed, host=sim.add_host(delay=0.05), **options) for seed in range(2)]
     await train(peers, 15, seconds=0.02)
     assert_one_state(peers)
-    assert peers[0].scheduler.last_epoch == int(peers[0].trainer.status().progress) > 25
+    assert peers[0].scheduler.last_epoch == int(peers[0].driver.status().progress) > 25
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -155,13 +155,13 @@ async def test_the_target_is_the_best_for_the_swarms_speed(sim, noisy, overlap):
     await train(peers, 20, seconds=0.02)
     forgone = 400 * statistics.median(sum(each.seconds.values()) for each in peers[0].rounds)
     best = forgone if overlap else math.sqrt(NOISE_SCALE * forgone)
-    assert peers[0].trainer.status().target_samples == pytest.approx(best, rel=0.25)
+    assert peers[0].driver.status().target_samples == pytest.approx(best, rel=0.25)
 
 
 async def test_with_overlap_long_batches_do_not_pass_for_long_rounds(noisy):
     peers = [await noisy(seed, overlap=True) for seed in range(2)]
     await train(peers, 15, sizes=(64,), seconds=1)
-    assert peers[0].trainer.status().target_samples == 16
+    assert peers[0].driver.status().target_samples == 16
 
 
 async def test_the_target_follows_a_swarm_that_doubles_and_halves_with_no_jump_in_the_loss(
@@ -175,7 +175,7 @@ async def test_the_target_follows_a_swarm_that_doubles_and_halves_with_no_jump_i
 
     def record(peer):
         losses.append(peer.loss(held_out).item())
-        status = peer.trainer.status()
+        status = peer.driver.status()
         # The noise changes too as the model learns, and the best batch goes with its root.
         targets.append(status.target_samples / math.sqrt(status.noise_scale or 1))
 
@@ -195,24 +195,24 @@ async def test_the_target_follows_a_swarm_that_doubles_and_halves_with_no_jump_i
 
 async def test_a_joiner_and_a_checkpoint_carry_the_estimates(sim, noisy):
     def figures(peer):
-        status = peer.trainer.status()
+        status = peer.driver.status()
         return status.noise_scale, status.target_samples, status.progress
 
     peers = [await noisy(seed, host=sim.add_host(delay=0.05)) for seed in range(2)]
     assert figures(peers[0]) == (None, 16, 0)
     await train(peers, 10, seconds=0.02)
-    expected, checkpoint = figures(peers[0]), copy.deepcopy(peers[0].worker.checkpoint())
+    expected, checkpoint = figures(peers[0]), copy.deepcopy(peers[0].local.checkpoint())
     peers.append(await noisy(2))
     assert figures(peers[2]) == expected
     assert expected[1] > 32
     for peer in peers:
-        await peer.trainer.member.close()
+        await peer.driver.client.close()
     restored = await noisy(3)
-    await restored.drive(restored.trainer.load(restored.worker.read_checkpoint(checkpoint)))
+    await restored.drive(restored.driver.load(restored.local.read_checkpoint(checkpoint)))
     assert figures(restored) == expected
     checkpoint["strategy"]["goodput"]["context"]["weight"] = "heavy"
     with pytest.raises(MismatchError, match="the strategy's state"):
-        restored.worker.read_checkpoint(checkpoint)
+        restored.local.read_checkpoint(checkpoint)
 
 
 HUGE = {"batch_size": 8, "pieces": 2, "weighted_square_norms": 1e308, "mean_square_norm": 1e308}
@@ -232,12 +232,12 @@ async def test_a_peer_with_broken_reports_spoils_nothing(
     noisy, monkeypatch, assert_one_state, report
 ):
     peers, sound = [await noisy(seed) for seed in range(3)], Adapter.report
-    broken = peers[0].worker._work._adapter
+    broken = peers[0].local._work._adapter
     monkeypatch.setattr(Adapter, "report", lambda s, t: report if s is broken else sound(s, t))
     await train(peers, 12, sizes=(2,))
     assert_one_state(peers)
     assert peers[0].model[0].weight.isfinite().all()
-    assert (peers[0].trainer.status().noise_scale or 64) == pytest.approx(64, rel=0.3)
+    assert (peers[0].driver.status().noise_scale or 64) == pytest.approx(64, rel=0.3)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ async def test_of_peers_that_wait_together_the_earliest_gives_the_weights(sim, j
 async def test_peers_that_began_apart_take_the_earliers_weights(join, join_apart, learner):
     first, second = await join_apart()
     assert first.history != second.history
-    await asyncio.gather(*(peer.drive(peer.trainer.step(None)) for peer in (first, second)))
+    await asyncio.gather(*(peer.drive(peer.driver.step(None)) for peer in (first, second)))
     second.assert_equals(learner(0))
     assert (first.loads, second.loads) == (0, 1)
 
@@ -48,11 +48,11 @@ async def test_a_checkpoint_wins_over_the_fresh_weights_of_earlier_peers(join, s
     strategy = DiLoCo(inner_steps=4)
     saved = await join(9, strategy=strategy)
     await saved.train(steps, sizes=(1,))
-    checkpoint = copy.deepcopy(saved.worker.checkpoint())
-    await saved.trainer.member.close()
+    checkpoint = copy.deepcopy(saved.local.checkpoint())
+    await saved.driver.client.close()
     *fresh, restored = [await join(seed, strategy=strategy) for seed in range(3)]
     await asyncio.gather(*(peer.take_batch(size=50) for peer in fresh))
-    await restored.drive(restored.trainer.load(restored.worker.read_checkpoint(checkpoint)))
+    await restored.drive(restored.driver.load(restored.local.read_checkpoint(checkpoint)))
     await asyncio.gather(*(peer.train(steps + 1) for peer in [*fresh, restored]))
     assert {peer.applied_rounds[-1].parent for peer in [*fresh, restored]} == {saved.history}
 
@@ -116,7 +116,7 @@ async def test_a_dead_peer_that_held_nothing_is_not_waited_for(sim, join, observ
 async def test_a_helper_that_holds_the_run_is_waited_for(sim, join):
     trainer, helper, host = await join(0), await join(1, is_helper=True), sim.add_host()
     await asyncio.gather(trainer.train(1), helper.help(1))
-    await trainer.trainer.member.close()
+    await trainer.driver.client.close()
     sim.partition([helper.host], [host])
     joining = asyncio.create_task(join(2, host=host))
     await asyncio.sleep(400)

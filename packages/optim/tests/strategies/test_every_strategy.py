@@ -77,10 +77,10 @@ async def test_a_checkpoint_from_the_middle_of_a_step_restarts_a_swarm(
     await first.train(5)
     digest = first.shared_digest
     await first.take_batch()
-    checkpoint = through_a_file(first.worker.checkpoint())
+    checkpoint = through_a_file(first.local.checkpoint())
     first.host.crash()
     *_, restored = peers = [await join(seed, **options) for seed in (1, 2)]
-    await restored.drive(restored.trainer.load(restored.worker.read_checkpoint(checkpoint)))
+    await restored.drive(restored.driver.load(restored.local.read_checkpoint(checkpoint)))
     assert (restored.history, restored.shared_digest) == (first.history, digest)
     torch.testing.assert_close(restored.state()[1], first.state()[1], rtol=0, atol=0)
     await train(peers, 9)
@@ -92,13 +92,13 @@ async def test_a_checkpoint_opens_with_another_strategy(join, strategy):
     for earlier in DiLoCo(inner_steps=2), PowerSGD(target_batch_size=8, rank=2):
         first = await join(0, strategy=earlier)
         await first.train(2)
-        checkpoint = through_a_file(first.worker.checkpoint())
-        await first.trainer.member.close()
+        checkpoint = through_a_file(first.local.checkpoint())
+        await first.driver.client.close()
         later = await join(1, strategy=strategy)
-        await later.drive(later.trainer.load(later.worker.read_checkpoint(checkpoint)))
+        await later.drive(later.driver.load(later.local.read_checkpoint(checkpoint)))
         later.assert_equals(first)
         await later.train(4)
-        await later.trainer.member.close()
+        await later.driver.client.close()
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -124,7 +124,7 @@ async def test_parameters_can_be_frozen_and_thawed_and_cost_nothing_meanwhile(
     peers = [await join(seed, **options) for seed in range(2)]
     await train(peers, 2)
     freeze(peers, True)
-    frozen = peers[0].worker.checkpoint()["weights"]["0.weight"].clone()
+    frozen = peers[0].local.checkpoint()["weights"]["0.weight"].clone()
     await train(peers, 4)
     peers.append(await join(2, **options))
     assert_one_shared_state(peers)
@@ -134,7 +134,7 @@ async def test_parameters_can_be_frozen_and_thawed_and_cost_nothing_meanwhile(
     freeze(peers, False)
     await train(peers, 6)
     assert_one_shared_state(peers)
-    assert not torch.equal(peers[0].worker.checkpoint()["weights"]["0.weight"], frozen)
+    assert not torch.equal(peers[0].local.checkpoint()["weights"]["0.weight"], frozen)
 
 
 async def test_a_death_in_mid_round_costs_the_others_nothing_but_time(sim, join, strategy, until):
@@ -149,11 +149,11 @@ async def test_a_death_in_mid_round_costs_the_others_nothing_but_time(sim, join,
             await until(lambda: victim.step == 2)
         training = survivor.train(5)
         if with_victim:
-            await until(lambda: victim.step == 3 and victim.trainer.member._averager.in_round)
+            await until(lambda: victim.step == 3 and victim.driver.client._averager.in_round)
             victim.host.crash()
             helping.cancel()
         await training
-        await survivor.trainer.member.close()
+        await survivor.driver.client.close()
         return survivor
 
     alone, survivor = await survive(with_victim=False), await survive(with_victim=True)
@@ -174,7 +174,7 @@ async def test_tensors_take_codecs_by_their_names_and_roles(join):
         strategy = LocalSGD(inner_steps=1, statistics=["exp_avg"], codec=codec)
         peer = await join(strategy=strategy)
         await peer.train(1)
-        await peer.trainer.member.close()
+        await peer.driver.client.close()
         lossy = [each.dtype == torch.uint8 for each in peer.applied_rounds[0].means]
         assert lossy == [True, False, False, False, statistics_are_lossy, False, False, False]
 

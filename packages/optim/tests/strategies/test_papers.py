@@ -163,7 +163,7 @@ async def test_local_sgd(train, model, overlap):
             moment = mean([each["exp_avg"] for each in moments], weights)
             for each in moments:
                 each["exp_avg"] = moment.clone()
-    assert_weights(peers[0].worker.checkpoint()["weights"].values(), means)
+    assert_weights(peers[0].local.checkpoint()["weights"].values(), means)
     for peer, worker in zip(peers, workers, strict=True):
         assert_weights(peer.model.parameters(), worker.weights)
 
@@ -200,6 +200,6 @@ async def test_diloco(train, model, settings, overlap, lr, momentum, decay):
                 worker.weights[i].data = alpha * worker.weights[i].data + (1 - alpha) * anchors[i]
             else:
                 worker.weights[i].data += anchors[i] - ours[i]
-    assert_weights(peers[0].worker.checkpoint()["weights"].values(), anchors)
+    assert_weights(peers[0].local.checkpoint()["weights"].values(), anchors)
     for peer, worker in zip(peers, workers, strict=True):
         assert_weights(peer.model.parameters(), worker.weights)
