@@ -62,7 +62,10 @@ class Address:
 
     @staticmethod
     def parse_all(addresses: "Addresses") -> tuple["Address", ...]:
-        """Reads whatever `initial_peers` takes, files too."""
+        """Reads whatever `initial_peers` takes, files too.
+
+        Since it opens files, do not give it text that a peer has sent.
+        """
         return parse_addresses("addresses", addresses, from_files=True)
 
     @staticmethod
@@ -134,6 +137,7 @@ class Address:
         return ip_address(self.host).is_loopback
 
     def with_peer(self, peer_id: PeerId | None) -> Self:
+        """Returns a copy that has this peer id, or none."""
         return replace(self, peer_id=peer_id)
 
     def __bytes__(self) -> bytes:

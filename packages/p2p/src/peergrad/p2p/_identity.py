@@ -73,6 +73,10 @@ class Identity:
         return self._peer_id
 
     def sign(self, data: bytes) -> bytes:
+        """Returns the Ed25519 signature of `data`.
+
+        Start the data with a label of your own, since the handshake signs with this key too.
+        """
         return self._private_key.sign(data)
 
     def __repr__(self) -> str:

@@ -188,6 +188,7 @@ class AsyncNode(AsyncResource):
         return isinstance(self._perimeter, OpenPerimeter)
 
     def is_connected(self, peer_id: PeerId) -> bool:
+        """Tells whether a stream to the peer can be opened with no dial."""
         return self._switchboard.pool.usable(peer_id) is not None
 
     def is_relayed(self, peer_id: PeerId) -> bool:

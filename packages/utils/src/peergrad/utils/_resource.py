@@ -21,6 +21,8 @@ class AsyncResource(ABC):
     Closing a resource first closes those that were built on it, newest first, so that they may
     be closed in any order. A subclass implements `_open` and `_close`, starts background work with
     `self._tasks.spawn`, and runs its users' calls through `_call`.
+
+    Closing it ends its running calls with `ClosedError`.
     """
 
     def __init__(self, *, parent: "AsyncResource | None" = None) -> None:

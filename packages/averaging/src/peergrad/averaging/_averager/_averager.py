@@ -49,6 +49,9 @@ WAIT_NOTICE_SECONDS = 30.0
 class AsyncAverager(AsyncResource):
     """Averages tensors with the other averagers called `name`, on the running event loop.
 
+    Calls run one at a time. A peer whose shapes, dtypes, codecs, `group_size` or `clip` differ from
+    most others' gets a `MismatchError`.
+
     Args:
         dht: Where the averagers find each other: an `AsyncDHT`, or `FixedPeers`.
         name: What the averagers have in common. Several names may share a node.

@@ -30,6 +30,7 @@ class RoundResult:
     changed: tuple[int, ...] = ()
     """The indices of the buffers that were written, in order."""
     attempts: int = field(compare=False)
+    """The call tried this many rounds."""
     bytes_sent: int = field(compare=False)
     """Of tensor data, as is `bytes_received`."""
     bytes_received: int = field(compare=False)

@@ -76,7 +76,10 @@ class Int8(_Integers):
 @works_in_place
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Int4(_Integers):
-    """A value is off by at most its block's largest magnitude / 14."""
+    """A value is off by at most its block's largest magnitude / 14.
+
+    `block_size` must be even.
+    """
 
     _bits = 4
 

@@ -17,6 +17,8 @@ class TopK(Codec):
 
     It needs error feedback. In each block, the square norm of the error is at most
     1 - 1 / (k + block_size / k) of the values'.
+
+    `block_size` must be a power of two.
     """
 
     k: int = 128

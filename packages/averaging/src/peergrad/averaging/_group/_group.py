@@ -36,6 +36,7 @@ class Group:
     shares: Mapping[PeerId, float] = field(default_factory=dict)
     """The relative sizes of the parts that the members reduce."""
     metadata: Mapping[PeerId, Any] = field(default_factory=dict)
+    """This passes into the result, and so does `excluded`."""
     addresses: Mapping[PeerId, tuple[Address, ...]] = field(default_factory=dict)
     excluded: Mapping[PeerId, str] = field(default_factory=dict)
     topic: str | None = None

@@ -30,6 +30,10 @@ class Optimizer(torch.optim.Optimizer):
     If the run is already under way, the constructor loads its weights and optimizer state. After
     that they change only inside `step` and `load_state_dict`.
 
+    Call it from one thread. Closing the DHT closes it, and so does dropping the last reference to
+    it. A DHT holds one optimizer, helper or tracker of each run. A round that fails raises nothing,
+    because it is tried again.
+
     Args:
         optimizer: The inner optimizer. Its `param_groups` and `state` are this one's too.
         dht: Where the peers find each other. With `process_group`, only its first rank needs one.
@@ -144,6 +148,9 @@ class Optimizer(torch.optim.Optimizer):
 
         It never waits for the network, so it may follow every batch. Monitors get the mean of the
         calls at the latest step. With several ranks, only the first one's count.
+
+        A value is a number or a tensor of one element, whose reading waits for its device. A peer
+        may use up to 32 names.
         """
         self._peer.publish(require_values(values))
 
@@ -177,6 +184,7 @@ class Optimizer(torch.optim.Optimizer):
             self._peer.load(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Raises `UsageError`, since groups cannot be added once the peer has joined."""
         if hasattr(self, "_local"):
             raise UsageError(
                 "parameters cannot be added to a run; give them to the inner optimizer first"

@@ -32,6 +32,14 @@ class AdaptiveDataLoader(DataLoader[T]):
     the end of the present pass, wherever the last one stopped. A peer's ranks must all give the
     same arguments, or their passes end at different steps.
 
+    A `step()` counts all the batches that were drawn since the last one, except under `no_grad`. If
+    you skip some or fetch ahead, pass `step(batch_size=)`. A batch that fails to load raises its
+    error, and the next loop begins after it. The size follows the measured rate, so batches are
+    smaller for a while after a pause. With local steps it is always `largest`.
+
+    `len(loader)` is the number of batches in a whole pass at the present size. The options
+    `batch_size`, `sampler`, `batch_sampler`, `shuffle` and `in_order` are refused.
+
     Args:
         dataset: One with a length and indices.
         optimizer: The peergrad `Optimizer` that the batches are for.

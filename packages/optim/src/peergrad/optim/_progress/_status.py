@@ -18,6 +18,7 @@ class PeerStatus:
     activity: Activity
     """`"behind"` is a peer that has paused, or is on a history that will lose."""
     step: int
+    """This is the latest step that the peer has committed."""
     samples: int
     """Toward the run's next step."""
     samples_per_second: float
@@ -28,6 +29,7 @@ class RunStatus:
     """The others' figures are estimates, from reports that come a few times a step."""
 
     step: int
+    """This is the peer's `global_step`, or for a tracker the run's latest committed step."""
     total_samples: int
     """Behind all the steps that have committed. Loops that `report` do not count them."""
     lineage: str | None = None
@@ -42,6 +44,7 @@ class RunStatus:
     seconds_to_next_step: float | None
     """Until the target is reached. It is None while no rate is known."""
     last_round: RoundResult | None = None
+    """This is `Optimizer.last_round`, or None for a tracker."""
     noise_scale: float | None = None
     """With `Adaptive`, once measured: the batch size at which a gradient is half noise."""
     efficiency: float | None = None

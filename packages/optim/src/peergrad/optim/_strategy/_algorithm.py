@@ -122,7 +122,10 @@ class Work(ABC):
 
 
 class Strategy(ABC):
-    """Immutable settings, which all the peers of a run must share. Its `repr` is compared."""
+    """Immutable settings, which all the peers of a run must share. Its `repr` is compared.
+
+    This base is for annotations and `isinstance`, and not for strategies of your own.
+    """
 
     @abstractmethod
     def _start(self, replica: Replica, ranks: Ranks, max_grad_norm: float | None) -> Work: ...

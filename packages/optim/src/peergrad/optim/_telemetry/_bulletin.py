@@ -25,9 +25,11 @@ class RoundReport:
     id: str
     samples: int
     contributors: int
+    """This many peers gave the round's `samples`."""
     excluded: Mapping[PeerId, str]
     """The peers that were left out, and why."""
     own_samples: int
+    """This is the reporting peer's part of `samples`."""
     attempts: int
     seconds: Mapping[str, float]
     """By phase, as in `RoundResult`."""

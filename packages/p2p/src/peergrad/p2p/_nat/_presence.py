@@ -29,9 +29,11 @@ class Reachability(StrEnum):
     UNKNOWN = "unknown"
     """No peer has yet said whether it can dial the node."""
     DIRECT = "direct"
+    """A peer has dialled the node, so it holds records, relays, leads and reduces."""
     RELAYED = "relayed"
     """Only through a relay, from which a hole punch may lead to a direct connection."""
     UNREACHABLE = "unreachable"
+    """The node can only dial out."""
 
 
 class Presence:

@@ -20,6 +20,7 @@ class RelayLimits:
     reservations: int = 256
     """The peers that can be reached through this node; at most 512."""
     circuits: int = 1024
+    """This limits the relayed connections. The default covers all pairs of 45 trainers."""
     circuits_per_peer: int = 256
     circuit_bytes: int | None = None
     """In each direction."""
