@@ -6,14 +6,14 @@ from random import Random
 from typing import Any, TypeVar
 
 from peergrad.p2p import Identity, Stream
-from peergrad.p2p._connection import Connection, ConnectionHost
-from peergrad.p2p._inbox import WindowBudget
-from peergrad.p2p._network import TcpNetwork
-from peergrad.p2p._noise import SUITES, Cipher
-from peergrad.p2p._perimeter import Perimeter
-from peergrad.p2p._secure_channel import SecureChannel
-from peergrad.p2p._socket import Socket
-from peergrad.p2p._yamux import FIN, FrameDecoder, FrameType, Header
+from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._connections._connection import Connection, ConnectionHost
+from peergrad.p2p._muxer._frames import FIN, FrameDecoder, FrameType, Header
+from peergrad.p2p._muxer._receive_buffer import WindowBudget
+from peergrad.p2p._security._noise import SUITES, Cipher
+from peergrad.p2p._security._secure_channel import SecureChannel
+from peergrad.p2p._transport._network import TcpNetwork
+from peergrad.p2p._transport._socket import Socket
 from peergrad.utils import Runtime
 
 T = TypeVar("T")

@@ -14,14 +14,14 @@ from peergrad.p2p import (
     TokenAdmission,
     UnreachableError,
 )
-from peergrad.p2p._framing import frame
-from peergrad.p2p._gate import Gate
-from peergrad.p2p._network import TcpNetwork
-from peergrad.p2p._perimeter import Perimeter
-from peergrad.p2p._permits import Permits
-from peergrad.p2p._secret import Secret
-from peergrad.p2p._token import _PREFIX, sign
-from peergrad.p2p._upgrade import Secured
+from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._admission._enforcer import Permits
+from peergrad.p2p._admission._gater import Gate
+from peergrad.p2p._admission._secret import Secret
+from peergrad.p2p._admission._token import _PREFIX, sign
+from peergrad.p2p._base._framing import frame
+from peergrad.p2p._security._upgrade import Secured
+from peergrad.p2p._transport._network import TcpNetwork
 from peergrad.p2p._wire_pb2 import Entrance, Signed
 from peergrad.utils import ProtocolError, Runtime, TaskOwner, UsageError
 from tools.fuzz._target import Streamed, Whole, run

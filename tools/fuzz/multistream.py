@@ -1,10 +1,10 @@
 """Both sides of multistream-select, and the router, whose fast path must agree with them."""
 
 from peergrad.p2p import BrokenStreamError, Stream, UnsupportedProtocolError
-from peergrad.p2p._framing import frame
-from peergrad.p2p._multistream import accept, opening, propose
-from peergrad.p2p._router import Router
-from peergrad.p2p._yamux import SYN
+from peergrad.p2p._base._framing import frame
+from peergrad.p2p._base._multistream import accept, opening, propose
+from peergrad.p2p._connections._router import Router
+from peergrad.p2p._muxer._frames import SYN
 from peergrad.utils import ProtocolError
 from tools.fuzz._target import Streamed
 from tools.fuzz._wire import Wire, as_stream, connect

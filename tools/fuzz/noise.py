@@ -5,10 +5,10 @@ from functools import partial
 from random import Random
 
 from peergrad.p2p import BrokenStreamError, PeerId, UnsupportedProtocolError
-from peergrad.p2p._multistream import opening
-from peergrad.p2p._noise import SUITES, Handshake
-from peergrad.p2p._upgrade import Secured, Upgrader
-from peergrad.p2p._yamux import PROTOCOL as YAMUX
+from peergrad.p2p._base._multistream import opening
+from peergrad.p2p._muxer._frames import PROTOCOL as YAMUX
+from peergrad.p2p._security._noise import SUITES, Handshake
+from peergrad.p2p._security._upgrade import Secured, Upgrader
 from peergrad.utils import ProtocolError
 from tools.fuzz._target import Streamed, Whole, run
 from tools.fuzz._wire import THEM, US, Wire, sealed, secure_channel, with_length

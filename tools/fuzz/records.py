@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from peergrad.dht import _wire_pb2 as wire
-from peergrad.dht._entry import Entry
-from peergrad.dht._keys import POSITION_BYTES, decode_key, encode_key, position_of
-from peergrad.dht._neighbours import Neighbours
-from peergrad.dht._routing import Contact
-from peergrad.dht._service import DHTService
-from peergrad.dht._storage import Storage
-from peergrad.dht._validation import Validators
+from peergrad.dht._records._entry import Entry
+from peergrad.dht._records._keys import POSITION_BYTES, decode_key, encode_key, position_of
+from peergrad.dht._records._validation import Validators
+from peergrad.dht._routing._neighbours import Neighbours
+from peergrad.dht._routing._table import Contact
+from peergrad.dht._serving._service import DHTService
+from peergrad.dht._serving._storage import Storage
 from peergrad.p2p import Address, AsyncNode
-from peergrad.p2p._framing import parse_protobuf
+from peergrad.p2p._base._framing import parse_protobuf
 from peergrad.utils import ProtocolError, Runtime, deserialize, serialize
 from tools.fuzz._target import Whole, run
 from tools.fuzz._wire import THEM, US

@@ -9,14 +9,14 @@ from typing import cast
 from google.protobuf.wrappers_pb2 import StringValue
 
 from peergrad.p2p import AsyncNode, RemoteError, Service, Stream, UnsupportedProtocolError, rpc
-from peergrad.p2p._call_client import RemoteMethod
-from peergrad.p2p._call_server import answer_call
-from peergrad.p2p._framing import frame, split_varint
-from peergrad.p2p._method import FAILURE, REPLY
-from peergrad.p2p._multistream import opening
-from peergrad.p2p._router import Router
+from peergrad.p2p._base._framing import frame, split_varint
+from peergrad.p2p._base._multistream import opening
+from peergrad.p2p._connections._router import Router
+from peergrad.p2p._muxer._frames import ACK, SYN
+from peergrad.p2p._rpc._client import RemoteMethod
+from peergrad.p2p._rpc._method import FAILURE, REPLY
+from peergrad.p2p._rpc._server import answer_call
 from peergrad.p2p._wire_pb2 import Call, Failure
-from peergrad.p2p._yamux import ACK, SYN
 from peergrad.utils import ProtocolError, Runtime
 from tools.fuzz._target import Streamed
 from tools.fuzz._wire import THEM, Wire, as_stream, connect, sent_on_streams

@@ -3,8 +3,8 @@
 import contextlib
 
 from peergrad.p2p import Stream
-from peergrad.p2p._multistream import opening
-from peergrad.p2p._yamux import ACK, FIN, RST, SYN, FrameType, Header
+from peergrad.p2p._base._multistream import opening
+from peergrad.p2p._muxer._frames import ACK, FIN, RST, SYN, FrameType, Header
 from peergrad.utils import PeergradError, TaskOwner
 from tools.fuzz._target import Streamed
 from tools.fuzz._wire import Wire, connect, data_frame, sealed

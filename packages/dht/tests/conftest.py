@@ -1,7 +1,7 @@
 import pytest
 
 from peergrad.dht import AsyncDHT
-from peergrad.dht._keys import encode_key, position_of
+from peergrad.dht._records._keys import encode_key, position_of
 
 
 class Tables:

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from peergrad.dht._entry import Entry
-from peergrad.dht._keys import encode_key
+from peergrad.dht._records._entry import Entry
+from peergrad.dht._records._keys import encode_key
 from peergrad.p2p import Identity, UnreachableError
 from peergrad.utils import serialize
 

@@ -4,9 +4,11 @@ import asyncio
 
 import pytest
 
-from peergrad.dht import AsyncDHT, StorageFullError, _cache, _storage
-from peergrad.dht._entry import MAX_VALUE_BYTES, OVERHEAD_BYTES
-from peergrad.dht._service import DHTService
+from peergrad.dht import AsyncDHT, StorageFullError
+from peergrad.dht._operations import _cache
+from peergrad.dht._records._entry import MAX_VALUE_BYTES, OVERHEAD_BYTES
+from peergrad.dht._serving import _storage
+from peergrad.dht._serving._service import DHTService
 from peergrad.dht._wire_pb2 import FindReply, FindRequest, Query, StoreRequest, Write
 from peergrad.p2p import RemoteError
 from peergrad.utils import UsageError

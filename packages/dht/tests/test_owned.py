@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from peergrad.dht import AmbiguousOwnerError
-from peergrad.dht._keys import PLAIN, encode_key, position_of
-from peergrad.dht._remote import Write
+from peergrad.dht._records._keys import PLAIN, encode_key, position_of
+from peergrad.dht._requests._requester import Write
 from peergrad.dht._wire_pb2 import Receipt
 from peergrad.utils import UsageError
 

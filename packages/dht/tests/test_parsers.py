@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peergrad.dht import _wire_pb2 as wire
-from peergrad.dht._entry import MAX_TTL_SECONDS, MAX_VERSION, Entry
-from peergrad.dht._keys import POSITION_BYTES, decode_key, encode_key, position_of
-from peergrad.dht._neighbours import Neighbours
-from peergrad.dht._routing import MAX_ADDRESSES, Contact
-from peergrad.dht._service import DHTService
-from peergrad.dht._storage import Storage
-from peergrad.dht._validation import Validators
+from peergrad.dht._records._entry import MAX_TTL_SECONDS, MAX_VERSION, Entry
+from peergrad.dht._records._keys import POSITION_BYTES, decode_key, encode_key, position_of
+from peergrad.dht._records._validation import Validators
+from peergrad.dht._routing._neighbours import Neighbours
+from peergrad.dht._routing._table import MAX_ADDRESSES, Contact
+from peergrad.dht._serving._service import DHTService
+from peergrad.dht._serving._storage import Storage
 from peergrad.p2p import Address, AsyncNode, Identity
 from peergrad.utils import ProtocolError, Runtime, deserialize, serialize
 

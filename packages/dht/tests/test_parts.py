@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peergrad.dht import _storage
 from peergrad.dht import _wire_pb2 as wire
-from peergrad.dht._entry import Entry, Ownership
-from peergrad.dht._keys import position_of
-from peergrad.dht._lookup import MAX_REQUESTS, Lookup
-from peergrad.dht._routing import BUCKET_SIZE, Contact, RoutingTable
-from peergrad.dht._storage import Storage
+from peergrad.dht._records._entry import Entry, Ownership
+from peergrad.dht._records._keys import position_of
+from peergrad.dht._routing._lookup import MAX_REQUESTS, Lookup
+from peergrad.dht._routing._table import BUCKET_SIZE, Contact, RoutingTable
+from peergrad.dht._serving import _storage
+from peergrad.dht._serving._storage import Storage
 from peergrad.p2p import Identity
 from peergrad.utils import ProtocolError
 

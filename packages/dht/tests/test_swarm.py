@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from peergrad.dht._entry import MAX_VERSION
+from peergrad.dht._records._entry import MAX_VERSION
 from peergrad.p2p import AsyncNode
 from peergrad.utils import UsageError
 

@@ -15,8 +15,8 @@ from peergrad.p2p import (
     Node,
     RefusedError,
 )
-from peergrad.p2p._secret import Secret
-from peergrad.p2p._secure_channel import SecureChannel
+from peergrad.p2p._admission._secret import Secret
+from peergrad.p2p._security._secure_channel import SecureChannel
 from peergrad.utils import UsageError
 
 SECRET = "correct horse battery staple"

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from peergrad.p2p import BrokenStreamError, UnreachableError, _connection, _pool
-from peergrad.p2p._connection import MAX_INBOUND_STREAMS
-from peergrad.p2p._switchboard import MAX_INBOUND_HANDSHAKES
-from peergrad.p2p._upgrade import HANDSHAKE_SECONDS
+from peergrad.p2p import BrokenStreamError, UnreachableError
+from peergrad.p2p._connections import _connection, _pool
+from peergrad.p2p._connections._connection import MAX_INBOUND_STREAMS
+from peergrad.p2p._connections._manager import MAX_INBOUND_HANDSHAKES
+from peergrad.p2p._security._upgrade import HANDSHAKE_SECONDS
 
 HOLD = "/hold/1"
 

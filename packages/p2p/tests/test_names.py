@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peergrad.p2p import Address, AsyncNode, Identity, PeerId
-from peergrad.p2p._address import parse_addresses
+from peergrad.p2p._base._address import parse_addresses
 from peergrad.utils import ProtocolError, UsageError
 
 PEER = "12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"

@@ -16,10 +16,10 @@ from peergrad.p2p import (
     Reachability,
     UnreachableError,
 )
+from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._admission._secret import how_to_make_one
+from peergrad.p2p._base._scope import Scope, scope_of
 from peergrad.p2p._nat import _autonat, _hole_punch
-from peergrad.p2p._perimeter import Perimeter
-from peergrad.p2p._scope import Scope, scope_of
-from peergrad.p2p._secret import how_to_make_one
 from peergrad.p2p.testing import Simulation
 from peergrad.utils import UsageError
 

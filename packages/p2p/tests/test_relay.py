@@ -14,8 +14,8 @@ from peergrad.p2p import (
     RelayLimits,
     UnreachableError,
     UnsupportedProtocolError,
-    _pool,
 )
+from peergrad.p2p._connections import _pool
 from peergrad.p2p._nat import _circuits, _hole_punch
 from peergrad.p2p._nat._messages import receive, send
 from peergrad.p2p._nat._relay import Relay

@@ -20,11 +20,11 @@ from peergrad.p2p import (
     PeerId,
     Token,
     TokenAdmission,
-    _secret,
     add_node_flags,
     node_options_from,
 )
-from peergrad.p2p._secret import how_to_make_one
+from peergrad.p2p._admission import _secret
+from peergrad.p2p._admission._secret import how_to_make_one
 from peergrad.utils import UsageError, redact
 
 KEY = Identity(random=Random(0))

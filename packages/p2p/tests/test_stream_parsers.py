@@ -25,24 +25,24 @@ from peergrad.p2p import (
     UnsupportedProtocolError,
     rpc,
 )
-from peergrad.p2p._call_client import RemoteMethod
-from peergrad.p2p._call_server import answer_call
-from peergrad.p2p._connection import Connection, ConnectionHost
-from peergrad.p2p._framing import frame, split_varint
-from peergrad.p2p._gate import Gate
-from peergrad.p2p._inbox import WindowBudget
-from peergrad.p2p._method import FAILURE, REPLY
-from peergrad.p2p._multistream import accept, opening, propose
-from peergrad.p2p._network import TcpNetwork
-from peergrad.p2p._noise import SUITES, Cipher
-from peergrad.p2p._perimeter import Perimeter
-from peergrad.p2p._permits import Permits
-from peergrad.p2p._router import Router
-from peergrad.p2p._secure_channel import SecureChannel
-from peergrad.p2p._socket import Socket
-from peergrad.p2p._upgrade import Secured, Upgrader
+from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._admission._enforcer import Permits
+from peergrad.p2p._admission._gater import Gate
+from peergrad.p2p._base._framing import frame, split_varint
+from peergrad.p2p._base._multistream import accept, opening, propose
+from peergrad.p2p._connections._connection import Connection, ConnectionHost
+from peergrad.p2p._connections._router import Router
+from peergrad.p2p._muxer._frames import ACK, FIN, SYN, FrameType, Header
+from peergrad.p2p._muxer._receive_buffer import WindowBudget
+from peergrad.p2p._rpc._client import RemoteMethod
+from peergrad.p2p._rpc._method import FAILURE, REPLY
+from peergrad.p2p._rpc._server import answer_call
+from peergrad.p2p._security._noise import SUITES, Cipher
+from peergrad.p2p._security._secure_channel import SecureChannel
+from peergrad.p2p._security._upgrade import Secured, Upgrader
+from peergrad.p2p._transport._network import TcpNetwork
+from peergrad.p2p._transport._socket import Socket
 from peergrad.p2p._wire_pb2 import Call, Entrance, Failure
-from peergrad.p2p._yamux import ACK, FIN, SYN, FrameType, Header
 from peergrad.p2p.testing import Simulation
 from peergrad.utils import ProtocolError, Runtime, TaskOwner
 

@@ -5,13 +5,8 @@ from random import Random
 
 import pytest
 
-from peergrad.p2p import (
-    BrokenStreamError,
-    Identity,
-    UnreachableError,
-    UnsupportedProtocolError,
-    _noise,
-)
+from peergrad.p2p import BrokenStreamError, Identity, UnreachableError, UnsupportedProtocolError
+from peergrad.p2p._security import _noise
 from peergrad.utils import ClosedError, ProtocolError, UsageError
 
 PROTOCOL = "/test/1"

@@ -13,10 +13,10 @@ from peergrad.p2p import (
     RefusedError,
     Token,
     TokenAdmission,
-    _token_admission,
 )
-from peergrad.p2p._connection import MAX_OUTBOUND_STREAMS
-from peergrad.p2p._token import sign
+from peergrad.p2p._admission import _token_admission
+from peergrad.p2p._admission._token import sign
+from peergrad.p2p._connections._connection import MAX_OUTBOUND_STREAMS
 from peergrad.p2p._wire_pb2 import TokenCredentials
 from peergrad.utils import UsageError
 

@@ -7,12 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from peergrad.p2p import Identity
-from peergrad.p2p._burst import MAX_BURST_BYTES, Burst
-from peergrad.p2p._framing import encode_varint, split_varint
-from peergrad.p2p._inbox import MAX_WINDOW_BYTES, Inbox, WindowBudget
-from peergrad.p2p._noise import SUITES, Handshake
-from peergrad.p2p._socket import UNSENT_BYTES
-from peergrad.p2p._yamux import FIN, INITIAL_WINDOW_BYTES, SYN, FrameDecoder, FrameType, Header
+from peergrad.p2p._base._framing import encode_varint, split_varint
+from peergrad.p2p._muxer._frames import (
+    FIN,
+    INITIAL_WINDOW_BYTES,
+    SYN,
+    FrameDecoder,
+    FrameType,
+    Header,
+)
+from peergrad.p2p._muxer._receive_buffer import MAX_WINDOW_BYTES, Inbox, WindowBudget
+from peergrad.p2p._muxer._writer import MAX_BURST_BYTES, Burst
+from peergrad.p2p._security._noise import SUITES, Handshake
+from peergrad.p2p._transport._socket import UNSENT_BYTES
 from peergrad.utils import ProtocolError
 
 

@@ -1,13 +1,13 @@
 """A Kademlia distributed hash table with subkeys, lifetimes and owned records."""
 
-from peergrad.dht._blocking import DHT
+from peergrad.dht._api._blocking import DHT
+from peergrad.dht._api._dht import AsyncDHT
 from peergrad.dht._command import configure_seed_command
-from peergrad.dht._dht import AsyncDHT
 from peergrad.dht._errors import AmbiguousOwnerError, InvalidRecordError, StorageFullError
-from peergrad.dht._keys import Key
-from peergrad.dht._record import Record
-from peergrad.dht._schema import SchemaValidator
-from peergrad.dht._validation import Candidate, Validator
+from peergrad.dht._records._keys import Key
+from peergrad.dht._records._record import Record
+from peergrad.dht._records._schema import SchemaValidator
+from peergrad.dht._records._validation import Candidate, Validator
 
 __all__ = [
     "DHT",

@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from ipaddress import ip_address
 
-from peergrad.dht._blocking import DHT
-from peergrad.dht._dht import DEFAULT_REPLICAS
+from peergrad.dht._api._blocking import DHT
+from peergrad.dht._api._dht import DEFAULT_REPLICAS
 from peergrad.p2p import Address, NodeOptions, RelayLimits, add_node_flags, node_options_from
 from peergrad.utils import UsageError, require_int, require_number, run_command
 

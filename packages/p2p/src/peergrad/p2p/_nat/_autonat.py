@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from peergrad.p2p._address import Address, direct_only
-from peergrad.p2p._connection import Connection
-from peergrad.p2p._dialler import Dialler
-from peergrad.p2p._errors import BrokenStreamError, UnreachableError
-from peergrad.p2p._framing import as_printable
+from peergrad.p2p._admission._address_policy import OpenPerimeter, Perimeter
+from peergrad.p2p._base._address import Address, direct_only
+from peergrad.p2p._base._errors import BrokenStreamError, UnreachableError
+from peergrad.p2p._base._framing import as_printable
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._base._scope import Scope, scope_of
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._connections._dialler import Dialler
+from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._nat._messages import encode_addresses, receive, send
 from peergrad.p2p._nat._wire_pb2 import AutoNat, Peer
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._perimeter import OpenPerimeter, Perimeter
-from peergrad.p2p._scope import Scope, scope_of
-from peergrad.p2p._stream import Stream
 from peergrad.utils import ProtocolError, deadline
 
 PROTOCOL = "/libp2p/autonat/1.0.0"

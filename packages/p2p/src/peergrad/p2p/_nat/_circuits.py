@@ -3,15 +3,15 @@
 from dataclasses import replace
 from enum import IntEnum
 
-from peergrad.p2p._address import Address, direct_only
-from peergrad.p2p._connection import Connection
-from peergrad.p2p._errors import BrokenStreamError, UnreachableError
+from peergrad.p2p._base._address import Address, direct_only
+from peergrad.p2p._base._errors import BrokenStreamError, UnreachableError
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._nat._messages import parse_peer_id, receive, send
 from peergrad.p2p._nat._stream_transport import StreamTransport
 from peergrad.p2p._nat._wire_pb2 import Hop, Peer, Stop
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._socket import Socket
-from peergrad.p2p._stream import Stream
+from peergrad.p2p._transport._socket import Socket
 from peergrad.utils import Clock, ProtocolError, deadline
 
 HOP = "/libp2p/circuit/relay/0.2.0/hop"

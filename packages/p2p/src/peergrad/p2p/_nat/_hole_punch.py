@@ -9,16 +9,16 @@ import contextlib
 import logging
 from collections.abc import Callable, Sequence
 
-from peergrad.p2p import _identify
-from peergrad.p2p._address import Address, direct_only
-from peergrad.p2p._connection import Connection
-from peergrad.p2p._dialler import Dialler
-from peergrad.p2p._errors import UnreachableError
+from peergrad.p2p._base._address import Address, direct_only
+from peergrad.p2p._base._errors import UnreachableError
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._connections._dialler import Dialler
+from peergrad.p2p._connections._pool import Pool
+from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._nat._messages import MAX_ADDRESSES, encode_addresses, receive, send
 from peergrad.p2p._nat._wire_pb2 import HolePunch
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._pool import Pool
-from peergrad.p2p._stream import Stream
+from peergrad.p2p._protocols import _identify
 from peergrad.utils import Clock, NetworkError, PeerError, ProtocolError, TaskOwner, deadline
 
 logger = logging.getLogger("peergrad.p2p")

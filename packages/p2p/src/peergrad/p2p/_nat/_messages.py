@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from google.protobuf.message import Message
 
-from peergrad.p2p._address import Address
-from peergrad.p2p._framing import M, parse_protobuf
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._stream import Stream
+from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._framing import M, parse_protobuf
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._muxer._stream import Stream
 from peergrad.utils import ProtocolError, UsageError
 
 MAX_MESSAGE_BYTES = 2**12

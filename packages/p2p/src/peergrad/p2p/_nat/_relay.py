@@ -6,15 +6,15 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from peergrad.p2p._address import Address
-from peergrad.p2p._connection import Connection
+from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._connections._pool import Pool
+from peergrad.p2p._muxer._stream import PIECE_BYTES, Stream
 from peergrad.p2p._nat._circuits import SECONDS, STOP, Status
 from peergrad.p2p._nat._messages import encode_addresses, parse_peer_id, receive, send
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
 from peergrad.p2p._nat._wire_pb2 import Hop, Limit, Peer, Reservation, Stop
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._pool import Pool
-from peergrad.p2p._stream import PIECE_BYTES, Stream
 from peergrad.utils import (
     ExpiringStore,
     NetworkError,

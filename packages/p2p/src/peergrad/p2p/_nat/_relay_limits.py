@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from peergrad.p2p._pool import ROOMY_CONNECTIONS
+from peergrad.p2p._connections._pool import ROOMY_CONNECTIONS
 from peergrad.utils import UsageError, require_int, require_number
 
 # What the wire can carry.

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from peergrad.p2p import _identify
-from peergrad.p2p._address import Address, direct_only, is_public, relay_of
-from peergrad.p2p._connection import Connection
-from peergrad.p2p._dialler import Dialler
-from peergrad.p2p._errors import AdmissionError, UnreachableError
+from peergrad.p2p._base._address import Address, direct_only, is_public, relay_of
+from peergrad.p2p._base._errors import AdmissionError, UnreachableError
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._connections._dialler import Dialler
+from peergrad.p2p._connections._pool import Pool
 from peergrad.p2p._nat import _circuits
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._pool import Pool
+from peergrad.p2p._protocols import _identify
 from peergrad.utils import ExpiringStore, NetworkError, PeerError, Runtime, TaskOwner
 
 logger = logging.getLogger("peergrad.p2p")

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-from peergrad.p2p._stream import Stream
+from peergrad.p2p._muxer._stream import Stream
 from peergrad.utils import PeergradError
 
 

@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Sequence
 
-from peergrad.p2p._address import Address
-from peergrad.p2p._connection import Connection
-from peergrad.p2p._dialler import Dialler
+from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._connections._dialler import Dialler
+from peergrad.p2p._connections._manager import Switchboard
+from peergrad.p2p._connections._router import Router
+from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._nat import _autonat, _circuits, _hole_punch
-from peergrad.p2p._nat._presence import Presence
+from peergrad.p2p._nat._reachability import Presence
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._router import Router
-from peergrad.p2p._stream import Stream
-from peergrad.p2p._switchboard import Switchboard
 from peergrad.utils import Runtime, TaskOwner
 
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, TypeAlias, TypeVar, TypeVarTuple, Unpack
 
-from peergrad.p2p._address import Address, Addresses, is_wildcard, socket_address
-from peergrad.p2p._network import Listener, SimulatedNetwork
-from peergrad.p2p._node import AsyncNode
-from peergrad.p2p._options import NodeOptions
-from peergrad.p2p._peer_id import PeerId
-from peergrad.p2p._stream import Bytes, Stream
+from peergrad.p2p._base._address import Address, Addresses, is_wildcard, socket_address
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._muxer._stream import Bytes, Stream
+from peergrad.p2p._node._node import AsyncNode
+from peergrad.p2p._node._options import NodeOptions
+from peergrad.p2p._transport._network import Listener, SimulatedNetwork
 from peergrad.p2p.testing._endpoint import Endpoint, Port
 from peergrad.p2p.testing._loop import Process, current_process
 from peergrad.utils import Runtime, wait_at_most

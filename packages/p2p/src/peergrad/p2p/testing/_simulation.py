@@ -7,7 +7,7 @@ from ipaddress import IPv4Address
 from random import Random
 from typing import Any, TypeVar
 
-from peergrad.p2p._address import Address
+from peergrad.p2p._base._address import Address
 from peergrad.p2p.testing._host import Host, Internet, WriteHook
 from peergrad.p2p.testing._loop import VirtualTimeLoop
 from peergrad.utils import UsageError, deadline, require_number

@@ -1,0 +1,5 @@
+"""The table as users hold it: `AsyncDHT` and its blocking twin.
+
+`AsyncDHT` builds the folders below and belongs to its node's loop. `DHT` may be called from any
+other thread.
+"""

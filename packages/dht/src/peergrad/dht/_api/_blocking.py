@@ -1,0 +1,146 @@
+"""The blocking twin of `AsyncDHT`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, Unpack
+
+from peergrad.dht._api._dht import (
+    DEFAULT_REPLICAS,
+    DEFAULT_TTL_SECONDS,
+    AsyncDHT,
+    check_node_arguments,
+)
+from peergrad.dht._records._keys import Key
+from peergrad.dht._records._record import Record
+from peergrad.dht._records._validation import Validator
+from peergrad.p2p import Address, Addresses, Node, NodeOptions, PeerId
+
+
+class DHT:
+    """An `AsyncDHT` on its node's thread, callable from any other. It returns once joined."""
+
+    def __init__(
+        self,
+        initial_peers: Addresses = (),
+        *,
+        node: Node | None = None,
+        validators: Validator | Iterable[Validator] = (),
+        replicas: int = DEFAULT_REPLICAS,
+        **options: Unpack[NodeOptions],
+    ) -> None:
+        check_node_arguments(node, Node, initial_peers, options)
+        self._owns_node = node is None
+        self._node = node or Node(initial_peers, **options)
+        try:
+            self._core = AsyncDHT(node=self._node.core, validators=validators, replicas=replicas)
+            # With no owner: a table that nobody calls any more still serves its peers.
+            self._close_core = self._node.adopt(self._core)
+        except BaseException:
+            if self._owns_node:
+                self._node.close()
+            raise
+
+    @property
+    def node(self) -> Node:
+        return self._node
+
+    @property
+    def core(self) -> AsyncDHT:
+        """The table itself. Use it only in coroutines given to `node.run` or `node.submit`."""
+        return self._core
+
+    @property
+    def peer_id(self) -> PeerId:
+        return self._core.peer_id
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return self._core.addresses
+
+    @property
+    def is_client(self) -> bool:
+        return self._core.is_client
+
+    def add_validator(self, validator: Validator) -> None:
+        async def add() -> None:
+            self._core.add_validator(validator)
+
+        self._node.run(add())
+
+    def store(
+        self,
+        key: Key,
+        value: Any,
+        *,
+        ttl: float = DEFAULT_TTL_SECONDS,
+        subkey: Key | None = None,
+        owned: bool = False,
+    ) -> bool:
+        return self._node.run(self._core.store(key, value, ttl=ttl, subkey=subkey, owned=owned))
+
+    def store_many(
+        self,
+        values: Mapping[Any, Any],
+        *,
+        ttl: float = DEFAULT_TTL_SECONDS,
+        subkey: Key | None = None,
+        owned: bool = False,
+    ) -> dict[Key, bool]:
+        return self._node.run(self._core.store_many(values, ttl=ttl, subkey=subkey, owned=owned))
+
+    def withdraw(self, key: Key, *, subkey: Key | None = None) -> bool:
+        return self._node.run(self._core.withdraw(key, subkey=subkey))
+
+    def get(
+        self,
+        key: Key,
+        *,
+        owner: PeerId | None = None,
+        first_answer: bool = False,
+        max_age: float = 0,
+    ) -> Record | None:
+        return self._node.run(
+            self._core.get(key, owner=owner, first_answer=first_answer, max_age=max_age)
+        )
+
+    def get_many(
+        self,
+        keys: Iterable[Key],
+        *,
+        owner: PeerId | None = None,
+        first_answer: bool = False,
+        max_age: float = 0,
+    ) -> dict[Key, Record | None]:
+        return self._node.run(
+            self._core.get_many(keys, owner=owner, first_answer=first_answer, max_age=max_age)
+        )
+
+    def get_subkeys(
+        self,
+        key: Key,
+        *,
+        owner: PeerId | None = None,
+        first_answer: bool = False,
+        max_age: float = 0,
+    ) -> dict[Key, Record]:
+        return self._node.run(
+            self._core.get_subkeys(key, owner=owner, first_answer=first_answer, max_age=max_age)
+        )
+
+    def find_peer(self, peer_id: PeerId) -> tuple[Address, ...]:
+        return self._node.run(self._core.find_peer(peer_id))
+
+    def nearest_peers(self, key: Key, *, count: int = DEFAULT_REPLICAS) -> list[PeerId]:
+        return self._node.run(self._core.nearest_peers(key, count=count))
+
+    def close(self) -> None:
+        """Closes what was built on the table, the table, and its node unless that was given."""
+        if self._owns_node:
+            self._node.close()
+        else:
+            self._close_core()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

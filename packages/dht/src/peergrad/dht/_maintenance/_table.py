@@ -1,0 +1,132 @@
+"""Joining the table, and staying part of it through churn and partitions."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from peergrad.dht._maintenance._seeds import Seed, Seeds
+from peergrad.dht._records._keys import POSITION_BITS
+from peergrad.dht._requests._network_lookup import Search
+from peergrad.dht._requests._requester import Remote, query_for
+from peergrad.dht._routing._neighbours import Neighbours
+from peergrad.dht._routing._table import BUCKET_SIZE, Contact
+from peergrad.dht._wire_pb2 import Query
+from peergrad.p2p import AsyncNode, IdentityInUseError, UnreachableError
+from peergrad.utils import TaskOwner
+
+# A seed's node accepts connections a moment before its DHT does.
+JOIN_ATTEMPTS = 40
+JOIN_RETRY_SECONDS = 0.25
+# The table is refreshed soon after joining, when peers that started together may have missed
+# each other, and then ever more rarely.
+FIRST_REFRESH_SECONDS = 2.0
+LAST_REFRESH_SECONDS = 600.0
+# Filling a far bucket to the brim would take a connection for each member. Traffic adds the rest.
+ENOUGH_FOR_A_BUCKET = 4
+# One lost peer is tried each time, however many there are.
+RECONNECT_SECONDS = 5.0
+
+
+class Upkeep:
+    def __init__(
+        self, node: AsyncNode, neighbours: Neighbours, remote: Remote, tasks: TaskOwner
+    ) -> None:
+        self._node = node
+        self._neighbours = neighbours
+        self._remote = remote
+        self._tasks = tasks
+        self._random = node.runtime.random
+        self._is_stale = asyncio.Event()
+
+    async def join(self) -> None:
+        """Meets the table through the node's peers. With no initial peers, we may be its first."""
+        is_first = not self._node.initial_peers
+        self._neighbours.follow_node()
+        reasons: dict[Contact, str] = {}
+        for _ in range(JOIN_ATTEMPTS):
+            self._is_stale.clear()
+            peers = list(map(Contact.of, self._node.peers))
+            await self._refresh(via=peers)
+            if refusal := self._neighbours.absences.refusal(IdentityInUseError):
+                raise refusal
+            if is_first or not self._neighbours.is_alone:
+                break
+            for absence in filter(None, map(self._neighbours.absences.get, peers)):
+                reasons[absence.contact] = str(absence.error)
+            await asyncio.sleep(JOIN_RETRY_SECONDS)
+        else:
+            why = "; ".join(reasons.values()) or "they have gone, or none of them can be dialled"
+            raise UnreachableError(
+                f"none of the initial peers runs a DHT that can be joined: {why}"
+            )
+        self._seeds = Seeds(self._node, self._neighbours)
+        self._tasks.spawn(self._keep_fresh())
+        self._tasks.spawn(self._keep_reconnecting())
+
+    def follow_node(self) -> None:
+        if self._neighbours.follow_node():
+            self._is_stale.set()  # The refresh tells our neighbours.
+
+    async def _keep_fresh(self) -> None:
+        pause = FIRST_REFRESH_SECONDS
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause * self._random.uniform(0.5, 1)):
+                    await self._is_stale.wait()
+            pause = FIRST_REFRESH_SECONDS if self._is_stale.is_set() else pause
+            pause = min(8 * pause, LAST_REFRESH_SECONDS)
+            self._is_stale.clear()
+            for seed in self._seeds.all():
+                self._tasks.spawn(self._meet_seed(seed))
+            await self._refresh()
+            members = self._neighbours.table.members()
+            await self._remote.ping(self._neighbours.silent(members, LAST_REFRESH_SECONDS))
+
+    async def _keep_reconnecting(self) -> None:
+        absences = self._neighbours.absences
+        while True:
+            await asyncio.sleep(RECONNECT_SECONDS * self._random.uniform(0.5, 1.5))
+            for seed in self._seeds.take_due():
+                self._tasks.spawn(self._meet_seed(seed))
+            if due := [each for each in absences.lost_members() if absences.is_due(each)]:
+                # The newly lost are the likeliest to come back, but every one must get its turn.
+                absence = self._random.choices(due, [1 / each.pause for each in due])[0]
+                absences.postpone(absence)
+                self._tasks.spawn(self._meet(absence.contact))
+
+    async def _meet_seed(self, seed: Seed) -> None:
+        if contact := await self._seeds.reach(seed):
+            await self._meet(contact)
+
+    async def _meet(self, contact: Contact) -> None:
+        """Looks for our neighbours as `contact` knows them. It may be in another swarm."""
+        table, position = self._neighbours.table, self._neighbours.us.position
+        known = set(table.members())
+        if not known.issuperset(await self._search(position, ENOUGH_FOR_A_BUCKET, via=[contact])):
+            self._neighbours.absences.forgive()
+            self._is_stale.set()
+
+    async def _refresh(self, via: Sequence[Contact] | None = None) -> None:
+        """Looks up our own position, and then one in each farther bucket that is short.
+
+        That fills our table, and makes us known to the nodes whose tables we belong in.
+        """
+        table, position = self._neighbours.table, self._neighbours.us.position
+        nearest = await self._search(position, BUCKET_SIZE, via)
+        if len(nearest) < BUCKET_SIZE:
+            return  # We have met everyone.
+        await asyncio.gather(
+            *(
+                self._search(
+                    position ^ (1 << index | self._random.getrandbits(index)), ENOUGH_FOR_A_BUCKET
+                )
+                for index in range(table.bucket_of(nearest[-1].position), POSITION_BITS)
+                if table.bucket_size(index) < ENOUGH_FOR_A_BUCKET
+            )
+        )
+
+    async def _search(
+        self, position: int, width: int, via: Sequence[Contact] | None = None
+    ) -> list[Contact]:
+        query = query_for(position, Query.CONTACTS)
+        return await Search(self._neighbours, self._remote, query, width).run(via=via)

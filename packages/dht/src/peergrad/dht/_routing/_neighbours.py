@@ -1,0 +1,110 @@
+"""Whom this node knows, as every request and reply teaches it."""
+
+import logging
+import math
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from peergrad.dht._routing._backoff import Absences
+from peergrad.dht._routing._table import Contact, RoutingTable
+from peergrad.p2p import AsyncNode, PeerId, Reachability
+from peergrad.utils import DeadlineError, NetworkError, ProtocolError
+
+logger = logging.getLogger("peergrad.dht")
+
+MAX_DECODED_CONTACTS = 2048
+
+
+class Neighbours:
+    """Only a peer that we have heard from ourselves gets into the table."""
+
+    def __init__(self, node: AsyncNode, replicas: int) -> None:
+        self._node = node
+        self._clock = node.runtime.clock
+        self._heard_at: dict[int, float] = {}
+        self._instance = node.runtime.random.getrandbits(64)
+        self.replicas = replicas
+        self.us = Contact.of(node.peer_id)
+        self.is_server = False
+        """Whether this node holds records, and lets others put it in their tables."""
+        self.table = RoutingTable(self.us.position)
+        self.absences = Absences(self._clock)
+        self.decode = lru_cache(MAX_DECODED_CONTACTS)(Contact.decode)
+        self._addresses_of = lru_cache(MAX_DECODED_CONTACTS)(Contact.addresses)
+        self.on_change: Callable[[Contact], None] = lambda _: None
+        """Hears of each contact that enters or leaves the table."""
+
+    @property
+    def introduction(self) -> bytes:
+        """The `sender` of our requests and replies."""
+        return self.us.encoded if self.is_server else b""
+
+    @property
+    def is_alone(self) -> bool:
+        return not self.table
+
+    def follow_node(self) -> bool:
+        """Holds records while the node can be dialled. Returns whether our introduction changed."""
+        node, before = self._node, self.introduction
+        self.is_server = node.reachability == Reachability.DIRECT
+        self.us = Contact.of(node.peer_id, node.addresses, self._instance)
+        if before and before != self.introduction:
+            self.on_change(self.us)
+        return before != self.introduction
+
+    def heard_from(
+        self, peer_id: PeerId, introduction: bytes, *, is_reply: bool = False
+    ) -> Contact | None:
+        """Returns the peer's contact, unless it is only a client."""
+        if not introduction:
+            if member := self.table.get(Contact.of(peer_id).position):
+                self.failed(member, NetworkError(f"{peer_id} holds no records any more"))
+            return None
+        contact = self.decode(introduction)
+        if contact.peer_id != peer_id:
+            raise ProtocolError(f"{peer_id} introduced itself as another peer")
+        contact = self.vet(peer_id, contact)
+        if self.table.get(contact.position) != contact:
+            absence = self.absences.get(contact)
+            if absence and isinstance(absence.error, DeadlineError) and not is_reply:
+                return contact  # It was alive before too, and left us waiting.
+            self.absences.remove(contact)
+            if not self.table.add(contact):
+                return contact
+            self.on_change(contact)
+        self._heard_at[contact.position] = self._clock()
+        return contact
+
+    def vet(self, teller: PeerId, contact: Contact) -> Contact:
+        """Drops the addresses that `teller` has no right to name.
+
+        Peers on our own network take our word, so we must not pass on a stranger's as ours.
+        """
+        if not self._node.is_open:
+            return contact
+        addresses = self._addresses_of(contact)
+        kept = self._node.vet_addresses(teller, addresses)
+        return contact if len(kept) == len(addresses) else contact.with_addresses(kept)
+
+    def failed(self, contact: Contact, error: Exception) -> None:
+        logger.debug("leaving %s alone for a while: %s", contact.peer_id, error)
+        member = self.table.get(contact.position)
+        self.absences.add(contact, error, was_member=member == contact)
+        if member in (None, contact):  # An outdated contact says nothing about the current one.
+            self._remove(contact.position)
+
+    def silent(self, contacts: Iterable[Contact], seconds: float) -> list[Contact]:
+        """Those of the table's `contacts` that we have not heard from for that long."""
+        since = self._clock() - seconds
+        return [each for each in contacts if self._heard_at.get(each.position, -math.inf) < since]
+
+    def replicas_of(self, position: int) -> tuple[Contact, ...]:
+        """Who should hold a key, as far as the table tells, nearest first."""
+        nearest = self.table.nearest(position, self.replicas) + [self.us] * self.is_server
+        return tuple(sorted(nearest, key=lambda each: each.position ^ position)[: self.replicas])
+
+    def _remove(self, position: int) -> None:
+        member, spare = self.table.get(position), self.table.remove(position)
+        self._heard_at.pop(position, None)
+        for contact in filter(None, [member, spare]):
+            self.on_change(contact)

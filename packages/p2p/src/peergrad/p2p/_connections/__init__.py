@@ -1,0 +1,6 @@
+"""A node's connections: dialling, accepting, keeping one for each peer, and routing their streams.
+
+The `ConnectionManager` turns a socket into a `Connection` in the pool, whether the `Dialler` made
+that socket or a listener did. Everything here belongs to the node's loop. It knows no protocol
+that runs on a stream, so the way to open a relayed circuit is passed in.
+"""

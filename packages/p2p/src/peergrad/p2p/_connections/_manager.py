@@ -1,0 +1,178 @@
+"""A node's listeners and sockets, and the handshakes that make connections of them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._admission._enforcer import Permits
+from peergrad.p2p._admission._gater import Gate
+from peergrad.p2p._admission._secret import Secret
+from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._errors import UnreachableError
+from peergrad.p2p._base._identity import Identity
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection, ConnectionHost
+from peergrad.p2p._connections._dial import explain
+from peergrad.p2p._connections._pool import Pool
+from peergrad.p2p._muxer._receive_buffer import WindowBudget
+from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._security._upgrade import Upgrader
+from peergrad.p2p._transport._network import Listener, Network, SimulatedNetwork
+from peergrad.p2p._transport._socket import Socket
+from peergrad.utils import Runtime, TaskOwner, UsageError
+
+MAX_INBOUND_HANDSHAKES = 256
+
+
+class Switchboard:
+    def __init__(
+        self,
+        identity: Identity,
+        network: Network,
+        runtime: Runtime,
+        tasks: TaskOwner,
+        *,
+        secret: Secret | None,
+        permits: Permits,
+        perimeter: Perimeter,
+        on_stream: Callable[[Stream], None],
+    ) -> None:
+        self.pool = Pool(identity.peer_id)
+        self.perimeter = perimeter
+        self._network = network
+        self._upgrader = Upgrader(identity, runtime.random)
+        self._gate = Gate(secret, permits, perimeter, self.pool.make_room)
+        self._permits = permits
+        self._host = ConnectionHost(
+            runtime.clock,
+            WindowBudget(),
+            on_stream,
+            self._remove,
+            perimeter,
+            network._new_stream if isinstance(network, SimulatedNetwork) else Stream,
+        )
+        self._tasks = tasks
+        self._listeners: list[Listener] = []
+        self._sockets: dict[Socket, None] = {}
+        self._socket_gone = asyncio.Event()
+        self._inbound_handshakes: dict[Socket, str] = {}  # With their hosts, oldest first.
+        self.on_connection: list[Callable[[Connection], None]] = []
+        self.on_loss: list[Callable[[Connection], None]] = []
+
+    async def listen(self, address: Address) -> tuple[Address, ...]:
+        try:
+            listener = await self._network.listen(address, self.new_inbound_socket)
+        except OSError as error:
+            raise UsageError(
+                f"cannot listen on {address}: {explain(error)}; choose a free port, "
+                "or 0 for any, on an address of this machine"
+            ) from None
+        self._listeners.append(listener)
+        return listener.addresses
+
+    def new_socket(self) -> Socket:
+        return Socket(on_connected=self._track, on_gone=self._forget_socket)
+
+    def new_inbound_socket(self) -> Socket:
+        """Its handshake begins by itself, once it is connected."""
+        return Socket(on_connected=self._accept, on_gone=self._forget_socket)
+
+    async def probe(self, socket: Socket, expected: PeerId | None) -> None:
+        await self._upgrader.probe(socket, expected)
+
+    async def shake_hands(
+        self,
+        socket: Socket,
+        *,
+        outbound: bool,
+        expected: PeerId | None = None,
+        as_relay: bool = False,
+        is_punched: bool = False,
+    ) -> Connection:
+        started_at = self._host.clock()
+        admit = partial(self._gate.admit, as_relay=as_relay)
+        try:
+            peer, permit = await self._upgrader.upgrade(
+                socket, admit, outbound=outbound, expected=expected
+            )
+        finally:
+            self.pool.end_claim(socket)
+        try:
+            self.pool.check(peer)
+        except UnreachableError as error:
+            socket.abort(str(error))
+            raise
+        connection = Connection(
+            peer.channel,
+            peer.peer_id,
+            self._host,
+            outbound=outbound,
+            round_trip=(self._host.clock() - started_at) / 3,  # The handshake takes three.
+            is_kin=bool(peer.instance),
+            is_guest=permit.is_guest,
+            is_punched=is_punched,
+            extent=permit.extent,
+        )
+        self.pool.add(connection, peer.instance)
+        self._permits.watch(connection, permit)
+        connection.start()
+        self.pool.retire_duplicates(peer.peer_id)
+        if not connection.retired:
+            for observer in self.on_connection:
+                observer(connection)
+        return connection
+
+    async def close_circuits(self) -> None:
+        """They go first, since their last words need the relay's connection and its handlers."""
+        await self._close_sockets(lambda socket: socket.relay is not None)
+
+    async def close(self) -> None:
+        """The owner of `tasks` has closed them by now."""
+        for listener in self._listeners:
+            listener.close()
+        await self._close_sockets(lambda _: True)
+
+    async def _close_sockets(self, is_meant: Callable[[Socket], bool]) -> None:
+        for connection in self.pool.connections:
+            if is_meant(connection.socket):
+                connection.close("this node was closed")
+        for socket in list(filter(is_meant, self._sockets)):
+            if not socket.is_finishing:
+                socket.abort("this node was closed")
+        while any(map(is_meant, self._sockets)):
+            self._socket_gone.clear()
+            await self._socket_gone.wait()
+
+    def _remove(self, connection: Connection) -> None:
+        self.pool.remove(connection)
+        self._permits.forget(connection)
+        for observer in self.on_loss:
+            observer(connection)
+
+    def _accept(self, socket: Socket) -> None:
+        self._track(socket)
+        if self._tasks.closed:
+            socket.abort("this node was closed")
+            return
+        if not self.perimeter.accepts(socket.remote_address):
+            socket.abort("this node accepts connections only from loopback")
+            return
+        pending = self._inbound_handshakes
+        pending[socket] = socket.remote_address.host if socket.remote_address else ""
+        if len(pending) > MAX_INBOUND_HANDSHAKES:
+            # Turning the newcomer away would let idle sockets lock everyone else out.
+            counts = Counter(pending.values())
+            oldest_of_busiest = max(pending, key=lambda each: counts[pending[each]])
+            del pending[oldest_of_busiest]
+            oldest_of_busiest.abort("too many handshakes are under way")
+        handshake = self._tasks.spawn(self.shake_hands(socket, outbound=False))
+        handshake.add_done_callback(lambda _: pending.pop(socket, None))
+
+    def _track(self, socket: Socket) -> None:
+        self._sockets[socket] = None
+
+    def _forget_socket(self, socket: Socket) -> None:
+        self._sockets.pop(socket, None)
+        self._socket_gone.set()

@@ -1,0 +1,129 @@
+"""The receiving half of a stream: its buffer and its flow-control window, with no I/O."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from peergrad.p2p._muxer._frames import INITIAL_WINDOW_BYTES
+from peergrad.utils import Clock, ProtocolError
+
+# Enough for 1.3 Gbit/s over a 100 ms round trip.
+MAX_WINDOW_BYTES = 16 * 2**20
+# What the windows of one node's streams may add up to, beyond their initial size.
+WINDOW_BUDGET_BYTES = 256 * 2**20
+# A stream takes at most this part of what is left at a time, so that later ones can grow too.
+BUDGET_PARTS = 16
+# Pieces under this size are joined, since each costs an object and pins the message it came in.
+SMALL_PIECE_BYTES = 2**14
+NO_SPACE = memoryview(b"")
+
+
+@dataclass
+class WindowBudget:
+    left: int = WINDOW_BUDGET_BYTES
+
+
+class Inbox:
+    """Bytes go straight to the reader's memory (`space`) if it is waiting, and queue otherwise."""
+
+    def __init__(self, budget: WindowBudget, clock: Clock) -> None:
+        self._budget = budget
+        self._clock = clock
+        self._pieces: deque[memoryview] = deque()
+        self._small_tail = bytearray()
+        self._window = INITIAL_WINDOW_BYTES
+        self._unacknowledged = 0  # Announced by the peer, and not yet given back as credit.
+        self._consumed = 0  # The part of that which the reader has taken.
+        self._last_credit_at = clock()
+        self.max_window = MAX_WINDOW_BYTES
+        self.taken = 0
+        self.buffered = 0
+        self.space = NO_SPACE
+
+    @property
+    def received(self) -> int:
+        return self.taken + self.buffered
+
+    def expect(self, size: int) -> None:
+        """Accounts for a frame before its payload arrives."""
+        self._unacknowledged += size
+        if self._unacknowledged > self._window:
+            raise ProtocolError("the peer sent more than its window allows")
+
+    def put(self, data: memoryview) -> None:
+        if direct := min(len(data), len(self.space)):
+            self.space[:direct] = data[:direct]
+            self.filled(direct)
+            data = data[direct:]
+        self.buffered += len(data)
+        if len(data) < SMALL_PIECE_BYTES:
+            self._small_tail += data
+        else:
+            self._seal_tail()
+            self._pieces.append(data)
+
+    def filled(self, size: int) -> None:
+        """Accounts for `size` bytes that were written to the start of `space`."""
+        self.space = self.space[size:]
+        self.taken += size
+        self._consumed += size
+
+    def discard(self, size: int) -> None:
+        """Accounts for `size` bytes that were not meant for the reader."""
+        self._consumed += size
+
+    def fill(self, space: memoryview) -> None:
+        """Moves queued bytes into `space`, and keeps the rest of it for bytes to come."""
+        self.space = space
+        while self.space and self.buffered:
+            piece = self.peek()[: len(self.space)]
+            self.space[: len(piece)] = piece
+            self.space = self.space[len(piece) :]
+            self.skip(len(piece))
+
+    def peek(self) -> memoryview:
+        """The start of the queue, as far as it lies in one piece."""
+        if not self._pieces:
+            self._seal_tail()
+        return self._pieces[0] if self._pieces else memoryview(b"")
+
+    def skip(self, size: int) -> None:
+        """Takes the first `size` bytes of what `peek` returned."""
+        piece = self._pieces.popleft()
+        if size < len(piece):
+            self._pieces.appendleft(piece[size:])
+        self.buffered -= size
+        self.taken += size
+        self._consumed += size
+
+    def take_credit(self, round_trip: float) -> int:
+        """The window update that is due, or 0. A window doubles while the reader keeps up."""
+        if self._consumed < self._window // 2:
+            return 0
+        credit, self._consumed = self._consumed, 0
+        self._unacknowledged -= credit
+        now = self._clock()
+        growth = 0
+        # If half a window lasts two round trips, the window is not what limits the stream.
+        if not self.buffered and now - self._last_credit_at < 2 * round_trip:
+            share = self._budget.left // BUDGET_PARTS
+            growth = min(self._window, max(self.max_window - self._window, 0), share)
+        self._window += growth
+        self._budget.left -= growth
+        self._last_credit_at = now
+        return credit + growth
+
+    def release(self) -> None:
+        """Returns the window's growth to the budget, once no more bytes can come."""
+        self._budget.left += self._window - INITIAL_WINDOW_BYTES
+        self._window = INITIAL_WINDOW_BYTES
+
+    def clear(self) -> None:
+        """Drops the bytes that nobody will read."""
+        self._pieces.clear()
+        self._small_tail = bytearray()
+        self.buffered = 0
+
+    def _seal_tail(self) -> None:
+        if self._small_tail:
+            self._pieces.append(memoryview(self._small_tail))
+            self._small_tail = bytearray()

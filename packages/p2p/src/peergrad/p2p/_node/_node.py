@@ -1,0 +1,380 @@
+"""A peer's presence on the network: its identity, its connections and what it serves."""
+
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from functools import partial
+from typing import Any, TypeAlias
+
+from peergrad.p2p._admission import _enforcer as _permits
+from peergrad.p2p._admission._address_policy import (
+    LoopbackPerimeter,
+    OpenPerimeter,
+    choose_perimeter,
+)
+from peergrad.p2p._admission._rule import Admission, Open, PeerFilter, as_rule, is_open
+from peergrad.p2p._admission._secret import Secret
+from peergrad.p2p._base._address import Address, Addresses, is_dialable, parse_addresses
+from peergrad.p2p._base._errors import UnreachableError
+from peergrad.p2p._base._identity import Identity
+from peergrad.p2p._base._multistream import require_protocol
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._connections._dial import DialError
+from peergrad.p2p._connections._dialler import Dialler
+from peergrad.p2p._connections._join import join
+from peergrad.p2p._connections._manager import Switchboard
+from peergrad.p2p._connections._router import Router, StreamHandler
+from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._nat._probe import Ports
+from peergrad.p2p._nat._reachability import Reachability
+from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage, as_limits
+from peergrad.p2p._nat._traversal import Traversal
+from peergrad.p2p._node._options import default_listen, load_identity, parse_direct, parse_relays
+from peergrad.p2p._protocols import _identify, _perf, _ping
+from peergrad.p2p._protocols._identify import PeerInfo
+from peergrad.p2p._protocols._perf import Bandwidth
+from peergrad.p2p._rpc._server import answer_call
+from peergrad.p2p._rpc._service import Service, protocol_id
+from peergrad.p2p._security._upgrade import OwnAddressError
+from peergrad.p2p._transport._network import Network, TcpNetwork
+from peergrad.utils import AsyncResource, Runtime, UsageError, deadline, redact
+
+# For ping and identify, which a live peer answers at once.
+QUERY_SECONDS = 30.0
+
+PeerFinder: TypeAlias = Callable[[PeerId], Coroutine[Any, Any, Addresses]]
+
+
+class AsyncNode(AsyncResource):
+    """A libp2p node on the running event loop. Starting it listens, and reaches an initial peer.
+
+    Args:
+        initial_peers: Where to join, or a file that lists that. One that answers is enough.
+        listen: Where to accept connections; port 0 takes any. By default that is loopback, or
+            every interface if an initial peer's address is not loopback. `()` accepts none,
+            not even through a relay, unless `relays` names one.
+        announce: What to give out as `addresses`, in place of the listening ones.
+        relays: Relays to hold a place at, such as stock ones. They need no admission. A node that
+            cannot be dialled also finds relays among its peers.
+        act_as_relay: Whether to relay for peers once they can dial this node, or within limits.
+        identity: A key, or the path of a key file, which is made if missing. By default, a new key.
+        secret: Admits only the peers that have the same one. A `Path` names a file that holds it.
+        admission: A rule for whom to admit, such as `TokenAdmission`, or a function of a `PeerId`.
+            `"open"` admits anyone. With neither this nor `secret`, the node stays on loopback.
+        network: By default, TCP. `peergrad.p2p.testing` has a simulated one.
+        runtime: The clock, randomness and threads of this node and all that is built on it.
+    """
+
+    def __init__(
+        self,
+        initial_peers: Addresses = (),
+        *,
+        listen: Addresses | None = None,
+        announce: Addresses = (),
+        relays: Addresses = (),
+        act_as_relay: RelayLimits | bool = True,
+        identity: Identity | str | os.PathLike[str] | None = None,
+        secret: str | bytes | os.PathLike[str] | None = None,
+        admission: Admission | PeerFilter | Open | None = None,
+        network: Network | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
+        super().__init__()
+        self._seeds = parse_addresses("initial_peers", initial_peers, from_files=True)
+        self._chose_where_to_listen = listen is not None
+        self._listen = parse_direct("listen", () if listen is None else listen, dialled=False)
+        self._announce = parse_direct("announce", announce)
+        named_relays, relay_limits = parse_relays(relays), as_limits(act_as_relay)
+        shared_secret, rule = None if secret is None else Secret(secret), as_rule(admission)
+        if is_open(admission) and shared_secret:
+            raise UsageError('admission="open" admits anyone, so it cannot go with a secret')
+        self._runtime, network = runtime or Runtime(), network or TcpNetwork()
+        self._perimeter = choose_perimeter(
+            network,
+            self._runtime,
+            {
+                "initial_peers": self._seeds,
+                "listen": self._listen,
+                "announce": self._announce,
+                "relays": named_relays,
+            },
+            is_open=is_open(admission),
+            has_secret=shared_secret is not None,
+            has_rule=rule is not None,
+        )
+        if listen is None:
+            # A seed's name may stand for loopback, which the perimeter has then made sure of.
+            seeds = () if isinstance(self._perimeter, LoopbackPerimeter) else self._seeds
+            self._listen = parse_direct("listen", default_listen(seeds), dialled=False)
+        # After all the other checks, since it may make a file.
+        self._identity = load_identity(identity, self._runtime)
+        self._finder: PeerFinder | None = None
+        self._router = Router()
+        self._permits = _permits.Permits(rule, self._runtime, self._tasks)
+        self._switchboard = Switchboard(
+            self._identity,
+            network,
+            self._runtime,
+            self._tasks,
+            secret=shared_secret,
+            permits=self._permits,
+            perimeter=self._perimeter,
+            on_stream=self._router.route,
+        )
+        self._dialler = Dialler(
+            self.peer_id, self._switchboard, network, self._runtime, self._tasks
+        )
+        self._switchboard.on_connection.append(self._dialler.note_connection)
+        self._traversal = Traversal(
+            self.peer_id,
+            self._switchboard,
+            self._dialler,
+            self._router,
+            self._runtime,
+            self._tasks,
+            listens=bool(self._listen),
+            relays=named_relays,
+            limits=relay_limits,
+        )
+        self._presence = self._traversal.presence
+        self._router.add(_permits.PROTOCOL, self._permits.receive_update)
+        self._router.add(_perf.PROTOCOL, _perf.PerfServer().answer)
+        self._router.add(_ping.PROTOCOL, _ping.answer, for_guests=True)
+        self._router.add(_identify.PROTOCOL, self._answer_identify, for_guests=True)
+
+    @property
+    def peer_id(self) -> PeerId:
+        return self._identity.peer_id
+
+    @property
+    def identity(self) -> Identity:
+        return self._identity
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        """Where others can dial this node. Each is fit for their `initial_peers`.
+
+        They change as the node learns where it is seen, and as it takes or loses relays.
+        """
+        return self._presence.addresses
+
+    @property
+    def reachability(self) -> Reachability:
+        return self._presence.reachability
+
+    @property
+    def relay_usage(self) -> RelayUsage:
+        """What this node carries for others."""
+        return self._traversal.relay_usage
+
+    @property
+    def peers(self) -> tuple[PeerId, ...]:
+        """The peers that are connected now."""
+        return self._switchboard.pool.peers
+
+    @property
+    def protocols(self) -> tuple[str, ...]:
+        """The ids of the protocols that this node serves."""
+        return self._router.protocols
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime
+
+    @property
+    def initial_peers(self) -> tuple[Address, ...]:
+        """Those that were given, less any that turned out to be this node's own."""
+        return self._seeds
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it was started with `admission="open"`."""
+        return isinstance(self._perimeter, OpenPerimeter)
+
+    def is_connected(self, peer_id: PeerId) -> bool:
+        """Tells whether a stream to the peer can be opened with no dial."""
+        return self._switchboard.pool.usable(peer_id) is not None
+
+    def is_relayed(self, peer_id: PeerId) -> bool:
+        """Whether new streams to a connected peer go through a relay."""
+        connection = self._switchboard.pool.usable(peer_id)
+        return connection is not None and connection.is_relayed
+
+    def watch_addresses(self) -> AsyncGenerator[tuple[Address, ...], None]:
+        """Yields `addresses` now, and whenever they or `reachability` change, until the end."""
+        self._require_open()
+        return self._presence.watch()
+
+    async def connect(self, addresses: Addresses | PeerId) -> PeerId:
+        """Connects to one peer, at the first of its `addresses` that works, and returns its id.
+
+        The id alone will do, as a `PeerId` or its text, if the node runs a DHT.
+        """
+        if (peer_id := _bare_peer_id(addresses)) is not None:
+            await self._call(self._connection_to(self._require_other(peer_id)))
+            return peer_id
+        parsed = parse_addresses("addresses", addresses)
+        named = {address.peer_id for address in parsed if address.peer_id}
+        if not parsed or len(named) > 1:
+            raise UsageError("connect() takes one or more addresses of a single peer")
+        self._perimeter.take_named("addresses", parsed)
+        if not named:
+            try:
+                return (await self._call(self._dialler.dial(parsed))).peer_id
+            except DialError as error:
+                if error.first(OwnAddressError):
+                    raise UsageError("a node cannot connect to itself") from None
+                raise error.for_users() from None
+        peer_id = self._require_other(named.pop())
+        self.add_addresses(peer_id, parsed)
+        await self._call(self._dialler.connection_to(peer_id))
+        return peer_id
+
+    def add_addresses(self, peer_id: PeerId, addresses: Addresses) -> None:
+        """Notes where a peer may be dialled, for when a stream to it is opened."""
+        parsed = parse_addresses("addresses", addresses, dialled=False)
+        self._dialler.add_addresses(_require_peer_id(peer_id), list(filter(is_dialable, parsed)))
+
+    def vet_addresses(self, teller: PeerId, addresses: Iterable[Address]) -> tuple[Address, ...]:
+        """Returns those of the addresses that the connected peer `teller` has the right to name.
+
+        That is all of them, unless the swarm is open. There a loopback or private address from
+        `Address.decode_all` is dialled only after a peer that is itself as near has named it.
+        """
+        return self._perimeter.take_heard(self._switchboard.pool.place_of(teller), addresses)
+
+    def set_peer_finder(self, finder: PeerFinder | None) -> None:
+        """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
+        self._finder = finder
+
+    async def open_stream(self, peer_id: PeerId, protocol: str) -> Stream:
+        """Opens a raw stream over the connection to `peer_id`, dialling it if need be.
+
+        If the peer does not serve `protocol`, this or the stream's first use raises
+        `UnsupportedProtocolError`.
+        """
+        require_protocol(protocol)
+        self._require_other(peer_id)
+        while True:
+            self._require_open()
+            connection = await self._connection_to(peer_id)
+            await self._traversal.puncher.give_time(connection)
+            if stream := await connection.open_stream(protocol):
+                return stream
+
+    def add_handler(self, protocol: str, handler: StreamHandler) -> None:
+        """Calls `handler` with each stream that a peer opens for `protocol`.
+
+        The stream is closed when the handler returns, and reset if it raises.
+        """
+        self._router.add(protocol, handler)
+
+    async def remove_handler(self, protocol: str) -> None:
+        """Stops serving `protocol`, and cancels its running handlers."""
+        await self._router.remove(protocol)
+
+    def serve(self, service: Service, *, namespace: str | None = None) -> None:
+        """Lets peers call `service`. Instances of one service need different namespaces."""
+        protocol = protocol_id(type(service), namespace)
+        self.add_handler(protocol, partial(answer_call, service, service._rpc_methods))
+
+    async def stop_serving(self, service: Service, *, namespace: str | None = None) -> None:
+        """Undoes `serve`, and cancels the calls that are running."""
+        await self.remove_handler(protocol_id(type(service), namespace))
+
+    async def ping(self, peer_id: PeerId) -> float:
+        """Returns the time of one round trip, in seconds."""
+        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not answer a ping"):
+            with await self.open_stream(peer_id, _ping.PROTOCOL) as stream:
+                return await _ping.ask(stream, self._runtime)
+
+    async def identify(self, peer_id: PeerId) -> PeerInfo:
+        """Asks a peer to describe itself, and notes its addresses."""
+        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not identify itself"):
+            with await self.open_stream(peer_id, _identify.PROTOCOL) as stream:
+                info = await _identify.read_answer(stream)
+        self.add_addresses(peer_id, info.addresses)
+        return info
+
+    async def can_be_dialled_by(self, peer_id: PeerId) -> bool:
+        """Has a peer try a new connection to this node's `addresses`.
+
+        One that is too busy for that raises `BrokenStreamError`, and may be asked again.
+        """
+        connection = await self._call(self._connection_to(self._require_other(peer_id)))
+        return await self._call(self._presence.survey.can_be_dialled_by(connection))
+
+    async def measure_bandwidth(self, peer_id: PeerId) -> Bandwidth:
+        """Sends to a peer and then takes from it, for 3 s or 64 MiB each."""
+        clock = self._runtime.clock
+        async with deadline(_perf.MAX_SECONDS, lambda: f"{peer_id} did not finish a measurement"):
+            with await self.open_stream(peer_id, _perf.PROTOCOL) as stream:
+                up = await _perf.measure_upload(stream, clock)
+            with await self.open_stream(peer_id, _perf.PROTOCOL) as stream:
+                return Bandwidth(up=up, down=await _perf.measure_download(stream, clock))
+
+    async def _open(self) -> None:
+        self._permits.open(self.peer_id)
+        bound = [each for one in self._listen for each in await self._bind(one)]
+        chosen = [each for each in bound if any(each.host == one.host for one in self._listen)]
+        self._presence.listen(
+            Ports(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
+        )
+        if self._seeds:
+            self._seeds = await join(self._dialler, self._seeds, self._tasks)
+        await self._presence.open(self._seeds)
+
+    async def _bind(self, address: Address) -> tuple[Address, ...]:
+        try:
+            return await self._switchboard.listen(address)
+        except UsageError:
+            if self._chose_where_to_listen or address.kind != "ip6":
+                raise
+            return ()  # This machine has no IPv6.
+
+    async def _close(self) -> None:
+        self._presence.close()
+        self._dialler.close()
+        await self._permits.close()
+        await self._switchboard.close_circuits()
+        await self._router.close()
+        await self._switchboard.close()
+
+    async def _connection_to(self, peer_id: PeerId) -> Connection:
+        try:
+            return await self._dialler.connection_to(peer_id)
+        except UnreachableError:
+            # The lookup may find a peer that vouches for an address which was barred.
+            known = self._dialler.addresses_of(peer_id)
+            tried = [each for each in known if not self._perimeter.is_barred(each)]
+            found = await self._call(self._finder(peer_id)) if self._finder else ()
+            parsed = parse_addresses("the peer finder", found, dialled=False)
+            fresh = [each for each in parsed if each.with_peer(peer_id) not in tried]
+            if not fresh and not self.is_connected(peer_id):
+                raise
+        self.add_addresses(peer_id, fresh)
+        return await self._dialler.connection_to(peer_id)
+
+    async def _answer_identify(self, stream: Stream) -> None:
+        protocols = self._traversal.worth_naming(self._router.protocols_for(stream))
+        await _identify.answer(stream, self.peer_id, self.addresses, protocols)
+
+    def _require_other(self, peer_id: PeerId) -> PeerId:
+        if _require_peer_id(peer_id) == self.peer_id:
+            raise UsageError("a node cannot connect to itself")
+        return peer_id
+
+
+def _require_peer_id(given: object) -> PeerId:
+    if not isinstance(given, PeerId):
+        shown = redact(given) if isinstance(given, str | bytes) else given
+        raise UsageError(f"peer_id must be a PeerId, not {shown!r:.80}; for text, use PeerId.parse")
+    return given
+
+
+def _bare_peer_id(given: object) -> PeerId | None:
+    if isinstance(given, str):
+        with contextlib.suppress(UsageError):
+            return PeerId.parse(given.strip().removeprefix("/p2p/"))
+    return given if isinstance(given, PeerId) else None

@@ -1,0 +1,91 @@
+"""libp2p's identify protocol: a peer describes itself, and says where it sees us."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._framing import as_text, parse_protobuf
+from peergrad.p2p._base._identity import encoded_public_key
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._wire_pb2 import Identify
+from peergrad.utils import ProtocolError, deadline
+
+PROTOCOL = "/ipfs/id/1.0.0"
+# go-libp2p may split its answer into several messages, and holds ours to these limits too.
+MAX_MESSAGE_BYTES = 8 * 2**10
+MAX_MESSAGES = 10
+SECONDS = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerInfo:
+    """What a peer says of itself. Addresses that we could not dial, such as QUIC, are left out."""
+
+    peer_id: PeerId
+    agent: str
+    addresses: tuple[Address, ...]
+    protocols: tuple[str, ...]
+    observed_address: Address | None
+    """Where the peer sees our connection come from."""
+
+
+async def answer(
+    stream: Stream, our_id: PeerId, addresses: Iterable[Address], protocols: Iterable[str]
+) -> None:
+    observed = stream._connection.socket.remote_address
+    message = Identify(
+        public_key=encoded_public_key(our_id),
+        listen_addresses=[bytes(address.with_peer(None)) for address in addresses],
+        observed_address=bytes(observed) if observed else None,
+        protocol_version="peergrad/1",
+        agent_version=_agent(),
+    )
+    for protocol in protocols:
+        message.protocols.append(protocol)
+        if message.ByteSize() > MAX_MESSAGE_BYTES:
+            del message.protocols[-1]
+            break
+    await stream.write_message(message.SerializeToString())
+
+
+async def ask(connection: Connection) -> PeerInfo:
+    async with deadline(SECONDS, lambda: f"{connection.peer_id} did not identify itself"):
+        with await connection.open_own_stream(PROTOCOL) as stream:
+            info = await read_answer(stream)
+    connection.observed_address = info.observed_address
+    return info
+
+
+async def read_answer(stream: Stream) -> PeerInfo:
+    parts: list[bytes] = []
+    while not await stream.at_end():
+        if len(parts) == MAX_MESSAGES:
+            raise ProtocolError(f"{stream.peer_id} sent over {MAX_MESSAGES} identify messages")
+        parts.append(await stream.read_message(max_bytes=MAX_MESSAGE_BYTES))
+    message = parse_protobuf(Identify, b"".join(parts))  # Joining protobuf messages merges them.
+    vet, seen = stream._connection.vet, _tcp_address(message.observed_address)
+    return PeerInfo(
+        peer_id=stream.peer_id,
+        agent=as_text(message.agent_version),
+        addresses=vet(Address.decode_all(message.listen_addresses, stream.peer_id)),
+        protocols=tuple(map(as_text, message.protocols)),
+        # We may give it out as our own, to peers that take our word.
+        observed_address=seen if seen and vet([seen]) else None,
+    )
+
+
+@cache
+def _agent() -> str:
+    from importlib.metadata import version  # Slow to import.
+
+    return f"peergrad/{version('peergrad-p2p')}"
+
+
+def _tcp_address(data: bytes) -> Address | None:
+    try:
+        return Address.from_bytes(data)
+    except ProtocolError:
+        return None

@@ -1,0 +1,147 @@
+"""Encryption over a socket: Noise messages, each behind a two-byte length.
+
+This is the hot path. Bulk data is encrypted from the sender's memory straight into the outgoing
+buffer, and decrypted from the socket's buffer straight into the memory of a waiting reader.
+"""
+
+import asyncio
+import struct
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from peergrad.p2p._base._framing import ByteChannel
+from peergrad.p2p._security._noise import MAX_PLAINTEXT_BYTES, TAG_BYTES, Cipher
+from peergrad.p2p._transport._socket import Socket
+
+_LENGTH = struct.Struct(">H")
+_LENGTH_BYTES = _LENGTH.size
+_OVERHEAD_BYTES = _LENGTH_BYTES + TAG_BYTES
+# From this size on, a turn of the loop costs less than copying the messages that follow.
+_WORTH_A_TURN_BYTES = 2**15
+
+
+class PlaintextSink(Protocol):
+    def receive(self, data: bytes) -> None: ...
+
+    def offer_space(self) -> memoryview:
+        """The final home of the next bytes, as far as it is known."""
+
+    def filled_space(self, size: int) -> None: ...
+
+    def expects_space(self) -> bool:
+        """Whether the reader of the next bytes has been woken, and has yet to ask for them."""
+
+
+class _Spare(threading.local):
+    """One outgoing buffer for all of a loop's connections, so that it stays in the cache.
+
+    It is given back only if the kernel took all of it, since a transport keeps what is unsent.
+    """
+
+    buffer: memoryview | None = None
+
+    def take(self, size: int) -> memoryview:
+        buffer, self.buffer = self.buffer, None
+        return buffer if buffer and len(buffer) >= size else memoryview(bytearray(size))
+
+
+_spare = _Spare()
+
+
+async def read_noise_message(socket: Socket) -> bytes:
+    return await socket.read_exactly(int.from_bytes(await socket.read_exactly(_LENGTH_BYTES)))
+
+
+def send_noise_message(socket: Socket, message: bytes) -> None:
+    socket.send(len(message).to_bytes(_LENGTH_BYTES) + message)
+
+
+class SecureChannel(ByteChannel):
+    """Like its socket, it is pulled from at first, and pushes after `attach`."""
+
+    def __init__(self, socket: Socket, sending: Cipher, receiving: Cipher) -> None:
+        self.socket = socket
+        self._sending = sending
+        self._receiving = receiving
+        self._unread = b""
+        self._gathered = bytearray()
+
+    async def read_exactly(self, size: int) -> bytes:
+        while len(self._unread) < size:
+            self._unread += self._receiving.decrypt(await read_noise_message(self.socket))
+        data, self._unread = self._unread[:size], self._unread[size:]
+        return data
+
+    async def write(self, data: bytes) -> None:
+        for start in range(0, len(data), MAX_PLAINTEXT_BYTES):
+            self.send(data[start : start + MAX_PLAINTEXT_BYTES])
+        self.flush()
+
+    def attach(self, sink: PlaintextSink, on_lost: Callable[[str], None]) -> None:
+        self.socket.attach(lambda data: self._decrypt_all(data, sink), on_lost)
+
+    def send(self, head: bytes, body: memoryview | None = None) -> None:
+        """Sends a short `head` and then `body`, which needs no copy.
+
+        Heads with no body are gathered until the loop's next turn, so that all the frames of a
+        small call share one Noise message and one system call.
+        """
+        if len(self._gathered) + len(head) > MAX_PLAINTEXT_BYTES:
+            self.flush()
+        if body is None:
+            if not self._gathered:
+                asyncio.get_running_loop().call_soon(self.flush)
+            self._gathered += head
+            return
+        self._gathered += head
+        parts = [memoryview(self._gathered)]
+        self._gathered = bytearray()
+        for start in range(0, len(body), MAX_PLAINTEXT_BYTES):
+            parts.append(body[start : start + MAX_PLAINTEXT_BYTES])
+        output, end = _spare.take(len(parts[0]) + len(body) + len(parts) * _OVERHEAD_BYTES), 0
+        for part in parts:
+            _LENGTH.pack_into(output, end, len(part) + TAG_BYTES)
+            start, end = end + _LENGTH_BYTES, end + len(part) + _OVERHEAD_BYTES
+            self._sending.encrypt_into(part, output[start:end])
+        self.socket.send(output[:end])
+        if not self.socket.backlog:
+            _spare.buffer = output
+
+    def flush(self) -> None:
+        if self._gathered:
+            gathered, self._gathered = self._gathered, bytearray()
+            send_noise_message(self.socket, self._sending.encrypt(gathered))
+
+    def finish(self, reason: str) -> None:
+        """Closes the socket, after all that was sent."""
+        self.flush()
+        self.socket.finish(reason)
+
+    def _decrypt_all(self, data: memoryview, sink: PlaintextSink) -> int:
+        if self._unread:
+            unread, self._unread = self._unread, b""
+            sink.receive(unread)
+        used = filled = 0
+        space = sink.offer_space()
+        while (start := used + _LENGTH_BYTES) <= len(data):
+            end = start + (data[used] << 8 | data[used + 1])
+            if end > len(data):
+                break
+            size = end - start - TAG_BYTES
+            if 0 < size <= len(space) - filled:
+                self._receiving.decrypt_into(data[start:end], space[filled : filled + size])
+                filled += size
+            else:
+                if filled:
+                    sink.filled_space(filled)
+                    filled = 0
+                is_worth_a_turn = size >= _WORTH_A_TURN_BYTES and sink.expects_space()
+                if is_worth_a_turn and self.socket.hold_for_a_turn():
+                    break
+                sink.receive(self._receiving.decrypt(data[start:end]))
+                space = sink.offer_space()
+            used = end
+        if filled:
+            sink.filled_space(filled)
+        return used

@@ -1,0 +1,148 @@
+"""The seam between a node and the network, and its real side: TCP."""
+
+import asyncio
+import contextlib
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from ipaddress import ip_address
+from typing import Any, Protocol
+
+import ifaddr
+
+from peergrad.p2p._base._address import Address, is_wildcard, socket_address
+
+_BACKLOG = 1024
+# The kernel's probes keep a NAT's mapping of an idle connection alive, and end a dead one.
+KEEPALIVE_IDLE_SECONDS, KEEPALIVE_PAUSE_SECONDS, KEEPALIVE_PROBES = 20, 5, 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listener:
+    """An open port: the addresses at which it can be dialled, and how to close it."""
+
+    addresses: tuple[Address, ...]
+    close: Callable[[], None]
+
+
+class Network(Protocol):
+    """Connects asyncio protocols as TCP would. Both methods fail with `OSError`."""
+
+    async def dial(
+        self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
+    ) -> None:
+        """With `source`, the connection shares that local end with an earlier one."""
+
+    async def listen(
+        self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
+    ) -> Listener: ...
+
+
+class SimulatedNetwork(ABC):
+    """A network that opens no socket, so that no stranger can be on it."""
+
+    @property
+    @abstractmethod
+    def _needs_admission(self) -> bool: ...
+
+    @abstractmethod
+    def _resolve(self, name: str) -> list[str]: ...
+
+    @abstractmethod
+    def _new_stream(self, *arguments: Any) -> Any: ...
+
+
+class TcpNetwork:
+    async def dial(
+        self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        if source is None:
+            transport, _ = await loop.create_connection(
+                lambda: protocol, address.host, address.port, family=_family(address)
+            )
+            if not transport.is_closing():
+                _share_port(transport.get_extra_info("socket"))
+            return
+        raw = socket.socket(_family(address), proto=socket.IPPROTO_TCP)
+        try:
+            raw.setblocking(False)
+            _share_port(raw)
+            raw.bind((source.host, source.port))
+            await loop.sock_connect(raw, (address.host, address.port))
+        except BaseException:
+            raw.close()
+            raise
+        await loop.create_connection(lambda: protocol, sock=raw)
+
+    async def listen(
+        self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
+    ) -> Listener:
+        server = await asyncio.get_running_loop().create_server(
+            make_protocol, address.host, address.port, family=_family(address), backlog=_BACKLOG
+        )
+        bound = [socket_address(*sock.getsockname()[:2]) for sock in server.sockets]
+        addresses = tuple(each for one in bound for each in _expand(one))
+        return Listener(addresses=addresses, close=server.close)
+
+
+def needs_admission(network: Network) -> bool:
+    """Whether a node there needs a secret or a rule to go beyond loopback."""
+    return not isinstance(network, SimulatedNetwork) or network._needs_admission
+
+
+def resolve(network: Network, address: Address) -> list[Address]:
+    """Puts each IP address of a host name in its place. It blocks, and may raise `OSError`."""
+    if not address.kind.startswith("dns"):
+        return [address]
+    if isinstance(network, SimulatedNetwork):
+        ips = network._resolve(address.host)
+    else:
+        answers = socket.getaddrinfo(address.host, None, _family(address), socket.SOCK_STREAM)
+        ips = [str(answer[4][0]) for answer in answers]
+    found = [socket_address(ip, address.port) for ip in dict.fromkeys(ips)]
+    return [replace(address, kind=each.kind, host=each.host) for each in found]
+
+
+def tune(raw: socket.socket) -> None:
+    """Sets what this platform has of the options that every connection should get."""
+    _set(raw, socket.SOL_SOCKET, SO_KEEPALIVE=1)
+    _set(
+        raw,
+        socket.IPPROTO_TCP,
+        TCP_KEEPIDLE=KEEPALIVE_IDLE_SECONDS,
+        TCP_KEEPALIVE=KEEPALIVE_IDLE_SECONDS,  # The same, on macOS.
+        TCP_KEEPINTVL=KEEPALIVE_PAUSE_SECONDS,
+        TCP_KEEPCNT=KEEPALIVE_PROBES,
+    )
+
+
+def limit_unsent(raw: socket.socket, size: int) -> None:
+    _set(raw, socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT=size)
+
+
+def _share_port(raw: socket.socket) -> None:
+    """Never for a listener, or a second node could take its port unnoticed."""
+    _set(raw, socket.SOL_SOCKET, SO_REUSEADDR=1, SO_REUSEPORT=1)
+
+
+def _set(raw: socket.socket, level: int, **options: int) -> None:
+    for name, value in options.items():
+        with contextlib.suppress(AttributeError, OSError):
+            raw.setsockopt(level, getattr(socket, name), value)
+
+
+def _family(address: Address) -> int:
+    return {"4": socket.AF_INET, "6": socket.AF_INET6}.get(address.kind[-1], socket.AF_UNSPEC)
+
+
+def _expand(address: Address) -> list[Address]:
+    """Turns a wildcard into this machine's addresses, the most widely useful first."""
+    if not is_wildcard(address):
+        return [address]
+    interfaces = (each.ip for adapter in ifaddr.get_adapters() for each in adapter.ips)
+    ips = [ip_address(ip if isinstance(ip, str) else ip[0]) for ip in interfaces]
+    ips = [ip for ip in ips if f"ip{ip.version}" == address.kind and not ip.is_link_local]
+    ips.sort(key=lambda ip: (ip.is_loopback, ip.is_private))
+    return [socket_address(str(ip), address.port) for ip in ips]
