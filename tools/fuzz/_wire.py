@@ -6,7 +6,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from peergrad.p2p import Identity, Stream
-from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._admission._address_policy import AddressPolicy
 from peergrad.p2p._connections._connection import Connection, ConnectionHost
 from peergrad.p2p._muxer._frames import FIN, FrameDecoder, FrameType, Header
 from peergrad.p2p._muxer._receive_buffer import WindowBudget
@@ -85,8 +85,8 @@ def secure_channel(wire: Wire) -> SecureChannel:
 
 
 def connect(wire: Wire, on_stream: Callable[[Stream], None], *, outbound: bool) -> Connection:
-    clock, perimeter = asyncio.get_running_loop().time, Perimeter(TcpNetwork(), Runtime())
-    host = ConnectionHost(clock, WindowBudget(), on_stream, _ignore, perimeter)
+    clock, address_policy = asyncio.get_running_loop().time, AddressPolicy(TcpNetwork(), Runtime())
+    host = ConnectionHost(clock, WindowBudget(), on_stream, _ignore, address_policy)
     connection = Connection(
         secure_channel(wire), THEM.peer_id, host, outbound=outbound, round_trip=0
     )

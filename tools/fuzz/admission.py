@@ -1,4 +1,4 @@
-"""Tokens, the credentials that carry them, and both sides of the `Entrance` exchange."""
+"""Tokens, the credentials that carry them, and both sides of the `Admittance` exchange."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -14,15 +14,15 @@ from peergrad.p2p import (
     TokenAdmission,
     UnreachableError,
 )
-from peergrad.p2p._admission._address_policy import Perimeter
-from peergrad.p2p._admission._enforcer import Permits
-from peergrad.p2p._admission._gater import Gate
+from peergrad.p2p._admission._address_policy import AddressPolicy
+from peergrad.p2p._admission._enforcer import AdmissionEnforcer
+from peergrad.p2p._admission._gater import ConnectionGater
 from peergrad.p2p._admission._secret import Secret
 from peergrad.p2p._admission._token import _PREFIX, sign
 from peergrad.p2p._base._framing import frame
-from peergrad.p2p._security._upgrade import Secured
+from peergrad.p2p._security._upgrade import SecuredPeer
 from peergrad.p2p._transport._network import TcpNetwork
-from peergrad.p2p._wire_pb2 import Entrance, Signed
+from peergrad.p2p._wire_pb2 import Admittance, Signed
 from peergrad.utils import ProtocolError, Runtime, TaskOwner, UsageError
 from tools.fuzz._target import Streamed, Whole, run
 from tools.fuzz._wire import THEM, US, Wire, sealed, secure_channel
@@ -42,11 +42,11 @@ def their_credentials() -> bytes:
 
 
 def their_entrance(*, as_dialler: bool) -> bytes:
-    shown = Entrance(
+    shown = Admittance(
         proof_of_secret=SECRET.prove(TRANSCRIPT, as_dialler=as_dialler),
         credentials=their_credentials(),
     )
-    verdict = Entrance(verdict=Entrance.ADMITTED, reason="welcome").SerializeToString()
+    verdict = Admittance(verdict=Admittance.ADMITTED, reason="welcome").SerializeToString()
     if as_dialler:
         return frame(shown.SerializeToString()) + frame(verdict)
     return frame(shown.SerializeToString() + verdict)  # Joining protobuf messages merges them.
@@ -72,11 +72,11 @@ def learn_revocations(credentials: bytes) -> set[bytes]:
 
 async def admit(pieces: list[bytes], *, outbound: bool) -> bytes:
     wire = Wire()
-    permits = Permits(TokenAdmission(OURS), Runtime(), TaskOwner())
-    permits.open(US.peer_id)
-    perimeter = Perimeter(TcpNetwork(), Runtime())
-    gate = Gate(SECRET, permits, perimeter, make_room=lambda _: asyncio.sleep(0))
-    peer = Secured(secure_channel(wire), THEM.peer_id, b"instance", TRANSCRIPT, outbound)
+    enforcer = AdmissionEnforcer(TokenAdmission(OURS), Runtime(), TaskOwner())
+    enforcer.open(US.peer_id)
+    address_policy = AddressPolicy(TcpNetwork(), Runtime())
+    gate = ConnectionGater(SECRET, enforcer, address_policy, make_room=lambda _: asyncio.sleep(0))
+    peer = SecuredPeer(secure_channel(wire), THEM.peer_id, b"instance", TRANSCRIPT, outbound)
     return (await wire.play(gate.admit(peer), sealed(pieces))).credentials
 
 

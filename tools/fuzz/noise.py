@@ -8,7 +8,7 @@ from peergrad.p2p import BrokenStreamError, PeerId, UnsupportedProtocolError
 from peergrad.p2p._base._multistream import opening
 from peergrad.p2p._muxer._frames import PROTOCOL as YAMUX
 from peergrad.p2p._security._noise import SUITES, Handshake
-from peergrad.p2p._security._upgrade import Secured, Upgrader
+from peergrad.p2p._security._upgrade import SecuredPeer, Upgrader
 from peergrad.utils import ProtocolError
 from tools.fuzz._target import Streamed, Whole, run
 from tools.fuzz._wire import THEM, US, Wire, sealed, secure_channel, with_length
@@ -24,7 +24,7 @@ async def upgrade(pieces: list[bytes], *, outbound: bool) -> tuple[PeerId, bytes
     return secured.peer_id, wire.sent
 
 
-async def start_upgrade(wire: Wire, outbound: bool) -> tuple[Secured, None]:
+async def start_upgrade(wire: Wire, outbound: bool) -> tuple[SecuredPeer, None]:
     upgrader = Upgrader(US, Random(3))
     return await upgrader.upgrade(wire.socket, lambda _: asyncio.sleep(0), outbound=outbound)
 

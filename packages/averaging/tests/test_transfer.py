@@ -935,7 +935,7 @@ async def test_an_early_end_leaves_nothing_behind(sim, no_gc, allocated, ending,
     assert asyncio.all_tasks() == tasks
     assert not states.held
     assert count_alive(allocated) == 0
-    pool = joiner.node._switchboard.pool
+    pool = joiner.node._connections.pool
     assert all(pool.usable(donor.node.peer_id).is_idle for donor in donors)
 
 

@@ -31,7 +31,7 @@ class Tables:
     def holders(self, dhts, key):
         """Nearest first."""
         position = position_of(encode_key(key))
-        return [dht for dht in self.by_distance(dhts, key) if dht._storage.holding(position)]
+        return [dht for dht in self.by_distance(dhts, key) if dht._storage.stored_key(position)]
 
 
 @pytest.fixture

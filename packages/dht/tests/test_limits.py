@@ -28,7 +28,7 @@ async def test_a_value_and_a_key_may_fill_their_limits_and_no_more(tables):
     assert await client.store(0, largest, subkey=1)
     with pytest.raises(UsageError, match="limit is 2,097,152"):
         await client.store(0, largest + b"!", subkey=1)
-    rest = bytes(_storage.MAX_BYTES_A_KEY - MAX_VALUE_BYTES - 2 * SMALL - 5)
+    rest = bytes(_storage.MAX_BYTES_PER_KEY - MAX_VALUE_BYTES - 2 * SMALL - 5)
     with pytest.raises(StorageFullError, match="the key and its subkeys would exceed 3,145,728"):
         await client.store(0, rest + b"!", subkey=2)
     assert list(await client.get_subkeys(0)) == [1]
@@ -37,7 +37,7 @@ async def test_a_value_and_a_key_may_fill_their_limits_and_no_more(tables):
 
 
 async def test_a_peer_past_its_share_is_refused_and_others_are_not(tables, monkeypatch):
-    monkeypatch.setattr(_storage, "MAX_BYTES_AN_ACCOUNT", 3 * SMALL)
+    monkeypatch.setattr(_storage, "MAX_BYTES_PER_ACCOUNT", 3 * SMALL)
     server, greedy, other = await server_and_clients(tables, 2)
     with pytest.raises(StorageFullError, match="cannot store 3: one peer's records") as refusal:
         await greedy.store_many({key: key for key in range(5)}, ttl=10)

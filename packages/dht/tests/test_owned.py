@@ -15,11 +15,11 @@ KEY = encode_key("key")
 
 
 def overhear(dht, owner):
-    return dht._storage.holding(position_of(KEY)).entries[PLAIN, owner.peer_id]
+    return dht._storage.stored_key(position_of(KEY)).entries[PLAIN, owner.peer_id]
 
 
 async def send(sender, to, entry, key=KEY):
-    return await sender._overlay._remote.store(to._neighbours.us, Write(key, entry, 0))
+    return await sender._overlay._requester.store(to._neighbours.us, Write(key, entry, 0))
 
 
 @pytest.mark.parametrize("subkey", [None, "sub"])
@@ -90,7 +90,7 @@ async def test_a_forgery_is_refused_on_store_and_again_on_read(tables, forgery):
         Receipt.INVALID,
         "a record lacks its owner's signature",
     )
-    forger._storage.holding(position_of(KEY)).entries[forged.slot] = forged
+    forger._storage.stored_key(position_of(KEY)).entries[forged.slot] = forged
     reader = await tables.join(forger, listen=())
     assert (await reader.get("key")).value == "true"
     owner.host.crash()

@@ -124,23 +124,23 @@ writes = st.tuples(
 def test_a_refused_write_changes_nothing_and_all_space_comes_back(writes):
     def contents():
         return {
-            (holding.key, slot): (each.order, each.value, each.expires_at)
-            for holding in storage.holdings()
-            for slot, each in holding.entries.items()
+            (stored_key.key, slot): (each.order, each.value, each.expires_at)
+            for stored_key in storage.stored_keys()
+            for slot, each in stored_key.entries.items()
         }
 
     now = 0
     storage = Storage(lambda: now)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_storage, "MAX_STORED_BYTES", 1600)
-        patch.setattr(_storage, "MAX_BYTES_AN_ACCOUNT", 1030)
+        patch.setattr(_storage, "MAX_BYTES_PER_ACCOUNT", 1030)
         for write in writes:
             before = contents()
             assert storage.put(*write).outcome == STORED or contents() == before
             assert sum(storage._balances.values()) == storage._size <= 1600
             now += 0.2
     now += 3
-    assert (storage.holdings(), storage._size, storage._balances) == ([], 0, {})
+    assert (storage.stored_keys(), storage._size, storage._balances) == ([], 0, {})
 
 
 def test_a_replaced_record_cannot_come_back_while_it_would_have_lived():
@@ -153,13 +153,13 @@ def test_a_replaced_record_cannot_come_back_while_it_would_have_lived():
     assert (put(old), put(entry(version=2, ttl=5))) == (STORED, STORED)
     now = 99
     assert put(old) == SUPERSEDED
-    assert not storage.holding(position_of(b"\7")).entries[old.slot].is_live(now)
+    assert not storage.stored_key(position_of(b"\7")).entries[old.slot].is_live(now)
     now = 100
-    assert storage.holdings() == []
+    assert storage.stored_keys() == []
 
 
 def test_passing_on_the_records_of_others_uses_up_nobodys_own_share(monkeypatch):
-    monkeypatch.setattr(_storage, "MAX_BYTES_AN_ACCOUNT", entry().size + 1)
+    monkeypatch.setattr(_storage, "MAX_BYTES_PER_ACCOUNT", entry().size + 1)
     storage, (sender, other) = Storage(lambda: 0), PEERS
     attempts = [(other, sender), (other, sender), (sender, sender), (other, other)]
     assert [

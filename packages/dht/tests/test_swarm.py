@@ -93,7 +93,7 @@ async def test_a_later_write_wins_from_a_peer_whose_clocks_are_an_hour_behind(si
 async def test_an_absurd_version_blocks_no_key(tables):
     writer, broken, _ = await tables.swarm(3)
     await writer.store("key", 1)
-    entries = broken._storage.holdings()[0].entries
+    entries = broken._storage.stored_keys()[0].entries
     entries[b"", None] = replace(entries[b"", None], version=MAX_VERSION - 1)
     assert (await writer.get("key")).value == 1
     await writer.store("key", 2)

@@ -77,7 +77,7 @@ async def test_an_overheard_proof_admits_nobody(sim):
         await sim.add_host().start_node(secret=SECRET),
         await sim.add_host().start_node(),
     )
-    stranger._switchboard._gate._secret = parrot = Parrot()
+    stranger._connections._gater._secret = parrot = Parrot()
     with pytest.raises(AdmissionError, match="secret is wrong"):
         await member.connect(stranger.addresses)
     assert len(parrot.heard) == 32
@@ -104,12 +104,12 @@ async def test_the_secret_never_travels_and_is_never_logged(sim, monkeypatch, ca
 async def test_another_libp2p_stack_gets_nothing_from_a_node_with_a_secret(sim):
     server = await sim.add_host().start_node(secret=SECRET)
     stock = await sim.add_host().start_node()
-    stock._switchboard._upgrader._instance = b""
+    stock._connections._upgrader._instance = b""
 
     async def skip_admission(peer, as_relay):
-        return stock._permits.begin(peer.peer_id)
+        return stock._enforcer.begin(peer.peer_id)
 
-    stock._switchboard._gate.admit = skip_admission
+    stock._connections._gater.admit = skip_admission
     await stock.connect(server.addresses)
     with pytest.raises(BrokenStreamError):
         await stock.ping(server.peer_id)

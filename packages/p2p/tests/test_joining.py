@@ -79,9 +79,9 @@ async def test_dialling_back_tells_the_truth_and_leaves_the_connection_alone(sim
     ]
     for host, options, expected in cases:
         node = await host.start_node(seed.addresses, secret=SECRET, **options)
-        before = node._switchboard.pool.connections
+        before = node._connections.pool.connections
         assert await node.can_be_dialled_by(seed.peer_id) is expected
-        assert node._switchboard.pool.connections == before
+        assert node._connections.pool.connections == before
         assert not before[0].retired
 
 

@@ -93,12 +93,14 @@ async def test_simultaneous_handshakes_cannot_overfill_a_node(sim, monkeypatch):
 
 async def test_one_peer_cannot_take_all_the_connections(sim):
     server, greedy = await start_server(sim), await sim.add_host().start_node()
-    greedy._switchboard.pool.retire_duplicates = lambda _: None
-    greedy._switchboard.pool.add = greedy._switchboard.pool.remove = lambda *_: None
-    for count in range(1, _pool.MAX_CONNECTIONS_A_PEER + 3):
+    greedy._connections.pool.retire_duplicates = lambda _: None
+    greedy._connections.pool.add = greedy._connections.pool.remove = lambda *_: None
+    for count in range(1, _pool.MAX_CONNECTIONS_PER_PEER + 3):
         await greedy.connect(server.addresses[0].with_peer(None))
         await asyncio.sleep(0.1)
-        assert len(server._switchboard.pool.connections) == min(count, _pool.MAX_CONNECTIONS_A_PEER)
+        assert len(server._connections.pool.connections) == min(
+            count, _pool.MAX_CONNECTIONS_PER_PEER
+        )
 
 
 async def test_a_peer_past_its_streams_is_refused_more_and_harms_nobody(sim, monkeypatch):

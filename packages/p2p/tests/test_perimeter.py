@@ -16,7 +16,7 @@ from peergrad.p2p import (
     Reachability,
     UnreachableError,
 )
-from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._admission._address_policy import AddressPolicy
 from peergrad.p2p._admission._secret import how_to_make_one
 from peergrad.p2p._base._scope import Scope, scope_of
 from peergrad.p2p._nat import _autonat, _hole_punch
@@ -145,7 +145,7 @@ async def test_a_node_with_no_secret_stays_out_of_a_neighbours_wider_swarm(sim, 
 async def test_a_relay_next_door_connects_no_far_peer_to_a_node_with_no_secret(sim, caplog):
     """The relay says nothing of how far it goes, like a stock one."""
     relay = await start_open(host := sim.add_host())
-    relay._perimeter.extent = Perimeter.extent
+    relay._address_policy.extent = AddressPolicy.extent
     next_door = replace(relay.addresses[0], host="127.0.0.1")
     far = await start_open(sim.add_host(), listen=(), relays=relay.addresses)
     node = await host.start_node(relays=next_door)
@@ -215,7 +215,7 @@ async def test_an_open_witness_dials_back_only_the_host_that_asked(sim):
         sim.add_host(ip="1.2.3.5"), witness.addresses, announce="asker.test:4001"
     )
     assert asker.reachability == Reachability.DIRECT
-    connection = asker._switchboard.pool.usable(witness.peer_id)
+    connection = asker._connections.pool.usable(witness.peer_id)
     others = [*third.addresses, *Address.parse_all("third.test:4001 unknown.test:1")]
     assert await _autonat.ask(connection, asker.peer_id, others) is None
     assert set(dialled) == {("1.2.3.5", 4001)}
@@ -223,7 +223,7 @@ async def test_an_open_witness_dials_back_only_the_host_that_asked(sim):
 
 async def test_a_public_witness_cannot_have_a_node_give_out_a_private_address(sim):
     witness = await start_open(sim.add_host(ip="1.2.3.4"))
-    witness._switchboard.on_connection.append(
+    witness._connections.on_connection.append(
         lambda each: setattr(each.socket, "remote_address", Address.parse("10.1.2.3:80"))
     )
     node = await start_open(sim.add_host(ip="1.2.3.5"))
@@ -237,7 +237,7 @@ async def test_a_far_peer_is_not_near_for_coming_through_a_relay_next_door(sim):
     far = await start_open(sim.add_host(ip="1.2.3.4"), listen=(), relays=relay.addresses)
     node = await start_open(sim.add_host(ip="10.1.1.2"), listen=())
     await node.connect(far.addresses)
-    connection = node._switchboard.pool.usable(far.peer_id)
+    connection = node._connections.pool.usable(far.peer_id)
     assert connection.is_relayed
     assert connection.vet(heard("10.1.2.3:80")) == ()
     assert node.vet_addresses(far.peer_id, heard("10.1.2.3:80")) == ()
@@ -254,10 +254,10 @@ async def test_a_public_witness_cannot_confirm_a_private_address_of_its_choice(s
         named = bytes(Address.parse("10.1.2.3:80"))
         return _autonat.AutoNat.Response(status=_autonat.OK, address=named)
 
-    monkeypatch.setattr(_autonat.Witness, "_respond", lie)
+    monkeypatch.setattr(_autonat.AutoNatServer, "_respond", lie)
     witness = await start_open(sim.add_host(ip="1.2.3.4"))
     node = await start_open(sim.add_host(ip="1.2.3.5"), witness.addresses)
-    connection = node._switchboard.pool.usable(witness.peer_id)
+    connection = node._connections.pool.usable(witness.peer_id)
     assert (await _autonat.ask(connection, node.peer_id, node.addresses)).host == "1.2.3.5"
 
 

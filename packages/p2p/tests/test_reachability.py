@@ -100,9 +100,10 @@ async def test_a_peer_behind_nat_is_no_witness(sim):
     hidden, node = await sim.add_host(behind_nat=True).start_node(seed.addresses), sim.add_host()
     node = await node.start_node(hidden.addresses)
     await asyncio.sleep(10)
-    assert node._presence.survey._witnesses()[0].peer_id == seed.peer_id
+    assert node._reachability.probe._servers()[0].peer_id == seed.peer_id
     assert (
-        await node._presence.survey._consult(node._switchboard.pool.usable(hidden.peer_id)) is None
+        await node._reachability.probe._consult(node._connections.pool.usable(hidden.peer_id))
+        is None
     )
 
 
@@ -186,8 +187,8 @@ async def test_a_node_that_is_reached_by_name_across_the_internet_takes_no_relay
 async def test_another_libp2p_stack_is_dialled_back_only_at_its_own_host(sim):
     seed, third = await sim.add_host().start_node(), await sim.add_host().start_node()
     node = await sim.add_host().start_node(seed.addresses)
-    seed._switchboard.pool.usable(node.peer_id).is_kin = False
-    connection = node._switchboard.pool.usable(seed.peer_id)
+    seed._connections.pool.usable(node.peer_id).is_peergrad = False
+    connection = node._connections.pool.usable(seed.peer_id)
     with pytest.raises(BrokenStreamError, match="it may dial none of the addresses"):
         await _autonat.ask(connection, node.peer_id, third.addresses)
     with pytest.raises(BrokenStreamError, match="only about itself"):
@@ -222,7 +223,7 @@ async def test_a_witness_dials_nothing_on_its_own_machine_or_link_for_a_far_peer
     seed = await host.start_node()
     node = await sim.add_host().start_node(seed.addresses, announce=inner)
     assert node.reachability == Reachability.RELAYED
-    connection = node._switchboard.pool.usable(seed.peer_id)
+    connection = node._connections.pool.usable(seed.peer_id)
     assert await _autonat.ask(connection, node.peer_id, [Address.parse(inner)]) is None
     assert not dialled
 
@@ -260,7 +261,7 @@ CIRCUIT = f"/ip4/192.0.2.1/tcp/1/p2p/{ID}/p2p-circuit"
 async def test_a_node_gives_out_no_reported_address_that_cannot_be_dialled(sim, seen):
     seed = await sim.add_host().start_node()
     addresses, node = seed.addresses, await sim.add_host().start_node()
-    node._switchboard.on_connection.append(
+    node._connections.on_connection.append(
         lambda connection: setattr(connection.socket, "remote_address", Address.parse(seen))
     )
     await node.connect(addresses)

@@ -124,7 +124,7 @@ async def test_hidden_peers_that_dial_each_other_at_once_end_with_one_connection
     await asyncio.gather(check_echo(one, other, b"x"), check_echo(other, one, b"y"))
     await asyncio.sleep(30)
     for node, peer in (one, other), (other, one):
-        [connection] = node._switchboard.pool._by_peer[peer.peer_id]
+        [connection] = node._connections.pool._by_peer[peer.peer_id]
         assert connection.is_relayed != keeps_ports
 
 
@@ -142,7 +142,7 @@ async def test_a_peer_gets_one_hole_punch_at_a_time(sim):
     one, other = await hidden_pair(sim, await start(sim))
     await one.ping(other.peer_id)
     await asyncio.sleep(60)
-    circuit = other._switchboard.pool.usable(one.peer_id)
+    circuit = other._connections.pool.usable(one.peer_id)
     silent = sim.add_host(behind_nat=True).ip
     for port in range(1, 21):
         with await circuit.open_own_stream(_hole_punch.PROTOCOL) as stream:
@@ -299,7 +299,7 @@ async def test_a_node_that_cannot_be_dialled_relays_for_nobody(sim):
     assert _circuits.HOP in (await one.identify(seed.peer_id)).protocols
     assert _circuits.HOP not in (await one.identify(other.peer_id)).protocols
     with pytest.raises(UnreachableError, match="does not relay for this node"):
-        await _circuits.reserve(one._switchboard.pool.direct(other.peer_id))
+        await _circuits.reserve(one._connections.pool.direct(other.peer_id))
 
 
 async def test_a_malformed_request_for_a_circuit_gets_the_status_that_libp2p_specifies(sim):
@@ -376,7 +376,7 @@ async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(s
     nodes = []
     for _ in range(50):
         nodes.append(await hidden(sim, seed))
-        assert len(seed._switchboard.pool.connections) <= 16
+        assert len(seed._connections.pool.connections) <= 16
     await asyncio.sleep(60)
     assert [node.reachability == Reachability.RELAYED for node in nodes] == [True] * 4 + [
         False

@@ -25,9 +25,9 @@ from peergrad.p2p import (
     UnsupportedProtocolError,
     rpc,
 )
-from peergrad.p2p._admission._address_policy import Perimeter
-from peergrad.p2p._admission._enforcer import Permits
-from peergrad.p2p._admission._gater import Gate
+from peergrad.p2p._admission._address_policy import AddressPolicy
+from peergrad.p2p._admission._enforcer import AdmissionEnforcer
+from peergrad.p2p._admission._gater import ConnectionGater
 from peergrad.p2p._base._framing import frame, split_varint
 from peergrad.p2p._base._multistream import accept, opening, propose
 from peergrad.p2p._connections._connection import Connection, ConnectionHost
@@ -39,10 +39,10 @@ from peergrad.p2p._rpc._method import FAILURE, REPLY
 from peergrad.p2p._rpc._server import answer_call
 from peergrad.p2p._security._noise import SUITES, Cipher
 from peergrad.p2p._security._secure_channel import SecureChannel
-from peergrad.p2p._security._upgrade import Secured, Upgrader
+from peergrad.p2p._security._upgrade import SecuredPeer, Upgrader
 from peergrad.p2p._transport._network import TcpNetwork
 from peergrad.p2p._transport._socket import Socket
-from peergrad.p2p._wire_pb2 import Call, Entrance, Failure
+from peergrad.p2p._wire_pb2 import Admittance, Call, Failure
 from peergrad.p2p.testing import Simulation
 from peergrad.utils import ProtocolError, Runtime, TaskOwner
 
@@ -86,7 +86,7 @@ class Wire(asyncio.Transport):
         return 0
 
     def connect(self, on_stream, *, outbound):
-        clock, perimeter = asyncio.get_running_loop().time, Perimeter(TcpNetwork(), Runtime())
+        clock, perimeter = asyncio.get_running_loop().time, AddressPolicy(TcpNetwork(), Runtime())
         host = ConnectionHost(clock, WindowBudget(), on_stream, ignore, perimeter)
         connection = Connection(
             self.channel, DIALLER.peer_id, host, outbound=outbound, round_trip=0
@@ -186,9 +186,12 @@ async def decrypt(pieces):
 
 async def enter(pieces, *, outbound):
     wire = Wire()
-    permits, perimeter = Permits(None, Runtime(), TaskOwner()), Perimeter(TcpNetwork(), Runtime())
-    gate = Gate(None, permits, perimeter, make_room=lambda _: asyncio.sleep(0))
-    peer = Secured(wire.channel, DIALLER.peer_id, b"instance", bytes(32), outbound)
+    permits, perimeter = (
+        AdmissionEnforcer(None, Runtime(), TaskOwner()),
+        AddressPolicy(TcpNetwork(), Runtime()),
+    )
+    gate = ConnectionGater(None, permits, perimeter, make_room=lambda _: asyncio.sleep(0))
+    peer = SecuredPeer(wire.channel, DIALLER.peer_id, b"instance", bytes(32), outbound)
     return (await wire.play(sealed(pieces), gate.admit(peer))).credentials
 
 
@@ -279,7 +282,7 @@ FROM_DIALLER, FROM_LISTENER = Simulation().run(record_handshake())
 TWO_PROPOSALS, NO_THEN_YES = (opening(first) + frame(b"/echo/1\n") for first in ("/other", "na"))
 LONG_PROTOCOL = "/long" * 26  # Its length takes two bytes, which the router's fast path skips.
 WORDS = StringValue(value="a"), StringValue(value="b" * 130)  # Likewise.
-ADMITTED = Entrance(verdict=Entrance.ADMITTED, credentials=b"papers")
+ADMITTED = Admittance(verdict=Admittance.ADMITTED, credentials=b"papers")
 FRAMES = [
     data_frame(b"he", SYN),
     Header(FrameType.WINDOW_UPDATE, SYN, 3, 1000).encode(),

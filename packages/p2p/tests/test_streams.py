@@ -170,11 +170,11 @@ async def test_peers_that_dial_each_other_at_once_end_with_one_connection(world)
         *(check_echo(other, one.peer_id, data) for _ in range(3)),
     )
     async with asyncio.timeout(10):
-        for switchboard in one._switchboard, other._switchboard:
-            while len(switchboard.pool.connections) > 1:
-                switchboard._socket_gone.clear()
-                await switchboard._socket_gone.wait()
-    ours, theirs = (node._switchboard.pool.connections[0].socket for node in (one, other))
+        for connections in one._connections, other._connections:
+            while len(connections.pool.connections) > 1:
+                connections._socket_gone.clear()
+                await connections._socket_gone.wait()
+    ours, theirs = (node._connections.pool.connections[0].socket for node in (one, other))
     assert ours.local_address == theirs.remote_address
 
 

@@ -16,8 +16,8 @@ from peergrad.p2p._muxer._frames import (
     FrameType,
     Header,
 )
-from peergrad.p2p._muxer._receive_buffer import MAX_WINDOW_BYTES, Inbox, WindowBudget
-from peergrad.p2p._muxer._writer import MAX_BURST_BYTES, Burst
+from peergrad.p2p._muxer._receive_buffer import MAX_WINDOW_BYTES, ReceiveBuffer, WindowBudget
+from peergrad.p2p._muxer._writer import MAX_BURST_BYTES, SendPacer
 from peergrad.p2p._security._noise import SUITES, Handshake
 from peergrad.p2p._transport._socket import UNSENT_BYTES
 from peergrad.utils import ProtocolError
@@ -110,7 +110,7 @@ def test_an_unknown_frame_is_refused(header):
 
 @given(st.lists(st.sampled_from([1, 100, 20_000, 60_000])), st.sampled_from([7, 5000, 70_000]))
 def test_an_inbox_keeps_bytes_in_order(sizes, read_size):
-    inbox, random = Inbox(WindowBudget(), lambda: 0.0), Random(0)
+    inbox, random = ReceiveBuffer(WindowBudget(), lambda: 0.0), Random(0)
     pieces = [random.randbytes(size) for size in sizes]
     received = bytearray(sum(sizes))
     for piece in pieces:
@@ -121,7 +121,7 @@ def test_an_inbox_keeps_bytes_in_order(sizes, read_size):
 
 
 def test_a_peer_may_fill_its_window_and_no_more():
-    inbox = Inbox(WindowBudget(), lambda: 0.0)
+    inbox = ReceiveBuffer(WindowBudget(), lambda: 0.0)
     inbox.expect(INITIAL_WINDOW_BYTES)
     with pytest.raises(ProtocolError, match="window"):
         inbox.expect(1)
@@ -132,7 +132,7 @@ def test_a_peer_may_fill_its_window_and_no_more():
 )
 def test_a_window_grows_within_the_budget_and_gives_it_back(budget_bytes, expected):
     budget = WindowBudget(budget_bytes)
-    inbox, window = Inbox(budget, lambda: 0.0), INITIAL_WINDOW_BYTES
+    inbox, window = ReceiveBuffer(budget, lambda: 0.0), INITIAL_WINDOW_BYTES
     for _ in range(10):
         inbox.expect(window)
         inbox.discard(window)
@@ -144,7 +144,7 @@ def test_a_window_grows_within_the_budget_and_gives_it_back(budget_bytes, expect
 
 def test_bursts_grow_on_a_fast_link_and_fall_when_it_slows():
     now = 0.0
-    burst = Burst(lambda: now)
+    burst = SendPacer(lambda: now)
     smallest_frame = burst.frame_bytes
 
     def send(frames, rate):

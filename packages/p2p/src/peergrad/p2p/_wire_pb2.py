@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18peergrad/p2p/_wire.proto\x12\x0cpeergrad.p2p\"!\n\x03Key\x12\x0c\n\x04type\x18\x01 \x02(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x02(\x0c\";\n\x0fNoiseExtensions\x12\x15\n\rstream_muxers\x18\x02 \x03(\t\x12\x11\n\x08instance\x18\x81\x08 \x01(\x0c\"s\n\x0cNoisePayload\x12\x14\n\x0cidentity_key\x18\x01 \x01(\x0c\x12\x1a\n\x12identity_signature\x18\x02 \x01(\x0c\x12\x31\n\nextensions\x18\x04 \x01(\x0b\x32\x1d.peergrad.p2p.NoiseExtensions\"\x96\x01\n\x08Identify\x12\x12\n\npublic_key\x18\x01 \x01(\x0c\x12\x18\n\x10listen_addresses\x18\x02 \x03(\x0c\x12\x11\n\tprotocols\x18\x03 \x03(\t\x12\x18\n\x10observed_address\x18\x04 \x01(\x0c\x12\x18\n\x10protocol_version\x18\x05 \x01(\t\x12\x15\n\ragent_version\x18\x06 \x01(\t\"\'\n\x04\x43\x61ll\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"(\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x9f\x02\n\x08\x45ntrance\x12/\n\x07verdict\x18\x01 \x01(\x0e\x32\x1e.peergrad.p2p.Entrance.Verdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x17\n\x0fproof_of_secret\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63redentials\x18\x04 \x01(\x0c\x12-\n\x06\x65xtent\x18\x05 \x01(\x0e\x32\x1d.peergrad.p2p.Entrance.Extent\"C\n\x07Verdict\x12\x0b\n\x07REFUSED\x10\x00\x12\x0c\n\x08\x41\x44MITTED\x10\x01\x12\x13\n\x0fIDENTITY_IN_USE\x10\x02\x12\x08\n\x04\x46ULL\x10\x03\"0\n\x06\x45xtent\x12\x0c\n\x08UNSTATED\x10\x00\x12\x0c\n\x08LOOPBACK\x10\x01\x12\n\n\x06\x42\x45YOND\x10\x02\"<\n\x06Signed\x12\x0e\n\x06signer\x18\x01 \x01(\x0c\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\",\n\x05Grant\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x12\n\nexpires_at\x18\x02 \x01(\x03\"b\n\x10TokenCredentials\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x14.peergrad.p2p.Signed\x12)\n\x0brevocations\x18\x02 \x03(\x0b\x32\x14.peergrad.p2p.Signed')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18peergrad/p2p/_wire.proto\x12\x0cpeergrad.p2p\"!\n\x03Key\x12\x0c\n\x04type\x18\x01 \x02(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x02(\x0c\";\n\x0fNoiseExtensions\x12\x15\n\rstream_muxers\x18\x02 \x03(\t\x12\x11\n\x08instance\x18\x81\x08 \x01(\x0c\"s\n\x0cNoisePayload\x12\x14\n\x0cidentity_key\x18\x01 \x01(\x0c\x12\x1a\n\x12identity_signature\x18\x02 \x01(\x0c\x12\x31\n\nextensions\x18\x04 \x01(\x0b\x32\x1d.peergrad.p2p.NoiseExtensions\"\x96\x01\n\x08Identify\x12\x12\n\npublic_key\x18\x01 \x01(\x0c\x12\x18\n\x10listen_addresses\x18\x02 \x03(\x0c\x12\x11\n\tprotocols\x18\x03 \x03(\t\x12\x18\n\x10observed_address\x18\x04 \x01(\x0c\x12\x18\n\x10protocol_version\x18\x05 \x01(\t\x12\x15\n\ragent_version\x18\x06 \x01(\t\"\'\n\x04\x43\x61ll\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x01\"(\n\x07\x46\x61ilure\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xa5\x02\n\nAdmittance\x12\x31\n\x07verdict\x18\x01 \x01(\x0e\x32 .peergrad.p2p.Admittance.Verdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x17\n\x0fproof_of_secret\x18\x03 \x01(\x0c\x12\x13\n\x0b\x63redentials\x18\x04 \x01(\x0c\x12/\n\x06\x65xtent\x18\x05 \x01(\x0e\x32\x1f.peergrad.p2p.Admittance.Extent\"C\n\x07Verdict\x12\x0b\n\x07REFUSED\x10\x00\x12\x0c\n\x08\x41\x44MITTED\x10\x01\x12\x13\n\x0fIDENTITY_IN_USE\x10\x02\x12\x08\n\x04\x46ULL\x10\x03\"0\n\x06\x45xtent\x12\x0c\n\x08UNSTATED\x10\x00\x12\x0c\n\x08LOOPBACK\x10\x01\x12\n\n\x06\x42\x45YOND\x10\x02\"<\n\x06Signed\x12\x0e\n\x06signer\x18\x01 \x01(\x0c\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\",\n\x05Grant\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x12\n\nexpires_at\x18\x02 \x01(\x03\"b\n\x10TokenCredentials\x12#\n\x05token\x18\x01 \x01(\x0b\x32\x14.peergrad.p2p.Signed\x12)\n\x0brevocations\x18\x02 \x03(\x0b\x32\x14.peergrad.p2p.Signed')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +33,16 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CALL']._serialized_end=447
   _globals['_FAILURE']._serialized_start=449
   _globals['_FAILURE']._serialized_end=489
-  _globals['_ENTRANCE']._serialized_start=492
-  _globals['_ENTRANCE']._serialized_end=779
-  _globals['_ENTRANCE_VERDICT']._serialized_start=662
-  _globals['_ENTRANCE_VERDICT']._serialized_end=729
-  _globals['_ENTRANCE_EXTENT']._serialized_start=731
-  _globals['_ENTRANCE_EXTENT']._serialized_end=779
-  _globals['_SIGNED']._serialized_start=781
-  _globals['_SIGNED']._serialized_end=841
-  _globals['_GRANT']._serialized_start=843
-  _globals['_GRANT']._serialized_end=887
-  _globals['_TOKENCREDENTIALS']._serialized_start=889
-  _globals['_TOKENCREDENTIALS']._serialized_end=987
+  _globals['_ADMITTANCE']._serialized_start=492
+  _globals['_ADMITTANCE']._serialized_end=785
+  _globals['_ADMITTANCE_VERDICT']._serialized_start=668
+  _globals['_ADMITTANCE_VERDICT']._serialized_end=735
+  _globals['_ADMITTANCE_EXTENT']._serialized_start=737
+  _globals['_ADMITTANCE_EXTENT']._serialized_end=785
+  _globals['_SIGNED']._serialized_start=787
+  _globals['_SIGNED']._serialized_end=847
+  _globals['_GRANT']._serialized_start=849
+  _globals['_GRANT']._serialized_end=893
+  _globals['_TOKENCREDENTIALS']._serialized_start=895
+  _globals['_TOKENCREDENTIALS']._serialized_end=993
 # @@protoc_insertion_point(module_scope)

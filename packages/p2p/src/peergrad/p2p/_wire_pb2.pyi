@@ -64,37 +64,37 @@ class Failure(_message.Message):
     message: str
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
-class Entrance(_message.Message):
+class Admittance(_message.Message):
     __slots__ = ("verdict", "reason", "proof_of_secret", "credentials", "extent")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        REFUSED: _ClassVar[Entrance.Verdict]
-        ADMITTED: _ClassVar[Entrance.Verdict]
-        IDENTITY_IN_USE: _ClassVar[Entrance.Verdict]
-        FULL: _ClassVar[Entrance.Verdict]
-    REFUSED: Entrance.Verdict
-    ADMITTED: Entrance.Verdict
-    IDENTITY_IN_USE: Entrance.Verdict
-    FULL: Entrance.Verdict
+        REFUSED: _ClassVar[Admittance.Verdict]
+        ADMITTED: _ClassVar[Admittance.Verdict]
+        IDENTITY_IN_USE: _ClassVar[Admittance.Verdict]
+        FULL: _ClassVar[Admittance.Verdict]
+    REFUSED: Admittance.Verdict
+    ADMITTED: Admittance.Verdict
+    IDENTITY_IN_USE: Admittance.Verdict
+    FULL: Admittance.Verdict
     class Extent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        UNSTATED: _ClassVar[Entrance.Extent]
-        LOOPBACK: _ClassVar[Entrance.Extent]
-        BEYOND: _ClassVar[Entrance.Extent]
-    UNSTATED: Entrance.Extent
-    LOOPBACK: Entrance.Extent
-    BEYOND: Entrance.Extent
+        UNSTATED: _ClassVar[Admittance.Extent]
+        LOOPBACK: _ClassVar[Admittance.Extent]
+        BEYOND: _ClassVar[Admittance.Extent]
+    UNSTATED: Admittance.Extent
+    LOOPBACK: Admittance.Extent
+    BEYOND: Admittance.Extent
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     PROOF_OF_SECRET_FIELD_NUMBER: _ClassVar[int]
     CREDENTIALS_FIELD_NUMBER: _ClassVar[int]
     EXTENT_FIELD_NUMBER: _ClassVar[int]
-    verdict: Entrance.Verdict
+    verdict: Admittance.Verdict
     reason: str
     proof_of_secret: bytes
     credentials: bytes
-    extent: Entrance.Extent
-    def __init__(self, verdict: _Optional[_Union[Entrance.Verdict, str]] = ..., reason: _Optional[str] = ..., proof_of_secret: _Optional[bytes] = ..., credentials: _Optional[bytes] = ..., extent: _Optional[_Union[Entrance.Extent, str]] = ...) -> None: ...
+    extent: Admittance.Extent
+    def __init__(self, verdict: _Optional[_Union[Admittance.Verdict, str]] = ..., reason: _Optional[str] = ..., proof_of_secret: _Optional[bytes] = ..., credentials: _Optional[bytes] = ..., extent: _Optional[_Union[Admittance.Extent, str]] = ...) -> None: ...
 
 class Signed(_message.Message):
     __slots__ = ("signer", "content", "signature")

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from peergrad.dht._maintenance._replication import Replicator
-from peergrad.dht._maintenance._table import Upkeep
-from peergrad.dht._operations._cache import Cache
+from peergrad.dht._maintenance._table import TableMaintenance
+from peergrad.dht._operations._cache import ReadCache
 from peergrad.dht._operations._overlay import Overlay
-from peergrad.dht._operations._reader import Reader, Reading
-from peergrad.dht._operations._relay_addresses import Whereabouts
-from peergrad.dht._operations._writer import Change, Writer
+from peergrad.dht._operations._reader import ReadOptions, RecordReader
+from peergrad.dht._operations._relay_addresses import RelayAddressRecords
+from peergrad.dht._operations._writer import Change, RecordWriter
 from peergrad.dht._records._entry import MAX_TTL_SECONDS, MAX_VALUE_BYTES
 from peergrad.dht._records._keys import (
     PLAIN,
@@ -22,8 +22,8 @@ from peergrad.dht._records._keys import (
 )
 from peergrad.dht._records._record import Record
 from peergrad.dht._records._validation import Validator, Validators
-from peergrad.dht._requests._fan_out import in_waves, together
-from peergrad.dht._requests._requester import Remote
+from peergrad.dht._requests._fan_out import in_batches, together
+from peergrad.dht._requests._requester import Requester
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE
 from peergrad.dht._serving._service import DHTService
@@ -76,18 +76,18 @@ class AsyncDHT(AsyncResource):
         self._requests = TaskOwner("DHT")  # They outlast `_tasks`, for the last hand-over.
         clock = node.runtime.clock
         self._neighbours = neighbours = Neighbours(node, replicas)
-        self._storage, cache = Storage(clock), Cache(clock)
+        self._storage, cache = Storage(clock), ReadCache(clock)
         self._service = DHTService(neighbours, self._storage, self._validators, node.runtime)
-        remote = Remote(node, neighbours, self._requests)
-        self._overlay = Overlay(neighbours, remote, self._service, self._validators)
-        self._upkeep = Upkeep(node, neighbours, remote, self._tasks)
-        self._replicator = Replicator(neighbours, remote, self._storage, node.runtime)
+        requester = Requester(node, neighbours, self._requests)
+        self._overlay = Overlay(neighbours, requester, self._service, self._validators)
+        self._maintenance = TableMaintenance(node, neighbours, requester, self._tasks)
+        self._replicator = Replicator(neighbours, requester, self._storage, node.runtime)
         neighbours.on_change = self._replicator.table_changed
         self._service.on_news = self._replicator.written
-        self._reader = Reader(self._overlay, cache, clock)
-        self._writer = Writer(node, self._overlay, self._validators, cache)
+        self._reader = RecordReader(self._overlay, cache, clock)
+        self._writer = RecordWriter(node, self._overlay, self._validators, cache)
         self._cache = cache
-        self._whereabouts = Whereabouts(node, self._reader, self._writer, self._tasks)
+        self._relay_addresses = RelayAddressRecords(node, self._reader, self._writer, self._tasks)
 
     @property
     def node(self) -> AsyncNode:
@@ -166,7 +166,7 @@ class AsyncDHT(AsyncResource):
             first_answer: Takes the first record found, which is sooner, and may not be the newest.
             max_age: Reuses the result of a like read that this node made within so many seconds.
         """
-        how = Reading(Query.VALUE, owner, first_answer, max_age)
+        how = ReadOptions(Query.VALUE, owner, first_answer, max_age)
         return (await self._call(self._reader.read(encode_key(key), how))).get(PLAIN)
 
     async def get_many(
@@ -180,13 +180,13 @@ class AsyncDHT(AsyncResource):
         """`get` for each of `keys`, in far fewer requests."""
         if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
             raise UsageError(f"get_many takes a list of keys, not {keys!r:.80}")
-        how = Reading(Query.VALUE, owner, first_answer, max_age)
+        how = ReadOptions(Query.VALUE, owner, first_answer, max_age)
         given = {encode_key(key): key for key in keys}
 
         async def read_all() -> dict[Key, Record | None]:
             records = []
-            for wave in in_waves(list(given)):
-                records += await together([self._reader.read(key, how) for key in wave])
+            for batch in in_batches(list(given)):
+                records += await together([self._reader.read(key, how) for key in batch])
             return {key: each.get(PLAIN) for key, each in zip(given.values(), records, strict=True)}
 
         return await self._call(read_all())
@@ -200,7 +200,7 @@ class AsyncDHT(AsyncResource):
         max_age: float = 0,
     ) -> dict[Key, Record]:
         """The newest value of each subkey of `key`, merged over its replicas. See `get`."""
-        how = Reading(Query.SUBKEYS, owner, first_answer, max_age)
+        how = ReadOptions(Query.SUBKEYS, owner, first_answer, max_age)
         records = await self._call(self._reader.read(encode_key(key), how))
         return {decode_key(subkey): record for subkey, record in records.items()}
 
@@ -212,7 +212,7 @@ class AsyncDHT(AsyncResource):
         if require_peer_id("peer_id", peer_id) == self.peer_id:
             return self.addresses
         found = await self._call(self._overlay.find_peer(peer_id))
-        return found or await self._call(self._whereabouts.find(peer_id))
+        return found or await self._call(self._relay_addresses.find(peer_id))
 
     async def nearest_peers(self, key: Key, *, count: int = DEFAULT_REPLICAS) -> list[PeerId]:
         """Up to 20 live nodes that are nearest to `key`, nearest first, perhaps with this one."""
@@ -225,7 +225,7 @@ class AsyncDHT(AsyncResource):
         self._serving = True
         if self._owns_node:
             await self._node.start()
-        await self._upkeep.join()
+        await self._maintenance.join()
         self._replicator.start()
         self._tasks.spawn(self._follow_node())
         self._node.set_peer_finder(self._find_for_node)
@@ -247,8 +247,8 @@ class AsyncDHT(AsyncResource):
     async def _follow_node(self) -> None:
         async with contextlib.aclosing(self._node.watch_addresses()) as changes:
             async for _ in changes:
-                self._upkeep.follow_node()
-                self._whereabouts.follow_node()
+                self._maintenance.follow_node()
+                self._relay_addresses.follow_node()
 
     async def _find_for_node(self, peer_id: PeerId) -> tuple[Address, ...]:
         with contextlib.suppress(ClosedError):  # The node's caller has not closed anything.

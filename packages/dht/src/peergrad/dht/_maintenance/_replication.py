@@ -8,34 +8,34 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection, Iterable
 
-from peergrad.dht._maintenance._replication_queue import Couriers, placement_of
-from peergrad.dht._requests._fan_out import in_waves
-from peergrad.dht._requests._requester import Remote
+from peergrad.dht._maintenance._replication_queue import ReplicationQueue, placement_of
+from peergrad.dht._requests._fan_out import in_batches
+from peergrad.dht._requests._requester import Requester
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import Contact
-from peergrad.dht._serving._storage import Holding, Storage
+from peergrad.dht._serving._storage import Storage, StoredKey
 from peergrad.p2p import PeerId
 from peergrad.utils import Runtime, TaskOwner
 
 # A lost replica is noticed within about twice this time.
 CHECK_SECONDS = 30.0
 # Every so many checks, all replicas are compared, in case one has missed a write.
-CHECKS_A_COMPARISON = 20
+CHECKS_PER_COMPARISON = 20
 # A write that missed a replica waits this long, so that a busy key is passed on only once.
 FORWARD_SECONDS = 1.0
 FAREWELL_SECONDS = 2.0
-KEYS_A_TURN = 256
+KEYS_PER_TURN = 256
 
 
 class Replicator:
     def __init__(
-        self, neighbours: Neighbours, remote: Remote, storage: Storage, runtime: Runtime
+        self, neighbours: Neighbours, requester: Requester, storage: Storage, runtime: Runtime
     ) -> None:
         self._neighbours = neighbours
-        self._remote = remote
+        self._requester = requester
         self._storage = storage
         self._random = runtime.random
-        self._couriers = Couriers(neighbours, remote, storage, runtime)
+        self._queue = ReplicationQueue(neighbours, requester, storage, runtime)
         self._tasks = TaskOwner("DHT")
         self._changed_positions: set[int] = set()
         self._unplaced: dict[int, None] = {}
@@ -55,26 +55,26 @@ class Replicator:
             near = [each for each in self._neighbours.table.members() if each.peer_id in connected]
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FAREWELL_SECONDS):
-                    await asyncio.gather(self._remote.ping(near), self._hand_on())
-        await self._couriers.close()
+                    await asyncio.gather(self._requester.ping(near), self._hand_on())
+        await self._queue.close()
 
     def table_changed(self, contact: Contact) -> None:
         self._changed_positions.add(contact.position)
         self._has_changes.set()
 
-    def written(self, holding: Holding, placement: int) -> None:
-        replicas = self._neighbours.replicas_of(holding.position)
+    def written(self, stored_key: StoredKey, placement: int) -> None:
+        replicas = self._neighbours.replicas_of(stored_key.position)
         if placement != placement_of(replicas):
-            self._unplaced[holding.position] = None
+            self._unplaced[stored_key.position] = None
             self._has_unplaced.set()
-        elif not holding.replicas:
-            holding.replicas = replicas
+        elif not stored_key.replicas:
+            stored_key.replicas = replicas
 
     async def _hand_on(self) -> None:
         await self._place_unplaced()
         for _ in range(2):  # The first may show that an heir has left too.
             await self._place_changed()
-            await self._couriers.hurry()
+            await self._queue.drain()
 
     async def _follow_table(self) -> None:
         while True:
@@ -91,65 +91,67 @@ class Replicator:
 
     async def _check_replicas(self) -> None:
         while True:
-            for _ in range(CHECKS_A_COMPARISON):
+            for _ in range(CHECKS_PER_COMPARISON):
                 await asyncio.sleep(CHECK_SECONDS * self._random.uniform(0.8, 1.2))
                 partners: dict[Contact, None] = {}
                 # Of displaced keys too, since those who displaced us may be long dead.
-                async for holding in _in_turns(self._storage.holdings()):
-                    partners |= dict.fromkeys(holding.replicas)
+                async for stored_key in _in_turns(self._storage.stored_keys()):
+                    partners |= dict.fromkeys(stored_key.replicas)
                 partners.pop(self._neighbours.us, None)
-                await self._remote.ping(self._neighbours.silent(partners, CHECK_SECONDS))
+                await self._requester.ping(self._neighbours.silent(partners, CHECK_SECONDS))
             await self._compare()
 
     async def _compare(self) -> None:
         surplus = []
-        async for holding in _in_turns(self._storage.holdings()):
-            self._place(holding, informed=())
-            if self._neighbours.us not in holding.replicas:
-                surplus.append(holding)
-        for wave in in_waves(surplus):
-            await asyncio.gather(*map(self._give_up, wave))
+        async for stored_key in _in_turns(self._storage.stored_keys()):
+            self._place(stored_key, informed=())
+            if self._neighbours.us not in stored_key.replicas:
+                surplus.append(stored_key)
+        for batch in in_batches(surplus):
+            await asyncio.gather(*map(self._give_up, batch))
 
-    async def _give_up(self, holding: Holding) -> None:
+    async def _give_up(self, stored_key: StoredKey) -> None:
         """Drops a key that is no longer ours to hold, once all whose it is have it."""
-        before = holding.replicas, holding.digest()
+        before = stored_key.replicas, stored_key.digest()
         results = await asyncio.gather(
-            *(self._couriers.deliver(c, holding) for c in holding.replicas)
+            *(self._queue.deliver(c, stored_key) for c in stored_key.replicas)
         )
-        if results and all(results) and before == (holding.replicas, holding.digest()):
-            self._storage.forget(holding)
+        if results and all(results) and before == (stored_key.replicas, stored_key.digest()):
+            self._storage.forget(stored_key)
 
     async def _place_changed(self) -> None:
         changed, self._changed_positions = self._changed_positions, set()
-        async for holding in _in_turns(self._storage.holdings()):
-            if self._concerns(holding, changed):
+        async for stored_key in _in_turns(self._storage.stored_keys()):
+            if self._concerns(stored_key, changed):
                 # One that left and came back may have missed writes in between.
-                self._place(holding, [c for c in holding.replicas if c.position not in changed])
+                self._place(
+                    stored_key, [c for c in stored_key.replicas if c.position not in changed]
+                )
 
     async def _place_unplaced(self) -> None:
         unplaced, self._unplaced = self._unplaced, {}
-        async for holding in _in_turns(filter(None, map(self._storage.holding, unplaced))):
-            holding.replicas = ()
-            self._place(holding, informed=())
+        async for stored_key in _in_turns(filter(None, map(self._storage.stored_key, unplaced))):
+            stored_key.replicas = ()
+            self._place(stored_key, informed=())
 
-    def _concerns(self, holding: Holding, positions: set[int]) -> bool:
-        if len(holding.replicas) < self._neighbours.replicas:
+    def _concerns(self, stored_key: StoredKey, positions: set[int]) -> bool:
+        if len(stored_key.replicas) < self._neighbours.replicas:
             return bool(positions)
-        radius = holding.replicas[-1].position ^ holding.position
-        return any(position ^ holding.position <= radius for position in positions)
+        radius = stored_key.replicas[-1].position ^ stored_key.position
+        return any(position ^ stored_key.position <= radius for position in positions)
 
-    def _place(self, holding: Holding, informed: Collection[Contact]) -> None:
-        us, before = self._neighbours.us, holding.replicas
-        holding.replicas = self._neighbours.replicas_of(holding.position)
+    def _place(self, stored_key: StoredKey, informed: Collection[Contact]) -> None:
+        us, before = self._neighbours.us, stored_key.replicas
+        stored_key.replicas = self._neighbours.replicas_of(stored_key.position)
         # A node that nearer ones have displaced passes the key on once, and leaves it to them.
-        if not before or us in before or us in holding.replicas:
-            for contact in holding.replicas:
+        if not before or us in before or us in stored_key.replicas:
+            for contact in stored_key.replicas:
                 if contact != us and contact not in informed:
-                    self._couriers.owe(contact, holding.position)
+                    self._queue.add(contact, stored_key.position)
 
 
-async def _in_turns(holdings: Iterable[Holding]) -> AsyncIterator[Holding]:
-    for count, holding in enumerate(holdings, 1):
-        yield holding
-        if count % KEYS_A_TURN == 0:
+async def _in_turns(stored_keys: Iterable[StoredKey]) -> AsyncIterator[StoredKey]:
+    for count, stored_key in enumerate(stored_keys, 1):
+        yield stored_key
+        if count % KEYS_PER_TURN == 0:
             await asyncio.sleep(0)

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from functools import reduce
 from operator import xor
 
-from peergrad.dht._requests._batching import MAX_KEYS_A_REQUEST
-from peergrad.dht._requests._requester import Remote, Write, query_for
+from peergrad.dht._requests._batching import MAX_KEYS_PER_REQUEST
+from peergrad.dht._requests._requester import Requester, Write, query_for
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import Contact
-from peergrad.dht._serving._storage import Holding, Storage
+from peergrad.dht._serving._storage import Storage, StoredKey
 from peergrad.dht._wire_pb2 import Query, Receipt
 from peergrad.utils import ExpiringStore, Runtime, TaskOwner
 
@@ -19,7 +19,7 @@ from peergrad.utils import ExpiringStore, Runtime, TaskOwner
 ASK_FIRST_BYTES = 2**12
 # All holders of a key have the same news for a newcomer. Each waits a random part of the time that
 # they would all take at this rate, so that the later ones find the work done.
-STAGGER_BYTES_A_SECOND = 2**21
+STAGGER_BYTES_PER_SECOND = 2**21
 MAX_STAGGER_SECONDS = 10.0
 # A node that answers lookups and fails stores keeps coming back into the table.
 FIRST_PAUSE_SECONDS = 1.0
@@ -32,19 +32,19 @@ def placement_of(replicas: Iterable[Contact]) -> int:
     return reduce(xor, (contact.position for contact in replicas), 0) % 2**64
 
 
-class Couriers:
-    """One for each node that is owed something, so that a slow one holds up no other."""
+class ReplicationQueue:
+    """One for each node that is queued something, so that a slow one holds up no other."""
 
     def __init__(
-        self, neighbours: Neighbours, remote: Remote, storage: Storage, runtime: Runtime
+        self, neighbours: Neighbours, requester: Requester, storage: Storage, runtime: Runtime
     ) -> None:
         self._neighbours = neighbours
-        self._remote = remote
+        self._requester = requester
         self._storage = storage
         self._random = runtime.random
         self._tasks = TaskOwner("DHT")
-        self._owed: dict[Contact, dict[int, None]] = {}
-        self._nothing_owed, self._is_hurried = asyncio.Event(), asyncio.Event()
+        self._queued: dict[Contact, dict[int, None]] = {}
+        self._is_empty, self._is_draining = asyncio.Event(), asyncio.Event()
         self._pauses: ExpiringStore[Contact, float] = ExpiringStore(
             max_size=MAX_SETBACKS, clock=runtime.clock
         )
@@ -52,76 +52,80 @@ class Couriers:
             max_size=MAX_SETBACKS, clock=runtime.clock
         )
 
-    def owe(self, contact: Contact, position: int) -> None:
-        if contact not in self._owed:
-            self._owed[contact] = {}
-            self._tasks.spawn(self._pay(contact))
-        self._owed[contact][position] = None
+    def add(self, contact: Contact, position: int) -> None:
+        if contact not in self._queued:
+            self._queued[contact] = {}
+            self._tasks.spawn(self._send_queued(contact))
+        self._queued[contact][position] = None
 
-    async def hurry(self) -> None:
-        """Returns once nothing is owed. From now on, no courier waits before it sets out."""
-        self._is_hurried.set()
-        while self._owed:
-            self._nothing_owed.clear()
-            await self._nothing_owed.wait()
+    async def drain(self) -> None:
+        """Returns once nothing is queued. From now on, no courier waits before it sets out."""
+        self._is_draining.set()
+        while self._queued:
+            self._is_empty.clear()
+            await self._is_empty.wait()
 
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def deliver(self, contact: Contact, holding: Holding) -> bool:
-        """Tells whether `contact` now has all of `holding`, or something newer."""
-        digest = holding.digest()
-        if self._refused.get((contact, holding.position)) == digest:
+    async def deliver(self, contact: Contact, stored_key: StoredKey) -> bool:
+        """Tells whether `contact` now has all of `stored_key`, or something newer."""
+        digest = stored_key.digest()
+        if self._refused.get((contact, stored_key.position)) == digest:
             return False
-        if holding.size > ASK_FIRST_BYTES:
-            answer = await self._remote.ask(contact, query_for(holding.position, Query.DIGEST))
+        if stored_key.size > ASK_FIRST_BYTES:
+            answer = await self._requester.ask(
+                contact, query_for(stored_key.position, Query.DIGEST)
+            )
             if answer is None or answer.digest == digest:
                 return answer is not None
-        placement = placement_of(holding.replicas)
-        writes = [Write(holding.key, entry, placement) for entry in holding.entries.values()]
-        receipts = await asyncio.gather(*(self._remote.store(contact, write) for write in writes))
+        placement = placement_of(stored_key.replicas)
+        writes = [Write(stored_key.key, entry, placement) for entry in stored_key.entries.values()]
+        receipts = await asyncio.gather(
+            *(self._requester.store(contact, write) for write in writes)
+        )
         outcomes = {None if receipt is None else receipt.outcome for receipt in receipts}
         if outcomes <= {Receipt.STORED, Receipt.SUPERSEDED}:
             return True
         if None not in outcomes:
-            self._refused.set((contact, holding.position), digest, ttl=SETBACK_SECONDS)
+            self._refused.set((contact, stored_key.position), digest, ttl=SETBACK_SECONDS)
         return False
 
-    async def _pay(self, contact: Contact) -> None:
-        owed = self._owed[contact]
+    async def _send_queued(self, contact: Contact) -> None:
+        queued = self._queued[contact]
         try:
-            while owed:
-                positions = list(itertools.islice(owed, MAX_KEYS_A_REQUEST))
+            while queued:
+                positions = list(itertools.islice(queued, MAX_KEYS_PER_REQUEST))
                 await self._wait((self._pauses.get(contact) or 0) + self._stagger(positions))
                 if not self._is_member(contact):
                     return
                 for position in positions:
-                    del owed[position]
-                holdings = filter(None, map(self._storage.holding, positions))
-                await asyncio.gather(*(self.deliver(contact, each) for each in holdings))
+                    del queued[position]
+                stored_keys = filter(None, map(self._storage.stored_key, positions))
+                await asyncio.gather(*(self.deliver(contact, each) for each in stored_keys))
                 pause = self._pauses.pop(contact) or FIRST_PAUSE_SECONDS / 2
                 if not self._is_member(contact):  # It has failed a request.
                     self._pauses.set(
                         contact, min(2 * pause, LAST_PAUSE_SECONDS), ttl=SETBACK_SECONDS
                     )
         finally:
-            del self._owed[contact]
-            if not self._owed:
-                self._nothing_owed.set()
+            del self._queued[contact]
+            if not self._queued:
+                self._is_empty.set()
 
     def _is_member(self, contact: Contact) -> bool:
         return self._neighbours.table.get(contact.position) == contact
 
     def _stagger(self, positions: list[int]) -> float:
-        holdings = filter(None, map(self._storage.holding, positions))
-        size = sum(each.size for each in holdings if each.size > ASK_FIRST_BYTES)
+        stored_keys = filter(None, map(self._storage.stored_key, positions))
+        size = sum(each.size for each in stored_keys if each.size > ASK_FIRST_BYTES)
         others = max(len(self._neighbours.table.nearest(0, self._neighbours.replicas)) - 1, 0)
         return self._random.uniform(
-            0, min(size * others / STAGGER_BYTES_A_SECOND, MAX_STAGGER_SECONDS)
+            0, min(size * others / STAGGER_BYTES_PER_SECOND, MAX_STAGGER_SECONDS)
         )
 
     async def _wait(self, seconds: float) -> None:
         if seconds:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._is_hurried.wait()
+                    await self._is_draining.wait()

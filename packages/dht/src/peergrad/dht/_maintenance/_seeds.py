@@ -55,7 +55,7 @@ class Seeds:
 
     def _is_missing(self, seed: Seed) -> bool:
         # Not merely unconnected: a busy seed closes idle connections, and must not get them back.
-        lost = self._neighbours.absences.lost_members()
+        lost = self._neighbours.backoffs.lost_members()
         return not seed.was_reached or any(each.contact.peer_id == seed.peer_id for each in lost)
 
     def _has(self, seed: Seed) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from peergrad.dht._maintenance._seeds import Seed, Seeds
 from peergrad.dht._records._keys import POSITION_BITS
-from peergrad.dht._requests._network_lookup import Search
-from peergrad.dht._requests._requester import Remote, query_for
+from peergrad.dht._requests._network_lookup import NetworkLookup
+from peergrad.dht._requests._requester import Requester, query_for
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE, Contact
 from peergrad.dht._wire_pb2 import Query
@@ -22,18 +22,18 @@ JOIN_RETRY_SECONDS = 0.25
 FIRST_REFRESH_SECONDS = 2.0
 LAST_REFRESH_SECONDS = 600.0
 # Filling a far bucket to the brim would take a connection for each member. Traffic adds the rest.
-ENOUGH_FOR_A_BUCKET = 4
+ENOUGH_PER_BUCKET = 4
 # One lost peer is tried each time, however many there are.
 RECONNECT_SECONDS = 5.0
 
 
-class Upkeep:
+class TableMaintenance:
     def __init__(
-        self, node: AsyncNode, neighbours: Neighbours, remote: Remote, tasks: TaskOwner
+        self, node: AsyncNode, neighbours: Neighbours, requester: Requester, tasks: TaskOwner
     ) -> None:
         self._node = node
         self._neighbours = neighbours
-        self._remote = remote
+        self._requester = requester
         self._tasks = tasks
         self._random = node.runtime.random
         self._is_stale = asyncio.Event()
@@ -47,12 +47,12 @@ class Upkeep:
             self._is_stale.clear()
             peers = list(map(Contact.of, self._node.peers))
             await self._refresh(via=peers)
-            if refusal := self._neighbours.absences.refusal(IdentityInUseError):
+            if refusal := self._neighbours.backoffs.refusal(IdentityInUseError):
                 raise refusal
             if is_first or not self._neighbours.is_alone:
                 break
-            for absence in filter(None, map(self._neighbours.absences.get, peers)):
-                reasons[absence.contact] = str(absence.error)
+            for backoff in filter(None, map(self._neighbours.backoffs.get, peers)):
+                reasons[backoff.contact] = str(backoff.error)
             await asyncio.sleep(JOIN_RETRY_SECONDS)
         else:
             why = "; ".join(reasons.values()) or "they have gone, or none of them can be dialled"
@@ -80,19 +80,19 @@ class Upkeep:
                 self._tasks.spawn(self._meet_seed(seed))
             await self._refresh()
             members = self._neighbours.table.members()
-            await self._remote.ping(self._neighbours.silent(members, LAST_REFRESH_SECONDS))
+            await self._requester.ping(self._neighbours.silent(members, LAST_REFRESH_SECONDS))
 
     async def _keep_reconnecting(self) -> None:
-        absences = self._neighbours.absences
+        backoffs = self._neighbours.backoffs
         while True:
             await asyncio.sleep(RECONNECT_SECONDS * self._random.uniform(0.5, 1.5))
             for seed in self._seeds.take_due():
                 self._tasks.spawn(self._meet_seed(seed))
-            if due := [each for each in absences.lost_members() if absences.is_due(each)]:
+            if due := [each for each in backoffs.lost_members() if backoffs.is_due(each)]:
                 # The newly lost are the likeliest to come back, but every one must get its turn.
-                absence = self._random.choices(due, [1 / each.pause for each in due])[0]
-                absences.postpone(absence)
-                self._tasks.spawn(self._meet(absence.contact))
+                backoff = self._random.choices(due, [1 / each.pause for each in due])[0]
+                backoffs.postpone(backoff)
+                self._tasks.spawn(self._meet(backoff.contact))
 
     async def _meet_seed(self, seed: Seed) -> None:
         if contact := await self._seeds.reach(seed):
@@ -102,8 +102,8 @@ class Upkeep:
         """Looks for our neighbours as `contact` knows them. It may be in another swarm."""
         table, position = self._neighbours.table, self._neighbours.us.position
         known = set(table.members())
-        if not known.issuperset(await self._search(position, ENOUGH_FOR_A_BUCKET, via=[contact])):
-            self._neighbours.absences.forgive()
+        if not known.issuperset(await self._search(position, ENOUGH_PER_BUCKET, via=[contact])):
+            self._neighbours.backoffs.make_all_due()
             self._is_stale.set()
 
     async def _refresh(self, via: Sequence[Contact] | None = None) -> None:
@@ -118,10 +118,10 @@ class Upkeep:
         await asyncio.gather(
             *(
                 self._search(
-                    position ^ (1 << index | self._random.getrandbits(index)), ENOUGH_FOR_A_BUCKET
+                    position ^ (1 << index | self._random.getrandbits(index)), ENOUGH_PER_BUCKET
                 )
                 for index in range(table.bucket_of(nearest[-1].position), POSITION_BITS)
-                if table.bucket_size(index) < ENOUGH_FOR_A_BUCKET
+                if table.bucket_size(index) < ENOUGH_PER_BUCKET
             )
         )
 
@@ -129,4 +129,4 @@ class Upkeep:
         self, position: int, width: int, via: Sequence[Contact] | None = None
     ) -> list[Contact]:
         query = query_for(position, Query.CONTACTS)
-        return await Search(self._neighbours, self._remote, query, width).run(via=via)
+        return await NetworkLookup(self._neighbours, self._requester, query, width).run(via=via)

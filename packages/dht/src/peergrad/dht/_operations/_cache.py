@@ -16,7 +16,7 @@ class _Copy:
     size: int
 
 
-class Cache:
+class ReadCache:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._copies: dict[bytes, dict[Hashable, _Copy]] = {}  # The least recently read first.

@@ -9,8 +9,8 @@ from peergrad.dht._maintenance._replication_queue import placement_of
 from peergrad.dht._records._entry import Entry, Slot
 from peergrad.dht._records._keys import position_of
 from peergrad.dht._records._validation import Validators
-from peergrad.dht._requests._network_lookup import OnAnswer, Search
-from peergrad.dht._requests._requester import Answer, Remote, Write, query_for
+from peergrad.dht._requests._network_lookup import NetworkLookup, OnAnswer
+from peergrad.dht._requests._requester import QueryResult, Requester, Write, query_for
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE, Contact
 from peergrad.dht._serving._service import DHTService, is_wanted
@@ -24,13 +24,13 @@ logger = logging.getLogger("peergrad.dht")
 MIN_WIDTH = 4
 FIRST_ANSWER_WIDTH = 2
 # A signature takes about 0.1 ms, and heartbeats must not wait for thousands.
-CHECKS_A_TURN = 100
+CHECKS_PER_TURN = 100
 RECENT_SECONDS = 600.0
 _REFUSALS = Receipt.FULL, Receipt.INVALID
 
 
 @dataclass
-class Found:
+class LookupResult:
     replicas: list[Contact] = field(default_factory=list)
     """The nearest nodes that answered, perhaps this one among them."""
     entries: dict[Slot, Entry] = field(default_factory=dict)
@@ -39,10 +39,14 @@ class Found:
 
 class Overlay:
     def __init__(
-        self, neighbours: Neighbours, remote: Remote, service: DHTService, validators: Validators
+        self,
+        neighbours: Neighbours,
+        requester: Requester,
+        service: DHTService,
+        validators: Validators,
     ) -> None:
         self._neighbours = neighbours
-        self._remote = remote
+        self._requester = requester
         self._service = service
         self._validators = validators
 
@@ -53,9 +57,9 @@ class Overlay:
         subkey: bytes,
         *,
         is_enough: Callable[[Iterable[Entry]], bool] | None = None,
-    ) -> Found:
+    ) -> LookupResult:
         """Asks all of a key's replicas, or stops as soon as what it has found `is_enough`."""
-        query, found = query_for(position_of(key), want, subkey), Found()
+        query, found = query_for(position_of(key), want, subkey), LookupResult()
         verdicts: dict[object, bool] = {}
 
         async def take(entries: list[Entry]) -> bool:
@@ -63,7 +67,7 @@ class Overlay:
                 content = entry.subkey, entry.version, entry.value, entry.ownership
                 if content not in verdicts:
                     verdicts[content] = self._accepts(key, query, entry)
-                    if len(verdicts) % CHECKS_A_TURN == 0:
+                    if len(verdicts) % CHECKS_PER_TURN == 0:
                         await asyncio.sleep(0)
                 if verdicts[content]:
                     found.entries[entry.slot] = entry.merge(found.entries.get(entry.slot))
@@ -74,7 +78,7 @@ class Overlay:
             is_ours = self._neighbours.us in self._neighbours.replicas_of(position_of(key))
             if is_ours and await take(self._service.select(query)):
                 return found
-            search = Search(self._neighbours, self._remote, query, FIRST_ANSWER_WIDTH)
+            search = NetworkLookup(self._neighbours, self._requester, query, FIRST_ANSWER_WIDTH)
             await search.run(lambda answer: take(answer.entries))
             if is_enough(found.entries.values()):
                 return found
@@ -91,7 +95,7 @@ class Overlay:
         for is_last_try in False, True:
             write = Write(key, entry, placement_of(replicas))
             others = [each for each in replicas if each != us and each not in receipts]
-            answers = await asyncio.gather(*(self._remote.store(each, write) for each in others))
+            answers = await asyncio.gather(*(self._requester.store(each, write) for each in others))
             receipts |= zip(others, answers, strict=True)
             if is_last_try or all(answer is not None for answer in answers):
                 break
@@ -112,35 +116,35 @@ class Overlay:
         position = position_of(bytes(peer_id))
         contacts = [self._neighbours.table.get(position)]
 
-        async def take(answer: Answer) -> bool:
+        async def take(answer: QueryResult) -> bool:
             contacts.extend(each for each in answer.nearest if each.position == position)
             return False
 
         query = query_for(position, Query.CONTACTS)
-        search = Search(self._neighbours, self._remote, query, MIN_WIDTH)
+        search = NetworkLookup(self._neighbours, self._requester, query, MIN_WIDTH)
         search.leave_out(peer_id)
         await search.run(take)
         distinct = dict.fromkeys(filter(None, reversed(contacts)))  # The nearest answer last.
         return tuple(dict.fromkeys(address for each in distinct for address in each.addresses()))
 
     async def _search(self, query: Query, width: int, on_answer: OnAnswer | None) -> list[Contact]:
-        neighbours, absences = self._neighbours, self._neighbours.absences
-        search = Search(neighbours, self._remote, query, width)
+        neighbours, backoffs = self._neighbours, self._neighbours.backoffs
+        search = NetworkLookup(neighbours, self._requester, query, width)
         if neighbours.is_server:
             search.count_us()
         if not neighbours.is_alone:
             nearest = await search.run(on_answer)
-        elif not neighbours.is_server or absences.refusal():
+        elif not neighbours.is_server or backoffs.refusal():
             # With nothing else to try, backing off would only prolong the outage.
-            lost = absences.lost_members()[:BUCKET_SIZE]
+            lost = backoffs.lost_members()[:BUCKET_SIZE]
             nearest = await search.run(on_answer, via=[each.contact for each in lost])
         else:
             # We may be the last node, which answers for itself, or the network may just be back.
-            lost = absences.lost_members(within=RECENT_SECONDS)[:BUCKET_SIZE]
+            lost = backoffs.lost_members(within=RECENT_SECONDS)[:BUCKET_SIZE]
             nearest = await search.run(
                 on_answer, via=[each.contact for each in lost], is_patient=False
             )
-        if neighbours.is_alone and (refusal := absences.refusal()):
+        if neighbours.is_alone and (refusal := backoffs.refusal()):
             raise refusal
         if not nearest:
             raise UnreachableError(

@@ -1,9 +1,9 @@
-"""Reading records."""
+"""ReadOptions records."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from peergrad.dht._operations._cache import Cache
+from peergrad.dht._operations._cache import ReadCache
 from peergrad.dht._operations._overlay import Overlay
 from peergrad.dht._records._entry import Entry
 from peergrad.dht._records._keys import PLAIN, require_peer_id
@@ -14,7 +14,7 @@ from peergrad.utils import Clock, require_number
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read."""
 
     want: Query.Want
@@ -28,13 +28,13 @@ class Reading:
             require_peer_id("owner", self.owner)
 
 
-class Reader:
-    def __init__(self, overlay: Overlay, cache: Cache, clock: Clock) -> None:
+class RecordReader:
+    def __init__(self, overlay: Overlay, cache: ReadCache, clock: Clock) -> None:
         self._overlay = overlay
         self._cache = cache
         self._clock = clock
 
-    async def read(self, key: bytes, how: Reading) -> dict[bytes, Record]:
+    async def read(self, key: bytes, how: ReadOptions) -> dict[bytes, Record]:
         """By subkey."""
 
         def has_record(entries: Iterable[Entry]) -> bool:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 
-from peergrad.dht._operations._reader import Reader, Reading
-from peergrad.dht._operations._writer import Change, Writer
+from peergrad.dht._operations._reader import ReadOptions, RecordReader
+from peergrad.dht._operations._writer import Change, RecordWriter
 from peergrad.dht._records._keys import PLAIN, encode_key
 from peergrad.dht._routing._table import MAX_ADDRESSES
 from peergrad.dht._wire_pb2 import Query
@@ -19,10 +19,12 @@ REFRESH_SECONDS = TTL_SECONDS / 3
 FIRST_RETRY_SECONDS = 1.0
 
 
-class Whereabouts:
+class RelayAddressRecords:
     """Such a peer keeps its addresses in a record that it owns."""
 
-    def __init__(self, node: AsyncNode, reader: Reader, writer: Writer, tasks: TaskOwner) -> None:
+    def __init__(
+        self, node: AsyncNode, reader: RecordReader, writer: RecordWriter, tasks: TaskOwner
+    ) -> None:
         self._node = node
         self._reader = reader
         self._writer = writer
@@ -37,7 +39,7 @@ class Whereabouts:
             self._publishing = self._tasks.spawn(self._keep_published(addresses))
 
     async def find(self, peer_id: PeerId) -> tuple[Address, ...]:
-        how = Reading(Query.VALUE, owner=peer_id, first_answer=False, max_age=0)
+        how = ReadOptions(Query.VALUE, owner=peer_id, first_answer=False, max_age=0)
         with contextlib.suppress(NetworkError):
             record = (await self._reader.read(_key_of(peer_id), how)).get(PLAIN)
             if record and isinstance(record.value, list):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from peergrad.dht._errors import InvalidRecordError, StorageFullError
-from peergrad.dht._operations._cache import Cache
-from peergrad.dht._operations._overlay import Found, Overlay
+from peergrad.dht._operations._cache import ReadCache
+from peergrad.dht._operations._overlay import LookupResult, Overlay
 from peergrad.dht._records._entry import Entry, Slot, version_at
 from peergrad.dht._records._keys import describe
 from peergrad.dht._records._validation import Validators
-from peergrad.dht._requests._fan_out import in_waves, together
+from peergrad.dht._requests._fan_out import in_batches, together
 from peergrad.dht._wire_pb2 import Query, Receipt
 from peergrad.p2p import AsyncNode, UnreachableError
 from peergrad.utils import ExpiringStore, NetworkError, PeerError, PeergradError
@@ -36,9 +36,9 @@ class Change:
         return f"{'store' if self.value else 'withdraw'} {describe(self.key, self.subkey)}"
 
 
-class Writer:
+class RecordWriter:
     def __init__(
-        self, node: AsyncNode, overlay: Overlay, validators: Validators, cache: Cache
+        self, node: AsyncNode, overlay: Overlay, validators: Validators, cache: ReadCache
     ) -> None:
         self._identity = node.identity
         self._runtime = node.runtime
@@ -58,19 +58,19 @@ class Writer:
             if objection is not None:
                 raise InvalidRecordError(f"cannot {change}: {objection}")
         results: list[bool | PeergradError] = []
-        for wave in in_waves(changes):
+        for batch in in_batches(changes):
             # All the lookups end first, so that the writes set out together and share requests.
             found = await together(
-                [self._overlay.find(c.key, Query.VERSIONS, c.subkey) for c in wave]
+                [self._overlay.find(c.key, Query.VERSIONS, c.subkey) for c in batch]
             )
-            results += await together(list(map(self._attempt, wave, found)))
+            results += await together(list(map(self._attempt, batch, found)))
         if errors := [result for result in results if isinstance(result, PeergradError)]:
             if len(changes) > 1:
                 errors[0].add_note(f"{len(errors)} of {len(changes)} failed; the others were sent")
             raise errors[0]
         return [result is True for result in results]
 
-    async def _attempt(self, change: Change, found: Found) -> bool | PeergradError:
+    async def _attempt(self, change: Change, found: LookupResult) -> bool | PeergradError:
         try:
             return await self._apply(change, found)
         except (NetworkError, PeerError, InvalidRecordError) as error:
@@ -78,7 +78,7 @@ class Writer:
         finally:
             self._cache.written(change.key)
 
-    async def _apply(self, change: Change, found: Found) -> bool:
+    async def _apply(self, change: Change, found: LookupResult) -> bool:
         now = self._runtime.clock()
         if not change.value:
             ours = self._replaced(replace(change, owned=True), found)
@@ -97,7 +97,7 @@ class Writer:
             await self._send(Change(key=change.key, subkey=change.subkey), found)
         return won
 
-    async def _send(self, change: Change, found: Found) -> bool:
+    async def _send(self, change: Change, found: LookupResult) -> bool:
         receipts = await self._overlay.store(change.key, self._entry(change, found), found.replicas)
         reasons = {receipt.outcome: receipt.reason for receipt in receipts}
         if Receipt.SUPERSEDED in reasons:
@@ -114,7 +114,7 @@ class Writer:
             raise StorageFullError(f"cannot {change}: {reasons[Receipt.FULL]:.500}")
         raise UnreachableError(f"cannot {change}: its replicas stopped answering")
 
-    def _entry(self, change: Change, found: Found) -> Entry:
+    def _entry(self, change: Change, found: LookupResult) -> Entry:
         """Its version is above all that we know of, whatever our clock shows.
 
         It is also at least our date. That puts it above the writes that we cannot see: those across
@@ -137,7 +137,7 @@ class Writer:
         self._own_writes.set((change.key, entry.slot), replace(entry, value=b""), ttl=ttl)
         return entry
 
-    def _replaced(self, change: Change, found: Found) -> Entry | None:
+    def _replaced(self, change: Change, found: LookupResult) -> Entry | None:
         slot = change.subkey, self._identity.peer_id if change.owned else None
         seen, ours = found.entries.get(slot), self._own_writes.get((change.key, slot))
         return seen.merge(ours) if seen else ours

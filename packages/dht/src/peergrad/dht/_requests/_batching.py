@@ -11,7 +11,7 @@ from peergrad.utils import TaskOwner
 Q = TypeVar("Q")
 A = TypeVar("A")
 
-MAX_KEYS_A_REQUEST = 256
+MAX_KEYS_PER_REQUEST = 256
 # Unless a single item is larger.
 MAX_BATCH_BYTES = 2**20
 
@@ -57,7 +57,7 @@ class Batcher(Generic[Q, A]):
         size = 0
         for item, _ in queue:
             size += self._size_of(item)
-            if batch and (len(batch) == MAX_KEYS_A_REQUEST or size > MAX_BATCH_BYTES):
+            if batch and (len(batch) == MAX_KEYS_PER_REQUEST or size > MAX_BATCH_BYTES):
                 break
             batch.append(item)
         return batch

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
-from peergrad.dht._requests._batching import MAX_KEYS_A_REQUEST
+from peergrad.dht._requests._batching import MAX_KEYS_PER_REQUEST
 
 T = TypeVar("T")
 
 
-def in_waves(items: Sequence[T]) -> Iterator[Sequence[T]]:
+def in_batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
     """As many at a time as can share one request."""
-    for start in range(0, len(items), MAX_KEYS_A_REQUEST):
-        yield items[start : start + MAX_KEYS_A_REQUEST]
+    for start in range(0, len(items), MAX_KEYS_PER_REQUEST):
+        yield items[start : start + MAX_KEYS_PER_REQUEST]
 
 
 async def together(coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:

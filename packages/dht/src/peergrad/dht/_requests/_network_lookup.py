@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from peergrad.dht._records._keys import parse_position
-from peergrad.dht._requests._requester import Answer, Remote
+from peergrad.dht._requests._requester import QueryResult, Requester
 from peergrad.dht._routing._lookup import Lookup
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE, Contact
@@ -16,21 +16,23 @@ from peergrad.p2p import PeerId
 # After this long with no answer, more nodes are asked, and those that failed before are given up.
 SLOW_SECONDS = 1.0
 
-OnAnswer: TypeAlias = Callable[[Answer], Awaitable[bool]]
+OnAnswer: TypeAlias = Callable[[QueryResult], Awaitable[bool]]
 """Returns True to end the search."""
 
 
-class Search:
+class NetworkLookup:
     """One lookup. `width` is how many of the nearest nodes must answer."""
 
-    def __init__(self, neighbours: Neighbours, remote: Remote, query: Query, width: int) -> None:
+    def __init__(
+        self, neighbours: Neighbours, requester: Requester, query: Query, width: int
+    ) -> None:
         self._neighbours = neighbours
-        self._remote = remote
+        self._requester = requester
         self._query = query
         self._target = parse_position(query.position)
         self._lookup = Lookup(self._target, width)
         self._left_out = {neighbours.us.position}
-        self._requests: dict[Contact, asyncio.Future[Answer | None]] = {}
+        self._requests: dict[Contact, asyncio.Future[QueryResult | None]] = {}
         self._suspects: list[Contact] = []
         self._events: asyncio.Queue[Contact | None] = asyncio.Queue()  # None when time has passed.
         self._timer: asyncio.TimerHandle | None = None
@@ -73,17 +75,17 @@ class Search:
 
     def _ask_next(self, via: Sequence[Contact], is_patient: bool) -> bool:
         """Returns False if a contact was passed over, so that there may be others to ask."""
-        absences, all_asked = self._neighbours.absences, True
+        backoffs, all_asked = self._neighbours.backoffs, True
         for contact in self._lookup.next_contacts():
-            absence = absences.get(contact)
-            if absence and contact not in via and not absences.is_due(absence):
+            backoff = backoffs.get(contact)
+            if backoff and contact not in via and not backoffs.is_due(backoff):
                 self._lookup.failed(contact)
                 all_asked = False
                 continue
-            if absence and not (is_patient and contact in via):
-                absences.postpone(absence)
+            if backoff and not (is_patient and contact in via):
+                backoffs.postpone(backoff)
                 self._suspects.append(contact)
-            request = self._requests[contact] = self._remote.ask(contact, self._query)
+            request = self._requests[contact] = self._requester.ask(contact, self._query)
             request.add_done_callback(partial(self._arrived, contact))
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(
@@ -94,7 +96,7 @@ class Search:
     def _arrived(self, contact: Contact, _: object) -> None:
         self._events.put_nowait(contact)
 
-    def _take_answer(self, contact: Contact) -> Answer | None:
+    def _take_answer(self, contact: Contact) -> QueryResult | None:
         if (request := self._requests.pop(contact, None)) is None:
             return None  # It was given up.
         answer = request.result()

@@ -27,7 +27,7 @@ MAX_STUBS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class QueryResult:
     sender: Contact | None
     """None if it holds no records."""
     nearest: list[Contact]
@@ -46,7 +46,7 @@ def query_for(position: int, want: Query.Want, subkey: bytes = PLAIN) -> Query:
     return Query(want=want, position=position.to_bytes(POSITION_BYTES), subkey=subkey)
 
 
-class Remote:
+class Requester:
     def __init__(self, node: AsyncNode, neighbours: Neighbours, tasks: TaskOwner) -> None:
         self._node = node
         self._neighbours = neighbours
@@ -54,12 +54,12 @@ class Remote:
         self._stub_for = lru_cache(MAX_STUBS)(
             partial(DHTService.stub, node, timeout=REQUEST_SECONDS)
         )
-        self._queries: Batcher[Query, Answer] = Batcher(self._find, tasks)
+        self._queries: Batcher[Query, QueryResult] = Batcher(self._find, tasks)
         self._writes: Batcher[Write, Receipt] = Batcher(
             self._store, tasks, lambda write: len(write.key) + write.entry.size
         )
 
-    def ask(self, contact: Contact, query: Query) -> asyncio.Future[Answer | None]:
+    def ask(self, contact: Contact, query: Query) -> asyncio.Future[QueryResult | None]:
         return self._queries.submit(contact, query)
 
     def store(self, contact: Contact, write: Write) -> asyncio.Future[Receipt | None]:
@@ -68,8 +68,8 @@ class Remote:
     async def ping(self, contacts: Sequence[Contact]) -> None:
         await asyncio.gather(*(self.ask(each, Query(want=Query.NOTHING)) for each in contacts))
 
-    async def _find(self, contact: Contact, queries: list[Query]) -> Sequence[Answer]:
-        async def find(stub: DHTService) -> list[Answer]:
+    async def _find(self, contact: Contact, queries: list[Query]) -> Sequence[QueryResult]:
+        async def find(stub: DHTService) -> list[QueryResult]:
             asked_at = self._clock()  # Counting from here never extends a lifetime.
             request = wire.FindRequest(sender=self._neighbours.introduction, queries=queries)
             reply = await stub.find(request)
@@ -89,7 +89,7 @@ class Remote:
             except IndexError:
                 raise ProtocolError("an answer names a contact that the reply lacks") from None
             sender = self._neighbours.heard_from(contact.peer_id, reply.sender, is_reply=True)
-            return [Answer(sender, *part) for part in parts]
+            return [QueryResult(sender, *part) for part in parts]
 
         return await self._call(contact, find)
 
@@ -121,7 +121,7 @@ class Remote:
         except (NetworkError, PeerError) as error:
             self._neighbours.failed(contact, error)
             return []
-        self._neighbours.absences.remove(contact)
+        self._neighbours.backoffs.remove(contact)
         return results
 
     async def _stub(self, contact: Contact) -> DHTService:

@@ -9,7 +9,7 @@ from peergrad.utils import Clock, ExpiringStore
 
 FIRST_PAUSE_SECONDS = 5.0
 LAST_PAUSE_SECONDS = 60.0
-MAX_ABSENCES = 1024
+MAX_BACKOFFS = 1024
 # A lost member of our table may be the way back to the other side of a partition. Any other
 # contact matters only while others go on suggesting it.
 MEMBER_SECONDS = 24 * 3600.0
@@ -17,7 +17,7 @@ STRANGER_SECONDS = 1800.0
 
 
 @dataclass
-class Absence:
+class Backoff:
     contact: Contact
     was_member: bool
     error: Exception
@@ -26,47 +26,47 @@ class Absence:
     retry_at: float = 0.0
 
 
-class Absences:
+class BackoffTable:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._absences: ExpiringStore[Contact, Absence] = ExpiringStore(
-            max_size=MAX_ABSENCES, clock=clock
+        self._backoffs: ExpiringStore[Contact, Backoff] = ExpiringStore(
+            max_size=MAX_BACKOFFS, clock=clock
         )
 
-    def get(self, contact: Contact) -> Absence | None:
-        return self._absences.get(contact)
+    def get(self, contact: Contact) -> Backoff | None:
+        return self._backoffs.get(contact)
 
     def add(self, contact: Contact, error: Exception, *, was_member: bool) -> None:
         error = copy.copy(error)  # Without its traceback, which holds the whole request.
-        if (absence := self.get(contact)) is None:
-            absence = Absence(contact, was_member, error, self._clock())
+        if (backoff := self.get(contact)) is None:
+            backoff = Backoff(contact, was_member, error, self._clock())
             ttl = MEMBER_SECONDS if was_member else STRANGER_SECONDS
-            self._absences.set(contact, absence, ttl=ttl)
-        absence.error = error
-        self.postpone(absence)
+            self._backoffs.set(contact, backoff, ttl=ttl)
+        backoff.error = error
+        self.postpone(backoff)
 
-    def postpone(self, absence: Absence) -> None:
+    def postpone(self, backoff: Backoff) -> None:
         """Starts a longer pause, unless one is running: a burst of failures counts as one."""
-        if self.is_due(absence) or not absence.pause:
-            absence.pause = min(max(2 * absence.pause, FIRST_PAUSE_SECONDS), LAST_PAUSE_SECONDS)
-            absence.retry_at = self._clock() + absence.pause
+        if self.is_due(backoff) or not backoff.pause:
+            backoff.pause = min(max(2 * backoff.pause, FIRST_PAUSE_SECONDS), LAST_PAUSE_SECONDS)
+            backoff.retry_at = self._clock() + backoff.pause
 
     def remove(self, contact: Contact) -> None:
-        self._absences.pop(contact)
+        self._backoffs.pop(contact)
 
-    def is_due(self, absence: Absence) -> bool:
-        return self._clock() >= absence.retry_at
+    def is_due(self, backoff: Backoff) -> bool:
+        return self._clock() >= backoff.retry_at
 
-    def lost_members(self, *, within: float = MEMBER_SECONDS) -> list[Absence]:
+    def lost_members(self, *, within: float = MEMBER_SECONDS) -> list[Backoff]:
         """The most recently lost first."""
-        absences, since = reversed(self._absences.items()), self._clock() - within
-        return [each for _, each in absences if each.was_member and each.since >= since]
+        backoffs, since = reversed(self._backoffs.items()), self._clock() - within
+        return [each for _, each in backoffs if each.was_member and each.since >= since]
 
-    def forgive(self) -> None:
+    def make_all_due(self) -> None:
         """Makes all due, for when the network seems to be back."""
-        for _, absence in self._absences.items():
-            absence.retry_at = self._clock()
+        for _, backoff in self._backoffs.items():
+            backoff.retry_at = self._clock()
 
     def refusal(self, kind: type[RefusedError] = RefusedError) -> RefusedError | None:
-        errors = (absence.error for _, absence in self._absences.items())
+        errors = (backoff.error for _, backoff in self._backoffs.items())
         return next((copy.copy(error) for error in errors if isinstance(error, kind)), None)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
-from peergrad.dht._routing._backoff import Absences
+from peergrad.dht._routing._backoff import BackoffTable
 from peergrad.dht._routing._table import Contact, RoutingTable
 from peergrad.p2p import AsyncNode, PeerId, Reachability
 from peergrad.utils import DeadlineError, NetworkError, ProtocolError
@@ -28,7 +28,7 @@ class Neighbours:
         self.is_server = False
         """Whether this node holds records, and lets others put it in their tables."""
         self.table = RoutingTable(self.us.position)
-        self.absences = Absences(self._clock)
+        self.backoffs = BackoffTable(self._clock)
         self.decode = lru_cache(MAX_DECODED_CONTACTS)(Contact.decode)
         self._addresses_of = lru_cache(MAX_DECODED_CONTACTS)(Contact.addresses)
         self.on_change: Callable[[Contact], None] = lambda _: None
@@ -65,10 +65,10 @@ class Neighbours:
             raise ProtocolError(f"{peer_id} introduced itself as another peer")
         contact = self.vet(peer_id, contact)
         if self.table.get(contact.position) != contact:
-            absence = self.absences.get(contact)
-            if absence and isinstance(absence.error, DeadlineError) and not is_reply:
+            backoff = self.backoffs.get(contact)
+            if backoff and isinstance(backoff.error, DeadlineError) and not is_reply:
                 return contact  # It was alive before too, and left us waiting.
-            self.absences.remove(contact)
+            self.backoffs.remove(contact)
             if not self.table.add(contact):
                 return contact
             self.on_change(contact)
@@ -89,7 +89,7 @@ class Neighbours:
     def failed(self, contact: Contact, error: Exception) -> None:
         logger.debug("leaving %s alone for a while: %s", contact.peer_id, error)
         member = self.table.get(contact.position)
-        self.absences.add(contact, error, was_member=member == contact)
+        self.backoffs.add(contact, error, was_member=member == contact)
         if member in (None, contact):  # An outdated contact says nothing about the current one.
             self._remove(contact.position)
 

@@ -6,16 +6,16 @@ from peergrad.dht import _wire_pb2 as wire
 from peergrad.dht._records._entry import Entry
 from peergrad.dht._records._keys import PLAIN, decode_key, parse_position, position_of
 from peergrad.dht._records._validation import Validators
-from peergrad.dht._requests._batching import MAX_KEYS_A_REQUEST
+from peergrad.dht._requests._batching import MAX_KEYS_PER_REQUEST
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE
-from peergrad.dht._serving._storage import MAX_BYTES_A_KEY, Holding, Storage
+from peergrad.dht._serving._storage import MAX_BYTES_PER_KEY, Storage, StoredKey
 from peergrad.dht._wire_pb2 import Query, Receipt
 from peergrad.p2p import PeerId, Service, rpc
 from peergrad.utils import ProtocolError, Runtime
 
 # One full key with its contacts fits, and the whole stays within an RPC message.
-MAX_REPLY_BYTES = MAX_BYTES_A_KEY + 2**19
+MAX_REPLY_BYTES = MAX_BYTES_PER_KEY + 2**19
 
 
 class DHTService(Service, protocol="/peergrad/dht/1"):
@@ -26,7 +26,7 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
         self._storage = storage
         self._validators = validators
         self._clock, self._wall_clock = runtime.clock, runtime.wall_clock
-        self.on_news: Callable[[Holding, int], None] = lambda *_: None
+        self.on_news: Callable[[StoredKey, int], None] = lambda *_: None
         """Hears of each key that a write changes, with the write's `placement`."""
 
     @rpc
@@ -61,9 +61,11 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
         """The entries held here that `query` asks for."""
         if query.want not in (Query.VERSIONS, Query.VALUE, Query.SUBKEYS):
             return []
-        holding = self._storage.holding(parse_position(query.position))
+        stored_key = self._storage.stored_key(parse_position(query.position))
         return (
-            [each for each in holding.entries.values() if is_wanted(query, each)] if holding else []
+            [each for each in stored_key.entries.values() if is_wanted(query, each)]
+            if stored_key
+            else []
         )
 
     def verify(self, key: bytes, entry: Entry) -> None:
@@ -74,12 +76,12 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
     def put(self, key: bytes, entry: Entry, sender: PeerId, placement: int) -> Receipt:
         """Stores an entry that has passed all checks."""
         position = position_of(key)
-        holding = self._storage.holding(position)
-        held = holding.entries.get(entry.slot) if holding else None
+        stored_key = self._storage.stored_key(position)
+        held = stored_key.entries.get(entry.slot) if stored_key else None
         receipt = self._storage.put(key, entry, sender)
         is_news = receipt.outcome == Receipt.STORED and (held is None or held.order != entry.order)
-        if is_news and (holding := self._storage.holding(position)):
-            self.on_news(holding, placement)
+        if is_news and (stored_key := self._storage.stored_key(position)):
+            self.on_news(stored_key, placement)
         return receipt
 
     def _receive(self, write: wire.Write) -> Receipt:
@@ -106,8 +108,8 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
     def _digest(self, query: Query) -> bytes:
         if query.want != Query.DIGEST:
             return b""
-        holding = self._storage.holding(parse_position(query.position))
-        return holding.digest() if holding else b""
+        stored_key = self._storage.stored_key(parse_position(query.position))
+        return stored_key.digest() if stored_key else b""
 
 
 def is_wanted(query: Query, entry: Entry) -> bool:
@@ -115,5 +117,7 @@ def is_wanted(query: Query, entry: Entry) -> bool:
 
 
 def _require_few(count: int) -> None:
-    if count > MAX_KEYS_A_REQUEST:
-        raise ProtocolError(f"a request has {count:,} keys, and the limit is {MAX_KEYS_A_REQUEST}")
+    if count > MAX_KEYS_PER_REQUEST:
+        raise ProtocolError(
+            f"a request has {count:,} keys, and the limit is {MAX_KEYS_PER_REQUEST}"
+        )

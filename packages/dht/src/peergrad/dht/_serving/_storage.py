@@ -13,16 +13,16 @@ from peergrad.p2p import PeerId
 from peergrad.utils import Clock, ExpiringStore
 
 MAX_STORED_BYTES = 256 * 2**20
-MAX_BYTES_AN_ACCOUNT = 64 * 2**20
+MAX_BYTES_PER_ACCOUNT = 64 * 2**20
 # All of a key's slots must fit in one reply.
-MAX_BYTES_A_KEY = 3 * 2**20
+MAX_BYTES_PER_KEY = 3 * 2**20
 
 Account: TypeAlias = tuple[PeerId, bool]
 """Who sent an entry, and whether as its writer. Passing on others' uses up nobody's own share."""
 
 
 @dataclass(slots=True)
-class Holding:
+class StoredKey:
     """All that is held under one key, tombstones included."""
 
     key: bytes
@@ -43,7 +43,7 @@ class Storage:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._holdings: dict[int, Holding] = {}
+        self._stored_keys: dict[int, StoredKey] = {}
         self._size = 0
         self._balances: Counter[Account] = Counter()
         self._accounts: ExpiringStore[tuple[int, Slot], Account] = ExpiringStore(
@@ -54,21 +54,21 @@ class Storage:
             clock=clock, on_drop=lambda place, account: self._drop_value(*place, account)
         )
 
-    def holdings(self) -> list[Holding]:
+    def stored_keys(self) -> list[StoredKey]:
         self._expire()
-        return list(self._holdings.values())
+        return list(self._stored_keys.values())
 
-    def holding(self, position: int) -> Holding | None:
+    def stored_key(self, position: int) -> StoredKey | None:
         self._expire()
-        return self._holdings.get(position)
+        return self._stored_keys.get(position)
 
     def put(self, key: bytes, entry: Entry, sender: PeerId) -> Receipt:
         position = position_of(key)
         place = position, entry.slot
         self._expire()
         held_by = self._accounts.get(place)
-        holding = self._holdings.get(position) or Holding(key, position)
-        held = holding.entries.get(entry.slot)
+        stored_key = self._stored_keys.get(position) or StoredKey(key, position)
+        held = stored_key.entries.get(entry.slot)
         if held and held.ownership and held.order == entry.order:
             return Receipt(outcome=Receipt.STORED)  # A replay must not change its lifetime.
         merged = entry.merge(held)
@@ -77,53 +77,55 @@ class Storage:
         size, held_size = _cost(key, merged), _cost(key, held) if held else 0
         if size > held_size:
             charge = size - held_size if account == held_by else size
-            if lack := self._lack_of_room(holding, size - held_size, account, charge):
+            if lack := self._lack_of_room(stored_key, size - held_size, account, charge):
                 return Receipt(outcome=Receipt.FULL, reason=lack)
         if (ttl := merged.guarded_until - self._clock()) > 0:
             if held_by := self._accounts.pop(place):
                 self._drop(*place, held_by)
             self._accounts.set(place, account, ttl=ttl)
-            self._holdings[position] = holding
-            holding.entries[entry.slot] = merged
-            self._charge(holding, account, size)
+            self._stored_keys[position] = stored_key
+            stored_key.entries[entry.slot] = merged
+            self._charge(stored_key, account, size)
             if merged.value and not merged.ownership and merged.expires_at < merged.guarded_until:
                 self._values.set(place, account, ttl=max(merged.expires_at - self._clock(), 1e-3))
         return Receipt(
             outcome=Receipt.STORED if merged.order == entry.order else Receipt.SUPERSEDED
         )
 
-    def forget(self, holding: Holding) -> None:
-        for slot in list(holding.entries):
-            if account := self._accounts.pop((holding.position, slot)):
-                self._drop(holding.position, slot, account)
+    def forget(self, stored_key: StoredKey) -> None:
+        for slot in list(stored_key.entries):
+            if account := self._accounts.pop((stored_key.position, slot)):
+                self._drop(stored_key.position, slot, account)
 
     def _expire(self) -> None:
         self._values.expire()
         self._accounts.expire()
 
-    def _lack_of_room(self, holding: Holding, growth: int, account: Account, charge: int) -> str:
-        if holding.size + growth > MAX_BYTES_A_KEY:
-            return f"the key and its subkeys would exceed {MAX_BYTES_A_KEY:,} bytes"
-        if self._balances[account] + charge > MAX_BYTES_AN_ACCOUNT:
-            return f"one peer's records would exceed {MAX_BYTES_AN_ACCOUNT:,} bytes on one node"
+    def _lack_of_room(
+        self, stored_key: StoredKey, growth: int, account: Account, charge: int
+    ) -> str:
+        if stored_key.size + growth > MAX_BYTES_PER_KEY:
+            return f"the key and its subkeys would exceed {MAX_BYTES_PER_KEY:,} bytes"
+        if self._balances[account] + charge > MAX_BYTES_PER_ACCOUNT:
+            return f"one peer's records would exceed {MAX_BYTES_PER_ACCOUNT:,} bytes on one node"
         if self._size + growth > MAX_STORED_BYTES:
             return f"a node's records would exceed {MAX_STORED_BYTES:,} bytes"
         return ""
 
     def _drop_value(self, position: int, slot: Slot, account: Account) -> None:
-        holding = self._holdings[position]
-        self._charge(holding, account, -len(holding.entries[slot].value))
-        holding.entries[slot] = replace(holding.entries[slot], value=b"")
+        stored_key = self._stored_keys[position]
+        self._charge(stored_key, account, -len(stored_key.entries[slot].value))
+        stored_key.entries[slot] = replace(stored_key.entries[slot], value=b"")
 
     def _drop(self, position: int, slot: Slot, account: Account) -> None:
         self._values.pop((position, slot))
-        holding = self._holdings[position]
-        self._charge(holding, account, -_cost(holding.key, holding.entries.pop(slot)))
-        if not holding.entries:
-            del self._holdings[position]
+        stored_key = self._stored_keys[position]
+        self._charge(stored_key, account, -_cost(stored_key.key, stored_key.entries.pop(slot)))
+        if not stored_key.entries:
+            del self._stored_keys[position]
 
-    def _charge(self, holding: Holding, account: Account, size: int) -> None:
-        holding.size += size
+    def _charge(self, stored_key: StoredKey, account: Account, size: int) -> None:
+        stored_key.size += size
         self._size += size
         self._balances[account] += size
         if not self._balances[account]:

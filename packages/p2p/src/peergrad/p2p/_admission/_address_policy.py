@@ -13,17 +13,17 @@ from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._errors import AdmissionError, UnreachableError
 from peergrad.p2p._base._scope import Scope, scope_of
 from peergrad.p2p._transport._network import Network, needs_admission, resolve
-from peergrad.p2p._wire_pb2 import Entrance
+from peergrad.p2p._wire_pb2 import Admittance
 from peergrad.utils import ExpiringStore, Runtime, UsageError
 
 MAX_VOUCHED_ADDRESSES = 40_000
 VOUCHED_SECONDS = 24 * 3600.0
 
 
-class Perimeter:
+class AddressPolicy:
     """That of a node with a secret or a rule. The others narrow it."""
 
-    extent: Entrance.Extent = Entrance.UNSTATED
+    extent: Admittance.Extent = Admittance.UNSTATED
     """What the node tells its peers in the handshake."""
 
     def __init__(self, network: Network, runtime: Runtime) -> None:
@@ -34,9 +34,9 @@ class Perimeter:
         """Takes the addresses that the user has named, or raises `UsageError`."""
 
     def take_heard(
-        self, teller: Address | None, addresses: Iterable[Address]
+        self, source: Address | None, addresses: Iterable[Address]
     ) -> tuple[Address, ...]:
-        """Returns those that a peer at `teller`, or at an unknown place, has the right to name."""
+        """Returns those that a peer at `source`, or at an unknown place, has the right to name."""
         return tuple(addresses)
 
     def is_barred(self, address: Address) -> bool:
@@ -50,10 +50,10 @@ class Perimeter:
     def accepts(self, remote: Address | None) -> bool:
         return True
 
-    def check_peer(self, extent: Entrance.Extent) -> None:
+    def check_peer(self, extent: Admittance.Extent) -> None:
         """Raises `AdmissionError` for a peer whose swarm this node must stay out of."""
 
-    def check_relay(self, extent: Entrance.Extent) -> None:
+    def check_relay(self, extent: Admittance.Extent) -> None:
         """Raises `UnreachableError` for a relay whose circuits this node must not use."""
 
     async def resolve(self, address: Address) -> Sequence[Address]:
@@ -63,14 +63,14 @@ class Perimeter:
         return await self._runtime.offload(partial(resolve, self._network, address))
 
 
-class LoopbackPerimeter(Perimeter):
+class LoopbackPolicy(AddressPolicy):
     """That of a node that would admit anyone, though nobody asked for that."""
 
-    extent = Entrance.LOOPBACK
+    extent = Admittance.LOOPBACK
 
     def take_named(self, option: str, addresses: Iterable[Address]) -> None:
         for address in addresses:
-            if not address._is_hearsay and not self._is_loopback(address):
+            if not address._is_from_peer and not self._is_loopback(address):
                 raise UsageError(f"{option}: {address} is beyond loopback, {_advice()}")
 
     async def targets_of(self, address: Address) -> Sequence[Address]:
@@ -81,14 +81,14 @@ class LoopbackPerimeter(Perimeter):
     def accepts(self, remote: Address | None) -> bool:
         return remote is not None and _are_loopback([remote])
 
-    def check_peer(self, extent: Entrance.Extent) -> None:
+    def check_peer(self, extent: Admittance.Extent) -> None:
         # It would pass our records and our model on, to peers that we could not even dial.
-        if extent == Entrance.BEYOND:
+        if extent == Admittance.BEYOND:
             raise AdmissionError(f"the swarm goes beyond loopback, {_advice()}")
 
-    def check_relay(self, extent: Entrance.Extent) -> None:
+    def check_relay(self, extent: Admittance.Extent) -> None:
         # The far end of a circuit could claim anything, so only the relay's own word counts.
-        if extent != Entrance.LOOPBACK:
+        if extent != Admittance.LOOPBACK:
             raise UnreachableError(f"the relay may lead beyond loopback, {_advice()}")
 
     def _is_loopback(self, address: Address) -> bool:
@@ -100,13 +100,13 @@ class LoopbackPerimeter(Perimeter):
         return False
 
 
-class OpenPerimeter(Perimeter):
+class OpenSwarmPolicy(AddressPolicy):
     """Hearsay is dialled only if it is global, or if the user or a peer as near has named it too.
 
     That holds by whichever route the address came, so a service need only vouch for what it can.
     """
 
-    extent = Entrance.BEYOND
+    extent = Admittance.BEYOND
 
     def __init__(self, network: Network, runtime: Runtime) -> None:
         super().__init__(network, runtime)
@@ -116,14 +116,14 @@ class OpenPerimeter(Perimeter):
 
     def take_named(self, option: str, addresses: Iterable[Address]) -> None:
         for address in addresses:
-            if not address._is_hearsay:
+            if not address._is_from_peer:
                 self._vouch_for(address)
 
     def take_heard(
-        self, teller: Address | None, addresses: Iterable[Address]
+        self, source: Address | None, addresses: Iterable[Address]
     ) -> tuple[Address, ...]:
         # A circuit hides where its far end is.
-        nearest = scope_of(teller) if teller and not teller.relay else None
+        nearest = scope_of(source) if source and not source.relay else None
         kept = []
         for address in addresses:
             # A name is never vouched for, since its owner can point it anywhere later.
@@ -151,10 +151,10 @@ class OpenPerimeter(Perimeter):
         self._vouched.set((address.host, address.port), True, ttl=VOUCHED_SECONDS)
 
     def _is_vouched(self, address: Address) -> bool:
-        return not address._is_hearsay or (address.host, address.port) in self._vouched
+        return not address._is_from_peer or (address.host, address.port) in self._vouched
 
 
-def choose_perimeter(
+def choose_address_policy(
     network: Network,
     runtime: Runtime,
     named: Mapping[str, Sequence[Address]],
@@ -162,19 +162,19 @@ def choose_perimeter(
     is_open: bool,
     has_secret: bool,
     has_rule: bool,
-) -> Perimeter:
+) -> AddressPolicy:
     """`named` holds the addresses in the node's options. It raises if they need admission."""
-    perimeter: Perimeter
+    perimeter: AddressPolicy
     if is_open:
-        perimeter = OpenPerimeter(network, runtime)
+        perimeter = OpenSwarmPolicy(network, runtime)
     elif has_secret or has_rule or not needs_admission(network):
-        perimeter = Perimeter(network, runtime)
+        perimeter = AddressPolicy(network, runtime)
         goes_far = not all(each.is_loopback for group in named.values() for each in group)
         # A secret turns a node that has none away by itself, with a better reason.
         if has_rule and not has_secret and goes_far:
-            perimeter.extent = Entrance.BEYOND
+            perimeter.extent = Admittance.BEYOND
     else:
-        perimeter = LoopbackPerimeter(network, runtime)
+        perimeter = LoopbackPolicy(network, runtime)
     for option, addresses in named.items():
         perimeter.take_named(option, addresses)
     return perimeter

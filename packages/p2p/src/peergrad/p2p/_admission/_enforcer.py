@@ -12,7 +12,7 @@ from peergrad.p2p._base._errors import AdmissionError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._muxer._stream import Stream
-from peergrad.p2p._wire_pb2 import Entrance
+from peergrad.p2p._wire_pb2 import Admittance
 from peergrad.utils import NetworkError, PeerError, Runtime, TaskOwner, UsageError, deadline
 
 logger = logging.getLogger("peergrad.p2p")
@@ -28,7 +28,7 @@ _RULE_FAILED = "the admission rule failed; see the log of its node"
 
 
 @dataclass
-class Permit:
+class AdmissionState:
     """What we know of one connection's admission."""
 
     peer_id: PeerId
@@ -36,8 +36,8 @@ class Permit:
     """Our credentials, as the peer last took them."""
     rule_version: int
     credentials: bytes = b""
-    extent: Entrance.Extent = Entrance.UNSTATED
-    is_guest: bool = False
+    extent: Admittance.Extent = Admittance.UNSTATED
+    is_relay_only: bool = False
     valid_until: float | None = None
     """On the loop's clock."""
     needs_check: asyncio.Event = field(default_factory=asyncio.Event)
@@ -45,13 +45,13 @@ class Permit:
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
-class Permits:
+class AdmissionEnforcer:
     def __init__(self, rule: Admission | None, runtime: Runtime, tasks: TaskOwner) -> None:
         self._rule = rule
         self._runtime = runtime
         self._tasks = tasks
         self._rule_version = 0
-        self._watched: dict[Connection, Permit] = {}
+        self._watched: dict[Connection, AdmissionState] = {}
 
     def open(self, our_id: PeerId) -> None:
         if self._rule is not None:
@@ -68,87 +68,87 @@ class Permits:
                 async with asyncio.timeout(FLUSH_SECONDS):
                     await asyncio.gather(*updates, return_exceptions=True)
 
-    def begin(self, peer_id: PeerId) -> Permit:
+    def begin(self, peer_id: PeerId) -> AdmissionState:
         try:
-            return Permit(peer_id, self._our_credentials(), self._rule_version)
+            return AdmissionState(peer_id, self._our_credentials(), self._rule_version)
         except Exception:
             logger.exception("the admission rule gave no credentials")
             raise AdmissionError(_RULE_FAILED) from None
 
-    async def check(self, permit: Permit) -> None:
+    async def check(self, state: AdmissionState) -> None:
         """Raises `AdmissionError` unless the rule clearly admits the peer."""
         if self._rule is None:
             return
         task, asked_at = asyncio.current_task(), self._loop.time()
         try:
             async with deadline(CHECK_SECONDS, f"no verdict within {CHECK_SECONDS:g} s"):
-                answer = await self._rule.check(self._applicant(permit.peer_id, permit.credentials))
+                answer = await self._rule.check(self._applicant(state.peer_id, state.credentials))
             seconds = _seconds_granted(answer)
         except AdmissionError:
             raise
         except (Exception, asyncio.CancelledError):
             if task is not None and task.cancelling():
                 raise  # It is we who are cancelled, and not just something that the rule awaited.
-            logger.exception("the admission rule failed on %s", permit.peer_id)
+            logger.exception("the admission rule failed on %s", state.peer_id)
             raise AdmissionError(_RULE_FAILED) from None
-        permit.valid_until = None if seconds == math.inf else asked_at + seconds
+        state.valid_until = None if seconds == math.inf else asked_at + seconds
 
-    def watch(self, connection: Connection, permit: Permit) -> None:
-        if self._rule is not None and not permit.is_guest:
-            self._watched[connection] = permit
+    def watch(self, connection: Connection, state: AdmissionState) -> None:
+        if self._rule is not None and not state.is_relay_only:
+            self._watched[connection] = state
             for loop in self._keep_checking, self._keep_showing:
-                permit.tasks.append(self._tasks.spawn(loop(connection, permit)))
-            if permit.rule_version != self._rule_version:
-                permit.needs_check.set()
-                permit.needs_update.set()
+                state.tasks.append(self._tasks.spawn(loop(connection, state)))
+            if state.rule_version != self._rule_version:
+                state.needs_check.set()
+                state.needs_update.set()
 
     def forget(self, connection: Connection) -> None:
-        if permit := self._watched.pop(connection, None):
-            for task in permit.tasks:
+        if state := self._watched.pop(connection, None):
+            for task in state.tasks:
                 task.cancel()
 
     async def receive_update(self, stream: Stream) -> None:
         async with deadline(UPDATE_SECONDS, "the credentials did not arrive in time"):
             credentials = await stream.read_message(max_bytes=MAX_CREDENTIALS_BYTES)
-        if permit := self._watched.get(stream._connection):
-            permit.credentials = credentials
-            permit.needs_check.set()
+        if state := self._watched.get(stream._connection):
+            state.credentials = credentials
+            state.needs_check.set()
             # The sender may be about to leave, and the rule must see what it brought before then.
-            await self.check(permit)
+            await self.check(state)
 
-    async def _keep_checking(self, connection: Connection, permit: Permit) -> None:
+    async def _keep_checking(self, connection: Connection, state: AdmissionState) -> None:
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(permit.valid_until):
-                        await permit.needs_check.wait()
-                permit.needs_check.clear()
-                await self.check(permit)
+                    async with asyncio.timeout_at(state.valid_until):
+                        await state.needs_check.wait()
+                state.needs_check.clear()
+                await self.check(state)
         except AdmissionError as error:
-            logger.info("dropping %s: %s", permit.peer_id, error)
+            logger.info("dropping %s: %s", state.peer_id, error)
             connection.socket.abort(f"this node admits it no longer: {error}")
 
-    async def _keep_showing(self, connection: Connection, permit: Permit) -> None:
+    async def _keep_showing(self, connection: Connection, state: AdmissionState) -> None:
         while True:
-            await permit.needs_update.wait()
-            permit.needs_update.clear()
+            await state.needs_update.wait()
+            state.needs_update.clear()
             try:
-                await self._show(connection, permit)
+                await self._show(connection, state)
             except PeerError:
                 return  # It is another libp2p implementation.
             except NetworkError:
                 await asyncio.sleep(UPDATE_RETRY_SECONDS)
-                permit.needs_update.set()
+                state.needs_update.set()
 
-    async def _show(self, connection: Connection, permit: Permit) -> None:
-        if (credentials := self._our_credentials()) == permit.shown:
+    async def _show(self, connection: Connection, state: AdmissionState) -> None:
+        if (credentials := self._our_credentials()) == state.shown:
             return
         async with deadline(UPDATE_SECONDS, "the peer did not take our credentials in time"):
             if stream := await connection.open_stream(PROTOCOL, urgent=True):
                 with stream:
                     await stream.write_message(credentials)
                     await stream.at_end()
-                permit.shown = credentials
+                state.shown = credentials
 
     def _hear_change(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop was closed in the meantime.
@@ -156,9 +156,9 @@ class Permits:
 
     def _question_all(self) -> None:
         self._rule_version += 1
-        for permit in self._watched.values():
-            permit.needs_check.set()
-            permit.needs_update.set()
+        for state in self._watched.values():
+            state.needs_check.set()
+            state.needs_update.set()
 
     def _our_credentials(self) -> bytes:
         credentials = self._rule.credentials() if self._rule is not None else b""

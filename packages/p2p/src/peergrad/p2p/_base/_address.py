@@ -44,7 +44,7 @@ class Address:
     peer_id: PeerId | None = None
     relay: PeerId | None = None
     """If it is set, the host and port are this relay's, which passes the connection on."""
-    _is_hearsay: bool = field(default=False, compare=False)
+    _is_from_peer: bool = field(default=False, compare=False)
     """Whether it came from a peer, and not from the user. An open swarm dials such with care."""
 
     def __post_init__(self) -> None:
@@ -110,7 +110,7 @@ class Address:
         addresses = []
         for data in encoded:
             with contextlib.suppress(ProtocolError):
-                addresses.append(replace(cls.from_bytes(data), peer_id=peer_id, _is_hearsay=True))
+                addresses.append(replace(cls.from_bytes(data), peer_id=peer_id, _is_from_peer=True))
         return tuple(filter(is_dialable, addresses))
 
     @classmethod
@@ -173,7 +173,7 @@ def parse_addresses(
     for item in given if isinstance(given, Iterable) and not single else [given]:
         if isinstance(item, Address):
             # What the user passes as a node's own option is the user's word.
-            addresses.append(replace(item, _is_hearsay=False) if from_files else item)
+            addresses.append(replace(item, _is_from_peer=False) if from_files else item)
         elif isinstance(item, str):
             addresses += _parse_text_or_file(item) if from_files else _parse_text(item)
         elif isinstance(item, os.PathLike) and from_files:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from peergrad.p2p._admission._address_policy import Perimeter
+from peergrad.p2p._admission._address_policy import AddressPolicy
 from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._errors import BrokenStreamError
 from peergrad.p2p._base._peer_id import PeerId
@@ -19,11 +19,11 @@ from peergrad.p2p._muxer._frames import (
     Header,
 )
 from peergrad.p2p._muxer._liveness import Watchdog
-from peergrad.p2p._muxer._receive_buffer import NO_SPACE, Inbox, WindowBudget
+from peergrad.p2p._muxer._receive_buffer import NO_SPACE, ReceiveBuffer, WindowBudget
 from peergrad.p2p._muxer._stream import Stream
-from peergrad.p2p._muxer._writer import Burst
+from peergrad.p2p._muxer._writer import SendPacer
 from peergrad.p2p._security._secure_channel import SecureChannel
-from peergrad.p2p._wire_pb2 import Entrance
+from peergrad.p2p._wire_pb2 import Admittance
 from peergrad.utils import Clock, ClosedError, ProtocolError
 
 # Callers past the first limit wait. The second leaves room for streams that are winding down.
@@ -46,8 +46,8 @@ class ConnectionHost:
     budget: WindowBudget
     on_stream: Callable[[Stream], None]
     on_closed: Callable[["Connection"], None]
-    perimeter: Perimeter
-    new_stream: Callable[["Connection", int, Inbox], Stream] = Stream
+    address_policy: AddressPolicy
+    new_stream: Callable[["Connection", int, ReceiveBuffer], Stream] = Stream
 
 
 class Connection:
@@ -59,10 +59,10 @@ class Connection:
         *,
         outbound: bool,
         round_trip: float,
-        is_kin: bool = True,
-        is_guest: bool = False,
+        is_peergrad: bool = True,
+        is_relay_only: bool = False,
         is_punched: bool = False,
-        extent: Entrance.Extent = Entrance.UNSTATED,
+        extent: Admittance.Extent = Admittance.UNSTATED,
     ) -> None:
         self.round_trip = max(round_trip, MIN_ROUND_TRIP_SECONDS)
         self._pinged_at: float | None = None
@@ -70,9 +70,9 @@ class Connection:
         self.peer_id = peer_id
         self.outbound = outbound
         self.socket = channel.socket
-        self.is_kin = is_kin
+        self.is_peergrad = is_peergrad
         """Whether the peer is a peergrad node, and not another libp2p implementation."""
-        self.is_guest = is_guest
+        self.is_relay_only = is_relay_only
         """Whether the peer is a relay that we do not admit."""
         self.is_punched = is_punched
         self._extent = extent
@@ -92,7 +92,7 @@ class Connection:
         self._accepted_protocols: set[str] = set()
         self._bulk_turn = asyncio.Lock()
         self._bulk_writers = 0
-        self.burst = Burst(host.clock)
+        self.burst = SendPacer(host.clock)
         self._sent_go_away = self._received_go_away = self._closed = False
         self._watchdog = Watchdog(
             self.socket,
@@ -124,10 +124,10 @@ class Connection:
 
     def vet(self, addresses: Iterable[Address]) -> tuple[Address, ...]:
         """Returns those of the addresses that this peer has the right to name."""
-        return self._host.perimeter.take_heard(self.socket.remote_address, addresses)
+        return self._host.address_policy.take_heard(self.socket.remote_address, addresses)
 
     def require_fit_to_relay(self) -> None:
-        self._host.perimeter.check_relay(self._extent)
+        self._host.address_policy.check_relay(self._extent)
 
     async def wait_until_retired(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -268,7 +268,7 @@ class Connection:
         stream = self._streams.get(self._decoder.header.stream_id)
         if stream is None or stream._awaited_echo:
             return NO_SPACE
-        return stream._inbox.space[: self._decoder.payload_left]
+        return stream._buffer.space[: self._decoder.payload_left]
 
     def expects_space(self) -> bool:
         stream = self._streams.get(self._decoder.header.stream_id)
@@ -276,7 +276,7 @@ class Connection:
 
     def filled_space(self, size: int) -> None:
         stream = self._streams[self._decoder.header.stream_id]
-        stream._inbox.filled(size)
+        stream._buffer.filled(size)
         stream._on_progress()
         self._decoder.skip_payload(size)
 
@@ -327,7 +327,7 @@ class Connection:
         if stream := self._streams.get(header.stream_id):
             if stream._received_fin:
                 raise ProtocolError("the peer wrote to a stream that it had finished")
-            stream._inbox.expect(header.length)
+            stream._buffer.expect(header.length)
 
     def _ping(self) -> None:
         if self._pinged_at is None:
@@ -339,7 +339,9 @@ class Connection:
         self.send(Header(FrameType.WINDOW_UPDATE, RST, stream_id, 0))
 
     def _add_stream(self, stream_id: int) -> Stream:
-        stream = self._host.new_stream(self, stream_id, Inbox(self._host.budget, self._host.clock))
+        stream = self._host.new_stream(
+            self, stream_id, ReceiveBuffer(self._host.budget, self._host.clock)
+        )
         self._streams[stream_id] = stream
         self._watchdog.start()
         return stream

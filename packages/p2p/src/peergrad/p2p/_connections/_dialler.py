@@ -13,7 +13,7 @@ from peergrad.p2p._base._errors import RefusedError, UnreachableError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dial import DialError, dial_first
-from peergrad.p2p._connections._manager import Switchboard
+from peergrad.p2p._connections._manager import ConnectionManager
 from peergrad.p2p._nat._circuits import open_circuit
 from peergrad.p2p._transport._network import Network
 from peergrad.p2p._transport._socket import Socket
@@ -32,7 +32,7 @@ logger = logging.getLogger("peergrad.p2p")
 CONNECT_SECONDS = 5.0
 SECONDS_BETWEEN_WARNINGS = 600.0
 MAX_KNOWN_PEERS = 10_000
-MAX_ADDRESSES_A_PEER = 16
+MAX_ADDRESSES_PER_PEER = 16
 ADDRESS_SECONDS = 24 * 3600.0
 # A host with no firewall refuses a hole punch that comes before its own.
 PUNCH_RETRIES = 10
@@ -48,14 +48,14 @@ class Dialler:
     def __init__(
         self,
         our_id: PeerId,
-        switchboard: Switchboard,
+        connections: ConnectionManager,
         network: Network,
         runtime: Runtime,
         tasks: TaskOwner,
     ) -> None:
         self._our_id = our_id
-        self._switchboard = switchboard
-        self._perimeter = switchboard.perimeter
+        self._connections = connections
+        self._address_policy = connections.address_policy
         self._network = network
         self._clock, self._random = runtime.clock, runtime.random
         self._tasks = tasks
@@ -69,11 +69,11 @@ class Dialler:
         return self._address_book.get(peer_id) or ()
 
     def add_addresses(self, peer_id: PeerId, addresses: Sequence[Address]) -> None:
-        self._perimeter.take_named("addresses", addresses)
+        self._address_policy.take_named("addresses", addresses)
         known = self.addresses_of(peer_id)
         merged = tuple(dict.fromkeys([*(each.with_peer(peer_id) for each in addresses), *known]))
         if merged:
-            self._address_book.set(peer_id, merged[:MAX_ADDRESSES_A_PEER], ttl=ADDRESS_SECONDS)
+            self._address_book.set(peer_id, merged[:MAX_ADDRESSES_PER_PEER], ttl=ADDRESS_SECONDS)
 
     def note_connection(self, connection: Connection) -> None:
         for goal in _Goal(connection.peer_id, False), _Goal(connection.peer_id, True):
@@ -101,7 +101,7 @@ class Dialler:
         """Connects to one peer, at the first of its addresses that works."""
 
         async def shake_hands(socket: Socket, address: Address) -> Connection:
-            connection = await self._switchboard.shake_hands(
+            connection = await self._connections.shake_hands(
                 socket, outbound=True, expected=address.peer_id, as_relay=as_relay
             )
             self.add_addresses(connection.peer_id, [address])
@@ -120,7 +120,7 @@ class Dialler:
         """Returns one of a peer's addresses at which a new connection would reach it, or raises."""
 
         async def probe(socket: Socket, address: Address) -> Address:
-            await self._switchboard.probe(socket, address.peer_id)
+            await self._connections.probe(socket, address.peer_id)
             return address
 
         return await dial_first(addresses, self._connect, probe)
@@ -139,7 +139,7 @@ class Dialler:
             return await self._connect(address)
 
         async def shake_hands(socket: Socket, address: Address) -> Connection:
-            return await self._switchboard.shake_hands(
+            return await self._connections.shake_hands(
                 socket, outbound=as_client, expected=address.peer_id, is_punched=True
             )
 
@@ -154,7 +154,7 @@ class Dialler:
         self._dials.clear()
 
     def _find(self, goal: _Goal) -> Connection | None:
-        pool = self._switchboard.pool
+        pool = self._connections.pool
         return pool.direct(goal.peer_id) if goal.as_relay else pool.usable(goal.peer_id)
 
     async def _dial_known(self, goal: _Goal, outcome: asyncio.Future[Exception | None]) -> None:
@@ -162,7 +162,7 @@ class Dialler:
         error: Exception = UnreachableError(f"cannot reach {peer_id}: no address of it is known")
         tried: set[Address] = set()
         # A newer address may be added while we are trying the old ones.
-        while not outcome.done() and len(tried) < 2 * MAX_ADDRESSES_A_PEER:
+        while not outcome.done() and len(tried) < 2 * MAX_ADDRESSES_PER_PEER:
             fresh = [each for each in self.addresses_of(peer_id) if each not in tried]
             if not (fresh := direct_only(fresh) if goal.as_relay else fresh):
                 break
@@ -182,14 +182,14 @@ class Dialler:
             logger.warning("%s", error)
 
     async def _connect(self, address: Address, source: Address | None = None) -> Socket:
-        socket = self._switchboard.new_socket()
+        socket = self._connections.new_socket()
         try:
             if address.relay is not None:
                 assert address.peer_id is not None
                 await open_circuit(await self._reach_relay(address.relay), address.peer_id, socket)
                 return socket
             async with deadline(CONNECT_SECONDS, f"no answer within {CONNECT_SECONDS:g} s"):
-                *others, last = await self._perimeter.targets_of(address)
+                *others, last = await self._address_policy.targets_of(address)
                 for target in others:
                     with contextlib.suppress(OSError):
                         await self._network.dial(target, socket, source=source)

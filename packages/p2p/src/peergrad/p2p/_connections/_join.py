@@ -24,10 +24,10 @@ async def join(dialler: Dialler, seeds: Sequence[Address], tasks: TaskOwner) -> 
     failures: dict[Address, Exception] = {
         seed: DeadlineError(f"no handshake within {JOIN_SECONDS:g} s") for seed in seeds
     }
-    joined = is_twin = False
+    joined = is_key_in_use = False
 
     async def reach(addresses: list[Address]) -> None:
-        nonlocal joined, is_twin
+        nonlocal joined, is_key_in_use
         while not joined:
             try:
                 await dialler.dial(addresses)
@@ -39,7 +39,7 @@ async def join(dialler: Dialler, seeds: Sequence[Address], tasks: TaskOwner) -> 
                         del failures[address]
                     return
                 if refusal := error.first(AdmissionError):
-                    is_twin |= isinstance(refusal, IdentityInUseError)
+                    is_key_in_use |= isinstance(refusal, IdentityInUseError)
                     failures.update(dict.fromkeys(set(addresses) - error.failures.keys(), refusal))
                     return
                 if all(isinstance(each, PeerError) for each in error.failures.values()):
@@ -49,8 +49,8 @@ async def join(dialler: Dialler, seeds: Sequence[Address], tasks: TaskOwner) -> 
     pending = {tasks.spawn(reach(group)) for group in Address.group_by_peer(seeds)}
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(JOIN_SECONDS):
-            while pending and not joined and not is_twin:
+            while pending and not joined and not is_key_in_use:
                 _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-    if is_twin or (failures and not joined):
+    if is_key_in_use or (failures and not joined):
         raise DialError("cannot join through any of the initial peers:", failures).for_users()
     return tuple(seed for seed in seeds if seed in failures)

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from peergrad.p2p._admission._address_policy import Perimeter
-from peergrad.p2p._admission._enforcer import Permits
-from peergrad.p2p._admission._gater import Gate
+from peergrad.p2p._admission._address_policy import AddressPolicy
+from peergrad.p2p._admission._enforcer import AdmissionEnforcer
+from peergrad.p2p._admission._gater import ConnectionGater
 from peergrad.p2p._admission._secret import Secret
 from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._errors import UnreachableError
@@ -15,7 +15,7 @@ from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection, ConnectionHost
 from peergrad.p2p._connections._dial import explain
-from peergrad.p2p._connections._pool import Pool
+from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._muxer._receive_buffer import WindowBudget
 from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._security._upgrade import Upgrader
@@ -26,7 +26,7 @@ from peergrad.utils import Runtime, TaskOwner, UsageError
 MAX_INBOUND_HANDSHAKES = 256
 
 
-class Switchboard:
+class ConnectionManager:
     def __init__(
         self,
         identity: Identity,
@@ -35,22 +35,22 @@ class Switchboard:
         tasks: TaskOwner,
         *,
         secret: Secret | None,
-        permits: Permits,
-        perimeter: Perimeter,
+        enforcer: AdmissionEnforcer,
+        address_policy: AddressPolicy,
         on_stream: Callable[[Stream], None],
     ) -> None:
-        self.pool = Pool(identity.peer_id)
-        self.perimeter = perimeter
+        self.pool = ConnectionPool(identity.peer_id)
+        self.address_policy = address_policy
         self._network = network
         self._upgrader = Upgrader(identity, runtime.random)
-        self._gate = Gate(secret, permits, perimeter, self.pool.make_room)
-        self._permits = permits
+        self._gater = ConnectionGater(secret, enforcer, address_policy, self.pool.make_room)
+        self._enforcer = enforcer
         self._host = ConnectionHost(
             runtime.clock,
             WindowBudget(),
             on_stream,
             self._remove,
-            perimeter,
+            address_policy,
             network._new_stream if isinstance(network, SimulatedNetwork) else Stream,
         )
         self._tasks = tasks
@@ -92,9 +92,9 @@ class Switchboard:
         is_punched: bool = False,
     ) -> Connection:
         started_at = self._host.clock()
-        admit = partial(self._gate.admit, as_relay=as_relay)
+        admit = partial(self._gater.admit, as_relay=as_relay)
         try:
-            peer, permit = await self._upgrader.upgrade(
+            peer, admission = await self._upgrader.upgrade(
                 socket, admit, outbound=outbound, expected=expected
             )
         finally:
@@ -110,13 +110,13 @@ class Switchboard:
             self._host,
             outbound=outbound,
             round_trip=(self._host.clock() - started_at) / 3,  # The handshake takes three.
-            is_kin=bool(peer.instance),
-            is_guest=permit.is_guest,
+            is_peergrad=bool(peer.instance),
+            is_relay_only=admission.is_relay_only,
             is_punched=is_punched,
-            extent=permit.extent,
+            extent=admission.extent,
         )
         self.pool.add(connection, peer.instance)
-        self._permits.watch(connection, permit)
+        self._enforcer.watch(connection, admission)
         connection.start()
         self.pool.retire_duplicates(peer.peer_id)
         if not connection.retired:
@@ -147,7 +147,7 @@ class Switchboard:
 
     def _remove(self, connection: Connection) -> None:
         self.pool.remove(connection)
-        self._permits.forget(connection)
+        self._enforcer.forget(connection)
         for observer in self.on_loss:
             observer(connection)
 
@@ -156,7 +156,7 @@ class Switchboard:
         if self._tasks.closed:
             socket.abort("this node was closed")
             return
-        if not self.perimeter.accepts(socket.remote_address):
+        if not self.address_policy.accepts(socket.remote_address):
             socket.abort("this node accepts connections only from loopback")
             return
         pending = self._inbound_handshakes

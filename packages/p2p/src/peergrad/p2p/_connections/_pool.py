@@ -9,7 +9,7 @@ from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._errors import IdentityInUseError, UnreachableError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
-from peergrad.p2p._security._upgrade import IDENTITY_IN_USE, Secured
+from peergrad.p2p._security._upgrade import IDENTITY_IN_USE, SecuredPeer
 from peergrad.p2p._transport._socket import Socket
 
 # With the unfinished handshakes, this fits the 1,024 descriptors that a process usually gets.
@@ -17,24 +17,26 @@ MAX_CONNECTIONS = 640
 # Past this, each new connection retires those that have been idle for longest.
 ROOMY_CONNECTIONS = 512
 # Dials that cross make two, and each may have a dead forerunner that nobody has noticed.
-MAX_CONNECTIONS_A_PEER = 4
+MAX_CONNECTIONS_PER_PEER = 4
 # A node that restarts after its machine hung waits this long, beyond two round trips.
 TWIN_SECONDS = 1.0
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, our_id: PeerId) -> None:
         self._our_id = our_id
         self._by_peer: dict[PeerId, list[Connection]] = {}  # Oldest first.
         self._instances: dict[Connection, bytes] = {}
-        self._claims: dict[Socket, tuple[Secured, asyncio.Event]] = {}
+        self._claims: dict[Socket, tuple[SecuredPeer, asyncio.Event]] = {}
         self._protections: list[Callable[[PeerId], bool]] = []
         self._grew = asyncio.Event()
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
         # A copy, since the blocking node reads this from another thread.
-        return tuple(dict.fromkeys(c.peer_id for c in self._instances.copy() if not c.is_guest))
+        return tuple(
+            dict.fromkeys(c.peer_id for c in self._instances.copy() if not c.is_relay_only)
+        )
 
     @property
     def connections(self) -> list[Connection]:
@@ -48,7 +50,7 @@ class Pool:
     def usable(self, peer_id: PeerId) -> Connection | None:
         # The newest, since a peer that dials again may know that the older one is dead.
         for connection in reversed(self._by_peer.get(peer_id, ())):
-            if not connection.retired and not connection.is_guest:
+            if not connection.retired and not connection.is_relay_only:
                 return connection
         return None
 
@@ -72,7 +74,7 @@ class Pool:
         self._grew.clear()
         await self._grew.wait()
 
-    async def make_room(self, peer: Secured) -> None:
+    async def make_room(self, peer: SecuredPeer) -> None:
         """Drops what is left of an earlier node with the same key, unless that one is alive."""
         await self._claim(peer)
         if rivals := self._rivals_of(peer):
@@ -85,7 +87,7 @@ class Pool:
             self._retire_idlest()
         self._require_room()
 
-    def check(self, peer: Secured) -> None:
+    def check(self, peer: SecuredPeer) -> None:
         """Repeats what another handshake may have made untrue since `make_room`."""
         if self._rivals_of(peer):
             raise UnreachableError("two nodes with one key are connecting at once")
@@ -101,7 +103,7 @@ class Pool:
         group.append(connection)
         self._instances[connection] = instance
         self._grew.set()
-        if len(group) > MAX_CONNECTIONS_A_PEER:
+        if len(group) > MAX_CONNECTIONS_PER_PEER:
             group[0].socket.abort("the peer has made too many connections")
 
     def remove(self, connection: Connection) -> None:
@@ -137,7 +139,7 @@ class Pool:
         for connection in itertools.islice(spare, max(surplus, 0)):
             connection.retire()
 
-    async def _claim(self, peer: Secured) -> None:
+    async def _claim(self, peer: SecuredPeer) -> None:
         """Of nodes that start together with one key, the later wait, and then find the first."""
         earlier = [
             ended
@@ -151,7 +153,7 @@ class Pool:
                     for ended in earlier:
                         await ended.wait()
 
-    def _rivals_of(self, peer: Secured) -> list[Connection]:
+    def _rivals_of(self, peer: SecuredPeer) -> list[Connection]:
         group = self._by_peer.get(peer.peer_id, ())
         return [each for each in group if self._instances[each] != peer.instance]
 

@@ -25,7 +25,7 @@ class Router:
     def __init__(self) -> None:
         self._routes: dict[str, _Route] = {}
         self._by_opening: dict[bytes, _Route] = {}
-        self._for_guests: list[str] = []
+        self._for_relay_only: list[str] = []
         self._tasks = TaskOwner()
 
     @property
@@ -33,15 +33,15 @@ class Router:
         return tuple(self._routes)
 
     def protocols_for(self, stream: Stream) -> Collection[str]:
-        return self._for_guests if stream._connection.is_guest else self._routes
+        return self._for_relay_only if stream._connection.is_relay_only else self._routes
 
-    def add(self, protocol: str, handler: StreamHandler, *, for_guests: bool = False) -> None:
+    def add(self, protocol: str, handler: StreamHandler, *, for_relay_only: bool = False) -> None:
         if _multistream.require_protocol(protocol) in self._routes:
             raise UsageError(f"this node already serves {protocol}; use another name or node")
         route = _Route(protocol, handler)
         self._routes[protocol] = self._by_opening[_multistream.opening(protocol)] = route
-        if for_guests:
-            self._for_guests.append(protocol)
+        if for_relay_only:
+            self._for_relay_only.append(protocol)
 
     async def remove(self, protocol: str) -> None:
         if route := self._routes.pop(protocol, None):
@@ -76,8 +76,8 @@ class Router:
 
     async def _negotiate(self, stream: Stream) -> _Route:
         # Nearly always, the whole proposal has come with the stream.
-        opening = _multistream.opening_in(stream._inbox.peek())
-        if opening in self._by_opening and not stream._connection.is_guest:
+        opening = _multistream.opening_in(stream._buffer.peek())
+        if opening in self._by_opening and not stream._connection.is_relay_only:
             await _multistream.answer(stream, await stream.read_exactly(len(opening)))
         else:
             async with deadline(NEGOTIATION_SECONDS, "no protocol was proposed in time"):

@@ -22,7 +22,7 @@ class WindowBudget:
     left: int = WINDOW_BUDGET_BYTES
 
 
-class Inbox:
+class ReceiveBuffer:
     """Bytes go straight to the reader's memory (`space`) if it is waiting, and queue otherwise."""
 
     def __init__(self, budget: WindowBudget, clock: Clock) -> None:

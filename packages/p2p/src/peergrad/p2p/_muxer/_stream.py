@@ -11,7 +11,7 @@ from peergrad.p2p._base._errors import BrokenStreamError, UnsupportedProtocolErr
 from peergrad.p2p._base._framing import ByteChannel, find_frame, frame, read_frame
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._muxer._frames import ACK, FIN, INITIAL_WINDOW_BYTES, RST, SYN, FrameType, Header
-from peergrad.p2p._muxer._receive_buffer import MAX_WINDOW_BYTES, NO_SPACE, Inbox
+from peergrad.p2p._muxer._receive_buffer import MAX_WINDOW_BYTES, NO_SPACE, ReceiveBuffer
 from peergrad.p2p._muxer._writer import MIN_FRAME_MESSAGES
 from peergrad.p2p._security._noise import MAX_PLAINTEXT_BYTES
 from peergrad.utils import ClosedError, PeergradError, ProtocolError, UsageError, require_int
@@ -35,10 +35,10 @@ class Stream(ByteChannel):
     the stream. As a context manager, it is closed at the end, or reset if there was an exception.
     """
 
-    def __init__(self, connection: "Connection", stream_id: int, inbox: Inbox) -> None:
+    def __init__(self, connection: "Connection", stream_id: int, inbox: ReceiveBuffer) -> None:
         self._connection = connection
         self._id = stream_id
-        self._inbox = inbox
+        self._buffer = inbox
         self._first_flags = SYN if connection.is_ours(stream_id) else ACK
         self._send_window = INITIAL_WINDOW_BYTES
         self._write_lock = asyncio.Lock()
@@ -64,21 +64,21 @@ class Stream(ByteChannel):
     @property
     def bytes_received(self) -> int:
         """How much has arrived so far, read or not. It shows progress during a long read."""
-        return self._inbox.received
+        return self._buffer.received
 
     def limit_window(self, max_bytes: int) -> None:
         """Keeps the window from growing past this, which bounds what can wait here unread.
 
         It starts at 256 KiB, never shrinks, and by default grows to 16 MiB.
         """
-        self._inbox.max_window = min(
+        self._buffer.max_window = min(
             require_int("max_bytes", max_bytes, minimum=1), MAX_WINDOW_BYTES
         )
 
     async def at_end(self) -> bool:
         """Waits for a byte or for the peer to finish, and tells whether it has finished."""
         self._require_readable()
-        while not self._inbox.buffered:
+        while not self._buffer.buffered:
             if self._received_fin:
                 return True
             await self._wait_for_peer()
@@ -88,13 +88,13 @@ class Stream(ByteChannel):
         """Returns at least one byte, or `b""` once the peer has finished."""
         require_int("max_bytes", max_bytes, minimum=1)
         await self.at_end()
-        return await self.read_exactly(min(max_bytes, self._inbox.buffered))
+        return await self.read_exactly(min(max_bytes, self._buffer.buffered))
 
     async def read_exactly(self, size: int) -> bytes:
         """Returns `size` bytes. If the peer finishes first, that is a `ProtocolError`."""
         self._require_readable()
-        if 0 < size <= len(arrived := self._inbox.peek()):
-            self._inbox.skip(size)
+        if 0 < size <= len(arrived := self._buffer.peek()):
+            self._buffer.skip(size)
             self._send_credit()
             return bytes(arrived[:size])
         # A piece at a time, so that a length which the peer only claims takes no memory.
@@ -108,7 +108,7 @@ class Stream(ByteChannel):
 
     async def read_into(self, buffer: bytearray | memoryview) -> None:
         """Fills `buffer`. If the peer finishes first, that is a `ProtocolError`."""
-        space, inbox = _as_bytes(buffer), self._inbox
+        space, inbox = _as_bytes(buffer), self._buffer
         if space.readonly:
             raise UsageError("read_into needs a writable buffer")
         self._require_readable()
@@ -174,7 +174,7 @@ class Stream(ByteChannel):
     def close(self) -> None:
         """Finishes writing and stops reading. What was written is still delivered."""
         self.close_write()
-        if self._inbox.buffered:
+        if self._buffer.buffered:
             self.reset()  # The peer may be waiting for a window that will never open.
         if self._error is None and not self._released:
             # The stream counts against our limit until the peer has finished with it too.
@@ -217,10 +217,10 @@ class Stream(ByteChannel):
 
     def _take_message(self, max_bytes: int) -> bytes | None:
         """The quick way to read a message, if it has arrived whole and in one piece."""
-        arrived = self._inbox.peek()
+        arrived = self._buffer.peek()
         if (bounds := find_frame(arrived, max_bytes)) is None:
             return None
-        self._inbox.skip(bounds.stop)
+        self._buffer.skip(bounds.stop)
         self._send_credit()
         return bytes(arrived[bounds])
 
@@ -231,16 +231,16 @@ class Stream(ByteChannel):
                 self._abort(UnsupportedProtocolError(refusal))
                 return
             self._awaited_echo, data = self._awaited_echo[len(echo) :], data[len(echo) :]
-            self._inbox.discard(len(echo))
+            self._buffer.discard(len(echo))
         if data and self._error is not None:
             self._abort(self._error)  # We have closed it, and the peer is still writing.
         else:
-            self._inbox.put(data)
+            self._buffer.put(data)
             self._on_progress()
 
     def _on_progress(self) -> None:
         self._send_credit()
-        if not self._inbox.space:
+        if not self._buffer.space:
             self._wake_reader()
 
     def _on_frame_end(self, header: Header) -> None:
@@ -268,7 +268,7 @@ class Stream(ByteChannel):
         if self._error is None or isinstance(error, ClosedError):
             self._error = error
             if isinstance(error, ClosedError):
-                self._inbox.clear()
+                self._buffer.clear()
             self._wake_reader()
             self._window_opened.set()
             if self._on_broken is not None:
@@ -279,7 +279,7 @@ class Stream(ByteChannel):
             self._released = True
             if self._linger_timer is not None:
                 self._linger_timer.cancel()
-            self._inbox.release()
+            self._buffer.release()
             self._connection.forget(self._id)
 
     def _send(
@@ -300,7 +300,7 @@ class Stream(ByteChannel):
     def _send_credit(self) -> None:
         if self._released or self._received_fin:
             return
-        if credit := self._inbox.take_credit(self._connection.round_trip):
+        if credit := self._buffer.take_credit(self._connection.round_trip):
             self._send(FrameType.WINDOW_UPDATE, length=credit)
             self._connection.measure_round_trip()
 
@@ -326,11 +326,11 @@ class Stream(ByteChannel):
 
     @contextmanager
     def _all_or_reset(self) -> Iterator[None]:
-        position = self._inbox.taken
+        position = self._buffer.taken
         try:
             yield
         except asyncio.CancelledError:
-            if self._inbox.taken != position:
+            if self._buffer.taken != position:
                 self.reset()
             raise
 

@@ -14,11 +14,11 @@ MAX_BURST_BYTES = 2**21
 MIN_FRAME_MESSAGES = 4
 MAX_FRAME_MESSAGES = 16
 # A sample is more than the buffers could have swallowed, unless it takes this long to send.
-BURSTS_A_SAMPLE = 4
+BURSTS_PER_SAMPLE = 4
 MAX_SAMPLE_SECONDS = 0.5
 
 
-class Burst:
+class SendPacer:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._sample_began_at = clock()
@@ -32,7 +32,7 @@ class Burst:
         self._sample_bytes += size
         now, before = self._clock(), self.unsent_bytes
         seconds = now - self._sample_began_at
-        if self._sample_bytes < BURSTS_A_SAMPLE * before and seconds < MAX_SAMPLE_SECONDS:
+        if self._sample_bytes < BURSTS_PER_SAMPLE * before and seconds < MAX_SAMPLE_SECONDS:
             return False
         wanted = int(self._sample_bytes * BURST_SECONDS / max(seconds, BURST_SECONDS))
         self.unsent_bytes = max(min(wanted, 2 * before, MAX_BURST_BYTES), UNSENT_BYTES)

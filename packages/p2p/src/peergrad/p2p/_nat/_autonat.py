@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from peergrad.p2p._admission._address_policy import OpenPerimeter, Perimeter
+from peergrad.p2p._admission._address_policy import AddressPolicy, OpenSwarmPolicy
 from peergrad.p2p._base._address import Address, direct_only
 from peergrad.p2p._base._errors import BrokenStreamError, UnreachableError
 from peergrad.p2p._base._framing import as_printable
@@ -20,17 +20,17 @@ from peergrad.utils import ProtocolError, deadline
 PROTOCOL = "/libp2p/autonat/1.0.0"
 # Each request holds a socket for every address, for seconds if nothing answers there.
 MAX_AT_ONCE = 32
-MAX_AT_ONCE_A_PEER = 2
+MAX_AT_ONCE_PER_PEER = 2
 MAX_ADDRESSES = 4
 SECONDS = 20.0
 OK, DIAL_ERROR, DIAL_REFUSED, BAD_REQUEST = 0, 100, 101, 200
 
 
-class Witness:
+class AutoNatServer:
     """The side that dials."""
 
-    def __init__(self, dialler: Dialler, perimeter: Perimeter) -> None:
-        self._perimeter = perimeter
+    def __init__(self, dialler: Dialler, address_policy: AddressPolicy) -> None:
+        self._address_policy = address_policy
         self._dialler = dialler
         self._under_way: list[PeerId] = []
 
@@ -49,7 +49,7 @@ class Witness:
         if not (addresses := [each for each in addresses if _may_lead_to(connection, each)]):
             return AutoNat.Response(status=DIAL_ERROR, text="no address leads off this machine")
         askers = self._under_way
-        if len(askers) >= MAX_AT_ONCE or askers.count(connection.peer_id) >= MAX_AT_ONCE_A_PEER:
+        if len(askers) >= MAX_AT_ONCE or askers.count(connection.peer_id) >= MAX_AT_ONCE_PER_PEER:
             return AutoNat.Response(status=DIAL_REFUSED, text="it is busy")
         askers.append(connection.peer_id)
         try:
@@ -66,14 +66,16 @@ class Witness:
         self, connection: Connection, addresses: Sequence[Address]
     ) -> dict[Address, Address]:
         """Maps what to dial to what was asked. In an open swarm, that is the asker's host alone."""
-        if not isinstance(self._perimeter, OpenPerimeter):
+        if not isinstance(self._address_policy, OpenSwarmPolicy):
             return {each: each for each in addresses[:MAX_ADDRESSES]}
         seen, targets = connection.socket.remote_address, dict[Address, Address]()
         assert seen is not None
         likely = [each for each in addresses if each.host == seen.host or scope_of(each) is None]
         for address in likely[:MAX_ADDRESSES]:
             with contextlib.suppress(OSError):
-                if any(each.host == seen.host for each in await self._perimeter.resolve(address)):
+                if any(
+                    each.host == seen.host for each in await self._address_policy.resolve(address)
+                ):
                     target = replace(seen, port=address.port, peer_id=connection.peer_id)
                     targets.setdefault(target, address)
         return targets
@@ -103,12 +105,14 @@ def _permitted(connection: Connection, addresses: Sequence[Address]) -> list[Add
     """The specification allows only the asker's own host, so that nobody can aim us at a third.
 
     A peer that we trust names hosts for us to dial anyway, and its forwarded port may be elsewhere.
-    In an open swarm `_targets` narrows that again, but with a verdict and not a refusal.
+    In an open swarm `_targets` narrows that again, but with a result and not a refusal.
     """
     seen = connection.socket.remote_address
     if seen is None or connection.is_relayed:
         return []
-    return [each for each in direct_only(addresses) if connection.is_kin or each.host == seen.host]
+    return [
+        each for each in direct_only(addresses) if connection.is_peergrad or each.host == seen.host
+    ]
 
 
 def _may_lead_to(connection: Connection, address: Address) -> bool:

@@ -14,7 +14,7 @@ from peergrad.p2p._base._errors import UnreachableError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
-from peergrad.p2p._connections._pool import Pool
+from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._nat._messages import MAX_ADDRESSES, encode_addresses, receive, send
 from peergrad.p2p._nat._wire_pb2 import HolePunch
@@ -38,7 +38,7 @@ class HolePuncher:
     def __init__(
         self,
         dialler: Dialler,
-        pool: Pool,
+        pool: ConnectionPool,
         clock: Clock,
         tasks: TaskOwner,
         listening: Callable[[], Sequence[Address]],

@@ -1,4 +1,4 @@
-"""How this node can be reached: what the survey finds, the relays that follow, and the result."""
+"""How this node can be reached: what the probe finds, the relays that follow, and the result."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from enum import StrEnum
 from peergrad.p2p._base._address import Address, is_public
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._dialler import Dialler
-from peergrad.p2p._connections._pool import Pool
-from peergrad.p2p._nat._probe import Ports, Survey
+from peergrad.p2p._connections._pool import ConnectionPool
+from peergrad.p2p._nat._probe import ListenAddresses, ReachabilityProbe
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._reservations import Reservations
 from peergrad.utils import Runtime, TaskOwner
@@ -36,14 +36,14 @@ class Reachability(StrEnum):
     """The node can only dial out."""
 
 
-class Presence:
+class ReachabilityTracker:
     def __init__(
         self,
         our_id: PeerId,
         named_relays: Sequence[Address],
         relay: Relay | None,
         dialler: Dialler,
-        pool: Pool,
+        pool: ConnectionPool,
         runtime: Runtime,
         tasks: TaskOwner,
     ) -> None:
@@ -52,13 +52,13 @@ class Presence:
         self._tasks = tasks
         self._is_first = self._is_in_doubt = self._has_warned = False
         self._changed = asyncio.Event()
-        self.survey = Survey(our_id, pool, runtime, self._update)
+        self.probe = ReachabilityProbe(our_id, pool, runtime, self._update)
         self.reservations = Reservations(named_relays, dialler, pool, runtime, tasks, self._update)
         self.reachability = Reachability.UNKNOWN
         self.addresses: tuple[Address, ...] = ()
 
-    def listen(self, ports: Ports) -> None:
-        self.survey.ports = ports
+    def listen(self, ports: ListenAddresses) -> None:
+        self.probe.ports = ports
         self.addresses = self._as_ours(ports.announced or ports.listening)
 
     async def open(self, seeds: Sequence[Address]) -> None:
@@ -67,7 +67,7 @@ class Presence:
         self.reservations.vouched_for |= {seed.relay for seed in seeds if seed.relay}
         self._update()
         if self._listens:
-            self._tasks.spawn(self.survey.run())
+            self._tasks.spawn(self.probe.run())
             await self._wait_while(lambda: self.reachability == Reachability.UNKNOWN, DOUBT_SECONDS)
             self._is_in_doubt = True
             self._update()
@@ -88,17 +88,17 @@ class Presence:
 
     @property
     def _listens(self) -> bool:
-        return bool(self.survey.ports.listening)
+        return bool(self.probe.ports.listening)
 
     def _update(self) -> None:
         if self._tasks.closed:
             return
-        verdicts = self.survey.verdicts
-        is_direct = self._is_first or any(each.reached for each in verdicts)
+        results = self.probe.results
+        is_direct = self._is_first or any(each.reached for each in results)
         is_in_doubt = self._is_in_doubt and not is_direct
         self.reservations.set_needed(
-            is_in_doubt or not all(v.holds_for_all for v in verdicts),
-            must_be_public=any(v.reached and not v.holds_for_all for v in verdicts),
+            is_in_doubt or not all(v.holds_for_all for v in results),
+            must_be_public=any(v.reached and not v.holds_for_all for v in results),
         )
         circuits = self.reservations.addresses
         direct = self._direct_addresses(is_direct, has_relays=bool(circuits))
@@ -112,22 +112,22 @@ class Presence:
         self._changed = asyncio.Event()
 
     def _without_direct(self, has_relays: bool) -> Reachability:
-        if self._listens and not self.survey.has_asked:
+        if self._listens and not self.probe.has_asked:
             return Reachability.UNKNOWN
         if has_relays:
             return Reachability.RELAYED
         if self.reachability == Reachability.UNKNOWN and self.reservations.is_pending:
             return Reachability.UNKNOWN
-        is_known = self.survey.verdicts or not self._listens
+        is_known = self.probe.results or not self._listens
         return Reachability.UNREACHABLE if is_known else Reachability.UNKNOWN
 
     def _direct_addresses(self, is_direct: bool, *, has_relays: bool) -> Sequence[Address]:
-        ports, verdicts = self.survey.ports, self.survey.verdicts
+        ports, results = self.probe.ports, self.probe.results
         if ports.announced:
             return ports.announced
         if not is_direct:
             return () if has_relays else ports.listening
-        reached = [each.reached for each in verdicts if each.reached and each.is_from_afar]
+        reached = [each.reached for each in results if each.reached and each.is_from_afar]
         if self._is_first or not reached:  # Peers may come from any of our networks.
             return [
                 *(each for each in reached if each not in self._as_ours(ports.listening)),
@@ -136,8 +136,8 @@ class Presence:
         return [*reached, *filter(is_public, ports.listening)]
 
     def _report(self, reachability: Reachability) -> None:
-        announced = self.survey.ports.announced
-        is_refuted = bool(self.survey.verdicts) and reachability != Reachability.DIRECT
+        announced = self.probe.ports.announced
+        is_refuted = bool(self.probe.results) and reachability != Reachability.DIRECT
         if announced and is_refuted and not self._has_warned:
             self._has_warned = True
             logger.warning(

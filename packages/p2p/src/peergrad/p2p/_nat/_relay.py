@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
-from peergrad.p2p._connections._pool import Pool
+from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._muxer._stream import PIECE_BYTES, Stream
 from peergrad.p2p._nat._circuits import SECONDS, STOP, Status
 from peergrad.p2p._nat._messages import encode_addresses, parse_peer_id, receive, send
@@ -32,7 +32,9 @@ MIN_TURN_BYTES = 1024
 
 
 class Relay:
-    def __init__(self, our_id: PeerId, limits: RelayLimits, pool: Pool, runtime: Runtime) -> None:
+    def __init__(
+        self, our_id: PeerId, limits: RelayLimits, pool: ConnectionPool, runtime: Runtime
+    ) -> None:
         self._our_id = our_id
         self._limits = limits
         self._pool = pool

@@ -12,7 +12,7 @@ from peergrad.p2p._base._errors import AdmissionError, UnreachableError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
-from peergrad.p2p._connections._pool import Pool
+from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._nat import _circuits
 from peergrad.p2p._protocols import _identify
 from peergrad.utils import ExpiringStore, NetworkError, PeerError, Runtime, TaskOwner
@@ -21,11 +21,11 @@ logger = logging.getLogger("peergrad.p2p")
 
 # With two, peers still have an address that works when one relay dies.
 WANTED = 2
-MAX_ADDRESSES_A_RELAY = 3
+MAX_ADDRESSES_PER_RELAY = 3
 # The ping keeps our NAT's mapping alive, and shows up a relay that has gone silent.
 PING_SECONDS = 10.0
 # That is every 5 minutes. The relay's own expiry is a date, and our clocks may differ.
-PINGS_A_RENEWAL = 30
+PINGS_PER_RENEWAL = 30
 FIRST_PAUSE_SECONDS = 0.5
 LAST_PAUSE_SECONDS = 120.0
 MAX_REMEMBERED_PEERS = 1024
@@ -44,7 +44,7 @@ class Reservations:
         self,
         named: Sequence[Address],
         dialler: Dialler,
-        pool: Pool,
+        pool: ConnectionPool,
         runtime: Runtime,
         tasks: TaskOwner,
         on_change: Callable[[], None],
@@ -115,7 +115,7 @@ class Reservations:
         return [*connected, *(relay for relay, _ in self._former.items())]
 
     def _trusts(self, relay: Connection) -> bool:
-        return not relay.is_guest or relay.peer_id in self.vouched_for
+        return not relay.is_relay_only or relay.peer_id in self.vouched_for
 
     async def _hold(self, relay: PeerId) -> None:
         try:
@@ -147,7 +147,7 @@ class Reservations:
         del self._holders[relay]
         self._held.pop(relay, None)
         connection = self._pool.direct(relay)
-        if holder.cancelled() and connection and connection.is_kin and not self._tasks.closed:
+        if holder.cancelled() and connection and connection.is_peergrad and not self._tasks.closed:
             self._tasks.spawn(_circuits.release(connection))
         if holder.cancelled() or holder.exception() is None:  # A bug must not become a busy loop.
             self.fill()
@@ -168,7 +168,7 @@ async def _require_public(relay: Connection) -> None:
 async def _watch(relay: Connection) -> None:
     """Returns when the reservation must be renewed: in time, or since the connection is over."""
     await asyncio.sleep(FIRST_PAUSE_SECONDS)
-    for _ in range(PINGS_A_RENEWAL):
+    for _ in range(PINGS_PER_RENEWAL):
         if await relay.wait_until_retired(PING_SECONDS):
             return
         relay.check_life()
@@ -182,4 +182,4 @@ def _circuit_addresses(relay: Connection, stated: list[Address]) -> list[Address
     useful.sort(key=lambda each: not is_public(each))
     addresses = [remote, *useful] if remote and relay.outbound else useful
     circuits = [replace(each, relay=relay.peer_id, peer_id=None) for each in addresses]
-    return list(dict.fromkeys(circuits))[:MAX_ADDRESSES_A_RELAY]
+    return list(dict.fromkeys(circuits))[:MAX_ADDRESSES_PER_RELAY]

@@ -81,7 +81,7 @@ class StreamTransport(asyncio.Transport):
         try:
             while not await self._stream.at_end():
                 await self._may_read.wait()
-                space = memoryview(self._protocol.get_buffer(-1))[: self._stream._inbox.buffered]
+                space = memoryview(self._protocol.get_buffer(-1))[: self._stream._buffer.buffered]
                 await self._stream.read_into(space)
                 self._protocol.buffer_updated(len(space))
             self._protocol.eof_received()

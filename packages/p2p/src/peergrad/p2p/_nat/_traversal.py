@@ -6,21 +6,21 @@ from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
-from peergrad.p2p._connections._manager import Switchboard
+from peergrad.p2p._connections._manager import ConnectionManager
 from peergrad.p2p._connections._router import Router
 from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._nat import _autonat, _circuits, _hole_punch
-from peergrad.p2p._nat._reachability import Presence
+from peergrad.p2p._nat._reachability import ReachabilityTracker
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
 from peergrad.utils import Runtime, TaskOwner
 
 
-class Traversal:
+class NatTraversal:
     def __init__(
         self,
         our_id: PeerId,
-        switchboard: Switchboard,
+        connections: ConnectionManager,
         dialler: Dialler,
         router: Router,
         runtime: Runtime,
@@ -30,29 +30,33 @@ class Traversal:
         relays: Sequence[Address],
         limits: RelayLimits | None,
     ) -> None:
-        self._switchboard = switchboard
+        self._connections = connections
         self._clock = runtime.clock
         self._tasks = tasks
-        pool = switchboard.pool
+        pool = connections.pool
         self._relay = relay = Relay(our_id, limits, pool, runtime) if limits else None
-        self.presence = presence = Presence(our_id, relays, relay, dialler, pool, runtime, tasks)
-        survey = presence.survey
-        self.puncher = puncher = _hole_punch.HolePuncher(
-            dialler, pool, runtime.clock, tasks, lambda: survey.ports.listening
+        self.tracker = tracker = ReachabilityTracker(
+            our_id, relays, relay, dialler, pool, runtime, tasks
         )
-        switchboard.on_connection += [
+        probe = tracker.probe
+        self.puncher = puncher = _hole_punch.HolePuncher(
+            dialler, pool, runtime.clock, tasks, lambda: probe.ports.listening
+        )
+        connections.on_connection += [
             puncher.note_connection,
-            survey.note_connection,
+            probe.note_connection,
             self._watch_if_circuit,
-            lambda _: presence.reservations.fill(),
+            lambda _: tracker.reservations.fill(),
         ]
-        switchboard.on_loss += [puncher.note_loss, survey.note_loss]
-        router.add(_autonat.PROTOCOL, _autonat.Witness(dialler, switchboard.perimeter).answer)
+        connections.on_loss += [puncher.note_loss, probe.note_loss]
+        router.add(
+            _autonat.PROTOCOL, _autonat.AutoNatServer(dialler, connections.address_policy).answer
+        )
         router.add(_hole_punch.PROTOCOL, puncher.answer)
         if listens or relays:
-            router.add(_circuits.STOP, self._accept_circuit, for_guests=True)
+            router.add(_circuits.STOP, self._accept_circuit, for_relay_only=True)
         if relay is not None:
-            switchboard.on_loss.append(relay.note_loss)
+            connections.on_loss.append(relay.note_loss)
             router.add(_circuits.HOP, relay.answer)
             router.add(_circuits.RELEASE, relay.release)
 
@@ -72,4 +76,4 @@ class Traversal:
             self._tasks.spawn(_circuits.retire_when_idle(connection, self._clock))
 
     async def _accept_circuit(self, stream: Stream) -> None:
-        await _circuits.accept_circuit(stream, self._switchboard.new_inbound_socket())
+        await _circuits.accept_circuit(stream, self._connections.new_inbound_socket())

@@ -6,11 +6,11 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, TypeAlias
 
-from peergrad.p2p._admission import _enforcer as _permits
+from peergrad.p2p._admission import _enforcer
 from peergrad.p2p._admission._address_policy import (
-    LoopbackPerimeter,
-    OpenPerimeter,
-    choose_perimeter,
+    LoopbackPolicy,
+    OpenSwarmPolicy,
+    choose_address_policy,
 )
 from peergrad.p2p._admission._rule import Admission, Open, PeerFilter, as_rule, is_open
 from peergrad.p2p._admission._secret import Secret
@@ -23,13 +23,13 @@ from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dial import DialError
 from peergrad.p2p._connections._dialler import Dialler
 from peergrad.p2p._connections._join import join
-from peergrad.p2p._connections._manager import Switchboard
+from peergrad.p2p._connections._manager import ConnectionManager
 from peergrad.p2p._connections._router import Router, StreamHandler
 from peergrad.p2p._muxer._stream import Stream
-from peergrad.p2p._nat._probe import Ports
+from peergrad.p2p._nat._probe import ListenAddresses
 from peergrad.p2p._nat._reachability import Reachability
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage, as_limits
-from peergrad.p2p._nat._traversal import Traversal
+from peergrad.p2p._nat._traversal import NatTraversal
 from peergrad.p2p._node._options import default_listen, load_identity, parse_direct, parse_relays
 from peergrad.p2p._protocols import _identify, _perf, _ping
 from peergrad.p2p._protocols._identify import PeerInfo
@@ -90,7 +90,7 @@ class AsyncNode(AsyncResource):
         if is_open(admission) and shared_secret:
             raise UsageError('admission="open" admits anyone, so it cannot go with a secret')
         self._runtime, network = runtime or Runtime(), network or TcpNetwork()
-        self._perimeter = choose_perimeter(
+        self._address_policy = choose_address_policy(
             network,
             self._runtime,
             {
@@ -104,31 +104,31 @@ class AsyncNode(AsyncResource):
             has_rule=rule is not None,
         )
         if listen is None:
-            # A seed's name may stand for loopback, which the perimeter has then made sure of.
-            seeds = () if isinstance(self._perimeter, LoopbackPerimeter) else self._seeds
+            # A seed's name may stand for loopback, which the policy has then made sure of.
+            seeds = () if isinstance(self._address_policy, LoopbackPolicy) else self._seeds
             self._listen = parse_direct("listen", default_listen(seeds), dialled=False)
         # After all the other checks, since it may make a file.
         self._identity = load_identity(identity, self._runtime)
         self._finder: PeerFinder | None = None
         self._router = Router()
-        self._permits = _permits.Permits(rule, self._runtime, self._tasks)
-        self._switchboard = Switchboard(
+        self._enforcer = _enforcer.AdmissionEnforcer(rule, self._runtime, self._tasks)
+        self._connections = ConnectionManager(
             self._identity,
             network,
             self._runtime,
             self._tasks,
             secret=shared_secret,
-            permits=self._permits,
-            perimeter=self._perimeter,
+            enforcer=self._enforcer,
+            address_policy=self._address_policy,
             on_stream=self._router.route,
         )
         self._dialler = Dialler(
-            self.peer_id, self._switchboard, network, self._runtime, self._tasks
+            self.peer_id, self._connections, network, self._runtime, self._tasks
         )
-        self._switchboard.on_connection.append(self._dialler.note_connection)
-        self._traversal = Traversal(
+        self._connections.on_connection.append(self._dialler.note_connection)
+        self._traversal = NatTraversal(
             self.peer_id,
-            self._switchboard,
+            self._connections,
             self._dialler,
             self._router,
             self._runtime,
@@ -137,11 +137,11 @@ class AsyncNode(AsyncResource):
             relays=named_relays,
             limits=relay_limits,
         )
-        self._presence = self._traversal.presence
-        self._router.add(_permits.PROTOCOL, self._permits.receive_update)
+        self._reachability = self._traversal.tracker
+        self._router.add(_enforcer.PROTOCOL, self._enforcer.receive_update)
         self._router.add(_perf.PROTOCOL, _perf.PerfServer().answer)
-        self._router.add(_ping.PROTOCOL, _ping.answer, for_guests=True)
-        self._router.add(_identify.PROTOCOL, self._answer_identify, for_guests=True)
+        self._router.add(_ping.PROTOCOL, _ping.answer, for_relay_only=True)
+        self._router.add(_identify.PROTOCOL, self._answer_identify, for_relay_only=True)
 
     @property
     def peer_id(self) -> PeerId:
@@ -157,11 +157,11 @@ class AsyncNode(AsyncResource):
 
         They change as the node learns where it is seen, and as it takes or loses relays.
         """
-        return self._presence.addresses
+        return self._reachability.addresses
 
     @property
     def reachability(self) -> Reachability:
-        return self._presence.reachability
+        return self._reachability.reachability
 
     @property
     def relay_usage(self) -> RelayUsage:
@@ -171,7 +171,7 @@ class AsyncNode(AsyncResource):
     @property
     def peers(self) -> tuple[PeerId, ...]:
         """The peers that are connected now."""
-        return self._switchboard.pool.peers
+        return self._connections.pool.peers
 
     @property
     def protocols(self) -> tuple[str, ...]:
@@ -190,21 +190,21 @@ class AsyncNode(AsyncResource):
     @property
     def is_open(self) -> bool:
         """Whether it was started with `admission="open"`."""
-        return isinstance(self._perimeter, OpenPerimeter)
+        return isinstance(self._address_policy, OpenSwarmPolicy)
 
     def is_connected(self, peer_id: PeerId) -> bool:
         """Tells whether a stream to the peer can be opened with no dial."""
-        return self._switchboard.pool.usable(peer_id) is not None
+        return self._connections.pool.usable(peer_id) is not None
 
     def is_relayed(self, peer_id: PeerId) -> bool:
         """Whether new streams to a connected peer go through a relay."""
-        connection = self._switchboard.pool.usable(peer_id)
+        connection = self._connections.pool.usable(peer_id)
         return connection is not None and connection.is_relayed
 
     def watch_addresses(self) -> AsyncGenerator[tuple[Address, ...], None]:
         """Yields `addresses` now, and whenever they or `reachability` change, until the end."""
         self._require_open()
-        return self._presence.watch()
+        return self._reachability.watch()
 
     async def connect(self, addresses: Addresses | PeerId) -> PeerId:
         """Connects to one peer, at the first of its `addresses` that works, and returns its id.
@@ -218,7 +218,7 @@ class AsyncNode(AsyncResource):
         named = {address.peer_id for address in parsed if address.peer_id}
         if not parsed or len(named) > 1:
             raise UsageError("connect() takes one or more addresses of a single peer")
-        self._perimeter.take_named("addresses", parsed)
+        self._address_policy.take_named("addresses", parsed)
         if not named:
             try:
                 return (await self._call(self._dialler.dial(parsed))).peer_id
@@ -236,13 +236,13 @@ class AsyncNode(AsyncResource):
         parsed = parse_addresses("addresses", addresses, dialled=False)
         self._dialler.add_addresses(_require_peer_id(peer_id), list(filter(is_dialable, parsed)))
 
-    def vet_addresses(self, teller: PeerId, addresses: Iterable[Address]) -> tuple[Address, ...]:
-        """Returns those of the addresses that the connected peer `teller` has the right to name.
+    def vet_addresses(self, source: PeerId, addresses: Iterable[Address]) -> tuple[Address, ...]:
+        """Returns those of the addresses that the connected peer `source` has the right to name.
 
         That is all of them, unless the swarm is open. There a loopback or private address from
         `Address.decode_all` is dialled only after a peer that is itself as near has named it.
         """
-        return self._perimeter.take_heard(self._switchboard.pool.place_of(teller), addresses)
+        return self._address_policy.take_heard(self._connections.pool.place_of(source), addresses)
 
     def set_peer_finder(self, finder: PeerFinder | None) -> None:
         """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
@@ -303,7 +303,7 @@ class AsyncNode(AsyncResource):
         One that is too busy for that raises `BrokenStreamError`, and may be asked again.
         """
         connection = await self._call(self._connection_to(self._require_other(peer_id)))
-        return await self._call(self._presence.survey.can_be_dialled_by(connection))
+        return await self._call(self._reachability.probe.can_be_dialled_by(connection))
 
     async def measure_bandwidth(self, peer_id: PeerId) -> Bandwidth:
         """Sends to a peer and then takes from it, for 3 s or 64 MiB each."""
@@ -315,31 +315,31 @@ class AsyncNode(AsyncResource):
                 return Bandwidth(up=up, down=await _perf.measure_download(stream, clock))
 
     async def _open(self) -> None:
-        self._permits.open(self.peer_id)
+        self._enforcer.open(self.peer_id)
         bound = [each for one in self._listen for each in await self._bind(one)]
         chosen = [each for each in bound if any(each.host == one.host for one in self._listen)]
-        self._presence.listen(
-            Ports(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
+        self._reachability.listen(
+            ListenAddresses(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
         )
         if self._seeds:
             self._seeds = await join(self._dialler, self._seeds, self._tasks)
-        await self._presence.open(self._seeds)
+        await self._reachability.open(self._seeds)
 
     async def _bind(self, address: Address) -> tuple[Address, ...]:
         try:
-            return await self._switchboard.listen(address)
+            return await self._connections.listen(address)
         except UsageError:
             if self._chose_where_to_listen or address.kind != "ip6":
                 raise
             return ()  # This machine has no IPv6.
 
     async def _close(self) -> None:
-        self._presence.close()
+        self._reachability.close()
         self._dialler.close()
-        await self._permits.close()
-        await self._switchboard.close_circuits()
+        await self._enforcer.close()
+        await self._connections.close_circuits()
         await self._router.close()
-        await self._switchboard.close()
+        await self._connections.close()
 
     async def _connection_to(self, peer_id: PeerId) -> Connection:
         try:
@@ -347,7 +347,7 @@ class AsyncNode(AsyncResource):
         except UnreachableError:
             # The lookup may find a peer that vouches for an address which was barred.
             known = self._dialler.addresses_of(peer_id)
-            tried = [each for each in known if not self._perimeter.is_barred(each)]
+            tried = [each for each in known if not self._address_policy.is_barred(each)]
             found = await self._call(self._finder(peer_id)) if self._finder else ()
             parsed = parse_addresses("the peer finder", found, dialled=False)
             fresh = [each for each in parsed if each.with_peer(peer_id) not in tried]

@@ -11,7 +11,7 @@ from peergrad.p2p._base._errors import IdentityInUseError
 from peergrad.p2p._base._framing import ByteChannel
 from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._peer_id import PeerId
-from peergrad.p2p._muxer import _frames as _yamux
+from peergrad.p2p._muxer import _frames
 from peergrad.p2p._security import _noise
 from peergrad.p2p._security._secure_channel import (
     SecureChannel,
@@ -33,7 +33,7 @@ class OwnAddressError(PeerError):
 
 
 @dataclass(frozen=True)
-class Secured:
+class SecuredPeer:
     """The outcome of a Noise handshake."""
 
     channel: SecureChannel
@@ -53,11 +53,11 @@ class Upgrader:
     async def upgrade(
         self,
         socket: Socket,
-        admit: Callable[[Secured], Awaitable[T]],
+        admit: Callable[[SecuredPeer], Awaitable[T]],
         *,
         outbound: bool,
         expected: PeerId | None = None,
-    ) -> tuple[Secured, T]:
+    ) -> tuple[SecuredPeer, T]:
         """Runs the handshake, and `admit` within it. If either fails, the socket is closed."""
         async with _or_abort(socket):
             handshake = await self._learn_peer(socket, outbound, expected)
@@ -65,7 +65,7 @@ class Upgrader:
                 send_noise_message(socket, handshake.write_message())
             assert handshake.remote_id is not None
             channel = SecureChannel(socket, *handshake.ciphers())
-            secured = Secured(
+            secured = SecuredPeer(
                 channel,
                 handshake.remote_id,
                 handshake.remote_instance,
@@ -74,8 +74,8 @@ class Upgrader:
             )
             admitted = await admit(secured)
             # Peers that named their muxers in the handshake save this round trip.
-            if _yamux.PROTOCOL not in handshake.remote_muxers:
-                await _agree_on(channel, [_yamux.PROTOCOL], outbound)
+            if _frames.PROTOCOL not in handshake.remote_muxers:
+                await _agree_on(channel, [_frames.PROTOCOL], outbound)
         return secured, admitted
 
     async def probe(self, socket: Socket, expected: PeerId | None) -> None:
@@ -92,7 +92,7 @@ class Upgrader:
             self._identity,
             self._random,
             initiator=outbound,
-            muxer=_yamux.PROTOCOL,
+            muxer=_frames.PROTOCOL,
             instance=self._instance,
         )
         while (found := handshake.remote_id) is None:
