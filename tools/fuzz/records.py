@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from peergrad.dht import _wire_pb2 as wire
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._entry import Entry
 from peergrad.dht._records._keys import POSITION_BYTES, decode_key, encode_key, position_of
 from peergrad.dht._records._validation import Validators
@@ -42,10 +43,10 @@ class Server(DHTService):
     caller = THEM.peer_id
 
     def __init__(self) -> None:
-        neighbours = Neighbours(NODE, replicas=1)
+        neighbours = Neighbours(NODE, 1, DHTLimits())
         neighbours.is_server = True
         validators = Validators(lambda _: True)  # With one, the service decodes each record.
-        super().__init__(neighbours, Storage(STOPPED.clock), validators, STOPPED)
+        super().__init__(neighbours, Storage(STOPPED.clock, DHTLimits()), validators, STOPPED)
 
 
 def read_entry(data: bytes) -> Entry:

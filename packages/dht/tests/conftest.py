@@ -10,10 +10,14 @@ class Tables:
     def __init__(self, sim):
         self.sim = sim
 
-    async def join(self, through=(), *, host=None, validators=(), replicas=8, **options):
+    async def join(
+        self, through=(), *, host=None, validators=(), replicas=8, limits=None, **options
+    ):
         host = host or self.sim.add_host(delay=0.01)
         node = await host.start_node(getattr(through, "addresses", through), **options)
-        dht = await AsyncDHT(node=node, validators=validators, replicas=replicas).start()
+        dht = await AsyncDHT(
+            node=node, validators=validators, replicas=replicas, limits=limits
+        ).start()
         dht.host = host
         return dht
 

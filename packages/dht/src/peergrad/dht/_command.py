@@ -1,4 +1,4 @@
-"""`peergrad seed` and `peergrad-dht`: a node that only admits peers, holds records and relays."""
+"""Runs `peergrad seed` and `peergrad-dht`: a node that admits peers, stores and relays."""
 
 import argparse
 import contextlib
@@ -120,7 +120,7 @@ def _is_private(address: Address) -> bool:
 def _report_for_ever(dht: DHT) -> None:
     reported = 0, 0, 0
     while True:
-        # In short sleeps, since a signal that goes to another thread does not end one.
+        # The sleeps are short, since a signal that goes to another thread does not end one.
         for _ in range(int(STATUS_SECONDS / SIGNAL_CHECK_SECONDS)):
             time.sleep(SIGNAL_CHECK_SECONDS)
         usage = dht.node.relay_usage

@@ -1,4 +1,4 @@
-"""The ways in which the table can refuse a call."""
+"""Defines the ways in which the table can refuse a call."""
 
 from peergrad.utils import PeerError, UsageError
 

@@ -1,4 +1,4 @@
-"""The blocking twin of `AsyncDHT`."""
+"""Offers `AsyncDHT` to code that does not use asyncio."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, Unpack
@@ -16,7 +16,7 @@ from peergrad.p2p import Address, Addresses, Node, NodeOptions, PeerId
 
 
 class DHT:
-    """An `AsyncDHT` on its node's thread, callable from any other. It returns once joined."""
+    """Runs an `AsyncDHT` on its node's thread, for any other to call. It returns once joined."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class DHT:
         self._node = node or Node(initial_peers, **options)
         try:
             self._core = AsyncDHT(node=self._node.core, validators=validators, replicas=replicas)
-            # With no owner: a table that nobody calls any more still serves its peers.
+            # It has no owner, since a table that nobody calls any more still serves its peers.
             self._close_core = self._node.adopt(self._core)
         except BaseException:
             if self._owns_node:
@@ -45,7 +45,7 @@ class DHT:
 
     @property
     def core(self) -> AsyncDHT:
-        """The table itself. Use it only in coroutines given to `node.run` or `node.submit`."""
+        """This is the table itself. Use it only in coroutines for `node.run` or `node.submit`."""
         return self._core
 
     @property

@@ -1,9 +1,10 @@
-"""The table, as its users see it."""
+"""Builds a node of the table from its parts, and offers it to users."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._maintenance._replication import Replicator
 from peergrad.dht._maintenance._table import TableMaintenance
 from peergrad.dht._operations._cache import ReadCache
@@ -22,7 +23,7 @@ from peergrad.dht._records._keys import (
 )
 from peergrad.dht._records._record import Record
 from peergrad.dht._records._validation import Validator, Validators
-from peergrad.dht._requests._fan_out import in_batches, together
+from peergrad.dht._requests._batching import in_batches, together
 from peergrad.dht._requests._requester import Requester
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE
@@ -46,7 +47,7 @@ DEFAULT_REPLICAS = 8
 
 
 class AsyncDHT(AsyncResource):
-    """A node of the table, on the running event loop. Once started, it has joined.
+    """Runs a node of the table on the running event loop. Once started, it has joined.
 
     Each key has a plain value and any number of subkeys, all independent of each other. A write
     replaces the writes to the same slot that came before it, whatever their lifetimes.
@@ -64,6 +65,7 @@ class AsyncDHT(AsyncResource):
         node: AsyncNode | None = None,
         validators: Validator | Iterable[Validator] = (),
         replicas: int = DEFAULT_REPLICAS,
+        limits: DHTLimits | None = None,
         **options: Unpack[NodeOptions],
     ) -> None:
         check_node_arguments(node, AsyncNode, initial_peers, options)
@@ -74,20 +76,22 @@ class AsyncDHT(AsyncResource):
         self._node = node = node or AsyncNode(initial_peers, **options)
         self._serving = False
         self._requests = TaskOwner("DHT")  # They outlast `_tasks`, for the last hand-over.
-        clock = node.runtime.clock
-        self._neighbours = neighbours = Neighbours(node, replicas)
-        self._storage, cache = Storage(clock), ReadCache(clock)
+        clock, limits = node.runtime.clock, limits or DHTLimits()
+        self._neighbours = neighbours = Neighbours(node, replicas, limits)
+        self._storage, cache = Storage(clock, limits), ReadCache(clock, limits)
         self._service = DHTService(neighbours, self._storage, self._validators, node.runtime)
-        requester = Requester(node, neighbours, self._requests)
-        self._overlay = Overlay(neighbours, requester, self._service, self._validators)
-        self._maintenance = TableMaintenance(node, neighbours, requester, self._tasks)
-        self._replicator = Replicator(neighbours, requester, self._storage, node.runtime)
+        requester = Requester(node, neighbours, self._requests, limits)
+        self._overlay = Overlay(neighbours, requester, self._service, self._validators, limits)
+        self._maintenance = TableMaintenance(node, neighbours, requester, self._tasks, limits)
+        self._replicator = Replicator(neighbours, requester, self._storage, node.runtime, limits)
         neighbours.on_change = self._replicator.table_changed
         self._service.on_news = self._replicator.written
         self._reader = RecordReader(self._overlay, cache, clock)
-        self._writer = RecordWriter(node, self._overlay, self._validators, cache)
+        self._writer = RecordWriter(node, self._overlay, self._validators, cache, limits)
         self._cache = cache
-        self._relay_addresses = RelayAddressRecords(node, self._reader, self._writer, self._tasks)
+        self._relay_addresses = RelayAddressRecords(
+            node, self._reader, self._writer, self._tasks, limits
+        )
 
     @property
     def node(self) -> AsyncNode:
@@ -99,12 +103,12 @@ class AsyncDHT(AsyncResource):
 
     @property
     def addresses(self) -> tuple[Address, ...]:
-        """What another peer passes as `initial_peers` to join through this one."""
+        """Another peer passes these as `initial_peers` to join through this one."""
         return self._node.addresses
 
     @property
     def is_client(self) -> bool:
-        """Whether this node holds no records, since no peer has been able to dial it."""
+        """Tells whether this node holds no records, since no peer has been able to dial it."""
         return not self._neighbours.is_server
 
     def add_validator(self, validator: Validator) -> None:
@@ -136,7 +140,7 @@ class AsyncDHT(AsyncResource):
         subkey: Key | None = None,
         owned: bool = False,
     ) -> dict[Key, bool]:
-        """`store` for each key of `values`, in far fewer requests. It is not atomic."""
+        """Does `store` for each key of `values`, in far fewer requests. It is not atomic."""
         if not isinstance(values, Mapping):
             raise UsageError(
                 f"store_many takes a dict of keys and values, not {type(values).__name__}"
@@ -159,7 +163,7 @@ class AsyncDHT(AsyncResource):
         first_answer: bool = False,
         max_age: float = 0,
     ) -> Record | None:
-        """The newest plain value of `key` on its replicas.
+        """Returns the newest plain value of `key` on its replicas.
 
         Args:
             owner: Takes only a record that this peer owns.
@@ -177,7 +181,7 @@ class AsyncDHT(AsyncResource):
         first_answer: bool = False,
         max_age: float = 0,
     ) -> dict[Key, Record | None]:
-        """`get` for each of `keys`, in far fewer requests."""
+        """Does `get` for each of `keys`, in far fewer requests."""
         if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
             raise UsageError(f"get_many takes a list of keys, not {keys!r:.80}")
         how = ReadOptions(Query.VALUE, owner, first_answer, max_age)
@@ -199,13 +203,13 @@ class AsyncDHT(AsyncResource):
         first_answer: bool = False,
         max_age: float = 0,
     ) -> dict[Key, Record]:
-        """The newest value of each subkey of `key`, merged over its replicas. See `get`."""
+        """Returns the newest value of each subkey of `key`, merged over its replicas. See `get`."""
         how = ReadOptions(Query.SUBKEYS, owner, first_answer, max_age)
         records = await self._call(self._reader.read(encode_key(key), how))
         return {decode_key(subkey): record for subkey, record in records.items()}
 
     async def find_peer(self, peer_id: PeerId) -> tuple[Address, ...]:
-        """Where the table last saw a peer, or through which relays a client can be reached.
+        """Returns where the table last saw a peer, or through which relays it can be reached.
 
         The node calls this by itself, so `node.connect(peer_id)` and stubs need only the id.
         """
@@ -215,7 +219,7 @@ class AsyncDHT(AsyncResource):
         return found or await self._call(self._relay_addresses.find(peer_id))
 
     async def nearest_peers(self, key: Key, *, count: int = DEFAULT_REPLICAS) -> list[PeerId]:
-        """Up to 20 live nodes that are nearest to `key`, nearest first, perhaps with this one."""
+        """Returns up to 20 live nodes nearest to `key`, nearest first, perhaps with this one."""
         count = require_int("count", count, minimum=1, maximum=BUCKET_SIZE)
         nearest = await self._call(self._overlay.nearest(encode_key(key), count))
         return [contact.peer_id for contact in nearest]

@@ -1,48 +1,50 @@
-"""Keeping each record on the nodes nearest to its key, as nodes come and go.
+"""Keeps each record on the nodes nearest to its key, as nodes come and go.
 
 Every holder remembers whom it takes to be a key's replicas. When its table changes so that the set
 differs, it sends the key to those that are new in it. That covers hand-over and repair alike.
 """
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Collection, Iterable
 
-from peergrad.dht._maintenance._replication_queue import ReplicationQueue, placement_of
-from peergrad.dht._requests._fan_out import in_batches
+from peergrad.dht._limits import DHTLimits
+from peergrad.dht._maintenance._replication_queue import ReplicationQueue
+from peergrad.dht._requests._batching import in_batches
 from peergrad.dht._requests._requester import Requester
 from peergrad.dht._routing._neighbours import Neighbours
-from peergrad.dht._routing._table import Contact
+from peergrad.dht._routing._table import Contact, placement_of
 from peergrad.dht._serving._storage import Storage, StoredKey
 from peergrad.p2p import PeerId
-from peergrad.utils import Runtime, TaskOwner
+from peergrad.utils import Runtime, TaskOwner, ThreadOwner, wait_at_most
 
-# A lost replica is noticed within about twice this time.
-CHECK_SECONDS = 30.0
-# Every so many checks, all replicas are compared, in case one has missed a write.
-CHECKS_PER_COMPARISON = 20
-# A write that missed a replica waits this long, so that a busy key is passed on only once.
-FORWARD_SECONDS = 1.0
-FAREWELL_SECONDS = 2.0
 KEYS_PER_TURN = 256
 
 
 class Replicator:
+    """Decides which stored keys other nodes lack, and queues them."""
+
     def __init__(
-        self, neighbours: Neighbours, requester: Requester, storage: Storage, runtime: Runtime
+        self,
+        neighbours: Neighbours,
+        requester: Requester,
+        storage: Storage,
+        runtime: Runtime,
+        limits: DHTLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._neighbours = neighbours
         self._requester = requester
         self._storage = storage
         self._random = runtime.random
-        self._queue = ReplicationQueue(neighbours, requester, storage, runtime)
+        self._queue = ReplicationQueue(neighbours, requester, storage, runtime, limits)
         self._tasks = TaskOwner("DHT")
         self._changed_positions: set[int] = set()
         self._unplaced: dict[int, None] = {}
         self._has_changes, self._has_unplaced = asyncio.Event(), asyncio.Event()
 
     def start(self) -> None:
-        """Once joined. With half a table, it would send records to the wrong nodes."""
+        """Call it once joined. With half a table, it would send records to the wrong nodes."""
         for loop in self._follow_table, self._forward_writes, self._check_replicas:
             self._tasks.spawn(loop())
 
@@ -53,16 +55,17 @@ class Replicator:
             self._neighbours.is_server = False
             self.table_changed(self._neighbours.us)
             near = [each for each in self._neighbours.table.members() if each.peer_id in connected]
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(FAREWELL_SECONDS):
-                    await asyncio.gather(self._requester.ping(near), self._hand_on())
+            leaving = asyncio.gather(self._requester.ping(near), self._hand_on())
+            await wait_at_most(self._limits.hand_over_seconds, leaving)
         await self._queue.close()
 
     def table_changed(self, contact: Contact) -> None:
+        assert self._owner.is_current()
         self._changed_positions.add(contact.position)
         self._has_changes.set()
 
     def written(self, stored_key: StoredKey, placement: int) -> None:
+        assert self._owner.is_current()
         replicas = self._neighbours.replicas_of(stored_key.position)
         if placement != placement_of(replicas):
             self._unplaced[stored_key.position] = None
@@ -72,7 +75,7 @@ class Replicator:
 
     async def _hand_on(self) -> None:
         await self._place_unplaced()
-        for _ in range(2):  # The first may show that an heir has left too.
+        for _ in range(2):  # The first may show that a new replica has left too.
             await self._place_changed()
             await self._queue.drain()
 
@@ -85,20 +88,24 @@ class Replicator:
     async def _forward_writes(self) -> None:
         while True:
             await self._has_unplaced.wait()
-            await asyncio.sleep(FORWARD_SECONDS)
+            await asyncio.sleep(self._limits.forward_seconds)
             self._has_unplaced.clear()
             await self._place_unplaced()
 
     async def _check_replicas(self) -> None:
         while True:
-            for _ in range(CHECKS_PER_COMPARISON):
-                await asyncio.sleep(CHECK_SECONDS * self._random.uniform(0.8, 1.2))
+            for _ in range(self._limits.checks_per_comparison):
+                await asyncio.sleep(
+                    self._limits.replica_check_seconds * self._random.uniform(0.8, 1.2)
+                )
                 partners: dict[Contact, None] = {}
-                # Of displaced keys too, since those who displaced us may be long dead.
+                # Displaced keys count too, since those who displaced us may be long dead.
                 async for stored_key in _in_turns(self._storage.stored_keys()):
                     partners |= dict.fromkeys(stored_key.replicas)
                 partners.pop(self._neighbours.us, None)
-                await self._requester.ping(self._neighbours.silent(partners, CHECK_SECONDS))
+                await self._requester.ping(
+                    self._neighbours.silent(partners, self._limits.replica_check_seconds)
+                )
             await self._compare()
 
     async def _compare(self) -> None:

@@ -1,43 +1,37 @@
-"""Sending held keys to other nodes, without sending any twice or to no purpose."""
+"""Sends stored keys to other nodes, without sending any twice or to no purpose."""
 
 import asyncio
-import contextlib
 import itertools
-from collections.abc import Iterable
-from functools import reduce
-from operator import xor
 
-from peergrad.dht._requests._batching import MAX_KEYS_PER_REQUEST
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._requests._requester import Requester, Write, query_for
 from peergrad.dht._routing._neighbours import Neighbours
-from peergrad.dht._routing._table import Contact
+from peergrad.dht._routing._table import Contact, placement_of
+from peergrad.dht._serving._service import MAX_KEYS_PER_REQUEST
 from peergrad.dht._serving._storage import Storage, StoredKey
 from peergrad.dht._wire_pb2 import Query, Receipt
-from peergrad.utils import ExpiringStore, Runtime, TaskOwner
+from peergrad.utils import ExpiringStore, Runtime, TaskOwner, ThreadOwner, wait_at_most
 
 # A smaller key is cheaper to send than to ask about.
 ASK_FIRST_BYTES = 2**12
 # All holders of a key have the same news for a newcomer. Each waits a random part of the time that
 # they would all take at this rate, so that the later ones find the work done.
 STAGGER_BYTES_PER_SECOND = 2**21
-MAX_STAGGER_SECONDS = 10.0
-# A node that answers lookups and fails stores keeps coming back into the table.
-FIRST_PAUSE_SECONDS = 1.0
-LAST_PAUSE_SECONDS = 600.0
-SETBACK_SECONDS = 3600.0
-MAX_SETBACKS = 10_000
-
-
-def placement_of(replicas: Iterable[Contact]) -> int:
-    return reduce(xor, (contact.position for contact in replicas), 0) % 2**64
 
 
 class ReplicationQueue:
-    """One for each node that is queued something, so that a slow one holds up no other."""
+    """Has a queue and a task for each receiver, so that a slow one holds up no other."""
 
     def __init__(
-        self, neighbours: Neighbours, requester: Requester, storage: Storage, runtime: Runtime
+        self,
+        neighbours: Neighbours,
+        requester: Requester,
+        storage: Storage,
+        runtime: Runtime,
+        limits: DHTLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._neighbours = neighbours
         self._requester = requester
         self._storage = storage
@@ -46,20 +40,21 @@ class ReplicationQueue:
         self._queued: dict[Contact, dict[int, None]] = {}
         self._is_empty, self._is_draining = asyncio.Event(), asyncio.Event()
         self._pauses: ExpiringStore[Contact, float] = ExpiringStore(
-            max_size=MAX_SETBACKS, clock=runtime.clock
+            max_size=limits.max_failed_sends, clock=runtime.clock
         )
         self._refused: ExpiringStore[tuple[Contact, int], bytes] = ExpiringStore(
-            max_size=MAX_SETBACKS, clock=runtime.clock
+            max_size=limits.max_failed_sends, clock=runtime.clock
         )
 
     def add(self, contact: Contact, position: int) -> None:
+        assert self._owner.is_current()
         if contact not in self._queued:
             self._queued[contact] = {}
             self._tasks.spawn(self._send_queued(contact))
         self._queued[contact][position] = None
 
     async def drain(self) -> None:
-        """Returns once nothing is queued. From now on, no courier waits before it sets out."""
+        """Returns once nothing is queued. From this call on, no send is delayed."""
         self._is_draining.set()
         while self._queued:
             self._is_empty.clear()
@@ -88,7 +83,9 @@ class ReplicationQueue:
         if outcomes <= {Receipt.STORED, Receipt.SUPERSEDED}:
             return True
         if None not in outcomes:
-            self._refused.set((contact, stored_key.position), digest, ttl=SETBACK_SECONDS)
+            self._refused.set(
+                (contact, stored_key.position), digest, ttl=self._limits.failed_send_seconds
+            )
         return False
 
     async def _send_queued(self, contact: Contact) -> None:
@@ -103,10 +100,12 @@ class ReplicationQueue:
                     del queued[position]
                 stored_keys = filter(None, map(self._storage.stored_key, positions))
                 await asyncio.gather(*(self.deliver(contact, each) for each in stored_keys))
-                pause = self._pauses.pop(contact) or FIRST_PAUSE_SECONDS / 2
+                pause = self._pauses.pop(contact) or self._limits.first_resend_seconds / 2
                 if not self._is_member(contact):  # It has failed a request.
                     self._pauses.set(
-                        contact, min(2 * pause, LAST_PAUSE_SECONDS), ttl=SETBACK_SECONDS
+                        contact,
+                        min(2 * pause, self._limits.last_resend_seconds),
+                        ttl=self._limits.failed_send_seconds,
                     )
         finally:
             del self._queued[contact]
@@ -121,11 +120,9 @@ class ReplicationQueue:
         size = sum(each.size for each in stored_keys if each.size > ASK_FIRST_BYTES)
         others = max(len(self._neighbours.table.nearest(0, self._neighbours.replicas)) - 1, 0)
         return self._random.uniform(
-            0, min(size * others / STAGGER_BYTES_PER_SECOND, MAX_STAGGER_SECONDS)
+            0, min(size * others / STAGGER_BYTES_PER_SECOND, self._limits.max_stagger_seconds)
         )
 
     async def _wait(self, seconds: float) -> None:
         if seconds:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await self._is_draining.wait()
+            await wait_at_most(seconds, self._is_draining.wait())

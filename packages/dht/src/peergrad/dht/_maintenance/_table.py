@@ -1,9 +1,9 @@
-"""Joining the table, and staying part of it through churn and partitions."""
+"""Joins the table, and keeps this node in it through churn and partitions."""
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._maintenance._seeds import Seed, Seeds
 from peergrad.dht._records._keys import POSITION_BITS
 from peergrad.dht._requests._network_lookup import NetworkLookup
@@ -12,25 +12,24 @@ from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE, Contact
 from peergrad.dht._wire_pb2 import Query
 from peergrad.p2p import AsyncNode, IdentityInUseError, UnreachableError
-from peergrad.utils import TaskOwner
+from peergrad.utils import TaskOwner, wait_at_most
 
-# A seed's node accepts connections a moment before its DHT does.
-JOIN_ATTEMPTS = 40
-JOIN_RETRY_SECONDS = 0.25
-# The table is refreshed soon after joining, when peers that started together may have missed
-# each other, and then ever more rarely.
-FIRST_REFRESH_SECONDS = 2.0
-LAST_REFRESH_SECONDS = 600.0
 # Filling a far bucket to the brim would take a connection for each member. Traffic adds the rest.
 ENOUGH_PER_BUCKET = 4
-# One lost peer is tried each time, however many there are.
-RECONNECT_SECONDS = 5.0
 
 
 class TableMaintenance:
+    """Refreshes the routing table ever more rarely, and tries lost peers and seeds again."""
+
     def __init__(
-        self, node: AsyncNode, neighbours: Neighbours, requester: Requester, tasks: TaskOwner
+        self,
+        node: AsyncNode,
+        neighbours: Neighbours,
+        requester: Requester,
+        tasks: TaskOwner,
+        limits: DHTLimits,
     ) -> None:
+        self._limits = limits
         self._node = node
         self._neighbours = neighbours
         self._requester = requester
@@ -43,7 +42,7 @@ class TableMaintenance:
         is_first = not self._node.initial_peers
         self._neighbours.follow_node()
         reasons: dict[Contact, str] = {}
-        for _ in range(JOIN_ATTEMPTS):
+        for _ in range(self._limits.join_attempts):
             self._is_stale.clear()
             peers = list(map(Contact.of, self._node.peers))
             await self._refresh(via=peers)
@@ -53,13 +52,13 @@ class TableMaintenance:
                 break
             for backoff in filter(None, map(self._neighbours.backoffs.get, peers)):
                 reasons[backoff.contact] = str(backoff.error)
-            await asyncio.sleep(JOIN_RETRY_SECONDS)
+            await asyncio.sleep(self._limits.join_retry_seconds)
         else:
             why = "; ".join(reasons.values()) or "they have gone, or none of them can be dialled"
             raise UnreachableError(
                 f"none of the initial peers runs a DHT that can be joined: {why}"
             )
-        self._seeds = Seeds(self._node, self._neighbours)
+        self._seeds = Seeds(self._node, self._neighbours, self._limits)
         self._tasks.spawn(self._keep_fresh())
         self._tasks.spawn(self._keep_reconnecting())
 
@@ -68,24 +67,24 @@ class TableMaintenance:
             self._is_stale.set()  # The refresh tells our neighbours.
 
     async def _keep_fresh(self) -> None:
-        pause = FIRST_REFRESH_SECONDS
+        pause = self._limits.first_refresh_seconds
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause * self._random.uniform(0.5, 1)):
-                    await self._is_stale.wait()
-            pause = FIRST_REFRESH_SECONDS if self._is_stale.is_set() else pause
-            pause = min(8 * pause, LAST_REFRESH_SECONDS)
+            await wait_at_most(pause * self._random.uniform(0.5, 1), self._is_stale.wait())
+            pause = self._limits.first_refresh_seconds if self._is_stale.is_set() else pause
+            pause = min(8 * pause, self._limits.last_refresh_seconds)
             self._is_stale.clear()
             for seed in self._seeds.all():
                 self._tasks.spawn(self._meet_seed(seed))
             await self._refresh()
             members = self._neighbours.table.members()
-            await self._requester.ping(self._neighbours.silent(members, LAST_REFRESH_SECONDS))
+            await self._requester.ping(
+                self._neighbours.silent(members, self._limits.last_refresh_seconds)
+            )
 
     async def _keep_reconnecting(self) -> None:
         backoffs = self._neighbours.backoffs
         while True:
-            await asyncio.sleep(RECONNECT_SECONDS * self._random.uniform(0.5, 1.5))
+            await asyncio.sleep(self._limits.reconnect_seconds * self._random.uniform(0.5, 1.5))
             for seed in self._seeds.take_due():
                 self._tasks.spawn(self._meet_seed(seed))
             if due := [each for each in backoffs.lost_members() if backoffs.is_due(each)]:
@@ -129,4 +128,5 @@ class TableMaintenance:
         self, position: int, width: int, via: Sequence[Contact] | None = None
     ) -> list[Contact]:
         query = query_for(position, Query.CONTACTS)
-        return await NetworkLookup(self._neighbours, self._requester, query, width).run(via=via)
+        lookup = NetworkLookup(self._neighbours, self._requester, query, width, self._limits)
+        return await lookup.run(via=via)

@@ -1,25 +1,30 @@
-"""The results of recent reads, for callers that will take an old one."""
+"""Keeps the results of recent reads, for callers that will take an old one."""
 
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._entry import OVERHEAD_BYTES, Entry
-from peergrad.utils import Clock
-
-MAX_CACHED_BYTES = 32 * 2**20
+from peergrad.utils import Clock, ThreadOwner
 
 
 @dataclass(frozen=True)
 class _Copy:
+    """Holds the result of one read."""
+
     entries: list[Entry]
     read_at: float
     size: int
 
 
 class ReadCache:
-    def __init__(self, clock: Clock) -> None:
+    """Drops the least recently read key when it is full, and any key that this node writes."""
+
+    def __init__(self, clock: Clock, limits: DHTLimits) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._clock = clock
-        self._copies: dict[bytes, dict[Hashable, _Copy]] = {}  # The least recently read first.
+        self._copies: dict[bytes, dict[Hashable, _Copy]] = {}  # It is in order of reading.
         self._size = 0
         self._writes = 0
 
@@ -30,6 +35,7 @@ class ReadCache:
         max_age: float,
         fetch: Callable[[], Awaitable[list[Entry]]],
     ) -> list[Entry]:
+        assert self._owner.is_current()
         now, writes = self._clock(), self._writes
         copy = self._copies.get(key, {}).get(kind)
         # A record that has expired since may well have been renewed.
@@ -42,6 +48,7 @@ class ReadCache:
         return entries
 
     def written(self, key: bytes) -> None:
+        assert self._owner.is_current()
         self._writes += 1
         self._drop(key)
 
@@ -52,7 +59,7 @@ class ReadCache:
     def _keep(self, key: bytes, copies: dict[Hashable, _Copy]) -> None:
         self._copies[key] = copies
         self._size += sum(copy.size for copy in copies.values())
-        while self._size > MAX_CACHED_BYTES:
+        while self._size > self._limits.max_cached_bytes:
             self._drop(next(iter(self._copies)))
 
     def _drop(self, key: bytes) -> dict[Hashable, _Copy]:

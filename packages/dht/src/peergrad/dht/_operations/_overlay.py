@@ -1,18 +1,18 @@
-"""What users' calls need of the other nodes: a key's entries and replicas, and a peer's place."""
+"""Finds what users' calls need of other nodes: entries, replicas and peers' addresses."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from peergrad.dht._maintenance._replication_queue import placement_of
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._entry import Entry, Slot
 from peergrad.dht._records._keys import position_of
 from peergrad.dht._records._validation import Validators
 from peergrad.dht._requests._network_lookup import NetworkLookup, OnAnswer
 from peergrad.dht._requests._requester import QueryResult, Requester, Write, query_for
 from peergrad.dht._routing._neighbours import Neighbours
-from peergrad.dht._routing._table import BUCKET_SIZE, Contact
+from peergrad.dht._routing._table import BUCKET_SIZE, Contact, placement_of
 from peergrad.dht._serving._service import DHTService, is_wanted
 from peergrad.dht._wire_pb2 import Query, Receipt
 from peergrad.p2p import Address, PeerId, UnreachableError
@@ -25,26 +25,31 @@ MIN_WIDTH = 4
 FIRST_ANSWER_WIDTH = 2
 # A signature takes about 0.1 ms, and heartbeats must not wait for thousands.
 CHECKS_PER_TURN = 100
-RECENT_SECONDS = 600.0
 _REFUSALS = Receipt.FULL, Receipt.INVALID
 
 
 @dataclass
 class LookupResult:
+    """Holds what the lookup of one key found."""
+
     replicas: list[Contact] = field(default_factory=list)
-    """The nearest nodes that answered, perhaps this one among them."""
+    """These are the nearest nodes that answered. This one may be among them."""
     entries: dict[Slot, Entry] = field(default_factory=dict)
-    """Those that passed the checks, merged over all who were asked."""
+    """These passed the checks, and are merged over all who were asked."""
 
 
 class Overlay:
+    """Treats the nodes nearest to a key, this one among them, as one place to read and store."""
+
     def __init__(
         self,
         neighbours: Neighbours,
         requester: Requester,
         service: DHTService,
         validators: Validators,
+        limits: DHTLimits,
     ) -> None:
+        self._limits = limits
         self._neighbours = neighbours
         self._requester = requester
         self._service = service
@@ -78,7 +83,7 @@ class Overlay:
             is_ours = self._neighbours.us in self._neighbours.replicas_of(position_of(key))
             if is_ours and await take(self._service.select(query)):
                 return found
-            search = NetworkLookup(self._neighbours, self._requester, query, FIRST_ANSWER_WIDTH)
+            search = self._new_lookup(query, FIRST_ANSWER_WIDTH)
             await search.run(lambda answer: take(answer.entries))
             if is_enough(found.entries.values()):
                 return found
@@ -121,15 +126,18 @@ class Overlay:
             return False
 
         query = query_for(position, Query.CONTACTS)
-        search = NetworkLookup(self._neighbours, self._requester, query, MIN_WIDTH)
+        search = self._new_lookup(query, MIN_WIDTH)
         search.leave_out(peer_id)
         await search.run(take)
-        distinct = dict.fromkeys(filter(None, reversed(contacts)))  # The nearest answer last.
+        distinct = dict.fromkeys(filter(None, reversed(contacts)))  # The nearest came last.
         return tuple(dict.fromkeys(address for each in distinct for address in each.addresses()))
+
+    def _new_lookup(self, query: Query, width: int) -> NetworkLookup:
+        return NetworkLookup(self._neighbours, self._requester, query, width, self._limits)
 
     async def _search(self, query: Query, width: int, on_answer: OnAnswer | None) -> list[Contact]:
         neighbours, backoffs = self._neighbours, self._neighbours.backoffs
-        search = NetworkLookup(neighbours, self._requester, query, width)
+        search = self._new_lookup(query, width)
         if neighbours.is_server:
             search.count_us()
         if not neighbours.is_alone:
@@ -140,7 +148,7 @@ class Overlay:
             nearest = await search.run(on_answer, via=[each.contact for each in lost])
         else:
             # We may be the last node, which answers for itself, or the network may just be back.
-            lost = backoffs.lost_members(within=RECENT_SECONDS)[:BUCKET_SIZE]
+            lost = backoffs.lost_members(within=self._limits.recent_loss_seconds)[:BUCKET_SIZE]
             nearest = await search.run(
                 on_answer, via=[each.contact for each in lost], is_patient=False
             )

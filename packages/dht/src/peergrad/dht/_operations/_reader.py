@@ -1,4 +1,4 @@
-"""ReadOptions records."""
+"""Reads records, from the cache or from their replicas."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from peergrad.utils import Clock, require_number
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read."""
+    """Holds the checked options of one read."""
 
     want: Query.Want
     owner: PeerId | None
@@ -29,13 +29,15 @@ class ReadOptions:
 
 
 class RecordReader:
+    """Turns the entries that a lookup finds into the records that a user gets."""
+
     def __init__(self, overlay: Overlay, cache: ReadCache, clock: Clock) -> None:
         self._overlay = overlay
         self._cache = cache
         self._clock = clock
 
     async def read(self, key: bytes, how: ReadOptions) -> dict[bytes, Record]:
-        """By subkey."""
+        """Returns the records by subkey."""
 
         def has_record(entries: Iterable[Entry]) -> bool:
             now = self._clock()

@@ -1,9 +1,10 @@
-"""Finding a peer that is in nobody's table, since it can be reached only through relays."""
+"""Finds a peer that is in nobody's table, since it can be reached only through relays."""
 
 import asyncio
 import contextlib
 import logging
 
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._operations._reader import ReadOptions, RecordReader
 from peergrad.dht._operations._writer import Change, RecordWriter
 from peergrad.dht._records._keys import PLAIN, encode_key
@@ -14,17 +15,19 @@ from peergrad.utils import NetworkError, PeergradError, TaskOwner, serialize
 
 logger = logging.getLogger("peergrad.dht")
 
-TTL_SECONDS = 900.0
-REFRESH_SECONDS = TTL_SECONDS / 3
-FIRST_RETRY_SECONDS = 1.0
-
 
 class RelayAddressRecords:
     """Such a peer keeps its addresses in a record that it owns."""
 
     def __init__(
-        self, node: AsyncNode, reader: RecordReader, writer: RecordWriter, tasks: TaskOwner
+        self,
+        node: AsyncNode,
+        reader: RecordReader,
+        writer: RecordWriter,
+        tasks: TaskOwner,
+        limits: DHTLimits,
     ) -> None:
+        self._limits = limits
         self._node = node
         self._reader = reader
         self._writer = writer
@@ -49,18 +52,19 @@ class RelayAddressRecords:
 
     async def _keep_published(self, addresses: tuple[Address, ...]) -> None:
         value = serialize([bytes(each.with_peer(None)) for each in addresses[:MAX_ADDRESSES]])
-        key, retry = _key_of(self._node.peer_id), FIRST_RETRY_SECONDS
-        change = Change(key=key, subkey=PLAIN, value=value, ttl=TTL_SECONDS, owned=True)
+        key, retry = _key_of(self._node.peer_id), self._limits.relay_addresses_retry_seconds
+        ttl = self._limits.relay_addresses_ttl_seconds
+        change = Change(key=key, subkey=PLAIN, value=value, ttl=ttl, owned=True)
         while True:
             try:
                 await self._writer.write([change])
             except PeergradError as error:
                 logger.debug("cannot publish this node's addresses: %s", error)
                 await asyncio.sleep(retry)
-                retry = min(2 * retry, REFRESH_SECONDS)
+                retry = min(2 * retry, ttl / 3)
             else:
-                await asyncio.sleep(REFRESH_SECONDS)
-                retry = FIRST_RETRY_SECONDS
+                await asyncio.sleep(ttl / 3)
+                retry = self._limits.relay_addresses_retry_seconds
 
 
 def _key_of(peer_id: PeerId) -> bytes:

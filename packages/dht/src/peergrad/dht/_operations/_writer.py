@@ -1,30 +1,27 @@
-"""Writing records: a lookup finds the replicas and the version to beat, and then they get it."""
+"""Writes records: a lookup finds the replicas and the version to beat, and then they get it."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from peergrad.dht._errors import InvalidRecordError, StorageFullError
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._operations._cache import ReadCache
 from peergrad.dht._operations._overlay import LookupResult, Overlay
 from peergrad.dht._records._entry import Entry, Slot, version_at
 from peergrad.dht._records._keys import describe
 from peergrad.dht._records._validation import Validators
-from peergrad.dht._requests._fan_out import in_batches, together
+from peergrad.dht._requests._batching import in_batches, together
 from peergrad.dht._wire_pb2 import Query, Receipt
 from peergrad.p2p import AsyncNode, UnreachableError
-from peergrad.utils import ExpiringStore, NetworkError, PeerError, PeergradError
+from peergrad.utils import ExpiringStore, NetworkError, PeerError, PeergradError, ThreadOwner
 
 logger = logging.getLogger("peergrad.dht")
-
-MAX_REMEMBERED_WRITES = 10_000
-# Longer than a write can be on its way.
-MIN_REMEMBERED_SECONDS = 300.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Change:
-    """A store, or with no value a withdrawal."""
+    """Describes a store or, with no value, a withdrawal."""
 
     key: bytes
     subkey: bytes
@@ -37,9 +34,18 @@ class Change:
 
 
 class RecordWriter:
+    """Gives each write its version, and turns the replicas' receipts into one outcome."""
+
     def __init__(
-        self, node: AsyncNode, overlay: Overlay, validators: Validators, cache: ReadCache
+        self,
+        node: AsyncNode,
+        overlay: Overlay,
+        validators: Validators,
+        cache: ReadCache,
+        limits: DHTLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._identity = node.identity
         self._runtime = node.runtime
         self._overlay = overlay
@@ -47,11 +53,12 @@ class RecordWriter:
         self._cache = cache
         # A lookup misses those that are still on their way, or whose replicas are cut off.
         self._own_writes: ExpiringStore[tuple[bytes, Slot], Entry] = ExpiringStore(
-            max_size=MAX_REMEMBERED_WRITES, clock=node.runtime.clock
+            max_size=limits.max_remembered_writes, clock=node.runtime.clock
         )
 
     async def write(self, changes: Sequence[Change]) -> list[bool]:
         """Tells for each whether it won. If replicas refuse some, it raises after trying all."""
+        assert self._owner.is_current()
         for change in changes:
             owner = self._identity.peer_id if change.owned else None
             objection = self._validators.objection(change.key, change.subkey, change.value, owner)
@@ -131,9 +138,10 @@ class RecordWriter:
             expires_at=now + change.ttl,
             guarded_until=max(now + change.ttl, replaced.guarded_until if replaced else now),
         )
+        assert replaced is None or entry.order > replaced.order
         if change.owned:
             entry = entry.signed_by(self._identity, change.key, change.ttl)
-        ttl = max(entry.guarded_until - now, MIN_REMEMBERED_SECONDS)
+        ttl = max(entry.guarded_until - now, self._limits.min_remembered_write_seconds)
         self._own_writes.set((change.key, entry.slot), replace(entry, value=b""), ttl=ttl)
         return entry
 

@@ -1,4 +1,4 @@
-"""One write to one slot of a key, and the rule by which two of them merge."""
+"""Defines one write to one slot of a key, and the rule by which two of them merge."""
 
 import hashlib
 import struct
@@ -14,16 +14,18 @@ MAX_VALUE_BYTES = 2 * 2**20
 MAX_TTL_SECONDS = 30 * 24 * 3600.0
 MAX_WRITER_BYTES = 64
 MAX_VERSION = 2**63
-# A thousand years. The limit moves on with the date, so no version is too high to be followed.
+# This is a thousand years. The limit moves on with the date, so any version can be followed.
 MAX_VERSION_LEAD = 2**55
-# What holding and sending an entry costs beyond its bytes.
+# Holding and sending an entry costs this much beyond its bytes.
 OVERHEAD_BYTES = 512
 
 Slot: TypeAlias = tuple[bytes, PeerId | None]
-"""A subkey and an owner. Writes compete only within a slot, so none can displace an owned one."""
+"""A slot is a subkey and an owner. Writes compete only within it, which protects owned ones."""
 
 
 class Ownership(NamedTuple):
+    """Holds an owner's signature over an entry, and the lifetime that it signed."""
+
     owner: PeerId
     lifetime: float
     signature: bytes
@@ -31,13 +33,13 @@ class Ownership(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Entry:
-    """Its times are on this peer's clock, and become relative on the wire."""
+    """Holds one write. Its times are on this peer's clock, and become relative on the wire."""
 
     subkey: bytes
     version: int
     writer: bytes
     value: bytes
-    """Empty in a tombstone."""
+    """It is empty in a tombstone."""
     expires_at: float
     guarded_until: float
     """Until then the entry stays, as a tombstone if need be, to keep what it replaced away."""
@@ -66,7 +68,7 @@ class Entry:
         return self.version < version_at(date) + MAX_VERSION_LEAD
 
     def merge(self, other: "Entry | None") -> "Entry":
-        """Commutative, associative and idempotent: replicas agree, whatever order they hear in."""
+        """It is commutative, associative and idempotent, so replicas agree in any order."""
         if other is None:
             return self
         winner = max(self, other, key=Entry._rank)
@@ -80,7 +82,7 @@ class Entry:
         return replace(self, ownership=Ownership(identity.peer_id, lifetime, signature))
 
     def verify(self, key: bytes) -> None:
-        """The costly checks, which `from_wire` leaves out since replicas send the same entries."""
+        """Makes the costly checks, which `from_wire` skips since replicas send equal entries."""
         decode_subkey(self.subkey)
         if self.value:
             deserialize(self.value, max_bytes=MAX_VALUE_BYTES)
@@ -124,8 +126,8 @@ class Entry:
         )
 
     def _rank(self) -> tuple[tuple[int, bytes], float, bytes]:
-        # Of two copies of one write, the one that ends first: passing it on never extends it. But
-        # a stranger's copy must not cut an owned record short.
+        # Of two copies of one write, the one that ends first wins, so passing it on never extends
+        # it. But a stranger's copy must not cut an owned record short.
         return self.order, self.expires_at if self.ownership else -self.expires_at, self.value
 
     def _statement(self, key: bytes, lifetime: float) -> bytes:
@@ -136,7 +138,7 @@ class Entry:
 
 
 def version_at(date: float) -> int:
-    """The lowest version of a write made at that Unix time."""
+    """Returns the lowest version of a write made at that Unix time."""
     return int(date * 1e6)
 
 

@@ -1,4 +1,4 @@
-"""Keys and subkeys, and the 256-bit space in which keys and peers have positions."""
+"""Encodes keys and subkeys, and places keys and peers in one space of 256 bits."""
 
 import hashlib
 from typing import TypeAlias
@@ -53,7 +53,7 @@ def describe(key: bytes, subkey: bytes) -> str:
 
 
 def position_of(data: bytes) -> int:
-    """Where an encoded key, or a peer id, lies."""
+    """Returns where an encoded key, or a peer id, lies."""
     return int.from_bytes(hashlib.sha256(data).digest())
 
 

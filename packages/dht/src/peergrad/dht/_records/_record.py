@@ -1,4 +1,4 @@
-"""What a read returns, and which of a subkey's slots that comes from."""
+"""Defines what a read returns, and which of a subkey's slots that comes from."""
 
 import logging
 from collections.abc import Iterable
@@ -18,6 +18,8 @@ MAX_OWNERS_NAMED = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """Holds a value as it was read."""
+
     value: Any
     ttl: float
     """The seconds that the record had left when it was read."""
@@ -28,7 +30,7 @@ class Record:
 def records_of(
     key: bytes, entries: Iterable[Entry], owner: PeerId | None, now: float
 ) -> dict[bytes, Record]:
-    """By subkey: the live records of `owner`, or with no `owner` those that prevail."""
+    """Returns by subkey the live records of `owner`, or with no `owner` those that prevail."""
     rivals: dict[bytes, list[Entry]] = {}
     for entry in entries:
         if entry.is_live(now) and owner in (None, entry.owner):

@@ -1,4 +1,4 @@
-"""The validator that checks values against a pydantic schema."""
+"""Checks values against a pydantic schema."""
 
 from typing import Any
 
@@ -40,6 +40,8 @@ class SchemaValidator:
 
 
 class _Checker:
+    """Validates a value or a subkey strictly, and words what does not fit."""
+
     def __init__(self, name: str, schema: Any) -> None:
         try:
             from pydantic import PydanticUserError, TypeAdapter, ValidationError

@@ -1,4 +1,4 @@
-"""Users' own checks on records."""
+"""Applies users' own checks to records."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MAX_REASON_CHARACTERS = 500
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """A record that is about to be stored or read."""
+    """Describes a record that is about to be stored or read."""
 
     key: Key
     subkey: Key | None
@@ -24,7 +24,7 @@ class Candidate:
 
 
 Validator: TypeAlias = Callable[[Candidate], bool | None]
-"""Refuses a record by returning False, or by raising an exception that gives the reason."""
+"""It refuses a record by returning False, or by raising an exception that gives the reason."""
 
 
 class Validators:
@@ -44,7 +44,7 @@ class Validators:
         self._validators.append(validator)
 
     def objection_to(self, key: bytes, entry: Entry) -> str | None:
-        """Why the entry is invalid, if it is. A withdrawal never is."""
+        """Returns why the entry is invalid, if it is. A withdrawal never is."""
         return self.objection(key, entry.subkey, entry.value, entry.owner)
 
     def objection(

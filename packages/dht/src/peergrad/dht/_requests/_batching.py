@@ -1,18 +1,19 @@
-"""Letting simultaneous lookups and stores share their requests."""
+"""Lets simultaneous lookups and stores share their requests."""
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 from peergrad.dht._routing._table import Contact
-from peergrad.utils import TaskOwner
+from peergrad.dht._serving._service import MAX_KEYS_PER_REQUEST
+from peergrad.utils import TaskOwner, ThreadOwner
 
 Q = TypeVar("Q")
 A = TypeVar("A")
+T = TypeVar("T")
 
-MAX_KEYS_PER_REQUEST = 256
-# Unless a single item is larger.
+# Only a batch of a single item may be larger.
 MAX_BATCH_BYTES = 2**20
 
 
@@ -28,6 +29,7 @@ class Batcher(Generic[Q, A]):
         tasks: TaskOwner,
         size_of: Callable[[Q], int] = lambda _: 0,
     ) -> None:
+        self._owner = ThreadOwner()
         self._send = send
         self._tasks = tasks
         self._size_of = size_of
@@ -35,6 +37,7 @@ class Batcher(Generic[Q, A]):
 
     def submit(self, to: Contact, item: Q) -> asyncio.Future[A | None]:
         """The result is None if the peer fails. A request that is on its way is never cancelled."""
+        assert self._owner.is_current()
         if to not in self._queues:
             self._tasks.spawn(self._drain(to))
             self._queues[to] = deque()
@@ -66,3 +69,21 @@ class Batcher(Generic[Q, A]):
 def _settle(future: asyncio.Future[A], result: A) -> None:
     if not future.done():
         future.set_result(result)
+
+
+def in_batches(items: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Yields as many items at a time as can share one request."""
+    for start in range(0, len(items), MAX_KEYS_PER_REQUEST):
+        yield items[start : start + MAX_KEYS_PER_REQUEST]
+
+
+async def together(coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Works like `asyncio.gather`, but a failure ends the others before it is raised."""
+    if len(coroutines) == 1:
+        return [await coroutines[0]]
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

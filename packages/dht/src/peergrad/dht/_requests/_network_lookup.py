@@ -1,10 +1,11 @@
-"""Running a lookup over the network."""
+"""Runs a `Lookup` over the network."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeAlias
 
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._keys import parse_position
 from peergrad.dht._requests._requester import QueryResult, Requester
 from peergrad.dht._routing._lookup import Lookup
@@ -13,28 +14,31 @@ from peergrad.dht._routing._table import BUCKET_SIZE, Contact
 from peergrad.dht._wire_pb2 import Query
 from peergrad.p2p import PeerId
 
-# After this long with no answer, more nodes are asked, and those that failed before are given up.
-SLOW_SECONDS = 1.0
-
 OnAnswer: TypeAlias = Callable[[QueryResult], Awaitable[bool]]
-"""Returns True to end the search."""
+"""It returns True to end the search."""
 
 
 class NetworkLookup:
-    """One lookup. `width` is how many of the nearest nodes must answer."""
+    """Runs once. `width` is how many of the nearest nodes must answer."""
 
     def __init__(
-        self, neighbours: Neighbours, requester: Requester, query: Query, width: int
+        self,
+        neighbours: Neighbours,
+        requester: Requester,
+        query: Query,
+        width: int,
+        limits: DHTLimits,
     ) -> None:
+        self._limits = limits
         self._neighbours = neighbours
         self._requester = requester
         self._query = query
         self._target = parse_position(query.position)
-        self._lookup = Lookup(self._target, width)
+        self._lookup = Lookup(self._target, width, limits.max_requests_per_lookup)
         self._left_out = {neighbours.us.position}
         self._requests: dict[Contact, asyncio.Future[QueryResult | None]] = {}
         self._suspects: list[Contact] = []
-        self._events: asyncio.Queue[Contact | None] = asyncio.Queue()  # None when time has passed.
+        self._events: asyncio.Queue[Contact | None] = asyncio.Queue()  # None marks the timer.
         self._timer: asyncio.TimerHandle | None = None
 
     def count_us(self) -> None:
@@ -89,7 +93,7 @@ class NetworkLookup:
             request.add_done_callback(partial(self._arrived, contact))
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(
-                SLOW_SECONDS, self._events.put_nowait, None
+                self._limits.slow_answer_seconds, self._events.put_nowait, None
             )
         return all_asked
 

@@ -1,4 +1,4 @@
-"""Asking one other node. A failure is noted against it, and reaches the caller as None."""
+"""Asks one other node. A failure is noted against it, and reaches the caller as None."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from peergrad.dht import _wire_pb2 as wire
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._entry import Entry
 from peergrad.dht._records._keys import PLAIN, POSITION_BYTES
 from peergrad.dht._requests._batching import Batcher
@@ -19,24 +20,24 @@ from peergrad.utils import NetworkError, PeerError, ProtocolError, TaskOwner
 
 T = TypeVar("T")
 
-# A dead peer is noticed long before this. It is for one that is alive, and slow or stuck.
-REQUEST_SECONDS = 60.0
-# A stream that breaks sooner met a connection that had just been closed, not a silent peer.
-QUICK_BREAK_SECONDS = 2.0
 MAX_STUBS = 64
 
 
 @dataclass(frozen=True, slots=True)
 class QueryResult:
+    """Holds one node's decoded answer to one query."""
+
     sender: Contact | None
-    """None if it holds no records."""
+    """It is None if the peer holds no records."""
     nearest: list[Contact]
     entries: list[Entry]
-    """Not yet verified."""
+    """They have not been verified yet."""
     digest: bytes
 
 
 class Write(NamedTuple):
+    """Asks a replica to store an entry, and says which replicas the sender has in mind."""
+
     key: bytes
     entry: Entry
     placement: int
@@ -47,12 +48,17 @@ def query_for(position: int, want: Query.Want, subkey: bytes = PLAIN) -> Query:
 
 
 class Requester:
-    def __init__(self, node: AsyncNode, neighbours: Neighbours, tasks: TaskOwner) -> None:
+    """Sends queries and writes in batches, and dials the contact first if need be."""
+
+    def __init__(
+        self, node: AsyncNode, neighbours: Neighbours, tasks: TaskOwner, limits: DHTLimits
+    ) -> None:
+        self._limits = limits
         self._node = node
         self._neighbours = neighbours
         self._clock = node.runtime.clock
         self._stub_for = lru_cache(MAX_STUBS)(
-            partial(DHTService.stub, node, timeout=REQUEST_SECONDS)
+            partial(DHTService.stub, node, timeout=limits.request_seconds)
         )
         self._queries: Batcher[Query, QueryResult] = Batcher(self._find, tasks)
         self._writes: Batcher[Write, Receipt] = Batcher(
@@ -115,7 +121,7 @@ class Requester:
             try:
                 results = await call(await self._stub(contact))
             except BrokenStreamError:
-                if self._clock() - started_at > QUICK_BREAK_SECONDS:
+                if self._clock() - started_at > self._limits.quick_break_seconds:
                     raise
                 results = await call(await self._stub(contact))  # Every request is idempotent.
         except (NetworkError, PeerError) as error:

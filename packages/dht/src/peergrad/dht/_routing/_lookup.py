@@ -1,17 +1,15 @@
-"""Kademlia's iterative search for the nodes nearest to a position, with no I/O."""
+"""Decides whom to ask next in Kademlia's iterative search for the nodes nearest a position."""
 
 from collections.abc import Iterable
 
 from peergrad.dht._routing._table import Contact
 
-# A search of a million nodes takes under a hundred. Broken peers could feed one for ever.
-MAX_REQUESTS = 512
-
 
 class Lookup:
-    """Ask `next_contacts()`, and report on each, until `is_done`."""
+    """It does no I/O: the caller asks `next_contacts()`, and reports on each, until `is_done`."""
 
-    def __init__(self, target: int, width: int) -> None:
+    def __init__(self, target: int, width: int, max_requests: int) -> None:
+        self._max_requests = max_requests
         self._target = target
         self._width = width
         # These are keyed by the distance to the target.
@@ -23,13 +21,13 @@ class Lookup:
 
     @property
     def is_done(self) -> bool:
-        """Whether the `width` nearest candidates have answered, or no more can be asked."""
-        if len(self._asked) >= MAX_REQUESTS and not self._waiting:
+        """Tells whether the `width` nearest candidates have answered, or no more can be asked."""
+        if len(self._asked) >= self._max_requests and not self._waiting:
             return True
         return self._answered.issuperset(sorted(self._candidates)[: self._width])
 
     def nearest(self) -> list[Contact]:
-        """Of those that answered, nearest first."""
+        """Returns those that answered, nearest first."""
         return [self._candidates[each] for each in sorted(self._answered)[: self._width]]
 
     def suggest(self, contacts: Iterable[Contact]) -> None:
@@ -42,10 +40,11 @@ class Lookup:
         contacts = []
         for distance in sorted(self._candidates.keys() - self._slow)[: self._width]:
             is_new = distance not in self._waiting and distance not in self._answered
-            if is_new and len(self._asked) < MAX_REQUESTS:
+            if is_new and len(self._asked) < self._max_requests:
                 contacts.append(contact := self._candidates[distance])
                 self._asked.add(contact)
                 self._waiting.add(distance)
+        assert self._waiting.isdisjoint(self._answered)
         return contacts
 
     def answered(self, contact: Contact) -> None:
@@ -53,7 +52,7 @@ class Lookup:
         self._candidates[distance] = contact
 
     def failed(self, contact: Contact) -> None:
-        """Also for a node that answered, and is of no use as a replica."""
+        """Drops a node that failed, or that answered and is of no use as a replica."""
         del self._candidates[self._stop_waiting(contact)]
 
     def time_passed(self) -> None:

@@ -1,14 +1,15 @@
-"""Whom this node knows, as every request and reply teaches it."""
+"""Keeps the routing table in step with what every request and reply shows."""
 
 import logging
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._routing._backoff import BackoffTable
 from peergrad.dht._routing._table import Contact, RoutingTable
 from peergrad.p2p import AsyncNode, PeerId, Reachability
-from peergrad.utils import DeadlineError, NetworkError, ProtocolError
+from peergrad.utils import DeadlineError, NetworkError, ProtocolError, ThreadOwner
 
 logger = logging.getLogger("peergrad.dht")
 
@@ -18,7 +19,8 @@ MAX_DECODED_CONTACTS = 2048
 class Neighbours:
     """Only a peer that we have heard from ourselves gets into the table."""
 
-    def __init__(self, node: AsyncNode, replicas: int) -> None:
+    def __init__(self, node: AsyncNode, replicas: int, limits: DHTLimits) -> None:
+        self._owner = ThreadOwner()
         self._node = node
         self._clock = node.runtime.clock
         self._heard_at: dict[int, float] = {}
@@ -26,17 +28,17 @@ class Neighbours:
         self.replicas = replicas
         self.us = Contact.of(node.peer_id)
         self.is_server = False
-        """Whether this node holds records, and lets others put it in their tables."""
+        """It tells whether this node holds records, and lets others put it in their tables."""
         self.table = RoutingTable(self.us.position)
-        self.backoffs = BackoffTable(self._clock)
+        self.backoffs = BackoffTable(self._clock, limits)
         self.decode = lru_cache(MAX_DECODED_CONTACTS)(Contact.decode)
         self._addresses_of = lru_cache(MAX_DECODED_CONTACTS)(Contact.addresses)
         self.on_change: Callable[[Contact], None] = lambda _: None
-        """Hears of each contact that enters or leaves the table."""
+        """It hears of each contact that enters or leaves the table."""
 
     @property
     def introduction(self) -> bytes:
-        """The `sender` of our requests and replies."""
+        """This is the `sender` of our requests and replies."""
         return self.us.encoded if self.is_server else b""
 
     @property
@@ -45,6 +47,7 @@ class Neighbours:
 
     def follow_node(self) -> bool:
         """Holds records while the node can be dialled. Returns whether our introduction changed."""
+        assert self._owner.is_current()
         node, before = self._node, self.introduction
         self.is_server = node.reachability == Reachability.DIRECT
         self.us = Contact.of(node.peer_id, node.addresses, self._instance)
@@ -56,6 +59,7 @@ class Neighbours:
         self, peer_id: PeerId, introduction: bytes, *, is_reply: bool = False
     ) -> Contact | None:
         """Returns the peer's contact, unless it is only a client."""
+        assert self._owner.is_current()
         if not introduction:
             if member := self.table.get(Contact.of(peer_id).position):
                 self.failed(member, NetworkError(f"{peer_id} holds no records any more"))
@@ -75,18 +79,19 @@ class Neighbours:
         self._heard_at[contact.position] = self._clock()
         return contact
 
-    def vet(self, teller: PeerId, contact: Contact) -> Contact:
-        """Drops the addresses that `teller` has no right to name.
+    def vet(self, source: PeerId, contact: Contact) -> Contact:
+        """Drops the addresses that `source` has no right to name.
 
         Peers on our own network take our word, so we must not pass on a stranger's as ours.
         """
         if not self._node.is_open:
             return contact
         addresses = self._addresses_of(contact)
-        kept = self._node.vet_addresses(teller, addresses)
+        kept = self._node.vet_addresses(source, addresses)
         return contact if len(kept) == len(addresses) else contact.with_addresses(kept)
 
     def failed(self, contact: Contact, error: Exception) -> None:
+        assert self._owner.is_current()
         logger.debug("leaving %s alone for a while: %s", contact.peer_id, error)
         member = self.table.get(contact.position)
         self.backoffs.add(contact, error, was_member=member == contact)
@@ -94,12 +99,12 @@ class Neighbours:
             self._remove(contact.position)
 
     def silent(self, contacts: Iterable[Contact], seconds: float) -> list[Contact]:
-        """Those of the table's `contacts` that we have not heard from for that long."""
+        """Returns those of the table's `contacts` that we have not heard from for that long."""
         since = self._clock() - seconds
         return [each for each in contacts if self._heard_at.get(each.position, -math.inf) < since]
 
     def replicas_of(self, position: int) -> tuple[Contact, ...]:
-        """Who should hold a key, as far as the table tells, nearest first."""
+        """Returns who should hold a key, as far as the table tells, nearest first."""
         nearest = self.table.nearest(position, self.replicas) + [self.us] * self.is_server
         return tuple(sorted(nearest, key=lambda each: each.position ^ position)[: self.replicas])
 

@@ -1,8 +1,10 @@
-"""Kademlia's routing table: many contacts nearby, and a few at each greater distance."""
+"""Kademlia's routing table has many contacts nearby, and a few at each greater distance."""
 
 import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import xor
 from typing import Self
 
 from google.protobuf.message import DecodeError
@@ -14,13 +16,13 @@ from peergrad.utils import ProtocolError, UsageError
 
 BUCKET_SIZE = 20
 MAX_ADDRESSES = 8
-# Room for that many addresses with the longest host names, through relays.
+# It has room for that many addresses with the longest host names, through relays.
 MAX_CONTACT_BYTES = 2600
 
 
 @dataclass(frozen=True, slots=True)
 class Contact:
-    """One run of one peer. After a restart or a change of address, it is another contact."""
+    """Names one run of one peer. After a restart or a new address, it is another contact."""
 
     peer_id: PeerId = field(compare=False)
     position: int = field(compare=False)
@@ -47,6 +49,11 @@ class Contact:
         """Most contacts are only passed on, so these are parsed only to be dialled."""
         encoded = wire.Contact.FromString(self.encoded).addresses[:MAX_ADDRESSES]
         return Address.decode_all(encoded, self.peer_id)
+
+
+def placement_of(replicas: Iterable[Contact]) -> int:
+    """Returns a fingerprint of a set of replicas, by which two nodes see whether they agree."""
+    return reduce(xor, (contact.position for contact in replicas), 0) % 2**64
 
 
 class RoutingTable:
@@ -95,10 +102,11 @@ class RoutingTable:
             return None
         _, spare = spares.popitem()
         members[spare.position] = spare
+        assert len(members) <= BUCKET_SIZE
         return spare
 
     def nearest(self, target: int, count: int) -> list[Contact]:
-        """The members nearest to `target`, nearest first."""
+        """Returns the members nearest to `target`, nearest first."""
         # A bucket's members share a prefix, so their distances to any target form one run.
         offset = self._our_position ^ target
         found: list[Contact] = []
@@ -109,5 +117,5 @@ class RoutingTable:
         return found[:count]
 
     def bucket_of(self, position: int) -> int:
-        """The highest bit in which `position` differs from ours."""
+        """Returns the highest bit in which `position` differs from ours."""
         return (position ^ self._our_position).bit_length() - 1

@@ -1,4 +1,4 @@
-"""What a node answers when others look up or store."""
+"""Answers the lookups and stores of other nodes."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,6 @@ from peergrad.dht import _wire_pb2 as wire
 from peergrad.dht._records._entry import Entry
 from peergrad.dht._records._keys import PLAIN, decode_key, parse_position, position_of
 from peergrad.dht._records._validation import Validators
-from peergrad.dht._requests._batching import MAX_KEYS_PER_REQUEST
 from peergrad.dht._routing._neighbours import Neighbours
 from peergrad.dht._routing._table import BUCKET_SIZE
 from peergrad.dht._serving._storage import MAX_BYTES_PER_KEY, Storage, StoredKey
@@ -14,11 +13,14 @@ from peergrad.dht._wire_pb2 import Query, Receipt
 from peergrad.p2p import PeerId, Service, rpc
 from peergrad.utils import ProtocolError, Runtime
 
+MAX_KEYS_PER_REQUEST = 256
 # One full key with its contacts fits, and the whole stays within an RPC message.
 MAX_REPLY_BYTES = MAX_BYTES_PER_KEY + 2**19
 
 
 class DHTService(Service, protocol="/peergrad/dht/1"):
+    """Serves the table's two requests, and gives this node's own calls the same storage."""
+
     def __init__(
         self, neighbours: Neighbours, storage: Storage, validators: Validators, runtime: Runtime
     ) -> None:
@@ -27,7 +29,7 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
         self._validators = validators
         self._clock, self._wall_clock = runtime.clock, runtime.wall_clock
         self.on_news: Callable[[StoredKey, int], None] = lambda *_: None
-        """Hears of each key that a write changes, with the write's `placement`."""
+        """It hears of each key that a write changes, with the write's `placement`."""
 
     @rpc
     async def find(self, request: wire.FindRequest) -> wire.FindReply:
@@ -58,7 +60,7 @@ class DHTService(Service, protocol="/peergrad/dht/1"):
         return wire.StoreReply(sender=self._neighbours.introduction, receipts=receipts)
 
     def select(self, query: Query) -> list[Entry]:
-        """The entries held here that `query` asks for."""
+        """Returns the entries held here that `query` asks for."""
         if query.want not in (Query.VERSIONS, Query.VALUE, Query.SUBKEYS):
             return []
         stored_key = self._storage.stored_key(parse_position(query.position))

@@ -1,39 +1,38 @@
-"""The replicas that this node holds."""
+"""Holds this node's replicas, within a quota for each key, each sender and the whole."""
 
 import hashlib
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._entry import Entry, Slot
 from peergrad.dht._records._keys import position_of
 from peergrad.dht._routing._table import Contact
 from peergrad.dht._wire_pb2 import Receipt
 from peergrad.p2p import PeerId
-from peergrad.utils import Clock, ExpiringStore
+from peergrad.utils import Clock, ExpiringStore, ThreadOwner
 
-MAX_STORED_BYTES = 256 * 2**20
-MAX_BYTES_PER_ACCOUNT = 64 * 2**20
 # All of a key's slots must fit in one reply.
 MAX_BYTES_PER_KEY = 3 * 2**20
 
 Account: TypeAlias = tuple[PeerId, bool]
-"""Who sent an entry, and whether as its writer. Passing on others' uses up nobody's own share."""
+"""It names an entry's sender, and whether that wrote it, so forwarding costs nobody's own quota."""
 
 
 @dataclass(slots=True)
 class StoredKey:
-    """All that is held under one key, tombstones included."""
+    """Holds every entry under one key, tombstones included."""
 
     key: bytes
     position: int
     entries: dict[Slot, Entry] = field(default_factory=dict)
     size: int = 0
     replicas: tuple[Contact, ...] = ()
-    """Who is believed to have it too. `Replicator` keeps this."""
+    """These are believed to have it too. `Replicator` keeps them current."""
 
     def digest(self) -> bytes:
-        """Equal on two nodes that hold the same writes."""
+        """Returns a hash that is equal on two nodes that hold the same writes."""
         writes = sorted((entry.subkey, entry.order) for entry in self.entries.values())
         return hashlib.sha256(repr(writes).encode()).digest()
 
@@ -41,7 +40,9 @@ class StoredKey:
 class Storage:
     """When it is full it refuses new records, rather than drop those it has accepted."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, limits: DHTLimits) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._clock = clock
         self._stored_keys: dict[int, StoredKey] = {}
         self._size = 0
@@ -49,7 +50,7 @@ class Storage:
         self._accounts: ExpiringStore[tuple[int, Slot], Account] = ExpiringStore(
             clock=clock, on_drop=lambda place, account: self._drop(*place, account)
         )
-        # Those that stay as tombstones once they expire. A signature needs its value, though.
+        # These stay as tombstones once they expire. A signature needs its value, though.
         self._values: ExpiringStore[tuple[int, Slot], Account] = ExpiringStore(
             clock=clock, on_drop=lambda place, account: self._drop_value(*place, account)
         )
@@ -93,11 +94,13 @@ class Storage:
         )
 
     def forget(self, stored_key: StoredKey) -> None:
+        assert self._owner.is_current()
         for slot in list(stored_key.entries):
             if account := self._accounts.pop((stored_key.position, slot)):
                 self._drop(stored_key.position, slot, account)
 
     def _expire(self) -> None:
+        assert self._owner.is_current()
         self._values.expire()
         self._accounts.expire()
 
@@ -106,10 +109,10 @@ class Storage:
     ) -> str:
         if stored_key.size + growth > MAX_BYTES_PER_KEY:
             return f"the key and its subkeys would exceed {MAX_BYTES_PER_KEY:,} bytes"
-        if self._balances[account] + charge > MAX_BYTES_PER_ACCOUNT:
-            return f"one peer's records would exceed {MAX_BYTES_PER_ACCOUNT:,} bytes on one node"
-        if self._size + growth > MAX_STORED_BYTES:
-            return f"a node's records would exceed {MAX_STORED_BYTES:,} bytes"
+        if self._balances[account] + charge > (quota := self._limits.max_bytes_per_account):
+            return f"one peer's records would exceed {quota:,} bytes on one node"
+        if self._size + growth > self._limits.max_stored_bytes:
+            return f"a node's records would exceed {self._limits.max_stored_bytes:,} bytes"
         return ""
 
     def _drop_value(self, position: int, slot: Slot, account: Account) -> None:
@@ -128,6 +131,8 @@ class Storage:
         stored_key.size += size
         self._size += size
         self._balances[account] += size
+        assert 0 <= stored_key.size <= self._size
+        assert 0 <= self._balances[account] <= self._size
         if not self._balances[account]:
             del self._balances[account]
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peergrad.dht import _wire_pb2 as wire
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._entry import MAX_TTL_SECONDS, MAX_VERSION, Entry
 from peergrad.dht._records._keys import POSITION_BYTES, decode_key, encode_key, position_of
 from peergrad.dht._records._validation import Validators
@@ -207,10 +208,10 @@ class Server(DHTService):
     caller = OWNER.peer_id
 
     def __init__(self):
-        neighbours = Neighbours(AsyncNode(identity=STRANGER), replicas=1)
+        neighbours = Neighbours(AsyncNode(identity=STRANGER), 1, DHTLimits())
         neighbours.is_server = True
         validators = Validators(lambda _: True)  # With one, the service decodes each record.
-        super().__init__(neighbours, Storage(STOPPED.clock), validators, STOPPED)
+        super().__init__(neighbours, Storage(STOPPED.clock, DHTLimits()), validators, STOPPED)
 
 
 async def store_and_find(store, find):

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from peergrad.dht import AsyncDHT, StorageFullError
-from peergrad.dht._operations import _cache
+from peergrad.dht._limits import DHTLimits
 from peergrad.dht._records._entry import MAX_VALUE_BYTES, OVERHEAD_BYTES
-from peergrad.dht._serving import _storage
 from peergrad.dht._serving._service import DHTService
+from peergrad.dht._serving._storage import MAX_BYTES_PER_KEY
 from peergrad.dht._wire_pb2 import FindReply, FindRequest, Query, StoreRequest, Write
 from peergrad.p2p import RemoteError
 from peergrad.utils import UsageError
@@ -17,9 +17,10 @@ from peergrad.utils import UsageError
 SMALL = OVERHEAD_BYTES + 2
 
 
-async def server_and_clients(tables, count):
-    server = await tables.join()
-    return server, *[await tables.join(server, listen=()) for _ in range(count)]
+async def server_and_clients(tables, count, **bounds):
+    limits = DHTLimits(**bounds)
+    server = await tables.join(limits=limits)
+    return server, *[await tables.join(server, listen=(), limits=limits) for _ in range(count)]
 
 
 async def test_a_value_and_a_key_may_fill_their_limits_and_no_more(tables):
@@ -28,7 +29,7 @@ async def test_a_value_and_a_key_may_fill_their_limits_and_no_more(tables):
     assert await client.store(0, largest, subkey=1)
     with pytest.raises(UsageError, match="limit is 2,097,152"):
         await client.store(0, largest + b"!", subkey=1)
-    rest = bytes(_storage.MAX_BYTES_PER_KEY - MAX_VALUE_BYTES - 2 * SMALL - 5)
+    rest = bytes(MAX_BYTES_PER_KEY - MAX_VALUE_BYTES - 2 * SMALL - 5)
     with pytest.raises(StorageFullError, match="the key and its subkeys would exceed 3,145,728"):
         await client.store(0, rest + b"!", subkey=2)
     assert list(await client.get_subkeys(0)) == [1]
@@ -36,9 +37,8 @@ async def test_a_value_and_a_key_may_fill_their_limits_and_no_more(tables):
     assert [each.value for each in (await client.get_subkeys(0)).values()] == [largest, rest]
 
 
-async def test_a_peer_past_its_share_is_refused_and_others_are_not(tables, monkeypatch):
-    monkeypatch.setattr(_storage, "MAX_BYTES_PER_ACCOUNT", 3 * SMALL)
-    server, greedy, other = await server_and_clients(tables, 2)
+async def test_a_peer_past_its_share_is_refused_and_others_are_not(tables):
+    server, greedy, other = await server_and_clients(tables, 2, max_bytes_per_account=3 * SMALL)
     with pytest.raises(StorageFullError, match="cannot store 3: one peer's records") as refusal:
         await greedy.store_many({key: key for key in range(5)}, ttl=10)
     assert refusal.value.__notes__ == ["2 of 5 failed; the others were sent"]
@@ -49,9 +49,8 @@ async def test_a_peer_past_its_share_is_refused_and_others_are_not(tables, monke
     assert await greedy.store(4, 4)
 
 
-async def test_a_full_node_keeps_serving_and_frees_what_is_withdrawn(tables, monkeypatch):
-    monkeypatch.setattr(_storage, "MAX_STORED_BYTES", 2 * SMALL + 1000)
-    _, one, other = await server_and_clients(tables, 2)
+async def test_a_full_node_keeps_serving_and_frees_what_is_withdrawn(tables):
+    _, one, other = await server_and_clients(tables, 2, max_stored_bytes=2 * SMALL + 1000)
     assert await one.store(1, bytes(998))
     assert await other.store(2, 2)
     with pytest.raises(StorageFullError, match="a node's records would exceed"):
@@ -74,9 +73,8 @@ async def test_a_request_may_have_256_keys_and_no_more(tables):
     assert len((await stub.store(StoreRequest(writes=[Write()] * 256))).receipts) == 256
 
 
-async def test_the_cache_drops_its_oldest_past_its_size(sim, tables, monkeypatch):
-    monkeypatch.setattr(_cache, "MAX_CACHED_BYTES", 2 * (OVERHEAD_BYTES + 1))
-    _, client = await server_and_clients(tables, 1)
+async def test_the_cache_drops_its_oldest_past_its_size(sim, tables):
+    _, client = await server_and_clients(tables, 1, max_cached_bytes=2 * (OVERHEAD_BYTES + 1))
 
     async def is_cached(key):
         read_at = sim.now
