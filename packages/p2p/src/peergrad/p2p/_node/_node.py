@@ -236,13 +236,13 @@ class AsyncNode(AsyncResource):
         parsed = parse_addresses("addresses", addresses, dialled=False)
         self._dialler.add_addresses(_require_peer_id(peer_id), list(filter(is_dialable, parsed)))
 
-    def vet_addresses(self, source: PeerId, addresses: Iterable[Address]) -> tuple[Address, ...]:
-        """Returns those of the addresses that the connected peer `source` has the right to name.
+    def vet_addresses(self, teller: PeerId, addresses: Iterable[Address]) -> tuple[Address, ...]:
+        """Returns those of the addresses that the connected peer `teller` has the right to name.
 
         That is all of them, unless the swarm is open. There a loopback or private address from
         `Address.decode_all` is dialled only after a peer that is itself as near has named it.
         """
-        return self._address_policy.take_heard(self._connections.pool.place_of(source), addresses)
+        return self._address_policy.take_heard(self._connections.pool.place_of(teller), addresses)
 
     def set_peer_finder(self, finder: PeerFinder | None) -> None:
         """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
