@@ -1,7 +1,7 @@
 """Measures rounds, downloads and steps against their targets, with the rivals in the same run.
 
-A whole run writes its tables and plots into docs/speed.md. It fails if a result is wrong or a
-target is missed. It needs Linux, since all peers run in a network namespace with no way out.
+A whole run writes its tables and plots into docs/internals/benchmarks.md. It fails if a result is
+wrong or a target is missed. It needs Linux, since peers run in a network namespace with no way out.
 """
 
 import argparse
@@ -143,9 +143,9 @@ def main() -> int:
     rows = []
     for part, source in zip(PARTS, sources, strict=False):
         for row in source if part in parts else ():
-            print(" | ".join(row.cells), flush=True)
+            print(" | ".join([*row.cells, row.verdict]), flush=True)
             rows.append(row)
-    tables = {"targets": table([Row.HEADINGS, *(row.cells for row in rows)])}
+    tables = {"speed": table([Row.HEADINGS, *(row.cells for row in rows)])}
     if "load" in parts:
         tables["load"] = table(under_load())
         print(tables["load"], flush=True)
@@ -154,7 +154,7 @@ def main() -> int:
         for size, each in results.items():
             print(f"{name}, chunks of {size:,}: {seconds(each.median)}, {each.memory / 1e6:.0f} MB")
     if not options.parts:
-        write_page(DOCS / "speed.md", tables)
+        write_page(DOCS / "benchmarks.md", tables)
         plot_rivals(rows, DOCS / "speed.png")
         plot_chunks(sweep, DOCS / "chunk-size.png")
     return int(not all(row.is_met for row in rows))

@@ -11,7 +11,7 @@ from round import Rounds
 
 @dataclass(frozen=True)
 class Row:
-    HEADINGS: ClassVar = ["Work", "peergrad", "Against", "Ratio", "Target"]
+    HEADINGS: ClassVar = ["Work", "peergrad", "Against", "Ratio"]
 
     name: str
     ours: str
@@ -39,8 +39,13 @@ class Row:
     @property
     def cells(self) -> list[str]:
         ratio = f"{self.ratio:.1f} times as fast" if self.medians else f"{self.ratio:.2f}"
-        target = f"At {'least' if self.medians else 'most'} {self.target:g}"
-        return [self.name, self.ours, self.against, ratio, target + ": missed" * (not self.is_met)]
+        return [self.name, self.ours, self.against, ratio]
+
+    @property
+    def verdict(self) -> str:
+        """Says whether the target is met. Only the command prints this, and not the page."""
+        target = f"at {'least' if self.medians else 'most'} {self.target:g}"
+        return f"{'Met' if self.is_met else 'MISSED'}: {target}"
 
 
 def seconds(value: float) -> str:

@@ -1,7 +1,9 @@
 """The names, members, arguments and flags that the user docs show, against their record in `api/`.
 
-Run as a program, it writes the record anew. A thing counts as shown if one page has both its name
-and its owner's as code, so a common word may be recorded by chance.
+Run as a program, it writes the record anew. A thing counts as shown if it is recorded already, or
+if one page has both its name and its owner's as code, so a common word may be recorded by chance.
+The API pages are not read, because they are written from the record. Nor are the internals, which
+also name private things.
 """
 
 import argparse
@@ -19,7 +21,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "tests" / "api"
-DOCS = "README.md", "docs/**/*.md", "packages/*/README.md", "examples/*.md", "examples/*.py"
+DOCS = "README.md", "docs/*.md", "packages/*/README.md", "examples/*.md", "examples/*.py"
 SLOW_TO_IMPORT = {"peergrad.optim.lightning", "peergrad.optim.transformers"}
 
 
@@ -27,7 +29,6 @@ def words_of(path):
     """Those in its code. A name that is called there is also listed with its bracket."""
     code = path.read_text()
     if path.suffix == ".md":
-        code = re.sub(r"Argument of `(\w+)`", r"`\1()`", code)
         code = " ".join(text for _, text in re.findall(r"(`+)(.+?)\1", code, re.DOTALL))
     return {word for form in (r"\w+", r"\w+\(", r"--[\w-]+") for word in re.findall(form, code)}
 
@@ -35,8 +36,26 @@ def words_of(path):
 PAGES = [words_of(path) for pattern in DOCS for path in ROOT.glob(pattern)]
 
 
+def recorded():
+    """Yields each recorded name, alone and together with each of its members and keywords."""
+    for path in RECORDS.glob("peergrad.*.txt"):
+        for line in path.read_text().splitlines():
+            name, *words = re.findall(r"\w+", re.sub(r"^\s*(class|async) ", "", line))
+            if not line.startswith(" "):
+                owner = name
+                yield from [(name,), *((each,) for each in words if line.startswith("class"))]
+            else:
+                yield (f"{owner}(",) if name == "__init__" else (owner, name)
+            yield from ((owner, f"{each}=") for each in words)
+
+
+RECORDED = set(recorded())
+
+
 def is_shown(*words):
-    return any(page.issuperset(words) for page in PAGES)
+    """A keyword ends in "=", which sets it apart from a member in the record, but not on a page."""
+    plain = [word.removesuffix("=") for word in words]
+    return words in RECORDED or any(page.issuperset(plain) for page in PAGES)
 
 
 def public_modules():
@@ -71,7 +90,7 @@ def describe_call(name, function, owner):
         for each in parameters_of(function)
         if each.kind != each.KEYWORD_ONLY
         or each.default is each.empty
-        or is_shown(owner, each.name)
+        or is_shown(owner, f"{each.name}=")
     ]
     text = f"{name}{inspect.Signature(parameters)}".replace("=Ellipsis", "=...")
     return "async " * inspect.iscoroutinefunction(function) + text
@@ -163,7 +182,7 @@ SUBJECTS = [*sorted(public_modules()), "commands"]
     ],
 )
 def test_what_the_docs_show_is_as_recorded(subject):
-    advice = "if docs/compatibility.md allows this change, run `hatch run record-api`"
+    advice = "if docs/internals/releasing.md allows this change, run `hatch run docs`"
     assert (RECORDS / f"{subject}.txt").read_text() == describe(subject), advice
 
 

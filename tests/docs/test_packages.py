@@ -60,7 +60,15 @@ def test_the_command_imports_no_torch():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize("page", [*PACKAGE_READMES, *filter(programs_in, DOCS)], ids=name_of)
+def with_marks(page):
+    """Importing torch takes seconds, so only CI runs the programs that do."""
+    needs_torch = "torch" in "".join(programs_in(page))
+    return pytest.param(page, marks=[pytest.mark.large] * needs_torch, id=name_of(page))
+
+
+@pytest.mark.parametrize(
+    "page", [with_marks(page) for page in [*PACKAGE_READMES, *filter(programs_in, DOCS)]]
+)
 def test_the_program_on_a_page_runs(page, tmp_path):
     [program] = programs_in(page)
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=tmp_path)
@@ -87,6 +95,29 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_in(target)
 
 
-def test_the_readme_links_to_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in DOCS if f"({name_of(page)})" not in readme] == []
+@pytest.mark.parametrize(
+    ("index", "pattern"),
+    [
+        ("README.md", "docs/*.md"),
+        ("README.md", "docs/api/*.md"),
+        ("README.md", "docs/internals/README.md"),
+        ("docs/internals/README.md", "[!R]*.md"),
+    ],
+)
+def test_an_index_links_to_every_page(index, pattern):
+    folder, text = (ROOT / index).parent, (ROOT / index).read_text()
+    pages = [page.relative_to(folder) for page in folder.glob(pattern)]
+    assert pages
+    assert [page for page in pages if f"({page})" not in text] == []
+
+
+def test_the_source_names_only_pages_that_exist():
+    patterns = "packages/**/*.py", "src/**/*.py", "benchmarks/**/*.py", "tools/**/*.py"
+    texts = (path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_manual_can_be_read_in_an_hour():
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) < 16_000

@@ -9,13 +9,12 @@ GAP = "…"
 
 
 def quoted_messages():
-    """The first column of each table that is headed "Message"."""
+    """Yields the quotes that open a paragraph, up to its colon."""
     page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
-    for rows in re.findall(r"^\| Message \|.*\n\|-.*\n((?:\|.*\n)+)", page, re.MULTILINE):
-        for row in rows.splitlines():
-            quotes = re.findall("`(.+?)`", row.split("|")[1])
-            assert quotes, row
-            yield from quotes
+    for entry in re.findall(r"\n\n(`.*?)(?=\n\n|\Z)", page, re.DOTALL):
+        quotes = re.match(r"(`[^`\n]+`,\s)*`[^`\n]+`:", entry)
+        assert quotes, entry
+        yield from re.findall("`(.+?)`", quotes[0])
 
 
 def texts_in(node):

@@ -26,7 +26,7 @@ from peergrad.utils import ProtocolError, UsageError
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 LOSSY = ["fp16", "bf16", "int8", "int4", "topk"]
 ALL = ["none", *LOSSY]
-# The parts of a value's magnitude, and of its block's largest, that docs/codecs.md allows as error.
+# docs/internals/codecs.md allows these parts of a value, and of its block's largest, as error.
 BOUNDS = {
     "Float16": (2**-11, 2**-40),
     "BFloat16": (2**-8, 2**-250),

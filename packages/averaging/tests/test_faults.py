@@ -1,4 +1,4 @@
-"""The four guarantees of docs/rounds.md, checked under enumerated and under random faults."""
+"""The four guarantees of docs/internals/rounds.md, checked under enumerated and random faults."""
 
 import asyncio
 import contextlib

@@ -10,7 +10,7 @@ from peergrad.averaging._tensors._tensors import Chunk
 from peergrad.p2p import PeerId
 
 # Just under 32 full Noise messages. Smaller chunks cost more Python for each byte, and larger ones
-# gain little for their memory. docs/speed.md has the sweep.
+# gain little for their memory. docs/internals/benchmarks.md has the sweep.
 MAX_CHUNK_BYTES = 2**21 - 2**12
 MIN_CHUNK_BYTES = 2**18 - 2**11
 # Several chunks to a share let sending, summing and returning overlap, and keep scratch small.

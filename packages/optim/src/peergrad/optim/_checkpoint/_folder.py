@@ -1,4 +1,4 @@
-"""A checkpoint as a folder of safetensors files. docs/checkpoints.md gives the format."""
+"""A checkpoint as a folder of safetensors files. docs/internals/formats.md gives the format."""
 
 import base64
 import contextlib

@@ -12,7 +12,7 @@ from peergrad.utils import map_leaves
 
 State: TypeAlias = dict[str, Any]
 STATE_KEYS = ("kinds", "weights", "aliases", "masters", "optimizer", "scheduler", "strategy")
-"""docs/checkpoints.md describes them."""
+"""docs/internals/formats.md describes them."""
 
 
 def is_state(state: object) -> bool:

@@ -12,7 +12,7 @@ from peergrad.optim._strategies._outer_optimizer import OuterRule
 from peergrad.optim._strategy._algorithm import Strategy, Work
 from peergrad.utils import UsageError, require_int, require_number
 
-# docs/strategies.md gives the runs behind these.
+# docs/internals/benchmarks.md gives the runs behind these.
 DENSE_RULE = OuterRule(lr=1.0, momentum=0.5)
 SPARSE_RULE = OuterRule(lr=2.5, momentum=0.0)
 PLAIN_MEAN = OuterRule(lr=1.0, momentum=0.0)
