@@ -20,6 +20,7 @@ _FIRST_IP = IPv4Address("10.64.0.1")
 class Simulation:
     """The same seed and the same program give the same run.
 
+    ```py
     async def main(simulation):
         first = await simulation.add_host().start_node()
         second = await simulation.add_host(delay=0.05).start_node(first.addresses)
@@ -27,6 +28,7 @@ class Simulation:
 
     simulation = Simulation(seed=1)
     simulation.run(main(simulation))
+    ```
 
     No stranger can reach it, so its nodes need no secret. With `needs_admission`, they listen and
     refuse as they would on a real network.
