@@ -15,10 +15,10 @@ from peergrad.demo._training import split_into_rows
 from peergrad.dht import AsyncDHT
 from peergrad.optim import Adaptive, Synchronous
 from peergrad.optim._local._local_state import Batch, LocalState
+from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._step._driver import StepDriver, Waits
-from peergrad.optim._strategy._run_config import RunConfig
 from peergrad.p2p.testing import Host, Simulation
 
 PEERS = 2
@@ -72,7 +72,8 @@ class Peer:
             inner, lambda i: min((i + 1) / WARM_UP_STEPS, 1)
         )
         config = RunConfig(Synchronous(target_batch_size=target), max_grad_norm=1.0)
-        self.local = LocalState(Replica(inner, self.model, warm_up), config, Ranks())
+        replica = Replica(inner, self.model, warm_up)
+        self.local = LocalState(replica, config, Ranks(), dht.node.runtime.random)
         self.driver = StepDriver(self.local, dht, self._submit, run_id="run")
         self._host = host
 

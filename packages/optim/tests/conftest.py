@@ -21,12 +21,12 @@ from peergrad.optim import (
     Synchronous,
 )
 from peergrad.optim._local._local_state import Batch, LocalState
+from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._updates import Round
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._state import digest_of
 from peergrad.optim._step._driver import StepDriver
-from peergrad.optim._strategy._run_config import RunConfig
 
 # The tensors are small, and torch's idle threads would spin on the other test process's core.
 torch.set_num_threads(1)
@@ -164,7 +164,10 @@ class SimulatedPeer(Learner):
         self.host, self.dht, self.id = host, dht, dht.peer_id
         self.updates, self.drawn_at, self.on_update = [], defaultdict(list), lambda peer: None
         self.local = RecordingState(
-            Replica(self.inner, self.model, self.scheduler, offload=offload), rules, Ranks()
+            Replica(self.inner, self.model, self.scheduler, offload=offload),
+            rules,
+            Ranks(),
+            dht.node.runtime.random,
         )
         self.local.on_update = lambda update: self.updates.append(update) or self.on_update(self)
         self.driver = StepDriver(
@@ -200,7 +203,7 @@ class SimulatedPeer(Learner):
 
     @property
     def shared_digest(self):
-        return digest_of(self.local.snapshot().state)
+        return digest_of(self.local.source.snapshot().state)
 
     @property
     def applied_rounds(self):

@@ -26,7 +26,7 @@ async def test_trainers_and_observers_see_the_same_run(sim, join, observe, until
         assert activities == {fast.id: "training", slow.id: "training", helper.id: "helping"}
         assert status.peers[slow.id].samples_per_second == pytest.approx(20, rel=0.02)
         assert status.samples_per_second == pytest.approx(60, rel=0.02)
-        counted = fast.local.tally.samples + slow.local.tally.samples
+        counted = fast.local.counts.samples + slow.local.counts.samples
         assert status.samples == pytest.approx(counted, abs=8)
         assert status.target_samples == 600
         assert status.total_samples == pytest.approx(600 * (1 + overlap), rel=0.05)

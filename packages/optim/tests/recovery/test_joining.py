@@ -170,6 +170,10 @@ async def test_joiners_past_a_donors_limit_share_a_snapshot(
     assert_one_state([donor, first, second])
 
 
+def with_result(update, **fields):
+    return replace(update, result=replace(update.result, **fields))
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -178,6 +182,10 @@ async def test_joiners_past_a_donors_limit_share_a_snapshot(
         lambda each: replace(each, trainable=b"\1"),
         lambda each: replace(each, buffers={7: torch.ones(1)}),
         lambda each: replace(each, parent=each.parent.branch(b"")),
+        lambda each: replace(each, history=each.history.branch(b"")),
+        lambda each: replace(each, means=[mean + 1e-6 for mean in each.means]),
+        lambda each: with_result(each, weights={p: w + 1 for p, w in each.result.weights.items()}),
+        lambda each: with_result(each, metadata=dict.fromkeys(each.result.metadata)),
     ],
 )
 async def test_rounds_that_do_not_fit_are_never_applied(

@@ -47,7 +47,7 @@ def trained(join, request):
 
 @pytest.mark.parametrize("what", ["round", "snapshot", "description"])
 async def test_a_donors_damaged_answer_is_a_protocol_error_or_a_mismatch(trained, what):
-    worker = (peer := await trained()).local
+    worker = (peer := await trained()).local.source
     tree, check = {
         "round": (peer.applied_rounds[0], lambda t: worker.check_round(Round.from_tree(t))),
         "snapshot": (worker.snapshot(), lambda t: worker.check_snapshot(Snapshot.from_tree(t))),

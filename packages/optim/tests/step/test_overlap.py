@@ -197,7 +197,9 @@ async def test_errors_that_a_missed_round_may_have_counted_are_not_sent_again(jo
 
     def spy():
         contribution = contribute()
-        had_errors[paused.driver._head.step + 1] = bool(contribution.cargo.feedback.errors)
+        had_errors[paused.driver._head.step + 1] = bool(
+            contribution.begin().options["error_feedback"].errors
+        )
         return contribution
 
     paused.local.contribute = spy

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Mapping
 from numbers import Real
+from random import Random
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from peergrad.utils import UsageError, require_name
+from peergrad.dht import DHT
+from peergrad.utils import Runtime, UsageError, require_name
 
 MAX_RUN_ID_BYTES = 200
 # Their optimizers are wrappers, whose `step()` follows the framework's own loop.
@@ -18,6 +20,11 @@ def require_run_id(run_id: str) -> str:
     if len(require_name("run_id", run_id).encode()) > MAX_RUN_ID_BYTES:
         raise UsageError(f"run_id must be at most {MAX_RUN_ID_BYTES} bytes long")
     return run_id
+
+
+def random_of(dht: object) -> Random:
+    """Returns the node's generator. A rank other than the first has no node, and gets a new one."""
+    return (dht.core.node.runtime if isinstance(dht, DHT) else Runtime()).random
 
 
 def require_values(values: Mapping[str, object]) -> dict[str, float]:

@@ -7,13 +7,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
 from peergrad.optim._api._peer import Peer
-from peergrad.optim._arguments import require_flag, require_values
+from peergrad.optim._arguments import random_of, require_flag, require_values
 from peergrad.optim._local._local_state import LocalState
+from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._status import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.optim._strategy._run_config import RunConfig
 from peergrad.utils import ClosedError, UsageError, require_number
 
 
@@ -42,7 +42,8 @@ class Helper:
         verbose: bool = False,
     ) -> None:
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
-        self._local = LocalState(replica, RunConfig(strategy, max_grad_norm, overlap), Ranks())
+        config = RunConfig(strategy, max_grad_norm, overlap)
+        self._local = LocalState(replica, config, Ranks(), random_of(dht))
         self._peer = Peer(
             self._local,
             Ranks(),

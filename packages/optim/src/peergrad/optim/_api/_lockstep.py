@@ -6,18 +6,20 @@ In each call that the user makes on all ranks, the first sends commands and then
 import contextlib
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from random import Random
 from typing import Any
 
 from peergrad import utils
 from peergrad.averaging import NoContributorsError
 from peergrad.optim._local._local_state import LocalState
+from peergrad.optim._local._quota import Quota
+from peergrad.optim._local._round_metadata import RoundMetadata
+from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._progress._status import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._strategy._round_metadata import RoundMetadata
-from peergrad.optim._strategy._run_config import RunConfig
-from peergrad.optim._strategy._trigger import Share, Timing
+from peergrad.optim._strategy._trigger import Timing
 from peergrad.p2p import PeerId
 
 # The others raise the first of these that fits the first rank's error, or else `RuntimeError`.
@@ -60,28 +62,25 @@ class _LeadingState(LocalState):
         self._ranks.send([command, update.to_tree(), update.is_replayed])
         super().apply(update)
 
-    def snapshot(self) -> Snapshot:
-        if self.replica.is_sharded:
-            self._ranks.send(["snapshot"])
-        return super().snapshot()
 
-
-def start_local_state(replica: Replica, config: RunConfig, ranks: Ranks) -> LocalState:
+def start_local_state(
+    replica: Replica, config: RunConfig, ranks: Ranks, random: Random
+) -> LocalState:
     """Ranks that begin with different states all take the first's."""
     if ranks.count == 1:
-        return LocalState(replica, config, ranks)
-    local = (_LeadingState if ranks.is_first else LocalState)(replica, config, ranks)
-    first_kind, first_history = ranks.share([local.description.digest(), local.history.digest])
-    odd_kinds, odd_histories = ranks.add_up(
-        [local.description.digest() != first_kind, local.history.digest != first_history]
-    )
+        return LocalState(replica, config, ranks, random)
+    local = (_LeadingState if ranks.is_first else LocalState)(replica, config, ranks, random)
+    kind, history = local.source.description.digest(), local.history.digest
+    first_kind, first_history = ranks.share([kind, history])
+    odd_kinds, odd_histories = ranks.add_up([kind != first_kind, history != first_history])
     if odd_kinds:
         raise utils.MismatchError("the ranks differ in their model, optimizer or strategy")
     if odd_histories:
-        # Not `local.snapshot`, which on the first rank would command the others.
-        snapshot = Snapshot.from_tree(ranks.share(LocalState.snapshot(local).to_tree()))
+        snapshot = Snapshot.from_tree(ranks.share(local.source.snapshot().to_tree()))
         if not ranks.is_first:
             local.apply(snapshot)
+    if ranks.is_first:
+        local.source.before_gathering = lambda: ranks.send(["snapshot"])
     return local
 
 
@@ -97,22 +96,22 @@ def failing_together(ranks: Ranks) -> Iterator[None]:
         raise
 
 
-def finish(ranks: Ranks, status: RunStatus, share: Share) -> None:
+def finish(ranks: Ranks, status: RunStatus, quota: Quota) -> None:
     peers = {bytes(peer): asdict(each) for peer, each in status.peers.items()}
     plain = asdict(replace(status, peers={}, last_round=None)) | {"peers": peers}
-    ranks.send(["done", plain, asdict(share)])
+    ranks.send(["done", plain, asdict(quota)])
 
 
-def follow(local: LocalState, ranks: Ranks) -> tuple[RunStatus, Share]:
+def follow(local: LocalState, ranks: Ranks) -> tuple[RunStatus, Quota]:
     """On the other ranks. After an error of our own we go on, since the first does."""
     errors: list[BaseException] = []
     while True:
         match ranks.receive():
-            case ["done", status, share] if not errors:
+            case ["done", status, quota] if not errors:
                 peers = {PeerId(raw): PeerStatus(**each) for raw, each in status["peers"].items()}
                 status |= {"peers": peers, "last_round": local.last_round}
-                share["owner"] += ranks.index.to_bytes(4)
-                return RunStatus(**status), Share(**share)
+                quota["owner"] += ranks.index.to_bytes(4)
+                return RunStatus(**status), Quota(**quota)
             case ["done" | "failed", *_] if errors:
                 raise errors[0]
             case ["failed", kind, message]:
@@ -142,4 +141,4 @@ def _obey(local: LocalState, command: Any) -> None:
         case ["load", tree, _]:
             local.apply(Snapshot.from_tree(tree))
         case ["snapshot"]:
-            local.snapshot()
+            local.source.snapshot()

@@ -15,7 +15,7 @@ from peergrad.optim._checkpoint._format import to_checkpoint
 from peergrad.optim._local._updates import Snapshot
 from peergrad.optim._progress._fork_choice import rank
 from peergrad.optim._progress._listing import Listing, Role
-from peergrad.optim._progress._report import Report
+from peergrad.optim._progress._report import Report, history_to_wire
 from peergrad.optim._progress._status import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
 from peergrad.optim._progress._tracker import SURVEY_SECONDS, Tracker, name_of_run
@@ -69,7 +69,7 @@ class AsyncProgressTracker(AsyncResource):
             None if target_samples is None else _require_count("target_samples", target_samples, 1)
         )
         self._throttle = ReportThrottle(self._clock)
-        self._ours = Status(phase=Status.WATCHING, history=_history_at(0).to_wire())
+        self._ours = Status(phase=Status.WATCHING, history=history_to_wire(_history_at(0)))
         # It never averages. It is how the peers of a run find each other.
         self._averager = averager = AsyncAverager(dht, name_of_run(require_run_id(run_id)))
         self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
@@ -137,7 +137,7 @@ class AsyncProgressTracker(AsyncResource):
         if is_due:
             self._throttle.plan_next_report(samples, self._target, self._tracker.progress)
         pace = self._throttle.pace(toward=step + 1, samples=samples, target_samples=self._target)
-        self._ours = Status(phase=Status.REPORTING, history=history.to_wire(), pace=pace)
+        self._ours = Status(phase=Status.REPORTING, history=history_to_wire(history), pace=pace)
         if is_due:
             self._loop.call_soon_threadsafe(self._publish, history, pace)
 

@@ -12,15 +12,15 @@ from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import start_local_state
 from peergrad.optim._api._peer import Follower, Peer
-from peergrad.optim._arguments import require_flag, require_values
+from peergrad.optim._arguments import random_of, require_flag, require_values
 from peergrad.optim._local._local_state import Batch
+from peergrad.optim._local._quota import Quota
+from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._scheduler_guard import SchedulerGuard
 from peergrad.optim._progress._status import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.optim._strategy._run_config import RunConfig
-from peergrad.optim._strategy._trigger import Share
 from peergrad.utils import ClosedError, UsageError, require_int
 
 
@@ -94,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
             )
         super().__init__(optimizer.param_groups, optimizer.defaults)
         ranks = Ranks(process_group)
-        self._local = local = start_local_state(replica, config, ranks)
+        self._local = local = start_local_state(replica, config, ranks, random_of(dht))
         self._peer = (
             Peer(
                 local,
@@ -208,8 +208,8 @@ class Optimizer(torch.optim.Optimizer):
         self.close()
 
     @property
-    def _share(self) -> Share:
-        return self._peer.share
+    def _quota(self) -> Quota:
+        return self._peer.quota
 
     def _end_with_agreed_model(self) -> None:
         if self._local.config.overlap:  # The buffers are a step ahead of the weights.

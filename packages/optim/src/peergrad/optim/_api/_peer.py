@@ -10,10 +10,10 @@ import torch
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import failing_together, finish, follow
 from peergrad.optim._local._local_state import Batch, LocalState
+from peergrad.optim._local._quota import Quota
 from peergrad.optim._progress._status import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._step._driver import StepDriver, Waits
-from peergrad.optim._strategy._trigger import Share
 from peergrad.utils import UsageError
 
 # A wait that never woke would miss Ctrl-C, and the joiners that need a sharded snapshot.
@@ -23,7 +23,7 @@ WAKE_SECONDS = 0.1
 class Peer:
     """It leaves the run if it is dropped."""
 
-    share: Share
+    quota: Quota
     """As of the last call, so that it is the same on all ranks."""
 
     def __init__(
@@ -94,9 +94,9 @@ class Peer:
                 if (seconds := give_up_at - time.monotonic()) <= 0:
                     break
                 concurrent.futures.wait([future], min(seconds, WAKE_SECONDS))
-        self.share = self._driver.share(self._ranks.count)
+        self.quota = self._driver.quota(self._ranks.count)
         if self._ranks.count > 1:
-            finish(self._ranks, self.status(), self.share)
+            finish(self._ranks, self.status(), self.quota)
 
 
 class Follower:
@@ -105,18 +105,18 @@ class Follower:
     def __init__(self, local: LocalState, ranks: Ranks) -> None:
         self._local = local
         self._ranks = ranks
-        self._status, self.share = follow(local, ranks)
+        self._status, self.quota = follow(local, ranks)
         self.closed = False
 
     def step(self, batch: Batch) -> None:
         with torch.inference_mode(False):
             self._local.add_batch(batch)
-            self._status, self.share = follow(self._local, self._ranks)
+            self._status, self.quota = follow(self._local, self._ranks)
 
     def load(self, checkpoint: object) -> None:
         """We get the first rank's."""
         with torch.inference_mode(False):
-            self._status, self.share = follow(self._local, self._ranks)
+            self._status, self.quota = follow(self._local, self._ranks)
 
     def publish(self, values: Mapping[str, float]) -> None:
         """The first rank speaks for the peer."""

@@ -73,18 +73,21 @@ class AdaptiveDataLoader(DataLoader[T]):
             if options.pop(name, value) is not value:
                 raise UsageError(f"an AdaptiveDataLoader sets {name} by itself")
         self._optimizer = optimizer
-        self._order = Order(len(dataset), optimizer._share.owner, optimizer.global_step)
+        self._order = Order(len(dataset), optimizer._quota.owner, optimizer.global_step)
         self._batches = _Batches(self._order, lambda: self.micro_batch_size, drop_last)
         super().__init__(dataset, batch_sampler=self._batches, **options)
 
     @property
     def micro_batch_size(self) -> int:
         """Of the next batch to be loaded. Those that workers have loaded ahead keep theirs."""
-        share = self._optimizer._share
-        if share.samples is None:
+        quota = self._optimizer._quota
+        if quota.samples is None:
             return self._largest
         return Context.split(
-            share.samples, smallest=self._smallest, largest=self._largest, pieces=share.pieces
+            quota.samples,
+            smallest=self._smallest,
+            largest=self._largest,
+            pieces=quota.micro_batches,
         ).micro_batch_size
 
     @property

@@ -13,7 +13,7 @@ from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
 from peergrad.optim._strategies._adaptive import Adaptive
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.optim._strategy._trigger import BatchGoal
+from peergrad.optim._strategy._trigger import BatchTrigger
 from peergrad.utils import UsageError, require_int
 
 
@@ -64,11 +64,11 @@ class PeerOptimizer(Optimizer):
     @property
     def schedule_step(self) -> int:
         """The inner steps that the shared schedule has had. Frameworks count in those."""
-        goal = self._local.goal
-        if isinstance(goal, BatchGoal):
-            return self.global_step * goal.batches
-        if self._follows_progress and goal.adaptation is not None:
-            return math.floor(goal.adaptation.progress)
+        trigger = self._local.trigger
+        if isinstance(trigger, BatchTrigger):
+            return self.global_step * trigger.batches
+        if self._follows_progress and trigger.estimates.progress is not None:
+            return math.floor(trigger.estimates.progress)
         return self.global_step
 
     @property

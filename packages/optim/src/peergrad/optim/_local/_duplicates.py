@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._local._updates import Round
 from peergrad.optim._state._shards import local_part
-from peergrad.optim._strategy._round_metadata import RoundMetadata
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError
 

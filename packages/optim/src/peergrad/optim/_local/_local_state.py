@@ -1,40 +1,37 @@
 """One rank's part in training: its batches, and the steps that it applies. It knows no network."""
 
 import logging
-import secrets
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 from typing import Any
 
-from peergrad.averaging import PackedState, RoundResult, keeping_subnormals
+from peergrad.averaging import RoundResult, keeping_subnormals
 from peergrad.optim._checkpoint._format import from_checkpoint, to_checkpoint
 from peergrad.optim._checkpoint._validate import require_fit
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._duplicates import Fingerprinter
 from peergrad.optim._local._idle_batches import Fault, IdleBatches
+from peergrad.optim._local._round_metadata import RoundMetadata, majority
+from peergrad.optim._local._run_config import RunConfig
+from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import State, digest_of, outline, whole
-from peergrad.optim._state._tree import copy_to_cpu, digest_of_tree, layout_of
+from peergrad.optim._state._tree import copy_to_cpu, digest_of_tree
 from peergrad.optim._strategy._algorithm import Agenda, Outcome
-from peergrad.optim._strategy._round_metadata import RoundMetadata, majority
-from peergrad.optim._strategy._run_config import RunConfig
-from peergrad.optim._strategy._trigger import Goal, Tally, Timing
-from peergrad.utils import MismatchError, ProtocolError, UsageError, deferring_signals
+from peergrad.optim._strategy._trigger import Counts, Timing, Trigger
+from peergrad.utils import MismatchError, UsageError, deferring_signals
 
 logger = logging.getLogger("peergrad.optim")
 
 # Peers compare their weights this often. Realigning then adds little to the rounds' traffic.
 STEPS_A_COMPARISON = 100
-# Optimizers keep a few values for each weight, perhaps in a wider dtype.
-MAX_STATE_BYTES_A_WEIGHT_BYTE = 64
-STATE_ALLOWANCE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -47,36 +44,35 @@ class Batch:
 
 
 class LocalState:
-    def __init__(self, replica: Replica, config: RunConfig, ranks: Ranks) -> None:
+    def __init__(self, replica: Replica, config: RunConfig, ranks: Ranks, random: Random) -> None:
         self.replica = replica
         self.config = config
         self._ranks = ranks
+        self._random = random
         self._work = config.strategy._start(replica, ranks, config.max_grad_norm)
         self.agreed_model = AgreedModel(replica, self._work)
-        # Held while the state and its history disagree, so that a snapshot is of exactly one step.
-        self._lock = threading.Lock()
         self._is_changing = self._was_outvoted = False
-        self.is_torn = False
-        """Whether an error has left the state part of the way through a step or a load."""
         self.idle_batches = IdleBatches()
         self._fingerprinter = Fingerprinter()
         self._fingerprint: Any = None
         state = self._state()
-        self.description = Description.of(state, str(config))
-        self.history = History(digest=digest_of(state)).branch(
-            str(config).encode() + replica.trainable
-        )
+        history = History(digest=digest_of(state)).branch(str(config).encode() + replica.trainable)
+        self.source = StateSource(replica, self._work, Description.of(state, str(config)), history)
         self.last_round: RoundResult | None = None
         self._expected: History | None = None
         self._trained_a_step_ago = replica.trainable
 
     @property
-    def tally(self) -> Tally:
-        return self._work.tally
+    def history(self) -> History:
+        return self.source.history
 
     @property
-    def goal(self) -> Goal:
-        return self._work.goal
+    def counts(self) -> Counts:
+        return self._work.counts
+
+    @property
+    def trigger(self) -> Trigger:
+        return self._work.trigger
 
     @property
     def takes_local_steps(self) -> bool:
@@ -92,14 +88,14 @@ class LocalState:
         self.idle_batches.note(Fault.OVERFLOW, bool(overflows))
         if overflows or not ranks_with_gradients:
             return 0
-        self._fingerprinter.add(gradients.values(), batch.scale, index=self.tally.batches)
+        self._fingerprinter.add(gradients.values(), batch.scale, index=self.counts.batches)
         with deferring_signals(), self._moving():
             is_finite = self._work.add_batch(gradients, samples, batch.scale)
         self._note_batches([] if is_finite is None else [is_finite])
         return 0 if is_finite is False else samples
 
     def check_batches(self) -> None:
-        """Waits for the device, and takes the batches that were not finite out of `tally`."""
+        """Waits for the device, and takes the batches that were not finite out of `counts`."""
         with deferring_signals():
             self._note_batches(self._work.check_batches())
 
@@ -111,15 +107,15 @@ class LocalState:
         """Hands the batches so far over to a round. Later ones count toward the next."""
         self.replica.require_same_parameters()
         self.replica.outside_parameters.require_unchanged(self._ranks)
-        samples, trainable = self.tally.samples, self.replica.trainable
+        samples, trainable = self.counts.samples, self.replica.trainable
         buffers, changed = self.replica.buffers.take(overlaps=self.config.overlap)
         self._fingerprint = self._fingerprinter.take(samples=samples)
         with self._moving():
             cargo = self._work.take(self._agenda(trainable))
         return Contribution(
+            cargo,
             samples=samples,
             trainable=trainable,
-            cargo=cargo,
             buffers=buffers,
             changed_buffers=changed,
         )
@@ -128,12 +124,17 @@ class LocalState:
         """For an overlapped round that the others have called from a step before ours."""
         trainable = self._trained_a_step_ago
         return Contribution(
+            self._work.blank(self._agenda(trainable)),
             samples=0,
             trainable=trainable,
-            cargo=self._work.blank(self._agenda(trainable)),
             buffers=copy_to_cpu(list(self.replica.buffers.agreed.values())),
             changed_buffers=[],
         )
+
+    def add_metadata(self, contribution: Contribution, timing: Timing) -> None:
+        """Completes a contribution. Call it after any pending step has been applied."""
+        note = contribution.metadata.note
+        contribution.metadata = self.metadata(note, contribution.trainable, timing)
 
     def metadata(self, note: Any, trainable: bytes, timing: Timing | None = None) -> RoundMetadata:
         digest = None
@@ -162,12 +163,12 @@ class LocalState:
                 keeping_subnormals(change)
             else:
                 change()
-            self.history = update.history
+            self.source.history = update.history
 
     def checkpoint(self) -> dict[str, Any]:
         if self._is_changing:
             raise UsageError("the state is part of the way through a step; save it after step()")
-        if self.is_torn:
+        if self.source.is_torn:
             raise UsageError(
                 "a step was cut short by an error, so the state is part of the way through it; "
                 "save another peer's, or go on with step(), which loads theirs if there is one"
@@ -179,52 +180,14 @@ class LocalState:
         history, state, is_edited = from_checkpoint(
             checkpoint, shares_moments=not self.takes_local_steps
         )
-        theirs = Description.of(state, self.description.strategy)
-        self.description.require_like(theirs, "the checkpoint")
+        theirs = Description.of(state, self.source.description.strategy)
+        self.source.description.require_like(theirs, "the checkpoint")
         if is_edited:
             require_fit(state, outline(self.replica.state()))
         if not self._work.fits(state):
             raise MismatchError("in the checkpoint, the strategy's state does not fit the model")
         self.replica.require_loadable(state)
         return Snapshot(history, copy_to_cpu(state))
-
-    # On any thread.
-
-    def round_bytes(self, *, contributors: int) -> int:
-        slots = self._work.slots(self._agenda(self.replica.trainable))
-        return sum(slot.kept_bytes(contributors) for slot in slots)
-
-    def snapshot(self) -> Snapshot:
-        """A sharded replica must be asked on the training thread, since it gathers."""
-        with self._lock:
-            state = self.replica.lasting(self._work.shared_state())
-            return Snapshot(self.history, state, self.replica.trainable)
-
-    def check_snapshot(self, snapshot: Snapshot) -> None:
-        theirs = Description.of(snapshot.state, self.description.strategy)
-        if theirs.digest() != self.description.digest():
-            raise ProtocolError("its snapshot is not of the model that it announced")
-        # Only their names show that parameters of equal shapes are in another order.
-        self.description.require_like(theirs, "the run")
-        if len(snapshot.trainable or b"") != len(self.replica.parameters):
-            raise ProtocolError("a snapshot does not say which parameters are trained")
-        if not self._work.fits(snapshot.state):
-            raise ProtocolError("in a snapshot, the strategy's state does not fit the model")
-        weight_bytes = sum(weight.nbytes for weight in snapshot.state["weights"].values())
-        limit = MAX_STATE_BYTES_A_WEIGHT_BYTE * weight_bytes + STATE_ALLOWANCE_BYTES
-        if sum(tensor.nbytes for tensor in PackedState.of(snapshot.state).tensors) > limit:
-            raise ProtocolError(f"a snapshot is larger than {limit:,} bytes")
-
-    def check_round(self, update: Round) -> None:
-        buffers = dict(enumerate(self.replica.buffers.layouts))
-        if len(update.trainable) != len(self.replica.parameters):
-            raise ProtocolError("a replayed round does not fit the model")
-        slots = self._work.slots(Agenda.of(update.trainable, update.parent.step))
-        layouts = [slot.kept_layout(len(update.result.weights)) for slot in slots]
-        if list(map(layout_of, update.means)) != layouts or any(
-            layout_of(each) != buffers.get(index) for index, each in update.buffers.items()
-        ):
-            raise ProtocolError("a replayed round does not fit the model")
 
     def _state(self) -> State:
         return whole(self._work.state())
@@ -241,22 +204,22 @@ class LocalState:
 
     def _moving(self) -> AbstractContextManager[object]:
         """Local steps leave the shared state alone, but change what a snapshot reads it from."""
-        return self._lock if self.takes_local_steps else nullcontext()
+        return self.source.lock if self.takes_local_steps else nullcontext()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        with deferring_signals(), self._lock:
+        with deferring_signals(), self.source.lock:
             try:
                 self._is_changing = True
                 yield
             except BaseException:
                 # Whatever we hold now must not pass for the others' state.
-                self.history = self.history.branch(secrets.token_bytes(16))
-                self.is_torn = True
+                self.source.history = self.history.branch(self._random.randbytes(16))
+                self.source.is_torn = True
                 raise
             finally:
                 self._is_changing = False
-            self.is_torn = False
+            self.source.is_torn = False
 
     def _load(self, snapshot: Snapshot) -> None:
         self._work.load(snapshot.state, is_checkpoint=snapshot.trainable is None)

@@ -1,4 +1,4 @@
-"""What passes between the training thread and the swarm. Its tensors are whole, on the CPU."""
+"""What passes between the training thread and the swarm: a contribution out, and updates in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,77 +8,160 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 import torch
 
 from peergrad.averaging import RoundResult
+from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import State, is_state
+from peergrad.optim._state._tree import digest_of_tree
 from peergrad.optim._strategy._payload import Cargo
 from peergrad.p2p import PeerId
-from peergrad.utils import ProtocolError
+from peergrad.utils import ProtocolError, serialize
 
 T = TypeVar("T")
 
-MAX_SAMPLES_A_PEER = 2**48
+MAX_SAMPLES_PER_PEER = 2**48
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Contribution:
-    """What this peer brings to a round, which leaves its results in these same tensors."""
+class Collective:
+    """A collective is one call of `AsyncAverager.average`, which leaves the means in `tensors`."""
 
-    samples: int
-    trainable: bytes
-    cargo: Cargo
-    buffers: list[torch.Tensor]
-    changed_buffers: list[int]
+    tensors: list[torch.Tensor]
+    options: Mapping[str, Any]
+    """They are keyword arguments of that call."""
+    is_last: bool
+    """The commit of the last collective is the commit of the step."""
+
+
+class Contribution:
+    """A contribution is what this peer brings to a step, as a sequence of collectives.
+
+    `LocalState` makes it and adds its metadata. From then on, any one thread at a time may use it.
+    """
+
+    def __init__(
+        self,
+        cargo: Cargo,
+        *,
+        samples: int,
+        trainable: bytes,
+        buffers: list[torch.Tensor],
+        changed_buffers: list[int],
+    ) -> None:
+        self.samples = samples
+        self.trainable = trainable
+        self.dense_bytes = cargo.dense_bytes
+        self.metadata = RoundMetadata(note=cargo.note)
+        self._cargo = cargo
+        self._buffers, self._changed_buffers = buffers, changed_buffers
+        self._first: list[torch.Tensor] = []
+
+    @property
+    def weights_digest(self) -> bytes | None:
+        """Our weights have this digest, if this is a step at which peers compare them."""
+        return self.metadata.weights_digest
+
+    def begin(self) -> Collective:
+        """Returns the first collective. If the step falls through, call it again to start over."""
+        if self._cargo.sketch is None:
+            return self._last()
+        self._first = self._cargo.sketch.draw()
+        return Collective(tensors=self._first, options={}, is_last=False)
+
+    def resume(self, result: RoundResult) -> Collective:
+        """Returns the next collective, once one that is not the last has committed."""
+        assert self._cargo.sketch is not None
+        self._cargo.sketch.follow(self._first)
+        return self._last()
+
+    def conclude(self, parent: History, result: RoundResult, us: PeerId) -> "Round":
+        """Returns the step's round, once the last collective has committed."""
+        return Round.after(
+            parent,
+            result,
+            trainable=self.trainable,
+            means=self._cargo.conclude(result, was_counted=bool(result.weights.get(us))),
+            buffers={index: self._buffers[index] for index in result.changed},
+        )
+
+    def _last(self) -> Collective:
+        options = {
+            "codec": [slot.codec for slot in self._cargo.slots],
+            "error_feedback": self._cargo.feedback,
+            "keep_payloads": True,
+            "buffers": self._buffers,
+            "changed": self._changed_buffers,
+            "metadata": self.metadata.to_tree(),
+        }
+        return Collective(tensors=self._cargo.tensors, options=options, is_last=True)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Round:
-    """All that it takes to go from one step to the next. Nothing writes to its tensors."""
+    """A round is all that it takes to go from one step to the next. Nothing writes to its tensors.
+
+    Its history hashes all of it that decides the step, so a copy that was altered can be told.
+    """
 
     parent: History
+    history: History
+    """In a replayed round it is only the donor's claim, until `verify` has passed."""
     result: RoundResult
     trainable: bytes
     means: list[torch.Tensor]
-    """As each `Slot` keeps its own."""
+    """A mean with a lossy codec is kept as the payloads that travelled."""
     buffers: dict[int, torch.Tensor]
     is_replayed: bool = False
-    """Whether it came from a donor, and not from a round of our own."""
+    """It is True if the round came from a donor, and we took no part in it."""
 
     @classmethod
-    def of(
-        cls, parent: History, contribution: Contribution, result: RoundResult, us: PeerId
+    def after(
+        cls,
+        parent: History,
+        result: RoundResult,
+        *,
+        trainable: bytes,
+        means: list[torch.Tensor],
+        buffers: dict[int, torch.Tensor],
     ) -> Self:
+        """Returns the round that we have just taken part in. It reads every tensor."""
         contributors = {peer: weight for peer, weight in result.weights.items() if weight}
-        return cls(
+        unnamed = cls(
             parent=parent,
+            history=parent,
             result=replace(result, weights=contributors, payloads={}),
-            trainable=contribution.trainable,
-            means=contribution.cargo.conclude(result, was_counted=us in contributors),
-            buffers={index: contribution.buffers[index] for index in result.changed},
+            trainable=trainable,
+            means=means,
+            buffers=buffers,
         )
+        return replace(unnamed, history=unnamed._true_history())
 
-    @cached_property
-    def history(self) -> History:
-        return self.parent.extend(self.samples, self.result.id.encode())
+    def verify(self) -> None:
+        """Raises `ProtocolError` unless the content leads to `history`. It reads every tensor."""
+        if self._true_history() != self.history:
+            raise ProtocolError(
+                f"the round of step {self.history.step} is not the one that its history names"
+            )
 
     @property
     def samples(self) -> int:
-        return sum(min(int(each), MAX_SAMPLES_A_PEER) for each in self.result.weights.values())
+        return sum(min(int(each), MAX_SAMPLES_PER_PEER) for each in self.result.weights.values())
 
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in [*self.means, *self.buffers.values()])
 
     def to_tree(self) -> Any:
-        """The same on every peer."""
-        result = self.result
+        """Returns plain data and tensors, which are the same on every peer."""
+        result, histories = self.result, [self.parent.to_tree(), self.history.to_tree()]
         by_peer = [_to_tree(each) for each in (result.weights, result.metadata, result.excluded)]
-        return [self.parent.to_tree(), result.id, by_peer, self.trainable, self.means, self.buffers]
+        return [histories, result.id, by_peer, self.trainable, self.means, self.buffers]
 
     @classmethod
     def from_tree(cls, tree: object, *, is_replayed: bool = True) -> Self:
+        """Checks only the form, so the tensors need have no values yet. See `verify`."""
         match tree:
             case [
-                parent,
+                [parent, history],
                 str(round_id),
                 [dict(weights), dict(metadata), dict(excluded)],
                 bytes(trainable),
@@ -104,6 +187,7 @@ class Round:
                 )
                 return cls(
                     parent=History.from_tree(parent),
+                    history=History.from_tree(history),
                     result=result,
                     trainable=trainable,
                     means=means,
@@ -111,6 +195,13 @@ class Round:
                     is_replayed=is_replayed,
                 )
         raise ProtocolError("a replayed round is malformed")
+
+    def _true_history(self) -> History:
+        """The reasons for exclusions are left out, since they decide nothing."""
+        result = self.result
+        plain = [result.id, _to_tree(result.weights), _to_tree(result.metadata), self.trainable]
+        digest = digest_of_tree([serialize(plain), self.means, self.buffers])
+        return self.parent.extend(self.samples, digest)
 
 
 @dataclass(frozen=True, eq=False)

@@ -84,7 +84,7 @@ class ForkChoice:
         our_work = self._work(head, lambda report: report.samples_at(now))
         our_work += _uncounted(head, pace, pace.samples)
         return all(
-            our_work > self._work(each, lambda report: report.tally_at(now).samples)
+            our_work > self._work(each, lambda report: report.counts_at(now).samples)
             for each in {rival, *self._holders} - {head}
         )
 

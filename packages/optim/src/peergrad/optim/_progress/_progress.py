@@ -9,7 +9,7 @@ from typing import NamedTuple
 from peergrad.optim._progress._fork_choice import ForkChoice
 from peergrad.optim._progress._report import MIN_PATIENCE_SECONDS, Report
 from peergrad.optim._state._history import History
-from peergrad.optim._strategy._trigger import Tally
+from peergrad.optim._strategy._trigger import Counts
 from peergrad.optim._wire_pb2 import Status
 from peergrad.p2p import PeerId
 
@@ -74,10 +74,10 @@ class Progress:
         sketching = ((peer, each) for peer, each in self.allies.items() if each.status.sketch_id)
         return [peer for peer, report in sketching if report.is_ready_after(head)]
 
-    def forecast(self, head: History, toward: int, now: float) -> list[Tally]:
+    def forecast(self, head: History, toward: int, now: float) -> list[Counts]:
         """What each other trainer would bring to a step if it were called now."""
         return [
-            each.tally_at(now)
+            each.counts_at(now)
             for each in self.allies.values()
             if each.status.pace.toward == toward and not each.status.pace.is_helper
             if each.is_settled and each.is_near(head)

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from peergrad.optim import _wire_pb2 as wire
 from peergrad.optim._state._history import History
-from peergrad.optim._strategy._trigger import Tally
+from peergrad.optim._strategy._trigger import Counts
 from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.utils import ProtocolError
 
@@ -15,6 +16,16 @@ MIN_PATIENCE_SECONDS = 5.0
 MAX_PATIENCE_SECONDS = 600.0
 # And this much more while it replays rounds, and for its first batch at the start of the run.
 JOINING_PATIENCE_SECONDS = 30.0
+
+
+def history_to_wire(history: History) -> wire.History:
+    return wire.History(
+        step=history.step, samples=history.samples, digest=history.digest, lineage=history.lineage
+    )
+
+
+def history_from_wire(message: wire.History) -> History:
+    return History.from_tree((message.step, message.samples, message.digest, message.lineage))
 
 
 def is_settled(status: Status) -> bool:
@@ -42,7 +53,7 @@ class Report:
     def of(cls, status: Status, now: float, earlier: Self | None = None) -> Self:
         if not 0 <= status.pace.samples_per_second < math.inf:
             raise ProtocolError(f"a peer reports a rate of {status.pace.samples_per_second}")
-        history, paced_at, since = History.from_wire(status.history), now, now
+        history, paced_at, since = history_from_wire(status.history), now, now
         if earlier is not None:
             if status.pace == earlier.status.pace:
                 paced_at = earlier.paced_at
@@ -68,11 +79,11 @@ class Report:
         since = min(pace.samples_per_second * (now - self.paced_at), unreported)
         return pace.samples + int(since) // pace.batch_size * pace.batch_size
 
-    def tally_at(self, now: float) -> Tally:
+    def counts_at(self, now: float) -> Counts:
         """What it would bring if the step were called now. It would finish its batch."""
         pace, samples = self.status.pace, self.samples_at(now)
         batches = pace.batches + (samples - pace.samples) // (pace.batch_size or 1)
-        return Tally(samples, batches).plus_batch(pace.batch_size)
+        return Counts(samples, batches).plus_batch(pace.batch_size)
 
     def is_ready_after(self, head: History) -> bool:
         return self.status.phase == Status.READY and self.history == head

@@ -7,7 +7,7 @@ from typing import Any
 
 from peergrad.optim._progress._fork_choice import Standing
 from peergrad.optim._progress._progress import Progress
-from peergrad.optim._progress._report import Report, with_pace
+from peergrad.optim._progress._report import Report, history_from_wire, history_to_wire, with_pace
 from peergrad.optim._state._history import History
 from peergrad.optim._wire_pb2 import Empty, Pace, Status
 from peergrad.p2p import AsyncNode, PeerId, Service, UnsupportedProtocolError, rpc
@@ -69,7 +69,7 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
     def unclaimed_rival(self) -> History | None:
         """A history that our side has outworked, if we have yet to say so. Any thread may ask."""
         status = self.status
-        ours = Standing(History.from_wire(status.history), status, self.local_steps)
+        ours = Standing(history_from_wire(status.history), status, self.local_steps)
         rival = self.progress.forks.outworked_by(ours, self._node.runtime.clock())
         return None if rival is None or rival.digest == status.outworked else rival
 
@@ -102,7 +102,7 @@ class Tracker(Service, protocol="/peergrad/progress/3"):
     ) -> None:
         """`is_restored` and a claim last for as long as the history does."""
         last = self.status
-        message = last.history if history is None else history.to_wire()
+        message = last.history if history is None else history_to_wire(history)
         is_same = message == last.history
         self._publish(
             Status(

@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from peergrad.averaging import PackedState, SharedState
-from peergrad.optim._local._local_state import LocalState
+from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Snapshot, Update
 from peergrad.optim._recovery._round_log import RoundLog
 from peergrad.optim._state._history import History
@@ -22,11 +22,11 @@ RECHECK_SECONDS = 1.0
 class Donor:
     def __init__(
         self,
-        local: LocalState,
+        source: StateSource,
         take_snapshot: Callable[[], Awaitable[Snapshot]],
         is_settled: Callable[[], bool],
     ) -> None:
-        self._local = local
+        self._source = source
         self._take_snapshot = take_snapshot
         self._is_settled = is_settled
         self._round_log = RoundLog()
@@ -47,7 +47,7 @@ class Donor:
 
     async def provide(self, request: Any) -> SharedState | None:
         if request == DESCRIPTION:
-            return SharedState(state=self._local.description.to_tree())
+            return SharedState(state=self._source.description.to_tree())
         if request == SNAPSHOT:
             async with self._one_snapshot:
                 return await self._snapshot()
@@ -59,13 +59,13 @@ class Donor:
         return None
 
     async def _snapshot(self) -> SharedState | None:
-        while self._is_settled() and not self._local.is_torn:
-            if (shared := self._snapshots.get(self._local.history)) is not None:
+        while self._is_settled() and not self._source.is_torn:
+            if (shared := self._snapshots.get(self._source.history)) is not None:
                 return shared
             count = len(self._snapshots)
             if count < MAX_SNAPSHOTS or (count + 1) * self._snapshot_bytes <= MAX_SNAPSHOT_BYTES:
                 snapshot = await self._take_snapshot()
-                if self._local.is_torn:
+                if self._source.is_torn:
                     break
                 # With no version, a joiner takes the step that most donors offer.
                 shared = self._snapshots[snapshot.history] = SharedState(state=snapshot.to_tree())

@@ -5,14 +5,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from peergrad.averaging import AsyncStateTransfer, DownloadedState, NoStateError
-from peergrad.optim._local._local_state import LocalState
+from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress._tracker import Tracker
 from peergrad.optim._recovery._donor import DESCRIPTION, MAX_ROUNDS_A_REQUEST, ROUNDS, SNAPSHOT
 from peergrad.optim._recovery._download_notices import DownloadNotices
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
-from peergrad.optim._state._shards import is_sharded
 from peergrad.optim._state._tree import UNLIMITED_BYTES
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, Runtime
@@ -22,16 +21,16 @@ class Downloads:
     """Each call raises `NoStateError` if none of its donors answers soundly."""
 
     def __init__(
-        self, transfer: AsyncStateTransfer, tracker: Tracker, local: LocalState, runtime: Runtime
+        self, transfer: AsyncStateTransfer, tracker: Tracker, source: StateSource, runtime: Runtime
     ) -> None:
         self._transfer = transfer
         self._tracker = tracker
-        self._local = local
+        self._source = source
         self._runtime = runtime
 
     @property
     def round_bytes(self) -> int:
-        return self._local.round_bytes(contributors=len(self._tracker.progress.allies))
+        return self._source.round_bytes(contributors=len(self._tracker.progress.allies))
 
     async def description(self, donors: Collection[PeerId]) -> Description:
         def check(tree: Any, _: int) -> None:
@@ -50,7 +49,7 @@ class Downloads:
             for each in map(Round.from_tree, trees):
                 if each.parent != parent:
                     raise ProtocolError("its rounds do not follow from our history")
-                self._local.check_round(each)
+                self._source.check_round(each)
                 parent = each.history
 
         answer = await self._download(
@@ -59,7 +58,13 @@ class Downloads:
             on_outline=check,
             max_bytes=UNLIMITED_BYTES,
         )
-        return list(map(Round.from_tree, answer.state))
+        rounds = list(map(Round.from_tree, answer.state))
+        try:
+            for each in rounds:
+                await self._runtime.offload(each.verify)
+        except ProtocolError as error:
+            raise NoStateError(f"a donor's rounds are damaged: {error}") from None
+        return rounds
 
     async def snapshot(
         self, donors: Collection[PeerId], *, on_choice: Callable[[History], None]
@@ -71,15 +76,13 @@ class Downloads:
 
         def check(tree: Any, _: int) -> None:
             snapshot = Snapshot.from_tree(tree)
-            self._local.check_snapshot(snapshot)
+            self._source.check_snapshot(snapshot)
             on_choice(snapshot.history)
 
-        # The weights are a snapshot's first tensors. We may well hold the frozen ones already.
-        weights = self._local.replica.weights.values()
         answer = await self._download(
             donors,
             request=SNAPSHOT,
-            reuse=[None if is_sharded(weight) else weight for weight in weights],
+            reuse=self._source.reusable_weights(),
             on_outline=check,
             on_progress=DownloadNotices(self._runtime.clock),
             background=True,

@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import dataclass, replace
 from typing import Self
 
-from peergrad.optim import _wire_pb2 as wire
 from peergrad.utils import ProtocolError
 
 DIGEST_BYTES = 16
@@ -31,15 +30,6 @@ class History:
 
     def with_new_lineage(self) -> "History":
         return replace(self, lineage=self.digest[:LINEAGE_BYTES] if self.step else b"")
-
-    def to_wire(self) -> wire.History:
-        return wire.History(
-            step=self.step, samples=self.samples, digest=self.digest, lineage=self.lineage
-        )
-
-    @classmethod
-    def from_wire(cls, message: wire.History) -> Self:
-        return cls.from_tree((message.step, message.samples, message.digest, message.lineage))
 
     def to_tree(self) -> tuple[int, int, bytes, bytes]:
         return self.step, self.samples, self.digest, self.lineage

@@ -18,11 +18,12 @@ from peergrad.averaging import (
 )
 from peergrad.dht import AsyncDHT
 from peergrad.optim._arguments import require_run_id
-from peergrad.optim._local._local_state import LocalState
-from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
+from peergrad.optim._local._round_metadata import majority
+from peergrad.optim._local._source import StateSource
+from peergrad.optim._local._updates import Contribution, Snapshot, Update
 from peergrad.optim._progress._listing import Listing, Role
 from peergrad.optim._progress._progress import Progress
-from peergrad.optim._progress._report import is_settled
+from peergrad.optim._progress._report import history_to_wire, is_settled
 from peergrad.optim._progress._tracker import Tracker, name_of_run
 from peergrad.optim._recovery._arrival import Arrival
 from peergrad.optim._recovery._catch_up import CatchUp
@@ -30,7 +31,6 @@ from peergrad.optim._recovery._donor import Donor
 from peergrad.optim._recovery._downloads import Downloads
 from peergrad.optim._state._history import History
 from peergrad.optim._step._meeting import Meeting
-from peergrad.optim._strategy._round_metadata import RoundMetadata, majority
 from peergrad.optim._telemetry._publisher import Publisher
 from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.p2p import PeerId
@@ -48,7 +48,7 @@ class RunClient(AsyncResource):
     def __init__(
         self,
         dht: AsyncDHT,
-        local: LocalState,
+        source: StateSource,
         take_snapshot: Callable[[], Awaitable[Snapshot]],
         *,
         run_id: str,
@@ -62,7 +62,7 @@ class RunClient(AsyncResource):
         node, run = dht.node, name_of_run(require_run_id(run_id))
         self._us, self._runtime, self._clock = node.peer_id, node.runtime, node.runtime.clock
         self._min_peers = min_peers
-        self._head = local.history
+        self._head = source.history
         self._arriving_as: Status.Phase | None = Status.ARRIVING if begins_run else Status.WATCHING
         self._realign_with: list[PeerId] = []
         self._known_strangers: set[bytes] = set()
@@ -72,19 +72,19 @@ class RunClient(AsyncResource):
         self._averager = averager = AsyncAverager(dht, run, min_peers=min_peers)
         status = Status(
             phase=self._arriving_as,
-            kind=local.description.digest(),
-            history=self._head.to_wire(),
+            kind=source.description.digest(),
+            history=history_to_wire(self._head),
             pace=Pace(is_helper=is_helper),
         )
         self._tracker = tracker = Tracker(node, run_id, status, self._tasks, lambda: averager.peers)
-        self._donor = Donor(local, take_snapshot, lambda: is_settled(tracker.status))
+        self._donor = Donor(source, take_snapshot, lambda: is_settled(tracker.status))
         self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
-        downloads = Downloads(self._transfer, tracker, local, node.runtime)
+        downloads = Downloads(self._transfer, tracker, source, node.runtime)
         self._catch_up = CatchUp(tracker, downloads, self._clock)
         role = Role.NEWCOMER if begins_run else Role.WATCHER
         self._listing = Listing(dht, run_id, averager, tracker, role)
         self._arrival = Arrival(
-            node, run_id, local.description, self._listing, tracker, downloads, self._catch_up
+            node, run_id, source.description, self._listing, tracker, downloads, self._catch_up
         )
         name = None if name is None else require_name("name", name)
         self.publisher = Publisher(node, run_id, name, lambda: tracker.progress.allies)
@@ -123,14 +123,12 @@ class RunClient(AsyncResource):
         """Gets closer to the run's latest step. Call it again until it returns nothing."""
         return await self._run(self._get_closer)
 
-    async def take_step(
-        self, contribution: Contribution, metadata: RoundMetadata, *, is_stale: bool
-    ) -> list[Update]:
+    async def take_step(self, contribution: Contribution, *, is_stale: bool) -> list[Update]:
         """Returns the step's round, or what `catch_up` would if the run has gone on without us.
 
         It returns nothing if we have no samples, and those who called the step for theirs are gone.
         """
-        return await self._run(partial(self._take_step, contribution, metadata, is_stale))
+        return await self._run(partial(self._take_step, contribution, is_stale))
 
     async def wait_until_needed(self) -> list[Update]:
         async def wait() -> list[Update]:
@@ -226,9 +224,7 @@ class RunClient(AsyncResource):
                 return
             await self._tracker.wait_for_news()
 
-    async def _take_step(
-        self, contribution: Contribution, metadata: RoundMetadata, is_stale: bool
-    ) -> list[Update]:
+    async def _take_step(self, contribution: Contribution, is_stale: bool) -> list[Update]:
         head, samples = self._head, contribution.samples
         self._explain_company()
         while True:
@@ -238,7 +234,6 @@ class RunClient(AsyncResource):
                 self._runtime,
                 head,
                 contribution,
-                metadata,
                 min_peers=self._min_peers,
                 is_stale=is_stale,
                 replay_seconds=REPLAY_IN_EXCHANGES * self._exchange_seconds,
@@ -255,16 +250,17 @@ class RunClient(AsyncResource):
                 continue
             if result is not None:
                 self._exchange_seconds = result.seconds["exchange"]
-                self._compare_weights(metadata, result)
-                return [Round.of(head, contribution, result, self._us)]
+                self._compare_weights(contribution, result)
+                conclude = partial(contribution.conclude, head, result, self._us)
+                return [await self._runtime.offload(conclude)]
             if updates := await self._catch_up.overtake(head):
                 return updates
             if not meeting.has_samples:
                 return []
 
-    def _compare_weights(self, metadata: RoundMetadata, result: RoundResult) -> None:
+    def _compare_weights(self, ours: Contribution, result: RoundResult) -> None:
         digest, holders = majority(result, "weights_digest")
-        if holders and metadata.weights_digest not in (None, digest):
+        if holders and ours.weights_digest not in (None, digest):
             logger.warning(
                 "our weights at step %d differ from most peers', so we load theirs; other hardware "
                 "may round differently, or something other than step() has changed them",

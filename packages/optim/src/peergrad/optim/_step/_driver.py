@@ -15,13 +15,14 @@ from typing import Any, TypeAlias
 from peergrad.dht import AsyncDHT
 from peergrad.optim._local._duplicates import DuplicateBatches
 from peergrad.optim._local._local_state import Batch, LocalState
+from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._progress._report import Report, with_pace
 from peergrad.optim._progress._status import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
 from peergrad.optim._state._history import History
 from peergrad.optim._step._client import RunClient
-from peergrad.optim._strategy._trigger import SampleGoal, Share, Tally, Timing
+from peergrad.optim._strategy._trigger import Counts, Timing
 from peergrad.optim._telemetry._step_logger import StepLogger
 from peergrad.optim._wire_pb2 import Pace
 
@@ -71,7 +72,7 @@ class StepDriver:
         self.has_joined = False
         self.client = RunClient(
             dht,
-            local,
+            local.source,
             self._snapshot,
             run_id=run_id,
             name=name,
@@ -88,14 +89,14 @@ class StepDriver:
         before = self._local.history
         if batch is not None:
             self._throttle.count(self._local.add_batch(batch))
-            is_report_due = self._throttle.is_report_due(self._local.tally.samples)
+            is_report_due = self._throttle.is_report_due(self._local.counts.samples)
             if is_report_due or self._note_local_steps():
                 self._report()
         yield from self._keep_up()
         if self._is_due() and self._is_still_due():
             yield from self._keep_up(finish_round=True)
             # At new weights, the others will wait for a batch of ours.
-            if self._local.history is before or (self._local.tally.samples and self._is_due()):
+            if self._local.history is before or (self._local.counts.samples and self._is_due()):
                 self._call_step()
                 yield from self._keep_up()
         # Only now, so that the step is whole and the others are not left waiting.
@@ -131,21 +132,11 @@ class StepDriver:
         step, last_round = self._local.history.step, self._local.last_round
         head, target = reports[self._us].history, ours.pace.target_samples
         status = summarize(reports, head, now, step=step, target=target, last_round=last_round)
-        if (adaptation := self._local.goal.adaptation) is None:
-            return status
-        return replace(
-            status,
-            noise_scale=adaptation.noise_scale,
-            efficiency=adaptation.efficiency,
-            progress=adaptation.progress,
-        )
+        return replace(status, **self._local.trigger.estimates._asdict())
 
-    def share(self, ranks: int) -> Share:
-        goal, samples = self._local.goal, None
-        if isinstance(goal, SampleGoal):
-            samples = goal.samples * self.client.progress.part_of(self._throttle.rate) / ranks
-        pieces = 1 if goal.adaptation is None else goal.adaptation.pieces
-        return Share(owner=bytes(self._us), samples=samples, pieces=pieces)
+    def quota(self, ranks: int) -> Quota:
+        part = self.client.progress.part_of(self._throttle.rate) / ranks
+        return Quota.of(self._local.trigger, bytes(self._us), part)
 
     @property
     def _head(self) -> History:
@@ -162,18 +153,20 @@ class StepDriver:
         progress, local = self.client.progress, self._local
         if self._job is None and progress.callers(self._head):
             return True
-        return local.tally.samples > 0 and local.goal.is_reached([local.tally, *self._others()])
+        return local.counts.samples > 0 and local.trigger.is_reached(
+            [local.counts, *self._others()]
+        )
 
     def _is_still_due(self) -> bool:
         """Only here does a call wait for the device, to learn which batches were finite."""
-        hoped_for = self._local.tally
+        hoped_for = self._local.counts
         self._local.check_batches()
-        if self._local.tally == hoped_for:
+        if self._local.counts == hoped_for:
             return True
         self._report()
         return self._is_due()
 
-    def _others(self) -> list[Tally]:
+    def _others(self) -> list[Counts]:
         return self.client.progress.forecast(self._head, self._toward, self._runtime.clock())
 
     def _call_step(self) -> None:
@@ -185,8 +178,8 @@ class StepDriver:
         contribution = local.abstain() if is_early else local.contribute()
         self._apply(len(self._pending))
         timing = Timing(self._throttle.rate, self._overhead, self._overlaps)
-        metadata = local.metadata(contribution.cargo.note, contribution.trainable, timing)
-        job = self.client.take_step(contribution, metadata, is_stale=is_stale)
+        local.add_metadata(contribution, timing)
+        job = self.client.take_step(contribution, is_stale=is_stale)
         self._start(job, contribution.samples)
         self._throttle.count(0)
         self._report(will_wait=not self._overlaps)
@@ -250,7 +243,7 @@ class StepDriver:
         if not count:
             return 0
         if not local.takes_local_steps or any(each.is_replayed for each in self._pending):
-            dropped = local.tally.samples
+            dropped = local.counts.samples
             local.drop_batches()
         self._apply(count)
         self._throttle.count(0)
@@ -282,7 +275,7 @@ class StepDriver:
     def _report(self, *, will_wait: bool = False) -> None:
         # While we wait, the others must not forecast batches of ours.
         target = 0 if will_wait else self._target_samples()
-        self._throttle.plan_next_report(self._local.tally.samples, target, self.client.progress)
+        self._throttle.plan_next_report(self._local.counts.samples, target, self.client.progress)
         self._note_local_steps()
         self.client.report(self._pace())
 
@@ -290,7 +283,7 @@ class StepDriver:
         return self._local.takes_local_steps and self.client.note_local_steps(self._pace())
 
     def _pace(self) -> Pace:
-        (samples, batches), target = self._local.tally, self._target_samples()
+        (samples, batches), target = self._local.counts, self._target_samples()
         job = self._job  # The training thread may replace it meanwhile.
         return self._throttle.pace(
             toward=self._toward,
@@ -301,19 +294,19 @@ class StepDriver:
         )
 
     def _target_samples(self) -> int:
-        ours = [] if self._is_helper else [self._local.tally.plus_batch(self._throttle.batch_size)]
-        return self._local.goal.in_samples([*ours, *self._others()])
+        ours = [] if self._is_helper else [self._local.counts.plus_batch(self._throttle.batch_size)]
+        return self._local.trigger.in_samples([*ours, *self._others()])
 
     def _take_wanted_snapshots(self) -> None:
         if wanted := [self._wanted_snapshots.popleft() for _ in range(len(self._wanted_snapshots))]:
-            snapshot = self._local.snapshot()
+            snapshot = self._local.source.snapshot()
             for future in wanted:
                 if future.set_running_or_notify_cancel():
                     future.set_result(snapshot)
 
     async def _snapshot(self) -> Snapshot:
         """On the node's loop."""
-        if not self._local.replica.is_sharded:
-            return await self._runtime.offload(self._local.snapshot)
+        if not self._local.source.is_sharded:
+            return await self._runtime.offload(self._local.source.snapshot)
         self._wanted_snapshots.append(future := Future[Snapshot]())
         return await asyncio.wrap_future(future)

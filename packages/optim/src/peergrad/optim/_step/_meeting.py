@@ -9,12 +9,10 @@ from typing import Any
 import torch
 
 from peergrad.averaging import AsyncAverager, RoundResult
-from peergrad.optim._local._updates import Contribution
+from peergrad.optim._local._updates import Collective, Contribution
 from peergrad.optim._progress._progress import Call
 from peergrad.optim._progress._tracker import Tracker
 from peergrad.optim._state._history import History
-from peergrad.optim._strategy._payload import Sketch
-from peergrad.optim._strategy._round_metadata import RoundMetadata
 from peergrad.optim._wire_pb2 import Status
 from peergrad.p2p import PeerId
 from peergrad.utils import Runtime
@@ -33,7 +31,6 @@ class Meeting:
         runtime: Runtime,
         head: History,
         contribution: Contribution,
-        metadata: RoundMetadata,
         *,
         min_peers: int,
         is_stale: bool,
@@ -44,11 +41,10 @@ class Meeting:
         self._clock, self._offload = runtime.clock, runtime.offload
         self._head = head
         self._contribution = contribution
-        self._ballot = metadata
         self._min_peers = min_peers
         self._is_stale = is_stale
         self._replay_seconds = replay_seconds
-        self._grace_seconds = contribution.cargo.dense_bytes / PREPARED_BYTES_PER_SECOND
+        self._grace_seconds = contribution.dense_bytes / PREPARED_BYTES_PER_SECOND
         self._called_at = self._clock()
         self._sketched: RoundResult | None = None
         """If our round follows a sketch, that exchange."""
@@ -60,38 +56,29 @@ class Meeting:
 
     async def hold(self) -> RoundResult | None:
         """Returns None if nobody has samples any more, or a better history has turned up."""
-        sketch = self._contribution.cargo.sketch
         while True:
             self._announce(sketched=None)
             if not self._is_worthwhile():
                 return None
             if self._is_left_out():
                 await self._tracker.wait_for_news()
-            elif result := await (self._round() if sketch is None else self._both(sketch)):
+            elif result := await self._collectives():
                 return result
 
-    async def _both(self, sketch: Sketch) -> RoundResult | None:
-        tensors = await self._offload(sketch.draw)
-        if (first := await self._average(tensors)) is None:
-            return None
-        self._announce(sketched=first)
-        await self._offload(partial(sketch.follow, tensors))
-        while self._is_worthwhile():
-            if (second := await self._round()) is not None:
-                return _with_costs_of(first, second)
-        return None
+    async def _collectives(self) -> RoundResult | None:
+        collective = await self._offload(self._contribution.begin)
+        result = await self._average(collective.tensors, **collective.options)
+        while result is not None and not collective.is_last:
+            self._announce(sketched=result)
+            collective = await self._offload(partial(self._contribution.resume, result))
+            result = await self._follow_up(result, collective)
+        return result
 
-    async def _round(self) -> RoundResult | None:
-        ours, cargo = self._contribution, self._contribution.cargo
-        return await self._average(
-            cargo.tensors,
-            codec=[slot.codec for slot in cargo.slots],
-            error_feedback=cargo.feedback,
-            keep_payloads=True,
-            buffers=ours.buffers,
-            changed=ours.changed_buffers,
-            metadata=self._ballot.to_metadata(),
-        )
+    async def _follow_up(self, earlier: RoundResult, collective: Collective) -> RoundResult | None:
+        while self._is_worthwhile():
+            if result := await self._average(collective.tensors, **collective.options):
+                return _with_costs_of(earlier, result)
+        return None
 
     async def _average(self, tensors: list[torch.Tensor], **options: Any) -> RoundResult | None:
         averager, ours, awaited = self._averager, self._contribution, self._awaited()

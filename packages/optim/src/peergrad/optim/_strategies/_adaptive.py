@@ -19,7 +19,7 @@ from peergrad.optim._arguments import normalize, require_flag
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategies._noise import NoiseMeter
-from peergrad.optim._strategy._trigger import Adaptation, SampleGoal, Timing
+from peergrad.optim._strategy._trigger import Estimates, SampleTrigger, Timing
 from peergrad.utils import UsageError, require_int
 from peergrad.utils.goodput import Context, Norms, Rule
 
@@ -123,17 +123,17 @@ class Adapter:
         self.meter = NoiseMeter(replica, ranks)
 
     @property
-    def goal(self) -> SampleGoal:
+    def trigger(self) -> SampleTrigger:
         context, target = self._context, self._context.target
         if self._last.blind_steps >= MAX_BLIND_STEPS:
             target = min(max(target, 2 * self._last.samples), self._settings.largest)
-        adaptation = Adaptation(
+        estimates = Estimates(
             noise_scale=context.noise_scale if context.observations else None,
             efficiency=context.efficiency(context.target),
             progress=context.progress,
-            pieces=2 if self._is_lossy or len(self._last.norms) < 2 else 1,
         )
-        return SampleGoal(target, adaptation)
+        pieces = 2 if self._is_lossy or len(self._last.norms) < 2 else 1
+        return SampleTrigger(target, micro_batches=pieces, estimates=estimates)
 
     def take(self, means: Mapping[int, torch.Tensor]) -> None:
         self._ours = replace(self._ours, norms=self.meter.take(means))

@@ -12,7 +12,7 @@ from torch.nn.utils import get_total_norm
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._state._shards import gather, is_sharded, local_part, sums_by_place
 from peergrad.optim._state._tree import at_least_float32
-from peergrad.optim._strategy._trigger import Tally
+from peergrad.optim._strategy._trigger import Counts
 
 
 class _Unchecked(NamedTuple):
@@ -48,9 +48,9 @@ class MeanGradient:
         return self._means
 
     @property
-    def tally(self) -> Tally:
+    def counts(self) -> Counts:
         """Of the batches that `check` has found to count."""
-        return Tally(-(-self._samples_of_all_ranks // self._ranks.count), self._batches)
+        return Counts(-(-self._samples_of_all_ranks // self._ranks.count), self._batches)
 
     @torch.no_grad()
     def add(self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float) -> None:

@@ -20,7 +20,7 @@ from peergrad.optim._strategies._schedule import Schedule
 from peergrad.optim._strategies._statistics import Statistics
 from peergrad.optim._strategy._algorithm import Agenda, Outcome, Work
 from peergrad.optim._strategy._payload import Cargo, Slot
-from peergrad.optim._strategy._trigger import BatchGoal, Tally
+from peergrad.optim._strategy._trigger import BatchTrigger, Counts
 from peergrad.utils import UsageError
 
 
@@ -47,7 +47,7 @@ class LocalSteps(Work):
     def __init__(
         self, recipe: Recipe, replica: Replica, ranks: Ranks, max_grad_norm: float | None
     ) -> None:
-        super().__init__(replica, BatchGoal(recipe.steps_a_round))
+        super().__init__(replica, BatchTrigger(recipe.steps_a_round))
         self._recipe = recipe
         self._ranks = ranks
         self._max_grad_norm = max_grad_norm or math.inf
@@ -73,8 +73,8 @@ class LocalSteps(Work):
         self._anchors.cover(trainable)
         self._replica.step(gradients, min(self._max_grad_norm / (norm + 1e-6), 1) / scale)
         self._schedule.advance()
-        self.tally = self.tally.plus_batch(samples)
-        if self.tally.batches == 1:
+        self.counts = self.counts.plus_batch(samples)
+        if self.counts.batches == 1:
             self._statistics.find(trainable)  # A wrong name should not wait for the round.
         return True
 
@@ -86,7 +86,7 @@ class LocalSteps(Work):
         fragment = self._fragment(agenda)
         self._anchors.cover(agenda.trainable)
         self._schedule.top_up()
-        self.tally = Tally()
+        self.counts = Counts()
         self._sent = {index: self._replica.read(index) for index in fragment}
         moves = [self._anchors.start_of(index) - self._sent[index] for index in fragment]
         if any(self._ranks.add_up([not all(each.isfinite().all() for each in moves)])):
@@ -116,7 +116,7 @@ class LocalSteps(Work):
     def clear(self) -> None:
         self._anchors.rewind()
         self._schedule.rewind()
-        self.tally, self._sent = Tally(), {}
+        self.counts, self._sent = Counts(), {}
 
     def forget_errors(self) -> None:
         self._feedbacks.forget()

@@ -18,7 +18,7 @@ from peergrad.optim._strategies._coder import Coder, Feedbacks
 from peergrad.optim._strategies._gradients import MeanGradient, clipping_factor
 from peergrad.optim._strategy._algorithm import Agenda, Outcome, Strategy, Work
 from peergrad.optim._strategy._payload import Cargo, Slot
-from peergrad.optim._strategy._trigger import SampleGoal, Tally, Timing
+from peergrad.optim._strategy._trigger import Counts, SampleTrigger, Timing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ class GradientAveraging(Work):
         self, strategy: Synchronous, replica: Replica, ranks: Ranks, max_grad_norm: float | None
     ) -> None:
         target = strategy.target_batch_size
-        super().__init__(replica, SampleGoal(target if isinstance(target, int) else 0))
+        super().__init__(replica, SampleTrigger(target if isinstance(target, int) else 0))
         self._max_grad_norm = max_grad_norm
         self._gradient = MeanGradient(replica.parameters, ranks)
         self._coder = Coder(replica, as_codec(strategy.codec), "gradient")
@@ -67,14 +67,14 @@ class GradientAveraging(Work):
         if isinstance(target, Adaptive):
             is_lossy = self._always_lossy or self._coder.is_lossy
             self._adapter = Adapter(target, replica, ranks, is_lossy=is_lossy)
-            self.goal = self._adapter.goal
+            self.trigger = self._adapter.trigger
 
     def add_batch(
         self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
     ) -> bool | None:
         self._gradient.add(gradients, samples, scale)
         if self._adapter is None:
-            self.tally = self.tally.plus_batch(samples)
+            self.counts = self.counts.plus_batch(samples)
             return None
         [is_finite] = self.check_batches()  # Measuring the noise waits for the device anyway.
         if is_finite:
@@ -83,14 +83,14 @@ class GradientAveraging(Work):
 
     def check_batches(self) -> list[bool]:
         are_finite = self._gradient.check()
-        self.tally = self._gradient.tally
+        self.counts = self._gradient.counts
         return are_finite
 
     def slots(self, agenda: Agenda) -> list[Slot]:
         return self._coder.slots(agenda.trainable)
 
     def take(self, agenda: Agenda) -> Cargo:
-        samples, self.tally = self.tally.samples, Tally()
+        samples, self.counts = self.counts.samples, Counts()
         if self._adapter is not None:
             self._adapter.take(self._gradient.means)
         gradients, used = self._gradient.take(agenda.trainable)
@@ -115,7 +115,7 @@ class GradientAveraging(Work):
         if self._adapter is not None:
             reports = [each.report for each in outcome.ballots]
             scaling = self._adapter.step(outcome.samples, reports, gradients)
-            self.goal = self._adapter.goal
+            self.trigger = self._adapter.trigger
         with settings.agreed_on(outcome.settings) as overruled:
             with settings.lr_times(scaling.lr_factor):
                 self._replica.step(gradients, factor)
@@ -125,7 +125,7 @@ class GradientAveraging(Work):
 
     def clear(self) -> None:
         self._gradient.clear()
-        self.tally = Tally()
+        self.counts = Counts()
         if self._adapter is not None:
             self._adapter.meter.clear()
 
@@ -142,7 +142,7 @@ class GradientAveraging(Work):
         super().load(state, is_checkpoint=is_checkpoint)
         if self._adapter is not None:
             self._adapter.load(state["strategy"])
-            self.goal = self._adapter.goal
+            self.trigger = self._adapter.trigger
 
     def _pack(
         self, agenda: Agenda, gradients: list[torch.Tensor], samples: int, note: bytes | None

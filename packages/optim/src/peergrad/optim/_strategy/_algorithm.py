@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
 from peergrad.optim._state._shards import gather
 from peergrad.optim._state._state import State
 from peergrad.optim._strategy._payload import Cargo, Slot
-from peergrad.optim._strategy._round_metadata import RoundMetadata
-from peergrad.optim._strategy._trigger import Goal, Tally, Timing
+from peergrad.optim._strategy._trigger import Counts, Timing, Trigger
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ class Work(ABC):
     takes_local_steps: ClassVar[bool] = False
     """If so, progress outlasts a round of our own, which is applied as soon as it has committed."""
 
-    def __init__(self, replica: Replica, goal: Goal) -> None:
+    def __init__(self, replica: Replica, trigger: Trigger) -> None:
         self._replica = replica
-        self.goal = goal
-        self.tally = Tally()
+        self.trigger = trigger
+        self.counts = Counts()
         """Its samples are our weight in the next round."""
 
     @abstractmethod
@@ -61,11 +61,11 @@ class Work(ABC):
     ) -> bool | None:
         """Takes in the gradients of a loss times `scale`, if they are finite, and says if they are.
 
-        It returns None if only the device knows. `tally` then counts them until `check_batches`.
+        It returns None if only the device knows. `counts` then counts them until `check_batches`.
         """
 
     def check_batches(self) -> list[bool]:
-        """Gives the answers that `add_batch` has left open, and corrects `tally`."""
+        """Gives the answers that `add_batch` has left open, and corrects `counts`."""
         return []
 
     @abstractmethod

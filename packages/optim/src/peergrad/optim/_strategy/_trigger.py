@@ -1,81 +1,86 @@
-"""How much the swarm does between two rounds."""
+"""When a round is due."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 
-class Tally(NamedTuple):
-    """One training peer's work toward a round."""
+class Counts(NamedTuple):
+    """One training peer has done this much toward the next round."""
 
     samples: int = 0
     batches: int = 0
 
-    def plus_batch(self, samples: int) -> "Tally":
-        return Tally(self.samples + samples, self.batches + 1)
+    def plus_batch(self, samples: int) -> "Counts":
+        return Counts(self.samples + samples, self.batches + 1)
 
 
 class Timing(NamedTuple):
-    """One peer's measurements, from which the swarm may choose its goal."""
+    """These are one peer's measurements, from which a strategy may choose its trigger."""
 
     rate: float
-    """Samples a second, while it computes."""
+    """It takes this many samples a second, while it computes."""
     overhead: float | None
-    """The seconds from its last call for a round until it had the result."""
+    """This many seconds passed from its last call for a round until it had the result."""
     overlaps: bool
 
 
-@dataclass(frozen=True, kw_only=True)
-class Adaptation:
-    """What is behind a goal that the swarm has chosen. `RunStatus` describes the first three."""
+class Estimates(NamedTuple):
+    """A strategy may show these figures to users. `RunStatus` has the same, and describes them."""
 
-    noise_scale: float | None
-    efficiency: float
-    progress: float
-    pieces: int
-    """The micro-batches that each peer must take for a step, if it is to show the noise."""
+    noise_scale: float | None = None
+    efficiency: float | None = None
+    progress: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Share:
-    """One rank's part of the goal, for its data loader."""
+class Trigger(ABC):
+    """A trigger says when the swarm has done enough for a round. It is an immutable value."""
 
-    owner: bytes
-    """Names the peer and the rank."""
-    samples: float | None
-    """None if the goal does not depend on the size of batches."""
-    pieces: int
+    micro_batches: int = 1
+    """A data loader splits this peer's part of a round into at least this many batches."""
+    estimates: Estimates = Estimates()  # noqa: RUF009
+
+    @abstractmethod
+    def is_reached(self, counts: Sequence[Counts]) -> bool:
+        """Returns whether a round is due once the training peers have done this much."""
+
+    @abstractmethod
+    def in_samples(self, counts: Sequence[Counts]) -> int:
+        """Estimates the samples of the whole round. It returns 0 if that cannot be told yet."""
+
+    def samples_for(self, part: float) -> float | None:
+        """Returns the samples in this part of a round, or None if any batch size will do."""
+        return None
 
 
 @dataclass(frozen=True)
-class SampleGoal:
-    """So many samples from all the peers together."""
+class SampleTrigger(Trigger):
+    """A round is due when the peers have taken this many samples together."""
 
     samples: int
-    adaptation: Adaptation | None = None
 
-    def is_reached(self, tallies: Sequence[Tally]) -> bool:
-        return sum(each.samples for each in tallies) >= self.samples
+    def is_reached(self, counts: Sequence[Counts]) -> bool:
+        return sum(each.samples for each in counts) >= self.samples
 
-    def in_samples(self, tallies: Sequence[Tally]) -> int:
+    def in_samples(self, counts: Sequence[Counts]) -> int:
         return self.samples
+
+    def samples_for(self, part: float) -> float:
+        return self.samples * part
 
 
 @dataclass(frozen=True)
-class BatchGoal:
-    """So many batches a peer, on average."""
+class BatchTrigger(Trigger):
+    """A round is due when the peers have taken this many batches each, on average."""
 
     batches: int
-    adaptation: ClassVar[None] = None
 
-    def is_reached(self, tallies: Sequence[Tally]) -> bool:
-        return sum(each.batches for each in tallies) >= self.batches * len(tallies)
+    def is_reached(self, counts: Sequence[Counts]) -> bool:
+        return sum(each.batches for each in counts) >= self.batches * len(counts)
 
-    def in_samples(self, tallies: Sequence[Tally]) -> int:
-        """An estimate, which is 0 until a batch's size is known."""
-        batches = sum(each.batches for each in tallies if each.samples)
-        samples = sum(each.samples for each in tallies)
-        return self.batches * len(tallies) * samples // batches if batches else 0
-
-
-Goal: TypeAlias = SampleGoal | BatchGoal
+    def in_samples(self, counts: Sequence[Counts]) -> int:
+        batches = sum(each.batches for each in counts if each.samples)
+        samples = sum(each.samples for each in counts)
+        return self.batches * len(counts) * samples // batches if batches else 0

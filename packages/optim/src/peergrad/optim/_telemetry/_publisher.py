@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from typing import NamedTuple
 
 from peergrad.optim import _wire_pb2 as wire
-from peergrad.optim._local._updates import MAX_SAMPLES_A_PEER, Round
+from peergrad.optim._local._updates import MAX_SAMPLES_PER_PEER, Round
 from peergrad.optim._telemetry._bulletin import MAX_ROUNDS, MAX_VALUES, sign
 from peergrad.p2p import AsyncNode, PeerId, Service, rpc
 from peergrad.utils import UsageError
@@ -54,7 +54,7 @@ class Publisher(Service, protocol="/peergrad/bulletins/1"):
 
     def add_round(self, update: Round) -> None:
         result = update.result
-        ours = min(int(result.weights.get(self._node.peer_id, 0)), MAX_SAMPLES_A_PEER)
+        ours = min(int(result.weights.get(self._node.peer_id, 0)), MAX_SAMPLES_PER_PEER)
         self._contributed_samples += ours
         if update.is_replayed:
             return

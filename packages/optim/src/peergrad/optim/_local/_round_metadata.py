@@ -20,7 +20,7 @@ class RoundMetadata:
     fingerprint: Any = None
     """Peers notice by it that they compute the same batches."""
 
-    def to_metadata(self) -> Any:
+    def to_tree(self) -> Any:
         return [self.note, self.settings, self.weights_digest, self.report, self.fingerprint]
 
     @classmethod

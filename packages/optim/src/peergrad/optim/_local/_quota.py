@@ -1,0 +1,24 @@
+"""One rank's part of the next round, which its data loader follows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from peergrad.optim._strategy._trigger import Trigger
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    """A quota says how much one rank should compute for the next round."""
+
+    owner: bytes
+    """It names the peer and the rank."""
+    samples: float | None
+    """It is None if the trigger does not depend on the size of batches."""
+    micro_batches: int
+    """The samples must come in at least this many batches."""
+
+    @classmethod
+    def of(cls, trigger: Trigger, owner: bytes, part: float) -> Self:
+        """Returns the quota of a rank that computes this `part` of all the swarm's samples."""
+        samples = trigger.samples_for(part)
+        return cls(owner=owner, samples=samples, micro_batches=trigger.micro_batches)
