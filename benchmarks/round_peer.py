@@ -55,7 +55,8 @@ loop_watch = LoopWatch()
 
 
 def start_peergrad(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
-    from peergrad.averaging import Averager, _plan
+    from peergrad.averaging import Averager
+    from peergrad.averaging._allreduce import _plan
     from peergrad.dht import DHT
 
     if job.chunk_bytes:

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from peergrad.averaging import RoundTimeoutError
-from peergrad.averaging import _wire_pb2 as wire
 from peergrad.averaging._allreduce._all_reduce import Exchange
 from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._commit._table import CommitTable
+from peergrad.averaging._matchmaking import _wire_pb2 as wire
 from peergrad.p2p.testing._loop import current_process
 
 SIZE = 600_000  # Four chunks to a share.
@@ -163,7 +163,8 @@ async def test_a_bad_invitation_is_named(swarm, caplog, ranks, cause):
     leader, member = peers = await swarm.fixed(2)
     members = [wire.Member(peer_id=bytes(peers[i].id), share=1, metadata=b"\xc0") for i in ranks]
     invitation = wire.Invitation(round_id="round", members=members)
-    leader.averager._session._mesh.send(member.id, wire.Control(invitation=invitation))
+    answer = wire.Answer(invitation=invitation).SerializeToString()
+    leader.averager._membership.send(member.id, "answer", answer)
     await asyncio.sleep(1)
     assert cause in caplog.text
     await asyncio.gather(*(peer.average(filled(1, 10)) for peer in peers))

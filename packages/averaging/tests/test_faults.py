@@ -22,7 +22,7 @@ from peergrad.averaging import (
     TopK,
 )
 from peergrad.averaging._commit._commit import Commit, Verdict
-from peergrad.averaging._wire_pb2 import CommitMessage
+from peergrad.averaging._commit._wire_pb2 import CommitMessage
 from peergrad.p2p import Identity, Stream
 from peergrad.p2p.testing import Simulation
 from peergrad.p2p.testing._loop import current_process
@@ -271,8 +271,7 @@ class Chaos:
         self.background = []
 
     def maybe_strike(self, peer, data):
-        # A framed `Control` whose first field is number 6, `commit`.
-        is_commit = isinstance(data, bytes) and data[1:2] == b"\x32"
+        is_commit = isinstance(data, bytes) and b"commit" in data[:12]
         if self.faults_left and self.random.random() < (0.3 if is_commit else self.chance):
             self.faults_left -= 1
             self.strike(peer, self.random.choice(self.FAULTS))

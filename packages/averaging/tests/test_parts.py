@@ -12,9 +12,9 @@ from peergrad.averaging._allreduce._plan import MAX_CHUNK_BYTES, plan_chunks
 from peergrad.averaging._group._group import Group
 from peergrad.averaging._matchmaking._selection import select
 from peergrad.averaging._matchmaking._shards import shares_of, water_fill
+from peergrad.averaging._matchmaking._wire_pb2 import Offer
 from peergrad.averaging._tensors._mean import WeightedMean
 from peergrad.averaging._tensors._tensors import Chunk, Source
-from peergrad.averaging._wire_pb2 import Offer
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError
 

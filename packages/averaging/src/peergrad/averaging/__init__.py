@@ -17,7 +17,10 @@ from peergrad.averaging._errors import (
     RoundTimeoutError,
 )
 from peergrad.averaging._group._group import Group
+from peergrad.averaging._matchmaking._wait_list import WaitList
 from peergrad.averaging._membership._directory import FixedPeers
+from peergrad.averaging._membership._membership import Membership
+from peergrad.averaging._membership._table import Attribute
 from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._tensors._subnormals import keeping_subnormals
 from peergrad.averaging._transfer._blocking import StateTransfer
@@ -27,6 +30,7 @@ from peergrad.averaging._transfer._states import DownloadedState, SharedState
 __all__ = [
     "AsyncAverager",
     "AsyncStateTransfer",
+    "Attribute",
     "Averager",
     "BFloat16",
     "ByName",
@@ -42,6 +46,7 @@ __all__ = [
     "Int4",
     "Int8",
     "Lossless",
+    "Membership",
     "NoContributorsError",
     "NoStateError",
     "PackedState",
@@ -52,6 +57,7 @@ __all__ = [
     "StateTransfer",
     "TensorInfo",
     "TopK",
+    "WaitList",
     "as_codec",
     "keeping_subnormals",
 ]

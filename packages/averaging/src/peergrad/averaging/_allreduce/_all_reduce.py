@@ -31,13 +31,13 @@ from peergrad.averaging._allreduce._lane import (
 )
 from peergrad.averaging._allreduce._prefetcher import Feed
 from peergrad.averaging._allreduce._stalls import KNOCK_ON_SECONDS, STALL_SECONDS, watch_for_stalls
+from peergrad.averaging._allreduce._wire_pb2 import Upload
 from peergrad.averaging._averager._call import Costs
 from peergrad.averaging._codecs._buckets import Bundle
 from peergrad.averaging._errors import CodecError, ExchangeError
 from peergrad.averaging._group._group import Group
 from peergrad.averaging._tensors._mean import WeightedMean, clipping_factors
 from peergrad.averaging._tensors._tensors import Chunk, Source, bytes_of
-from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import (
     DeadlineError,

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 
+from peergrad.averaging._allreduce._wire_pb2 import Upload
 from peergrad.averaging._commit._table import CommitTable
 from peergrad.averaging._group._schema import MAX_TERMS_BYTES
 from peergrad.averaging._tensors._module_buffers import MAX_MASK_BYTES
-from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import ProtocolError, deadline
 

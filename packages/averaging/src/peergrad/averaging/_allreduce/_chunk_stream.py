@@ -4,8 +4,8 @@ import struct
 
 from google.protobuf.message import DecodeError
 
+from peergrad.averaging._allreduce._wire_pb2 import Confirmation
 from peergrad.averaging._averager._call import Costs
-from peergrad.averaging._wire_pb2 import Confirmation
 from peergrad.p2p import Stream
 from peergrad.utils import ProtocolError
 

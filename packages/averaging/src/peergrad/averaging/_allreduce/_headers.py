@@ -11,11 +11,11 @@ import math
 import xxhash
 
 from peergrad.averaging._allreduce._contribution import Contribution
+from peergrad.averaging._allreduce._wire_pb2 import Upload
 from peergrad.averaging._errors import ExchangeError
 from peergrad.averaging._group._group import Group
 from peergrad.averaging._group._schema import describe_difference
 from peergrad.averaging._tensors._module_buffers import decode_mask, encode_mask
-from peergrad.averaging._wire_pb2 import Upload
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, serialize
 

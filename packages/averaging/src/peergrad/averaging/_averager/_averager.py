@@ -30,12 +30,13 @@ from peergrad.averaging._errors import NoContributorsError, RoundFailedError, Ro
 from peergrad.averaging._group._group import Group, encode_addresses
 from peergrad.averaging._group._schema import BufferSchema, Schema
 from peergrad.averaging._matchmaking._matchmaker import Search
-from peergrad.averaging._membership._directory import DHTDirectory, Directory, FixedPeers
+from peergrad.averaging._matchmaking._wire_pb2 import Offer
+from peergrad.averaging._membership._directory import FixedPeers
+from peergrad.averaging._membership._membership import Membership
 from peergrad.averaging._tensors._tensors import SpareRuns, Staging, describe
-from peergrad.averaging._wire_pb2 import Offer
 from peergrad.dht import AsyncDHT
-from peergrad.p2p import AsyncNode, PeerId, Reachability
-from peergrad.utils import AsyncResource, UsageError, require_name
+from peergrad.p2p import PeerId, Reachability
+from peergrad.utils import AsyncResource, require_name
 
 logger = logging.getLogger("peergrad.averaging")
 
@@ -66,28 +67,18 @@ class AsyncAverager(AsyncResource):
     """
 
     def __init__(
-        self, dht: AsyncDHT | FixedPeers, name: str, **options: Unpack[AveragerOptions]
+        self, dht: AsyncDHT | FixedPeers | Membership, name: str, **options: Unpack[AveragerOptions]
     ) -> None:
         require_known("Averager", options, AveragerOptions.__optional_keys__)
         self._name = require_name("name", name)
         self._settings = settings = Settings.of(**options)
-        directory: Directory
-        if isinstance(dht, AsyncDHT):
-            super().__init__(parent=dht)
-            self._node, directory = dht.node, DHTDirectory(dht, name)
-        elif isinstance(dht, FixedPeers):
-            self._node = dht._node if isinstance(dht._node, AsyncNode) else dht._node.core
-            super().__init__(parent=self._node)
-            directory = dht
-        else:
-            raise UsageError(f"dht must be an AsyncDHT or FixedPeers, not {type(dht).__name__}")
+        self._owns_membership = not isinstance(dht, Membership)
+        if not isinstance(dht, Membership):
+            dht = Membership(dht, name, is_partial=settings.group_size is not None)
+        super().__init__(parent=dht.parent)
+        self._membership, self._node = dht, dht.node
         self._session = Session(
-            self._node,
-            directory,
-            name,
-            self._tasks,
-            group_size=settings.group_size,
-            min_peers=settings.min_peers,
+            dht, name, self._tasks, group_size=settings.group_size, min_peers=settings.min_peers
         )
         self._bandwidth = Bandwidth()
         self._staging = StagingAreas()
@@ -102,7 +93,7 @@ class AsyncAverager(AsyncResource):
     @property
     def listed_peers(self) -> tuple[PeerId, ...]:
         """The other averagers that the DHT or the fixed list names, dead or alive."""
-        return self._session.listed_peers
+        return tuple(sorted(self._membership.table.listed))
 
     @property
     def busy_peers(self) -> tuple[PeerId, ...]:
@@ -180,11 +171,15 @@ class AsyncAverager(AsyncResource):
             return group
 
     async def _open(self) -> None:
-        await self._session.open()
+        self._session.open()
+        if self._owns_membership:
+            await self._membership.open(self._tasks)
 
     async def _close(self) -> None:
         async with self._one_call:  # A mean that is being copied in is copied whole.
             await self._session.close()
+            if self._owns_membership:
+                await self._membership.close()
             self._staging = StagingAreas()
 
     async def _run(self, call: Call, may_apply: Callable[[], bool]) -> RoundResult:

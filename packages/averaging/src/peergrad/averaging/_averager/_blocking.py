@@ -29,8 +29,8 @@ class Averager:
     ) -> None:
         if isinstance(dht, DHT):
             self._node, self._core = dht.node, AsyncAverager(dht.core, name, **options)
-        elif isinstance(dht, FixedPeers) and isinstance(dht._node, Node):
-            self._node, self._core = dht._node, AsyncAverager(dht, name, **options)
+        elif isinstance(dht, FixedPeers) and isinstance(dht.node, Node):
+            self._node, self._core = dht.node, AsyncAverager(dht, name, **options)
         else:
             raise UsageError(f"dht must be a DHT, or FixedPeers of a Node, not {dht!r:.80}")
         self._close_core = self._node.adopt(self._core, owner=self)

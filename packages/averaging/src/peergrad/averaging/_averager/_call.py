@@ -10,6 +10,7 @@ import torch
 from peergrad.averaging._codecs._buckets import Choices, CodecArgument, check_choices, check_labels
 from peergrad.averaging._codecs._feedback import ErrorFeedback
 from peergrad.averaging._group._group import MAX_METADATA_BYTES, Group
+from peergrad.averaging._matchmaking._wait_list import WaitList
 from peergrad.averaging._tensors._module_buffers import check_buffers, check_changed
 from peergrad.averaging._tensors._tensors import check_tensors, mark_pending_work
 from peergrad.p2p import PeerId
@@ -29,7 +30,7 @@ class SearchOptions(TypedDict, total=False):
     metadata: Any
     timeout: float | None
     topic: str | None
-    wait_for: Collection[PeerId] | None
+    wait_for: Collection[PeerId] | WaitList | None
     patience: float
 
 
@@ -61,7 +62,7 @@ class Call:
     metadata: bytes
     timeout: float | None
     topic: str
-    wait_for: frozenset[PeerId] | None
+    wait_for: WaitList | None
     patience: float
     group: Group | None
     retry: bool
@@ -83,12 +84,12 @@ class Call:
         metadata: Any = None,
         timeout: float | None = None,
         topic: str | None = None,
-        wait_for: Collection[PeerId] | None = None,
+        wait_for: Collection[PeerId] | WaitList | None = None,
         patience: float = DEFAULT_PATIENCE_SECONDS,
         group: Group | None = None,
         retry: bool = True,
     ) -> Self:
-        if wait_for is not None and not (
+        if not isinstance(wait_for, WaitList | None) and not (
             isinstance(wait_for, Collection) and all(isinstance(each, PeerId) for each in wait_for)
         ):
             raise UsageError(f"wait_for must be a collection of PeerId, not {wait_for!r:.80}")
@@ -125,7 +126,7 @@ class Call:
             metadata=encoded_metadata,
             timeout=None if timeout is None else require_number("timeout", timeout),
             topic=topic or "",
-            wait_for=None if wait_for is None else frozenset(wait_for),
+            wait_for=WaitList.of(wait_for) if isinstance(wait_for, Collection) else wait_for,
             patience=require_number("patience", patience, allow_zero=True),
             group=group,
             retry=retry,

@@ -17,8 +17,8 @@ a loss whenever a message may have been dropped.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from peergrad.averaging._commit._wire_pb2 import CommitMessage
 from peergrad.averaging._group._group import MAX_REASON_CHARACTERS
-from peergrad.averaging._wire_pb2 import CommitMessage
 from peergrad.p2p import PeerId
 
 _QUESTIONS = (CommitMessage.REPORT, CommitMessage.PROPOSE, CommitMessage.ASK, CommitMessage.QUERY)

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from peergrad.averaging._commit._commit import Commit, Verdict
+from peergrad.averaging._commit._wire_pb2 import CommitMessage
 from peergrad.averaging._group._group import Group
-from peergrad.averaging._wire_pb2 import CommitMessage, Control
 from peergrad.p2p import PeerId
 from peergrad.utils import Clock, ExpiringStore
 
@@ -22,11 +22,11 @@ class CommitTable:
         us: PeerId,
         clock: Clock,
         *,
-        send: Callable[[PeerId, Control], None],
+        send: Callable[[PeerId, CommitMessage], None],
         on_decided: Callable[[str], None],
     ) -> None:
         self._us = us
-        self._send_control = send
+        self._send = send
         self._on_decided = on_decided
         self._open: dict[str, tuple[Commit, asyncio.Future[Verdict]]] = {}
         self._decided: ExpiringStore[str, Commit] = ExpiringStore(
@@ -98,6 +98,3 @@ class CommitTable:
             if commit.verdict.committed:
                 self._latest = commit
             self._on_decided(round_id)
-
-    def _send(self, peer: PeerId, message: CommitMessage) -> None:
-        self._send_control(peer, Control(commit=message))

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any
 
-from peergrad.averaging import _wire_pb2 as wire
 from peergrad.p2p import Address, PeerId
 from peergrad.utils import ProtocolError, UsageError, deserialize, require_name, require_number
 
@@ -72,23 +71,6 @@ class Group:
             raise UsageError("some member of a group must have a share")
         for name in _MAPPINGS:
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
-
-    @classmethod
-    def _from_wire(cls, invitation: wire.Invitation) -> Self:
-        try:
-            members = [(PeerId(member.peer_id), member) for member in invitation.members]
-            return cls(
-                id=invitation.round_id,
-                topic=invitation.topic,
-                members=tuple(peer for peer, _ in members),
-                weights={peer: member.weight for peer, member in members},
-                shares={peer: member.share for peer, member in members},
-                metadata={peer: parse_metadata(member.metadata) for peer, member in members},
-                addresses={peer: decode_addresses(each.addresses, peer) for peer, each in members},
-                excluded={PeerId(each.peer_id): each.reason for each in invitation.excluded},
-            )
-        except UsageError as error:
-            raise ProtocolError(f"the leader sent a bad group: {error}") from None
 
 
 def parse_metadata(data: bytes) -> Any:

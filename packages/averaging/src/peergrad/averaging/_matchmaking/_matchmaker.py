@@ -8,23 +8,26 @@ Views may differ, so two leaders may invite one peer. It takes the first invitat
 the other, whose round is then aborted and tried again. Safety rests on the commit alone.
 """
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from peergrad.averaging import _wire_pb2 as wire
 from peergrad.averaging._group._group import MAX_GROUP_SIZE, MAX_REASON_CHARACTERS, Group
+from peergrad.averaging._matchmaking import _wire_pb2 as wire
 from peergrad.averaging._matchmaking._grid import Line
 from peergrad.averaging._matchmaking._selection import (
     Offers,
     check_offer,
     describe_members,
+    group_of,
     mismatches,
     pick_members,
     select,
 )
 from peergrad.averaging._matchmaking._shards import reduces
 from peergrad.averaging._matchmaking._swarm_view import SwarmView
+from peergrad.averaging._matchmaking._wait_list import WaitList
 from peergrad.p2p import PeerId
 from peergrad.utils import MismatchError, ProtocolError, UsageError
 
@@ -38,9 +41,26 @@ MAX_TURN = 2**62
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
+    """It says what one call offers, and whom it waits for."""
+
     offer: wire.Offer
     patience: float
-    wait_for: Collection[PeerId] | None = None
+    wait_for: WaitList | None = None
+    """By default, it waits for every linked averager."""
+
+
+def parse_availability(data: bytes) -> wire.Availability:
+    """Raises `ProtocolError` if it is malformed."""
+    status = wire.Availability.FromString(data)
+    _check_turn(status.turn)
+    if status.HasField("offer"):
+        check_offer(status.offer)
+    return status
+
+
+def _check_turn(turn: int) -> None:
+    if turn > MAX_TURN:
+        raise ProtocolError("its turn is out of range")
 
 
 class Matchmaker:
@@ -53,7 +73,8 @@ class Matchmaker:
         group_size: int | None,
         random: Random,
         *,
-        send: Callable[[PeerId, wire.Control], None],
+        announce: Callable[[wire.Availability], None],
+        send: Callable[[PeerId, wire.Answer], None],
         on_group: Callable[[Group, bool], None],
     ) -> None:
         """`on_group(group, accepted)` hears of every group that names us."""
@@ -61,9 +82,10 @@ class Matchmaker:
         self._view = view
         self._capacity = group_size or MAX_GROUP_SIZE
         self._random = random
+        self._publish = announce
         self._send = send
         self._on_group = on_group
-        self._status = wire.Control(idle=wire.Idle())
+        self._status = wire.Availability(idle=wire.Idle())
         self._search: Search | None = None
         self._ticket = 0
         self._stray_at = 0.0
@@ -85,7 +107,7 @@ class Matchmaker:
         self._search = self.outcome = self.wake_at = None
         self._shunned_until.clear()
         self._former_members.clear()
-        self._announce(wire.Control(idle=wire.Idle()))
+        self._announce(wire.Availability(idle=wire.Idle()))
 
     def note_abort(self, group: Group, reason: str, culprit: PeerId | None, now: float) -> None:
         for member in group.members:
@@ -93,25 +115,13 @@ class Matchmaker:
         if culprit is not None and culprit != self._us:
             self._shunned_until[culprit] = now + SHUN_SECONDS
 
-    def greet(self, peer: PeerId) -> None:
-        """Tells a peer that has just been linked what we are doing."""
-        if self._status.turn or not self._status.HasField("idle"):
-            self._send(peer, self._status)
-
-    def receive(self, sender: PeerId, message: wire.Control) -> None:
-        """Raises `ProtocolError` if the message is malformed."""
-        if message.turn > MAX_TURN:
-            raise ProtocolError("its turn is out of range")
-        match message.WhichOneof("kind"):
-            case "offer":
-                check_offer(message.offer)
-                self._view.statuses[sender] = message
-            case "idle" | "busy":
-                self._view.statuses[sender] = message
+    def receive(self, sender: PeerId, answer: wire.Answer) -> None:
+        """Raises `ProtocolError` if the answer is malformed."""
+        match answer.WhichOneof("kind"):
             case "invitation":
-                self._consider(sender, message)
-            case "refusal" if self._search and message.refusal.ticket == self._ticket:
-                self._refused(message.refusal)
+                self._consider(sender, answer.invitation)
+            case "refusal" if self._search and answer.refusal.ticket == self._ticket:
+                self._refused(answer.refusal)
 
     def poll(self, now: float) -> None:
         if (search := self._search) is None:
@@ -131,11 +141,16 @@ class Matchmaker:
         if self._enough_since is None:
             self._enough_since = now
         rank = chosen.index(self._us)
-        lead_at = self._enough_since + search.patience + rank * TAKEOVER_SECONDS
+        # The leader goes by the missing peers alone. The others must allow for its view of all.
+        deadlines = {} if search.wait_for is None else search.wait_for.deadlines
+        awaited = deadlines if rank else self._missing(offers)
+        impatient_at = self._enough_since + search.patience
+        lead_at = max([impatient_at, *(deadlines.get(peer, impatient_at) for peer in awaited)])
+        lead_at += rank * TAKEOVER_SECONDS
         is_complete = len(chosen) >= self._capacity or not self._missing(offers)
         if now >= lead_at or (rank == 0 and is_complete):
             self._lead(chosen, offers)
-        else:
+        elif lead_at < math.inf:
             self.wake_at = min(lead_at, self.wake_at or lead_at)
 
     def describe_wait(self) -> str:
@@ -160,7 +175,8 @@ class Matchmaker:
 
     def _missing(self, offers: Offers) -> list[PeerId]:
         assert self._search is not None
-        awaited = self._search.wait_for
+        wait_for = self._search.wait_for
+        awaited = None if wait_for is None else wait_for.deadlines
         expected = [] if self._status.offer.stray else self._view.expected(self.line)
         return [p for p in expected if p not in offers and (awaited is None or p in awaited)]
 
@@ -182,11 +198,11 @@ class Matchmaker:
         stray = line is not None and now >= self._stray_at and self._enough_since is None
         stray |= self._status.offer.stray and self._status.offer.ticket == self._ticket
         self.line = None if stray else line
-        status = wire.Control(offer=search.offer)
+        status = wire.Availability(offer=search.offer)
         status.offer.MergeFrom(
             wire.Offer(
                 ticket=self._ticket,
-                avoided=map(bytes, sorted(self._view.unreachable | self._shunned_until.keys())),
+                avoided=map(bytes, sorted({*self._view.unreachable, *self._shunned_until})),
                 line=f"{self._view.turn}/{line.name}" if line else "",
                 stray=stray,
                 swarm_size=grid.size if grid else 0,
@@ -199,7 +215,7 @@ class Matchmaker:
         excluded = dict.fromkeys(offers.keys() - chosen, "it cannot work with every member")
         if len(members) < self._capacity:
             for peer in self._missing(offers):
-                status = self._view.statuses.get(peer, wire.Control())
+                status = self._view.statuses.get(peer, wire.Availability())
                 aside = status.HasField("offer") and status.offer.topic != offers[self._us].topic
                 excluded[peer] = "it has another topic" if aside else "it was not ready in time"
         for peer, reason in self._former_members.items():
@@ -211,6 +227,7 @@ class Matchmaker:
                 self._refuse(peer, offers, reason)
         invitation = wire.Invitation(
             topic=offers[self._us].topic,
+            turn=self._view.turn,
             round_id=self._random.randbytes(16).hex(),
             members=describe_members(members, offers),
             excluded=[
@@ -218,29 +235,29 @@ class Matchmaker:
                 for peer in sorted(excluded)
             ],
         )
-        message = wire.Control(invitation=invitation, turn=self._view.turn)
         for peer in members[1:]:
-            self._send(peer, message)
-            # Its offer is spent, though it has yet to say so. Should the round abort first, using
-            # that offer again would abort the next one too.
-            self._view.statuses[peer] = wire.Control(busy=wire.Busy(topic=offers[peer].topic))
-        self._consider(self._us, message)
+            self._send(peer, wire.Answer(invitation=invitation))
+            # Should the round abort before the peer says that it is busy, using its offer again
+            # would abort the next one too.
+            self._view.spend_offer(peer)
+        self._consider(self._us, invitation)
 
-    def _consider(self, leader: PeerId, message: wire.Control) -> None:
-        group, search = Group._from_wire(message.invitation), self._search
+    def _consider(self, leader: PeerId, invitation: wire.Invitation) -> None:
+        group, search = group_of(invitation), self._search
+        _check_turn(invitation.turn)
         if self._us not in group.members:
             raise ProtocolError("the leader invited us to a group that lacks us")
         if group.members[0] != leader:
             raise ProtocolError("the leader of a group must be its first member")
-        ticket = message.invitation.members[group.members.index(self._us)].ticket
+        ticket = invitation.members[group.members.index(self._us)].ticket
         if search is None or ticket != self._ticket:
             self._on_group(group, False)
             return
         if len(group.members) < search.offer.min_peers:
             raise ProtocolError("the leader formed a group smaller than our min_peers")
         self._search, self.outcome = None, group
-        self._view.turn = max(self._view.turn, message.turn)
-        self._announce(wire.Control(busy=wire.Busy(topic=search.offer.topic)))
+        self._view.turn = max(self._view.turn, invitation.turn)
+        self._announce(wire.Availability(busy=wire.Busy(topic=search.offer.topic)))
         self._on_group(group, True)
 
     def _refuse(self, peer: PeerId, offers: Offers, reason: str, *, mismatch: bool = True) -> None:
@@ -248,16 +265,15 @@ class Matchmaker:
         if peer == self._us:
             self._refused(refusal)
         else:
-            self._send(peer, wire.Control(refusal=refusal))
+            self._send(peer, wire.Answer(refusal=refusal))
 
     def _refused(self, refusal: wire.Refusal) -> None:
         kind, reason = MismatchError if refusal.mismatch else UsageError, refusal.reason
         self._search = None
         self.outcome = kind(f"this peer cannot average, since {reason[:MAX_REASON_CHARACTERS]}")
 
-    def _announce(self, status: wire.Control) -> None:
+    def _announce(self, status: wire.Availability) -> None:
         status.turn = self._view.turn
         if status != self._status:
             self._status = status
-            for peer in self._view.statuses:
-                self._send(peer, status)
+            self._publish(status)

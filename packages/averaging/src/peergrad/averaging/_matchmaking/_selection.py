@@ -5,9 +5,14 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from typing import TypeAlias
 
-from peergrad.averaging import _wire_pb2 as wire
-from peergrad.averaging._group._group import check_addresses, parse_metadata
+from peergrad.averaging._group._group import (
+    Group,
+    check_addresses,
+    decode_addresses,
+    parse_metadata,
+)
 from peergrad.averaging._group._schema import describe_difference
+from peergrad.averaging._matchmaking import _wire_pb2 as wire
 from peergrad.averaging._matchmaking._shards import reduces, shares_of
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, UsageError, require_number
@@ -60,6 +65,24 @@ def describe_members(members: Sequence[PeerId], offers: Offers) -> list[wire.Mem
         )
         for peer in members
     ]
+
+
+def group_of(invitation: wire.Invitation) -> Group:
+    """Raises `ProtocolError` if the invitation is malformed."""
+    try:
+        members = [(PeerId(member.peer_id), member) for member in invitation.members]
+        return Group(
+            id=invitation.round_id,
+            topic=invitation.topic,
+            members=tuple(peer for peer, _ in members),
+            weights={peer: member.weight for peer, member in members},
+            shares={peer: member.share for peer, member in members},
+            metadata={peer: parse_metadata(member.metadata) for peer, member in members},
+            addresses={peer: decode_addresses(each.addresses, peer) for peer, each in members},
+            excluded={PeerId(each.peer_id): each.reason for each in invitation.excluded},
+        )
+    except UsageError as error:
+        raise ProtocolError(f"the leader sent a bad group: {error}") from None
 
 
 def mismatches(offers: Offers) -> dict[PeerId, str]:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from peergrad.averaging._wire_pb2 import Offer
+from peergrad.averaging._matchmaking._wire_pb2 import Offer
 
 # Measurements are rough, so one within this factor of the best counts as the best.
 MEASUREMENT_TOLERANCE = 2.0

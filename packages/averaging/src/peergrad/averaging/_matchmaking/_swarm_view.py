@@ -1,58 +1,57 @@
-"""What one averager knows of the others: who is there, and what each is doing. No I/O."""
+"""The membership's table as matchmaking reads it: who is ready, and who belongs with whom."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from peergrad.averaging._matchmaking._grid import Grid, Line
-from peergrad.averaging._wire_pb2 import Control, Idle, Offer
+from peergrad.averaging._matchmaking._wire_pb2 import Availability, Busy, Offer
+from peergrad.averaging._membership._table import Attribute, PeerTable
 from peergrad.p2p import PeerId
 
 
 class SwarmView:
-    def __init__(self, us: PeerId, group_size: int | None, min_peers: int) -> None:
+    """It keeps nothing of its own but our turn in the grid."""
+
+    def __init__(
+        self,
+        us: PeerId,
+        table: PeerTable,
+        availability: Attribute[Availability],
+        *,
+        group_size: int | None,
+        min_peers: int,
+    ) -> None:
         self._us = us
+        self._table = table
+        self._availability = availability
         self._group_size = group_size
         self._min_peers = min_peers
-        self._grid: Grid | None = None
-        self.listed: Collection[PeerId] = ()
-        self.statuses: dict[PeerId, Control] = {}
-        """The latest of each linked peer."""
-        self.unreachable: set[PeerId] = set()
-        self._gone: set[PeerId] = set()
+        self._grid: tuple[int, Grid] | None = None
         self.turn = 0
 
     @property
-    def grid(self) -> Grid | None:
-        """None if the swarm fits in one group."""
-        if self._group_size is None:
-            return None
-        if self._grid is None:
-            peers = [*self.listed, *self.statuses]
-            self._grid = Grid(self._us, peers, self._group_size, self._min_peers)
-        return self._grid if self._grid.has_turns else None
+    def statuses(self) -> Mapping[PeerId, Availability]:
+        """Each linked averager has one."""
+        return self._availability.values
 
     @property
-    def busy(self) -> tuple[PeerId, ...]:
-        # A copy, since the blocking averager reads this from another thread.
-        return tuple(peer for peer, each in self.statuses.copy().items() if each.HasField("busy"))
+    def unreachable(self) -> Collection[PeerId]:
+        return self._table.unreachable
 
-    def set_listed(self, peers: Collection[PeerId]) -> None:
-        self.listed, self._grid = peers, None
-        self._gone.intersection_update(peers)
+    @property
+    def grid(self) -> Grid | None:
+        """It is None if the swarm fits in one group."""
+        if self._group_size is None:
+            return None
+        if self._grid is None or self._grid[0] != self._table.revision:
+            peers = [*self._table.listed, *self.statuses]
+            grid = Grid(self._us, peers, self._group_size, self._min_peers)
+            self._grid = self._table.revision, grid
+        return self._grid[1] if self._grid[1].has_turns else None
 
-    def link_up(self, peer: PeerId) -> None:
-        self.statuses[peer] = Control(idle=Idle())
-        self.unreachable.discard(peer)
-        self._gone.discard(peer)
-        self._note_change(peer)
-
-    def link_down(self, peer: PeerId) -> None:
-        del self.statuses[peer]
-        self._gone.add(peer)
-        self._note_change(peer)
-
-    def link_failed(self, peer: PeerId, *, has_left: bool) -> None:
-        self._gone.add(peer)
-        (self.unreachable.discard if has_left else self.unreachable.add)(peer)
+    def spend_offer(self, peer: PeerId) -> None:
+        """Takes a peer that we have invited for busy, though it has yet to say so."""
+        topic = self.statuses[peer].offer.topic
+        self._availability.assume(peer, Availability(busy=Busy(topic=topic)))
 
     def current_line(self) -> Line | None:
         """Moves on to a later turn if our line has left this one behind."""
@@ -67,7 +66,7 @@ class SwarmView:
             self.turn = latest
 
     def offers_like(self, ours: Offer) -> dict[PeerId, Offer]:
-        """Ours, and those of the peers that we might group with."""
+        """Returns ours, and those of the peers that we might group with."""
         offers = {
             peer: each.offer for peer, each in self.statuses.items() if each.HasField("offer")
         }
@@ -78,8 +77,10 @@ class SwarmView:
         }
 
     def expected(self, line: Line | None) -> list[PeerId]:
-        """The live peers that belong in our group. Links within a line may still be coming up."""
-        return list(self.statuses) if line is None else sorted(line.peers - self._gone - {self._us})
+        """Returns the live peers that belong in our group. A line's links may be still to come."""
+        if line is None:
+            return list(self.statuses)
+        return sorted(line.peers - self._table.lost - {self._us})
 
     def round_under_way(self, topic: str) -> bool:
         """Without a cap there is one group at a time, so a latecomer waits for the next."""
@@ -87,7 +88,3 @@ class SwarmView:
             status.HasField("busy") and status.busy.topic == topic
             for status in self.statuses.values()
         )
-
-    def _note_change(self, peer: PeerId) -> None:
-        if self._group_size is not None and peer not in self.listed:
-            self._grid = None

@@ -1,4 +1,6 @@
-"""Who is there: the listing in the DHT, the links between peers, and what each says of itself.
+"""The membership service: who is there, and what each peer says about itself.
 
-All of it belongs to the node's loop. It knows nothing of tensors or rounds.
+It belongs to the node's loop. It reads the DHT and keeps one link to each peer, and knows nothing
+of tensors, rounds or training. Matchmaking, the commit and a run's progress all ride on its links,
+so they see the same peers and hear of changes in the same order.
 """

@@ -5,22 +5,22 @@ import contextlib
 from typing import Protocol, TypeAlias
 
 from peergrad.averaging._group._group import decode_addresses, encode_addresses
+from peergrad.averaging._membership._limits import MembershipLimits
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import Address, Addresses, AsyncNode, Node, PeerId
 from peergrad.utils import PeerError, PeergradError, UsageError
 
 Listing: TypeAlias = dict[PeerId, tuple[Address, ...]]
 
-ANNOUNCEMENT_SECONDS = 90.0
-WITHDRAW_SECONDS = 1.0
-
 
 class Directory(Protocol):
-    async def _announce(self) -> None: ...
+    """It lists the peers of one name, with their addresses."""
 
-    async def _list(self) -> Listing: ...
+    async def announce(self) -> None: ...
 
-    async def _withdraw(self) -> None: ...
+    async def read(self) -> Listing: ...
+
+    async def withdraw(self) -> None: ...
 
 
 class FixedPeers:
@@ -32,36 +32,39 @@ class FixedPeers:
     def __init__(self, node: Node | AsyncNode, addresses: Addresses) -> None:
         if not isinstance(node, Node | AsyncNode):
             raise UsageError(f"node must be a Node or an AsyncNode, not {type(node).__name__}")
-        self._node = node
+        self.node = node
         self._listing: Listing = {}
         for address in Address.parse_all(addresses):
             if (peer := address.peer_id) is None:
                 raise UsageError(f"{address} lacks its /p2p/ part; use one of `node.addresses`")
             self._listing[peer] = (*self._listing.get(peer, ()), address)
 
-    async def _announce(self) -> None:
+    async def announce(self) -> None:
         """The others have us on their lists."""
 
-    async def _list(self) -> Listing:
+    async def read(self) -> Listing:
         return self._listing
 
-    async def _withdraw(self) -> None:
+    async def withdraw(self) -> None:
         """The others see our links go down."""
 
 
 class DHTDirectory:
-    def __init__(self, dht: AsyncDHT, name: str) -> None:
+    """Each peer keeps one record under the name's key, which only it can write."""
+
+    def __init__(self, dht: AsyncDHT, name: str, limits: MembershipLimits) -> None:
         self._dht = dht
+        self._limits = limits
         self._key = ("peergrad/averaging", name)
         self._subkey = bytes(dht.peer_id)
 
-    async def _announce(self) -> None:
+    async def announce(self) -> None:
         addresses = encode_addresses(self._dht.addresses)
         await self._dht.store(
-            self._key, addresses, subkey=self._subkey, ttl=ANNOUNCEMENT_SECONDS, owned=True
+            self._key, addresses, subkey=self._subkey, ttl=self._limits.listing_seconds, owned=True
         )
 
-    async def _list(self) -> Listing:
+    async def read(self) -> Listing:
         listing = {}
         for subkey, record in (await self._dht.get_subkeys(self._key)).items():
             if record.owner is None or subkey != bytes(record.owner):
@@ -72,7 +75,7 @@ class DHTDirectory:
                         listing[record.owner] = decode_addresses(encoded, record.owner)
         return listing
 
-    async def _withdraw(self) -> None:
+    async def withdraw(self) -> None:
         with contextlib.suppress(PeergradError, TimeoutError):  # It expires by itself.
-            async with asyncio.timeout(WITHDRAW_SECONDS):
+            async with asyncio.timeout(self._limits.withdraw_seconds):
                 await self._dht.withdraw(self._key, subkey=self._subkey)

@@ -1,60 +1,77 @@
-"""Links between averagers: one long-lived stream a pair, for control messages.
+"""The links between peers: one long-lived stream for each pair, which carries frames.
 
-Between `link_up` and `link_down`, messages arrive in order and none is lost. The open stream also
+The opener begins with a greeting, and the other side answers with its own. A link is up once the
+other's greeting has come, so a peer is never known without its attributes.
+Between `link_up` and `link_down`, frames arrive in order and none is lost. The open stream also
 keeps the connection's watchdog running, so a link goes down within seconds of its peer.
 
-Only the lower id opens a link. The higher one knocks, by opening a stream that the lower closes
-once it has opened the link over the same connection.
+Only the lower id opens a link. The higher one asks for it, by opening a stream that the lower
+closes once it has opened the link over the same connection.
 """
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
-from peergrad.averaging._wire_pb2 import Control
+from peergrad.averaging._membership._limits import MembershipLimits
+from peergrad.averaging._membership._wire_pb2 import Frame
 from peergrad.p2p import AsyncNode, PeerId, Stream
 from peergrad.utils import NetworkError, PeergradError, ProtocolError, TaskOwner, deadline
 
 logger = logging.getLogger("peergrad.averaging")
 
-# An invitation holds the metadata of the largest group.
-MAX_MESSAGE_BYTES = 8 * 2**20
-MAX_QUEUED_MESSAGES = 1024
-LINK_SECONDS = 20.0
-FLUSH_SECONDS = 1.0
-
 
 class LinkListener(Protocol):
+    """It supplies the greeting of each new link, and hears what happens on it."""
+
+    def greeting(self) -> Frame: ...
+
     def link_up(self, peer: PeerId) -> None: ...
 
-    def link_down(self, peer: PeerId) -> None: ...
+    def receive(self, sender: PeerId, frame: Frame) -> None:
+        """It may raise `ProtocolError`, which takes the link down."""
 
-    def receive(self, sender: PeerId, message: Control) -> None:
-        """May raise `ProtocolError`, which takes the link down."""
+    def link_down(self, peer: PeerId, *, was_up: bool) -> None: ...
 
 
-class Link:
-    def __init__(self, stream: Stream) -> None:
+class _Link:
+    """It is greeting, then up, and then down. A failure may leave the second out."""
+
+    def __init__(self, stream: Stream, max_queued_frames: int) -> None:
         self.stream = stream
-        self.outbox: asyncio.Queue[bytes] = asyncio.Queue(MAX_QUEUED_MESSAGES)
+        self.outbox: asyncio.Queue[bytes] = asyncio.Queue(max_queued_frames)
+        self.is_up = False
         self.down = asyncio.Event()
+
+    def queue(self, data: bytes) -> None:
+        if self.outbox.full():
+            self.stream.reset()
+        else:
+            self.outbox.put_nowait(data)
 
 
 class Links:
-    def __init__(self, node: AsyncNode, protocol: str, listener: LinkListener) -> None:
+    """Makes and accepts the links of one protocol."""
+
+    def __init__(
+        self, node: AsyncNode, protocol: str, listener: LinkListener, limits: MembershipLimits
+    ) -> None:
         self._node = node
         self._protocol = protocol
         self._listener = listener
+        self._limits = limits
         self._tasks = TaskOwner("Averager")
-        self._links: dict[PeerId, Link] = {}
+        self._links: dict[PeerId, _Link] = {}
         self._attempts: dict[PeerId, asyncio.Task[None]] = {}
 
     @property
-    def links(self) -> Mapping[PeerId, Link]:
-        return self._links
+    def greeting(self) -> Collection[PeerId]:
+        """These peers may have our greeting already, and theirs has yet to come."""
+        return [peer for peer, link in self._links.items() if not link.is_up]
 
     def open(self) -> None:
         self._node.add_handler(self._protocol, self._accept)
@@ -62,83 +79,137 @@ class Links:
     async def close(self) -> None:
         flushes = [self._tasks.spawn(link.outbox.join()) for link in self._links.values()]
         if flushes:
-            await asyncio.wait(flushes, timeout=FLUSH_SECONDS)
+            await asyncio.wait(flushes, timeout=self._limits.flush_seconds)
         await self._node.remove_handler(self._protocol)
         await self._tasks.close()
 
+    def is_up(self, peer: PeerId) -> bool:
+        return peer in self._links and self._links[peer].is_up
+
     async def link(self, peer: PeerId) -> None:
         """Returns once there is a link to `peer`, or raises `NetworkError` or `PeerError`."""
-        if peer in self._links:
+        if self.is_up(peer):
             return
         if peer not in self._attempts:
             self._attempts[peer] = self._tasks.spawn(self._attempt(peer))
         await asyncio.shield(self._attempts[peer])
 
-    def send(self, peer: PeerId, message: Control) -> None:
-        """Queues `message`, or drops it if there is no link."""
+    async def wait_until_down(self, peer: PeerId) -> None:
+        await self._links[peer].down.wait()
+
+    def send(self, peer: PeerId, frame: Frame) -> None:
+        """Queues `frame`, or drops it if there is no link."""
         if link := self._links.get(peer):
-            if link.outbox.full():
-                link.stream.reset()
-            else:
-                link.outbox.put_nowait(message.SerializeToString())
+            link.queue(frame.SerializeToString())
+
+    def broadcast(self, frame: Frame) -> None:
+        data = frame.SerializeToString()
+        for link in self._links.values():
+            link.queue(data)
 
     async def _attempt(self, peer: PeerId) -> None:
         try:
-            async with deadline(LINK_SECONDS, lambda: f"{peer} did not accept a link in time"):
+            async with deadline(
+                self._limits.link_seconds, lambda: f"{peer} did not accept a link in time"
+            ):
                 stream = await self._node.open_stream(peer, self._protocol)
                 try:
-                    await stream.at_end()  # The other side's greeting, or the end of our knock.
+                    if self._node.peer_id < peer:
+                        self._tasks.spawn(self._run(await self._greet(stream)))
+                    else:
+                        await stream.at_end()
+                        stream.close()
                 except BaseException:
                     stream.reset()
                     raise
-            if self._node.peer_id < peer:
-                self._tasks.spawn(self._run(self._add(stream)))
-            else:
-                stream.close()
-            if peer not in self._links:
+            if not self.is_up(peer):
                 raise NetworkError(f"{peer} did not keep its link to us")
         finally:
             del self._attempts[peer]
 
+    async def _greet(self, stream: Stream) -> _Link:
+        link = self._add(stream)
+        with self._removing_on_error(link):
+            # What is published from now on waits in the outbox, so it follows the greeting.
+            await stream.write_message(self._listener.greeting().SerializeToString())
+            self._take_greeting(link, await self._read_greeting(stream))
+        return link
+
     async def _accept(self, stream: Stream) -> None:
         if self._node.peer_id < stream.peer_id:
             await self.link(stream.peer_id)
-        else:
-            await self._run(self._add(stream))
+            return
+        with _naming_faults_of(stream.peer_id):
+            async with deadline(self._limits.link_seconds, "a peer opened a link and said nothing"):
+                greeting = await self._read_greeting(stream)
+        link = self._add(stream)
+        with self._removing_on_error(link):
+            link.queue(self._listener.greeting().SerializeToString())
+            self._take_greeting(link, greeting)
+        await self._run(link)
 
-    def _add(self, stream: Stream) -> Link:
+    def _add(self, stream: Stream) -> _Link:
         if stale := self._links.get(stream.peer_id):
             self._remove(stale)
-        link = self._links[stream.peer_id] = Link(stream)
-        self.send(stream.peer_id, Control())  # The greeting.
-        self._listener.link_up(stream.peer_id)
+        link = self._links[stream.peer_id] = _Link(stream, self._limits.max_queued_frames)
         return link
 
-    def _remove(self, link: Link) -> None:
-        if not link.down.is_set():
-            link.down.set()
-            link.stream.reset()
-            del self._links[link.stream.peer_id]
-            self._listener.link_down(link.stream.peer_id)
+    async def _read_greeting(self, stream: Stream) -> Frame:
+        if (greeting := await self._read(stream)) is None:
+            raise NetworkError(f"{stream.peer_id} did not keep its link to us")
+        return greeting
 
-    async def _run(self, link: Link) -> None:
+    def _take_greeting(self, link: _Link, greeting: Frame) -> None:
+        link.is_up = True
+        self._listener.link_up(link.stream.peer_id)
+        self._listener.receive(link.stream.peer_id, greeting)
+
+    async def _run(self, link: _Link) -> None:
         writing = asyncio.create_task(self._write(link))
         try:
-            while not await link.stream.at_end():
-                data = await link.stream.read_message(max_bytes=MAX_MESSAGE_BYTES)
-                if link.down.is_set():
-                    return
-                self._listener.receive(link.stream.peer_id, Control.FromString(data))
-        except (ProtocolError, DecodeError) as error:
-            logger.warning("dropping the link to %s: %s", link.stream.peer_id, error)
+            with _naming_faults_of(link.stream.peer_id):
+                while (frame := await self._read(link.stream)) is not None:
+                    if link.down.is_set():
+                        return
+                    self._listener.receive(link.stream.peer_id, frame)
         finally:
             writing.cancel()
             self._remove(link)
 
-    async def _write(self, link: Link) -> None:
-        try:
+    async def _read(self, stream: Stream) -> Frame | None:
+        """Returns None if the stream has ended."""
+        if await stream.at_end():
+            return None
+        return Frame.FromString(await stream.read_message(max_bytes=self._limits.max_frame_bytes))
+
+    async def _write(self, link: _Link) -> None:
+        # The reader sees a failure too, after what had already arrived.
+        with contextlib.suppress(PeergradError):
             while True:
                 await link.stream.write_message(await link.outbox.get())
                 link.outbox.task_done()
-        except PeergradError:
-            pass  # The reader sees it too, after what had already arrived.
+
+    @contextlib.contextmanager
+    def _removing_on_error(self, link: _Link) -> Iterator[None]:
+        try:
+            with _naming_faults_of(link.stream.peer_id):
+                yield
+        except BaseException:
+            self._remove(link)
+            raise
+
+    def _remove(self, link: _Link) -> None:
+        if not link.down.is_set():
+            link.down.set()
+            link.stream.reset()
+            del self._links[link.stream.peer_id]
+            self._listener.link_down(link.stream.peer_id, was_up=link.is_up)
+
+
+@contextlib.contextmanager
+def _naming_faults_of(peer: PeerId) -> Iterator[None]:
+    try:
+        yield
+    except (ProtocolError, DecodeError) as error:
+        logger.warning("dropping the link to %s: %s", peer, error)
+        raise ProtocolError(str(error)) from None

@@ -1,0 +1,103 @@
+"""What one peer knows of the others. It does no I/O, and each report costs one entry's update."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Generic, TypeVar
+
+from peergrad.averaging._membership._limits import MembershipLimits
+from peergrad.p2p import PeerId
+from peergrad.utils import ProtocolError
+
+T = TypeVar("T")
+
+
+class Attribute(Generic[T]):
+    """One thing that every peer says about itself, such as its phase and rate, or its load.
+
+    It holds the latest value of each linked peer that has published one.
+    """
+
+    def __init__(self, name: str, parse: Callable[[bytes, T | None], T]) -> None:
+        """`parse` gets a peer's bytes and its previous value, and may raise `ProtocolError`."""
+        self.name = name
+        self._parse = parse
+        self._values: dict[PeerId, T] = {}
+        self.revision = 0
+        """It grows with each change, so that a reader can keep what it has worked out."""
+
+    @property
+    def values(self) -> Mapping[PeerId, T]:
+        return self._values
+
+    def copy(self) -> dict[PeerId, T]:
+        """Returns the values as of one moment. Any thread may call it."""
+        return self._values.copy()
+
+    def update(self, peer: PeerId, data: bytes) -> None:
+        self.assume(peer, self._parse(data, self._values.get(peer)))
+
+    def assume(self, peer: PeerId, value: T) -> None:
+        """Takes `value` for the peer's, until the peer says otherwise."""
+        self._values[peer] = value
+        self.revision += 1
+
+    def forget(self, peer: PeerId) -> None:
+        if self._values.pop(peer, None) is not None:
+            self.revision += 1
+
+
+class PeerTable:
+    """Says which peers are listed, which are linked, and what the linked ones have published."""
+
+    def __init__(self, limits: MembershipLimits) -> None:
+        self._limits = limits
+        self._attributes: dict[str, Attribute[Any]] = {}
+        self.listed: frozenset[PeerId] = frozenset()
+        """The directory names these, dead or alive."""
+        self.linked: dict[PeerId, set[str]] = {}
+        """Each has the names of all its attributes, including those that we do not read."""
+        self.unreachable: set[PeerId] = set()
+        """The network has kept us from these, which may well be alive."""
+        self.lost: set[PeerId] = set()
+        """Our last link to these went down, or our last attempt at one failed."""
+        self.revision = 0
+        """It grows whenever `listed` or the keys of `linked` change."""
+
+    def add(self, attribute: Attribute[Any]) -> None:
+        assert not self.linked, "what the linked peers have published would be missing"
+        assert attribute.name not in self._attributes
+        self._attributes[attribute.name] = attribute
+
+    def set_listed(self, peers: Collection[PeerId]) -> None:
+        self.listed = frozenset(peers)
+        self.lost &= self.listed
+        self.revision += 1
+
+    def link_up(self, peer: PeerId) -> None:
+        assert peer not in self.linked
+        self.linked[peer] = set()
+        self.unreachable.discard(peer)
+        self.lost.discard(peer)
+        self.revision += 1
+
+    def update(self, peer: PeerId, values: Mapping[str, bytes]) -> None:
+        """Raises `ProtocolError` if a value is malformed."""
+        names, limits = self.linked[peer], self._limits
+        for name in sorted(values):
+            names.add(name)
+            if len(names) > limits.max_attributes:
+                raise ProtocolError(f"it has more than {limits.max_attributes} attributes")
+            if len(name) > limits.max_attribute_name_characters:
+                raise ProtocolError(f"its attribute {name!r:.80} has too long a name")
+            if attribute := self._attributes.get(name):
+                attribute.update(peer, values[name])
+
+    def link_down(self, peer: PeerId) -> None:
+        del self.linked[peer]
+        for attribute in self._attributes.values():
+            attribute.forget(peer)
+        self.lost.add(peer)
+        self.revision += 1
+
+    def link_failed(self, peer: PeerId, *, has_left: bool) -> None:
+        self.lost.add(peer)
+        (self.unreachable.discard if has_left else self.unreachable.add)(peer)

@@ -1,0 +1,103 @@
+"""The membership service alone, with attributes of the test's own."""
+
+import asyncio
+
+import pytest
+
+from peergrad.averaging import Attribute, Membership
+from peergrad.dht import AsyncDHT
+from peergrad.utils import ProtocolError, TaskOwner
+
+
+class Member:
+    def __init__(self, host, dht, values):
+        self.host, self.id, self.parsed, self.log = host, dht.peer_id, 0, []
+        self.membership, self.tasks = Membership(dht, "test"), TaskOwner()
+        self.attributes = {name: Attribute(name, self.parse) for name in values}
+        for name, value in values.items():
+            self.membership.add_attribute(self.attributes[name], value)
+        self.membership.add_channel(
+            "chat", lambda _, message: self.log.append(message), on_loss=self.log.append
+        )
+
+    def parse(self, data, earlier):
+        if data == b"bad":
+            raise ProtocolError("its load is bad")
+        self.parsed += 1
+        self.log.append(data)
+        return data
+
+    def publish(self, name, value):
+        self.membership.publish(self.attributes[name], value)
+
+
+@pytest.fixture
+def join(sim):
+    seed = []
+
+    async def join(**values):
+        if not seed:
+            seed.append(await AsyncDHT(node=await sim.add_host().start_node()).start())
+        host = sim.add_host(delay=0.05)
+        dht = await AsyncDHT(node=await host.start_node(seed[0].addresses)).start()
+        member = Member(host, dht, values)
+        await host.spawn(member.membership.open(member.tasks))
+        return member
+
+    return join
+
+
+@pytest.mark.parametrize("sim", range(4), indirect=True)
+async def test_once_a_peer_has_opened_both_sides_know_all_of_each_others_attributes(sim, join):
+    first = await join(role=b"stage 1", load=b"0.5")
+    second = await join(role=b"stage 2", load=b"0.1")
+    assert second.attributes["role"].values == {first.id: b"stage 1"}
+    assert first.attributes["load"].values == {second.id: b"0.1"}
+    assert not first.membership.unheard | second.membership.unheard
+
+
+async def test_attributes_and_messages_keep_their_order_and_a_loss_comes_last(join):
+    reader, writer = await join(role=b"", load=b""), await join(role=b"", load=b"")
+    reader.log.clear()
+    writer.publish("role", b"1")
+    writer.membership.send(reader.id, "chat", b"2")
+    writer.publish("load", b"3")
+    writer.publish("load", b"3")
+    await reader.membership.changes.wait_until(lambda: b"3" in reader.log)
+    writer.host.crash()
+    await reader.membership.changes.wait_until(lambda: not reader.membership.table.linked)
+    assert reader.log == [b"1", b"2", b"3", writer.id]
+    assert reader.attributes["role"].values == {}
+    assert reader.membership.unheard == {writer.id}
+
+
+async def test_a_report_is_parsed_once_and_replaces_one_entry_in_place(join):
+    reader, *others = [await join(load=b"0") for _ in range(5)]
+    table, parsed = reader.attributes["load"].values, reader.parsed
+    others[0].publish("load", b"1")
+    await asyncio.sleep(1)
+    assert reader.parsed == parsed + 1
+    assert reader.attributes["load"].values is table
+    assert sorted(table.values()) == [b"0", b"0", b"0", b"1"]
+
+
+async def test_of_an_attribute_that_we_do_not_read_only_the_name_is_kept(join):
+    ours, theirs = await join(load=b"0"), await join(load=b"0", later=b"bad")
+    assert ours.membership.table.linked == {theirs.id: {"load", "later"}}
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"load": b"bad"}, "its load is bad"),
+        (dict.fromkeys("abcdefghijklmnopq", b""), "more than 16 attributes"),
+        ({"x" * 65: b""}, "too long a name"),
+    ],
+)
+async def test_a_peer_with_a_malformed_greeting_is_named_and_not_linked(
+    join, caplog, values, cause
+):
+    sound, broken = await join(load=b"0"), await join(**values)
+    assert sound.membership.table.linked == {}
+    assert f"dropping the link to {broken.id}" in caplog.text
+    assert cause in caplog.text
