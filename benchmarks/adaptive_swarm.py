@@ -3,9 +3,7 @@
 import asyncio
 import itertools
 import math
-from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -14,11 +12,7 @@ from peergrad.demo._text import read_text
 from peergrad.demo._training import split_into_rows
 from peergrad.dht import AsyncDHT
 from peergrad.optim import Adaptive, Synchronous
-from peergrad.optim._local._local_state import Batch, LocalState
-from peergrad.optim._local._run_config import RunConfig
-from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._replica._replica import Replica
-from peergrad.optim._step._driver import StepDriver, Waits
+from peergrad.optim.testing import SimulatedPeer
 from peergrad.p2p.testing import Host, Simulation
 
 PEERS = 2
@@ -71,29 +65,24 @@ class Peer:
         warm_up = torch.optim.lr_scheduler.LambdaLR(
             inner, lambda i: min((i + 1) / WARM_UP_STEPS, 1)
         )
-        config = RunConfig(Synchronous(target_batch_size=target), max_grad_norm=1.0)
-        replica = Replica(inner, self.model, warm_up)
-        self.local = LocalState(replica, config, Ranks(), dht.node.runtime.random)
-        self.driver = StepDriver(self.local, dht, self._submit, run_id="run")
-        self._host = host
+        self.optimizer = SimulatedPeer(
+            inner,
+            dht,
+            host=host,
+            run_id="run",
+            strategy=Synchronous(target_batch_size=target),
+            model=self.model,
+            scheduler=warm_up,
+            max_grad_norm=1.0,
+        )
 
     async def take_batch(self, rows: torch.Tensor) -> float:
         await asyncio.sleep(MICRO_BATCH_SIZE * SECONDS_A_SAMPLE)
         self.model.zero_grad()
         loss = self.model.loss(rows[torch.randint(len(rows), (MICRO_BATCH_SIZE,))].long())
         torch.autograd.backward(loss)
-        await drive(self.driver.step(Batch(MICRO_BATCH_SIZE)))
+        await self.optimizer.step(batch_size=MICRO_BATCH_SIZE)
         return loss.item()
-
-    def _submit(self, job: Coroutine[Any, Any, Any]) -> Any:
-        task = self._host.spawn(job)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # As a `Future` is.
-        return task
-
-
-async def drive(waits: Waits) -> None:
-    for future in waits:
-        await asyncio.wait([future])  # type: ignore[type-var]
 
 
 def train(job: Job) -> Trace:
@@ -110,8 +99,7 @@ async def _train(job: Job, simulation: Simulation) -> Trace:
         host = simulation.add_host(delay=0.001, bandwidth=job.megabits * 1e6 / 8)
         dht = await AsyncDHT(node=await host.start_node(first_node.addresses)).start()
         peers.append(peer := Peer(job, host, dht))
-        await peer.driver.client.start()
-        await drive(peer.driver.arrive())
+        await peer.optimizer.start()
 
     async def follow(peer: Peer) -> None:
         while True:
@@ -120,11 +108,11 @@ async def _train(job: Job, simulation: Simulation) -> Trace:
     leader, others = peers[0], [asyncio.create_task(follow(peer)) for peer in peers[1:]]
     trace, began_at, evaluate_at = Trace(), simulation.now, math.inf
     for step in itertools.count(1):
-        while leader.local.history.step < step:
+        while leader.optimizer.global_step < step:
             if await leader.take_batch(rows) < NEAR_LOSS and not trace.losses:
                 evaluate_at = step
         trace.seconds.append(simulation.now - began_at)
-        trace.samples.append(leader.local.history.samples)
+        trace.samples.append(leader.optimizer.status().total_samples)
         if step >= evaluate_at:
             with torch.no_grad():
                 losses = [leader.model.loss(part).item() for part in torch.split(held_out, 32)]

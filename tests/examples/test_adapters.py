@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from peergrad.dht import DHT
 from peergrad.optim import Adaptive, DiLoCo, Optimizer, ProgressTracker, Synchronous
-from peergrad.optim._recovery._arrival import Arrival
+from peergrad.optim._step._beginning import Beginning
 from peergrad.optim.lightning import PeerCallback
 from peergrad.optim.transformers import PeerTrainer
 from peergrad.utils import ClosedError, UsageError
@@ -441,7 +441,7 @@ def test_checkpoints_are_saved_when_the_step_jumps_over_theirs(run):
 
 
 def test_placeholder_weights_wait_for_the_run(run, other_dht, monkeypatch):
-    def note_wait(*arguments, reason_to_wait=Arrival._reason_to_wait):
+    def note_wait(*arguments, reason_to_wait=Beginning.reason_to_wait):
         is_waiting.set()
         return reason_to_wait(*arguments)
 
@@ -451,7 +451,7 @@ def test_placeholder_weights_wait_for_the_run(run, other_dht, monkeypatch):
 
     (other, threads), is_waiting = other_dht, threading.Event()
     ours, theirs = rows(8), rows(8, seed=1)
-    monkeypatch.setattr(Arrival, "_reason_to_wait", note_wait)
+    monkeypatch.setattr(Beginning, "reason_to_wait", note_wait)
     done = threads.submit(begin_later)
     result = run(ours, 2, seed=1, begins_run=False, min_peers=2)
     done.result()

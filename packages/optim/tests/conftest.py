@@ -20,13 +20,9 @@ from peergrad.optim import (
     PowerSGD,
     Synchronous,
 )
-from peergrad.optim._local._local_state import Batch, LocalState
-from peergrad.optim._local._run_config import RunConfig
+from peergrad.optim._local._local_state import Batch
 from peergrad.optim._local._updates import Round
-from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._state import digest_of
-from peergrad.optim._step._driver import StepDriver
+from peergrad.optim.testing import SimulatedPeer
 
 # The tensors are small, and torch's idle threads would spin on the other test process's core.
 torch.set_num_threads(1)
@@ -151,37 +147,30 @@ class Learner:
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
-class RecordingState(LocalState):
-    def apply(self, update):
-        super().apply(update)
-        self.on_update(update)
+class SimulatedLearner(Learner):
+    """A `SimulatedPeer` that draws its own batches, and records each update that it applies."""
 
-
-class SimulatedPeer(Learner):
-    """Drives a `StepDriver` as `Optimizer` and `Helper` do, on virtual time."""
-
-    async def start(self, host, dht, rules, *, is_helper, offload, **options):
+    async def start(self, host, dht, *, limits, **options):
         self.host, self.dht, self.id = host, dht, dht.peer_id
         self.updates, self.drawn_at, self.on_update = [], defaultdict(list), lambda peer: None
-        self.local = RecordingState(
-            Replica(self.inner, self.model, self.scheduler, offload=offload),
-            rules,
-            Ranks(),
-            dht.node.runtime.random,
-        )
-        self.local.on_update = lambda update: self.updates.append(update) or self.on_update(self)
-        self.driver = StepDriver(
-            self.local, dht, self.submit, run_id="run", is_helper=is_helper, **options
-        )
-        await self.driver.client.start()
-        try:
-            if not is_helper:
-                await self.drive(self.driver.arrive())
-        except Exception:
-            await self.driver.client.close()
-            raise
+        options |= {"model": self.model, "scheduler": self.scheduler, "_limits": limits}
+        self.peer = SimulatedPeer(self.inner, dht, host=host, run_id="run", **options)
+        self.local, self.driver = self.peer._local, self.peer._driver
+        self.client, self.close = self.driver.service, self.peer.close
+        apply = self.local.apply
+
+        def apply_and_record(update):
+            apply(update)
+            self.updates.append(update)
+            self.on_update(self)
+
+        self.local.apply = apply_and_record
+        await self.peer.start()
         self.first_updates = len(self.updates)
         return self
+
+    def is_behind(self):
+        return self.client.position.is_behind(self.client.view, self.host.runtime.clock())
 
     @property
     def history(self):
@@ -195,7 +184,7 @@ class SimulatedPeer(Learner):
 
     @property
     def has_left(self):
-        return hasattr(self, "driver") and self.driver.client.closed
+        return hasattr(self, "client") and self.client.closed
 
     @property
     def step(self):
@@ -203,7 +192,7 @@ class SimulatedPeer(Learner):
 
     @property
     def shared_digest(self):
-        return digest_of(self.local.source.snapshot().state)
+        return self.peer.shared_digest()
 
     @property
     def applied_rounds(self):
@@ -222,14 +211,8 @@ class SimulatedPeer(Learner):
     def replays(self):
         return sum(each.is_replayed for each in self.updates[self.first_updates :]) - self.loads
 
-    def submit(self, job):
-        task = self.host.spawn(job)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # As a `Future` is.
-        return task
-
     async def drive(self, waits):
-        for future in waits:
-            await asyncio.wait([future])
+        await self.peer._drive(lambda: waits)
 
     async def take_batch(self, size=4, seconds=0.1, **options):
         await asyncio.sleep(seconds)
@@ -249,7 +232,7 @@ class SimulatedPeer(Learner):
     def help(self, until):
         async def serve():
             while self.step < until:
-                await self.drive(self.driver.help())
+                await self.peer.help()
 
         return self.host.spawn(serve())
 
@@ -336,12 +319,12 @@ def join(sim, connect):
         offload=False,
         host=None,
         name=None,
+        limits=None,
         **options,
     ):
         host = host or sim.add_host(delay=0.005, jitter=0.005)
         strategy = strategy or Synchronous(target_batch_size=target_batch_size)
-        rules = RunConfig(strategy, max_grad_norm, overlap)
-        peer, dht = SimulatedPeer(*args, **options), await connect(host)
+        peer, dht = SimulatedLearner(*args, **options), await connect(host)
         seed = peer.generator.initial_seed()
         # Peers that share a seed have the same weights, but each needs batches of its own.
         twins = [each for each in started[seed] if not each.has_left]
@@ -351,7 +334,10 @@ def join(sim, connect):
             peer.start(
                 host,
                 dht,
-                rules,
+                strategy=strategy,
+                max_grad_norm=max_grad_norm,
+                overlap=overlap,
+                limits=limits,
                 name=name,
                 min_peers=min_peers,
                 is_helper=is_helper,

@@ -106,14 +106,14 @@ def test_a_helper_with_another_model_is_told(learner, wrap):
 async def test_it_does_not_spin_while_a_trainer_waits_for_more_peers(join, monkeypatch):
     trainer = await join(min_peers=3, target_batch_size=4)
     helper, rounds = await join(is_helper=True, target_batch_size=4), []
-    average = helper.driver.client._averager.average
+    average = helper.client._averager.average
 
     def count(*args, **options):
         rounds.append(None)
         assert len(rounds) < 100
         return average(*args, **options)
 
-    monkeypatch.setattr(helper.driver.client._averager, "average", count)
+    monkeypatch.setattr(helper.client._averager, "average", count)
     tasks = [helper.help(1), trainer.train(1)]
     await asyncio.sleep(5)
     await asyncio.gather(*tasks, (await join(target_batch_size=4)).train(1))
@@ -125,6 +125,6 @@ async def test_a_call_that_closing_cuts_short_names_what_the_user_holds(join, na
     peer = await join(is_helper=name == "Helper", min_peers=2)
     waiting = peer.help(1) if name == "Helper" else peer.train(1)
     await asyncio.sleep(10)
-    await peer.driver.client.close()
+    await peer.close()
     with pytest.raises(ClosedError, match=f"the {name} was closed during the call"):
         await waiting

@@ -30,7 +30,7 @@ async def test_a_run_resumes_from_what_an_observer_saved(join, observe, strategy
     await asyncio.gather(*(peer.train(2) for peer in peers))
     save_checkpoint(await (await observe()).download_checkpoint(), tmp_path / "saved")
     for peer in peers:
-        await peer.driver.client.close()
+        await peer.close()
     resumed = await join(2, strategy=strategy, norm=True)
     snapshot = resumed.local.read_checkpoint(load_checkpoint(tmp_path / "saved"))
     await resumed.drive(resumed.driver.load(snapshot))

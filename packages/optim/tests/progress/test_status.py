@@ -7,7 +7,6 @@ import re
 import pytest
 
 from peergrad.optim import ProgressTracker
-from peergrad.optim._progress._tracker import Tracker
 from peergrad.utils import ClosedError, UsageError
 
 
@@ -45,7 +44,7 @@ async def test_a_paused_peer_shows_as_behind_and_a_dead_one_not_at_all(join):
         active.id: ("training", 3),
         paused.id: ("behind", 1),
     }
-    assert status.samples_per_second == pytest.approx(40)
+    assert status.samples_per_second == pytest.approx(40, rel=0.01)
 
 
 async def test_an_observer_is_neither_counted_nor_waited_for(sim, join, observe, caplog):
@@ -73,15 +72,9 @@ async def test_loops_of_the_users_own_share_their_progress(observe):
         assert status.seconds_to_next_step == pytest.approx(7, rel=0.2)
 
 
-async def test_the_traffic_of_a_peer_grows_only_in_step_with_the_swarm(join, monkeypatch):
-    publish, sent = Tracker._publish, []
-
-    def count(tracker, status):
-        if status != tracker.status:
-            sent.append(status.ByteSize() * len(tracker.progress.reports))
-        publish(tracker, status)
-
-    monkeypatch.setattr(Tracker, "_publish", count)
+async def test_the_traffic_of_a_peer_grows_only_in_step_with_the_swarm(sim, join):
+    sent = []
+    sim.watch_writes(before=lambda each: sent.append(len(each.data) * (b"progress/" in each.data)))
     bytes_a_link = []
     for size in 3, 9:
         peers = [await join(width=2, target_batch_size=64 * size) for _ in range(size)]
@@ -89,9 +82,9 @@ async def test_the_traffic_of_a_peer_grows_only_in_step_with_the_swarm(join, mon
         await asyncio.gather(*(peer.train(3) for peer in peers))
         bytes_a_link.append(sum(sent) / size / (size - 1) / 3)
         for peer in peers:
-            await peer.driver.client.close()
+            await peer.close()
     assert bytes_a_link[1] == pytest.approx(bytes_a_link[0], rel=0.2)
-    assert max(bytes_a_link) < 1000
+    assert 0 < max(bytes_a_link) < 1000
 
 
 def test_the_blocking_tracker_follows_an_optimizer(learner, wrap):

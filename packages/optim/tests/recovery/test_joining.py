@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from peergrad.optim._local._updates import Round, Snapshot
-from peergrad.optim._progress import _report
-from peergrad.optim._recovery import _backlog, _donor, _round_log
-from peergrad.optim._recovery._donor import SNAPSHOT, Donor
+from peergrad.optim._recovery._donor import Donor
+from peergrad.optim._recovery._limits import RecoveryLimits
+from peergrad.optim._recovery._requests import Wanted
+from peergrad.optim._step._limits import StepLimits
 from peergrad.utils import NetworkError
 
 BALLAST = 2**21  # 8 MiB
@@ -23,7 +24,7 @@ def snapshot_requests(monkeypatch):
     requests, provide = Counter(), Donor.provide
 
     def count(donor, request):
-        requests[donor] += request == SNAPSHOT
+        requests[donor] += request == Wanted.SNAPSHOT
         return provide(donor, request)
 
     monkeypatch.setattr(Donor, "provide", count)
@@ -81,7 +82,7 @@ async def test_nothing_changes_until_all_of_the_state_has_arrived(sim, join, unt
     await asyncio.gather(winner.train(5), loser.train(2))
     winner.model.ballast.data.neg_()  # So that it must travel.
     sim.heal()
-    await until(loser.driver.client.is_behind)
+    await until(loser.is_behind)
     before, sent, loading = loser.state(), winner.host.bytes_sent, loser.train(3)
     while winner.host.bytes_sent - sent < 3 * BALLAST:
         await asyncio.sleep(0.1)
@@ -100,14 +101,14 @@ async def test_frozen_weights_that_a_joiner_has_already_do_not_travel(join):
     assert donor.host.bytes_sent - sent < 2**20 + 50_000  # A chunk may span several tensors.
 
 
-@pytest.mark.parametrize("limit", ["its own patience", "its backlog", "the donors' journals"])
-async def test_a_joiner_whose_link_is_too_slow_says_what_it_needs(sim, join, monkeypatch, limit):
-    if limit == "its backlog":
-        monkeypatch.setattr(_backlog, "MAX_BYTES", 0)
-        monkeypatch.setattr(_backlog, "MAX_ROUNDS", 2)
-    elif limit == "the donors' journals":
-        monkeypatch.setattr(_round_log, "MAX_BYTES", 0)
+@pytest.mark.parametrize(
+    "limits",
+    [{}, {"max_backlog_bytes": 0, "max_backlog_rounds": 2}, {"max_logged_bytes": 0}],
+    ids=["its own patience", "its backlog", "the donors' logs"],
+)
+async def test_a_joiner_whose_link_is_too_slow_says_what_it_needs(sim, join, limits):
     options = {"width": 2000, "target_batch_size": 4, "ballast": 2**23}
+    options["limits"] = StepLimits(recovery=RecoveryLimits(**limits))
     donor = await join(0, **options)
     training = donor.train(1000, seconds=1)
     with pytest.raises(NetworkError, match="commits 80,004 bytes every") as caught:
@@ -154,12 +155,9 @@ async def test_a_joiner_that_does_not_train_holds_the_others_up_only_briefly(sim
     assert sim.now - began_at == pytest.approx(3 * 1.6 + 5, abs=0.5)
 
 
-async def test_joiners_past_a_donors_limit_share_a_snapshot(
-    sim, join, monkeypatch, assert_one_state
-):
-    monkeypatch.setattr(_donor, "MAX_SNAPSHOTS", 1)
-    monkeypatch.setattr(_donor, "MAX_SNAPSHOT_BYTES", 0)
-    options = {"ballast": 2**20, "target_batch_size": 40}
+async def test_joiners_past_a_donors_limit_share_a_snapshot(sim, join, assert_one_state):
+    limits = StepLimits(recovery=RecoveryLimits(max_snapshots=1, max_snapshot_bytes=0))
+    options = {"ballast": 2**20, "target_batch_size": 40, "limits": limits}
     [donor], [training] = await running_swarm(join, 30, count=1, **options)
     first = asyncio.create_task(join(1, host=sim.add_host(bandwidth=3e5), **options))
     await asyncio.sleep(5)
@@ -227,13 +225,13 @@ async def test_a_step_that_is_cut_short_is_never_served_as_the_runs_state(join, 
     assert [peer.loads for peer in peers] == [0, 1]
 
 
-async def test_a_step_waits_for_a_replay_as_long_as_the_link_needs(sim, join, monkeypatch):
-    monkeypatch.setattr(_report, "JOINING_PATIENCE_SECONDS", 0)
+async def test_a_step_waits_for_a_replay_as_long_as_the_link_needs(sim, join):
+    limits = StepLimits(joining_patience_seconds=0)
     *steady, late = peers = [
-        await join(host=sim.add_host(bandwidth=1e5), width=40_000) for _ in range(3)
+        await join(host=sim.add_host(bandwidth=1e5), width=40_000, limits=limits) for _ in range(3)
     ]
     await asyncio.gather(*(peer.train(1) for peer in peers))
     await asyncio.gather(*(peer.train(2) for peer in steady))
-    assert steady[0].rounds[1].seconds["exchange"] > 2 * _report.MIN_PATIENCE_SECONDS
+    assert steady[0].rounds[1].seconds["exchange"] > 2 * limits.min_patience_seconds
     await asyncio.gather(*(peer.train(3) for peer in peers))
     assert [late.id in each.weights for each in steady[0].rounds] == [True, False, True]

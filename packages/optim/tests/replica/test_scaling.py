@@ -88,7 +88,7 @@ async def test_a_dropped_batch_does_not_lower_the_measured_rate(join):
 async def test_a_peer_whose_every_batch_overflows_follows_steps_and_calls_none(join, caller_dies):
     healthy, overflowing = await join(), await join()
     training = healthy.train(1)
-    while not overflowing.driver.client.progress.callers(overflowing.history):
+    while not overflowing.client.view.callers(overflowing.history):
         await overflowing.take_batch(seconds=0, has_overflowed=True)
         await asyncio.sleep(0.1)
     if caller_dies:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from peergrad.averaging import AsyncAverager
+from peergrad.averaging import Attribute, Membership
 from peergrad.optim import DiLoCo
-from peergrad.optim._progress._tracker import Tracker
-from peergrad.utils import MismatchError
+from peergrad.optim._progress._tracker import ATTRIBUTE
+from peergrad.utils import MismatchError, TaskOwner
 
 seeds = pytest.mark.parametrize("sim", range(4), indirect=True)
 
@@ -49,7 +49,7 @@ async def test_a_checkpoint_wins_over_the_fresh_weights_of_earlier_peers(join, s
     saved = await join(9, strategy=strategy)
     await saved.train(steps, sizes=(1,))
     checkpoint = copy.deepcopy(saved.local.checkpoint())
-    await saved.driver.client.close()
+    await saved.close()
     *fresh, restored = [await join(seed, strategy=strategy) for seed in range(3)]
     await asyncio.gather(*(peer.take_batch(size=50) for peer in fresh))
     await restored.drive(restored.driver.load(restored.local.read_checkpoint(checkpoint)))
@@ -116,7 +116,7 @@ async def test_a_dead_peer_that_held_nothing_is_not_waited_for(sim, join, observ
 async def test_a_helper_that_holds_the_run_is_waited_for(sim, join):
     trainer, helper, host = await join(0), await join(1, is_helper=True), sim.add_host()
     await asyncio.gather(trainer.train(1), helper.help(1))
-    await trainer.driver.client.close()
+    await trainer.close()
     sim.partition([helper.host], [host])
     joining = asyncio.create_task(join(2, host=host))
     await asyncio.sleep(400)
@@ -137,14 +137,22 @@ async def test_of_two_newcomers_that_cannot_meet_only_the_earlier_begins(sim, jo
     (await later).assert_equals(earlier.result())
 
 
-@pytest.fixture
-def at_version(sim, connect):
+@pytest.fixture(params=["its status", "its links"])
+def at_version(request, sim, connect):
     async def at_version(offset):
         """A peer of another release, which is listed as ours are, and keeps no other record."""
-        prefix, version = Tracker._rpc_protocol.rsplit("/", 1)
         dht = await connect(sim.add_host())
-        dht.node.add_handler(f"{prefix}/{int(version) + offset}/run", lambda _: asyncio.sleep(0))
-        await AsyncAverager(dht, "run/run").start()
+        membership = Membership(dht, "run/run")
+        name, version = ATTRIBUTE.split("/")
+        membership.add_attribute(Attribute(f"{name}/{int(version) + offset}", max), b"")
+        await membership.open(tasks := TaskOwner())
+        if request.param == "its links":
+            [protocol] = [each for each in dht.node.protocols if each.endswith("run%2Frun")]
+            *prefix, version, run = protocol.split("/")
+            await tasks.close()
+            await membership._links.close()
+            other = "/".join([*prefix, str(int(version) + offset), run])
+            dht.node.add_handler(other, lambda _: asyncio.sleep(0))
 
     return at_version
 

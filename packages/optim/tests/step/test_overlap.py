@@ -92,7 +92,7 @@ async def test_the_statistics_of_unlike_peers_move_as_fast_as_without_overlap(jo
         await asyncio.gather(*(peer.train(8) for peer in peers))
         assert all(peer.model[0].running_var.min() > 0 for peer in peers)
         for peer in peers:
-            await peer.driver.client.close()
+            await peer.close()
         return [each.float().mean().item() for each in peers[0].shared_buffers().values()]
 
     (*overlapped, count), (*in_turn, _) = await statistics(True), await statistics(False)
@@ -117,7 +117,7 @@ async def test_the_latest_step_is_served_with_no_further_call(join, learner):
     first = await join(0, overlap=True, target_batch_size=4)
     await first.train(3)
     joiner = await join(1, overlap=True, target_batch_size=4)
-    assert (first.step, joiner.step, joiner.driver._head.step) == (3, 3, 4)
+    assert (first.step, joiner.step, joiner.client.position.head.step) == (3, 3, 4)
 
 
 def test_a_lone_peer_matches_plain_pytorch_with_delayed_gradients(learner, wrap):
@@ -183,7 +183,7 @@ async def test_a_peer_that_replays_a_freeze_agrees_on_the_next_round(join, back_
     await asyncio.gather(*(freeze_at_step_3(peer, 1) for peer in peers))
     await asyncio.gather(*(freeze_at_step_3(peer, back_at) for peer in (stays, leaves)))
     await asyncio.sleep(20)
-    await leaves.driver.client.close()
+    await leaves.close()
     async with asyncio.timeout(60):
         await asyncio.gather(*(freeze_at_step_3(peer, 7) for peer in (stays, pauses)))
     assert [each.trainable[0] for each in pauses.applied_rounds] == [1] * 4 + [0] * 3
@@ -197,7 +197,7 @@ async def test_errors_that_a_missed_round_may_have_counted_are_not_sent_again(jo
 
     def spy():
         contribution = contribute()
-        had_errors[paused.driver._head.step + 1] = bool(
+        had_errors[paused.client.position.head.step + 1] = bool(
             contribution.begin().options["error_feedback"].errors
         )
         return contribution

@@ -234,6 +234,7 @@ async def test_a_peer_ten_times_slower_is_in_every_step(join):
     assert [len(result.weights) for result in peers[0].rounds] == [3] * 6
 
 
+@pytest.mark.parametrize("sim", range(3), indirect=True)  # The slow peer leads in some.
 async def test_a_pause_is_not_waited_out_for_as_long_as_a_slow_peers_batches(sim, join):
     *active, _ = peers = [await join(seed, target_batch_size=12) for seed in range(3)]
     paces = [0.1, 10, 0.1]

@@ -94,7 +94,7 @@ async def test_adams_estimate_has_no_trace_of_the_gradients_size(noisy):
             peer.compute_batch(4, 0)
             await peer.drive(peer.driver.step(Batch(4, 1 / factor)))
         estimates.append(peer.driver.status().noise_scale)
-        await peer.driver.client.close()
+        await peer.close()
     assert estimates[0] == pytest.approx(estimates[1], rel=0.01)
 
 
@@ -107,7 +107,7 @@ async def test_the_scale_of_the_loss_does_not_matter(noisy):
             peer.model[0].weight.grad *= scale
             await peer.drive(peer.driver.step(Batch(4, scale)))
         estimates.append(peer.driver.status().noise_scale)
-        await peer.driver.client.close()
+        await peer.close()
     assert estimates[0] == estimates[1] > 0
 
 
@@ -206,7 +206,7 @@ async def test_a_joiner_and_a_checkpoint_carry_the_estimates(sim, noisy):
     assert figures(peers[2]) == expected
     assert expected[1] > 32
     for peer in peers:
-        await peer.driver.client.close()
+        await peer.close()
     restored = await noisy(3)
     await restored.drive(restored.driver.load(restored.local.read_checkpoint(checkpoint)))
     assert figures(restored) == expected

@@ -93,12 +93,12 @@ async def test_a_checkpoint_opens_with_another_strategy(join, strategy):
         first = await join(0, strategy=earlier)
         await first.train(2)
         checkpoint = through_a_file(first.local.checkpoint())
-        await first.driver.client.close()
+        await first.close()
         later = await join(1, strategy=strategy)
         await later.drive(later.driver.load(later.local.read_checkpoint(checkpoint)))
         later.assert_equals(first)
         await later.train(4)
-        await later.driver.client.close()
+        await later.close()
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -149,11 +149,11 @@ async def test_a_death_in_mid_round_costs_the_others_nothing_but_time(sim, join,
             await until(lambda: victim.step == 2)
         training = survivor.train(5)
         if with_victim:
-            await until(lambda: victim.step == 3 and victim.driver.client._averager.in_round)
+            await until(lambda: victim.step == 3 and victim.client._averager.in_round)
             victim.host.crash()
             helping.cancel()
         await training
-        await survivor.driver.client.close()
+        await survivor.close()
         return survivor
 
     alone, survivor = await survive(with_victim=False), await survive(with_victim=True)
@@ -174,7 +174,7 @@ async def test_tensors_take_codecs_by_their_names_and_roles(join):
         strategy = LocalSGD(inner_steps=1, statistics=["exp_avg"], codec=codec)
         peer = await join(strategy=strategy)
         await peer.train(1)
-        await peer.driver.client.close()
+        await peer.close()
         lossy = [each.dtype == torch.uint8 for each in peer.applied_rounds[0].means]
         assert lossy == [True, False, False, False, statistics_are_lossy, False, False, False]
 

@@ -184,7 +184,7 @@ async def test_two_peers_own_moments_do_not_pass_for_one_shared_state(join):
     saved = [peer.local.checkpoint() for peer in peers]
     assert {peers[0].local.read_checkpoint(each).history for each in saved} == {peers[0].history}
     for peer in peers:
-        await peer.driver.client.close()
+        await peer.close()
     synchronous = await join()
     assert len({synchronous.local.read_checkpoint(each).history for each in saved}) == 2
 
@@ -249,7 +249,7 @@ async def test_a_side_with_more_work_wins_while_it_waits_for_min_peers(sim, join
     sim.partition([large.host], [host for host in sim.hosts if host is not large.host])
     training = [large.train(3, sizes=(64,), seconds=1), stays.train(3, seconds=1)]
     await leaves.train(1, seconds=1)
-    await leaves.driver.client.close()
+    await leaves.close()
     await asyncio.sleep(30)
     sim.heal()
     async with asyncio.timeout(300):
@@ -271,7 +271,7 @@ async def test_the_loser_downloads_once_though_that_outlasts_many_batches(
     training = [peer.train(2, seconds=2) for peer in majority]
     await loner.train(2, seconds=1)
     sim.heal()
-    await until(loner.driver.client.is_behind, every=1)
+    await until(loner.is_behind, every=1)
     await loner.take_batch()
     await asyncio.gather(*training, loner.train(2, seconds=1))
     assert (len(snapshots), loner.loads, len(majority[0].rounds[1].weights)) == (1, 1, 4)

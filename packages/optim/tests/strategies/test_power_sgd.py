@@ -79,7 +79,7 @@ async def test_a_peer_that_misses_the_first_exchange_makes_no_step_of_its_own(
     late, *early = peers
     await asyncio.gather(*(peer.train(1) for peer in peers))
     training = [peer.train(2) for peer in early]
-    await until(lambda: late.driver.client.progress.sketchers(late.history), every=0.1)
+    await until(lambda: late.client.view.is_under_way(late.history), every=0.1)
     await asyncio.gather(*training, late.train(2))
     assert early[0].rounds[1].seconds["exchange"] > 20
     assert (late.loads, late.replays) == (0, 1)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from peergrad.optim import Helper, ProgressTracker
-from peergrad.optim import _wire_pb2 as wire
 from peergrad.optim._telemetry import _publisher
+from peergrad.optim._telemetry import _wire_pb2 as wire
 from peergrad.optim._telemetry._bulletin import sign, verify
 from peergrad.p2p import Identity
 from peergrad.utils import ProtocolError, UsageError
@@ -120,9 +120,9 @@ async def test_a_peer_that_leaves_and_returns_on_one_node_is_followed_again(join
     bulletins, peer = [], await join(name="before")
     await observe(on_bulletin=bulletins.append)
     await asyncio.sleep(1)
-    await peer.driver.client.close()
-    options = {"name": "after", "is_helper": False, "offload": False}
-    await peer.host.spawn(peer.start(peer.host, peer.dht, peer.local.config, **options))
+    await peer.close()
+    options = {"name": "after", "strategy": peer.local.config.strategy, "limits": None}
+    await peer.host.spawn(peer.start(peer.host, peer.dht, **options))
     await asyncio.sleep(5)
     assert ([each.name for each in bulletins], caplog.messages) == (["before", "after"], [])
 

@@ -5,7 +5,7 @@ from peergrad.optim._api._observer import AsyncProgressTracker, ProgressTracker
 from peergrad.optim._api._optimizer import Optimizer
 from peergrad.optim._checkpoint._folder import checkpoint_lineage, load_checkpoint, save_checkpoint
 from peergrad.optim._data._loader import AdaptiveDataLoader
-from peergrad.optim._progress._status import PeerStatus, RunStatus
+from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._strategies._adaptive import Adaptive
 from peergrad.optim._strategies._local import DiLoCo, LocalSGD
 from peergrad.optim._strategies._power_sgd import PowerSGD

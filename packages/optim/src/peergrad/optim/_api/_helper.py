@@ -10,7 +10,7 @@ from peergrad.optim._api._peer import Peer
 from peergrad.optim._arguments import random_of, require_flag, require_values
 from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._run_config import RunConfig
-from peergrad.optim._progress._status import RunStatus
+from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategy._algorithm import Strategy

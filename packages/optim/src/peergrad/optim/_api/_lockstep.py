@@ -16,7 +16,7 @@ from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
-from peergrad.optim._progress._status import PeerStatus, RunStatus
+from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategy._trigger import Timing

@@ -1,30 +1,30 @@
 """The progress of a run, for those who have no `Optimizer`: monitors, and loops of their own."""
 
 import asyncio
-import contextlib
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
-from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
+from peergrad.averaging import AsyncStateTransfer, NoStateError
 from peergrad.dht import DHT, AsyncDHT
 from peergrad.optim._arguments import require_run_id
 from peergrad.optim._checkpoint._format import to_checkpoint
 from peergrad.optim._local._updates import Snapshot
-from peergrad.optim._progress._fork_choice import rank
-from peergrad.optim._progress._listing import Listing, Role
-from peergrad.optim._progress._report import Report, history_to_wire
-from peergrad.optim._progress._status import RunStatus, summarize
+from peergrad.optim._progress._absentees import Absentees, Role
+from peergrad.optim._progress._fork_choice import fork_choice_key
+from peergrad.optim._progress._phases import Phase
+from peergrad.optim._progress._status import Report, Status
+from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
-from peergrad.optim._progress._tracker import SURVEY_SECONDS, Tracker, name_of_run
-from peergrad.optim._recovery._donor import SNAPSHOT
-from peergrad.optim._recovery._download_notices import DownloadNotices
+from peergrad.optim._progress._tracker import Tracker, name_of_run
+from peergrad.optim._recovery._downloads import DownloadNotices
+from peergrad.optim._recovery._limits import RecoveryLimits
+from peergrad.optim._recovery._requests import Wanted
 from peergrad.optim._state._history import DIGEST_BYTES, History
 from peergrad.optim._telemetry._bulletin import Bulletin
 from peergrad.optim._telemetry._subscriber import Subscriber
-from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.p2p import PeerId
 from peergrad.utils import (
     AsyncResource,
@@ -33,11 +33,13 @@ from peergrad.utils import (
     UsageError,
     require_int,
     require_plain_function,
+    wait_at_most,
 )
 
 logger = logging.getLogger("peergrad.optim")
 
 VERSION_CHECK_SECONDS = 30.0
+INQUIRY_SECONDS = 2.0
 MAX_COUNT = 2**62
 DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
 
@@ -69,11 +71,9 @@ class AsyncProgressTracker(AsyncResource):
             None if target_samples is None else _require_count("target_samples", target_samples, 1)
         )
         self._throttle = ReportThrottle(self._clock)
-        self._ours = Status(phase=Status.WATCHING, history=history_to_wire(_history_at(0)))
-        # It never averages. It is how the peers of a run find each other.
-        self._averager = averager = AsyncAverager(dht, name_of_run(require_run_id(run_id)))
-        self._tracker = Tracker(dht.node, run_id, self._ours, self._tasks, lambda: averager.peers)
-        self._listing = Listing(dht, run_id, averager, self._tracker, Role.WATCHER)
+        self._ours = Status(phase=Phase.WATCHING, history=_history_at(0))
+        self._tracker = Tracker(dht, require_run_id(run_id), config_digest=b"")
+        self._absentees = Absentees(dht, run_id, self._tracker, Role.WATCHER)
         self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
         self._subscriber = None
         if on_bulletin is not None:
@@ -97,7 +97,7 @@ class AsyncProgressTracker(AsyncResource):
         max_bytes = require_int("max_bytes", max_bytes, minimum=0)
         reports, head = self._survey()
         donors = [
-            peer for peer, each in reports.items() if each.is_settled and each.history == head
+            peer for peer, each in reports.items() if each.phase.is_settled and each.history == head
         ]
         if not donors:
             raise NoStateError("no peer of the run holds its state")
@@ -108,9 +108,9 @@ class AsyncProgressTracker(AsyncResource):
 
         answer = await self._transfer.download(
             donors,
-            request=SNAPSHOT,
+            request=Wanted.SNAPSHOT.value,
             on_outline=check,
-            on_progress=DownloadNotices(self._clock),
+            on_progress=DownloadNotices(self._clock, RecoveryLimits()),
             background=True,
             max_bytes=max_bytes,
         )
@@ -135,23 +135,18 @@ class AsyncProgressTracker(AsyncResource):
         self._throttle.count(samples - earlier.samples if is_same_step else samples)
         is_due = not is_same_step or self._throttle.is_report_due(samples)
         if is_due:
-            self._throttle.plan_next_report(samples, self._target, self._tracker.progress)
+            self._throttle.plan_next_report(samples, self._target, self._tracker.view)
         pace = self._throttle.pace(toward=step + 1, samples=samples, target_samples=self._target)
-        self._ours = Status(phase=Status.REPORTING, history=history_to_wire(history), pace=pace)
+        self._ours = Status(phase=Phase.REPORTING, history=history, pace=pace)
         if is_due:
-            self._loop.call_soon_threadsafe(self._publish, history, pace)
+            self._loop.call_soon_threadsafe(self._tracker.publish, self._ours)
 
     async def _open(self) -> None:
-        self._tasks.spawn(self._listing.keep_recorded())
-        self._tracker.open()
+        self._tasks.spawn(self._absentees.keep_recorded())
         await self._transfer.start()
-        await self._averager.start()
+        await self._tracker.open(self._ours, self._tasks)
         if self._subscriber:
             self._tasks.spawn(self._subscriber.run())
-        self._tracker.watch_known_peers()
-        give_up_at = self._clock() + SURVEY_SECONDS
-        while not self._tracker.has_heard_from_all and self._clock() < give_up_at:
-            await self._tracker.wait_for_news()
         if error := await self._find_other_version():
             raise error
         self._tasks.spawn(self._warn_of_other_versions())
@@ -159,11 +154,10 @@ class AsyncProgressTracker(AsyncResource):
 
     async def _find_other_version(self) -> MismatchError | None:
         """Returns who must upgrade, if the run exists only at another wire version."""
-        if any(each.is_settled for each in self._tracker.progress.reports.values()):
+        if any(each.phase.is_settled for each in self._tracker.view.reports.values()):
             return None
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._listing.inquire(), SURVEY_SECONDS)
-        return next(iter(self._listing.other_versions().values()), None)
+        await wait_at_most(INQUIRY_SECONDS, self._absentees.inquire())
+        return next(iter(self._absentees.survey().at_other_versions.values()), None)
 
     async def _warn_of_other_versions(self) -> NoReturn:
         """A run may begin after we have started, when there is no call to raise in."""
@@ -173,31 +167,28 @@ class AsyncProgressTracker(AsyncResource):
                 logger.warning("%s", error)
 
     async def _close(self) -> None:
-        await self._averager.close()
         await self._transfer.close()
         await self._tracker.close()
 
     def _survey(self) -> tuple[dict[PeerId, Report], History]:
-        """The peers of the commonest kind, and their winning history."""
-        ours = Report.of(self._ours, self._clock())
-        everyone = {self._us: ours, **self._tracker.progress.reports}
-        kinds = Counter(each.status.kind for each in everyone.values() if each.is_settled)
-        kind = max(kinds, key=kinds.__getitem__, default=b"")
+        """Returns the peers of the commonest config, and their winning history."""
+        everyone = {self._us: Report.of(self._ours, self._clock()), **self._tracker.view.reports}
+        settled = (each.status for each in everyone.values() if each.phase.is_settled)
+        configs = Counter(each.config_digest for each in settled)
+        config = max(configs, key=configs.__getitem__, default=b"")
         reports = {
             peer: each
             for peer, each in everyone.items()
-            if each.status.kind == kind and (kind or each.status.phase == Status.REPORTING)
+            if each.status.config_digest == config and (config or each.phase is Phase.REPORTING)
         }
         holders = defaultdict(list)
         for each in reports.values():
-            if each.is_settled or not kind:
+            if each.phase.is_settled or not config:
                 holders[each.history].append(each.status)
-        head = max(holders, key=lambda each: rank(each, holders[each]), default=_history_at(0))
+        head = max(
+            holders, key=lambda each: fork_choice_key(each, holders[each]), default=_history_at(0)
+        )
         return reports, head
-
-    def _publish(self, history: History, pace: Pace) -> None:
-        self._tracker.announce(Status.REPORTING, history)
-        self._tracker.report(pace)
 
 
 class ProgressTracker:

@@ -17,7 +17,7 @@ from peergrad.optim._local._local_state import Batch
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._scheduler_guard import SchedulerGuard
-from peergrad.optim._progress._status import RunStatus
+from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._strategy._algorithm import Strategy

@@ -11,9 +11,10 @@ from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import failing_together, finish, follow
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
-from peergrad.optim._progress._status import RunStatus
+from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._step._driver import StepDriver, Waits
+from peergrad.optim._step._options import MemberOptions
 from peergrad.utils import UsageError
 
 # A wait that never woke would miss Ctrl-C, and the joiners that need a sharded snapshot.
@@ -44,10 +45,7 @@ class Peer:
         with failing_together(ranks):
             if not isinstance(dht, DHT):
                 raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
-            self._driver = StepDriver(
-                local,
-                dht.core,
-                dht.node.submit,
+            options = MemberOptions(
                 run_id=run_id,
                 name=name,
                 min_peers=min_peers,
@@ -55,7 +53,8 @@ class Peer:
                 begins_run=begins_run,
                 verbose=verbose,
             )
-            self.close = dht.node.adopt(self._driver.client, owner=self)
+            self._driver = StepDriver(local, dht.core, dht.node.submit, options)
+            self.close = dht.node.adopt(self._driver.service, owner=self)
         if not is_helper:
             try:
                 self._drive(self._driver.arrive)
@@ -65,7 +64,7 @@ class Peer:
 
     @property
     def closed(self) -> bool:
-        return self._driver.client.closed
+        return self._driver.service.closed
 
     @property
     def has_joined(self) -> bool:

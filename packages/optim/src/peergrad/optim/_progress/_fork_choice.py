@@ -1,4 +1,4 @@
-"""Which history wins when peers hold different ones. No I/O, and safe to read from any thread.
+"""Which history wins when peers hold different ones. It does no I/O, and any thread may ask.
 
 The history with the most samples wins. Under local steps, work that no round has counted yet
 matters too, or one peer that finished a round alone would overrule many that had nearly finished
@@ -17,22 +17,24 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
-from peergrad.optim._progress._report import Report
+from peergrad.optim._progress._status import Pace, Report, Status
 from peergrad.optim._state._history import History
-from peergrad.optim._wire_pb2 import Pace, Status
 from peergrad.p2p import PeerId
 
 
 class Standing(NamedTuple):
-    """Our side in a comparison of histories."""
+    """This is our side in a comparison of histories."""
 
-    head: History
     status: Status
-    local_steps: Pace | None
-    """Our pace as of our latest batch, if the strategy takes local steps."""
+    local_pace: Pace | None
+    """It is our pace as of our latest batch, if work that no round has counted matters."""
+
+    @property
+    def head(self) -> History:
+        return self.status.history
 
 
-def rank(history: History, holders: Collection[Status]) -> tuple[float, ...]:
+def fork_choice_key(history: History, holders: Collection[Status]) -> tuple[float, ...]:
     """The greatest wins: the most samples, then the most holders, then the lowest hash.
 
     Among histories with no samples, one from a checkpoint wins, and then the earliest peer's.
@@ -45,6 +47,8 @@ def rank(history: History, holders: Collection[Status]) -> tuple[float, ...]:
 
 
 class ForkChoice:
+    """It compares the histories that the other peers serve with each other, and with ours."""
+
     def __init__(self, served: Mapping[PeerId, Report]) -> None:
         """`served` has the other peers whose histories compete."""
         holders: dict[History, dict[PeerId, Report]] = defaultdict(dict)
@@ -54,14 +58,14 @@ class ForkChoice:
 
     @cached_property
     def best(self) -> History | None:
-        """The winning history among the others'."""
+        """This history wins among the others'."""
         return max(self._holders, key=self._precedence, default=None)
 
     def holders_of(self, history: History) -> list[PeerId]:
         return list(self._holders.get(history, ()))
 
     def wins_over(self, history: History, ours: Standing, now: float) -> bool:
-        """Whether we should give our history up for `history`."""
+        """Tells whether we should give our history up for `history`."""
         return (
             history != ours.head
             and self._precedence(history) > self._precedence(ours.head, ours.status)
@@ -69,15 +73,15 @@ class ForkChoice:
         )
 
     def outworked_by(self, ours: Standing, now: float) -> History | None:
-        """The history that has the most samples, if our side has done more work all the same."""
-        rival = max(self._holders, key=self._rank, default=ours.head)
-        if rival == ours.head or self._rank(rival) < self._rank(ours.head, ours.status):
+        """Returns the history with the most samples, if our side has done more work even so."""
+        rival = max(self._holders, key=self._key, default=ours.head)
+        if rival == ours.head or self._key(rival) < self._key(ours.head, ours.status):
             return None
         return rival if self._has_done_more(ours, rival, now) else None
 
     def _has_done_more(self, ours: Standing, rival: History, now: float) -> bool:
         """Rivals get credit for the batch that they are on, so that of level sides one yields."""
-        head, pace = ours.head, ours.local_steps
+        head, pace = ours.head, ours.local_pace
         is_restored = any(each.status.is_restored for each in self._reports_of(rival))
         if pace is None or (not head.samples and (is_restored or not rival.samples)):
             return False
@@ -89,10 +93,10 @@ class ForkChoice:
         )
 
     def _is_outworked(self, history: History) -> bool:
-        """Whether there is a claim against it that the reported figures still bear out."""
+        """Tells whether there is a claim against it that the reported figures still bear out."""
 
         def work(each: History) -> int:
-            return self._work(each, lambda report: report.status.pace.samples)
+            return self._work(each, lambda report: report.pace.samples)
 
         return any(
             work(other) > work(history)
@@ -102,20 +106,21 @@ class ForkChoice:
 
     def _work(self, history: History, samples_of: Callable[[Report], int]) -> int:
         reports = self._reports_of(history)
-        uncounted = (_uncounted(history, each.status.pace, samples_of(each)) for each in reports)
+        uncounted = (_uncounted(history, each.pace, samples_of(each)) for each in reports)
         return history.samples + sum(uncounted)
 
     def _precedence(self, history: History, *more_holders: Status) -> tuple[float, ...]:
-        return not self._is_outworked(history), *self._rank(history, *more_holders)
+        return not self._is_outworked(history), *self._key(history, *more_holders)
 
-    def _rank(self, history: History, *more_holders: Status) -> tuple[float, ...]:
-        return rank(history, [*(each.status for each in self._reports_of(history)), *more_holders])
+    def _key(self, history: History, *more_holders: Status) -> tuple[float, ...]:
+        holders = [each.status for each in self._reports_of(history)]
+        return fork_choice_key(history, [*holders, *more_holders])
 
     def _reports_of(self, history: History) -> Collection[Report]:
         return self._holders.get(history, {}).values()
 
 
 def _uncounted(history: History, pace: Pace, samples: int) -> int:
-    """A holder's work beyond `history`, if it has `samples` toward `pace.toward`."""
+    """Returns a holder's work beyond `history`, if it has `samples` toward `pace.toward`."""
     rounds_ahead = pace.toward - history.step
     return {1: samples, 2: pace.offered_samples + samples}.get(rounds_ahead, 0)

@@ -1,99 +1,146 @@
-"""How a run is going, as users see it."""
+"""What a peer says about itself, and what the others can forecast from that."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, fields
+from typing import Self
 
-from peergrad.averaging import RoundResult
-from peergrad.optim._progress._report import Report
+from peergrad.optim._progress._phases import Phase
+from peergrad.optim._progress._wire_pb2 import StatusMessage
 from peergrad.optim._state._history import History
-from peergrad.optim._wire_pb2 import Status
-from peergrad.p2p import PeerId
-
-Activity = Literal["joining", "training", "helping", "behind"]
+from peergrad.optim._strategy._trigger import Counts
+from peergrad.utils import ProtocolError
 
 
 @dataclass(frozen=True, kw_only=True)
-class PeerStatus:
-    activity: Activity
-    """`"behind"` is a peer that has paused, or is on a history that will lose."""
-    step: int
-    """This is the latest step that the peer has committed."""
-    samples: int
-    """Toward the run's next step."""
-    samples_per_second: float
+class Pace:
+    """It says how a peer's own batches are going."""
+
+    toward: int = 0
+    """Its batches now count toward this step."""
+    samples: int = 0
+    batches: int = 0
+    offered_samples: int = 0
+    """It has these in the round that is under way, for the step before `toward`."""
+    next_report_at: int = 0
+    """It reports again on reaching this many samples, so no forecast may go further."""
+    batch_size: int = 0
+    """It is zero until the peer has trained on a batch."""
+    samples_per_second: float = 0.0
+    target_samples: int = 0
+    is_helper: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunStatus:
-    """The others' figures are estimates, from reports that come a few times a step."""
+class Status:
+    """A peer tells all the others of its run each new one, a few times a step."""
 
-    step: int
-    """This is the peer's `global_step`, or for a tracker the run's latest committed step."""
-    total_samples: int
-    """Behind all the steps that have committed. Loops that `report` do not count them."""
-    lineage: str | None = None
-    """An id from the run's first round, which checkpoints keep. A run begun anew has another."""
-    peers: Mapping[PeerId, PeerStatus]
-    """The trainers and helpers, this peer among them if it is one."""
-    samples: int
-    """Toward the next step, from all peers."""
-    target_samples: int
-    samples_per_second: float
-    """Of the peers that are training, while they compute."""
-    seconds_to_next_step: float | None
-    """Until the target is reached. It is None while no rate is known."""
-    last_round: RoundResult | None = None
-    """This is `Optimizer.last_round`, or None for a tracker."""
-    noise_scale: float | None = None
-    """With `Adaptive`, once measured: the batch size at which a gradient is half noise."""
-    efficiency: float | None = None
-    """With `Adaptive`: what a sample is worth at the target, if it is worth 1 at the reference."""
-    progress: float | None = None
-    """With `Adaptive`: the steps at the reference batch size that the run is worth so far."""
+    phase: Phase
+    history: History
+    """This is its latest committed step, which its model may have yet to take."""
+    pace: Pace = Pace()
+    config_digest: bytes = b""
+    """It covers the shapes, the optimizer and the strategy. An observer has none."""
+    ticket: int = 0
+    """This is its place in the order of arrival. The lowest came first."""
+    is_restored: bool = False
+    """It got its history from a checkpoint, and has taken no step since."""
+    outworked: bytes = b""
+    """It claims that the history with this digest has more samples than its own, but less work."""
+    ready_samples: int = 0
+    """Once it has called the next step, this is its weight in the round."""
+    is_stale: bool = False
+    """Those samples were computed at the weights of the step before."""
+    follows: str = ""
+    """In a step of several collectives, this is the id of the last one that it has completed."""
 
+    def encode(self) -> bytes:
+        history = self.history
+        return StatusMessage(
+            phase=self.phase,
+            step=history.step,
+            total_samples=history.samples,
+            digest=history.digest,
+            lineage=history.lineage,
+            **vars(self.pace),
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+        ).SerializeToString()
 
-def summarize(
-    reports: Mapping[PeerId, Report],
-    head: History,
-    now: float,
-    *,
-    step: int,
-    target: int | None = None,
-    last_round: RoundResult | None = None,
-) -> RunStatus:
-    peers = {peer: _describe(report, head, now) for peer, report in reports.items()}
-    samples = sum(each.samples for each in peers.values())
-    rate = sum(each.samples_per_second for each in peers.values() if each.activity == "training")
-    if target is None:
-        current = (each for each in reports.values() if each.is_near(head))
-        target = max((each.status.pace.target_samples for each in current), default=0)
-    return RunStatus(
-        step=step,
-        total_samples=head.samples,
-        lineage=head.lineage.hex() or None,
-        peers=peers,
-        samples=samples,
-        target_samples=target,
-        samples_per_second=rate,
-        seconds_to_next_step=max(target - samples, 0) / rate if rate and target else None,
-        last_round=last_round,
-    )
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """Raises `ProtocolError` or protobuf's `DecodeError` if it is malformed."""
+        message = StatusMessage.FromString(data)
+        if not 0 <= message.samples_per_second < math.inf:
+            raise ProtocolError(f"it reports a rate of {message.samples_per_second}")
+        if message.phase >= len(Phase):
+            raise ProtocolError(f"it reports the unknown phase {message.phase}")
+        history = message.step, message.total_samples, message.digest, message.lineage
+        return cls(
+            phase=Phase(message.phase),
+            history=History.from_tree(history),
+            pace=Pace(**{name: getattr(message, name) for name in _PACE_FIELDS}),
+            **{name: getattr(message, name) for name in _PLAIN_FIELDS},
+        )
 
 
-def _describe(report: Report, head: History, now: float) -> PeerStatus:
-    status, samples = report.status, 0
-    activity: Activity = "helping" if status.pace.is_helper else "training"
-    if not (report.is_settled or status.phase == Status.REPORTING):
-        activity = "joining"
-    elif report.history == head:
-        is_for_next = status.pace.toward == head.step + 1
-        samples = report.samples_at(now) if is_for_next else status.ready_samples
-    elif not (report.can_make_step_after(head) or report.history.step > head.step):
-        activity = "behind"
-    return PeerStatus(
-        activity=activity,
-        step=report.history.step,
-        samples=samples,
-        samples_per_second=status.pace.samples_per_second,
-    )
+_PACE_FIELDS = [each.name for each in fields(Pace)]
+_PLAIN_FIELDS = [
+    each.name for each in fields(Status) if each.name not in ("phase", "history", "pace")
+]
+
+
+@dataclass(frozen=True)
+class Report:
+    """It holds a peer's latest status, and when its parts came, by our clock."""
+
+    status: Status
+    paced_at: float
+    since: float
+    """The peer reached this phase of this history then, or of this collective of its step."""
+
+    @classmethod
+    def of(cls, status: Status, now: float, earlier: Self | None = None) -> Self:
+        if earlier is None:
+            return cls(status, now, now)
+        last = earlier.status
+        was_at = last.phase, last.history, last.follows
+        has_stayed = (status.phase, status.history, status.follows) == was_at
+        paced_at = earlier.paced_at if status.pace == last.pace else now
+        return cls(status, paced_at, earlier.since if has_stayed else now)
+
+    @property
+    def phase(self) -> Phase:
+        return self.status.phase
+
+    @property
+    def history(self) -> History:
+        return self.status.history
+
+    @property
+    def pace(self) -> Pace:
+        return self.status.pace
+
+    def samples_at(self, now: float) -> int:
+        """Estimates the samples that it has taken toward `pace.toward`."""
+        pace = self.pace
+        if not pace.batch_size:
+            return pace.samples
+        # Had it got any further, it would have reported. So a paused peer does not count for ever.
+        unreported = max(pace.next_report_at - pace.samples - 1, 0)
+        since = min(pace.samples_per_second * (now - self.paced_at), unreported)
+        return pace.samples + int(since) // pace.batch_size * pace.batch_size
+
+    def counts_at(self, now: float) -> Counts:
+        """Estimates what it would bring if the step were called now. It would finish its batch."""
+        pace, samples = self.pace, self.samples_at(now)
+        batches = pace.batches + (samples - pace.samples) // (pace.batch_size or 1)
+        return Counts(samples, batches).plus_batch(pace.batch_size)
+
+    def is_near(self, history: History) -> bool:
+        """Tells whether it is on `history`, or may be just one round away from it."""
+        return self.history == history or abs(self.history.step - history.step) == 1
+
+    def can_make_step_after(self, head: History) -> bool:
+        is_replaying = self.phase is Phase.REPLAYING
+        if self.history == head:
+            return self.phase.is_settled or is_replaying
+        return (self.phase.has_called_step or is_replaying) and self.history.step + 1 == head.step

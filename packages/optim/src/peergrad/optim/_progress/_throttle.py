@@ -2,17 +2,19 @@
 
 import math
 
-from peergrad.optim._progress._progress import Progress
-from peergrad.optim._wire_pb2 import Pace
+from peergrad.optim._progress._status import Pace
+from peergrad.optim._progress._view import RunView
 from peergrad.utils import Clock, PerformanceEMA
 
 # Traffic follows the steps, however small the batches are.
-REPORTS_A_STEP = 4
+REPORTS_PER_STEP = 4
 # The others forecast from our rate, so they hear early if it is off by more than this part.
 RATE_TOLERANCE = 0.2
 
 
 class ReportThrottle:
+    """It belongs to the thread that takes the batches, though any thread may ask for a `pace`."""
+
     def __init__(self, clock: Clock, *, is_helper: bool = False) -> None:
         self._clock = clock
         self._is_helper = is_helper
@@ -22,7 +24,7 @@ class ReportThrottle:
 
     @property
     def batch_size(self) -> int:
-        """The latest, or 0 before the first."""
+        """This is the latest batch's, or 0 before the first."""
         return self._batch_size
 
     def count(self, samples: int) -> None:
@@ -43,11 +45,11 @@ class ReportThrottle:
         # At ever longer intervals, so that a rate that never settles costs little.
         return has_drifted and samples >= 2 * self._reported_samples
 
-    def plan_next_report(self, samples: int, target_samples: int, others: Progress) -> None:
+    def plan_next_report(self, samples: int, target_samples: int, others: RunView) -> None:
         """Call it with each report."""
         ours = target_samples * others.part_of(self.rate)
         self._reported_samples, self._reported_rate = samples, self.rate
-        self._next_report_at = samples + max(math.ceil(ours / REPORTS_A_STEP), 1)
+        self._next_report_at = samples + max(math.ceil(ours / REPORTS_PER_STEP), 1)
 
     def pace(
         self, *, toward: int, samples: int, target_samples: int, batches: int = 0, offered: int = 0

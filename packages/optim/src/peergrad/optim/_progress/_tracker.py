@@ -1,208 +1,79 @@
-"""Keeps the peers of a run told of each other's status, over one stream each way."""
+"""A run's membership, read as the progress of its peers."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
 
-from peergrad.optim._progress._fork_choice import Standing
-from peergrad.optim._progress._progress import Progress
-from peergrad.optim._progress._report import Report, history_from_wire, history_to_wire, with_pace
-from peergrad.optim._state._history import History
-from peergrad.optim._wire_pb2 import Empty, Pace, Status
-from peergrad.p2p import AsyncNode, PeerId, Service, UnsupportedProtocolError, rpc
+from peergrad.averaging import Attribute, Membership
+from peergrad.dht import AsyncDHT
+from peergrad.optim._progress._status import Report, Status
+from peergrad.optim._progress._view import RunView
+from peergrad.p2p import PeerId
 from peergrad.utils import TaskOwner
 
-# New peers are noticed at once, since they watch us. This is for streams that broke.
-REWATCH_SECONDS = 0.5
-# Some of what a waiter looks at changes with no news: the time, and the averager's links.
-RECHECK_SECONDS = 0.25
-# How long a newcomer waits for the first report of each peer that it found.
-SURVEY_SECONDS = 2.0
+ATTRIBUTE = "progress/4"
+"""Its number is the version of `Status` and of the step's protocol."""
 
 
 def name_of_run(run_id: str) -> str:
-    """The name of its averagers, which is also how its peers find each other."""
+    """Returns the name of the run's membership, by which its peers find each other."""
     return f"run/{run_id}"
 
 
-class Tracker(Service, protocol="/peergrad/progress/3"):
-    def __init__(
-        self,
-        node: AsyncNode,
-        run_id: str,
-        status: Status,
-        tasks: TaskOwner,
-        known_peers: Callable[[], Iterable[PeerId]],
-    ) -> None:
-        self._node = node
-        self._run_id = run_id
-        self._tasks = tasks
-        self._known_peers = known_peers
-        self._is_serving = False
-        self._published = asyncio.Event()
-        self._changed = asyncio.Event()
-        self._watched: set[PeerId] = set()
-        self._reports: dict[PeerId, Report] = {}
-        self._ignored_until: dict[PeerId, float] = {}
-        self.incompatible: set[PeerId] = set()
-        """The known peers that do not serve this protocol, since they are at another version."""
-        self.status = status
-        """Ours. Like `progress`, it is replaced and never changed, so any thread may read it."""
-        self.progress = Progress(kind=status.kind)
-        self.local_steps: Pace | None = None
-        """See `Standing`. The training thread replaces it."""
+class Tracker:
+    """It publishes our status, and gives views of the others'. Observers have one too.
+
+    A report only replaces one entry in the membership's table. A view is copied from that when
+    somebody asks for one, so the reports that come between two decisions cost one copy together.
+    """
+
+    def __init__(self, dht: AsyncDHT, run_id: str, config_digest: bytes) -> None:
+        self.membership = Membership(dht, name_of_run(run_id))
+        self.changes = self.membership.changes
+        self._clock = dht.node.runtime.clock
+        self._reports = Attribute(ATTRIBUTE, self._parse)
+        self._ignored: frozenset[PeerId] = frozenset()
+        self._latest = -1, RunView(config_digest=config_digest)
 
     @property
-    def has_heard_from_all(self) -> bool:
-        return self._watched <= self._reports.keys()
+    def view(self) -> RunView:
+        """Any thread may ask. It is the same object for as long as nothing has changed."""
+        (copied_at, view), revision, ignored = self._latest, self._reports.revision, self._ignored
+        if copied_at != revision or view.ignored is not ignored:
+            reports = self._reports.copy()
+            view = RunView(config_digest=view.config_digest, reports=reports, ignored=ignored)
+            self._latest = revision, view
+        return view
 
-    def wins_over(self, history: History, head: History) -> bool:
-        """Whether we should leave `head` for `history`. Any thread may ask."""
-        ours = Standing(head, self.status, self.local_steps)
-        return self.progress.forks.wins_over(history, ours, self._node.runtime.clock())
+    @property
+    def unheard(self) -> list[PeerId]:
+        """These peers are known to the membership, and have sent no status that we can read."""
+        known = self.membership.unheard | self.membership.table.linked.keys()
+        return sorted(known - self._reports.values.keys())
 
-    def better_than(self, head: History) -> History | None:
-        best = self.progress.forks.best
-        return best if best is not None and self.wins_over(best, head) else None
+    def has_refused(self, peer: PeerId) -> bool:
+        """Tells whether an unheard peer may be reachable, and so has left or speaks otherwise."""
+        table = self.membership.table
+        return peer in table.linked or (peer in table.lost and peer not in table.unreachable)
 
-    def unclaimed_rival(self) -> History | None:
-        """A history that our side has outworked, if we have yet to say so. Any thread may ask."""
-        status = self.status
-        ours = Standing(history_from_wire(status.history), status, self.local_steps)
-        rival = self.progress.forks.outworked_by(ours, self._node.runtime.clock())
-        return None if rival is None or rival.digest == status.outworked else rival
-
-    def claim(self) -> None:
-        """Do not call it during a round of ours, whose result may be the rival."""
-        if self.local_steps is not None and (rival := self.unclaimed_rival()) is not None:
-            status = Status()
-            status.CopyFrom(self.status)
-            status.outworked = rival.digest
-            self._publish(status)
-
-    def open(self) -> None:
-        self._node.serve(self, namespace=self._run_id)
-        self._is_serving = True
-        self._tasks.spawn(self._keep_watching())
+    async def open(self, ours: Status, tasks: TaskOwner) -> None:
+        """Returns once we have the status of each listed peer that answers soon."""
+        self.membership.add_attribute(self._reports, ours.encode())
+        await self.membership.open(tasks)
 
     async def close(self) -> None:
-        if self._is_serving:
-            await self._node.stop_serving(self, namespace=self._run_id)
+        await self.membership.close()
 
-    def announce(
-        self,
-        phase: Status.Phase,
-        history: History | None = None,
-        *,
-        ready_samples: int = 0,
-        is_stale: bool = False,
-        sketch_id: str = "",
-        is_restored: bool = False,
-    ) -> None:
-        """`is_restored` and a claim last for as long as the history does."""
-        last = self.status
-        message = last.history if history is None else history_to_wire(history)
-        is_same = message == last.history
-        self._publish(
-            Status(
-                phase=phase,
-                kind=last.kind,
-                history=message,
-                pace=last.pace,
-                ready_samples=ready_samples,
-                is_stale=is_stale,
-                sketch_id=sketch_id,
-                ticket=last.ticket,
-                is_restored=is_restored or (is_same and last.is_restored),
-                outworked=last.outworked if is_same else b"",
-            )
-        )
+    def publish(self, ours: Status) -> None:
+        self.membership.publish(self._reports, ours.encode())
 
-    def set_ticket(self, ticket: int) -> None:
-        """Call it before `open`."""
-        self.status.ticket = ticket
+    async def ignore(self, peer: PeerId, seconds: float) -> None:
+        """Keeps the peer's history from competing until the call returns, after `seconds`."""
+        self._set_ignored(self._ignored | {peer})
+        await asyncio.sleep(seconds)
+        self._set_ignored(self._ignored - {peer})
 
-    def report(self, pace: Pace) -> None:
-        self._publish(with_pace(self.status, pace))
+    def _set_ignored(self, peers: frozenset[PeerId]) -> None:
+        self._ignored = peers
+        self.changes.notify()
 
-    def ignore(self, peer: PeerId, seconds: float) -> None:
-        self._ignored_until[peer] = self._node.runtime.clock() + seconds
-        self._update()
-
-    def wake(self) -> None:
-        self._changed.set()
-
-    async def wait_for_news(self) -> None:
-        self._changed.clear()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(RECHECK_SECONDS):
-                await self._changed.wait()
-
-    async def run_while(self, condition: Callable[[], bool], task: asyncio.Task[Any]) -> bool:
-        """Cancels `task` if `condition` fails first. Returns whether the task has an outcome."""
-        task.add_done_callback(lambda _: self._changed.set())
-        try:
-            while not task.done() and condition():
-                await self.wait_for_news()
-        finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
-        return not task.cancelled()
-
-    def watch_known_peers(self) -> None:
-        known = list(self._known_peers())
-        self.incompatible.intersection_update(known)
-        for peer in known:
-            self._watch(peer)
-
-    @rpc
-    async def watch(self, request: Empty) -> AsyncIterator[Status]:
-        """Yields our status now and whenever it changes. A slow reader skips to the latest."""
-        # Before we answer, so that we cannot settle on a history unaware of a peer that saw us.
-        self._watch(self.caller)
-        while True:
-            published = self._published
-            yield self.status
-            await published.wait()
-
-    def _publish(self, status: Status) -> None:
-        if status != self.status:
-            self.status = status
-            self._published.set()
-            self._published = asyncio.Event()
-
-    async def _keep_watching(self) -> None:
-        while True:
-            await asyncio.sleep(REWATCH_SECONDS)
-            self.watch_known_peers()
-            if self._ignored_until:
-                self._update()
-
-    def _watch(self, peer: PeerId) -> None:
-        if peer not in self._watched:
-            self._watched.add(peer)
-            self._tasks.spawn(self._follow(peer))
-
-    async def _follow(self, peer: PeerId) -> None:
-        stub = Tracker.stub(self._node, peer, namespace=self._run_id, timeout=None)
-        try:
-            async for status in stub.watch(Empty()):
-                now = self._node.runtime.clock()
-                self._reports[peer] = Report.of(status, now, self._reports.get(peer))
-                self.incompatible.discard(peer)
-                self._update()
-        except UnsupportedProtocolError:
-            self.incompatible.add(peer)
-        finally:
-            self._watched.remove(peer)
-            self._reports.pop(peer, None)
-            self._update()
-
-    def _update(self) -> None:
-        now = self._node.runtime.clock()
-        self._ignored_until = {peer: at for peer, at in self._ignored_until.items() if at > now}
-        self.progress = Progress(
-            kind=self.status.kind, reports=dict(self._reports), ignored=set(self._ignored_until)
-        )
-        self.wake()
+    def _parse(self, data: bytes, earlier: Report | None) -> Report:
+        return Report.of(Status.decode(data), self._clock(), earlier)

@@ -1,4 +1,5 @@
 """Serving the run's state to peers that lack it, and downloading it from those that have it.
 
-It belongs to the node's loop, and never changes the model.
+It belongs to the node's loop. It reads the local state only through a `StateSource`, and never
+changes it: a download comes back as updates, which the training thread applies.
 """

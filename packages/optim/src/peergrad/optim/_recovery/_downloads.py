@@ -1,49 +1,63 @@
 """Asks donors for what `Donor` gives, and checks each answer before it takes any memory."""
 
-import asyncio
+import logging
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
 from peergrad.averaging import AsyncStateTransfer, DownloadedState, NoStateError
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress._tracker import Tracker
-from peergrad.optim._recovery._donor import DESCRIPTION, MAX_ROUNDS_A_REQUEST, ROUNDS, SNAPSHOT
-from peergrad.optim._recovery._download_notices import DownloadNotices
+from peergrad.optim._recovery._limits import RecoveryLimits
+from peergrad.optim._recovery._requests import MAX_ROUNDS_PER_REQUEST, Wanted
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
 from peergrad.optim._state._tree import UNLIMITED_BYTES
 from peergrad.p2p import PeerId
-from peergrad.utils import ProtocolError, Runtime
+from peergrad.utils import Clock, ProtocolError, Runtime, race
+
+logger = logging.getLogger("peergrad.optim")
 
 
 class Downloads:
     """Each call raises `NoStateError` if none of its donors answers soundly."""
 
     def __init__(
-        self, transfer: AsyncStateTransfer, tracker: Tracker, source: StateSource, runtime: Runtime
+        self,
+        transfer: AsyncStateTransfer,
+        tracker: Tracker,
+        source: StateSource,
+        runtime: Runtime,
+        run_id: str,
+        limits: RecoveryLimits,
     ) -> None:
         self._transfer = transfer
         self._tracker = tracker
         self._source = source
         self._runtime = runtime
+        self._run_id = run_id
+        self._limits = limits
 
     @property
     def round_bytes(self) -> int:
-        return self._source.round_bytes(contributors=len(self._tracker.progress.allies))
+        return self._source.round_bytes(contributors=len(self._tracker.view.compatible))
 
-    async def description(self, donors: Collection[PeerId]) -> Description:
+    async def require_like_ours(self, donors: Collection[PeerId]) -> None:
+        """Raises `MismatchError` with what differs between their model or strategy and ours."""
+
         def check(tree: Any, _: int) -> None:
             Description.from_tree(tree)
 
-        answer = await self._download(donors, request=DESCRIPTION, on_outline=check, max_bytes=0)
-        return Description.from_tree(answer.state)
+        request = Wanted.DESCRIPTION.value
+        answer = await self._download(donors, request=request, on_outline=check, max_bytes=0)
+        theirs = Description.from_tree(answer.state)
+        self._source.description.require_like(theirs, f"the peers of {self._run_id!r}")
 
     async def rounds(self, donors: Collection[PeerId], *, after: History) -> list[Round]:
-        """At least one, and perhaps not all that there are."""
+        """Returns at least one, and perhaps not all that there are."""
 
         def check(trees: Any, _: int) -> None:
-            if not isinstance(trees, list) or not 0 < len(trees) <= MAX_ROUNDS_A_REQUEST:
+            if not isinstance(trees, list) or not 0 < len(trees) <= MAX_ROUNDS_PER_REQUEST:
                 raise ProtocolError("it sent something other than a few rounds")
             parent = after
             for each in map(Round.from_tree, trees):
@@ -54,7 +68,7 @@ class Downloads:
 
         answer = await self._download(
             donors,
-            request=[ROUNDS, after.to_tree()],
+            request=[Wanted.ROUNDS.value, after.to_tree()],
             on_outline=check,
             max_bytes=UNLIMITED_BYTES,
         )
@@ -81,10 +95,10 @@ class Downloads:
 
         answer = await self._download(
             donors,
-            request=SNAPSHOT,
+            request=Wanted.SNAPSHOT.value,
             reuse=self._source.reusable_weights(),
             on_outline=check,
-            on_progress=DownloadNotices(self._runtime.clock),
+            on_progress=DownloadNotices(self._runtime.clock, self._limits),
             background=True,
             max_bytes=UNLIMITED_BYTES,
         )
@@ -93,13 +107,38 @@ class Downloads:
     async def _download(self, donors: Collection[PeerId], **options: Any) -> DownloadedState:
         shuffled = sorted(donors)
         self._runtime.random.shuffle(shuffled)  # So that joiners do not all lean on the same few.
-        download = asyncio.create_task(self._transfer.download(shuffled, **options))
+        return await race(self._transfer.download(shuffled, **options), self._give_up_on(donors))
 
-        def is_hopeful() -> bool:
-            """The transfer waits for donors that are cut off. That pays only if no others serve."""
-            progress = self._tracker.progress
-            return progress.forks.best is None or not progress.reports.keys().isdisjoint(donors)
+    async def _give_up_on(self, donors: Collection[PeerId]) -> NoReturn:
+        """The transfer waits for donors that are cut off, which pays only if no others serve."""
 
-        if not await self._tracker.run_while(is_hopeful, download):
-            raise NoStateError("the donors have gone")
-        return download.result()
+        def are_replaceable() -> bool:
+            view = self._tracker.view
+            return view.reports.keys().isdisjoint(donors) and view.forks.best is not None
+
+        await self._tracker.changes.wait_until(are_replaceable)
+        raise NoStateError("the donors have gone")
+
+
+class DownloadNotices:
+    """It is an `on_progress` for one download. Its warnings show with no logging set up."""
+
+    def __init__(self, clock: Clock, limits: RecoveryLimits) -> None:
+        self._clock = clock
+        self._interval = limits.notice_seconds
+        self._last: tuple[float, int] | None = None
+
+    def __call__(self, done: int, size: int) -> None:
+        now = self._clock()
+        if self._last is None or done < self._last[1]:  # The donors may offer another step.
+            self._last = now, done
+        seconds, gained = now - self._last[0], done - self._last[1]
+        if seconds >= self._interval and done < size:
+            self._last = now, done
+            left = f"about {(size - done) * seconds / gained:,.0f} s to go" if gained else "stalled"
+            logger.warning(
+                "downloading the run's state: %s of %s MB, %s",
+                f"{done / 1e6:,.1f}",
+                f"{size / 1e6:,.1f}",
+                left,
+            )

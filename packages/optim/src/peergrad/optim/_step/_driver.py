@@ -2,11 +2,9 @@
 
 A call that may wait is a generator of the futures that it waits for. Its driver resumes it when the
 future is done, or sooner. So real threads and simulations run the same code, and a driver that is
-interrupted just drops the generator: the next call picks the job up.
+interrupted just drops the generator: the next call picks the request up.
 """
 
-import asyncio
-from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -17,24 +15,31 @@ from peergrad.optim._local._duplicates import DuplicateBatches
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._updates import Round, Snapshot, Update
-from peergrad.optim._progress._report import Report, with_pace
-from peergrad.optim._progress._status import RunStatus, summarize
+from peergrad.optim._progress._status import Pace, Report
+from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
+from peergrad.optim._recovery._donor import SnapshotQueue
 from peergrad.optim._state._history import History
 from peergrad.optim._step._client import RunClient
+from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._trigger import Counts, Timing
+from peergrad.optim._telemetry._publisher import BulletinDraft
 from peergrad.optim._telemetry._step_logger import StepLogger
-from peergrad.optim._wire_pb2 import Pace
+from peergrad.utils import AsyncResource
 
-Job: TypeAlias = Coroutine[Any, Any, list[Update]]
+ClientCall: TypeAlias = Coroutine[Any, Any, list[Update]]
 Waits: TypeAlias = Iterator[Future[Any]]
 
 
 @dataclass(frozen=True)
-class _Running:
+class _OpenRequest:
+    """We have made this request of the client, and have yet to take its updates."""
+
     future: Future[list[Update]]
+    head: History
+    """We were here when we made it."""
     samples: int | None
-    """Ours in the round, if the job is one."""
+    """If it is for a step, we have these in the round."""
 
     @property
     def is_round_under_way(self) -> bool:
@@ -42,45 +47,46 @@ class _Running:
 
 
 class StepDriver:
+    """It passes batches to the local state, and updates from the client to the local state."""
+
     def __init__(
         self,
         local: LocalState,
         dht: AsyncDHT,
-        submit: Callable[[Job], Future[list[Update]]],
-        *,
-        run_id: str,
-        name: str | None = None,
-        min_peers: int = 1,
-        is_helper: bool = False,
-        begins_run: bool = True,
-        verbose: bool = False,
+        submit: Callable[[ClientCall], Future[list[Update]]],
+        options: MemberOptions,
     ) -> None:
+        """`submit` runs a coroutine on the node's loop."""
         self._local = local
         self._submit = submit
-        self._us, self._runtime = dht.peer_id, dht.node.runtime
-        self._is_helper = is_helper
-        self._overlaps = local.config.overlap and not is_helper
-        self._throttle = ReportThrottle(self._runtime.clock, is_helper=is_helper)
-        self._logger = StepLogger(self._us, verbose=verbose)
+        self._us, self._clock = dht.peer_id, dht.node.runtime.clock
+        self._is_helper = options.is_helper
+        self._overlaps = local.config.overlap and not options.is_helper
+        self._keeps_progress = local.takes_local_steps
+        self._throttle = ReportThrottle(self._clock, is_helper=options.is_helper)
+        self._logger = StepLogger(self._us, verbose=options.verbose)
         self._duplicates = DuplicateBatches(self._us)
-        self._job: _Running | None = None
+        self._bulletin = BulletinDraft(self._us, options.name)
+        self._snapshots = SnapshotQueue(local.source, dht.node.runtime.offload)
+        self._client = RunClient(
+            dht,
+            options,
+            local.source,
+            self._snapshots,
+            self._bulletin,
+            counts_local_work=self._keeps_progress,
+        )
+        self._request: _OpenRequest | None = None
         self._pending: list[Update] = []
-        self._is_settled = False
+        """These lead from the local state's history to the client's head."""
         self._called_at = 0.0
         self._overhead: float | None = None
-        self._wanted_snapshots: deque[Future[Snapshot]] = deque()
         self.has_joined = False
-        self.client = RunClient(
-            dht,
-            local.source,
-            self._snapshot,
-            run_id=run_id,
-            name=name,
-            min_peers=min_peers,
-            is_helper=is_helper,
-            begins_run=begins_run and not is_helper,
-        )
-        """The caller starts and closes it."""
+
+    @property
+    def service(self) -> AsyncResource:
+        """The caller starts this before any other call, and closes it to leave the run."""
+        return self._client
 
     def arrive(self) -> Waits:
         return self._keep_up()
@@ -89,9 +95,10 @@ class StepDriver:
         before = self._local.history
         if batch is not None:
             self._throttle.count(self._local.add_batch(batch))
-            is_report_due = self._throttle.is_report_due(self._local.counts.samples)
-            if is_report_due or self._note_local_steps():
+            if self._throttle.is_report_due(self._local.counts.samples):
                 self._report()
+            elif self._keeps_progress:  # Each batch may decide which of two histories wins.
+                self._client.report(self._pace(), is_due=False)
         yield from self._keep_up()
         if self._is_due() and self._is_still_due():
             yield from self._keep_up(finish_round=True)
@@ -99,7 +106,7 @@ class StepDriver:
             if self._local.history is before or (self._local.counts.samples and self._is_due()):
                 self._call_step()
                 yield from self._keep_up()
-        # Only now, so that the step is whole and the others are not left waiting.
+        # They come last, so that the step is whole and the others are not left waiting.
         self._duplicates.require_none()
         self._local.idle_batches.require_progress()
 
@@ -108,50 +115,51 @@ class StepDriver:
         before = self._local.history
         yield from self.step(None)
         while self._local.history is before:
-            self._start(self.client.wait_until_needed())
+            self._start(self._client.wait_until_needed())
             yield from self.step(None)
 
     def load(self, snapshot: Snapshot) -> Waits:
         self._local.drop_batches()
-        self._cancel_job()
+        if self._request is not None:
+            self._request.future.cancel()
         try:
             self._local.apply(snapshot)
         finally:
             self._restart(is_restored=self._local.history is snapshot.history)
         self.has_joined = True
         self._report()  # The batches that we have dropped must not count for the new history.
-        yield from self._finish_job()
+        yield from self._finish_request()
 
     def publish(self, values: Mapping[str, float]) -> None:
-        self.client.publisher.add_values(values, self._local.history.step)
+        self._bulletin.add_values(values, self._local.history.step)
 
     def status(self) -> RunStatus:
         """Any thread may ask."""
-        now, ours = self._runtime.clock(), with_pace(self.client.status, self._pace())
-        reports = {self._us: Report.of(ours, now), **self.client.progress.allies}
+        now, ours = self._clock(), replace(self._client.position.status, pace=self._pace())
+        reports = {self._us: Report.of(ours, now), **self._client.view.compatible}
         step, last_round = self._local.history.step, self._local.last_round
         head, target = reports[self._us].history, ours.pace.target_samples
         status = summarize(reports, head, now, step=step, target=target, last_round=last_round)
         return replace(status, **self._local.trigger.estimates._asdict())
 
     def quota(self, ranks: int) -> Quota:
-        part = self.client.progress.part_of(self._throttle.rate) / ranks
+        part = self._client.view.part_of(self._throttle.rate) / ranks
         return Quota.of(self._local.trigger, bytes(self._us), part)
 
     @property
     def _head(self) -> History:
-        return self._pending[-1].history if self._pending else self._local.history
+        return self._client.position.head
 
     @property
     def _toward(self) -> int:
-        """The step that a batch at the present weights counts toward."""
-        job = self._job
-        is_taken = bool(self._pending) or (job is not None and job.samples is not None)
+        """A batch at the present weights counts toward this step."""
+        request = self._request
+        is_taken = bool(self._pending) or (request is not None and request.samples is not None)
         return self._local.history.step + 1 + is_taken
 
     def _is_due(self) -> bool:
-        progress, local = self.client.progress, self._local
-        if self._job is None and progress.callers(self._head):
+        view, local = self._client.view, self._local
+        if self._request is None and view.callers(self._head):
             return True
         return local.counts.samples > 0 and local.trigger.is_reached(
             [local.counts, *self._others()]
@@ -167,63 +175,65 @@ class StepDriver:
         return self._is_due()
 
     def _others(self) -> list[Counts]:
-        return self.client.progress.forecast(self._head, self._toward, self._runtime.clock())
+        return self._client.view.forecast(self._head, self._toward, self._clock())
 
     def _call_step(self) -> None:
         local, is_stale = self._local, bool(self._pending)
-        self._called_at = self._runtime.clock()
-        callers = self.client.progress.callers(self._head).values()
+        self._called_at = self._clock()
+        callers = self._client.view.callers(self._head)
         # We have joined with weights a step newer than theirs, so our batches are for the next.
         is_early = not is_stale and any(each.status.is_stale for each in callers)
         contribution = local.abstain() if is_early else local.contribute()
         self._apply(len(self._pending))
         timing = Timing(self._throttle.rate, self._overhead, self._overlaps)
         local.add_metadata(contribution, timing)
-        job = self.client.take_step(contribution, is_stale=is_stale)
-        self._start(job, contribution.samples)
+        self._start(self._client.take_step(contribution, is_stale=is_stale), contribution.samples)
         self._throttle.count(0)
         self._report(will_wait=not self._overlaps)
 
     def _keep_up(self, *, finish_round: bool = False) -> Waits:
-        """Returns with no job, or with a round that may overlap with the next batches."""
+        """Returns with no open request, or with a round that may overlap with the next batches."""
         while True:
-            self._take_wanted_snapshots()
-            if self._job is None:
+            self._snapshots.serve()
+            if self._request is None:
                 self._apply_what_is_due()
-                if self._is_settled and not self.client.is_behind():
+                if not self._client.position.must_catch_up(self._client.view, self._clock()):
                     return
-                self._start(self.client.catch_up())
-            elif self._overlaps and self._job.is_round_under_way and not finish_round:
+                self._start(self._client.catch_up())
+            elif self._overlaps and self._request.is_round_under_way and not finish_round:
                 return
-            yield from self._finish_job()
+            yield from self._finish_request()
 
-    def _start(self, job: Job, samples: int | None = None) -> None:
-        self._job = _Running(self._submit(job), samples)
+    def _start(self, call: ClientCall, samples: int | None = None) -> None:
+        head = self._head  # Once the call is submitted, the loop may move it.
+        self._request = _OpenRequest(self._submit(call), head, samples)
 
-    def _finish_job(self) -> Waits:
-        job, head = self._job, self._head
-        assert job is not None
-        while not job.future.done():
-            yield job.future
-            self._take_wanted_snapshots()
+    def _finish_request(self) -> Waits:
+        request = self._request
+        assert request is not None
+        while not request.future.done():
+            yield request.future
+            self._snapshots.serve()
             self._throttle.count(0)
-        if job.future.cancelled() or job.future.exception():
-            self._job = None
+        if request.future.cancelled() or request.future.exception():
+            self._request = None
             self._report()
-        updates = job.future.result()
-        is_settled = not any(update.is_replayed for update in updates)
-        # In one statement, which Ctrl-C cannot split.
-        self._job, self._pending, self._is_settled = None, self._pending + updates, is_settled
+        updates = request.future.result()
+        # It is one statement, so that Ctrl-C cannot split it.
+        self._request, self._pending = None, self._pending + updates
+        assert not updates or updates[-1].history == self._head
         dropped = self._apply_what_is_due()
         if updates and self._pending and isinstance(held := self._pending[-1], Round):
             self._local.expect(held)
-        if job.samples is not None:
-            self._overhead = self._overhead_of(updates) if is_settled else None
+        were_downloaded = any(update.is_replayed for update in updates)
+        if request.samples is not None:
+            self._overhead = None if were_downloaded else self._overhead_of(updates)
         if not self.has_joined:
             self.has_joined = True
             self._logger.joined(self._head, has_company=bool(updates))
-        elif not is_settled:
-            self._logger.fell_behind(head, updates, offered=job.samples or 0, dropped=dropped)
+        elif were_downloaded:
+            offered = request.samples or 0
+            self._logger.fell_behind(request.head, updates, offered=offered, dropped=dropped)
         self._report()
 
     def _overhead_of(self, updates: list[Update]) -> float:
@@ -231,20 +241,20 @@ class StepDriver:
             case [Round(result=result)] if self._overlaps:
                 # We notice its end only after a batch, which would keep large batches large.
                 return sum(result.seconds.values())
-        return self._runtime.clock() - self._called_at
+        return self._clock() - self._called_at
 
     def _apply_what_is_due(self) -> int:
-        """Returns the samples dropped."""
-        local, count, dropped = self._local, len(self._pending), 0
+        """Returns the samples that it has dropped."""
+        count, dropped = len(self._pending), 0
         # All the gradients of a step are taken at one set of weights, so the latest round waits.
-        holds_back = self._overlaps and not local.takes_local_steps
+        holds_back = self._overlaps and not self._keeps_progress
         if count and holds_back and isinstance(self._pending[-1], Round):
             count -= 1
         if not count:
             return 0
-        if not local.takes_local_steps or any(each.is_replayed for each in self._pending):
-            dropped = local.counts.samples
-            local.drop_batches()
+        if not self._keeps_progress or any(each.is_replayed for each in self._pending):
+            dropped = self._local.counts.samples
+            self._local.drop_batches()
         self._apply(count)
         self._throttle.count(0)
         return dropped
@@ -261,52 +271,30 @@ class StepDriver:
                     self._restart()
             if isinstance(update, Round):
                 self._duplicates.add_round(update)
-                self.client.publisher.add_round(update)
+                self._bulletin.add_round(update)
                 self._logger.stepped(update, lambda: self.status().samples_per_second)
 
     def _restart(self, *, is_restored: bool = False) -> None:
         self._pending = []
-        self._start(self.client.restart_from(self._local.history, is_restored=is_restored))
-
-    def _cancel_job(self) -> None:
-        if self._job is not None:
-            self._job.future.cancel()
+        self._start(self._client.restart_from(self._local.history, is_restored=is_restored))
 
     def _report(self, *, will_wait: bool = False) -> None:
         # While we wait, the others must not forecast batches of ours.
         target = 0 if will_wait else self._target_samples()
-        self._throttle.plan_next_report(self._local.counts.samples, target, self.client.progress)
-        self._note_local_steps()
-        self.client.report(self._pace())
-
-    def _note_local_steps(self) -> bool:
-        return self._local.takes_local_steps and self.client.note_local_steps(self._pace())
+        self._throttle.plan_next_report(self._local.counts.samples, target, self._client.view)
+        self._client.report(self._pace(), is_due=True)
 
     def _pace(self) -> Pace:
         (samples, batches), target = self._local.counts, self._target_samples()
-        job = self._job  # The training thread may replace it meanwhile.
+        request = self._request  # The training thread may replace it meanwhile.
         return self._throttle.pace(
             toward=self._toward,
             samples=samples,
             batches=batches,
             target_samples=target,
-            offered=(job and job.samples) or 0,
+            offered=(request and request.samples) or 0,
         )
 
     def _target_samples(self) -> int:
         ours = [] if self._is_helper else [self._local.counts.plus_batch(self._throttle.batch_size)]
         return self._local.trigger.in_samples([*ours, *self._others()])
-
-    def _take_wanted_snapshots(self) -> None:
-        if wanted := [self._wanted_snapshots.popleft() for _ in range(len(self._wanted_snapshots))]:
-            snapshot = self._local.source.snapshot()
-            for future in wanted:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(snapshot)
-
-    async def _snapshot(self) -> Snapshot:
-        """On the node's loop."""
-        if not self._local.source.is_sharded:
-            return await self._runtime.offload(self._local.source.snapshot)
-        self._wanted_snapshots.append(future := Future[Snapshot]())
-        return await asyncio.wrap_future(future)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
-from peergrad.optim import _wire_pb2 as wire
+from peergrad.optim._telemetry import _wire_pb2 as wire
 from peergrad.p2p import Identity, PeerId, verify_signature
 from peergrad.utils import ProtocolError, UsageError, require_name, serialize
 

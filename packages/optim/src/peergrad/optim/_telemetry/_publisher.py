@@ -1,47 +1,38 @@
 """Keeps this peer's bulletin, and streams it to observers. With none, nothing is sent."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
-from peergrad.optim import _wire_pb2 as wire
 from peergrad.optim._local._updates import MAX_SAMPLES_PER_PEER, Round
+from peergrad.optim._progress._tracker import Tracker
+from peergrad.optim._telemetry import _wire_pb2 as wire
 from peergrad.optim._telemetry._bulletin import MAX_ROUNDS, MAX_VALUES, sign
 from peergrad.p2p import AsyncNode, PeerId, Service, rpc
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, wait_at_most
 
 INTERVAL_SECONDS = 0.5
-# For the observers to get the last step, which is often followed by `close()` at once.
+# The observers get this long to take the last step, which `close()` often follows at once.
 FAREWELL_SECONDS = 1.0
 
 
 class _Mean(NamedTuple):
+    """It sums what was published under one name at one step."""
+
     step: int
     total: float = 0.0
     calls: int = 0
 
 
-class Publisher(Service, protocol="/peergrad/bulletins/1"):
+class BulletinDraft:
     """The training thread replaces its records and never changes them, so the loop may read."""
 
-    def __init__(
-        self,
-        node: AsyncNode,
-        run_id: str,
-        name: str | None,
-        allies: Callable[[], Collection[PeerId]],
-    ) -> None:
-        self._node = node
-        self._run_id = run_id
+    def __init__(self, us: PeerId, name: str | None) -> None:
+        self._us = us
         self._name = name
-        self._allies = allies
         self._means: Mapping[str, _Mean] = {}
-        self._rounds: tuple[wire.RoundReport, ...] = ()
         self._contributed_samples = 0
-        self._is_serving = False
-        self._closing = asyncio.Event()
-        self._farewells: set[asyncio.Future[None]] = set()
+        self.rounds: tuple[wire.RoundReport, ...] = ()
 
     def add_values(self, values: Mapping[str, float], step: int) -> None:
         means = dict(self._means)
@@ -54,7 +45,7 @@ class Publisher(Service, protocol="/peergrad/bulletins/1"):
 
     def add_round(self, update: Round) -> None:
         result = update.result
-        ours = min(int(result.weights.get(self._node.peer_id, 0)), MAX_SAMPLES_PER_PEER)
+        ours = min(int(result.weights.get(self._us, 0)), MAX_SAMPLES_PER_PEER)
         self._contributed_samples += ours
         if update.is_replayed:
             return
@@ -70,7 +61,29 @@ class Publisher(Service, protocol="/peergrad/bulletins/1"):
             bytes_sent=result.bytes_sent,
             bytes_received=result.bytes_received,
         )
-        self._rounds = (*self._rounds, report)[-MAX_ROUNDS:]
+        self.rounds = (*self.rounds, report)[-MAX_ROUNDS:]
+
+    def without_rounds(self) -> wire.Bulletin:
+        return wire.Bulletin(
+            name=self._name,
+            values={name: mean.total / mean.calls for name, mean in self._means.items()},
+            contributed_samples=self._contributed_samples,
+        )
+
+
+class Publisher(Service, protocol="/peergrad/bulletins/1"):
+    """It signs the draft, and streams it to each observer that asks."""
+
+    def __init__(
+        self, node: AsyncNode, run_id: str, tracker: Tracker, draft: BulletinDraft
+    ) -> None:
+        self._node = node
+        self._run_id = run_id
+        self._tracker = tracker
+        self._draft = draft
+        self._is_serving = False
+        self._closing = asyncio.Event()
+        self._farewells: set[asyncio.Future[None]] = set()
 
     def open(self) -> None:
         self._node.serve(self, namespace=self._run_id)
@@ -90,8 +103,10 @@ class Publisher(Service, protocol="/peergrad/bulletins/1"):
         told: tuple[bytes, set[str]] = b"?", set()
         try:
             while True:
-                is_last, bulletin, rounds = self._closing.is_set(), self._bulletin(), self._rounds
-                # As bytes, in which a NaN equals itself.
+                is_last, rounds = self._closing.is_set(), self._draft.rounds
+                bulletin, others = self._draft.without_rounds(), self._tracker.view.compatible
+                bulletin.relayed_links = sum(map(self._node.is_relayed, others))
+                # They are compared as bytes, in which a NaN equals itself.
                 news = bulletin.SerializeToString(deterministic=True), {each.id for each in rounds}
                 if news != told:
                     bulletin.rounds.extend(each for each in rounds if each.id not in told[1])
@@ -99,16 +114,7 @@ class Publisher(Service, protocol="/peergrad/bulletins/1"):
                     told = news
                 if is_last:
                     return
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._closing.wait(), INTERVAL_SECONDS)
+                await wait_at_most(INTERVAL_SECONDS, self._closing.wait())
         finally:
             self._farewells.remove(farewell)
             farewell.set_result(None)
-
-    def _bulletin(self) -> wire.Bulletin:
-        return wire.Bulletin(
-            name=self._name,
-            values={name: mean.total / mean.calls for name, mean in self._means.items()},
-            contributed_samples=self._contributed_samples,
-            relayed_links=sum(map(self._node.is_relayed, self._allies())),
-        )

@@ -12,6 +12,8 @@ logger = logging.getLogger("peergrad.optim")
 
 
 class StepLogger:
+    """It belongs to the training thread, and logs each update as that applies it."""
+
     def __init__(self, us: PeerId, *, verbose: bool) -> None:
         self._us = us
         self._verbose = verbose

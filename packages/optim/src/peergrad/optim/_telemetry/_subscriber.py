@@ -7,7 +7,7 @@ from collections.abc import Callable
 from peergrad.optim._progress._tracker import Tracker
 from peergrad.optim._telemetry._bulletin import Bulletin, verify
 from peergrad.optim._telemetry._publisher import Publisher
-from peergrad.optim._wire_pb2 import Empty
+from peergrad.optim._telemetry._wire_pb2 import Empty
 from peergrad.p2p import AsyncNode, PeerId
 from peergrad.utils import PeergradError, ProtocolError, TaskOwner
 
@@ -17,6 +17,8 @@ RETRY_SECONDS = 0.5
 
 
 class Subscriber:
+    """It keeps a stream to each trainer and helper that the membership has."""
+
     def __init__(
         self,
         node: AsyncNode,
@@ -36,14 +38,14 @@ class Subscriber:
 
     async def run(self) -> None:
         while True:
-            reports = self._tracker.progress.reports
+            reports = self._tracker.view.reports
             self._refused &= reports.keys()
             for peer, report in reports.items():
-                is_observer = not report.status.kind
+                is_observer = not report.status.config_digest
                 if not (is_observer or peer in self._followed or peer in self._refused):
                     self._followed.add(peer)
                     self._tasks.spawn(self._follow(peer))
-            await self._tracker.wait_for_news()
+            await self._tracker.changes.wait()
 
     async def _follow(self, peer: PeerId) -> None:
         stub = Publisher.stub(self._node, peer, namespace=self._run_id, timeout=None)
@@ -57,6 +59,7 @@ class Subscriber:
             logger.debug("cannot follow %s: %s", peer, error)
         await asyncio.sleep(RETRY_SECONDS)
         self._followed.remove(peer)
+        self._tracker.changes.notify()
 
     def _deliver(self, bulletin: Bulletin) -> None:
         try:

@@ -1,0 +1,99 @@
+"""How a run is going, as users see it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from peergrad.averaging import RoundResult
+from peergrad.optim._progress._phases import Phase
+from peergrad.optim._progress._status import Report
+from peergrad.optim._state._history import History
+from peergrad.p2p import PeerId
+
+Activity = Literal["joining", "training", "helping", "behind"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerStatus:
+    activity: Activity
+    """`"behind"` is a peer that has paused, or is on a history that will lose."""
+    step: int
+    """This is the latest step that the peer has committed."""
+    samples: int
+    """Toward the run's next step."""
+    samples_per_second: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStatus:
+    """The others' figures are estimates, from reports that come a few times a step."""
+
+    step: int
+    """This is the peer's `global_step`, or for a tracker the run's latest committed step."""
+    total_samples: int
+    """Behind all the steps that have committed. Loops that `report` do not count them."""
+    lineage: str | None = None
+    """An id from the run's first round, which checkpoints keep. A run begun anew has another."""
+    peers: Mapping[PeerId, PeerStatus]
+    """The trainers and helpers, this peer among them if it is one."""
+    samples: int
+    """Toward the next step, from all peers."""
+    target_samples: int
+    samples_per_second: float
+    """Of the peers that are training, while they compute."""
+    seconds_to_next_step: float | None
+    """Until the target is reached. It is None while no rate is known."""
+    last_round: RoundResult | None = None
+    """This is `Optimizer.last_round`, or None for a tracker."""
+    noise_scale: float | None = None
+    """With `Adaptive`, once measured: the batch size at which a gradient is half noise."""
+    efficiency: float | None = None
+    """With `Adaptive`: what a sample is worth at the target, if it is worth 1 at the reference."""
+    progress: float | None = None
+    """With `Adaptive`: the steps at the reference batch size that the run is worth so far."""
+
+
+def summarize(
+    reports: Mapping[PeerId, Report],
+    head: History,
+    now: float,
+    *,
+    step: int,
+    target: int | None = None,
+    last_round: RoundResult | None = None,
+) -> RunStatus:
+    peers = {peer: _describe(report, head, now) for peer, report in reports.items()}
+    samples = sum(each.samples for each in peers.values())
+    rate = sum(each.samples_per_second for each in peers.values() if each.activity == "training")
+    if target is None:
+        current = (each for each in reports.values() if each.is_near(head))
+        target = max((each.pace.target_samples for each in current), default=0)
+    return RunStatus(
+        step=step,
+        total_samples=head.samples,
+        lineage=head.lineage.hex() or None,
+        peers=peers,
+        samples=samples,
+        target_samples=target,
+        samples_per_second=rate,
+        seconds_to_next_step=max(target - samples, 0) / rate if rate and target else None,
+        last_round=last_round,
+    )
+
+
+def _describe(report: Report, head: History, now: float) -> PeerStatus:
+    status, samples = report.status, 0
+    activity: Activity = "helping" if status.pace.is_helper else "training"
+    if not (status.phase.is_settled or status.phase is Phase.REPORTING):
+        activity = "joining"
+    elif report.history == head:
+        is_for_next = status.pace.toward == head.step + 1
+        samples = report.samples_at(now) if is_for_next else status.ready_samples
+    elif not (report.can_make_step_after(head) or report.history.step > head.step):
+        activity = "behind"
+    return PeerStatus(
+        activity=activity,
+        step=report.history.step,
+        samples=samples,
+        samples_per_second=status.pace.samples_per_second,
+    )
