@@ -40,7 +40,7 @@ async def test_a_strangers_word_is_not_made_good_by_a_neighbour_that_passes_it_o
     # As the first node of its own swarm, it takes itself for reachable there.
     liar = await join(far := sim.add_host(ip="1.2.3.4"), announce=inner)
     await liar.node.connect(seed.addresses)
-    await liar._upkeep.join()
+    await liar._maintenance.join()
     listed = await AsyncAverager(liar, "test").start()
     host, ports = sim.add_host(ip="10.1.1.2"), set()
     dial = host.dial
