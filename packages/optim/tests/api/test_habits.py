@@ -13,10 +13,10 @@ from torch.optim import lr_scheduler
 
 from peergrad.averaging import NoContributorsError, NoStateError
 from peergrad.optim import Adaptive, DiLoCo, ProgressTracker, Synchronous
+from peergrad.optim._inner._mean_gradient import MeanGradient
 from peergrad.optim._local._duplicates import _FORMAT, Fingerprinter, _Fingerprint
 from peergrad.optim._local._local_state import Batch
 from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._strategies._gradients import MeanGradient
 from peergrad.utils import UsageError
 
 LOCAL = DiLoCo(inner_steps=4)

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader
 
 from peergrad.optim import Adaptive, AdaptiveDataLoader, DiLoCo
-from peergrad.optim._data._sampler import Order
+from peergrad.optim._data._order import Order
 from peergrad.utils import MismatchError, UsageError
 
 DATASET = range(50)

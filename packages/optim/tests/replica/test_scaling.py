@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from peergrad.optim._strategies._gradients import clipping_factor
+from peergrad.optim._replica._norms import clipping_factor
 from peergrad.utils import MismatchError, UsageError
 
 

@@ -10,7 +10,7 @@ import torch
 
 from peergrad.optim import Adaptive, PowerSGD, Synchronous
 from peergrad.optim._local._local_state import Batch
-from peergrad.optim._strategies._adaptive import Adapter
+from peergrad.optim._strategies._adaptive import BatchSizeController
 from peergrad.utils import MismatchError, UsageError
 
 NOISE_SCALE = 64
@@ -231,9 +231,11 @@ HUGE = {"batch_size": 8, "pieces": 2, "weighted_square_norms": 1e308, "mean_squa
 async def test_a_peer_with_broken_reports_spoils_nothing(
     noisy, monkeypatch, assert_one_state, report
 ):
-    peers, sound = [await noisy(seed) for seed in range(3)], Adapter.report
-    broken = peers[0].local._work._adapter
-    monkeypatch.setattr(Adapter, "report", lambda s, t: report if s is broken else sound(s, t))
+    peers, sound = [await noisy(seed) for seed in range(3)], BatchSizeController.report
+    broken = peers[0].local._algorithm
+    monkeypatch.setattr(
+        BatchSizeController, "report", lambda s, t: report if s is broken else sound(s, t)
+    )
     await train(peers, 12, sizes=(2,))
     assert_one_state(peers)
     assert peers[0].model[0].weight.isfinite().all()

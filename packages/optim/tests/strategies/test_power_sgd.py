@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from peergrad.optim import PowerSGD
+from peergrad.optim._local._updates import Contribution
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
-from peergrad.optim._strategies._power_sgd import _PowerIteration
 from peergrad.p2p.testing._loop import current_process
 
 STRATEGY = PowerSGD(target_batch_size=48, rank=2)
@@ -18,14 +18,14 @@ def between_exchanges(monkeypatch):
     """Calls `action` once, when `peer` is next between the two."""
 
     def between_exchanges(peer, action):
-        follow, actions = _PowerIteration.follow, [action]
+        resume, actions = Contribution.resume, [action]
 
         def interrupted(*arguments):
             if actions and current_process.get() is peer.host._process:
                 actions.pop()()
-            follow(*arguments)
+            return resume(*arguments)
 
-        monkeypatch.setattr(_PowerIteration, "follow", interrupted)
+        monkeypatch.setattr(Contribution, "resume", interrupted)
 
     return between_exchanges
 

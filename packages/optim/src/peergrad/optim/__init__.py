@@ -7,7 +7,7 @@ from peergrad.optim._checkpoint._folder import checkpoint_lineage, load_checkpoi
 from peergrad.optim._data._loader import AdaptiveDataLoader
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._strategies._adaptive import Adaptive
-from peergrad.optim._strategies._local import DiLoCo, LocalSGD
+from peergrad.optim._strategies._diloco import DiLoCo, LocalSGD
 from peergrad.optim._strategies._power_sgd import PowerSGD
 from peergrad.optim._strategies._synchronous import Synchronous
 from peergrad.optim._strategy._algorithm import Strategy

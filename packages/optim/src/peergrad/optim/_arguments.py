@@ -48,12 +48,6 @@ def require_flag(name: str, value: bool) -> bool:
     return value
 
 
-def normalize(frozen: object, **fields: object) -> None:
-    """Sets a frozen dataclass's fields to their checked forms, so that equal ones print alike."""
-    for name, value in fields.items():
-        object.__setattr__(frozen, name, value)
-
-
 def require_training_objects(optimizer: object, model: object, scheduler: object) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "global_step"):
         raise UsageError(

@@ -18,7 +18,7 @@ from peergrad.utils import ClosedError, UsageError, require_number
 
 
 class Helper:
-    """Reduces a share of each round and keeps the run's state, so that it outlives its trainers.
+    """Reduces a shard of each round and keeps the run's state, so that it outlives its trainers.
 
     It takes each step with its own model and optimizer, on any device, and needs no data. Build
     them as the trainers do, and pass what they pass to `Optimizer`. It never begins a run with
@@ -67,9 +67,10 @@ class Helper:
         if timeout is not None:
             timeout = require_number("timeout", timeout)
         self._require_open()
-        before = self._local.history
-        self._peer.help(timeout)
-        return self._local.history is not before
+        with self._local.owner.take_over("Helper"):
+            before = self._local.history
+            self._peer.help(timeout)
+            return self._local.history is not before
 
     def publish(self, /, **values: float | torch.Tensor) -> None:
         """See `Optimizer.publish`."""
@@ -87,7 +88,8 @@ class Helper:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """See `Optimizer.load_state_dict`."""
         self._require_open()
-        self._peer.load(state_dict)
+        with self._local.owner.take_over("Helper"):
+            self._peer.load(state_dict)
 
     def close(self) -> None:
         self._peer.close()

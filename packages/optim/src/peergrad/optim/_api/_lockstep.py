@@ -13,13 +13,11 @@ from peergrad import utils
 from peergrad.averaging import NoContributorsError
 from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._quota import Quota
-from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._strategy._trigger import Timing
 from peergrad.p2p import PeerId
 
 # The others raise the first of these that fits the first rank's error, or else `RuntimeError`.
@@ -35,7 +33,7 @@ _ERRORS: list[type[BaseException]] = [
 
 
 class _LeadingState(LocalState):
-    """All ranks call `add_batch` and `checkpoint` by themselves."""
+    """The first rank's state has the others repeat its calls, but for `add_batch` and saving."""
 
     def drop_batches(self) -> None:
         self._ranks.send(["drop_batches"])
@@ -49,9 +47,9 @@ class _LeadingState(LocalState):
         self._ranks.send(["contribute"])
         return super().contribute()
 
-    def metadata(self, note: Any, trainable: bytes, timing: Timing | None = None) -> RoundMetadata:
-        self._ranks.send(["metadata", trainable])
-        return super().metadata(note, trainable, timing)
+    def vote(self, trainable: bytes) -> tuple[bytes, bytes | None]:
+        self._ranks.send(["vote", trainable])
+        return super().vote(trainable)
 
     def expect(self, held: Round) -> None:
         self._ranks.send(["expect", replace(held, means=[]).to_tree(), held.is_replayed])
@@ -86,7 +84,7 @@ def start_local_state(
 
 @contextlib.contextmanager
 def failing_together(ranks: Ranks) -> Iterator[None]:
-    """On the first rank. The block must end with `finish`."""
+    """Passes the first rank's error on to the others. Without one, `finish` must follow."""
     try:
         yield
     except BaseException as error:
@@ -103,7 +101,7 @@ def finish(ranks: Ranks, status: RunStatus, quota: Quota) -> None:
 
 
 def follow(local: LocalState, ranks: Ranks) -> tuple[RunStatus, Quota]:
-    """On the other ranks. After an error of our own we go on, since the first does."""
+    """Obeys the first rank until its call ends. After an error of our own we go on, as it does."""
     errors: list[BaseException] = []
     while True:
         match ranks.receive():
@@ -132,8 +130,8 @@ def _obey(local: LocalState, command: Any) -> None:
             local.check_batches()
         case ["contribute"]:
             local.contribute()
-        case ["metadata", trainable]:
-            local.metadata(None, trainable)
+        case ["vote", trainable]:
+            local.vote(trainable)
         case ["expect", tree, is_replayed]:
             local.expect(Round.from_tree(tree, is_replayed=is_replayed))
         case ["step", tree, is_replayed]:

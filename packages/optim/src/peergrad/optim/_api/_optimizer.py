@@ -13,7 +13,8 @@ from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import start_local_state
 from peergrad.optim._api._peer import Follower, Peer
 from peergrad.optim._arguments import random_of, require_flag, require_values
-from peergrad.optim._local._local_state import Batch
+from peergrad.optim._local._agreed_model import AgreedModel
+from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._scheduler_guard import SchedulerGuard
@@ -80,8 +81,6 @@ class Optimizer(torch.optim.Optimizer):
         verbose: bool = False,
     ) -> None:
         self._batch_size = _require_batch_size(batch_size)
-        self._loaded_samples = 0
-        """Those that an `AdaptiveDataLoader` has given since the last `step()`."""
         self._has_closed = False
         require_flag("begins_run", begins_run)
         require_flag("verbose", verbose)
@@ -109,6 +108,7 @@ class Optimizer(torch.optim.Optimizer):
             if ranks.is_first
             else Follower(local, ranks)
         )
+        self._port = OptimizerPort(local, self._peer)
         self._share_containers()
         self._scheduler_guard = SchedulerGuard(replica, per_batch=local.takes_local_steps)
 
@@ -135,13 +135,14 @@ class Optimizer(torch.optim.Optimizer):
         step. If the swarm has moved on without us, it catches up and drops our samples. After
         Ctrl-C the round goes on, and the next call finishes it.
         """
-        try:
-            return self._step(closure, self._samples(_require_batch_size(batch_size)))
-        except BaseException:
-            # `GradScaler` removes these only if the call returns, and would build on a stale scale.
-            for name in "grad_scale", "found_inf":
-                vars(self).pop(name, None)
-            raise
+        with self._local.owner.take_over("Optimizer"):
+            try:
+                return self._step(closure, self._samples(_require_batch_size(batch_size)))
+            except BaseException:
+                # `GradScaler` removes these only if the call returns, and would use a stale scale.
+                for name in "grad_scale", "found_inf":
+                    vars(self).pop(name, None)
+                raise
 
     def publish(self, /, **values: float | torch.Tensor) -> None:
         """Shows values to the run's monitors, signed, as in `opt.publish(loss=loss)`.
@@ -180,7 +181,7 @@ class Optimizer(torch.optim.Optimizer):
         The history with the most samples wins, so peers that are behind it follow this one. To go
         back from a later step while its peers are alive, use a new `run_id`.
         """
-        with self._changing_state():
+        with self._local.owner.take_over("Optimizer"), self._changing_state():
             self._peer.load(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -195,8 +196,9 @@ class Optimizer(torch.optim.Optimizer):
         """Leaves the run. The model keeps its weights."""
         has_closed_before, self._has_closed = self._has_closed, True
         self._peer.close()
-        if not has_closed_before:
-            self._end_with_agreed_model()
+        # With overlap, the buffers are a step ahead of the weights.
+        if not has_closed_before and self._local.config.overlap:
+            self._local.agreed_model.keep(over_local_steps=False)
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("a peer cannot be copied or pickled; save its state_dict() instead")
@@ -207,16 +209,8 @@ class Optimizer(torch.optim.Optimizer):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _quota(self) -> Quota:
-        return self._peer.quota
-
-    def _end_with_agreed_model(self) -> None:
-        if self._local.config.overlap:  # The buffers are a step ahead of the weights.
-            self._local.agreed_model.keep(over_local_steps=False)
-
     def _samples(self, given: int | None) -> int:
-        loaded, self._loaded_samples = self._loaded_samples, 0
+        loaded, self._port.loaded_samples = self._port.loaded_samples, 0
         if (samples := given or loaded or self._batch_size) is None:
             raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
         return samples
@@ -247,6 +241,29 @@ class Optimizer(torch.optim.Optimizer):
         """Loading a state gives the inner optimizer a new `state`."""
         inner = self._local.replica.optimizer
         self.param_groups, self.state = inner.param_groups, inner.state
+
+
+class OptimizerPort:
+    """This package's own loaders and adapters use an `Optimizer` through this. Users do not."""
+
+    def __init__(self, local: LocalState, peer: Peer | Follower) -> None:
+        self._local = local
+        self._peer = peer
+        self.agreed_model: AgreedModel = local.agreed_model
+        self.loaded_samples = 0
+        """A loader has given this many samples since the last `step()`."""
+
+    @property
+    def quota(self) -> Quota:
+        return self._peer.quota
+
+    @property
+    def scheduler_steps(self) -> int:
+        return self._local.scheduler_steps
+
+
+def port_of(optimizer: Optimizer) -> OptimizerPort:
+    return optimizer._port
 
 
 def _require_batch_size(batch_size: int | None) -> int | None:

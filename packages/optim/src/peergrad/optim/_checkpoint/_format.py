@@ -8,7 +8,14 @@ from peergrad.optim._state._history import DIGEST_BYTES, LINEAGE_BYTES, History
 from peergrad.optim._state._state import STATE_KEYS, State, digest_of, is_state
 from peergrad.utils import UsageError
 
-FORMAT = 3
+FORMAT = 4
+# Formats 1 to 3 have these phrases for the keys of `kinds`.
+_KEYS_OF_PHRASES = {
+    "the optimizer": "optimizer",
+    "the scheduler": "scheduler",
+    "the size of each parameter group": "group_sizes",
+    "the dtype of the master weights (offload=True)": "master_dtype",
+}
 
 
 def to_checkpoint(history: History, state: State, *, shares_moments: bool) -> dict[str, Any]:
@@ -27,7 +34,7 @@ def to_checkpoint(history: History, state: State, *, shares_moments: bool) -> di
 
 
 def require_checkpoint(checkpoint: object) -> dict[str, Any]:
-    """Returns it with all the keys of a state."""
+    """Returns it in its own format, but with all the keys of a state."""
     if not isinstance(checkpoint, dict) or "peergrad_format" not in checkpoint:
         raise UsageError(
             "this is not the state_dict() of a peergrad Optimizer; load a plain optimizer's "
@@ -45,18 +52,20 @@ def require_checkpoint(checkpoint: object) -> dict[str, Any]:
 
 
 def from_checkpoint(given: object, *, shares_moments: bool) -> tuple[History, State, bool]:
-    """The last item is whether it has been edited since it was saved."""
+    """Returns its history, its state in the present format, and whether it has been edited."""
     checkpoint = require_checkpoint(given)
     history = history_of(checkpoint)
     assert history is not None
     state: State = {key: checkpoint[key] for key in STATE_KEYS}
-    digest = digest_of(state)
+    digest = digest_of(state)  # It covers the keys as they were stored, so it comes first.
     is_edited = digest.hex() != checkpoint.get("state_digest")
     # Neither an edited state nor one peer's own moments may pass for what others hold.
     if is_edited:
         history = history.branch(digest).with_new_lineage()
     elif shares_moments and checkpoint.get("has_own_moments") is True:
         history = history.branch(digest)
+    if checkpoint["peergrad_format"] < 4:
+        state["kinds"] = {_KEYS_OF_PHRASES.get(k, k): each for k, each in state["kinds"].items()}
     return history, state, is_edited
 
 

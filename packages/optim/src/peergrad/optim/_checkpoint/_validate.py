@@ -21,7 +21,7 @@ def require_fit(saved: State, ours: State) -> None:
         moments, our_moments = (each["optimizer"]["state"].get(index) for each in (saved, ours))
         if moments and our_moments:
             _require_like(moments, our_moments, f"the optimizer's state of {name}")
-        elif moments and hasattr(torch.optim, ours["kinds"]["the optimizer"]):
+        elif moments and hasattr(torch.optim, ours["kinds"]["optimizer"]):
             _require_shaped_like(moments, weight, name)
 
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
-from peergrad.optim._api._optimizer import Optimizer
+from peergrad.optim._api._optimizer import Optimizer, port_of
 from peergrad.optim._arguments import require_flag
-from peergrad.optim._data._sampler import Order
+from peergrad.optim._data._order import Order
 from peergrad.utils import UsageError, require_int
 from peergrad.utils.goodput import Context
 
@@ -72,15 +72,15 @@ class AdaptiveDataLoader(DataLoader[T]):
         for name, value in _FIXED_OPTIONS.items():
             if options.pop(name, value) is not value:
                 raise UsageError(f"an AdaptiveDataLoader sets {name} by itself")
-        self._optimizer = optimizer
-        self._order = Order(len(dataset), optimizer._quota.owner, optimizer.global_step)
+        self._port = port_of(optimizer)
+        self._order = Order(len(dataset), self._port.quota.owner, optimizer.global_step)
         self._batches = _Batches(self._order, lambda: self.micro_batch_size, drop_last)
         super().__init__(dataset, batch_sampler=self._batches, **options)
 
     @property
     def micro_batch_size(self) -> int:
         """Of the next batch to be loaded. Those that workers have loaded ahead keep theirs."""
-        quota = self._optimizer._quota
+        quota = self._port.quota
         if quota.samples is None:
             return self._largest
         return Context.split(
@@ -101,7 +101,7 @@ class AdaptiveDataLoader(DataLoader[T]):
         for batch in self._load(sizes):
             self._order.advance(size := sizes.popleft())
             if torch.is_grad_enabled():  # A batch for evaluation is behind no gradient.
-                self._optimizer._loaded_samples += size
+                self._port.loaded_samples += size
             yield batch
             if self._batches.sizes is not sizes:
                 raise UsageError("this loop is out of date: the loader was restored or restarted")

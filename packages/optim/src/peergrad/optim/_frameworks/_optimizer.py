@@ -1,6 +1,5 @@
 """The `Optimizer` that a framework's loop drives, for both adapters."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
-from peergrad.optim._api._optimizer import Optimizer
-from peergrad.optim._strategies._adaptive import Adaptive
+from peergrad.optim._api._optimizer import Optimizer, port_of
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.optim._strategy._trigger import BatchTrigger
 from peergrad.utils import UsageError, require_int
 
 
@@ -54,8 +51,8 @@ class PeerOptimizer(Optimizer):
             max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm > 0 else None,
             process_group=torch.distributed.group.WORLD if world_size > 1 else None,
         )
-        target = getattr(options.strategy, "target_batch_size", None)
-        self._follows_progress = isinstance(target, Adaptive) and target.follow_progress
+        self._internals = port_of(self)
+        self._has_left = False
         self._max_steps = max_steps
         self._sizes: list[int] = []
         """Of the batches whose gradients the parameters hold."""
@@ -64,12 +61,7 @@ class PeerOptimizer(Optimizer):
     @property
     def schedule_step(self) -> int:
         """The inner steps that the shared schedule has had. Frameworks count in those."""
-        trigger = self._local.trigger
-        if isinstance(trigger, BatchTrigger):
-            return self.global_step * trigger.batches
-        if self._follows_progress and trigger.estimates.progress is not None:
-            return math.floor(trigger.estimates.progress)
-        return self.global_step
+        return self._internals.scheduler_steps
 
     @property
     def is_finished(self) -> bool:
@@ -104,21 +96,25 @@ class PeerOptimizer(Optimizer):
         super().zero_grad(set_to_none)
 
     def agreed_state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
-        return self._local.agreed_model.state_dict_of(model)
+        return self._internals.agreed_model.state_dict_of(model)
 
     def exporting(self) -> AbstractContextManager[None]:
         """For saving and evaluating. After `close()`, the script may load another model."""
-        return nullcontext() if self._has_closed else self.agreed_weights()
+        return nullcontext() if self._has_left else self.agreed_weights()
 
-    def _end_with_agreed_model(self) -> None:
-        """However training has ended, it is the model that the script will export."""
-        self._local.agreed_model.keep(over_local_steps=True)
+    def close(self) -> None:
+        """However training has ended, the agreed model is the one that the script will export."""
+        has_left_before, self._has_left = self._has_left, True
+        super().close()
+        if not has_left_before:
+            self._internals.agreed_model.keep(over_local_steps=True)
 
     @torch.no_grad()
     def _scale_gradients(self, factor: float) -> None:
-        for parameter in self._local.replica.parameters if factor != 1 else ():
-            if parameter.grad is not None:
-                parameter.grad.mul_(factor)
+        for group in self.param_groups if factor != 1 else ():
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
 
 
 def require_max_steps(max_steps: int) -> None:

@@ -10,32 +10,35 @@ from peergrad.p2p import PeerId
 
 @dataclass(frozen=True)
 class RoundMetadata:
-    note: Any = None
-    """The strategy's."""
+    """This is what one member says in a round besides its tensors."""
+
+    used: Any = None
+    """It is a mask of the parameters for which the member's batches gave a gradient."""
     settings: bytes | None = None
+    """They are its learning rate and the like, on which the members vote."""
     weights_digest: bytes | None = None
-    """Only in some rounds, since it costs a pass over the weights."""
+    """Only some rounds have it, since it costs a pass over the weights."""
     report: Any = None
-    """The strategy's too. Unlike the note, it is written after any pending step."""
+    """It comes from `Algorithm.report`."""
     fingerprint: Any = None
     """Peers notice by it that they compute the same batches."""
 
     def to_tree(self) -> Any:
-        return [self.note, self.settings, self.weights_digest, self.report, self.fingerprint]
+        return [self.used, self.settings, self.weights_digest, self.report, self.fingerprint]
 
     @classmethod
     def of(cls, result: RoundResult, member: PeerId) -> Self:
-        """A malformed ballot is blank. Every member reads the same ones, so they still agree."""
+        """Malformed metadata is blank. Every member reads the same, so they still agree."""
         match result.metadata.get(member):
-            case [note, bytes(settings), bytes() | None as weights_digest, report, fingerprint]:
-                return cls(note, settings, weights_digest, report, fingerprint)
+            case [used, bytes(settings), bytes() | None as weights_digest, report, fingerprint]:
+                return cls(used, settings, weights_digest, report, fingerprint)
         return cls()
 
 
 def majority(
     result: RoundResult, question: Literal["settings", "weights_digest"]
 ) -> tuple[bytes | None, list[PeerId]]:
-    """The contributors' commonest answer, and who gave it. Samples break a tie, and then ids."""
+    """Returns the contributors' commonest answer, and who gave it. Samples or ids break ties."""
     voters: defaultdict[bytes | None, list[PeerId]] = defaultdict(list)
     for peer in sorted(result.weights):
         if (answer := getattr(RoundMetadata.of(result, peer), question)) is not None:

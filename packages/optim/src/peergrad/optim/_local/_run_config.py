@@ -1,14 +1,30 @@
 """The checked options that all the peers of a run must share."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
 
-from peergrad.optim._arguments import normalize, require_flag
+from peergrad.averaging import BFloat16, Codec, CodecChoice, Float16, Int4, Int8, Lossless, TopK
+from peergrad.optim._state._description import RunIdentity
 from peergrad.optim._strategy._algorithm import Strategy
+from peergrad.optim._strategy._settings import normalize, require_flag
 from peergrad.utils import UsageError, require_number
+
+# Each has a name and a version, which rises if its bytes or its rounding ever change.
+_CODECS: Mapping[type, tuple[str, int]] = {
+    Lossless: ("none", 1),
+    Float16: ("fp16", 1),
+    BFloat16: ("bf16", 1),
+    Int8: ("int8", 1),
+    Int4: ("int4", 1),
+    TopK: ("topk", 1),
+}
 
 
 @dataclass(frozen=True)
 class RunConfig:
+    """These are the options that decide what each step of a run does."""
+
     strategy: Strategy
     max_grad_norm: float | None = None
     overlap: bool = False
@@ -19,12 +35,50 @@ class RunConfig:
                 "strategy must be, say, Synchronous(target_batch_size=4096), "
                 f"not {self.strategy!r:.80}"
             )
+        if not isinstance(getattr(self.strategy, "name", None), str):
+            raise UsageError(f"{type(self.strategy).__name__} needs a `name` for peers to compare")
         if self.max_grad_norm is not None:
             normalize(self, max_grad_norm=require_number("max_grad_norm", self.max_grad_norm))
         require_flag("overlap", self.overlap)
 
-    def __str__(self) -> str:
-        """Peers compare it, and a mismatch shows it."""
+    def identity(self, codecs: Sequence[Codec]) -> RunIdentity:
+        """Returns what peers compare, given the codec that the strategy chose for each tensor."""
+        return RunIdentity(
+            name=self.strategy.name,
+            version=self.strategy.version,
+            config={
+                "strategy": _as_plain(self.strategy.config()),
+                "max_grad_norm": self.max_grad_norm,
+                "overlap": self.overlap,
+            },
+            codecs=list(map(_identify, codecs)),
+            text=self._text(),
+        )
+
+    def _text(self) -> str:
         options = [f"max_grad_norm={self.max_grad_norm}"] if self.max_grad_norm else []
         options += ["overlap=True"] if self.overlap else []
         return f"{self.strategy!r} with {' and '.join(options)}" if options else repr(self.strategy)
+
+
+def _identify(codec: Codec) -> list[Any]:
+    """Returns its name, version and config. A user's own is documented to go by its `repr`."""
+    if (known := _CODECS.get(type(codec))) is not None:
+        return [*known, dict(sorted(vars(codec).items()))]
+    return [type(codec).__name__, 0, {"repr": repr(codec)}]
+
+
+def _as_plain(setting: object) -> Any:
+    if isinstance(setting, Codec):
+        return _identify(setting)
+    if isinstance(setting, CodecChoice):  # What matters is the codec that it gives each tensor.
+        return "per_tensor"
+    if is_dataclass(setting):
+        setting = {field.name: getattr(setting, field.name) for field in fields(setting)}
+    if isinstance(setting, Mapping):
+        return {key: _as_plain(setting[key]) for key in sorted(setting)}
+    if isinstance(setting, list | tuple):
+        return list(map(_as_plain, setting))
+    if isinstance(setting, bool | int | float | str | bytes | None):
+        return setting
+    raise UsageError(f"a strategy's config must be plain data or codecs, not {setting!r:.80}")

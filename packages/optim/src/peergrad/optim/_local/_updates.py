@@ -1,20 +1,26 @@
 """What passes between the training thread and the swarm: a contribution out, and updates in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import torch
 
-from peergrad.averaging import RoundResult
+from peergrad.averaging import RoundResult, keeping_subnormals
+from peergrad.optim._local._carry_over import CarryOver
+from peergrad.optim._local._kept_means import keep
 from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import State, is_state
 from peergrad.optim._state._tree import digest_of_tree
-from peergrad.optim._strategy._payload import Cargo
+from peergrad.optim._strategy._algorithm import (
+    Algorithm,
+    Communication,
+    RoundInputs,
+)
 from peergrad.p2p import PeerId
-from peergrad.utils import ProtocolError, serialize
+from peergrad.utils import ProtocolError, UsageError, serialize
 
 T = TypeVar("T")
 
@@ -40,20 +46,25 @@ class Contribution:
 
     def __init__(
         self,
-        cargo: Cargo,
+        algorithm: Algorithm,
+        inputs: RoundInputs,
+        carry_over: CarryOver,
+        options: Mapping[str, Any],
         *,
-        samples: int,
         trainable: bytes,
-        buffers: list[torch.Tensor],
-        changed_buffers: list[int],
+        metadata: RoundMetadata,
     ) -> None:
-        self.samples = samples
+        """The last collective gets `options`: the buffers, and the error feedback."""
+        self.samples = inputs.samples
         self.trainable = trainable
-        self.dense_bytes = cargo.dense_bytes
-        self.metadata = RoundMetadata(note=cargo.note)
-        self._cargo = cargo
-        self._buffers, self._changed_buffers = buffers, changed_buffers
-        self._first: list[torch.Tensor] = []
+        self.dense_bytes = sum(tensor.nbytes for tensor in inputs.tensors)
+        """It takes a pass over this many bytes to prepare the collectives."""
+        self.metadata = metadata
+        self._algorithm, self._inputs, self._carry_over = algorithm, inputs, carry_over
+        self._options = options
+        self._communication: Communication | None = None
+        self._collectives: list[Collective] = []
+        """These have been handed out since `begin`."""
 
     @property
     def weights_digest(self) -> bytes | None:
@@ -62,37 +73,62 @@ class Contribution:
 
     def begin(self) -> Collective:
         """Returns the first collective. If the step falls through, call it again to start over."""
-        if self._cargo.sketch is None:
-            return self._last()
-        self._first = self._cargo.sketch.draw()
-        return Collective(tensors=self._first, options={}, is_last=False)
+        self._communication, self._collectives = self._algorithm.communicate(self._inputs), []
+        return self._next(next(self._communication, None))
 
     def resume(self, result: RoundResult) -> Collective:
         """Returns the next collective, once one that is not the last has committed."""
-        assert self._cargo.sketch is not None
-        self._cargo.sketch.follow(self._first)
-        return self._last()
+        assert not self._collectives[-1].is_last
+        # The algorithm may change the means, and must then leave the same bits on every peer.
+        return self._next(keeping_subnormals(self._send_means)[0])
 
     def conclude(self, parent: History, result: RoundResult, us: PeerId) -> "Round":
         """Returns the step's round, once the last collective has committed."""
+        *earlier, last = self._collectives
+        assert last.is_last
+        surplus, local_state = self._send_means()
+        if surplus is not None:
+            raise self._misuse("yields more collectives than it has planned")
+        if result.weights.get(us):
+            self._carry_over.local_state = local_state
         return Round.after(
             parent,
             result,
             trainable=self.trainable,
-            means=self._cargo.conclude(result, was_counted=bool(result.weights.get(us))),
-            buffers={index: self._buffers[index] for index in result.changed},
+            means=[
+                *(mean for each in earlier for mean in each.tensors),
+                *keep(last.tensors, result),
+            ],
+            buffers={index: self._options["buffers"][index] for index in result.changed},
         )
 
-    def _last(self) -> Collective:
-        options = {
-            "codec": [slot.codec for slot in self._cargo.slots],
-            "error_feedback": self._cargo.feedback,
-            "keep_payloads": True,
-            "buffers": self._buffers,
-            "changed": self._changed_buffers,
-            "metadata": self.metadata.to_tree(),
-        }
-        return Collective(tensors=self._cargo.tensors, options=options, is_last=True)
+    def _send_means(self) -> tuple[list[torch.Tensor] | None, Any]:
+        """Returns what the algorithm yields next, or else what it returns."""
+        assert self._communication is not None
+        try:
+            return self._communication.send(list(self._collectives[-1].tensors)), None
+        except StopIteration as end:
+            return None, end.value
+
+    def _next(self, tensors: Sequence[torch.Tensor] | None) -> Collective:
+        plan, number = self._inputs.plan, len(self._collectives)
+        is_last = number == len(plan.earlier)
+        specs = plan.tensors if is_last else plan.earlier[number]
+        planned = [(spec.shape, spec.dtype) for spec in specs]
+        if tensors is None or [(each.shape, each.dtype) for each in tensors] != planned:
+            raise self._misuse(f"does not yield the planned tensors for collective {number + 1}")
+        options: dict[str, Any] = {"codec": [spec.codec for spec in specs]}
+        if is_last:
+            options |= {"keep_payloads": True, "metadata": self.metadata.to_tree(), **self._options}
+        else:  # They may be the inputs themselves, which must last in case we start over.
+            tensors = [each.clone() for each in tensors]
+        self._collectives.append(
+            Collective(tensors=list(tensors), options=options, is_last=is_last)
+        )
+        return self._collectives[-1]
+
+    def _misuse(self, what: str) -> UsageError:
+        return UsageError(f"{type(self._algorithm).__name__}.communicate {what}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -108,7 +144,7 @@ class Round:
     result: RoundResult
     trainable: bytes
     means: list[torch.Tensor]
-    """A mean with a lossy codec is kept as the payloads that travelled."""
+    """`_kept_means` gives their form."""
     buffers: dict[int, torch.Tensor]
     is_replayed: bool = False
     """It is True if the round came from a donor, and we took no part in it."""
@@ -206,7 +242,7 @@ class Round:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """The whole shared state of one step."""
+    """A snapshot is the whole shared state of one step."""
 
     history: History
     state: State

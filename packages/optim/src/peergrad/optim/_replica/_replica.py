@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 from peergrad.optim._arguments import require_training_objects, require_weight
 from peergrad.optim._replica._masters import Masters
 from peergrad.optim._replica._module_buffers import Buffers
+from peergrad.optim._replica._norms import PreconditionedNorms
 from peergrad.optim._replica._outside_parameters import OutsideParameters
 from peergrad.optim._state._hyperparameters import MACHINE_OPTIONS, Hyperparameters
 from peergrad.optim._state._names import named_tensors
@@ -46,6 +47,7 @@ class Replica:
             model, {name: each for name, each in others if not isinstance(each, torch.nn.Parameter)}
         )
         self.settings = Hyperparameters(optimizer)
+        self.norms = PreconditionedNorms(optimizer, self.parameters)
         self._masters = Masters(optimizer, self.parameters, offload=offload)
 
     @property
@@ -74,6 +76,7 @@ class Replica:
 
         A parameter's own gradient is scaled in place. Any other is left unchanged.
         """
+        self.norms.forget_scales()
         with self._masters.in_optimizer(gradients) as masters:
             own_grads = [master.grad for master in masters]
             try:
@@ -114,14 +117,12 @@ class Replica:
     def state(self) -> State:
         """It holds the very tensors of the model and the optimizer, and their local values."""
         kinds = {
-            "the optimizer": type(self.optimizer).__name__,
-            "the scheduler": self.scheduler and type(self.scheduler).__name__,
-            "the size of each parameter group": [
-                len(group["params"]) for group in self.optimizer.param_groups
-            ],
+            "optimizer": type(self.optimizer).__name__,
+            "scheduler": self.scheduler and type(self.scheduler).__name__,
+            "group_sizes": [len(group["params"]) for group in self.optimizer.param_groups],
         }
         if self._masters.add_precision:
-            kinds["the dtype of the master weights (offload=True)"] = "float32"
+            kinds["master_dtype"] = "float32"
         return {
             "kinds": kinds,
             "weights": self.weights | self.buffers.agreed,
@@ -153,6 +154,7 @@ class Replica:
                 assign(weight, values[name])
         self.buffers.load(values)
         self.outside_parameters.accept()
+        self.norms.forget_scales()
         if keep_moments:
             own["optimizer"]["state"] = self.optimizer.state_dict()["state"]
         self._load_optimizer(own["optimizer"])

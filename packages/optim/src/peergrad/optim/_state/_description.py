@@ -1,43 +1,91 @@
 """What the peers of a run must have in common, and how to tell a user what differs."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import Layout, digest_of_tree, is_plain, layout_of
 from peergrad.utils import MismatchError, ProtocolError
 
+# Messages name the keys of a state's `kinds` with these words.
+_KIND_NAMES = {
+    "optimizer": "the optimizer",
+    "scheduler": "the scheduler",
+    "group_sizes": "the size of each parameter group",
+    "master_dtype": "the dtype of the master weights (offload=True)",
+}
+
+
+class RunIdentity(NamedTuple):
+    """This names the strategy of a run, with all that is set for it, as plain data."""
+
+    name: str
+    version: int
+    config: dict[str, Any]
+    codecs: list[Any]
+    """Each tensor's codec is here, as its name, version and config."""
+    text: str
+    """It shows the same in messages, and is never compared."""
+
+    def digest(self) -> bytes:
+        return digest_of_tree([self.name, self.version, self.config, self.codecs])
+
+    def difference(self, other: Self) -> str | None:
+        if self.digest() == other.digest():
+            return None
+        if self.name == other.name and self.version != other.version:
+            return (
+                f"the strategy {self.name} is at version {self.version}, not {other.version}; "
+                "upgrade the peers that have the lower"
+            )
+        if self.text != other.text:
+            return f"the strategy is {self.text}, not {other.text}"
+        for ours, theirs in zip(self.codecs, other.codecs, strict=False):
+            if ours != theirs:
+                return f"the strategy, {self.text}, gives a tensor the codec {ours}, not {theirs}"
+        return (
+            f"the strategy is {self.name} with {self.config}, not {other.name} with {other.config}"
+        )
+
 
 @dataclass(frozen=True)
 class Description:
+    """A description has all that must match before two peers can train together."""
+
     weights: dict[str, Layout]
     kinds: dict[str, Any]
     groups: list[Any]
-    """The indices of the weights in each parameter group."""
-    strategy: str
+    """It has the indices of the weights in each parameter group."""
+    run: RunIdentity
 
     @classmethod
-    def of(cls, state: State, strategy: str) -> Self:
+    def of(cls, state: State, run: RunIdentity) -> Self:
         weights = {name: layout_of(weight) for name, weight in state["weights"].items()}
         groups = [group["params"] for group in state["optimizer"]["param_groups"]]
-        return cls(weights, state["kinds"], groups, strategy)
+        return cls(weights, state["kinds"], groups, run)
 
     def to_tree(self) -> Any:
-        return [self.weights, self.kinds, self.groups, self.strategy]
+        return [self.weights, self.kinds, self.groups, list(self.run)]
 
     @classmethod
     def from_tree(cls, tree: object) -> Self:
         match tree:
-            case [dict(weights), dict(kinds), list(groups), str(strategy)] if all(
+            case [
+                dict(weights),
+                dict(kinds),
+                list(groups),
+                [str(), int(), dict(), list(), str()] as run,
+            ] if all(
                 isinstance(each, tuple) and tuple(map(type, each)) == (str, tuple)
                 for each in weights.values()
             ) and is_plain(tree):
-                return cls(weights, kinds, groups, strategy)
+                return cls(weights, kinds, groups, RunIdentity(*run))
         raise ProtocolError("a peer describes its model wrongly")
 
     def digest(self) -> bytes:
         """Names are left out, since peers may hold the same weights in different containers."""
-        return digest_of_tree([list(self.weights.values()), self.kinds, self.groups, self.strategy])
+        layouts = list(self.weights.values())
+        return digest_of_tree([layouts, self.kinds, self.groups, self.run.digest()])
 
     def require_like(self, other: Self, source: str) -> None:
         """Raises `MismatchError` unless the state of `other`, from `source`, can replace ours."""
@@ -51,18 +99,16 @@ class Description:
                 return f"the optimizer has {name} in the place of {their_name}; use the same order"
             if ours[name] != theirs[their_name]:
                 return f"{name} is {_show(ours[name])}, not {_show(theirs[their_name])}"
-        for name in self.kinds | other.kinds:
-            if self.kinds.get(name) != other.kinds.get(name):
-                return f"{name} is {self.kinds.get(name)}, not {other.kinds.get(name)}"
+        for key in self.kinds | other.kinds:
+            if (our_kind := self.kinds.get(key)) != (their_kind := other.kinds.get(key)):
+                return f"{_KIND_NAMES.get(key, key)} is {our_kind}, not {their_kind}"
         if len(ours) != len(theirs):
             return (
                 f"it has {len(ours)} weights and buffers, not {len(theirs)}; is `model` the same?"
             )
         if self.groups != other.groups:
             return "the optimizer's parameter groups hold other parameters"
-        if self.strategy != other.strategy:
-            return f"the strategy is {self.strategy}, not {other.strategy}"
-        return None
+        return self.run.difference(other.run)
 
 
 def _show(layout: Layout) -> str:

@@ -1,13 +1,12 @@
 """A training state as plain data: tensors, dicts, lists and scalars."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from peergrad.optim._state._hyperparameters import shared_settings
 from peergrad.optim._state._shards import gather
-from peergrad.optim._state._tree import at_least_float32, digest_of_tree, is_plain, to_portable
+from peergrad.optim._state._tree import digest_of_tree, is_plain, to_portable
 from peergrad.utils import map_leaves
 
 State: TypeAlias = dict[str, Any]
@@ -36,22 +35,6 @@ def is_state(state: object) -> bool:
                 and is_plain([kinds, [each["params"] for each in groups]])
             )
     return False
-
-
-def tensors_fit(
-    tensors: object,
-    parameters: Sequence[torch.Tensor],
-    has_shape_for: Callable[[torch.Tensor, torch.Tensor], bool],
-) -> bool:
-    """Whether `tensors` is a dict from the indices of parameters to a strategy's state of each."""
-    return isinstance(tensors, dict) and all(
-        type(index) is int
-        and index in range(len(parameters))
-        and isinstance(tensor, torch.Tensor)
-        and tensor.dtype == at_least_float32(parameters[index].dtype)
-        and has_shape_for(tensor, parameters[index])
-        for index, tensor in tensors.items()
-    )
 
 
 def outline(state: State) -> State:

@@ -1,1 +1,4 @@
-"""The strategies: their public settings, and the `Work` behind each."""
+"""The built-in strategies, each with its public settings and its algorithm.
+
+Of this package they import only `_strategy`, so they can do nothing that a user's could not.
+"""

@@ -8,18 +8,26 @@ only after it, so the noise of each round is observed in the next.
 import math
 import operator
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from peergrad.optim._arguments import normalize, require_flag
-from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._replica._replica import Replica
-from peergrad.optim._strategies._noise import NoiseMeter
-from peergrad.optim._strategy._trigger import Estimates, SampleTrigger, Timing
+from peergrad.optim._strategy._algorithm import (
+    Algorithm,
+    BatchGradients,
+    Communication,
+    ModelUpdate,
+    RoundInputs,
+    RoundOutcome,
+    RoundPlan,
+    StepSpec,
+)
+from peergrad.optim._strategy._model import ModelView
+from peergrad.optim._strategy._settings import normalize, require_flag
+from peergrad.optim._strategy._trigger import Estimates, SampleTrigger, Timing, Trigger
 from peergrad.utils import UsageError, require_int
 from peergrad.utils.goodput import Context, Norms, Rule
 
@@ -30,7 +38,7 @@ MAX_BLIND_STEPS = 3
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptive:
-    """A `target_batch_size` that follows the gradients' noise and the swarm's speed.
+    """This `target_batch_size` follows the gradients' noise and the swarm's speed.
 
     Args:
         reference: The batch size that the learning rate and the schedule were tuned for. The
@@ -57,15 +65,7 @@ class Adaptive:
             warmup_steps=require_int("warmup_steps", self.warmup_steps, minimum=0),
             follow_progress=require_flag("follow_progress", self.follow_progress),
         )
-        self._context("adascale")
-
-    def _context(self, default_rule: Rule) -> Context:
-        return Context(
-            reference_batch_size=self.reference,
-            largest_batch_size=self.largest,
-            rule=default_rule if self.rule is None else self.rule,
-            warmup_steps=self.warmup_steps,
-        )
+        _new_context(self, "adascale")
 
 
 def require_target(target: int | Adaptive) -> int | Adaptive:
@@ -74,8 +74,27 @@ def require_target(target: int | Adaptive) -> int | Adaptive:
     return require_int("target_batch_size", target, minimum=1)
 
 
+def aiming_at(
+    target: int | Adaptive,
+    start: Callable[[Trigger], Algorithm],
+    model: ModelView,
+    *,
+    is_lossy: bool,
+) -> Algorithm:
+    """Starts an algorithm that averages gradients, with a fixed or an adaptive batch size.
+
+    With `is_lossy`, the gradients that it gives the optimizer are not the true means.
+    """
+    if isinstance(target, int):
+        return start(SampleTrigger(target))
+    averaging = start(SampleTrigger(target.reference))
+    return BatchSizeController(target, averaging, model, is_lossy=is_lossy)
+
+
 @dataclass(frozen=True)
-class _Report:
+class _NoiseReport:
+    """This is what one peer tells the others in a round."""
+
     norms: Norms | None = None
     last_mean_square_norm: float | None = None
     timing: Timing | None = None
@@ -95,35 +114,108 @@ class _Report:
 
 @dataclass(frozen=True, kw_only=True)
 class _LastRound:
+    """This part of the shared state waits for the norm of the last round's mean."""
+
     norms: tuple[Norms, ...] = ()
     samples: int = 0
     blind_steps: int = 0
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """Of one global step."""
+class _MicroBatches(NamedTuple):
+    """These are sums over our batches toward the next round."""
 
-    lr_factor: float = 1.0
-    scheduler_steps: int = 1
+    samples: int = 0
+    pieces: int = 0
+    weighted_square_norms: float = 0.0
 
 
-class Adapter:
+class BatchSizeController(Algorithm):
+    """This algorithm wraps one that averages gradients, and chooses its batch size and its rate."""
+
     def __init__(
-        self, settings: Adaptive, replica: Replica, ranks: Ranks, *, is_lossy: bool
+        self, settings: Adaptive, averaging: Algorithm, model: ModelView, *, is_lossy: bool
     ) -> None:
-        """With `is_lossy`, the norm of a round's mean is not that of the true mean."""
         self._settings = settings
-        self._rule: Rule = (
-            "adascale" if isinstance(replica.optimizer, torch.optim.SGD) else "adamscale"
-        )
+        self._averaging = averaging
+        self._model = model
         self._is_lossy = is_lossy
         self._context, self._last = self._parse(None)
-        self._ours = _Report()
-        self.meter = NoiseMeter(replica, ranks)
+        self._batches, self._ours = _MicroBatches(), _NoiseReport()
+        super().__init__(self._next_trigger())
 
-    @property
-    def trigger(self) -> SampleTrigger:
+    def on_batch(self, batch: BatchGradients) -> None:
+        if batch.is_first:
+            self._batches = _MicroBatches()
+        if batch.is_finite():
+            samples, pieces, total = self._batches
+            total += batch.samples * self._model.square_norm(batch.gradients) / batch.scale**2
+            self._batches = _MicroBatches(samples + batch.samples, pieces + 1, total)
+
+    def on_mean(self, gradients: Mapping[int, torch.Tensor]) -> None:
+        (samples, pieces, total), norms = self._batches, None
+        if pieces and self._model.is_comparable(total):
+            of_mean = self._model.square_norm(gradients) if pieces > 1 else total / samples
+            norms = Norms(
+                batch_size=samples,
+                pieces=pieces,
+                weighted_square_norms=total,
+                mean_square_norm=of_mean,
+            )
+        self._ours = replace(self._ours, norms=norms)
+
+    def report(self, timing: Timing | None) -> Any:
+        return replace(self._ours, timing=timing).to_tree()
+
+    def plan(self, step: StepSpec) -> RoundPlan:
+        return self._averaging.plan(step)
+
+    def prepare(self, inputs: RoundInputs) -> None:
+        self._averaging.prepare(inputs)
+
+    def communicate(self, inputs: RoundInputs) -> Communication:
+        return self._averaging.communicate(inputs)
+
+    def apply(self, outcome: RoundOutcome) -> ModelUpdate:
+        gradients = dict(self._averaging.apply(outcome).tensors)
+        context, reports = self._context, list(map(_NoiseReport.from_tree, outcome.reports))
+        self._observe_noise(reports, outcome.samples)
+        timings = [each.timing for each in reports if each.timing is not None]
+        if overheads := [each.overhead for each in timings if each.overhead is not None]:
+            # `sum` rounds in another way from Python 3.12 on.
+            rate = reduce(operator.add, (each.rate for each in timings))
+            context.observe_time(rate=rate, overhead=statistics.median(overheads))
+        factor, progress = context.lr_factor(outcome.samples), context.progress
+        context.advance(outcome.samples)
+        context.update_target(overlap=any(each.overlaps for each in timings))
+        self.trigger = self._next_trigger()
+
+        is_known = not self._is_lossy and len(self._last.norms) == len(reports) > 1
+        mean_square_norm = self._model.square_norm(gradients) if is_known else None
+        self._ours = replace(self._ours, last_mean_square_norm=mean_square_norm)
+        whole_steps = math.floor(context.progress) - math.floor(progress)
+        steps = whole_steps if self._settings.follow_progress else 1
+        return ModelUpdate(tensors=gradients.items(), lr_factor=factor, scheduler_steps=steps)
+
+    def scheduler_steps(self, rounds: int) -> int:
+        return math.floor(self._context.progress) if self._settings.follow_progress else rounds
+
+    def state_dict(self) -> dict[str, Any]:
+        ours = {"context": self._context.state_dict(), **asdict(self._last)}
+        return {STATE_KEY: ours} | self._averaging.state_dict()
+
+    def fits(self, state: dict[str, Any]) -> bool:
+        try:
+            self._parse(state.get(STATE_KEY))
+        except UsageError:
+            return False
+        return self._averaging.fits(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._averaging.load_state_dict(state)
+        self._context, self._last = self._parse(state.get(STATE_KEY))
+        self._ours, self.trigger = _NoiseReport(), self._next_trigger()
+
+    def _next_trigger(self) -> Trigger:
         context, target = self._context, self._context.target
         if self._last.blind_steps >= MAX_BLIND_STEPS:
             target = min(max(target, 2 * self._last.samples), self._settings.largest)
@@ -135,61 +227,20 @@ class Adapter:
         pieces = 2 if self._is_lossy or len(self._last.norms) < 2 else 1
         return SampleTrigger(target, micro_batches=pieces, estimates=estimates)
 
-    def take(self, means: Mapping[int, torch.Tensor]) -> None:
-        self._ours = replace(self._ours, norms=self.meter.take(means))
-
-    def report(self, timing: Timing | None) -> Any:
-        return replace(self._ours, timing=timing).to_tree()
-
-    def step(
-        self, samples: int, trees: Sequence[object], gradients: Mapping[int, torch.Tensor]
-    ) -> Scaling:
-        """Call it with a round's reports and mean gradients, just before the optimizer steps."""
-        context, reports = self._context, list(map(_Report.from_tree, trees))
-        has_learned = self._observe_last_round(reports)
-        timings = [each.timing for each in reports if each.timing is not None]
-        if overheads := [each.overhead for each in timings if each.overhead is not None]:
-            # `sum` rounds in another way from Python 3.12 on.
-            rate = reduce(operator.add, (each.rate for each in timings))
-            context.observe_time(rate=rate, overhead=statistics.median(overheads))
-        factor, progress = context.lr_factor(samples), context.progress
-        context.advance(samples)
-        context.update_target(overlap=any(each.overlaps for each in timings))
-
+    def _observe_noise(self, reports: Sequence[_NoiseReport], samples: int) -> None:
+        """Learns from the last round, whose mean these reports measure, and keeps this one's."""
+        reported = [each.last_mean_square_norm for each in reports]
+        known = [each for each in reported if each is not None]
+        of_mean = statistics.median_low(known) if known else None
+        has_learned = self._context.observe_peers(self._last.norms, mean_square_norm=of_mean)
         norms = tuple(each.norms for each in reports if each.norms is not None)
         is_blind = not has_learned and {each.pieces for each in norms} == {1}
         blind_steps = self._last.blind_steps + 1 if is_blind else 0
         self._last = _LastRound(norms=norms, samples=samples, blind_steps=blind_steps)
-        is_known = not self._is_lossy and len(norms) == len(reports) > 1
-        mean_square_norm = self.meter.square_norm(gradients) if is_known else None
-        self._ours = replace(self._ours, last_mean_square_norm=mean_square_norm)
-        self.meter.forget_scales()
-        whole_steps = math.floor(context.progress) - math.floor(progress)
-        return Scaling(factor, whole_steps if self._settings.follow_progress else 1)
-
-    def state(self) -> dict[str, Any]:
-        return {STATE_KEY: {"context": self._context.state_dict(), **asdict(self._last)}}
-
-    def fits(self, state: dict[str, Any]) -> bool:
-        try:
-            self._parse(state.get(STATE_KEY))
-        except UsageError:
-            return False
-        return True
-
-    def load(self, state: dict[str, Any]) -> None:
-        self._context, self._last = self._parse(state.get(STATE_KEY))
-        self._ours = _Report()
-        self.meter.forget_scales()
-
-    def _observe_last_round(self, reports: Sequence[_Report]) -> bool:
-        reported = [each.last_mean_square_norm for each in reports]
-        known = [each for each in reported if each is not None]
-        mean_square_norm = statistics.median_low(known) if known else None
-        return self._context.observe_peers(self._last.norms, mean_square_norm=mean_square_norm)
 
     def _parse(self, state: object) -> tuple[Context, _LastRound]:
-        context = self._settings._context(self._rule)
+        is_sgd = issubclass(self._model.optimizer_type, torch.optim.SGD)
+        context = _new_context(self._settings, "adascale" if is_sgd else "adamscale")
         match state:
             case None:
                 return context, _LastRound()
@@ -203,6 +254,15 @@ class Adapter:
                 norms = tuple(filter(None, map(_parse_norms, trees)))
                 return context, _LastRound(norms=norms, samples=samples, blind_steps=blind_steps)
         raise UsageError("the state of the adaptive batch size is damaged")
+
+
+def _new_context(settings: Adaptive, default_rule: Rule) -> Context:
+    return Context(
+        reference_batch_size=settings.reference,
+        largest_batch_size=settings.largest,
+        rule=default_rule if settings.rule is None else settings.rule,
+        warmup_steps=settings.warmup_steps,
+    )
 
 
 def _parse_amount(tree: object) -> float | None:

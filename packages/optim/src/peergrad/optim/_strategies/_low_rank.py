@@ -9,25 +9,25 @@ FLOAT64_BITS = 53
 
 
 def orthonormalized(matrix: torch.Tensor) -> torch.Tensor:
-    """By Gram-Schmidt. Dependent columns become zero. numpy's sums have a fixed order."""
-    columns = np.array(matrix.T.numpy(), dtype=np.float64, order="C")
+    """Uses Gram-Schmidt. Dependent columns become zero. numpy's sums have a fixed order."""
+    columns = np.array(matrix.T.numpy(force=True), dtype=np.float64, order="C")
     for index, column in enumerate(columns):
         column /= np.abs(column).max() or 1  # So that the squares stay in range.
         for earlier in [*columns[:index]] * 2:  # The second pass removes the first one's rounding.
             column -= earlier * np.sum(earlier * column)
         length = np.sqrt(np.sum(column * column))
         column *= 1 / length if length > DEPENDENT else 0
-    return torch.from_numpy(columns).T.to(matrix.dtype).contiguous()
+    return torch.from_numpy(columns).T.to(matrix).contiguous()
 
 
 def exact_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right.T`, of factors cut to so few bits that no sum in any order is rounded."""
+    """Returns `left @ right.T`, of factors cut to so few bits that no sum is ever rounded."""
     bits = (FLOAT64_BITS - left.shape[1].bit_length()) // 2
-    return (_cut(left, bits) @ _cut(right, bits).T).to(left.dtype).nan_to_num_()
+    return (_cut(left, bits) @ _cut(right, bits).T).to(left).nan_to_num_()
 
 
 def _cut(matrix: torch.Tensor, bits: int) -> torch.Tensor:
     """Each row becomes integers of up to `bits` bits, times a power of two."""
-    rows = matrix.double().numpy()
+    rows = matrix.numpy(force=True).astype(np.float64)
     exponents = np.frexp(np.abs(rows).max(axis=1, keepdims=True))[1] - bits
     return torch.from_numpy(np.ldexp(np.rint(np.ldexp(rows, -exponents)), exponents))

@@ -1,25 +1,33 @@
 """PowerSGD (Vogels, Karimireddy and Jaggi, 2019): each gradient matrix M travels as two factors.
 
-The sketch averages M Q, with the last round's Q, and makes the mean an orthonormal basis P. The
-round then averages the new Q, Mᵀ P, and the gradient is P Qᵀ. That is the projection on P of the
-mean over the round's contributors, so it stays sound if some of the sketch's have gone.
+The first collective averages M Q, with the last round's Q, and its mean is made an orthonormal
+basis P. The second averages the new Q, Mᵀ P, and the gradient is P Qᵀ. That is the projection on P
+of the mean over the second's contributors, so it stays sound if some of the first's have gone.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from peergrad.optim._arguments import normalize
-from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._state import State, tensors_fit
-from peergrad.optim._strategies._adaptive import Adaptive, require_target
+from peergrad.optim._strategies._adaptive import Adaptive, aiming_at, require_target
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
-from peergrad.optim._strategies._synchronous import GradientAveraging, Synchronous
-from peergrad.optim._strategy._algorithm import Agenda, Outcome, Strategy, Work
-from peergrad.optim._strategy._payload import Cargo, Sketch, Slot
+from peergrad.optim._strategy._algorithm import (
+    Algorithm,
+    Communication,
+    ModelUpdate,
+    RoundInputs,
+    RoundOutcome,
+    RoundPlan,
+    StepSpec,
+    Strategy,
+)
+from peergrad.optim._strategy._model import ModelView, TensorSpec
+from peergrad.optim._strategy._settings import normalize
+from peergrad.optim._strategy._trigger import Trigger
 from peergrad.utils import require_int
 
 # A matrix whose factors would not be this many times smaller travels as it is.
@@ -37,6 +45,8 @@ class PowerSGD(Strategy):
             dimension for rows. Vectors and small matrices travel as they are.
     """
 
+    name = "power_sgd"
+
     target_batch_size: int | Adaptive
     rank: int = 4
 
@@ -47,12 +57,14 @@ class PowerSGD(Strategy):
             rank=require_int("rank", self.rank, minimum=1),
         )
 
-    def _start(self, replica: Replica, ranks: Ranks, max_grad_norm: float | None) -> Work:
-        return _LowRankAveraging(self, replica, ranks, max_grad_norm)
+    def start(self, model: ModelView) -> Algorithm:
+        start = partial(LowRankAveraging, model=model, rank=self.rank)
+        return aiming_at(self.target_batch_size, start, model, is_lossy=True)
 
 
-@dataclass(frozen=True)
-class _Factored:
+class _Factored(NamedTuple):
+    """This is one of our matrices, with the factors that stood for it."""
+
     matrix: torch.Tensor
     left: torch.Tensor
     right: torch.Tensor
@@ -61,87 +73,82 @@ class _Factored:
         return torch.addmm(self.matrix, self.left, self.right.T, alpha=-1).nan_to_num_()
 
 
-@dataclass
-class _LastSent:
-    """Our matrices in the last round that counted them, by parameter."""
+class _LastSent(NamedTuple):
+    """This is the local state: our matrices in the last round that counted them."""
 
-    matrices: dict[int, _Factored] = field(default_factory=dict)
-    samples: int = 0
+    matrices: dict[int, _Factored]
+    samples: int
 
 
-class _LowRankAveraging(GradientAveraging):
-    """The slots are each matrix's P, and then each parameter's Q or whole gradient."""
+class LowRankAveraging(Algorithm):
+    """This algorithm averages each matrix's P, and then each parameter's Q or whole gradient."""
 
-    _always_lossy = True
-
-    def __init__(
-        self, strategy: PowerSGD, replica: Replica, ranks: Ranks, max_grad_norm: float | None
-    ) -> None:
-        plain = Synchronous(target_batch_size=strategy.target_batch_size)
-        super().__init__(plain, replica, ranks, max_grad_norm)
-        self._rank = strategy.rank
+    def __init__(self, trigger: Trigger, model: ModelView, rank: int) -> None:
+        super().__init__(trigger)
+        self._model = model
+        self._rank = rank
         self._rights: dict[int, torch.Tensor] = {}
-        """The last round's Q. Its tensors are replaced, and never written to."""
-        self._last_sent = _LastSent()
+        """This is the shared state: the last round's Q of each matrix."""
 
-    def slots(self, agenda: Agenda) -> list[Slot]:
+    def plan(self, step: StepSpec) -> RoundPlan:
         lefts, others = [], []
-        for slot in super().slots(agenda):
-            if self._is_factored(slot.shape):
-                lefts.append(Slot((slot.shape[0], self._rank), slot.dtype))
-                others.append(Slot((math.prod(slot.shape[1:]), self._rank), slot.dtype))
-            else:
-                others.append(slot)
-        return lefts + others
+        for parameter in (self._model.parameters[index] for index in step.trainable):
+            shape = parameter.shape
+            if self._is_factored(shape):
+                lefts.append(TensorSpec((shape[0], self._rank), parameter.dtype))
+                shape = math.prod(shape[1:]), self._rank
+            others.append(TensorSpec(shape, parameter.dtype))
+        earlier = [lefts] if lefts else []
+        return RoundPlan(parameters=step.trainable, tensors=others, earlier=earlier)
 
-    def forget_errors(self) -> None:
-        self._last_sent = _LastSent()
+    def prepare(self, inputs: RoundInputs) -> None:
+        last: _LastSent | None = inputs.local_state
+        if last is None or not inputs.samples:
+            return
+        for index, matrix in self._matrices(inputs).items():
+            if index in last.matrices:
+                # The mean weighs each peer by its samples, and so must weigh its error.
+                matrix.add_(last.matrices[index].error(), alpha=last.samples / inputs.samples)
 
-    def state(self) -> State:
-        state, ours = super().state(), {STATE_KEY: self._rights} if self._rights else {}
-        return state | {"strategy": state["strategy"] | ours}
+    def communicate(self, inputs: RoundInputs) -> Communication:
+        sent = {}
+        if matrices := self._matrices(inputs):
+            lefts = yield [each @ self._warm_start(index, each) for index, each in matrices.items()]
+            for (index, matrix), left in zip(matrices.items(), lefts, strict=True):
+                left.copy_(orthonormalized(left))
+                sent[index] = _Factored(matrix, left, matrix.T @ left)
+        gradients = zip(inputs.plan.parameters, inputs.tensors, strict=True)
+        yield [sent[index].right.clone() if index in sent else each for index, each in gradients]
+        return _LastSent(sent, inputs.samples)
 
-    def fits(self, state: State) -> bool:
-        def is_right_factor(factor: torch.Tensor, parameter: torch.Tensor) -> bool:
-            return factor.dim() == 2 and len(factor) == math.prod(parameter.shape[1:])
+    def apply(self, outcome: RoundOutcome) -> ModelUpdate:
+        gradients = dict(zip(outcome.plan.parameters, outcome.means, strict=True))
+        shapes = {index: self._model.parameters[index].shape for index in gradients}
+        self._rights = {i: mean for i, mean in gradients.items() if self._is_factored(shapes[i])}
+        lefts = outcome.earlier[0] if self._rights else ()
+        for (index, right), left in zip(self._rights.items(), lefts, strict=True):
+            gradients[index] = exact_product(left, right).view(shapes[index])
+        return ModelUpdate(tensors=gradients.items())
 
-        factors = state["strategy"].get(STATE_KEY, {})
-        parameters = self._replica.parameters
-        return super().fits(state) and tensors_fit(factors, parameters, is_right_factor)
+    def state_dict(self) -> dict[str, Any]:
+        return {STATE_KEY: self._rights} if self._rights else {}
 
-    def load(self, state: State, *, is_checkpoint: bool) -> None:
-        super().load(state, is_checkpoint=is_checkpoint)
-        factors = state["strategy"].get(STATE_KEY, {}).items()
+    def fits(self, state: dict[str, Any]) -> bool:
+        def is_right_factor(factor: torch.Size, parameter: tuple[int, ...]) -> bool:
+            return len(factor) == 2 and factor[0] == math.prod(parameter[1:])
+
+        return self._model.fits(state.get(STATE_KEY, {}), is_right_factor)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        factors = state.get(STATE_KEY, {}).items()
         self._rights = {index: each for index, each in factors if each.shape[1] == self._rank}
 
-    def _pack(
-        self, agenda: Agenda, gradients: list[torch.Tensor], samples: int, note: bytes | None
-    ) -> Cargo:
-        slots, last = self.slots(agenda)[-len(gradients) :], self._last_sent
-        matrices, tensors = {}, {}
-        for index, gradient, slot in zip(agenda.trainable, gradients, slots, strict=True):
-            tensors[index] = gradient
-            if self._is_factored(gradient.shape):
-                matrices[index], tensors[index] = gradient.flatten(1), slot.zeros()
-                if samples and index in last.matrices:
-                    # The mean weighs each peer by its samples, and so must weigh its error.
-                    matrices[index].add_(last.matrices[index].error(), alpha=last.samples / samples)
-        sketch = None
-        if matrices:
-            sketch = _PowerIteration(matrices, tensors, samples, self._warm_start, last)
-        return Cargo(tensors=list(tensors.values()), slots=slots, sketch=sketch, note=note)
-
-    def _unpack(self, outcome: Outcome) -> Sequence[torch.Tensor]:
-        indices, lefts = outcome.agenda.trainable, iter(outcome.means)
-        gradients, rights = [], {}
-        for index, mean in zip(indices, outcome.means[-len(indices) :], strict=True):
-            if self._is_factored(shape := self._replica.parameters[index].shape):
-                rights[index] = mean
-                gradients.append(exact_product(next(lefts), mean).view(shape))
-            else:
-                gradients.append(mean)
-        self._rights = rights
-        return gradients
+    def _matrices(self, inputs: RoundInputs) -> dict[int, torch.Tensor]:
+        """Returns a view of each gradient that travels as factors."""
+        gradients = zip(inputs.plan.parameters, inputs.tensors, strict=True)
+        return {
+            index: each.flatten(1) for index, each in gradients if self._is_factored(each.shape)
+        }
 
     def _is_factored(self, shape: Sequence[int]) -> bool:
         if len(shape) < 2 or 0 in shape:
@@ -149,52 +156,14 @@ class _LowRankAveraging(GradientAveraging):
         rows, columns = shape[0], math.prod(shape[1:])
         return MIN_COMPRESSION * self._rank * (rows + columns) <= rows * columns
 
-    def _warm_start(self, index: int, like: torch.Tensor) -> torch.Tensor:
-        """Q, with columns of a safe size. Random ones stand in for those that would stay zero."""
-        last = self._rights.get(index, torch.zeros_like(like))
+    def _warm_start(self, index: int, matrix: torch.Tensor) -> torch.Tensor:
+        """Returns Q, with columns of a safe size. Random ones replace those that are zero."""
+        if (last := self._rights.get(index)) is None:
+            last = matrix.new_zeros(matrix.shape[1], self._rank)
         peaks = last.abs().amax(0)
         if peaks.all():
             return last / peaks
+        # Each kind of device has its own generator, and all peers need the same values.
         generator = torch.Generator().manual_seed(index)
-        random = torch.randn(like.shape, dtype=like.dtype, device="cpu", generator=generator)
-        return torch.where(peaks > 0, last / peaks, random)
-
-
-class _PowerIteration(Sketch):
-    def __init__(
-        self,
-        matrices: Mapping[int, torch.Tensor],
-        outputs: Mapping[int, torch.Tensor],
-        samples: int,
-        warm_start: Callable[[int, torch.Tensor], torch.Tensor],
-        last_sent: _LastSent,
-    ) -> None:
-        """Each matrix's Q is written to its tensor in `outputs`."""
-        self._matrices = matrices
-        self._outputs = outputs
-        self._samples = samples
-        self._warm_start = warm_start
-        self._last_sent = last_sent
-        self._sent: dict[int, _Factored] = {}
-
-    @property
-    def dense_bytes(self) -> int:
-        return sum(matrix.nbytes for matrix in self._matrices.values())
-
-    def draw(self) -> list[torch.Tensor]:
-        # Only now, since with overlap the last round is applied after the gradients are taken.
-        return [
-            matrix @ self._warm_start(index, self._outputs[index])
-            for index, matrix in self._matrices.items()
-        ]
-
-    def follow(self, means: list[torch.Tensor]) -> None:
-        for (index, matrix), mean in zip(self._matrices.items(), means, strict=True):
-            left = orthonormalized(mean)
-            self._sent[index] = _Factored(matrix, left, matrix.T @ left)
-            self._outputs[index].copy_(self._sent[index].right)
-
-    def conclude(self, *, was_counted: bool) -> list[torch.Tensor]:
-        if was_counted:
-            self._last_sent.matrices, self._last_sent.samples = self._sent, self._samples
-        return [each.left for each in self._sent.values()]
+        random = torch.randn(last.shape, dtype=last.dtype, device="cpu", generator=generator)
+        return torch.where(peaks > 0, last / peaks, random.to(last.device))

@@ -1,4 +1,4 @@
-"""The contract between a strategy and the rest of the package.
+"""The contract between a strategy and the rest of the package. `_algorithm` opens with its rules.
 
-It knows nothing of threads, ranks, joiners, replay or faults.
+It knows nothing of threads, ranks, joiners, replay or faults, and does not say where tensors live.
 """

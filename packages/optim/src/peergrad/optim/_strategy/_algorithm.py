@@ -1,131 +1,206 @@
-"""What a strategy does: it says what to average and when, and what to do with the mean."""
+"""A strategy says when a round is due, what is averaged in it, and what step follows from that.
+
+A round goes through an `Algorithm` in this order. Only `plan` and `apply` must be written.
+
+    on_batch      sees each batch, until `trigger` is reached
+    plan          names the parameters that take part, and the tensors that will travel
+    prepare       may change this peer's gradients or pseudo-gradients in place
+    communicate   yields the tensors of each collective, and is sent their means
+    apply         turns the means into the update of the model
+
+A strategy never touches the model, and keeps three rules. In return, all peers stay equal.
+
+1. `plan` depends only on its argument and on the settings.
+2. `apply` gives the same bits on every peer, from only its argument and the shared state. The
+   shared state is what `state_dict` returns, and only `apply` and `load_state_dict` change it.
+   A peer may be asked to apply a round to which it brought nothing.
+3. `communicate` changes neither its inputs nor the algorithm, since it may be abandoned at a
+   `yield` and called again. What it wants to remember, it returns. That is the local state.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 
-from peergrad.optim._local._round_metadata import RoundMetadata
-from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._hyperparameters import Overruled
-from peergrad.optim._state._shards import gather
-from peergrad.optim._state._state import State
-from peergrad.optim._strategy._payload import Cargo, Slot
-from peergrad.optim._strategy._trigger import Counts, Timing, Trigger
+from peergrad.optim._strategy._model import ModelView, TensorSpec
+from peergrad.optim._strategy._trigger import Timing, Trigger
+from peergrad.utils import UsageError
+
+Communication: TypeAlias = Generator[list[torch.Tensor], list[torch.Tensor], Any]
 
 
-@dataclass(frozen=True)
-class Agenda:
-    """What a round is about."""
+@dataclass(frozen=True, kw_only=True)
+class LocalSteps:
+    """An algorithm declares with this that each batch is a step of this peer's own weights.
 
-    trainable: tuple[int, ...]
-    """The indices of parameters."""
-    after_step: int
+    A round then starts from pseudo-gradients: the agreed weights less our own.
+    """
 
-    @classmethod
-    def of(cls, trainable: bytes, after_step: int) -> Self:
-        return cls(tuple(index for index, is_so in enumerate(trainable) if is_so), after_step)
+    per_round: int
+    """The scheduler advances by this many steps in each round."""
+    moments: Sequence[str] = ()
+    """These keys of the inner optimizer's state take part in rounds. The rest is a peer's own."""
+    mixing: float | None = None
+    """After a round, our weights are this part our own and the rest the agreed ones. With None,
+    they are the agreed ones plus the steps that we took during the round."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Outcome:
-    """Ballots and settings may be malformed. All peers must then still do the same."""
+class BatchGradients:
+    """These are the gradients of one batch's mean loss times `scale`. Nothing may write to them."""
 
-    agenda: Agenda
-    means: Sequence[torch.Tensor]
-    """One for each slot. Nothing may write to them."""
+    gradients: Mapping[int, torch.Tensor]
     samples: int
-    ballots: Sequence[RoundMetadata]
-    """The contributors', in the order of their ids."""
-    settings: bytes | None
+    scale: float
+    is_first: bool
+    """No earlier batch counts toward the next round."""
+    is_finite: Callable[[], bool]
+    """It says whether the batch counts. Asking waits until the gradients have been computed."""
 
 
-class Work(ABC):
-    """A strategy at work on one rank. It holds this peer's progress toward the next round."""
+@dataclass(frozen=True)
+class StepSpec:
+    """This says which global step a round is for. It is the same on every peer."""
 
-    takes_local_steps: ClassVar[bool] = False
-    """If so, progress outlasts a round of our own, which is applied as soon as it has committed."""
+    trainable: tuple[int, ...]
+    after_step: int
 
-    def __init__(self, replica: Replica, trigger: Trigger) -> None:
-        self._replica = replica
+    @classmethod
+    def of(cls, flags: bytes, after_step: int) -> Self:
+        """`flags` has a byte for each parameter, which is not 0 if that one is trained."""
+        return cls(tuple(index for index, is_so in enumerate(flags) if is_so), after_step)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RoundPlan:
+    """A plan says which parameters a round is about, and what travels in its collectives."""
+
+    parameters: Sequence[int]
+    tensors: Sequence[TensorSpec]
+    """They travel in the last collective, which is usually the only one."""
+    earlier: Sequence[Sequence[TensorSpec]] = ()
+    """These collectives come first. Their members may include peers that the last one lacks."""
+    error_decay: float = 1.0
+    """The errors that error feedback carries are multiplied by this in each round."""
+
+    def __post_init__(self) -> None:
+        if any(spec.error_feedback for specs in self.earlier for spec in specs):
+            raise UsageError("only the last collective of a round can have error feedback")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RoundInputs:
+    """This is what one peer brings to a round."""
+
+    plan: RoundPlan
+    tensors: list[torch.Tensor]
+    """Each planned parameter has its mean gradient here, or its pseudo-gradient. Then comes each
+    of `LocalSteps.moments` in turn, for those same parameters."""
+    samples: int
+    """They are our weight in the means, and may be 0."""
+    local_state: Any
+    """`communicate` returned it in the last round that counted us. It is None at the start, and
+    after this peer has missed a round."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RoundOutcome:
+    """This is what a round has agreed on. Nothing may write to its tensors."""
+
+    plan: RoundPlan
+    means: Sequence[torch.Tensor]
+    earlier: Sequence[Sequence[torch.Tensor]]
+    """These are the means of the earlier collectives, as `communicate` left them."""
+    samples: int
+    reports: Sequence[Any]
+    """Each contributor's `report` is here, in one order on all peers. Any may be malformed."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelUpdate:
+    """This says how the model changes in a global step."""
+
+    tensors: Iterable[tuple[int, torch.Tensor]]
+    """The inner optimizer takes them as gradients. With local steps, they are subtracted from the
+    agreed weights instead. They are read once, so a generator may make one at a time."""
+    moments: Sequence[torch.Tensor] = ()
+    """With local steps, they replace the moments in `RoundInputs.tensors`."""
+    lr_factor: float = 1.0
+    """Without local steps, it scales the learning rate of this one step."""
+    scheduler_steps: int = 1
+    """Without local steps, the scheduler advances by this many steps."""
+
+
+class Algorithm(ABC):
+    """An algorithm is a strategy at work on one model. The module's docstring gives its rules."""
+
+    def __init__(self, trigger: Trigger, local_steps: LocalSteps | None = None) -> None:
         self.trigger = trigger
-        self.counts = Counts()
-        """Its samples are our weight in the next round."""
+        """`apply` and `load_state_dict` may replace it."""
+        self.local_steps = local_steps
+        """With None, batches add up to a mean gradient, and only a round moves the weights."""
 
-    @abstractmethod
-    def add_batch(
-        self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
-    ) -> bool | None:
-        """Takes in the gradients of a loss times `scale`, if they are finite, and says if they are.
+    def on_batch(self, batch: BatchGradients) -> None:  # noqa: B027
+        """Sees each batch, and may measure it for `report`."""
 
-        It returns None if only the device knows. `counts` then counts them until `check_batches`.
-        """
-
-    def check_batches(self) -> list[bool]:
-        """Gives the answers that `add_batch` has left open, and corrects `counts`."""
-        return []
-
-    @abstractmethod
-    def slots(self, agenda: Agenda) -> list[Slot]:
-        """Any thread may ask."""
-
-    @abstractmethod
-    def take(self, agenda: Agenda) -> Cargo:
-        """Hands the progress over."""
-
-    def blank(self, agenda: Agenda) -> Cargo:
-        """What to bring to a round with no progress. Other ranks need not call it."""
-        slots = self.slots(agenda)
-        return Cargo(tensors=[slot.zeros() for slot in slots], slots=slots)
+    def on_mean(self, gradients: Mapping[int, torch.Tensor]) -> None:  # noqa: B027
+        """Without local steps, it sees the mean of our batches just before a round takes it."""
 
     def report(self, timing: Timing | None) -> Any:
-        """Plain data for the other members of the next round."""
+        """Returns a little plain data, which every peer gets in `RoundOutcome.reports`."""
         return None
 
     @abstractmethod
-    def apply(self, outcome: Outcome) -> Overruled:
-        """Takes the global step, and keeps the progress since `take`."""
+    def plan(self, step: StepSpec) -> RoundPlan:
+        """Says what the round for this step is about."""
+
+    def prepare(self, inputs: RoundInputs) -> None:  # noqa: B027
+        """May change `inputs.tensors` in place. It is called once for each round that we go to."""
+
+    def communicate(self, inputs: RoundInputs) -> Communication:
+        """Yields the tensors of each planned collective, and returns the new local state.
+
+        Each `yield` gives back the means, weighted by samples. The last one writes them into the
+        yielded tensors. Those of an earlier one may be changed in place, alike on every peer.
+        """
+        yield inputs.tensors
 
     @abstractmethod
-    def clear(self) -> None:
-        """Forgets the progress."""
+    def apply(self, outcome: RoundOutcome) -> ModelUpdate:
+        """Advances the shared state, and returns what the model is to do."""
 
-    @abstractmethod
-    def forget_errors(self) -> None:
-        """Those of error feedback. A round that we have missed may have counted them."""
+    def scheduler_steps(self, rounds: int) -> int:
+        """Returns how far the scheduler has advanced in the run so far, which has had `rounds`."""
+        return rounds * (1 if self.local_steps is None else self.local_steps.per_round)
 
-    def agreed_weights(self, agenda: Agenda) -> Iterator[torch.Tensor]:
-        return (gather(self._replica.parameters[index]) for index in agenda.trainable)
-
-    def anchors(self) -> Mapping[int, torch.Tensor]:
-        """The agreed values of the parameters that may have moved since the last round."""
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the shared state, as plain data and tensors."""
         return {}
 
-    def state(self) -> State:
-        """For a checkpoint, in the form of `Replica.state`."""
-        return self._replica.state()
-
-    def shared_state(self) -> State:
-        """The part of it that is equal on peers with equal histories."""
-        return self.state()
-
-    def fits(self, state: State) -> bool:
-        """Whether `load` can take its `"strategy"`, which may be another strategy's."""
+    def fits(self, state: dict[str, Any]) -> bool:
+        """Returns whether `load_state_dict` can take it, going by no tensor's values."""
         return True
 
-    def load(self, state: State, *, is_checkpoint: bool) -> None:
-        """Takes over what `state` or `shared_state` gave, with its tensors."""
-        self._replica.load(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Takes over a shared state. That may be another strategy's, so any key may be missing."""
 
 
 class Strategy(ABC):
-    """Immutable settings, which all the peers of a run must share. Its `repr` is compared.
+    """A strategy is a set of immutable settings, which all the peers of a run must share."""
 
-    This base is for annotations and `isinstance`, and not for strategies of your own.
-    """
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    """It rises when the algorithm changes, so that peers with the old one are told."""
+
+    def config(self) -> Mapping[str, Any]:
+        """Returns the settings that peers compare, which by default are the dataclass's fields."""
+        if not is_dataclass(self):
+            raise UsageError(f"{type(self).__name__} must be a dataclass, or override config()")
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @abstractmethod
-    def _start(self, replica: Replica, ranks: Ranks, max_grad_norm: float | None) -> Work: ...
+    def start(self, model: ModelView) -> Algorithm:
+        """Returns a new algorithm for this model."""

@@ -1,20 +1,15 @@
-"""Measures gradients as the inner optimizer sees them, for the estimate of their noise."""
+"""The norms of gradients: for clipping, and as the inner optimizer sees them."""
 
-import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch.nn.utils import get_total_norm
 
-from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._shards import spread_like
+from peergrad.optim._state._shards import gather, is_sharded, spread_like
 from peergrad.optim._state._tree import at_least_float32
-from peergrad.optim._strategies._gradients import total_norm
-from peergrad.utils.goodput import Norms
-
-logger = logging.getLogger("peergrad.optim")
 
 SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 # A second moment is floored at this part of its tensor's mean. Otherwise the first gradient of a
@@ -24,36 +19,32 @@ MOMENT_FLOOR = 0.01
 SETTLING_STEPS = 5
 
 
-class NoiseMeter:
-    def __init__(self, replica: Replica, ranks: Ranks) -> None:
-        self._replica = replica
-        self._ranks = ranks
-        self._has_warned = False
+def total_norm(gradients: Iterable[torch.Tensor]) -> float:
+    """On their devices, and over all their shards. In fp16 it would overflow before they do."""
+    norms = [torch.linalg.vector_norm(g, dtype=at_least_float32(g.dtype)) for g in gradients]
+    kinds = ([each for each in norms if is_sharded(each) is kind] for kind in (True, False))
+    return math.hypot(*(gather(get_total_norm(each)).item() for each in kinds if each))
+
+
+def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
+    """What `clip_grad_norm_` would multiply by, made not to depend on the number of threads."""
+    # In pieces, since the wider dtype costs a copy.
+    pieces = (piece for each in gradients for piece in torch.split(each.reshape(-1), 2**20))
+    norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
+    norm = math.hypot(*(each.item() for each in norms))
+    # The order of a sum changes its last bits. Rounding to fp32 all but always hides them.
+    return float(np.float32(min(max_norm / (norm + 1e-6), 1)))
+
+
+class PreconditionedNorms:
+    """This measures gradients after the scaling that an optimizer like Adam would give them."""
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]
+    ) -> None:
+        self._optimizer = optimizer
+        self._parameters = parameters
         self._scales: dict[int, torch.Tensor] | None = None
-        self.clear()
-
-    def add(self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float) -> None:
-        """One micro-batch's gradients, of a loss times `scale`."""
-        self._weighted_square_norms += samples * self.square_norm(gradients) / scale**2
-        self._samples += samples
-        self._pieces += 1
-
-    def take(self, means: Mapping[int, torch.Tensor]) -> Norms | None:
-        """Of the micro-batches since it was last taken, whose mean gradients these are."""
-        norms = None
-        if self._pieces and self._has_settled() and self._do_ranks_agree():
-            of_one_piece = self._weighted_square_norms / self._samples
-            norms = Norms(
-                batch_size=self._samples,
-                pieces=self._pieces,
-                weighted_square_norms=self._weighted_square_norms,
-                mean_square_norm=self.square_norm(means) if self._pieces > 1 else of_one_piece,
-            )
-        self.clear()
-        return norms
-
-    def clear(self) -> None:
-        self._weighted_square_norms, self._samples, self._pieces = 0.0, 0, 0
 
     def forget_scales(self) -> None:
         """Call it when the optimizer's state has changed."""
@@ -65,28 +56,13 @@ class NoiseMeter:
         norm = total_norm(self._scaled(gradients))
         return norm * norm
 
-    def _has_settled(self) -> bool:
-        optimizer = self._replica.optimizer
+    def has_settled(self) -> bool:
+        """Returns whether norms from now on can be compared with later ones."""
+        optimizer = self._optimizer
         if not (states := list(filter(None, optimizer.state.values()))):
             return "eps" not in optimizer.defaults
         steps = [s.get("step", math.inf) for s in states if not s.keys().isdisjoint(SECOND_MOMENTS)]
         return not steps or any(each >= SETTLING_STEPS for each in steps)
-
-    def _do_ranks_agree(self) -> bool:
-        if self._ranks.count == 1:
-            return True
-        ours = self._weighted_square_norms
-        is_odd = (
-            math.isfinite(first := self._ranks.share(ours)) and abs(ours - first) > 1e-3 * first
-        )
-        [odd_ranks] = self._ranks.add_up([is_odd])
-        if odd_ranks and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "our ranks hold different gradients, as under no_sync(), so Adaptive cannot "
-                "measure their noise"
-            )
-        return not odd_ranks
 
     def _scaled(self, gradients: Mapping[int, torch.Tensor]) -> Iterator[torch.Tensor]:
         """One at a time, since each is a copy."""
@@ -101,9 +77,9 @@ class NoiseMeter:
 
     def _find_scales(self) -> Iterator[tuple[int, torch.Tensor]]:
         """What an optimizer like Adam multiplies each gradient by. A few bits of it are enough."""
-        optimizer = self._replica.optimizer
+        optimizer = self._optimizer
         groups = (group for group in optimizer.param_groups for _ in group["params"])
-        pairs = zip(self._replica.parameters, groups, strict=True)
+        pairs = zip(self._parameters, groups, strict=True)
         for index, (parameter, group) in enumerate(pairs):
             moment = _second_moment(optimizer.state.get(parameter, {}), group)
             if moment is not None and moment.shape == parameter.shape and parameter.requires_grad:

@@ -20,17 +20,21 @@ from peergrad.optim._state._tree import copy_to_cpu, from_portable, to_portable
 
 
 @dataclass(frozen=True)
-class _Point:
+class _SchedulePoint:
+    """A point holds the settings and the scheduler at one step of the schedule."""
+
     values: Values
     groups: list[dict[str, Any]]
     """The same, as a state holds them."""
     scheduler: dict[str, Any] | None
 
 
-class Schedule:
-    def __init__(self, replica: Replica, steps_a_round: int) -> None:
+class SchedulerSync:
+    """This keeps the shared schedule, and how far our own has run ahead of it."""
+
+    def __init__(self, replica: Replica, steps_per_round: int) -> None:
         self._replica = replica
-        self._steps_a_round = steps_a_round
+        self._steps_per_round = steps_per_round
         self.reset()
 
     def reset(self) -> None:
@@ -43,20 +47,20 @@ class Schedule:
 
     def advance(self) -> None:
         rounds = 1 if self._proposed is None else 2
-        self._advance_to(min(self._steps + 1, rounds * self._steps_a_round))
+        self._advance_to(min(self._steps + 1, rounds * self._steps_per_round))
 
     def top_up(self) -> None:
-        if self._steps > self._steps_a_round:  # The last round that we went to never came about.
+        if self._steps > self._steps_per_round:  # The last round that we went to never came about.
             self.rewind()
-        self._advance_to(self._steps_a_round)
+        self._advance_to(self._steps_per_round)
         self._proposed = self._replica.settings.values()
 
     def agree_on(self, encoded: bytes | None) -> Overruled:
         """Moves the shared ones on by a round, at whose end most peers had these settings."""
         ours, proposed, agreed = self._capture(), self._proposed, decode(encoded)
-        steps_since = max(self._steps - self._steps_a_round, 0)
+        steps_since = max(self._steps - self._steps_per_round, 0)
         self.rewind()
-        self._advance_to(self._steps_a_round)
+        self._advance_to(self._steps_per_round)
         self._replica.settings.assign(agreed)
         self.reset()
         overruled = differences(proposed or {}, agreed)
@@ -82,13 +86,15 @@ class Schedule:
             self._replica.step_scheduler()
             self._steps += 1
 
-    def _capture(self) -> _Point:
+    def _capture(self) -> _SchedulePoint:
         replica = self._replica
         groups = list(map(shared_settings, replica.optimizer.param_groups))
         scheduler = None if replica.scheduler is None else replica.scheduler.state_dict()
-        return _Point(replica.settings.values(), *copy_to_cpu(to_portable([groups, scheduler])))
+        return _SchedulePoint(
+            replica.settings.values(), *copy_to_cpu(to_portable([groups, scheduler]))
+        )
 
-    def _restore(self, point: _Point) -> None:
+    def _restore(self, point: _SchedulePoint) -> None:
         if (scheduler := self._replica.scheduler) is not None:
             saved = from_portable(copy_to_cpu(point.scheduler), scheduler.state_dict())
             scheduler.load_state_dict(saved)

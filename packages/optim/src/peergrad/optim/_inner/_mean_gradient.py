@@ -1,13 +1,10 @@
 """This peer's gradients: their mean over several batches, and their norm."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch.nn.utils import get_total_norm
 
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._state._shards import gather, is_sharded, local_part, sums_by_place
@@ -124,20 +121,3 @@ def _are_finite(gradients: Iterable[torch.Tensor], device: torch.device) -> torc
     """By their sum, which takes one pass and no copy. One that overflows is of no use either."""
     flags = [each.isfinite().to(device) for each in sums_by_place(gradients)]
     return torch.stack(flags).all() if flags else torch.ones((), dtype=torch.bool, device=device)
-
-
-def total_norm(gradients: Iterable[torch.Tensor]) -> float:
-    """On their devices, and over all their shards. In fp16 it would overflow before they do."""
-    norms = [torch.linalg.vector_norm(g, dtype=at_least_float32(g.dtype)) for g in gradients]
-    kinds = ([each for each in norms if is_sharded(each) is kind] for kind in (True, False))
-    return math.hypot(*(gather(get_total_norm(each)).item() for each in kinds if each))
-
-
-def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
-    """What `clip_grad_norm_` would multiply by, made not to depend on the number of threads."""
-    # In pieces, since the wider dtype costs a copy.
-    pieces = (piece for each in gradients for piece in torch.split(each.reshape(-1), 2**20))
-    norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
-    norm = math.hypot(*(each.item() for each in norms))
-    # The order of a sum changes its last bits. Rounding to fp32 all but always hides them.
-    return float(np.float32(min(max_norm / (norm + 1e-6), 1)))

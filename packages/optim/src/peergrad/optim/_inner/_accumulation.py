@@ -1,0 +1,102 @@
+"""Batches add up to a mean gradient, and the inner optimizer steps once in each round."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from peergrad.optim._inner._loop import InnerLoop
+from peergrad.optim._inner._mean_gradient import MeanGradient
+from peergrad.optim._replica._norms import clipping_factor
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._hyperparameters import Overruled
+from peergrad.optim._state._state import State
+from peergrad.optim._strategy._algorithm import (
+    Algorithm,
+    BatchGradients,
+    RoundOutcome,
+    RoundPlan,
+    StepSpec,
+)
+from peergrad.optim._strategy._trigger import Counts
+
+
+class AccumulatingLoop(InnerLoop):
+    """In this loop the weights stay as the last round left them, so a batch takes no lock."""
+
+    takes_local_steps = False
+
+    def __init__(
+        self, algorithm: Algorithm, replica: Replica, ranks: Ranks, max_grad_norm: float | None
+    ) -> None:
+        super().__init__(algorithm, replica, ranks, max_grad_norm)
+        self._gradient = MeanGradient(replica.parameters, ranks)
+
+    def add_batch(
+        self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
+    ) -> list[bool]:
+        are_finite: list[bool] = []
+
+        def is_finite() -> bool:
+            are_finite.extend(self.check_batches())
+            return are_finite[-1]
+
+        self._gradient.add(gradients, samples, scale)
+        self.counts = self.counts.plus_batch(samples)
+        batch = BatchGradients(
+            gradients=gradients,
+            samples=samples,
+            scale=scale,
+            is_first=self.counts.batches == 1,
+            is_finite=is_finite,
+        )
+        self._algorithm.on_batch(batch)
+        return are_finite
+
+    def check_batches(self) -> list[bool]:
+        are_finite = self._gradient.check()
+        self.counts = self._gradient.counts
+        return are_finite
+
+    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[list[torch.Tensor], bytes]:
+        if self.counts.batches:
+            self._algorithm.on_mean(self._gradient.means)
+        self.counts = Counts()
+        gradients, used = self._gradient.take(plan.parameters)
+        return gradients, np.packbits(np.array(used, dtype=bool)).tobytes()
+
+    def apply(
+        self, step: StepSpec, outcome: RoundOutcome, masks: Sequence[object], settings: bytes | None
+    ) -> Overruled:
+        update, replica = self._algorithm.apply(outcome), self._replica
+        # As in one process, a parameter that got no gradient is not stepped, and does not decay.
+        unused = _unused_by_all(masks, outcome.plan.parameters)
+        gradients = {index: each for index, each in update.tensors if index not in unused}
+        factor = 1.0
+        if self._max_grad_norm is not None:
+            factor = clipping_factor(gradients.values(), self._max_grad_norm)
+        with replica.settings.agreed_on(settings) as overruled:
+            with replica.settings.lr_times(update.lr_factor):
+                replica.step(gradients, factor)
+            for _ in range(update.scheduler_steps):
+                replica.step_scheduler()
+        return overruled
+
+    def clear(self) -> None:
+        self._gradient.clear()
+        self.counts = Counts()
+
+    def load(self, state: State, *, is_checkpoint: bool) -> None:
+        self._replica.load(state)
+        self._algorithm.load_state_dict(state["strategy"])
+
+
+def _unused_by_all(masks: Sequence[object], indices: Sequence[int]) -> set[int]:
+    """A malformed mask stands for all the parameters."""
+    used = np.zeros(-(-len(indices) // 8), dtype=np.uint8)
+    for mask in masks:
+        if not isinstance(mask, bytes) or len(mask) != len(used):
+            return set()
+        used |= np.frombuffer(mask, dtype=np.uint8)
+    return {index for index, bit in zip(indices, np.unpackbits(used), strict=False) if not bit}

@@ -1,0 +1,70 @@
+"""The model as a strategy sees it."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+import torch
+
+from peergrad.averaging import Codec, CodecChoice, TensorInfo
+from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._tree import at_least_float32
+from peergrad.optim._strategy._model import ModelView, ParameterInfo, TensorSpec
+from peergrad.utils import UsageError
+
+logger = logging.getLogger("peergrad.optim")
+
+
+class ReplicaView(ModelView):
+    """This view makes a replica, however it is split over ranks, look like one plain model."""
+
+    def __init__(self, replica: Replica, ranks: Ranks) -> None:
+        self._norms = replica.norms
+        self._ranks = ranks
+        self._has_warned = False
+        self.optimizer_type = type(replica.optimizer)
+        # The replica's first weights are its parameters.
+        self.parameters = [
+            ParameterInfo(
+                name=name,
+                shape=tuple(parameter.shape),
+                dtype=at_least_float32(parameter.dtype),
+                is_trainable=parameter.requires_grad,
+            )
+            for name, parameter in zip(replica.weights, replica.parameters, strict=False)
+        ]
+        self.codecs: list[Codec] = []
+        """`specs` has chosen these, in this order."""
+
+    def specs(
+        self, choice: CodecChoice, role: str, *, suffix: str = "", error_feedback: bool = False
+    ) -> list[TensorSpec]:
+        specs = []
+        for each in self.parameters:
+            info = TensorInfo(
+                name=each.name + suffix, role=role, shape=each.shape, dtype=each.dtype
+            )
+            if not isinstance(codec := choice.codec_for(info), Codec):
+                raise UsageError(f"{choice!r}.codec_for must return a Codec, not {codec!r:.80}")
+            self.codecs.append(codec)
+            specs.append(TensorSpec(each.shape, each.dtype, codec, error_feedback))
+        return specs
+
+    def square_norm(self, gradients: Mapping[int, torch.Tensor]) -> float:
+        return self._norms.square_norm(gradients)
+
+    def is_comparable(self, square_norms: float) -> bool:
+        return self._norms.has_settled() and self._do_ranks_agree(square_norms)
+
+    def _do_ranks_agree(self, ours: float) -> bool:
+        first = self._ranks.share(ours)
+        is_odd = math.isfinite(first) and abs(ours - first) > 1e-3 * first
+        [odd_ranks] = self._ranks.add_up([is_odd])
+        if odd_ranks and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "our ranks hold different gradients, as under no_sync(), so the strategy cannot "
+                "measure their noise"
+            )
+        return not odd_ranks
