@@ -30,7 +30,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from peergrad.dht import DHT
 from peergrad.optim import Synchronous
-from peergrad.optim._frameworks._ordering import PeerOrder
+from peergrad.optim._frameworks._ordering._loaders import PeerOrder
 from peergrad.optim.lightning import PeerCallback
 from peergrad.optim.transformers import PeerTrainer
 from peergrad.utils import UsageError

@@ -176,6 +176,27 @@ def test_ordinary_misuse_of_a_running_optimizer_is_named(learner, wrap):
         opt.add_param_group({"params": [torch.ones(1)]})
 
 
+def test_threads_may_take_turns_but_only_one_may_be_in_a_call(learner, wrap):
+    alone = learner()
+    opt = wrap(alone, batch_size=4)
+    checkpoint = copy.deepcopy(opt.state_dict())
+
+    def closure():
+        calls = opt.step, partial(opt.load_state_dict, checkpoint), opt.agreed_weights().__enter__
+        for call in calls:
+            with pytest.raises(UsageError, match="another thread is in a call on this Optimizer"):
+                pool.submit(call).result()
+        pool.submit(opt.publish, loss=1.0).result()
+        assert pool.submit(opt.status).result().step == 1
+        assert opt.state_dict()["history"]["step"] == 1
+        alone.compute_batch(4, 1)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(alone.train, opt, 1).result()
+        opt.step(closure)
+    alone.assert_equals(learner().replay([alone], 2))
+
+
 def test_after_ctrl_c_the_next_step_finishes_the_round(learner, wrap, monkeypatch):
     learners = [learner(0), learner(1)]
     first, second = (wrap(each, min_peers=2, batch_size=4) for each in learners)

@@ -16,8 +16,11 @@ from peergrad.optim import (
     checkpoint_lineage,
     load_checkpoint,
 )
+from peergrad.optim._state._state import digest_of
 from peergrad.optim._state._tree import digest_of_tree
 from peergrad.utils import MismatchError, UsageError
+
+KINDS = {"optimizer": "AdamW", "scheduler": "LambdaLR", "group_sizes": [6]}
 
 
 def test_a_checkpoint_restores_a_run_and_others_follow_it(learner, wrap):
@@ -73,14 +76,43 @@ def test_a_checkpoint_of_format_2_opens_whole(learner, wrap):
     saved = opt.state_dict()
     assert (opt.global_step, restored.scheduler.last_epoch, len(saved["masters"])) == (3, 3, 6)
     torch.testing.assert_close(restored.model.state_dict(), checkpoint["weights"], rtol=0, atol=0)
-    for key in "history", "state_digest":
-        assert saved[key] == checkpoint[key]
+    assert saved["history"] == checkpoint["history"]
+    assert digest_of(saved | {"kinds": checkpoint["kinds"]}).hex() == checkpoint["state_digest"]
+    assert saved["kinds"] == KINDS | {"master_dtype": "float32"}
 
 
 def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
     checkpoint, opt = stored(3), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
+    saved = opt.state_dict()
+    assert (saved["peergrad_format"], saved["kinds"]) == (4, KINDS)
+    renamed = {key: checkpoint[key] for key in ("peergrad_format", "kinds", "state_digest")}
+    assert digest_of_tree(saved | renamed) == digest_of_tree(checkpoint)
+    opt.load_state_dict(copy.deepcopy(saved))
+    assert digest_of_tree(opt.state_dict()) == digest_of_tree(saved)
+
+
+def test_a_checkpoint_of_format_4_opens_whole(learner, wrap):
+    checkpoint, opt = stored(4), wrap(learner(width=2, norm=True))
+    opt.load_state_dict(checkpoint)
     assert digest_of_tree(opt.state_dict()) == digest_of_tree(checkpoint)
+
+
+@pytest.mark.parametrize("version", [1, 3, 4])
+def test_an_edit_is_noticed_in_every_format(learner, wrap, version):
+    checkpoint, opt = stored(version), wrap(learner(width=2, norm=version > 1))
+    opt.load_state_dict(checkpoint)
+    lineage = opt.state_dict()["lineage"]
+    checkpoint["weights"]["0.bias"].add_(1)
+    opt.load_state_dict(checkpoint)
+    assert opt.state_dict()["history"]["digest"] != checkpoint["history"]["digest"]
+    assert opt.state_dict()["lineage"] != lineage
+
+
+def test_a_migrated_checkpoint_of_another_optimizer_is_named(learner, wrap):
+    opt = wrap(learner(width=2, optimizer=torch.optim.Adam))
+    with pytest.raises(MismatchError, match="the optimizer is Adam, not AdamW"):
+        opt.load_state_dict(stored(1))
 
 
 def test_a_lineage_begins_with_the_first_round_and_outlasts_a_checkpoint(learner, wrap):

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader
 
 from peergrad.optim import Adaptive, AdaptiveDataLoader, DiLoCo
-from peergrad.optim._data._order import Order
+from peergrad.optim._data._order import SampleOrder
 from peergrad.utils import MismatchError, UsageError
 
 DATASET = range(50)
@@ -132,7 +132,7 @@ def test_peers_that_load_one_state_finish_its_pass_in_different_orders(load):
 def test_a_state_of_format_1_gives_the_same_samples_as_ever():
     stored = """{"peergrad_loader_format": 1, "length": 10, "owner": "ab", "step": 4, "epoch": 2,
         "legs": [[5, 3], [6, 2]]}"""
-    order = Order(10, b"\xab", step=9)
+    order = SampleOrder(10, b"\xab", step=9)
     order.load(json.loads(stored))
     assert (order.epoch, order.rest().tolist()) == (2, [2, 3, 1, 9, 0])
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from peergrad.optim import DiLoCo, LocalSGD, PowerSGD
-from peergrad.optim._replica._masters import Masters
+from peergrad.optim._replica._masters import MasterWeights
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -195,7 +195,11 @@ def test_loading_makes_no_master_of_a_frozen_weight(learner, wrap):
 def test_ctrl_c_among_the_masters_leaves_the_optimizer_whole(monkeypatch, interrupted):
     weights = [torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16)) for _ in range(2)]
     inner = torch.optim.Adagrad(weights)
-    masters, replace, calls = Masters(inner, weights, offload=True), Masters._replace, []
+    masters, replace, calls = (
+        MasterWeights(inner, weights, offload=True),
+        MasterWeights._replace,
+        [],
+    )
 
     def replace_half(self, old, new):
         calls.append(None)
@@ -204,7 +208,7 @@ def test_ctrl_c_among_the_masters_leaves_the_optimizer_whole(monkeypatch, interr
             raise KeyboardInterrupt
         replace(self, old, new)
 
-    monkeypatch.setattr(Masters, "_replace", replace_half)
+    monkeypatch.setattr(MasterWeights, "_replace", replace_half)
     with pytest.raises(KeyboardInterrupt), masters.in_optimizer([0, 1]):
         pass
     assert set(inner.param_groups[0]["params"]) == inner.state.keys() == set(weights)

@@ -28,7 +28,7 @@ def random_of(dht: object) -> Random:
 
 
 def require_values(values: Mapping[str, object]) -> dict[str, float]:
-    """For `publish`. A NaN is let through, since that is worth seeing."""
+    """Checks the values for `publish`. A NaN is let through, since that is worth seeing."""
     checked = {}
     for name, value in values.items():
         if isinstance(value, torch.Tensor) and value.numel() == 1:

@@ -16,7 +16,7 @@ from peergrad.optim._frameworks._optimizer import (
     count_rows,
     require_max_steps,
 )
-from peergrad.optim._frameworks._ordering import PeerOrder
+from peergrad.optim._frameworks._ordering._loaders import PeerOrder
 from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.utils import UsageError
 
@@ -74,17 +74,17 @@ class PeerCallback(Callback):
         self._optimizer: PeerOptimizer | None = None
         self._saved_states: list[dict[str, Any]] = []
         self._borrowed: dict[str, Any] = {}
-        """The user's values of the trainer's settings that are ours during a fit."""
+        """These are the user's values of the trainer's settings that are ours during a fit."""
         self._validation = ExitStack()
         self._samples = self._step = 0
 
     @property
     def peer_optimizer(self) -> Optimizer | None:
-        """That of the latest `fit()`, for its `status()`, `last_round` and `publish()`."""
+        """This is the latest `fit()`'s, for its `status()`, `last_round` and `publish()`."""
         return self._optimizer
 
     def count_samples(self, batch: Any) -> int:
-        """The rows of the batch's first tensor. Override it to count tokens, for example."""
+        """Returns the rows of the batch's first tensor. Override it to count tokens, say."""
         return count_rows(batch)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -1,6 +1,5 @@
 """The Hugging Face `Trainer` as a peer. It needs `peergrad-optim[transformers]`."""
 
-import math
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
@@ -8,13 +7,14 @@ from typing import Any, cast
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
 from peergrad.optim._arguments import require_flag
+from peergrad.optim._frameworks._metrics import TrainingMetrics
 from peergrad.optim._frameworks._optimizer import (
     PeerOptimizer,
     PeerOptions,
     count_rows,
     require_max_steps,
 )
-from peergrad.optim._frameworks._ordering import PeerOrder
+from peergrad.optim._frameworks._ordering._loaders import PeerOrder
 from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.utils import UsageError
 
@@ -46,7 +46,7 @@ _STREAM_STEPS = 10**9
 
 
 class PeerTrainer(Trainer):
-    """A `Trainer` whose `train()` joins a run, and returns when the swarm has had `max_steps`.
+    """This `Trainer`'s `train()` joins a run, and returns when the swarm has had `max_steps`.
 
     `state.global_step` is the swarm's step, so logging, evaluation and saving follow that too. The
     optimizer, the scheduler and `max_grad_norm` come from the `TrainingArguments` as usual.
@@ -83,8 +83,9 @@ class PeerTrainer(Trainer):
             offload=offload,
             verbose=verbose,
         )
-        self._flow: _Flow | None = None
-        self._batches_an_epoch = 1
+        self._peer_optimizer: PeerOptimizer | None = None
+        self._peer_metrics = TrainingMetrics()
+        self._batches_per_epoch = 1
         self._keeps_order = require_flag("keep_order", keep_order)
         [self._peer_id] = broadcast_object_list(
             [bytes(dht.peer_id) if isinstance(dht, DHT) else b""]
@@ -93,21 +94,21 @@ class PeerTrainer(Trainer):
 
     @property
     def peer_optimizer(self) -> Optimizer | None:
-        """That of the latest `train()`, for its `status()`, `last_round` and `publish()`."""
-        return None if self._flow is None else self._flow.optimizer
+        """This is the latest `train()`'s, for its `status()`, `last_round` and `publish()`."""
+        return self._peer_optimizer
 
     def count_samples(self, batch: Any) -> int:
-        """The rows of the batch's first tensor. Override it to count tokens, for example."""
+        """Returns the rows of the batch's first tensor. Override it to count tokens, say."""
         return count_rows(batch)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        self._flow = None
+        self._peer_optimizer, self._peer_metrics = None, TrainingMetrics()
         try:
             output: TrainOutput = super().train(*args, **kwargs)
             return output._replace(training_loss=output.metrics["train_loss"])
         finally:
-            if self._flow is not None:
-                self._flow.optimizer.close()
+            if self._peer_optimizer is not None:
+                self._peer_optimizer.close()
                 self.optimizer, self.lr_scheduler = self._wrapped
 
     def get_train_dataloader(self) -> Any:
@@ -130,12 +131,14 @@ class PeerTrainer(Trainer):
             max_steps=num_training_steps,
             world_size=self.args.world_size,
         )
-        self._flow = _Flow(peer)
+        self._peer_optimizer, scheduler = peer, _SchedulerStandIn(peer)
         self.pop_callback(DefaultFlowCallback)
-        self.callback_handler.callbacks.insert(0, self._flow)
+        self.callback_handler.callbacks.insert(
+            0, _SwarmFlowCallback(peer, scheduler, self._peer_metrics)
+        )
         # In place, since the accelerator unscales the gradients through this very object.
         AcceleratedOptimizer.__init__(accelerated, peer, False, accelerated.scaler)
-        self.lr_scheduler = cast(Any, _Bystander(self._flow))
+        self.lr_scheduler = cast(Any, scheduler)
         return self.lr_scheduler
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -145,7 +148,7 @@ class PeerTrainer(Trainer):
         )
         if not has_length(dataloader):
             steps, batches = _STREAM_STEPS, _STREAM_STEPS * args.gradient_accumulation_steps
-        self._batches_an_epoch = batches or 1
+        self._batches_per_epoch = batches or 1
         return sys.maxsize, steps, examples, samples, batch_size, batches, max_steps
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
@@ -155,23 +158,25 @@ class PeerTrainer(Trainer):
         return batches, items
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        flow, samples = self._joined(), self.count_samples(inputs)
+        optimizer, samples = self._joined(), self.count_samples(inputs)
         if (is_weighted := getattr(self, "loss_is_scaled_for_ga", None)) is None:
             is_weighted = num_items_in_batch is not None or self.compute_loss_func is not None
         divisor = None if is_weighted else self.current_gradient_accumulation_steps
-        flow.optimizer.before_backward(samples, divisor=divisor)
+        optimizer.before_backward(samples, divisor=divisor)
         loss = super().training_step(model, inputs, num_items_in_batch)
-        flow.count(samples, self.accelerator.reduce(loss, "mean").item())
+        self._peer_metrics.add_batch(samples, self.accelerator.reduce(loss, "mean").item())
         return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """`Trainer` takes each global step for one local step, and so miscounts these."""
-        if (flow := self._flow) is not None and "train_loss" in logs:
-            # The last log of `train()`. It may next load other weights, which we must not serve.
-            flow.optimizer.close()
-            logs.update(flow.totals(logs["train_runtime"], self.args.world_size))
-        elif flow is not None and "loss" in logs and self.is_in_train:
-            logs["loss"] = flow.take_loss()
+        optimizer, metrics = self._peer_optimizer, self._peer_metrics
+        if optimizer is not None and "train_loss" in logs:
+            # This log is the last. `train()` may next load other weights, which we must not serve.
+            optimizer.close()
+            step, seconds = optimizer.schedule_step, logs["train_runtime"]
+            logs.update(metrics.totals(step, seconds, self.args.world_size))
+        elif optimizer is not None and "loss" in logs and self.is_in_train:
+            logs["loss"] = metrics.take_loss()
         super().log(logs, start_time)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -189,7 +194,7 @@ class PeerTrainer(Trainer):
             super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _exporting(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._flow is None else self._flow.optimizer.exporting()
+        return nullcontext() if self._peer_optimizer is None else self._peer_optimizer.exporting()
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The peer clips the averaged gradient instead."""
@@ -210,12 +215,12 @@ class PeerTrainer(Trainer):
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """Our place in the data follows from the saved epoch, and not from the swarm's step."""
         super()._init_training_state(*args, **kwargs)
-        batches = round((self.state.epoch or 0) * self._batches_an_epoch)
-        epochs, batches = divmod(batches, self._batches_an_epoch)
+        batches = round((self.state.epoch or 0) * self._batches_per_epoch)
+        epochs, batches = divmod(batches, self._batches_per_epoch)
         return epochs, 0 if self.args.ignore_data_skip else batches
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self._joined().optimizer.is_finished:
+        if self._joined().is_finished:
             self.control.should_training_stop = True
             return
         self._order.set_epoch(kwargs["epoch"])
@@ -231,86 +236,54 @@ class PeerTrainer(Trainer):
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         return PeerOrder(self._peer_id, seed)
 
-    def _joined(self) -> "_Flow":
-        if self._flow is None:
+    def _joined(self) -> PeerOptimizer:
+        if self._peer_optimizer is None:
             raise UsageError(
                 "the PeerTrainer has not joined its run; call train(), and in an override of "
                 "create_scheduler(), set self.lr_scheduler and then call super()"
             )
-        return self._flow
+        return self._peer_optimizer
 
 
-class _Flow(DefaultFlowCallback):
-    """Takes the place of the first callback, so that all the others see the swarm's step."""
+class _SwarmFlowCallback(DefaultFlowCallback):
+    """This takes the place of the first callback, so that all the others see the swarm's step."""
 
-    def __init__(self, optimizer: PeerOptimizer) -> None:
-        self.optimizer = optimizer
-        self.learning_rates = self._learning_rates()
-        """Those of the latest step."""
-        self._first_step = self._samples = 0
-        self._loss = 0.0
-        """Of the batches since the last `optimizer.step()`."""
-        self._unlogged, self._total = _Mean(), _Mean()
-
-    def count(self, samples: int, loss: float) -> None:
-        self._samples += samples
-        self._loss += loss
-
-    def take_loss(self) -> float:
-        losses, self._unlogged = self._unlogged, _Mean()
-        return losses.value
-
-    def totals(self, seconds: float, world_size: int) -> dict[str, float]:
-        steps = self.optimizer.schedule_step - self._first_step
-        return {
-            "train_loss": self._total.value,
-            "train_samples_per_second": round(self._samples * world_size / (seconds or 1), 3),
-            "train_steps_per_second": round(steps / (seconds or 1), 3),
-        }
+    def __init__(
+        self, optimizer: PeerOptimizer, scheduler: "_SchedulerStandIn", metrics: TrainingMetrics
+    ) -> None:
+        self._optimizer = optimizer
+        self._scheduler = scheduler
+        self._metrics = metrics
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.global_step = self._first_step = self.optimizer.schedule_step
+        state.global_step = self._metrics.first_step = self._optimizer.schedule_step
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.learning_rates = self._learning_rates()
+        self._scheduler.note_rates()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        loss, self._loss = self._loss, 0.0
-        self.optimizer.publish(loss=loss)
-        if math.isfinite(loss) or not args.logging_nan_inf_filter:
-            self._unlogged.add(loss)
-            self._total.add(loss)
+        loss = self._metrics.end_step(only_finite=args.logging_nan_inf_filter)
+        self._optimizer.publish(loss=loss)
         # `Trainer` has just added one. A round or a catch-up may pass several steps at once.
-        for step in range(state.global_step, self.optimizer.schedule_step + 1):
+        for step in range(state.global_step, self._optimizer.schedule_step + 1):
             state.global_step = step
             super().on_step_end(args, state, control)
-        state.global_step = self.optimizer.schedule_step
-
-    def _learning_rates(self) -> list[float]:
-        return [float(group["lr"] or 0) for group in self.optimizer.param_groups]
+        state.global_step = self._optimizer.schedule_step
 
 
-class _Mean:
-    def __init__(self) -> None:
-        self._sum, self._count = 0.0, 0
+class _SchedulerStandIn:
+    """`Trainer` holds this as its scheduler. The peer steps, saves and loads the real one."""
 
-    def add(self, value: float) -> None:
-        self._sum += value
-        self._count += 1
+    def __init__(self, optimizer: PeerOptimizer) -> None:
+        self._optimizer = optimizer
+        self.note_rates()
 
-    @property
-    def value(self) -> float:
-        return self._sum / self._count if self._count else math.nan
-
-
-class _Bystander:
-    """The scheduler that `Trainer` holds. The peer steps, saves and loads the real one."""
-
-    def __init__(self, flow: _Flow) -> None:
-        self._flow = flow
+    def note_rates(self) -> None:
+        """Call it before each step, since `Trainer` logs the rates that the step has used."""
+        self._rates = [float(group["lr"] or 0) for group in self._optimizer.param_groups]
 
     def get_last_lr(self) -> list[float]:
-        return self._flow.learning_rates
+        return self._rates
 
     def step(self) -> None:
         pass

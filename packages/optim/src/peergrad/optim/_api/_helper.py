@@ -18,7 +18,7 @@ from peergrad.utils import ClosedError, UsageError, require_number
 
 
 class Helper:
-    """Reduces a shard of each round and keeps the run's state, so that it outlives its trainers.
+    """A helper reduces a shard of each round, and keeps the state beyond the trainers' lives.
 
     It takes each step with its own model and optimizer, on any device, and needs no data. Build
     them as the trainers do, and pass what they pass to `Optimizer`. It never begins a run with

@@ -69,12 +69,12 @@ def start_local_state(
         return LocalState(replica, config, ranks, random)
     local = (_LeadingState if ranks.is_first else LocalState)(replica, config, ranks, random)
     kind, history = local.source.description.digest(), local.history.digest
-    first_kind, first_history = ranks.share([kind, history])
+    first_kind, first_history = ranks.broadcast([kind, history])
     odd_kinds, odd_histories = ranks.add_up([kind != first_kind, history != first_history])
     if odd_kinds:
         raise utils.MismatchError("the ranks differ in their model, optimizer or strategy")
     if odd_histories:
-        snapshot = Snapshot.from_tree(ranks.share(local.source.snapshot().to_tree()))
+        snapshot = Snapshot.from_tree(ranks.broadcast(local.source.snapshot().to_tree()))
         if not ranks.is_first:
             local.apply(snapshot)
     if ranks.is_first:

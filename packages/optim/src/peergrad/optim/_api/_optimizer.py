@@ -26,7 +26,7 @@ from peergrad.utils import ClosedError, UsageError, require_int
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Wraps a torch optimizer, so that all the peers of a run train one model together.
+    """This wraps a torch optimizer, so that all the peers of a run train one model together.
 
     If the run is already under way, the constructor loads its weights and optimizer state. After
     that they change only inside `step` and `load_state_dict`.
@@ -114,12 +114,12 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def global_step(self) -> int:
-        """The number of rounds that the swarm has had, as far as this peer's weights go."""
+        """The swarm has had this many rounds, as far as this peer's weights go."""
         return self._local.history.step
 
     @property
     def last_round(self) -> RoundResult | None:
-        """The round behind the latest step, whose weights are sample counts.
+        """This is the round behind the latest step, whose weights are sample counts.
 
         It is None before the first step, and if the state was loaded and not stepped to.
         """
@@ -156,11 +156,11 @@ class Optimizer(torch.optim.Optimizer):
         self._peer.publish(require_values(values))
 
     def status(self) -> RunStatus:
-        """How the run is going. It never waits, and any thread may ask."""
+        """Returns how the run is going. It never waits, and any thread may ask."""
         return self._peer.status()
 
     def state_dict(self) -> dict[str, Any]:
-        """The weights, the inner optimizer, the scheduler and the history of the latest step.
+        """Returns the weights, inner optimizer, scheduler and history of the latest step.
 
         As in torch, it shares its tensors with them. It loads with `weights_only=True`. Under
         FSDP2, all ranks must call it.

@@ -69,7 +69,7 @@ def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def checkpoint_lineage(path: str | os.PathLike[str]) -> str | None:
-    """The `RunStatus.lineage` of a run that resumes from `load_checkpoint(path)`.
+    """Returns the `RunStatus.lineage` of a run that resumes from `load_checkpoint(path)`.
 
     It reads no tensors.
     """

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from peergrad.optim._api._optimizer import Optimizer, port_of
 from peergrad.optim._arguments import require_flag
-from peergrad.optim._data._order import Order
+from peergrad.optim._data._order import SampleOrder
 from peergrad.utils import UsageError, require_int
 from peergrad.utils.goodput import Context
 
@@ -26,7 +26,7 @@ _FIXED_OPTIONS = {
 
 
 class AdaptiveDataLoader(DataLoader[T]):
-    """Picks the size of each batch, and tells it to `optimizer`, so that `step()` needs none.
+    """This loader picks the size of each batch, and tells `optimizer`, so `step()` needs none.
 
     Each peer and rank shuffles the whole dataset in its own way. A loop over the loader goes on to
     the end of the present pass, wherever the last one stopped. A peer's ranks must all give the
@@ -73,13 +73,13 @@ class AdaptiveDataLoader(DataLoader[T]):
             if options.pop(name, value) is not value:
                 raise UsageError(f"an AdaptiveDataLoader sets {name} by itself")
         self._port = port_of(optimizer)
-        self._order = Order(len(dataset), self._port.quota.owner, optimizer.global_step)
+        self._order = SampleOrder(len(dataset), self._port.quota.owner, optimizer.global_step)
         self._batches = _Batches(self._order, lambda: self.micro_batch_size, drop_last)
         super().__init__(dataset, batch_sampler=self._batches, **options)
 
     @property
     def micro_batch_size(self) -> int:
-        """Of the next batch to be loaded. Those that workers have loaded ahead keep theirs."""
+        """The next batch to be loaded has this size. Those loaded ahead by workers keep theirs."""
         quota = self._port.quota
         if quota.samples is None:
             return self._largest
@@ -92,7 +92,7 @@ class AdaptiveDataLoader(DataLoader[T]):
 
     @property
     def epoch(self) -> int:
-        """The passes that this peer has completed."""
+        """This peer has completed this many passes."""
         return self._order.epoch
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -109,7 +109,7 @@ class AdaptiveDataLoader(DataLoader[T]):
             self._order.end_pass()
 
     def state_dict(self) -> dict[str, Any]:
-        """How far this peer has got, by the batches that it has been given. It is plain data."""
+        """Returns how far this peer has got, by the batches that it was given, as plain data."""
         return self._order.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -130,12 +130,14 @@ class AdaptiveDataLoader(DataLoader[T]):
 
 
 class _Batches(Sampler[list[int]]):
-    def __init__(self, order: Order, size: Callable[[], int], drop_last: bool) -> None:
+    """This sampler cuts the rest of a pass into batches, each of the size that is then wanted."""
+
+    def __init__(self, order: SampleOrder, size: Callable[[], int], drop_last: bool) -> None:
         self._order = order
         self._wanted_size = size
         self._drop_last = drop_last
         self.sizes: deque[int] = deque()
-        """Of the batches that are being loaded."""
+        """The batches that are being loaded have these sizes."""
 
     def __iter__(self) -> Iterator[list[int]]:
         rest, sizes = self._order.rest(), self.sizes
@@ -145,7 +147,7 @@ class _Batches(Sampler[list[int]]):
             yield batch.tolist()
 
     def __len__(self) -> int:
-        """Of a whole pass at the present size."""
+        """Returns the number of batches in a whole pass at the present size."""
         full, tail = divmod(self._order.length, size := self._size())
         return full + (tail >= self._fewest(size))
 

@@ -11,7 +11,7 @@ from peergrad.utils import MismatchError, UsageError, serialize
 FORMAT = 1
 
 
-class Order:
+class SampleOrder:
     """A pass is made of legs. Each shuffles what is left, and takes some of that."""
 
     def __init__(self, length: int, owner: bytes, step: int) -> None:
@@ -20,7 +20,7 @@ class Order:
         self._owner, self._step = owner.hex(), step
         self.epoch = 0
         self._legs: list[tuple[int, int]] = []
-        """The seed of each, and the samples that it has taken."""
+        """Each has a seed, and the number of samples that it has taken."""
         self._begin_leg()
 
     def rest(self) -> NDArray[np.intp]:

@@ -16,7 +16,7 @@ from peergrad.utils import UsageError, require_int
 
 @dataclass(frozen=True, kw_only=True)
 class PeerOptions:
-    """The arguments of `Optimizer` that a framework has no settings for."""
+    """These are the arguments of `Optimizer` that a framework has no settings for."""
 
     dht: DHT | None
     run_id: str
@@ -55,12 +55,12 @@ class PeerOptimizer(Optimizer):
         self._has_left = False
         self._max_steps = max_steps
         self._sizes: list[int] = []
-        """Of the batches whose gradients the parameters hold."""
+        """The parameters hold the gradients of batches of these sizes."""
         self._divisor: int | None = None
 
     @property
     def schedule_step(self) -> int:
-        """The inner steps that the shared schedule has had. Frameworks count in those."""
+        """The shared schedule has had this many inner steps. Frameworks count in those."""
         return self._internals.scheduler_steps
 
     @property
@@ -99,7 +99,7 @@ class PeerOptimizer(Optimizer):
         return self._internals.agreed_model.state_dict_of(model)
 
     def exporting(self) -> AbstractContextManager[None]:
-        """For saving and evaluating. After `close()`, the script may load another model."""
+        """Holds the agreed weights, until `close()`. After it the script may load another model."""
         return nullcontext() if self._has_left else self.agreed_weights()
 
     def close(self) -> None:

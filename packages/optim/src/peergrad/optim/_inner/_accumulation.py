@@ -76,8 +76,8 @@ class AccumulatingLoop(InnerLoop):
         factor = 1.0
         if self._max_grad_norm is not None:
             factor = clipping_factor(gradients.values(), self._max_grad_norm)
-        with replica.settings.agreed_on(settings) as overruled:
-            with replica.settings.lr_times(update.lr_factor):
+        with replica.hyperparameters.agreed_on(settings) as overruled:
+            with replica.hyperparameters.lr_times(update.lr_factor):
                 replica.step(gradients, factor)
             for _ in range(update.scheduler_steps):
                 replica.step_scheduler()

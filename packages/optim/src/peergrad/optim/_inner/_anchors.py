@@ -9,13 +9,13 @@ from peergrad.optim._state._state import State
 
 
 class Anchors:
-    """They are whole, on the CPU, and float32 or wider."""
+    """Anchors are the agreed weights. They are whole, on the CPU, and float32 or wider."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._anchors: dict[int, torch.Tensor] = {}
         self._refined: set[int] = set()
-        """Those that have come to hold more than their parameter's dtype can."""
+        """These have come to hold more than their parameter's dtype can."""
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return self._anchors[index]
@@ -37,7 +37,7 @@ class Anchors:
             self._refined.discard(index)
 
     def start_of(self, index: int) -> torch.Tensor:
-        """As our own weights hold it. Its rounding is no part of how far they have moved."""
+        """Returns an anchor as our weights hold it, since its rounding is no pseudo-gradient."""
         anchor = self._anchors[index]
         return anchor.to(self._replica.precision_of(index)).to(anchor.dtype)
 
@@ -54,7 +54,7 @@ class Anchors:
             self._replica.write(index, self._anchors[index])
 
     def put_in(self, state: State) -> State:
-        """In the place of our own weights."""
+        """Returns `state` with the anchors in the place of our own weights."""
         weights = {
             name: self._anchors[index].to(weight.dtype) if index in self._anchors else weight
             for index, (name, weight) in enumerate(state["weights"].items())
@@ -63,6 +63,6 @@ class Anchors:
         return state | {"weights": weights, "masters": masters}
 
     def load(self, state: State) -> None:
-        """Once the replica has loaded it."""
+        """Call it once the replica has loaded `state`."""
         self._anchors = {index: each.float() for index, each in state["masters"].items()}
         self._refined = set(self._anchors)

@@ -1,4 +1,4 @@
-"""This peer's gradients: their mean over several batches, and their norm."""
+"""The mean of this peer's gradients over several batches and ranks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -13,7 +13,7 @@ from peergrad.optim._strategy._trigger import Counts
 
 
 class _Unchecked(NamedTuple):
-    """A batch of which only the device knows yet whether it counts."""
+    """Only the device knows yet whether this batch counts."""
 
     is_finite: torch.Tensor
     samples: int
@@ -21,7 +21,7 @@ class _Unchecked(NamedTuple):
 
 
 class MeanGradient:
-    """A running mean, so that it can be averaged in place and one batch passes through exactly.
+    """This is a running mean, so it can be averaged in place and one batch passes through exactly.
 
     The device gives a batch that is not finite a weight of zero, so `add` never waits for it. The
     host learns of that in `check`.
@@ -35,7 +35,7 @@ class MeanGradient:
     def clear(self) -> None:
         self._means: dict[int, torch.Tensor] = {}
         self._weight: torch.Tensor | int = 0
-        """The samples in the means, as the device counts them."""
+        """The means hold this many samples, as the device counts them."""
         self._unchecked: list[_Unchecked] = []
         self._used: set[int] = set()
         self._samples = self._samples_of_all_ranks = self._batches = 0
@@ -46,7 +46,7 @@ class MeanGradient:
 
     @property
     def counts(self) -> Counts:
-        """Of the batches that `check` has found to count."""
+        """These are the batches that `check` has found to count."""
         return Counts(-(-self._samples_of_all_ranks // self._ranks.count), self._batches)
 
     @torch.no_grad()
@@ -118,6 +118,6 @@ def _zeros_for(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _are_finite(gradients: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """By their sum, which takes one pass and no copy. One that overflows is of no use either."""
+    """Goes by their sum, which takes one pass and no copy. One that overflows is useless too."""
     flags = [each.isfinite().to(device) for each in sums_by_place(gradients)]
     return torch.stack(flags).all() if flags else torch.ones((), dtype=torch.bool, device=device)

@@ -58,7 +58,7 @@ class ReplicaView(ModelView):
         return self._norms.has_settled() and self._do_ranks_agree(square_norms)
 
     def _do_ranks_agree(self, ours: float) -> bool:
-        first = self._ranks.share(ours)
+        first = self._ranks.broadcast(ours)
         is_odd = math.isfinite(first) and abs(ours - first) > 1e-3 * first
         [odd_ranks] = self._ranks.add_up([is_odd])
         if odd_ranks and not self._has_warned:

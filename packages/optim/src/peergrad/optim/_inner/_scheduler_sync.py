@@ -7,12 +7,12 @@ round to the next, in the same way on every peer.
 from dataclasses import dataclass
 from typing import Any
 
+from peergrad.optim._replica._hyperparameters import differences
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import (
     Overruled,
     Values,
     decode,
-    differences,
     shared_settings,
 )
 from peergrad.optim._state._state import State
@@ -25,7 +25,7 @@ class _SchedulePoint:
 
     values: Values
     groups: list[dict[str, Any]]
-    """The same, as a state holds them."""
+    """These are the same values, in the form that a state has for them."""
     scheduler: dict[str, Any] | None
 
 
@@ -41,9 +41,9 @@ class SchedulerSync:
         """Takes ours for the shared ones."""
         self._agreed = self._capture()
         self._steps = 0
-        """How far ours are ahead."""
+        """Ours are this many steps ahead."""
         self._proposed: Values | None = None
-        """Ours at the end of the round that is under way."""
+        """These were ours at the end of the round that is under way."""
 
     def advance(self) -> None:
         rounds = 1 if self._proposed is None else 2
@@ -53,7 +53,7 @@ class SchedulerSync:
         if self._steps > self._steps_per_round:  # The last round that we went to never came about.
             self.rewind()
         self._advance_to(self._steps_per_round)
-        self._proposed = self._replica.settings.values()
+        self._proposed = self._replica.hyperparameters.values()
 
     def agree_on(self, encoded: bytes | None) -> Overruled:
         """Moves the shared ones on by a round, at whose end most peers had these settings."""
@@ -61,7 +61,7 @@ class SchedulerSync:
         steps_since = max(self._steps - self._steps_per_round, 0)
         self.rewind()
         self._advance_to(self._steps_per_round)
-        self._replica.settings.assign(agreed)
+        self._replica.hyperparameters.assign(agreed)
         self.reset()
         overruled = differences(proposed or {}, agreed)
         if proposed is None or overruled:
@@ -76,7 +76,7 @@ class SchedulerSync:
         self._steps, self._proposed = 0, None
 
     def put_in(self, state: State) -> State:
-        """The shared ones, in the place of ours."""
+        """Returns `state` with the shared ones in the place of ours."""
         pairs = zip(state["optimizer"]["param_groups"], self._agreed.groups, strict=True)
         optimizer = state["optimizer"] | {"param_groups": [ours | agreed for ours, agreed in pairs]}
         return state | {"optimizer": optimizer, "scheduler": self._agreed.scheduler}
@@ -91,11 +91,11 @@ class SchedulerSync:
         groups = list(map(shared_settings, replica.optimizer.param_groups))
         scheduler = None if replica.scheduler is None else replica.scheduler.state_dict()
         return _SchedulePoint(
-            replica.settings.values(), *copy_to_cpu(to_portable([groups, scheduler]))
+            replica.hyperparameters.values(), *copy_to_cpu(to_portable([groups, scheduler]))
         )
 
     def _restore(self, point: _SchedulePoint) -> None:
         if (scheduler := self._replica.scheduler) is not None:
             saved = from_portable(copy_to_cpu(point.scheduler), scheduler.state_dict())
             scheduler.load_state_dict(saved)
-        self._replica.settings.assign(point.values)
+        self._replica.hyperparameters.assign(point.values)

@@ -1,4 +1,5 @@
 """This rank's state, and how batches, rounds and snapshots change it.
 
-It belongs to the training thread, and uses neither asyncio nor the network.
+`LocalState` belongs to the thread that is in a call on the `Optimizer`. Other threads get only its
+`StateSource`, and the values in `_updates`. Nothing here uses asyncio or the network.
 """

@@ -32,9 +32,11 @@ _MULTIPLIER, _MODULUS = 950_706_376, 2**31 - 1
 
 
 class Fingerprinter:
+    """This projects the gradients of a round's first batches onto a few numbers."""
+
     def __init__(self) -> None:
         self._batches: list[list[torch.Tensor]] = []
-        """The sums of each, by device."""
+        """Each batch has its sums here, by device."""
         self._is_first_round = True
 
     @torch.no_grad()
@@ -48,7 +50,7 @@ class Fingerprinter:
         self._batches[index:] = [[_project(each) / scale for each in by_device.values()]]
 
     def take(self, *, samples: int) -> Any:
-        """The fingerprint for a ballot, or None if we bring no samples to the round."""
+        """Returns our fingerprint, or None if we bring no samples to the round."""
         batches, self._batches = self._batches, []
         if not (samples and batches and all(batches)):
             return None
@@ -58,7 +60,7 @@ class Fingerprinter:
 
 
 def _project(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Sums of their values with pseudo-random weights, so that each value's place matters."""
+    """Returns sums of their values with pseudo-random weights, so that each one's place matters."""
     count = max(each.numel() for each in tensors) // SUMS + 1
     places = torch.arange(1, count + 1, device=tensors[0].device)
     places.mul_(_MULTIPLIER).remainder_(_MODULUS).square_().remainder_(_MODULUS)
@@ -73,10 +75,12 @@ def _project(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 class _Fingerprint(NamedTuple):
+    """This is one peer's fingerprint, as it was read from a round."""
+
     batches: list[tuple[float, ...]]
     is_first_round: bool
     samples: float
-    """The peer's in the round."""
+    """The peer brought this many to the round."""
 
     def matches(self, other: "_Fingerprint") -> bool:
         return all(
@@ -92,6 +96,8 @@ class _Fingerprint(NamedTuple):
 
 
 class DuplicateBatches:
+    """This compares the others' fingerprints with ours, round after round."""
+
     def __init__(self, us: PeerId) -> None:
         self._us = us
         self._rounds_in_a_row: dict[PeerId, int] = {}

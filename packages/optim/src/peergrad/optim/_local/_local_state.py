@@ -193,7 +193,7 @@ class LocalState:
         if self.history.step % self._limits.steps_per_comparison == 0:
             weights = self._loop.agreed_weights(self._next_step(trainable))
             digest = digest_of_tree(list(map(digest_of_tree, weights)))
-        return self.replica.settings.propose(), digest
+        return self.replica.hyperparameters.propose(), digest
 
     def _next_step(self, trainable: bytes) -> StepSpec:
         return StepSpec.of(trainable, self.history.step)

@@ -46,7 +46,7 @@ class SchedulerGuard:
         if self._has_moved():
             for scheduler, attributes in self._accepted.items():
                 vars(scheduler).update(attributes)
-            self._replica.settings.assign(self._settings)
+            self._replica.hyperparameters.assign(self._settings)
             remedy = "build it on the inner optimizer, pass it as `scheduler=`, and "
             raise UsageError(
                 "scheduler.step() was called outside the Optimizer, or its state was loaded, so "
@@ -98,7 +98,7 @@ class SchedulerGuard:
 
     def _record(self, schedulers: list[LRScheduler]) -> None:
         self._accepted: dict[LRScheduler, dict[str, Any]] = {s: vars(s).copy() for s in schedulers}
-        self._settings: Values = self._replica.settings.values()
+        self._settings: Values = self._replica.hyperparameters.values()
 
 
 def _schedulers_of(optimizers: list[Any]) -> list[LRScheduler]:

@@ -12,8 +12,8 @@ import torch
 from peergrad.optim._state._tree import at_least_float32
 
 
-class Masters:
-    """With `offload` off, each parameter is its own master."""
+class MasterWeights:
+    """These are the weights that the optimizer steps. Without `offload`, they are the model's."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor], *, offload: bool
@@ -23,7 +23,7 @@ class Masters:
         self._offload = offload
         self._copies: dict[int, torch.Tensor] = {}
         self.add_precision = offload and any(map(_is_narrow, parameters))
-        """Whether they hold more than the weights do, and so are part of the shared state."""
+        """If they hold more than the weights do, they are part of the shared state."""
         for moments in optimizer.state.values() if offload else ():
             moments.update({k: _on_cpu(v) for k, v in moments.items() if torch.is_tensor(v)})
 
@@ -66,7 +66,7 @@ class Masters:
             parameter.copy_(self._copies[index].to(parameter.dtype))
 
     def _make_copies(self, needed: Iterable[int]) -> None:
-        """Only when a parameter is first stepped, so that frozen ones cost nothing."""
+        """A parameter is copied only when it is first stepped, so that frozen ones cost nothing."""
         for index in needed if self._offload else ():
             parameter = self._parameters[index]
             if index not in self._copies and (_is_narrow(parameter) or not parameter.is_cpu):

@@ -22,23 +22,23 @@ logger = logging.getLogger("peergrad.optim")
 CORRECTION = 0.5
 
 
-class Buffers:
-    """The tensors that it keeps are on the CPU. They are replaced, and never written to."""
+class ModuleBuffers:
+    """This keeps copies of the buffers, on the CPU. They are replaced, and never written to."""
 
     def __init__(self, model: torch.nn.Module | None, buffers: Mapping[str, torch.Tensor]) -> None:
         self._model = model
         self.agreed = {name: _copy(buffer) for name, buffer in buffers.items()}
-        """As of the latest step."""
+        """The latest step left these values."""
         self.layouts: list[Layout] = [layout_of(buffer) for buffer in buffers.values()]
         self._committed = self.agreed
-        """As of the latest round, which with overlap may be a step later."""
+        """The latest round left these, which with overlap may be a step later."""
         self._sent: dict[str, torch.Tensor] | None = None
-        """Ours when we went to the overlapped round that is under way."""
+        """These were ours when we went to the overlapped round that is under way."""
         self._last_seen = self.agreed
-        """Ours when a round last began or ended."""
+        """These were ours when a round last began or ended."""
 
     def take(self, *, overlaps: bool) -> tuple[list[torch.Tensor], list[int]]:
-        """Copies of ours, and the indices of those that differ from the last round's."""
+        """Returns copies of ours, and the indices of those that differ from the last round's."""
         copies, changed, sent = [], [], dict(self._committed)
         # By value, since batch norm writes its statistics without touching their version counters.
         for index, (name, live) in enumerate(self.live().items()):
@@ -66,7 +66,7 @@ class Buffers:
             assign(live, self._last_seen[name])
 
     def agree_on(self, results: Mapping[int, torch.Tensor]) -> None:
-        """For when the step of a round that has been merged is taken."""
+        """Call it when the step of a round that has been merged is taken."""
         self.agreed = self.agreed | self._by_name(results)
 
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
@@ -78,7 +78,7 @@ class Buffers:
             assign(live, self.agreed[name])
 
     def are_untouched(self) -> bool:
-        """Whether nothing has changed them since a round last began or ended."""
+        """Returns whether nothing has changed them since a round last began or ended."""
         return all(_same_bits(_copy(b), self._last_seen[name]) for name, b in self.live().items())
 
     def live(self) -> dict[str, torch.Tensor]:
@@ -100,7 +100,7 @@ class Buffers:
 
 
 def _merged(ours: torch.Tensor, sent: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """Our buffer from now on, if it was `sent` when the round began, and is `ours` now."""
+    """Returns our new buffer, if it was `sent` when the round began and has become `ours`."""
     if _same_bits(ours, sent):
         return result
     if _same_bits(result, sent):

@@ -20,14 +20,14 @@ SETTLING_STEPS = 5
 
 
 def total_norm(gradients: Iterable[torch.Tensor]) -> float:
-    """On their devices, and over all their shards. In fp16 it would overflow before they do."""
+    """Returns their norm over all shards. It is float32 or wider, since fp16 would overflow."""
     norms = [torch.linalg.vector_norm(g, dtype=at_least_float32(g.dtype)) for g in gradients]
     kinds = ([each for each in norms if is_sharded(each) is kind] for kind in (True, False))
     return math.hypot(*(gather(get_total_norm(each)).item() for each in kinds if each))
 
 
 def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
-    """What `clip_grad_norm_` would multiply by, made not to depend on the number of threads."""
+    """Returns what `clip_grad_norm_` would multiply by, whatever the number of threads."""
     # In pieces, since the wider dtype costs a copy.
     pieces = (piece for each in gradients for piece in torch.split(each.reshape(-1), 2**20))
     norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
@@ -65,7 +65,7 @@ class PreconditionedNorms:
         return not steps or any(each >= SETTLING_STEPS for each in steps)
 
     def _scaled(self, gradients: Mapping[int, torch.Tensor]) -> Iterator[torch.Tensor]:
-        """One at a time, since each is a copy."""
+        """Yields them one at a time, since each is a copy."""
         if self._scales is None:
             self._scales = dict(self._find_scales())
         for index, gradient in gradients.items():
@@ -76,7 +76,7 @@ class PreconditionedNorms:
                 yield spread_like(scale, gradient).to(scale.device) * scale
 
     def _find_scales(self) -> Iterator[tuple[int, torch.Tensor]]:
-        """What an optimizer like Adam multiplies each gradient by. A few bits of it are enough."""
+        """Yields what an optimizer like Adam multiplies each gradient by, to a few bits."""
         optimizer = self._optimizer
         groups = (group for group in optimizer.param_groups for _ in group["params"])
         pairs = zip(self._parameters, groups, strict=True)
@@ -88,7 +88,7 @@ class PreconditionedNorms:
 
 
 def _second_moment(state: dict[str, Any], group: dict[str, Any]) -> torch.Tensor | None:
-    """A new tensor, with no bias toward its start at zero."""
+    """Returns a new tensor, with no bias toward its start at zero."""
     moment = next((state[key] for key in SECOND_MOMENTS if key in state), None)
     if not (isinstance(moment, torch.Tensor) and moment.is_floating_point()):
         return None

@@ -49,6 +49,6 @@ class OutsideParameters:
 
 @torch.no_grad()
 def _checksum(parameter: torch.Tensor) -> torch.Tensor:
-    """A sum of integers that wraps, which is the same in any order and on any device."""
+    """Returns a sum of integers that wraps, which is the same in any order and on any device."""
     dtype = _INTEGERS.get(parameter.dtype.itemsize, torch.int64)
     return local_part(parameter).detach().reshape(-1).view(dtype).sum(dtype=dtype)

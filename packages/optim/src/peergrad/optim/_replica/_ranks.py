@@ -50,35 +50,35 @@ class Ranks:
         return totals.tolist()
 
     def average(self, tensor: torch.Tensor) -> None:
-        """In place. Only the first rank is left with the mean."""
+        """Averages it in place. Only the first rank is left with the mean."""
         if self.count > 1:
             dist.reduce(tensor.div_(self.count), self._first, group=self._group)
 
     def send(self, tree: Any) -> None:
-        """From the first rank to the others."""
+        """Sends it from the first rank to the others."""
         if self.count > 1:
             packed = PackedState.of(tree)
-            self._broadcast(memoryview(bytearray(len(packed.outline).to_bytes(8))))
-            self._broadcast(memoryview(bytearray(packed.outline)))
+            self._transfer(memoryview(bytearray(len(packed.outline).to_bytes(8))))
+            self._transfer(memoryview(bytearray(packed.outline)))
             for memory in packed.raw():
-                self._broadcast(memory)
+                self._transfer(memory)
 
     def receive(self) -> Any:
-        self._broadcast(memoryview(size := bytearray(8)))
-        self._broadcast(memoryview(outline := bytearray(int.from_bytes(size))))
+        self._transfer(memoryview(size := bytearray(8)))
+        self._transfer(memoryview(outline := bytearray(int.from_bytes(size))))
         packed = PackedState.empty(bytes(outline), max_bytes=UNLIMITED_BYTES)
         for memory in packed.raw():
-            self._broadcast(memory)
+            self._transfer(memory)
         return packed.unpack()
 
-    def share(self, tree: Any) -> Any:
+    def broadcast(self, tree: Any) -> Any:
         """Returns the first rank's `tree`."""
         if not self.is_first:
             return self.receive()
         self.send(tree)
         return tree
 
-    def _broadcast(self, memory: memoryview) -> None:
+    def _transfer(self, memory: memoryview) -> None:
         if memory.nbytes:
             tensor = torch.frombuffer(memory, dtype=torch.uint8)
             dist.broadcast(tensor, self._first, group=self._group)

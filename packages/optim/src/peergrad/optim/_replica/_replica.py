@@ -7,11 +7,12 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 from peergrad.optim._arguments import require_training_objects, require_weight
-from peergrad.optim._replica._masters import Masters
-from peergrad.optim._replica._module_buffers import Buffers
+from peergrad.optim._replica._hyperparameters import Hyperparameters
+from peergrad.optim._replica._masters import MasterWeights
+from peergrad.optim._replica._module_buffers import ModuleBuffers
 from peergrad.optim._replica._norms import PreconditionedNorms
 from peergrad.optim._replica._outside_parameters import OutsideParameters
-from peergrad.optim._state._hyperparameters import MACHINE_OPTIONS, Hyperparameters
+from peergrad.optim._state._hyperparameters import MACHINE_OPTIONS
 from peergrad.optim._state._names import named_tensors
 from peergrad.optim._state._shards import assign, gather, is_sharded, spread_like
 from peergrad.optim._state._state import State, outline
@@ -20,6 +21,8 @@ from peergrad.utils import UsageError, map_leaves
 
 
 class Replica:
+    """A replica holds the user's model, optimizer and scheduler, and steps and loads them."""
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -33,7 +36,7 @@ class Replica:
         self.scheduler = scheduler
         self.parameters = _parameters_of(optimizer)
         self.weights, self._aliases = _name_weights(self.parameters, model)
-        """The optimizer's parameters, and then the rest of the model."""
+        """The optimizer's parameters come first, and then the rest of the model."""
         for name, weight in self.weights.items():
             require_weight(name, weight)
         self.is_sharded = any(map(is_sharded, self.weights.values()))
@@ -43,20 +46,20 @@ class Replica:
         self.outside_parameters = OutsideParameters(
             {name: each for name, each in others if isinstance(each, torch.nn.Parameter)}
         )
-        self.buffers = Buffers(
+        self.buffers = ModuleBuffers(
             model, {name: each for name, each in others if not isinstance(each, torch.nn.Parameter)}
         )
-        self.settings = Hyperparameters(optimizer)
+        self.hyperparameters = Hyperparameters(optimizer)
         self.norms = PreconditionedNorms(optimizer, self.parameters)
-        self._masters = Masters(optimizer, self.parameters, offload=offload)
+        self._masters = MasterWeights(optimizer, self.parameters, offload=offload)
 
     @property
     def trainable(self) -> bytes:
-        """A byte for each parameter."""
+        """It has a byte for each parameter."""
         return bytes(parameter.requires_grad for parameter in self.parameters)
 
     def gradients(self) -> dict[int, torch.Tensor]:
-        """By index, and dense. A frozen parameter may still hold one from before."""
+        """Returns them by index, and dense. A frozen parameter may still hold one from before."""
         return {
             index: parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
             for index, parameter in enumerate(self.parameters)
@@ -100,11 +103,11 @@ class Replica:
             scheduler.step()
 
     def precision_of(self, index: int) -> torch.dtype:
-        """The dtype in which a parameter is stepped."""
+        """Returns the dtype in which a parameter is stepped."""
         return self._masters.of(index).dtype
 
     def read(self, index: int, *, rounded: bool = False) -> torch.Tensor:
-        """A whole copy on the CPU, in float32 or wider. `rounded` passes over its master."""
+        """Returns a whole copy on the CPU, in float32 or wider. `rounded` ignores its master."""
         weight = gather(self.parameters[index] if rounded else self._masters.of(index)).detach()
         dtype = at_least_float32(weight.dtype)
         return torch.empty(weight.shape, dtype=dtype, device="cpu").copy_(weight)
@@ -133,7 +136,7 @@ class Replica:
         }
 
     def lasting(self, state: State) -> State:
-        """A copy that later steps leave alone. Frozen weights, which may be most, are shared."""
+        """Returns a copy that later steps leave alone. It shares the frozen weights, often most."""
         constant = {id(each) for each in self.weights.values() if not each.requires_grad}
         constant |= set(map(id, self.buffers.agreed.values()))
 
@@ -161,7 +164,7 @@ class Replica:
         self._masters.load(state["masters"])
         if self.scheduler is not None:
             self.scheduler.load_state_dict(own["scheduler"])
-        self.settings.forget_changes()
+        self.hyperparameters.forget_changes()
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         for new, old in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
@@ -221,7 +224,7 @@ def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def _name_weights(
     parameters: Iterable[torch.Tensor], model: torch.nn.Module | None
 ) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Each weight under its first name, and that name for each further name of a tied one."""
+    """Returns each weight under its first name, and that name for each alias of a tied one."""
     tensors = named_tensors(model)
     names: dict[torch.Tensor, str] = {}
     for name, tensor in tensors.items():

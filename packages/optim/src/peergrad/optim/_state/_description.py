@@ -74,12 +74,9 @@ class Description:
                 dict(weights),
                 dict(kinds),
                 list(groups),
-                [str(), int(), dict(), list(), str()] as run,
-            ] if all(
-                isinstance(each, tuple) and tuple(map(type, each)) == (str, tuple)
-                for each in weights.values()
-            ) and is_plain(tree):
-                return cls(weights, kinds, groups, RunIdentity(*run))
+                [str(name), int(version), dict(config), list(codecs), str(text)],
+            ] if is_plain(tree) and all(map(_is_layout, weights.values())):
+                return cls(weights, kinds, groups, RunIdentity(name, version, config, codecs, text))
         raise ProtocolError("a peer describes its model wrongly")
 
     def digest(self) -> bytes:
@@ -109,6 +106,10 @@ class Description:
         if self.groups != other.groups:
             return "the optimizer's parameter groups hold other parameters"
         return self.run.difference(other.run)
+
+
+def _is_layout(tree: object) -> bool:
+    return isinstance(tree, tuple) and tuple(map(type, tree)) == (str, tuple)
 
 
 def _show(layout: Layout) -> str:

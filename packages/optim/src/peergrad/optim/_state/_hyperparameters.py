@@ -1,28 +1,20 @@
-"""The learning rate and the like, which a user may change at any time, on any peer.
-
-Each peer sends its own with a round, and all take that step with the commonest.
-"""
+"""The form of the learning rate and the like, in a state and in a round's metadata."""
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-import torch
-
-from peergrad.optim._state._tree import from_portable, to_portable
-from peergrad.utils import ProtocolError, UsageError, deserialize, map_leaves, serialize
+from peergrad.utils import ProtocolError, deserialize, serialize
 
 # They choose a kernel for this machine, and say nothing about the training.
 MACHINE_OPTIONS = ("foreach", "fused", "capturable")
-# They must fit in a round's metadata, beside the rest of the ballot.
+# They must fit in a round's metadata, beside the rest of it.
 MAX_ENCODED_BYTES = 12 * 2**10
 MAX_DECODED_BYTES = 2**22
 
 Values: TypeAlias = dict[tuple[int, str], Any]
-"""By the index of the parameter group and the name of the setting."""
+"""Each key is the index of a parameter group and the name of the setting."""
 Overruled: TypeAlias = dict[str, tuple[Any, Any]]
-"""The settings that we had proposed otherwise: ours and the run's, by name."""
+"""For the name of each setting that we had proposed otherwise, it has ours and the run's."""
 
 
 def shared_settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -30,77 +22,8 @@ def shared_settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: group[key] for key in sorted(group) if key not in left_out}
 
 
-class Hyperparameters:
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._seen = self.values()
-
-    def propose(self) -> bytes:
-        """Ours, for a round. The user's changes so far are in it, and are then the vote's."""
-        self._seen = self.values()
-        encoded = zlib.compress(serialize(list(self._seen.items())))
-        if len(encoded) > MAX_ENCODED_BYTES:
-            raise UsageError(
-                f"the settings of {len(self._optimizer.param_groups):,} parameter groups are too "
-                "many to send with each round; merge the groups that have equal settings"
-            )
-        return encoded
-
-    def forget_changes(self) -> None:
-        self._seen = self.values()
-
-    @contextmanager
-    def agreed_on(self, encoded: bytes | None) -> Iterator[Overruled]:
-        """For one step. The user's changes since we last proposed are put back afterwards."""
-        ours, agreed = self.values(), decode(encoded)
-        others = differences(ours, agreed)
-        changes = {at: ours[at] for at in others if not _same(ours[at], self._seen.get(at))}
-        self.assign(agreed)
-        yield {at[1]: pair for at, pair in others.items() if at not in changes}
-        self._seen = self.values()
-        self.assign(changes)
-
-    @contextmanager
-    def lr_times(self, factor: float) -> Iterator[None]:
-        rates = {}
-        if factor != 1:
-            rates = {at: lr for at, lr in self.values().items() if at[1] == "lr" and lr is not None}
-        self.assign({at: lr * factor for at, lr in rates.items()})
-        try:
-            yield
-        finally:
-            self.assign(rates)
-
-    def values(self) -> Values:
-        return {
-            (index, key): map_leaves(to_portable(value), _as_number)
-            for index, group in enumerate(self._optimizer.param_groups)
-            for key, value in shared_settings(group).items()
-        }
-
-    def assign(self, values: Values) -> None:
-        for (index, key), (_, value) in differences(values and self.values(), values).items():
-            group = self._optimizer.param_groups[index]
-            if isinstance(group[key], torch.Tensor):
-                group[key].fill_(value)
-            else:
-                group[key] = from_portable(value, group[key])
-
-
-def differences(ours: Values, theirs: Values) -> dict[tuple[int, str], tuple[Any, Any]]:
-    pairs = {at: (ours[at], theirs[at]) for at in ours if at in theirs}
-    return {at: pair for at, pair in pairs.items() if not _same(*pair)}
-
-
-def _as_number(leaf: Any) -> Any:
-    """A learning rate may be a tensor. A larger one is some optimizer's state, not a setting."""
-    if isinstance(leaf, torch.Tensor):
-        return leaf.item() if leaf.numel() == 1 else None
-    return leaf
-
-
-def _same(one: Any, other: Any) -> bool:
-    return bool(one == other) or repr(one) == repr(other)  # NaN equals only its text.
+def encode(values: Values) -> bytes:
+    return zlib.compress(serialize(list(values.items())))
 
 
 def decode(encoded: bytes | None) -> Values:

@@ -5,7 +5,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 
 def named_tensors(model: torch.nn.Module | None) -> dict[str, torch.Tensor]:
-    """The very parameters and buffers that the model's `state_dict()` holds."""
+    """Returns the very parameters and buffers that the model's `state_dict()` holds."""
     if model is None:
         return {}
     # Only by its owner's type can a wrapper's `module` be told from one of the user's own.

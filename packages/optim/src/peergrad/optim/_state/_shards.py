@@ -20,18 +20,18 @@ def is_sharded(tensor: object) -> bool:
 
 
 def gather(leaf: Any) -> Any:
-    """The whole of a sharded tensor, on the CPU. Anything else is returned as it is."""
+    """Returns the whole of a sharded tensor, on the CPU. Anything else is returned as it is."""
     return leaf.detach().full_tensor().to("cpu", copy=True) if is_sharded(leaf) else leaf
 
 
 def local_part(tensor: Any) -> torch.Tensor:
-    """This rank's shard, with no collective. Any other tensor is returned as it is."""
+    """Returns this rank's shard, with no collective. Any other tensor is returned as it is."""
     part: torch.Tensor = tensor.to_local() if is_sharded(tensor) else tensor
     return part
 
 
 def sums_by_place(tensors: Iterable[Any]) -> list[torch.Tensor]:
-    """The sum of all their values on each device or mesh. It stays there, so nothing waits."""
+    """Returns the sum of their values on each device or mesh. It stays there, so nothing waits."""
     sums = defaultdict(list)
     for tensor in tensors:
         place = tensor.device_mesh if is_sharded(tensor) else tensor.device

@@ -38,7 +38,7 @@ def is_state(state: object) -> bool:
 
 
 def outline(state: State) -> State:
-    """For its shapes and plain values. Sharded tensors stay so, and no other rank need ask."""
+    """Returns it for its shapes and plain values. Shards stay so, and no other rank need ask."""
     return dict(to_portable(state))
 
 
@@ -48,7 +48,7 @@ def whole(state: State) -> State:
 
 
 def digest_of(state: State) -> bytes:
-    """Of all that decides the next step. Names and machine options do not."""
+    """Hashes all that decides the next step. Names and machine options do not."""
     optimizer = state["optimizer"]
     moments = sorted(optimizer["state"].items(), key=lambda item: repr(item[0]))
     settings = [list(shared_settings(group).items()) for group in optimizer["param_groups"]]

@@ -12,7 +12,7 @@ from peergrad.averaging import PackedState
 from peergrad.utils import MismatchError, map_leaves
 
 Layout: TypeAlias = tuple[str, tuple[int, ...]]
-"""The dtype and the shape of a tensor."""
+"""A layout is the dtype and the shape of a tensor."""
 
 # The `max_bytes` of a state that we trust, or whose outline we check against our own model.
 UNLIMITED_BYTES = 2**60
@@ -51,7 +51,7 @@ def from_portable(tree: Any, ours: Any) -> Any:
 
 
 def is_plain(tree: Any) -> bool:
-    """Whether it holds no tensor, and so can be compared with `==`."""
+    """Returns whether it holds no tensor, and so can be compared with `==`."""
     return not PackedState.of(tree).tensors
 
 

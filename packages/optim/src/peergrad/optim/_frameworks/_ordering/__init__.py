@@ -1,5 +1,5 @@
-"""Gives a framework's training loader an order that no other peer has."""
+"""Gives a framework's training loader an order that no other peer has.
 
-from peergrad.optim._frameworks._ordering._loaders import PeerOrder
-
-__all__ = ["PeerOrder"]
+The adapters use only `PeerOrder`, on the training thread. What it puts into a loader also runs in
+that loader's workers, and touches nothing but the data and its random generators.
+"""

@@ -37,7 +37,7 @@ def shallow_copy(thing: T) -> T:
 
 
 def snapshot(stream: Any) -> Any:
-    """A stream that will yield what this one would now. It shares the data, which may be large."""
+    """Returns a stream that will yield what this one would. It shares the data."""
     if is_from_datasets(stream):
         return copy.deepcopy(stream)
     reached = []

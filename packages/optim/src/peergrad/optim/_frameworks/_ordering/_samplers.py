@@ -30,7 +30,7 @@ _SELF_SHUFFLING = {"BatchRebalanceSampler", "LengthGroupedSampler"}
 
 
 class OwnBatches(BatchSampler):
-    """Yields what `original` does on this rank, so the ranks still split the data as they did.
+    """It yields what `original` does on this rank, so the ranks split the data as they did.
 
     `original` draws from generators with this peer's seed. It may ignore them, so what it yields
     is shuffled too: as whole batches, unless it is known not to care which samples share one.
@@ -57,7 +57,7 @@ class OwnBatches(BatchSampler):
         self._turns = {generator: uses[generator] for generator in generators}
         uses.update(generators)
         self._passes = Counter[int]()
-        """By epoch, since Lightning repeats the shorter of several loaders within one."""
+        """They count by epoch, since Lightning repeats a short loader within one."""
 
     def __getattr__(self, name: str) -> Any:
         """The frameworks look through us for `set_epoch`. A saved place would be wrong, since we
@@ -112,7 +112,7 @@ class OwnBatches(BatchSampler):
 
 
 def _layers(sampler: Any) -> Iterator[Any]:
-    """The sampler, and those that it wraps, from the outside in."""
+    """Yields the sampler, and those that it wraps, from the outside in."""
     yield sampler
     holder = getattr(sampler, "dataset", None) if isinstance(sampler, DistributedSampler) else None
     for owner, name in (sampler, "batch_sampler"), (sampler, "sampler"), (holder, "_sampler"):

@@ -15,7 +15,7 @@ def derive(*parts: object) -> int:
 
 
 def draw_seeds(seed: int) -> list[int]:
-    """For torch, numpy and `random`. Two ranks or workers get the same one only where their
+    """Seeds torch, numpy and `random`. Two ranks or workers get the same seed only where their
     generators are in step, so they go on sharing the draws that they shared, and no others.
     """
     draws = torch.randint(2**31, (), device="cpu").item(), np.random.random(), random.random()
@@ -23,7 +23,7 @@ def draw_seeds(seed: int) -> list[int]:
 
 
 class Randomness:
-    """Stands in for the global generators and for `generators`, and leaves them as they were."""
+    """This stands in for the global generators and `generators`, and leaves them as they were."""
 
     def __init__(
         self, seeds: Sequence[int], generators: Sequence[tuple[torch.Generator, int]] = ()

@@ -28,11 +28,11 @@ _PASSES = 8
 # With this many shards in an order of its own, a peer seldom reads the one that another does.
 _ENOUGH_SHARDS = 32
 _PROBED_SAMPLES = 4
-_BLOCKS_A_CHECK = 8
+_BLOCKS_PER_CHECK = 8
 
 
 class OwnStream(IterableDataset[Any]):
-    """Yields what `original` does in this worker of this rank. Its attributes are the original's,
+    """It yields what `original` does in this worker and rank. Its attributes are the original's,
     since a `worker_init_fn` may read and set them to split the stream.
     """
 
@@ -85,14 +85,14 @@ class OwnStream(IterableDataset[Any]):
 
 
 class _Reading:
-    """One pass. The same `seeds` give the stream the same random numbers."""
+    """A reading is one pass. The same `seeds` give the stream the same random numbers."""
 
     def __init__(self, stream: Iterable[Any], seeds: list[int]) -> None:
         self._randomness = Randomness(seeds)
         with self._randomness.in_use():
             self._samples = iter(stream)
         self.summary = 0
-        """Of the count of the samples so far, and of some of their contents."""
+        """It hashes the count of the samples so far, and some of their contents."""
 
     def peek(self) -> list[int]:
         head = self._take(_PROBED_SAMPLES)
@@ -109,7 +109,7 @@ class _Reading:
         for index in itertools.count():
             if not (block := self._take(passes)):
                 return
-            is_checked = passes > 1 and index % _BLOCKS_A_CHECK == 0
+            is_checked = passes > 1 and index % _BLOCKS_PER_CHECK == 0
             self.summary = derive(self.summary, len(block), is_checked and fingerprint(block[0]))
             place = (number + shifts.randrange(passes)) % passes
             yield from block[place : place + 1]
