@@ -39,6 +39,8 @@ STRATEGIES = {
     "sparseloco": DiLoCo(inner_steps=4, codec=SPARSE),
     "streaming": DiLoCo(inner_steps=8, fragments=2, codec="int8"),
 }
+# Between them they have one collective and two, both inner loops, and a lossy codec.
+QUICK_STRATEGIES = "synchronous", "powersgd", "diloco"
 
 
 class Learner:
@@ -242,7 +244,12 @@ def learner():
     return Learner
 
 
-@pytest.fixture(params=STRATEGIES)
+@pytest.fixture(
+    params=[
+        pytest.param(each, marks=[pytest.mark.large] * (each not in QUICK_STRATEGIES))
+        for each in STRATEGIES
+    ]
+)
 def strategy(request):
     return STRATEGIES[request.param]
 

@@ -22,6 +22,7 @@ def run_two_ranks(script, *arguments):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.large
 def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tmp_path, kind):
     first, last = learner(0, width=5), learner(1, width=5)
     with wrap(first, target=24) as opt:

@@ -106,7 +106,13 @@ def test_the_next_loop_begins_after_a_batch_that_has_failed(load):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}],
+    [
+        {},
+        pytest.param(
+            {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True},
+            marks=pytest.mark.large,
+        ),
+    ],
     ids=["in this process", "with a worker"],
 )
 def test_it_resumes_after_the_last_batch_that_it_gave(load, options):

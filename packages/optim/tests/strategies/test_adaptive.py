@@ -51,8 +51,11 @@ async def train(peers, until, **options):
     "strategy",
     [
         adaptive(),
-        adaptive("int4"),
-        PowerSGD(target_batch_size=Adaptive(reference=16, largest=1024), rank=1),
+        pytest.param(adaptive("int4"), marks=pytest.mark.large),
+        pytest.param(
+            PowerSGD(target_batch_size=Adaptive(reference=16, largest=1024), rank=1),
+            marks=pytest.mark.large,
+        ),
     ],
     ids=["lossless", "int4", "powersgd"],
 )
@@ -73,6 +76,7 @@ async def test_unequal_peers_find_a_known_noise_scale_and_agree(noisy, strategy,
 @pytest.mark.parametrize(
     ("count", "size"), [(1, 4), (1, 16), (2, 16)], ids=["alone", "alone in one batch", "one each"]
 )
+@pytest.mark.large
 async def test_the_noise_is_found_however_few_the_batches(noisy, count, size):
     peers = [await noisy(seed) for seed in range(count)]
     await train(peers, 60, sizes=(size,), seconds=1)
@@ -150,6 +154,7 @@ async def test_a_schedule_can_follow_progress(sim, noisy, assert_one_state):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.large
 async def test_the_target_is_the_best_for_the_swarms_speed(sim, noisy, overlap):
     peers = [await noisy(n, host=sim.add_host(delay=0.05), overlap=overlap) for n in range(2)]
     await train(peers, 20, seconds=0.02)
@@ -164,6 +169,7 @@ async def test_with_overlap_long_batches_do_not_pass_for_long_rounds(noisy):
     assert peers[0].driver.status().target_samples == 16
 
 
+@pytest.mark.large
 async def test_the_target_follows_a_swarm_that_doubles_and_halves_with_no_jump_in_the_loss(
     sim, join, assert_one_state
 ):

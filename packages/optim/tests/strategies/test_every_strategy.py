@@ -13,6 +13,10 @@ from peergrad.optim import DiLoCo, LocalSGD, PowerSGD, Synchronous
 from peergrad.utils import MismatchError, UsageError
 
 both_ways = pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
+# The tests of the step cover overlap quickly, though with fewer strategies.
+slowly_both_ways = pytest.mark.parametrize(
+    "overlap", [False, pytest.param(True, marks=pytest.mark.large)], ids=["in turn", "overlapped"]
+)
 
 
 async def train(peers, until):
@@ -24,7 +28,7 @@ def through_a_file(checkpoint):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@both_ways
+@slowly_both_ways
 async def test_a_late_joiner_contributes_after_one_slow_download(
     sim, join, strategy, overlap, assert_one_shared_state
 ):
@@ -40,7 +44,7 @@ async def test_a_late_joiner_contributes_after_one_slow_download(
     assert late.id in early[0].rounds[-1].weights
 
 
-@both_ways
+@slowly_both_ways
 async def test_a_paused_peer_replays_what_it_missed(
     join, strategy, overlap, assert_one_shared_state
 ):

@@ -199,6 +199,7 @@ async def cut_off(sim, join, count, **options):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.large
 async def test_a_round_alone_loses_to_more_work_that_no_round_has_counted_yet(
     sim, join, until, assert_one_shared_state, overlap
 ):
@@ -229,6 +230,7 @@ async def test_a_round_alone_wins_if_it_is_more_work(sim, join, until, assert_on
     assert [peer.rounds[1].weights.keys() for peer in peers] == [{loner.id}] * 3
 
 
+@pytest.mark.large
 async def test_several_peers_give_up_a_round_for_more_work(sim, join, until):
     peers = [await join(seed, strategy=DiLoCo(inner_steps=100)) for seed in range(4)]
     small, large = peers[:2], peers[2:]
@@ -257,6 +259,7 @@ async def test_a_side_with_more_work_wins_while_it_waits_for_min_peers(sim, join
     assert (large.loads + large.replays, stays.loads, stays.history) == (0, 1, large.history)
 
 
+@pytest.mark.large
 async def test_the_loser_downloads_once_though_that_outlasts_many_batches(
     sim, join, until, monkeypatch
 ):
@@ -291,6 +294,7 @@ async def test_a_peer_that_pauses_with_more_work_does_not_stop_the_run(join):
 
 
 @pytest.mark.parametrize("lead", [0, 0.5, 30])
+@pytest.mark.large
 async def test_two_sides_that_are_level_settle_on_one_history(
     sim, join, lead, assert_one_shared_state
 ):

@@ -172,11 +172,19 @@ async def test_local_sgd(train, model, overlap):
     ("settings", "overlap", "lr", "momentum", "decay"),
     [
         pytest.param({"outer_lr": 0.7, "outer_momentum": 0.9}, False, 0.7, 0.9, 1, id="DiLoCo"),
-        pytest.param({"codec": Int4()}, False, 1, 0.5, 1, id="int4"),
-        pytest.param({"codec": Int4()}, True, 1, 0.5, 1, id="overlapped"),
+        pytest.param({"codec": Int4()}, False, 1, 0.5, 1, id="int4", marks=pytest.mark.large),
+        pytest.param({"codec": Int4()}, True, 1, 0.5, 1, id="overlapped", marks=pytest.mark.large),
         pytest.param({"codec": TOP_K}, False, 2.5, 0, 0.95, id="SparseLoCo"),
         pytest.param({"fragments": 2, "mixing": 0.5}, True, 1, 0.5, 1, id="Streaming DiLoCo"),
-        pytest.param({"fragments": 2, "codec": Int4()}, True, 1, 0.5, 1, id="streaming, unmixed"),
+        pytest.param(
+            {"fragments": 2, "codec": Int4()},
+            True,
+            1,
+            0.5,
+            1,
+            id="streaming, unmixed",
+            marks=pytest.mark.large,
+        ),
     ],
 )
 async def test_diloco(train, model, settings, overlap, lr, momentum, decay):

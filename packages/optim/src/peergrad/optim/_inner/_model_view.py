@@ -64,7 +64,7 @@ class ReplicaView(ModelView):
         if odd_ranks and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "our ranks hold different gradients, as under no_sync(), so the strategy cannot "
+                "our ranks hold different gradients, as under no_sync(), so Adaptive cannot "
                 "measure their noise"
             )
         return not odd_ranks
