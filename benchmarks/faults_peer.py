@@ -13,7 +13,7 @@ import xxhash
 from worker_process import say, wait_for_command
 
 from peergrad.averaging import Averager
-from peergrad.averaging._allreduce._all_reduce import Exchange
+from peergrad.averaging._allreduce._all_reduce import AllReduce
 from peergrad.dht import DHT
 
 BEGIN_SECONDS = 1.0
@@ -39,13 +39,13 @@ class Peer:
             say(round={"id": result.id, "digest": digest, "members": len(result.weights)})
 
     def abandon(self) -> None:
-        began, run = threading.Event(), Exchange.run
+        began, run = threading.Event(), AllReduce.run
 
-        def note_and_run(exchange: Exchange) -> object:
+        def note_and_run(all_reduce: AllReduce) -> object:
             began.set()
-            return run(exchange)
+            return run(all_reduce)
 
-        with mock.patch.object(Exchange, "run", note_and_run):
+        with mock.patch.object(AllReduce, "run", note_and_run):
             future = self._averager.submit([self._tensor])
             began.wait(BEGIN_SECONDS)  # Another peer may abandon the round before we begin.
         time.sleep(MID_TRANSFER_SECONDS)

@@ -56,17 +56,19 @@ loop_watch = LoopWatch()
 
 def start_peergrad(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
     from peergrad.averaging import Averager
-    from peergrad.averaging._allreduce import _plan
+    from peergrad.averaging._allreduce._limits import AllReduceLimits, ChunkSizes
+    from peergrad.averaging._averager._limits import AveragerLimits
     from peergrad.dht import DHT
 
-    if job.chunk_bytes:
-        _plan.MIN_CHUNK_BYTES = _plan.MAX_CHUNK_BYTES = job.chunk_bytes
+    size = job.chunk_bytes
+    sizes = ChunkSizes(min_bytes=size, max_bytes=size) if size else ChunkSizes()
+    limits = AveragerLimits(all_reduce=AllReduceLimits(chunk_sizes=sizes))
     dht = DHT(job.address, listen=f"{job.ip}:0", secret=job.secret)
     if job.rank == 0:
         say(address=str(dht.addresses[0]))
     if job.watches_loop:
         dht.node.submit(loop_watch.run())
-    averager = Averager(dht, "benchmark", min_peers=job.peers, codec=job.codec)
+    averager = Averager(dht, "benchmark", min_peers=job.peers, codec=job.codec, limits=limits)
     averager.average([torch.ones(1000)])  # Or loading torch's code would count as memory.
     return lambda: averager.average(tensors)
 

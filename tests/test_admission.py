@@ -22,7 +22,7 @@ def test_members_load_the_state_and_a_stranger_reaches_no_service():
         (model, _running), (loaded, _joined) = join_run(first), join_run(second)
         assert torch.equal(model.weight, loaded.weight)
         protocols = second.node.identify(first.peer_id).protocols
-        assert {"dht", "averaging", "exchange", "state"} <= {p.split("/")[2] for p in protocols}
+        assert {"dht", "averaging", "allreduce", "state"} <= {p.split("/")[2] for p in protocols}
         with Node() as stranger:
             with pytest.raises(RefusedError):
                 stranger.connect(first.addresses)

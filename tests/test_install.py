@@ -25,7 +25,9 @@ TEST_TOOLS = ["hypothesis", "pytest-timeout"]
 TORCH_FREE = ["packages/utils", "packages/p2p", "packages/dht"]
 # Quick tests that reach what the other packages use of numpy, xxhash, safetensors and the rest.
 LIBRARY_TESTS = [
-    *(f"packages/averaging/tests/test_{name}.py" for name in ("blocking", "codecs", "transfer")),
+    "packages/averaging/tests/averager/test_blocking.py",
+    "packages/averaging/tests/codecs",
+    "packages/averaging/tests/transfer",
     "packages/optim/tests/checkpoint",
     "packages/optim/tests/data",
     "packages/optim/tests/api/test_optimizer.py",

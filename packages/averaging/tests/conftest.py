@@ -20,6 +20,10 @@ class Peer:
     averager: AsyncAverager
     dht: AsyncDHT | None = None
 
+    @property
+    def node(self):
+        return self.host.nodes[0]
+
     def average(self, tensors, **options):
         return self.host.spawn(self.averager.average(tensors, **options))
 
@@ -29,13 +33,13 @@ class Swarm:
 
     def __init__(self, sim):
         self.sim = sim
-        self._seed = None
+        self.seed = None
 
     async def add(self, link=None, **options):
-        if self._seed is None:
-            self._seed = await AsyncDHT(node=await self.sim.add_host().start_node()).start()
+        if self.seed is None:
+            self.seed = await AsyncDHT(node=await self.sim.add_host().start_node()).start()
         host = self.sim.add_host(**link or {})
-        dht = await AsyncDHT(node=await host.start_node(self._seed.addresses)).start()
+        dht = await AsyncDHT(node=await host.start_node(self.seed.addresses)).start()
         return Peer(host, dht.peer_id, await AsyncAverager(dht, "test", **options).start(), dht)
 
     async def of(self, size, link=None, **options):

@@ -1,4 +1,4 @@
-"""The ways in which a round or a download can fail. After each, the tensors are as they were."""
+"""These errors end a round or a download. After each, the tensors are as they were."""
 
 from peergrad.p2p import PeerId
 from peergrad.utils import DeadlineError, NetworkError, PeerError, UsageError
@@ -32,8 +32,8 @@ class NoStateError(PeerError):
     """No donor had a state for the request, or all failed. The message says what each did."""
 
 
-class ExchangeError(Exception):
-    """Aborts one attempt, and never reaches the caller. `culprit` is alive, but broken."""
+class AllReduceError(Exception):
+    """It aborts one attempt, and never reaches the caller. `culprit` is alive, but broken."""
 
     def __init__(self, reason: str, culprit: PeerId | None = None) -> None:
         super().__init__(reason)

@@ -1,5 +1,7 @@
-"""The all-reduce of one group: a reduce-scatter and an all-gather, pipelined in chunks.
+"""The all-reduce of one group lives here: a reduce-scatter and an all-gather, pipelined in chunks.
 
-It runs on the node's loop, and prepares and applies tensors on worker threads. It stages its
-results, and never writes to the caller's tensors before the commit.
+`_input` prepares a call's tensors, `_all_reduce` runs one attempt, and `_apply` writes a committed
+result. The first and the last run on worker threads, and all else belongs to the node's loop. It
+opens streams and stages results, and knows nothing of matchmaking or the commit. Only `_apply`
+writes to the caller's tensors.
 """

@@ -1,45 +1,47 @@
-"""Chunks on a stream: raw bytes behind a small header, from a peer that must keep them coming."""
+"""Chunks travel as raw bytes behind a small header, from a peer that must keep them coming."""
 
+import asyncio
 import struct
 
 from google.protobuf.message import DecodeError
 
+from peergrad.averaging._allreduce._costs import CostMeter
 from peergrad.averaging._allreduce._wire_pb2 import Confirmation
-from peergrad.averaging._averager._call import Costs
-from peergrad.p2p import Stream
+from peergrad.averaging._errors import AllReduceError
+from peergrad.averaging._stalls import TICK_SECONDS, StallCounter
+from peergrad.p2p import PeerId, Stream
 from peergrad.utils import ProtocolError
 
-_HEADER = struct.Struct(">II")  # The chunk's index in its share, and its size.
-# In place of an index: the reducer is alive, and is itself waiting for another member.
+_HEADER = struct.Struct(">II")  # It has the chunk's index in its shard, and its size.
+# In place of an index, it says that the reducer is alive, and is waiting for another member.
 _STILL_WAITING = 2**32 - 1
-# In place of an index, after the last mean: the size is the rate of the upload, in bytes a second.
+# In place of an index after the last mean, it says that the size is the upload's bytes a second.
 _RATE = 2**32 - 2
-# Room for one sentence.
+# It has room for one sentence.
 MAX_CONFIRMATION_BYTES = 512
+# Any more than this in one tick is data, and not just headers.
+_HEADERS_ONLY_BYTES = 1024
 
 
 class ChunkStream:
-    def __init__(self, stream: Stream, costs: Costs) -> None:
+    """Reads and writes one stream of a round. What is malformed raises `ProtocolError`."""
+
+    def __init__(self, stream: Stream, costs: CostMeter, *, stall_seconds: float) -> None:
         self._costs = costs
-        self.stream = stream
-        self.owed = False
-        """Whether we are waiting for the peer now."""
-        self._bytes_seen = 0
         self._header = bytearray(_HEADER.size)
+        self.stream = stream
+        self.stalls = StallCounter(stream, stall_seconds)
+        self.is_owed = False
+        """It holds while we are waiting for the peer."""
 
-    def take_progress(self) -> int:
-        """The bytes that have arrived since the last call."""
-        seen, self._bytes_seen = self._bytes_seen, self.stream.bytes_received
-        return self._bytes_seen - seen
-
-    async def send_confirmation(self, excuse: str) -> None:
-        await self.stream.write_message(Confirmation(excuse=excuse).SerializeToString())
+    async def send_confirmation(self, skip_reason: str) -> None:
+        await self.stream.write_message(Confirmation(skip_reason=skip_reason).SerializeToString())
 
     async def receive_confirmation(self) -> str:
-        """Returns the sender's excuse, which is empty if it contributes."""
+        """Returns the sender's skip reason, which is empty if it contributes."""
         message = await self.stream.read_message(max_bytes=MAX_CONFIRMATION_BYTES)
         try:
-            return Confirmation.FromString(message).excuse
+            return Confirmation.FromString(message).skip_reason
         except DecodeError:
             raise ProtocolError("its confirmation is malformed") from None
 
@@ -52,7 +54,7 @@ class ChunkStream:
         await self.stream.write(_HEADER.pack(_STILL_WAITING, 0))
 
     async def receive(self, index: int, into: memoryview, *, may_wait: bool) -> None:
-        self.owed = True
+        self.is_owed = True
         while True:
             await self.stream.read_into(self._header)
             header = _HEADER.unpack(self._header)
@@ -65,13 +67,13 @@ class ChunkStream:
             )
         await self.stream.read_into(into)
         self._costs.bytes_received += len(into)
-        self.owed = False
+        self.is_owed = False
 
     async def send_rate(self, rate: float) -> None:
         await self.stream.write(_HEADER.pack(_RATE, int(rate)))
 
     async def receive_rate(self) -> float:
-        self.owed = True
+        self.is_owed = True
         await self.stream.read_into(self._header)
         index, rate = _HEADER.unpack(self._header)
         if index != _RATE:
@@ -79,7 +81,48 @@ class ChunkStream:
         return float(rate)
 
     async def receive_end(self) -> None:
-        self.owed = True
+        self.is_owed = True
         if not await self.stream.at_end():
             raise ProtocolError("it sent more than its chunks")
-        self.owed = False
+        self.is_owed = False
+
+
+class RoundStreams:
+    """Holds a round's two streams to each other member, and blames a member that stalls."""
+
+    def __init__(self, costs: CostMeter, *, stall_seconds: float) -> None:
+        self._costs = costs
+        self._stall_seconds = stall_seconds
+        self.inbound: dict[PeerId, ChunkStream] = {}
+        """Each brings a member's values for our shard, and takes our means back."""
+        self.outbound: dict[PeerId, ChunkStream] = {}
+        """Each takes our values for a member's shard, and brings its means back."""
+
+    def add_inbound(self, stream: Stream) -> None:
+        self._add(self.inbound, stream, self._stall_seconds)
+
+    def add_outbound(self, stream: Stream) -> ChunkStream:
+        # Means are late whenever values for their reducer are, so they get longer.
+        return self._add(self.outbound, stream, 2 * self._stall_seconds)
+
+    async def watch_for_stalls(self) -> None:
+        """Raises `AllReduceError` for the first member that stalls. Streams may still be added."""
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            streams = [*self.inbound.values(), *self.outbound.values()]
+            progress = {each: each.stalls.take_progress() for each in streams}
+            # A member's two streams take turns, so data on either counts for both.
+            sending = {
+                each.stream.peer_id for each in streams if progress[each] > _HEADERS_ONLY_BYTES
+            }
+            for each in streams:
+                member, stalls = each.stream.peer_id, each.stalls
+                stalls.tick(is_silent=each.is_owed and not progress[each] and member not in sending)
+                if stalls.has_stalled:
+                    reason = f"{member} sent no data for {stalls.limit_seconds:g} s"
+                    raise AllReduceError(reason, member)
+
+    def _add(self, table: dict[PeerId, ChunkStream], stream: Stream, seconds: float) -> ChunkStream:
+        assert stream.peer_id not in table
+        table[stream.peer_id] = added = ChunkStream(stream, self._costs, stall_seconds=seconds)
+        return added

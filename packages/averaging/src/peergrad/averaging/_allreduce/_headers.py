@@ -1,54 +1,51 @@
-"""The opening of an exchange, with no I/O: who contributes, and which buffers travel.
+"""The members' headers settle who contributes, and which buffers travel. This module does no I/O.
 
 Each member's header gives its weight and the buffers that it changed, which it has found finite.
 A contributor must also supply those that only others changed, and learns of them only from the
-headers. If there are floats among them, it owes everyone a confirmation, which may excuse it.
-An excuse only ever shrinks what travels, so one confirmation is enough.
+headers. If there are floats among them, it owes everyone a confirmation, in which it may skip the
+round. A skip only ever shrinks what travels, so one confirmation is enough.
 """
 
 import math
 
-import xxhash
-
-from peergrad.averaging._allreduce._contribution import Contribution
-from peergrad.averaging._allreduce._wire_pb2 import Upload
-from peergrad.averaging._errors import ExchangeError
+from peergrad.averaging._allreduce._input import PreparedInput
+from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
+from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._group._group import Group
 from peergrad.averaging._group._schema import describe_difference
 from peergrad.averaging._tensors._module_buffers import decode_mask, encode_mask
 from peergrad.p2p import PeerId
-from peergrad.utils import ProtocolError, serialize
+from peergrad.utils import ProtocolError
 
 
-class Opening:
-    """Its properties hold once every other member has been admitted."""
+class HeaderExchange:
+    """Collects the headers of one round. Its properties hold once all have been admitted."""
 
-    def __init__(self, group: Group, us: PeerId, contribution: Contribution) -> None:
+    def __init__(self, group: Group, us: PeerId, ours: PreparedInput, plan: bytes) -> None:
         self._members = group.members
         self._us = us
-        self._buffers = contribution.buffers
-        shares = [(bytes(member), group.shares[member]) for member in group.members]
-        self.our_header = Upload(
+        self._buffers = ours.buffers
+        self.our_header = UploadHeader(
             round_id=group.id,
-            plan=xxhash.xxh3_128_digest(serialize(shares)),
-            terms=contribution.terms,
-            norm=contribution.norm,
-            weight=contribution.weight,
-            excuse=contribution.excuse,
+            plan=plan,
+            schema=ours.schema,
+            norm=ours.norm,
+            weight=ours.weight,
+            skip_reason=ours.skip_reason,
         )
-        if contribution.changed:
-            self.our_header.changed = encode_mask(contribution.changed, len(self._buffers))
-        self.may_owe_confirmation = contribution.weight > 0 and any(
-            buffer.is_floating_point() and index not in contribution.changed
+        if ours.changed:
+            self.our_header.changed = encode_mask(ours.changed, len(self._buffers))
+        self.may_owe_confirmation = ours.weight > 0 and any(
+            buffer.is_floating_point() and index not in ours.changed
             for index, buffer in enumerate(self._buffers)
         )
-        """If not, nothing can excuse us any more, and our values need not wait for the headers."""
+        """If not, nothing can make us skip the round, and our values need no headers."""
         self._headers = {us: self.our_header}
-        # By mask, since members tend to change the same buffers.
-        self._changed = {self.our_header.changed: contribution.changed}
+        # It goes by mask, since members tend to change the same buffers.
+        self._changed = {self.our_header.changed: ours.changed}
 
     @property
-    def headers(self) -> dict[PeerId, Upload]:
+    def headers(self) -> dict[PeerId, UploadHeader]:
         return {member: self._headers[member] for member in self._members}
 
     @property
@@ -56,14 +53,18 @@ class Opening:
         return [member for member in self._members if self._headers[member].weight > 0]
 
     @property
+    def has_contributors(self) -> bool:
+        return any(header.weight > 0 for header in self._headers.values())
+
+    @property
     def travelling(self) -> tuple[int, ...]:
-        """The buffers that some contributor changed."""
+        """Some contributor changed each of these buffers."""
         masks = {self._headers[member].changed for member in self.contributors}
         return tuple(sorted({index for mask in masks for index in self._changed[mask]}))
 
     @property
     def unconfirmed(self) -> list[PeerId]:
-        """Who owes a confirmation. Ask before excusing anyone."""
+        """These members owe a confirmation. Ask before any `skip`."""
         floats = {index for index in self.travelling if self._buffers[index].is_floating_point()}
         return [
             member
@@ -71,20 +72,26 @@ class Opening:
             if not floats <= self._changed[self._headers[member].changed]
         ]
 
-    def admit(self, member: PeerId, header: Upload) -> None:
-        """Raises `ProtocolError` if the header is bad, and `ExchangeError` if it only differs."""
+    def header_of(self, member: PeerId) -> UploadHeader:
+        return self._headers[member]
+
+    def admit(self, member: PeerId, header: UploadHeader) -> None:
+        """Raises `ProtocolError` if the header is bad, and `AllReduceError` if it only differs."""
+        assert member not in self._headers
         ours = self.our_header
         # A difference does not say who is wrong. Matchmaking, if it follows, goes by the majority.
-        if header.terms != ours.terms:
-            difference = describe_difference(header.terms, ours.terms)
-            raise ExchangeError(f"{member} differs from {self._us}: {difference}")
+        if header.schema != ours.schema:
+            difference = describe_difference(header.schema, ours.schema)
+            raise AllReduceError(f"{member} differs from {self._us}: {difference}")
         if header.plan != ours.plan:
-            raise ExchangeError(f"{member} has other members or shares than {self._us}")
+            raise AllReduceError(f"{member} has other members, shares or chunks than {self._us}")
         if not (0 <= header.weight < math.inf and header.norm >= 0):
             raise ProtocolError(f"its weight is {header.weight}, and its norm {header.norm}")
         if header.changed not in self._changed:
             self._changed[header.changed] = decode_mask(header.changed, self._buffers)
         self._headers[member] = header
 
-    def excuse(self, member: PeerId, reason: str) -> None:
-        self._headers[member] = Upload(weight=0, excuse=reason)
+    def skip(self, member: PeerId, reason: str) -> None:
+        """Notes that a contributor has withdrawn its values in its confirmation."""
+        assert self._headers[member].weight > 0
+        self._headers[member] = UploadHeader(weight=0, skip_reason=reason)

@@ -4,26 +4,26 @@ from typing import ClassVar as _ClassVar, Optional as _Optional
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Upload(_message.Message):
-    __slots__ = ("round_id", "plan", "terms", "weight", "excuse", "norm", "changed")
+class UploadHeader(_message.Message):
+    __slots__ = ("round_id", "plan", "schema", "weight", "skip_reason", "norm", "changed")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
-    EXCUSE_FIELD_NUMBER: _ClassVar[int]
+    SKIP_REASON_FIELD_NUMBER: _ClassVar[int]
     NORM_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
     round_id: str
     plan: bytes
-    terms: bytes
+    schema: bytes
     weight: float
-    excuse: str
+    skip_reason: str
     norm: float
     changed: bytes
-    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., terms: _Optional[bytes] = ..., weight: _Optional[float] = ..., excuse: _Optional[str] = ..., norm: _Optional[float] = ..., changed: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., schema: _Optional[bytes] = ..., weight: _Optional[float] = ..., skip_reason: _Optional[str] = ..., norm: _Optional[float] = ..., changed: _Optional[bytes] = ...) -> None: ...
 
 class Confirmation(_message.Message):
-    __slots__ = ("excuse",)
-    EXCUSE_FIELD_NUMBER: _ClassVar[int]
-    excuse: str
-    def __init__(self, excuse: _Optional[str] = ...) -> None: ...
+    __slots__ = ("skip_reason",)
+    SKIP_REASON_FIELD_NUMBER: _ClassVar[int]
+    skip_reason: str
+    def __init__(self, skip_reason: _Optional[str] = ...) -> None: ...

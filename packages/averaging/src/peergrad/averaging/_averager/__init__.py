@@ -1,4 +1,6 @@
-"""The public averagers, which run matchmaking, the all-reduce and the commit for each call.
+"""The public averagers live here. They run matchmaking, the all-reduce and the commit for a call.
 
-`AsyncAverager` belongs to the node's loop, and `Averager` hands it calls from any other thread.
+`AsyncAverager` handles a call and its attempts, and `Session` the group of one attempt. Both belong
+to the node's loop, and `Averager` hands them calls from any other thread. Only this folder knows
+all three parts of a round.
 """

@@ -1,50 +1,46 @@
-"""One call to average: find a group, run the round, try again if it aborts, and apply it."""
+"""A call to `average` prepares its tensors, tries rounds until one commits, and applies that one.
+
+The caller's tensors are written only in the last step, which cannot be cancelled half way.
+"""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Unpack
+from typing import Unpack, cast
 
 import torch
 
-from peergrad.averaging._allreduce._all_reduce import Exchanged
+from peergrad.averaging._allreduce._all_reduce import AllReduceResult
 from peergrad.averaging._allreduce._apply import apply
-from peergrad.averaging._allreduce._bandwidth import Bandwidth, sustained_rate
-from peergrad.averaging._allreduce._contribution import Contribution, prepare
-from peergrad.averaging._allreduce._lane import StagingAreas
-from peergrad.averaging._averager._call import (
-    Call,
+from peergrad.averaging._allreduce._bandwidth import BandwidthEstimator, sustained_rate
+from peergrad.averaging._allreduce._costs import CostMeter
+from peergrad.averaging._allreduce._input import AllReduceInput, PreparedInput, prepare
+from peergrad.averaging._allreduce._segments import StagingAreas
+from peergrad.averaging._averager._arguments import (
+    CallArguments,
     CallOptions,
-    Costs,
+    MatchmakingArguments,
     SearchOptions,
     require_known,
 )
 from peergrad.averaging._averager._cancellation import finish_despite_cancellation
+from peergrad.averaging._averager._config import AveragerConfig, AveragerOptions
 from peergrad.averaging._averager._result import RoundResult, summarize
 from peergrad.averaging._averager._session import Session
-from peergrad.averaging._averager._settings import AveragerOptions, Settings
-from peergrad.averaging._codecs._buckets import Coding, choose_codecs
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
 from peergrad.averaging._group._group import Group, encode_addresses
-from peergrad.averaging._group._schema import BufferSchema, Schema
 from peergrad.averaging._matchmaking._matchmaker import Search
 from peergrad.averaging._matchmaking._wire_pb2 import Offer
 from peergrad.averaging._membership._directory import FixedPeers
 from peergrad.averaging._membership._membership import Membership
-from peergrad.averaging._tensors._tensors import SpareRuns, Staging, describe
+from peergrad.averaging._tensors._memory import PayloadPool, Staging
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import PeerId, Reachability
 from peergrad.utils import AsyncResource, require_name
 
 logger = logging.getLogger("peergrad.averaging")
-
-# Each fault costs one attempt, so only a fault that keeps coming back uses them all.
-MAX_ATTEMPTS = 30
-ATTEMPTS_WITHOUT_PAUSE = 3
-MAX_PAUSE_SECONDS = 2.0
-WAIT_NOTICE_SECONDS = 30.0
 
 
 class AsyncAverager(AsyncResource):
@@ -71,33 +67,33 @@ class AsyncAverager(AsyncResource):
     ) -> None:
         require_known("Averager", options, AveragerOptions.__optional_keys__)
         self._name = require_name("name", name)
-        self._settings = settings = Settings.of(**options)
+        self._config = config = AveragerConfig.of(**options)
+        # A `Membership` that is given serves one averager. Its owner opens it after making this.
         self._owns_membership = not isinstance(dht, Membership)
         if not isinstance(dht, Membership):
-            dht = Membership(dht, name, is_partial=settings.group_size is not None)
+            is_partial = config.group_size is not None
+            dht = Membership(dht, name, is_partial=is_partial, limits=config.limits.membership)
         super().__init__(parent=dht.parent)
         self._membership, self._node = dht, dht.node
-        self._session = Session(
-            dht, name, self._tasks, group_size=settings.group_size, min_peers=settings.min_peers
-        )
-        self._bandwidth = Bandwidth()
+        self._session = Session(dht, name, config, self._tasks)
+        self._bandwidth = BandwidthEstimator()
         self._staging = StagingAreas()
         self._one_call = asyncio.Lock()
         self._round_in_doubt: str | None = None
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
-        """The other averagers of this name that are alive and linked to this one."""
+        """These other averagers of this name are alive and linked to this one."""
         return self._session.peers
 
     @property
     def listed_peers(self) -> tuple[PeerId, ...]:
-        """The other averagers that the DHT or the fixed list names, dead or alive."""
+        """The DHT or the fixed list names these other averagers, dead or alive."""
         return tuple(sorted(self._membership.table.listed))
 
     @property
     def busy_peers(self) -> tuple[PeerId, ...]:
-        """Those of `peers` that are in a group from matchmaking now, as far as this one has heard.
+        """These of `peers` are in a group from matchmaking, as far as this one has heard.
 
         A peer counts from when its group forms until it has applied the result or given up.
         """
@@ -105,12 +101,12 @@ class AsyncAverager(AsyncResource):
 
     @property
     def in_round(self) -> bool:
-        """Whether this peer is in a group, as opposed to searching for one or being idle."""
+        """It holds while this peer is in a group, as opposed to searching for one or being idle."""
         return self._session.group is not None
 
     @property
     def round_in_doubt(self) -> str | None:
-        """If the last call was cut short after it had done its part of a round, that round's id."""
+        """It names the round of the last call, if that was cut short after doing its part."""
         return self._round_in_doubt
 
     async def was_committed(self, round_id: str) -> bool:
@@ -147,9 +143,7 @@ class AsyncAverager(AsyncResource):
             group: Skips matchmaking for the first attempt. It comes from `form_group`, or from you.
             retry: With False, an aborted round raises `RoundFailedError` at once.
         """
-        require_known("average", options, CallOptions.__optional_keys__)
-        call = Call.of(self._node.peer_id, tensors, **options)
-        return await self._run(call, may_apply=lambda: True)
+        return await self.run_checked(self.check_call(tensors, options), may_apply=lambda: True)
 
     async def form_group(
         self, like: Iterable[torch.Tensor], **options: Unpack[SearchOptions]
@@ -163,12 +157,45 @@ class AsyncAverager(AsyncResource):
         require_known("form_group", options, SearchOptions.__optional_keys__)
         if options.get("changed") is None:
             options["changed"] = ()  # Not all buffers need be able to travel.
-        call = Call.of(self._node.peer_id, like, **options)
-        async with self._turn(call):
-            search = self._search(call, self._terms(call, self._coding(call)), call.weight)
+        call = CallArguments.of(self._node.peer_id, self._config, like, cast(CallOptions, options))
+        async with self._one_at_a_time(call):
+            schema = call.input.encode_schema(call.input.plan_buckets(), self._config.shared)
+            search = self._search_for(call.matchmaking, schema, call.input.weight)
             group = await self._call(self._find_group(search))
             self._session.hold_group()
             return group
+
+    # The blocking twin does the two halves of `average` on two threads, through these three.
+
+    def check_call(self, tensors: Iterable[torch.Tensor], options: CallOptions) -> CallArguments:
+        """Checks the arguments of `average`, on the thread that computed the tensors."""
+        require_known("average", options, CallOptions.__optional_keys__)
+        return CallArguments.of(self._node.peer_id, self._config, tensors, options)
+
+    async def run_checked(self, call: CallArguments, may_apply: Callable[[], bool]) -> RoundResult:
+        """Does the rest of `average`. It is cancelled if `may_apply` refuses the committed mean."""
+        costs = CostMeter(self._node.runtime.clock)
+        async with self._one_at_a_time(call) as time_limit:
+            ours, result = await self._call(self._commit_a_round(call, costs))
+            try:
+                if time_limit.expired() or not may_apply():
+                    raise asyncio.CancelledError
+                time_limit.reschedule(None)
+                write = partial(apply, call.input, ours, result, self._staging, self._node.peer_id)
+                with costs.timing("apply"):
+                    await finish_despite_cancellation(self._node.runtime.offload(write))
+                flats = [] if call.keep_payloads else [*ours.flats.values(), *result.flats]
+                self._staging.payloads = PayloadPool(flats)
+            finally:
+                ours.release()
+            # Nothing suspends from here on, so the caller has the result once `in_round` is False.
+            self._session.end_call()
+        return summarize(result, costs, keep_payloads=call.keep_payloads)
+
+    async def wait_for_last_call(self) -> None:
+        """Returns once the calls so far have ended, including any that were cancelled."""
+        async with self._one_call:
+            pass
 
     async def _open(self) -> None:
         self._session.open()
@@ -182,26 +209,8 @@ class AsyncAverager(AsyncResource):
                 await self._membership.close()
             self._staging = StagingAreas()
 
-    async def _run(self, call: Call, may_apply: Callable[[], bool]) -> RoundResult:
-        costs = Costs(self._node.runtime.clock)
-        async with self._turn(call) as time_limit:
-            ours, exchanged = await self._call(self._agree(call, costs))
-            try:
-                if time_limit.expired() or not may_apply():
-                    raise asyncio.CancelledError
-                time_limit.reschedule(None)
-                write = partial(apply, call, ours, exchanged, self._staging, self._node.peer_id)
-                with costs.timing("apply"):
-                    await finish_despite_cancellation(self._node.runtime.offload(write))
-                runs = [] if call.keep_payloads else [*ours.runs.values(), *exchanged.runs]
-                self._staging.runs = SpareRuns(runs)
-            finally:
-                ours.release()
-            self._session.rest()
-        return summarize(exchanged, costs, keep_payloads=call.keep_payloads)
-
     @asynccontextmanager
-    async def _turn(self, call: Call) -> AsyncIterator[asyncio.Timeout]:
+    async def _one_at_a_time(self, call: CallArguments) -> AsyncIterator[asyncio.Timeout]:
         """Gives one call at a time the session, within its timeout, and tidies up if it fails."""
         self._require_open()
         waiting_for, round_id = "an earlier call on this averager is still running", None
@@ -209,7 +218,7 @@ class AsyncAverager(AsyncResource):
             async with asyncio.timeout(call.timeout) as time_limit, self._one_call:
                 try:
                     self._round_in_doubt = None
-                    self._session.claim(call.group)
+                    self._session.begin_call(call.group)
                     yield time_limit
                 except BaseException as error:
                     waiting_for = self._session.describe_wait()
@@ -217,28 +226,42 @@ class AsyncAverager(AsyncResource):
                         self._round_in_doubt = round_id = self._session.round_in_doubt
                     if round_id is not None:
                         error.add_note(f"the others may have committed the round {round_id}")
-                    self._session.rest()
+                    self._session.end_call()
                     raise
         except TimeoutError:
             message = f"no round of {self._name!r} finished in {call.timeout:g} s: {waiting_for}"
             raise RoundTimeoutError(message, round_id=round_id) from None
 
-    async def _agree(self, call: Call, costs: Costs) -> tuple[Contribution, Exchanged]:
-        """Returns a committed round. The caller must release the contribution."""
+    async def _commit_a_round(
+        self, call: CallArguments, costs: CostMeter
+    ) -> tuple[PreparedInput, AllReduceResult]:
+        """The caller must release the prepared input."""
         with costs.timing("prepare"):
-            ours, self._staging.tensors, self._staging.decoded = await self._node.runtime.offload(
-                lambda: self._prepare(call)
+            ours, self._staging.plain, self._staging.decoded = await self._node.runtime.offload(
+                partial(self._prepare, call.input)
             )
         try:
-            return ours, await self._attempt_rounds(call, ours, costs)
+            result = await self._attempt_rounds(call, ours, costs)
+            _require_contributors(result)
         except BaseException:
             ours.release()
             raise
+        self._note_bandwidth(result, costs)
+        return ours, result
+
+    def _prepare(self, given: AllReduceInput) -> tuple[PreparedInput, Staging, Staging]:
+        """It runs on a worker thread, perhaps after its call has ended, so it assigns nothing."""
+        ours, tensors = prepare(given, self._config.shared, self._staging.payloads), given.tensors
+        return (
+            ours,
+            self._staging.plain.reused_for([tensors[index] for index in ours.plan.plain]),
+            self._staging.decoded.reused_for([tensors[index] for index in ours.plan.staged]),
+        )
 
     async def _attempt_rounds(
-        self, call: Call, contribution: Contribution, costs: Costs
-    ) -> Exchanged:
-        search, group = self._search(call, contribution.terms, contribution.weight), call.group
+        self, call: CallArguments, ours: PreparedInput, costs: CostMeter
+    ) -> AllReduceResult:
+        search, group = self._search_for(call.matchmaking, ours.schema, ours.weight), call.group
         while True:
             costs.attempts += 1
             with costs.timing("matchmaking"):
@@ -246,69 +269,32 @@ class AsyncAverager(AsyncResource):
                     group = await self._find_group(search)
                 else:
                     await self._session.meet(group)
-            outcome = await self._session.run_round(group, contribution, self._staging, costs)
-            if isinstance(outcome, Exchanged):
-                break
+            outcome = await self._session.run_round(group, ours, self._staging, costs)
+            if isinstance(outcome, AllReduceResult):
+                return outcome
             with costs.timing("matchmaking"):
                 await self._pause_before_retry(call, costs.attempts, outcome.reason)
             group = None
-        if not outcome.factors:
-            causes = [
-                f"{p}: {h.excuse or 'its weight is zero'}" for p, h in outcome.headers.items()
-            ]
-            raise NoContributorsError(f"there is nothing to average ({'; '.join(causes)})")
-        self._note_bandwidth(outcome, costs)
-        return outcome
 
-    def _note_bandwidth(self, outcome: Exchanged, costs: Costs) -> None:
-        # What an aborted attempt sent may never have left.
-        moved = min(costs.bytes_sent, costs.bytes_received) if costs.attempts == 1 else 0
-        seconds = costs.seconds["exchange"] + costs.seconds["commit"]
-        floor = sustained_rate(moved, len(outcome.headers) - 1, seconds)
-        self._bandwidth.update(up=outcome.rates_up, down=outcome.rates_down, floor=floor)
-
-    def _prepare(self, call: Call) -> tuple[Contribution, Staging, Staging]:
-        for work in call.pending_work:
-            work.synchronize()
-        if call.error_feedback is not None:
-            call.error_feedback._require_fit(call.tensors)
-        coding = self._coding(call)
-        return (
-            prepare(
-                call, coding, self._terms(call, coding), self._settings.clip, self._staging.runs
-            ),
-            self._staging.tensors.reused_for([call.tensors[index] for index in coding.plain]),
-            self._staging.decoded.reused_for([call.tensors[index] for index in coding.staged]),
-        )
-
-    def _coding(self, call: Call) -> Coding:
-        choices = self._settings.codec if call.codec is None else call.codec
-        return Coding.of(choose_codecs(choices, call.tensors, call.names, call.roles), call.tensors)
-
-    def _terms(self, call: Call, coding: Coding) -> bytes:
-        settings = {"codec": coding.description, **self._settings.shared}
-        buffers = BufferSchema.of(describe(call.buffers))
-        return Schema(settings, describe(call.tensors), buffers).encode()
-
-    def _search(self, call: Call, terms: bytes, weight: float) -> Search:
-        declared = self._settings.bandwidth
+    def _search_for(self, wanted: MatchmakingArguments, schema: bytes, weight: float) -> Search:
+        declared = self._config.bandwidth
         offer = Offer(
-            topic=call.topic,
-            terms=terms,
-            min_peers=self._settings.min_peers,
+            topic=wanted.topic,
+            schema=schema,
+            min_peers=self._config.min_peers,
             weight=weight,
-            metadata=call.metadata,
+            metadata=wanted.metadata,
             addresses=encode_addresses(self._node.addresses),
             bandwidth=self._bandwidth.estimate if declared is None else declared,
             measured=declared is None,
             hidden=self._node.reachability != Reachability.DIRECT,
         )
-        return Search(offer=offer, patience=call.patience, wait_for=call.wait_for)
+        return Search(offer=offer, patience=wanted.patience, wait_for=wanted.wait_for)
 
     async def _find_group(self, search: Search) -> Group:
         async def explain() -> None:
             while True:
-                await asyncio.sleep(WAIT_NOTICE_SECONDS)
+                await asyncio.sleep(self._config.limits.wait_notice_seconds)
                 logger.warning("%r is waiting: %s", self._name, self._session.describe_wait())
 
         notices = self._tasks.spawn(explain())
@@ -317,11 +303,28 @@ class AsyncAverager(AsyncResource):
         finally:
             notices.cancel()
 
-    async def _pause_before_retry(self, call: Call, attempts: int, reason: str) -> None:
+    async def _pause_before_retry(self, call: CallArguments, attempts: int, reason: str) -> None:
         logger.info("a round of %r was aborted: %s", self._name, reason)
-        if not call.retry or attempts == MAX_ATTEMPTS:
+        limits = self._config.limits
+        if not call.retry or attempts == limits.max_attempts:
             rounds = f"{attempts} rounds in a row" if call.retry else "the round"
             raise RoundFailedError(f"{rounds} of {self._name!r} failed: {reason}")
-        if attempts >= ATTEMPTS_WITHOUT_PAUSE:
-            longest = MAX_PAUSE_SECONDS * attempts / MAX_ATTEMPTS
+        if attempts >= limits.attempts_without_pause:
+            longest = limits.max_pause_seconds * attempts / limits.max_attempts
             await asyncio.sleep(self._node.runtime.random.uniform(0, longest))
+
+    def _note_bandwidth(self, result: AllReduceResult, costs: CostMeter) -> None:
+        # What an aborted attempt sent may never have left.
+        moved = min(costs.bytes_sent, costs.bytes_received) if costs.attempts == 1 else 0
+        seconds = costs.seconds["exchange"] + costs.seconds["commit"]
+        floor = sustained_rate(moved, len(result.headers) - 1, seconds)
+        self._bandwidth.update(up=result.rates_up, down=result.rates_down, floor=floor)
+
+
+def _require_contributors(result: AllReduceResult) -> None:
+    if not result.factors:
+        causes = "; ".join(
+            f"{member}: {header.skip_reason or 'its weight is zero'}"
+            for member, header in result.headers.items()
+        )
+        raise NoContributorsError(f"there is nothing to average ({causes})")

@@ -1,4 +1,4 @@
-"""The blocking twin of `AsyncAverager`."""
+"""`Averager` is the blocking twin of `AsyncAverager`."""
 
 import asyncio
 import concurrent.futures
@@ -10,10 +10,10 @@ from typing import Self, Unpack
 
 import torch
 
+from peergrad.averaging._averager._arguments import CallArguments, CallOptions, SearchOptions
 from peergrad.averaging._averager._averager import AsyncAverager
-from peergrad.averaging._averager._call import Call, CallOptions, SearchOptions, require_known
+from peergrad.averaging._averager._config import AveragerOptions
 from peergrad.averaging._averager._result import RoundResult
-from peergrad.averaging._averager._settings import AveragerOptions
 from peergrad.averaging._group._group import Group
 from peergrad.averaging._membership._directory import FixedPeers
 from peergrad.dht import DHT
@@ -22,7 +22,7 @@ from peergrad.utils import ClosedError, UsageError, wait_interruptibly
 
 
 class Averager:
-    """An `AsyncAverager` on its node's thread, started, and callable from any other."""
+    """Starts an `AsyncAverager` on its node's thread, and lets any other thread call it."""
 
     def __init__(
         self, dht: DHT | FixedPeers, name: str, **options: Unpack[AveragerOptions]
@@ -38,7 +38,7 @@ class Averager:
 
     @property
     def core(self) -> AsyncAverager:
-        """The averager itself. Use it only in coroutines on the node's thread."""
+        """It is the averager itself. Use it only in coroutines on the node's thread."""
         return self._core
 
     @property
@@ -72,7 +72,7 @@ class Averager:
         if threading.current_thread() is self._node_thread:
             raise UsageError("on the node's own thread, await `averager.core.average` instead")
         future: Future[RoundResult] = Future()
-        try:  # From before the call starts, so that no Ctrl-C can leave it running.
+        try:  # It begins before the call starts, so that no Ctrl-C can leave it running.
             self._start(future, tensors, options)
             wait_interruptibly(future)
             return future.result()
@@ -102,16 +102,15 @@ class Averager:
         self.close()
 
     async def _read_round_in_doubt(self) -> str | None:
-        async with self._core._one_call:
-            return self._core.round_in_doubt
+        await self._core.wait_for_last_call()
+        return self._core.round_in_doubt
 
     def _start(
         self, future: Future[RoundResult], tensors: Iterable[torch.Tensor], options: CallOptions
     ) -> None:
-        require_known("average", options, CallOptions.__optional_keys__)
-        self._node.submit(self._complete(Call.of(self._node.peer_id, tensors, **options), future))
+        self._node.submit(self._complete(self._core.check_call(tensors, options), future))
 
-    async def _complete(self, call: Call, future: Future[RoundResult]) -> None:
+    async def _complete(self, call: CallArguments, future: Future[RoundResult]) -> None:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task is not None
 
@@ -124,7 +123,7 @@ class Averager:
         # `cancel()` or the copy came first.
         claim = functools.cache(future.set_running_or_notify_cancel)
         try:
-            future.set_result(await self._core._run(call, may_apply=claim))
+            future.set_result(await self._core.run_checked(call, may_apply=claim))
         except asyncio.CancelledError:
             if claim():
                 future.set_exception(ClosedError("the node was closed during the call"))

@@ -1,4 +1,4 @@
-"""Work that must not be left half done."""
+"""Some work must not be left half done, even if its task is cancelled."""
 
 import asyncio
 import contextlib

@@ -1,25 +1,29 @@
-"""The group that an averager is in, from matchmaking until the verdict on its round."""
+"""A session joins the three parts of a round: matchmaking, the all-reduce and the commit.
+
+It is in at most one group at a time, from matchmaking until the call is done with that round. Each
+group that names us has a commit, and one that we do not finish is vetoed, so no member waits for us
+in vain. A commit that we can no longer stop goes on in the table after its call has ended.
+"""
 
 import asyncio
 
-from peergrad.averaging._allreduce._all_reduce import Exchanged
-from peergrad.averaging._allreduce._contribution import Contribution
-from peergrad.averaging._allreduce._lane import StagingAreas
-from peergrad.averaging._allreduce._stalls import STALL_SECONDS
-from peergrad.averaging._averager._call import Costs
-from peergrad.averaging._averager._rounds import Rounds
-from peergrad.averaging._commit._commit import Verdict
+from peergrad.averaging._allreduce._all_reduce import AllReduce, AllReduceContext, AllReduceResult
+from peergrad.averaging._allreduce._costs import CostMeter
+from peergrad.averaging._allreduce._inbound import InboundStreams, protocol_id
+from peergrad.averaging._allreduce._input import PreparedInput
+from peergrad.averaging._allreduce._segments import StagingAreas
+from peergrad.averaging._averager._config import AveragerConfig
+from peergrad.averaging._commit._commit import RoundVerdict
 from peergrad.averaging._commit._table import CommitTable
 from peergrad.averaging._commit._wire_pb2 import CommitMessage
+from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._group._group import Group
 from peergrad.averaging._matchmaking._matchmaker import Search
 from peergrad.averaging._matchmaking._rendezvous import Rendezvous
 from peergrad.averaging._membership._membership import Membership
-from peergrad.p2p import PeerId
-from peergrad.utils import TaskOwner, UsageError, wait_at_most
+from peergrad.p2p import PeerId, Stream
+from peergrad.utils import TaskOwner, ThreadOwner, UsageError, wait_at_most
 
-# A group that was formed ahead keeps its members from other rounds, so it does not last for ever.
-HOLD_GROUP_SECONDS = 120.0
 COMMIT_CHANNEL = "commit"
 
 
@@ -27,36 +31,49 @@ class Session:
     """It takes an averager through one group at a time, and vetoes the rounds that it leaves."""
 
     def __init__(
-        self,
-        membership: Membership,
-        name: str,
-        tasks: TaskOwner,
-        *,
-        group_size: int | None,
-        min_peers: int,
+        self, membership: Membership, name: str, config: AveragerConfig, tasks: TaskOwner
     ) -> None:
-        self._membership = membership
-        self._us, self._clock = membership.node.peer_id, membership.node.runtime.clock
+        self._membership, self._node = membership, membership.node
+        self._us, self._limits = membership.node.peer_id, config.limits
+        self._protocol = protocol_id(name)
         self._tasks = tasks
+        self._owner = ThreadOwner()
         self._rendezvous = Rendezvous(
-            membership, group_size=group_size, min_peers=min_peers, on_group=self._on_group
+            membership,
+            self._limits.matchmaking,
+            group_size=config.group_size,
+            min_peers=config.min_peers,
+            on_group=self._on_group,
         )
         self._commits = commits = CommitTable(
             self._us,
-            self._clock,
+            self._node.runtime.clock,
+            self._limits.commit,
             send=lambda to, what: membership.send(to, COMMIT_CHANNEL, what.SerializeToString()),
-            on_decided=lambda round_id: self._rounds.release(round_id),
+            on_decided=self._on_decided,
         )
-        self._rounds: Rounds = Rounds(membership, name, commits)
         membership.add_channel(
             COMMIT_CHANNEL,
             lambda sender, data: commits.receive(sender, CommitMessage.FromString(data)),
             on_loss=commits.lose,
         )
+        self._inbound = InboundStreams(
+            self._limits.all_reduce,
+            is_known=commits.is_known,
+            is_over=commits.is_over,
+            veto=commits.veto,
+        )
+        self._context = AllReduceContext(
+            us=self._us,
+            runtime=self._node.runtime,
+            limits=self._limits.all_reduce,
+            inbound=self._inbound,
+            open_stream=self._open_stream,
+        )
         self._holding: asyncio.Task[None] | None = None
         self._is_open = False
         self.group: Group | None = None
-        """We are in this group now."""
+        """We are in this group. Any thread may read it."""
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
@@ -68,88 +85,135 @@ class Session:
 
     @property
     def round_in_doubt(self) -> str | None:
-        """It names our current round if the others may commit it, or have, whatever we do now."""
+        """It names our current round if the others may commit it, or have, whatever we do."""
         if self.group and (commit := self._commits.commit_of(self.group.id)):
             return self.group.id if commit.may_take_effect else None
         return None
 
     def open(self) -> None:
-        self._rounds.open()
+        self._node.add_handler(self._protocol, self._inbound.accept)
         self._is_open = True
 
     async def close(self) -> None:
-        if self._is_open:
-            self.rest()
-            self._commits.say_goodbye()
-            await self._rounds.close()
+        if self._is_open:  # If not, the handler is another averager's.
+            self.end_call()
+            self._commits.pass_on_commit()
+            await self._node.remove_handler(self._protocol)
 
     async def was_committed(self, round_id: str) -> bool:
-        if self._commits.commit_of(round_id) is None:
+        if not self._commits.is_known(round_id):
             raise UsageError(f"{round_id!r} is not one of this averager's recent rounds")
         return (await self._commits.verdict(round_id)).committed
 
     def describe_wait(self) -> str:
         return "a round is under way" if self.group else self._rendezvous.describe_wait()
 
+    def begin_call(self, group: Group | None) -> None:
+        """Begins a call that brings `group`, or none. Any other group that we hold is given up."""
+        assert self._owner.is_current()
+        if self._holding is not None:
+            self._holding.cancel()
+            self._holding = None
+        if group is None or self.group is None or group.id != self.group.id:
+            self.end_call()
+        commit = group and self._commits.commit_of(group.id)
+        if group and commit and commit.may_take_effect:
+            raise UsageError(f"the group {group.id!r} has had its round; each round needs a new id")
+
+    def end_call(self) -> None:
+        """Leaves any group, and tells the others that we are idle."""
+        assert self._owner.is_current()
+        self._leave_group()
+        self._rendezvous.become_idle()
+
     async def form_group(self, search: Search) -> Group:
         self._leave_group()
-        return await self._rendezvous.find_group(search)
+        group = await self._rendezvous.find_group(search)
+        assert self.group is group
+        return group
 
     def hold_group(self) -> None:
         """Stays in the group that was just formed, until a call uses it or its round aborts."""
 
         async def hold(group: Group) -> None:
-            await wait_at_most(HOLD_GROUP_SECONDS, self._commits.verdict(group.id))
+            await wait_at_most(self._limits.hold_group_seconds, self._commits.verdict(group.id))
             self._holding = None
-            self.rest()
+            self.end_call()
 
         assert self.group is not None
+        assert self._holding is None
         self._holding = self._tasks.spawn(hold(self.group))
-
-    def claim(self, group: Group | None) -> None:
-        """Begins a call that brings `group`, or none. Any other group that we hold is given up."""
-        if self._holding is not None:
-            self._holding.cancel()
-            self._holding = None
-        if group is None or self.group is None or group.id != self.group.id:
-            self.rest()
-        commit = group and self._commits.commit_of(group.id)
-        if group and commit and commit.may_take_effect:
-            raise UsageError(f"the group {group.id!r} has had its round; each round needs a new id")
 
     async def meet(self, group: Group) -> None:
         """Waits a while for the members of a group that matchmaking did not form."""
-        if self._commits.commit_of(group.id) is None:
+        if not self._commits.is_known(group.id):
             others = [member for member in group.members if member != self._us]
             self._note_addresses(group)
             self._membership.keep_linked(others)
             linked = self._membership.table.linked
             are_linked = self._membership.changes.wait_until(lambda: linked.keys() >= set(others))
-            await wait_at_most(STALL_SECONDS, are_linked)
+            await wait_at_most(self._limits.meet_seconds, are_linked)
 
     async def run_round(
-        self, group: Group, contribution: Contribution, staging: StagingAreas, costs: Costs
-    ) -> Exchanged | Verdict:
+        self, group: Group, ours: PreparedInput, staging: StagingAreas, costs: CostMeter
+    ) -> AllReduceResult | RoundVerdict:
+        """Returns once the round has committed, with the mean staged, or with why it aborted."""
+        assert self.group is None or self.group.id == group.id, "we are still in another group"
         self.group = group
         self._note_addresses(group)
-        outcome = await self._rounds.run(group, contribution, staging, costs)
-        if isinstance(outcome, Verdict):
-            self._rendezvous.note_abort(group, outcome.reason, outcome.culprit)
-        else:
-            self._rendezvous.note_commit()
-        return outcome
+        self._commits.begin(group)
+        if not self._commits.is_over(group.id):
+            all_reduce = AllReduce(self._context, group, ours, staging, costs)
+            if result := await self._run_until_verdict(group.id, all_reduce, costs):
+                self._rendezvous.note_commit()
+                return result
+        verdict = await self._commits.verdict(group.id)
+        self._rendezvous.note_abort(group, verdict.reason, verdict.culprit)
+        return verdict
 
-    def rest(self) -> None:
-        """Ends a call, however it went."""
-        self._leave_group()
-        self._rendezvous.rest()
+    async def _run_until_verdict(
+        self, round_id: str, all_reduce: AllReduce, costs: CostMeter
+    ) -> AllReduceResult | None:
+        """Returns None if the round aborts, which also stops the all-reduce."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                taking_part = tasks.create_task(self._take_part(round_id, all_reduce, costs))
+                if (await self._commits.verdict(round_id)).committed:
+                    return await taking_part
+                taking_part.cancel()
+        except* UsageError as errors:  # The caller gets it bare, and leaves the round.
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        return None
+
+    async def _take_part(
+        self, round_id: str, all_reduce: AllReduce, costs: CostMeter
+    ) -> AllReduceResult | None:
+        try:
+            with costs.timing("exchange"):
+                result = await all_reduce.run()
+        except AllReduceError as error:
+            self._commits.veto(round_id, str(error), error.culprit)
+            return None
+        with costs.timing("commit"):
+            self._commits.finish(round_id, result.digest)
+            await self._commits.verdict(round_id)
+        return result
+
+    async def _open_stream(self, member: PeerId) -> Stream:
+        # The commit needs a link to every member, and matchmaking needed only the leader's.
+        await self._membership.link(member)
+        return await self._node.open_stream(member, self._protocol)
 
     def _on_group(self, group: Group, accepted: bool) -> None:
         self._commits.begin(group)
         if accepted:
+            assert self.group is None, "we search only outside a group"
             self.group = group
         else:
             self._commits.veto(group.id, f"{self._us} was no longer looking for a group")
+
+    def _on_decided(self, round_id: str) -> None:
+        self._inbound.release(round_id)
 
     def _leave_group(self) -> None:
         """A round that we can still stop is aborted."""
@@ -160,4 +224,4 @@ class Session:
     def _note_addresses(self, group: Group) -> None:
         for member, addresses in group.addresses.items():
             if member != self._us and member not in self._membership.table.linked:
-                self._membership.node.add_addresses(member, addresses)
+                self._node.add_addresses(member, addresses)

@@ -1,4 +1,4 @@
-"""Which codec each tensor of a call takes, and which of them travel together."""
+"""Each tensor of a call takes a codec, and those with the same one travel as a bucket."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,9 +8,9 @@ from typing import Self, TypeAlias
 import torch
 import xxhash
 
+from peergrad.averaging._codecs._bound import BoundCodec, bind, working_dtype
 from peergrad.averaging._codecs._choices import as_codec, choose, signature
 from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
-from peergrad.averaging._codecs._format import Format, format_for, working_dtype
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.utils import UsageError
 
@@ -19,36 +19,38 @@ Choices: TypeAlias = CodecChoice | tuple[CodecChoice, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Bundle:
-    """The tensors that share a lossy codec and a working dtype. Their records travel as one run."""
+class Bucket:
+    """Groups the tensors of one lossy codec and working dtype. Their payloads form one vector."""
 
-    form: Format
+    bound: BoundCodec
     sizes: dict[int, int] = field(default_factory=dict)
-    """Of each payload, by its tensor's index."""
+    """It has the bytes of each payload, by its tensor's index."""
 
     @property
     def is_sparse(self) -> bool:
-        return self.form.codec.is_sparse
+        return self.bound.codec.is_sparse
 
     @property
     def nbytes(self) -> int:
         return sum(self.sizes.values())
 
-    def split(self, run: torch.Tensor) -> dict[int, torch.Tensor]:
-        """Each tensor's payload, as a view."""
-        return dict(zip(self.sizes, torch.split(run, list(self.sizes.values())), strict=True))
+    def split(self, flat: torch.Tensor) -> dict[int, torch.Tensor]:
+        """Returns each tensor's payload, as a view of the bucket's `flat` bytes."""
+        return dict(zip(self.sizes, torch.split(flat, list(self.sizes.values())), strict=True))
 
 
 @dataclass(frozen=True)
-class Coding:
+class BucketPlan:
+    """Says how each tensor of a call travels, by its index."""
+
     plain: list[int]
-    """The tensors that travel as they are."""
-    bundles: list[Bundle]
-    """The others."""
+    """These tensors travel as they are."""
+    buckets: list[Bucket]
+    """These hold all the other tensors."""
     staged: list[int]
-    """Those of the others that cannot be decoded in place."""
+    """These tensors are in a bucket, and cannot be decoded in place."""
     description: str
-    """Short, since it travels in each round, and equal only for equal codecs."""
+    """It is equal only for equal codecs, and short, since it travels in each round."""
 
     @classmethod
     def of(cls, codecs: Sequence[Codec], tensors: Sequence[torch.Tensor]) -> Self:
@@ -56,18 +58,18 @@ class Coding:
         signatures = {key: signature(codec) for key, codec in distinct.items()}
         plain: list[int] = []
         staged: list[int] = []
-        bundles: dict[tuple[str, torch.dtype], Bundle] = {}
+        buckets: dict[tuple[str, torch.dtype], Bucket] = {}
         for index, (codec, tensor) in enumerate(zip(codecs, tensors, strict=True)):
             if isinstance(codec, Lossless):
                 plain.append(index)
                 continue
-            if (key := (signatures[id(codec)], working_dtype(tensor.dtype))) not in bundles:
-                bundles[key] = Bundle(format_for(codec, tensor.dtype))
-            bundles[key].sizes[index] = bundles[key].form.payload_bytes(tensor.shape)
-            if not bundles[key].form.can_decode_into(tensor):
+            if (key := (signatures[id(codec)], working_dtype(tensor.dtype))) not in buckets:
+                buckets[key] = Bucket(bind(codec, tensor.dtype))
+            buckets[key].sizes[index] = buckets[key].bound.payload_bytes(tensor.shape)
+            if not buckets[key].bound.can_decode_into(tensor):
                 staged.append(index)
         description = _describe([signatures[id(codec)] for codec in codecs])
-        return cls(plain, list(bundles.values()), staged, description)
+        return cls(plain, list(buckets.values()), staged, description)
 
 
 def check_choices(codec: CodecArgument) -> Choices:

@@ -1,4 +1,4 @@
-"""Codecs by their names, and ways to give each tensor its own."""
+"""A codec is looked up by its name, or chosen for each tensor by size, role or name."""
 
 import math
 from collections.abc import Mapping
@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from peergrad.averaging._codecs._bound import BoundCodec, blaming_codec
 from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
 from peergrad.averaging._codecs._floats import BFloat16, Float16
-from peergrad.averaging._codecs._format import Format, running
 from peergrad.averaging._codecs._integers import Int4, Int8
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._codecs._top_k import TopK
@@ -35,22 +35,22 @@ def as_codec(codec: str | CodecChoice) -> CodecChoice:
 
 
 def choose(choice: CodecChoice, tensor: TensorInfo) -> Codec:
-    with running(choice, "codec_for"):
+    with blaming_codec(choice, "codec_for"):
         if not isinstance(codec := choice.codec_for(tensor), Codec):
             raise UsageError(f"it must return a Codec, not {codec!r:.80}")
     return codec
 
 
 def signature(codec: Codec) -> str:
-    """What peers compare: its name, or else its `repr` and its layout, which that may not show."""
+    """Returns what peers compare: its name, or its `repr` with the layout, which that may omit."""
     if name := next((name for name, each in NAMED.items() if each == codec), None):
         return name
-    form, kind = Format(codec, torch.float32), "sparse" if codec.is_sparse else "dense"
-    return f"{codec!r} [{kind}, {form.block_size} values in {form.record_bytes} bytes]"
+    bound, kind = BoundCodec(codec, torch.float32), "sparse" if codec.is_sparse else "dense"
+    return f"{codec!r} [{kind}, {bound.block_size} values in {bound.record_bytes} bytes]"
 
 
 class BySize(CodecChoice):
-    """`large` for tensors of at least `threshold` values, and `small` for the rest."""
+    """Chooses `large` for tensors of at least `threshold` values, and `small` for the rest."""
 
     def __init__(
         self, threshold: int, *, large: str | CodecChoice, small: str | CodecChoice = "none"
@@ -64,7 +64,7 @@ class BySize(CodecChoice):
 
 
 class ByRole(CodecChoice):
-    """A codec for each role, as in `ByRole({"parameter": "int4", "optimizer": "bf16"})`."""
+    """Chooses by role, as in `ByRole({"parameter": "int4", "optimizer": "bf16"})`."""
 
     def __init__(
         self, codecs: Mapping[str, str | CodecChoice], *, default: str | CodecChoice = "none"
@@ -76,7 +76,7 @@ class ByRole(CodecChoice):
 
 
 class ByName(CodecChoice):
-    """The codec of the first shell pattern that matches, as in `ByName({"*.weight": "int8"})`."""
+    """Chooses by the first shell pattern that matches, as in `ByName({"*.weight": "int8"})`."""
 
     def __init__(
         self, codecs: Mapping[str, str | CodecChoice], *, default: str | CodecChoice = "none"

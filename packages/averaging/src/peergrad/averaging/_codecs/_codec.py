@@ -1,4 +1,4 @@
-"""What every codec does: it turns blocks of values into records of a fixed size."""
+"""A codec turns blocks of values into records of a fixed size."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
-from peergrad.averaging._codecs._format import Format, format_for
+from peergrad.averaging._codecs._bound import BoundCodec, bind
 from peergrad.averaging._codecs._repr import repr_of
+from peergrad.averaging._tensors._checks import is_finite
 from peergrad.averaging._tensors._subnormals import keeping_subnormals
-from peergrad.averaging._tensors._tensors import is_finite
 from peergrad.utils import ProtocolError, UsageError, require_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorInfo:
-    """What a `CodecChoice` may go by."""
+    """Describes a tensor to a `CodecChoice`."""
 
     name: str
     role: str
@@ -39,8 +39,9 @@ class CodecChoice(ABC):
 
 
 class Codec(CodecChoice):
-    """To write one, implement `block_bytes`, `encode_blocks` and `decode_blocks`.
+    """Turns blocks of values into records of a fixed size, and back.
 
+    To write one, implement `block_bytes`, `encode_blocks` and `decode_blocks`.
     They see only float32, or float64 for tensors of that dtype, and run on several threads. A block
     never spans two tensors, and a tensor's last one is padded with zeros.
     """
@@ -51,33 +52,33 @@ class Codec(CodecChoice):
 
     @abstractmethod
     def block_bytes(self, dtype: torch.dtype) -> int:
-        """The size of one block's record."""
+        """Returns the size of one block's record."""
 
     @abstractmethod
     def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
-        """From finite values of `[n, block_size]` to uint8 of `[n, block_bytes]`."""
+        """Turns finite values of `[n, block_size]` into uint8 of `[n, block_bytes]`."""
 
     @abstractmethod
     def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """The reverse, for any bytes, which it leaves unchanged.
+        """Reverses `encode_blocks` for any bytes, and leaves them unchanged.
 
         Use only exactly rounded operations, so that all hardware gives the same bits.
         """
 
     def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool:
-        """Whether they stand for finite values. Override it if that shows without decoding."""
-        return is_finite(Format(self, dtype).decode_blocks(records))
+        """Tells whether they stand for finite values. Override it if that needs no decoding."""
+        return is_finite(BoundCodec(self, dtype).decode_blocks(records))
 
     def codec_for(self, tensor: TensorInfo) -> "Codec":
         return self
 
     def payload_bytes(self, shape: Sequence[int], dtype: torch.dtype) -> int:
-        return Format(self, dtype).payload_bytes(shape)
+        return BoundCodec(self, dtype).payload_bytes(shape)
 
     def encode(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a flat uint8 payload, on the tensor's device. The values must be finite."""
         require_dense(tensor)
-        return format_for(self, tensor.dtype).encode(tensor)
+        return bind(self, tensor.dtype).encode(tensor)
 
     def decode(
         self, payload: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
@@ -94,7 +95,7 @@ class Codec(CodecChoice):
         *,
         scales: Sequence[float] | None = None,
     ) -> torch.Tensor:
-        """The weighted mean of several payloads, summed in their order.
+        """Returns the weighted mean of several payloads, summed in their order.
 
         Each is first multiplied by its scale, such as its sender's in `RoundResult.clipped`.
         """
@@ -106,20 +107,20 @@ class Codec(CodecChoice):
             )
         weights = [require_number("a weight", weight) for weight in weights]
         scales = [require_number("a scale", scale, allow_zero=True) for scale in scales]
-        form = format_for(self, dtype)
+        bound = bind(self, dtype)
         for payload in payloads:
-            require_payload(payload, form.payload_bytes(shape))
-            form.require_finite(payload)
+            require_payload(payload, bound.payload_bytes(shape))
+            bound.require_finite(payload)
 
         def decode() -> torch.Tensor:
             out = payloads[0].new_empty(tuple(shape), dtype=dtype)
-            return form.decode_sum(payloads, mean_factors(weights, scales), out)
+            return bound.decode_sum(payloads, mean_factors(weights, scales), out)
 
         return keeping_subnormals(decode) if payloads[0].is_cpu else decode()
 
 
 def mean_factors(weights: Sequence[float], scales: Sequence[float]) -> list[float]:
-    """What each payload is multiplied by in a mean."""
+    """Returns what each payload is multiplied by in a mean."""
     largest = max(weights)  # Dividing by it first keeps the total in range.
     total = math.fsum(weight / largest for weight in weights)
     return [weight / largest / total * scale for weight, scale in zip(weights, scales, strict=True)]

@@ -1,16 +1,17 @@
-"""Error feedback: what a lossy codec drops from our values is added to our next ones."""
+"""With error feedback, what a lossy codec drops from our values is added to our next ones."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from peergrad.averaging._codecs._format import Format, working_dtype
+from peergrad.averaging._codecs._bound import BoundCodec, working_dtype
 from peergrad.utils import UsageError, require_int, require_number
 
 
 class ErrorFeedback:
-    """Pass the same one with the same tensors to each `average`. It suits gradients and updates.
+    """Adds what a lossy codec drops to the next values. It suits gradients and updates.
 
+    Pass the same one with the same tensors to each `average`.
     It changes only when a round that counts our values commits. Errors are carried in proportion
     to the weight, so the weighted sum of what is sent follows that of the values.
 
@@ -25,17 +26,19 @@ class ErrorFeedback:
             raise UsageError(f"skip must be a collection of indices, not {skip!r:.80}")
         self._skip = frozenset(require_int("an index in skip", i, minimum=0) for i in skip)
         self._carried: dict[int, tuple[torch.Tensor, float]] = {}
-        """For each tensor, its error and the weight that this had."""
+        """It has each tensor's error, and the weight that this had."""
 
     @property
     def errors(self) -> Mapping[int, torch.Tensor]:
-        """What the codec last dropped, by the tensor's index."""
+        """It holds what the codec last dropped, by the tensor's index."""
         return {index: error for index, (error, _) in self._carried.items()}
 
     def clear(self) -> None:
         self._carried = {}
 
-    def _require_fit(self, tensors: Sequence[torch.Tensor]) -> None:
+    # The averager calls the methods below, and its users do not.
+
+    def require_same_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         for index, error in self.errors.items():
             if index >= len(tensors) or tensors[index].shape != error.shape:
                 raise UsageError(
@@ -43,21 +46,23 @@ class ErrorFeedback:
                     "keep one for each list of tensors"
                 )
 
-    def _covers(self, index: int) -> bool:
+    def covers_tensor(self, index: int) -> bool:
         return index not in self._skip
 
-    def _corrected(self, index: int, tensor: torch.Tensor, weight: float) -> torch.Tensor:
+    def add_error_to(self, index: int, tensor: torch.Tensor, weight: float) -> torch.Tensor:
+        """Returns the tensor with its carried error added, and changes neither."""
         if (carried := self._carried.get(index)) is None:
             return tensor
         (error, its_weight), dtype = carried, working_dtype(tensor.dtype)
         factor = min(self._decay * its_weight / weight, torch.finfo(dtype).max)
         return error.to(tensor.device, dtype).mul(factor).add_(tensor).nan_to_num_()
 
-    def _carry(self, errors: Mapping[int, torch.Tensor], weight: float) -> None:
+    def carry_errors(self, errors: Mapping[int, torch.Tensor], weight: float) -> None:
+        """Keeps the errors of a round that committed, in which our values had `weight`."""
         self._carried = self._carried | {index: (error, weight) for index, error in errors.items()}
 
 
-def error_of(form: Format, values: torch.Tensor, payload: torch.Tensor) -> torch.Tensor:
-    """What `payload` lacks of `values`."""
-    sent = form.decode_sum([payload], [1.0], values.new_empty(values.shape, dtype=form.dtype))
+def error_of(bound: BoundCodec, values: torch.Tensor, payload: torch.Tensor) -> torch.Tensor:
+    """Returns what `payload` lacks of `values`."""
+    sent = bound.decode_sum([payload], [1.0], values.new_empty(values.shape, dtype=bound.dtype))
     return sent.neg_().add_(values).nan_to_num_()

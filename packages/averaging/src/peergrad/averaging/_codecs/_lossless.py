@@ -1,4 +1,4 @@
-"""The codec `"none"`."""
+"""The codec `"none"` sends values as they are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import final
 
 import torch
 
+from peergrad.averaging._codecs._bound import count_values, working_dtype
 from peergrad.averaging._codecs._codec import Codec, require_dense, require_payload
-from peergrad.averaging._codecs._format import count_values, working_dtype
 from peergrad.averaging._codecs._records import field, join
 
 

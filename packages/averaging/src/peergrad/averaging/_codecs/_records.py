@@ -1,4 +1,4 @@
-"""Records as rows of bytes, with fields side by side."""
+"""Records are rows of bytes, with their fields side by side."""
 
 import torch
 
@@ -9,12 +9,12 @@ def join(*fields: torch.Tensor) -> torch.Tensor:
 
 
 def field(records: torch.Tensor, start: int, width: int, dtype: torch.dtype) -> torch.Tensor:
-    """`width` values of each record, from its byte `start`."""
+    """Returns a copy of `width` values of each record, from its byte `start`."""
     return _repack(records[:, start : start + width * dtype.itemsize], copy=True).view(dtype)
 
 
 def borrow_field(records: torch.Tensor, start: int, width: int, dtype: torch.dtype) -> torch.Tensor:
-    """Like `field`, but only for reading, which saves the copy if the bytes are aligned."""
+    """Returns a `field` only for reading, which saves the copy if the bytes are aligned."""
     place = records[:, start : start + width * dtype.itemsize]
     return place.view(dtype) if _is_aligned(place, dtype) else field(records, start, width, dtype)
 
@@ -29,13 +29,13 @@ def set_field(records: torch.Tensor, start: int, values: torch.Tensor, dtype: to
 
 
 def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Rows of integers under `2**bits`, to rows of bytes, lowest bit first."""
+    """Turns rows of integers under `2**bits` into rows of bytes, lowest bit first."""
     flags = _to_flags(codes, bits)
     return _from_flags(torch.nn.functional.pad(flags, (0, -flags.shape[1] % 8)), 8).to(torch.uint8)
 
 
 def unpack_bits(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-    """The reverse, as int64."""
+    """Reverses `pack_bits`, and returns int64."""
     return _from_flags(_to_flags(packed, 8)[:, : count * bits], bits)
 
 

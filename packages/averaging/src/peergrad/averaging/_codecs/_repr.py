@@ -1,4 +1,4 @@
-"""A `repr` that hides no setting, since peers tell their codecs apart by it."""
+"""A codec's `repr` must hide no setting, since peers tell their codecs apart by it."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""Codecs whose record is a scale and then a code for each value, and how they work in place.
+"""A scaled codec's record is a scale and then a code for each value, and it works in place.
 
 This is the hot path of a lossy round. A pass over values in the cache costs a small part of what a
 pass over memory does, or a temporary whose pages are new. So each slab is read once, worked on in
@@ -6,56 +6,88 @@ one reused scratch, and written once, to where it is needed. These codecs cannot
 none of the checks that a user's gets.
 """
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypeVar
+from functools import partial
+from typing import ClassVar
 
 import torch
 
+from peergrad.averaging._codecs._bound import (
+    BoundCodec,
+    NotFiniteError,
+    pad_into,
+    register_fast_path,
+)
 from peergrad.averaging._codecs._codec import Codec
-from peergrad.averaging._codecs._format import FORMATS, Format, NotFiniteError, pad_into
 from peergrad.averaging._codecs._records import field
-from peergrad.averaging._tensors._mean import WeightedMean
-from peergrad.averaging._tensors._tensors import empty, is_finite, is_flat_on_cpu
+from peergrad.averaging._tensors._checks import is_finite, is_flat_on_cpu
+from peergrad.averaging._tensors._memory import empty
+from peergrad.averaging._tensors._reductions import WeightedMean
 
-Kind = TypeVar("Kind", bound=type["ScaledCodec"])
+
+class ScaledKernel(ABC):
+    """Does the arithmetic of one scaled codec, in memory that it is given."""
+
+    code_bits: int
+    unit: int
+    """This code stands for the scale itself."""
+
+    @abstractmethod
+    def encode_into(
+        self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        """Writes records to `out`. It overwrites `spare`, which may be `blocks` itself."""
+
+    @abstractmethod
+    def read_codes(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Writes the codes to `out` as floats, and returns it."""
+
+    @abstractmethod
+    def decode_into(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        """Writes the values to `out`, and returns it."""
+
+    @abstractmethod
+    def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool: ...
 
 
 class ScaledCodec(Codec):
+    """Makes a codec of a kernel, which a subclass names in its `class` statement."""
+
+    _kernel: ClassVar[ScaledKernel]
+
+    def __init_subclass__(cls, *, kernel: ScaledKernel | None = None) -> None:
+        super().__init_subclass__()
+        if kernel is not None:
+            cls._kernel = kernel
+            register_fast_path(cls, partial(BoundScaledCodec, kernel=kernel))
+
+    def block_bytes(self, dtype: torch.dtype) -> int:
+        return dtype.itemsize + self.block_size * self._kernel.code_bits // 8
+
     def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
         blocks, shape = blocks.detach(), (len(blocks), self.block_bytes(blocks.dtype))
         records, spare = blocks.new_empty(shape, dtype=torch.uint8), blocks.new_empty(blocks.shape)
-        self._encode_into(blocks, _peaks_of(blocks, spare), spare, records)
+        self._kernel.encode_into(blocks, _peaks_of(blocks, spare), spare, records)
         return records
 
     def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         blocks = records.new_empty((len(records), self.block_size), dtype=dtype)
-        return self._decode_into(records, blocks)
+        return self._kernel.decode_into(records, blocks)
 
-    @property
-    @abstractmethod
-    def _unit(self) -> int:
-        """The code that stands for the scale itself."""
-
-    @abstractmethod
-    def _encode_into(
-        self, blocks: torch.Tensor, peaks: torch.Tensor, spare: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        """`spare` is like `blocks`, and is overwritten. It may be `blocks` itself."""
-
-    @abstractmethod
-    def _read_codes(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Writes them to `out` as floats, and returns it."""
-
-    @abstractmethod
-    def _decode_into(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-        """Returns `out`."""
+    def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool:
+        return self._kernel.are_finite(records, dtype)
 
 
-class ScaledFormat(Format):
-    codec: ScaledCodec
+class BoundScaledCodec(BoundCodec):
+    """Runs a scaled codec's kernel straight on the tensors' memory."""
+
     _sum_scratch = empty(0, torch.uint8)
-    """Kept from one chunk's mean to the next."""
+    """It is kept from one chunk's mean to the next."""
+
+    def __init__(self, codec: ScaledCodec, dtype: torch.dtype, *, kernel: ScaledKernel) -> None:
+        super().__init__(codec, dtype)
+        self._kernel = kernel
 
     def encode(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         flat = tensor.detach().reshape(-1)
@@ -69,7 +101,7 @@ class ScaledFormat(Format):
                 blocks = pad_into(torch.empty_like(spare), values)
             if not is_finite(peaks := _peaks_of(blocks, spare)):
                 raise NotFiniteError
-            self.codec._encode_into(blocks, peaks, spare, records)
+            self._kernel.encode_into(blocks, peaks, spare, records)
         return payload
 
     def decode_sum(
@@ -80,9 +112,9 @@ class ScaledFormat(Format):
         largest, scratch = torch.finfo(out.dtype).max, self._scratch_for(payloads[0])
         for values, records in self.slabs(out.view(-1), payloads):
             if values.device == records.device and self._is_blocks(values):
-                self.codec._decode_into(records, values.view(-1, self.block_size))
+                self._kernel.decode_into(records, values.view(-1, self.block_size))
             else:
-                blocks = self.codec._decode_into(records, scratch[: len(records)])
+                blocks = self._kernel.decode_into(records, scratch[: len(records)])
                 values.copy_(blocks.clamp_(-largest, largest).view(-1)[: len(values)])
         return out
 
@@ -92,8 +124,8 @@ class ScaledFormat(Format):
     def encode_mean(
         self, payloads: Sequence[torch.Tensor], mean: WeightedMean, out: torch.Tensor
     ) -> int | None:
-        codec, records = self.codec, self.records(out)
-        factors = [fraction / codec._unit for fraction in mean.fractions]
+        kernel, records = self._kernel, self.records(out)
+        factors = [fraction / kernel.unit for fraction in mean.fractions]
         if min(factors) < torch.finfo(self.dtype).tiny:  # It would lose its precision.
             return super().encode_mean(payloads, mean, out)
         if len(self._sum_scratch) < 2 * len(records):
@@ -102,12 +134,12 @@ class ScaledFormat(Format):
         total, spare = self._sum_scratch[: 2 * len(records)].chunk(2)
         total.zero_()
         for part, factor in zip(map(self.records, payloads), factors, strict=True):
-            codes, scales = codec._read_codes(part, spare), field(part, 0, 1, self.dtype)
+            codes, scales = kernel.read_codes(part, spare), field(part, 0, 1, self.dtype)
             total.addcmul_(codes, scales, value=factor)
         # NaN or infinity in any part shows here. So does a mean at the very end of the range.
         if not is_finite(peaks := _peaks_of(total, spare)):
             return super().encode_mean(payloads, mean, out)
-        codec._encode_into(total, peaks, total, records)
+        kernel.encode_into(total, peaks, total, records)
         return None
 
     def _scratch_for(self, payload: torch.Tensor) -> torch.Tensor:
@@ -118,12 +150,6 @@ class ScaledFormat(Format):
         return values.dtype == self.dtype and len(values) % self.block_size == 0
 
 
-def works_in_place(kind: Kind) -> Kind:
-    """For this very class. A subclass may override anything, so it counts as a user's codec."""
-    FORMATS[kind] = ScaledFormat
-    return kind
-
-
 def _peaks_of(blocks: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
-    """Each block's largest magnitude, or NaN."""
+    """Returns each block's largest magnitude, or NaN."""
     return torch.abs(blocks, out=spare).amax(1, keepdim=True)

@@ -1,13 +1,13 @@
-"""The codec `"topk"`."""
+"""The codec `"topk"` sends only the largest values of each block."""
 
 from dataclasses import dataclass
 
 import torch
 
+from peergrad.averaging._codecs._bound import require_block_size
 from peergrad.averaging._codecs._codec import Codec
-from peergrad.averaging._codecs._format import require_block_size
 from peergrad.averaging._codecs._records import field, join, pack_bits, unpack_bits
-from peergrad.averaging._tensors._tensors import is_finite
+from peergrad.averaging._tensors._checks import is_finite
 from peergrad.utils import UsageError, require_int
 
 
@@ -40,7 +40,7 @@ class TopK(Codec):
     def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
         magnitudes, indices = blocks.abs().topk(self.k, dim=1)
         peaks, is_kept = magnitudes[:, :1], magnitudes > 0
-        parts = magnitudes / torch.where(peaks > 0, peaks, 1)  # So that no sum overflows.
+        parts = magnitudes / torch.where(peaks > 0, peaks, 1)  # Then no sum overflows.
         is_high = parts > _mean(parts, is_kept)
         levels = torch.cat([_mean(parts, is_kept & ~is_high), _mean(parts, is_high)], dim=1) * peaks
         codes = indices.int() << 2 | (blocks.gather(1, indices) < 0).int() << 1 | is_high.int()

@@ -1,4 +1,4 @@
-"""The atomic commit, by which the members of a round agree whether it took effect.
+"""The atomic commit lives here, by which the members of a round agree whether it took effect.
 
 It belongs to the node's loop, does no I/O, and sees only a digest of the round's result.
 """

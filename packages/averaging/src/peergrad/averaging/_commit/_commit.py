@@ -1,4 +1,4 @@
-"""The commit of one round, as a state machine with no I/O.
+"""The commit of one round is a state machine with no I/O.
 
 Each member REPORTs a digest to the leader once it holds the whole result. When all digests are in
 and equal, the leader PROPOSEs; a member that accepts has committed, and its answer lets the leader
@@ -25,16 +25,20 @@ _QUESTIONS = (CommitMessage.REPORT, CommitMessage.PROPOSE, CommitMessage.ASK, Co
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
+class RoundVerdict:
+    """Says how a round ended."""
+
     committed: bool
     reason: str = ""
     culprit: PeerId | None = None
-    """A member that is alive but broken, to be left out of the next attempt."""
+    """This member is alive but broken, and is to be left out of the next attempt."""
     decided_by: int = 0
-    """The rank of the coordinator that decided."""
+    """It is the position in the group of the coordinator that decided."""
 
 
 class Commit:
+    """Plays one member's part. Its `verdict` is set once, and never changes."""
+
     def __init__(
         self,
         round_id: str,
@@ -42,6 +46,7 @@ class Commit:
         us: PeerId,
         send: Callable[[PeerId, CommitMessage], None],
     ) -> None:
+        assert us in members
         self._round_id = round_id
         self._members = tuple(members)
         self._us = us
@@ -49,23 +54,23 @@ class Commit:
         self._coordinator = self._members[0]
         self._digests: dict[PeerId, bytes] = {}
         self._proposed = False
-        self._answers: dict[PeerId, Verdict | None] = {}
-        self._owed: list[PeerId] = []
+        self._answers: dict[PeerId, RoundVerdict | None] = {}
+        self._awaiting_verdict: list[PeerId] = []
         self._lost: list[PeerId] = []
-        self.verdict: Verdict | None = None
+        self.verdict: RoundVerdict | None = None
 
     @property
     def in_doubt(self) -> bool:
-        """Whether the round is undecided, and we can no longer stop it."""
-        bound = self._proposed if self._leading else self._us in self._digests
-        return bound and self.verdict is None
+        """It holds while the round is undecided, and we can no longer stop it."""
+        is_bound = self._proposed if self._leading else self._us in self._digests
+        return is_bound and self.verdict is None
 
     @property
     def may_take_effect(self) -> bool:
         return self.verdict.committed if self.verdict else self.in_doubt
 
     def finish(self, digest: bytes) -> None:
-        """We hold the whole result."""
+        """Notes that we hold the whole result."""
         if self.verdict is None:
             self._digests[self._us] = digest
             if self._leading:
@@ -76,12 +81,12 @@ class Commit:
     def veto(self, reason: str, culprit: PeerId | None = None) -> None:
         """Aborts the round, unless it is too late for that."""
         if self.verdict is None and not self.in_doubt:
-            self.verdict = Verdict(committed=False, reason=reason, culprit=culprit)
+            self.verdict = RoundVerdict(committed=False, reason=reason, culprit=culprit)
             for member in self._others():
                 self._send_verdict(member, CommitMessage.VETO)
 
     def lose(self, peer: PeerId) -> None:
-        """The link to `peer` went down. For this round, it stays down."""
+        """Notes that the link to `peer` went down. For this round, it stays down."""
         if self.verdict is not None or peer not in self._members or peer in self._lost:
             return
         self._lost.append(peer)
@@ -89,13 +94,16 @@ class Commit:
             self.veto(f"{self._us} lost its link to {peer}")
         elif self._leading:
             if not self._others():
-                self._decide(Verdict(committed=False, reason="no member acknowledged the commit"))
+                self._decide(
+                    RoundVerdict(committed=False, reason="no member acknowledged the commit")
+                )
         elif peer == self._coordinator:
             self._follow_successor()
         else:
             self._resolve()
 
     def receive(self, sender: PeerId, message: CommitMessage) -> None:
+        assert sender != self._us
         if sender not in self._members:
             return
         match message.kind:
@@ -104,22 +112,26 @@ class Commit:
                     self._send_verdict(sender)
             case CommitMessage.VETO:
                 if self._leading:  # The veto may not reach everyone by itself.
-                    self._owed += self._others()
+                    self._awaiting_verdict += self._others()
                 self._decide(replace(self._parse_verdict(message), committed=False))
             case CommitMessage.REPORT if self._leading and not self._proposed:
                 self._digests[sender] = message.digest
                 self._propose_if_complete()
             case CommitMessage.ASK:
-                self._owed.append(sender)
+                self._awaiting_verdict.append(sender)
             case _ if not self.in_doubt:
                 self.veto(f"{sender} moved to a verdict before {self._us} had finished")
             case CommitMessage.PROPOSE if sender == self._members[0]:
-                self._owed.append(sender)
+                self._awaiting_verdict.append(sender)
                 if sender == self._coordinator:
-                    self._decide(Verdict(committed=True))
+                    self._decide(RoundVerdict(committed=True))
             case CommitMessage.QUERY:
                 self._send(sender, CommitMessage.UNDECIDED)
-                if self._rank(self._coordinator) < self._rank(sender) < self._rank(self._us):
+                if (
+                    self._position(self._coordinator)
+                    < self._position(sender)
+                    < self._position(self._us)
+                ):
                     self._coordinator = sender
                     if sender in self._lost:
                         self._follow_successor()
@@ -130,7 +142,7 @@ class Commit:
                 self._answers[sender] = self._parse_verdict(message)
                 self._resolve()
 
-    def say_goodbye(self) -> None:
+    def pass_on_commit(self) -> None:
         """Passes a commit on before we leave, since we may be the only one who knows of it."""
         if self.verdict is not None and self.verdict.committed:
             for member in self._others():
@@ -140,7 +152,7 @@ class Commit:
     def _leading(self) -> bool:
         return self._us == self._members[0]
 
-    def _rank(self, member: PeerId) -> int:
+    def _position(self, member: PeerId) -> int:
         return self._members.index(member)
 
     def _others(self) -> list[PeerId]:
@@ -148,30 +160,33 @@ class Commit:
 
     def _successors(self) -> list[PeerId]:
         return [
-            each for each in self._members[self._rank(self._us) + 1 :] if each not in self._lost
+            each for each in self._members[self._position(self._us) + 1 :] if each not in self._lost
         ]
 
     def _propose_if_complete(self) -> None:
+        assert self._leading
         if len(self._digests) < len(self._members):
             return
         if len(set(self._digests.values())) > 1:
             self.veto("the members ended with different results")
         elif len(self._members) == 1:
-            self._decide(Verdict(committed=True))
+            self._decide(RoundVerdict(committed=True))
         else:
             self._proposed = True
             for member in self._others():
                 self._send(member, CommitMessage.PROPOSE)
 
     def _follow_successor(self) -> None:
-        later = self._members[self._rank(self._coordinator) :]
+        assert self.in_doubt
+        assert self._position(self._coordinator) < self._position(self._us)
+        later = self._members[self._position(self._coordinator) :]
         self._coordinator = next(
             each for each in later if each not in self._lost or self._answers.get(each)
         )
         if self._coordinator == self._us:
             for member in self._successors():
                 self._send(member, CommitMessage.QUERY)
-                self._owed.append(member)
+                self._awaiting_verdict.append(member)
         else:
             self._send(self._coordinator, CommitMessage.ASK)
         self._resolve()
@@ -186,17 +201,21 @@ class Commit:
             if verdict := self._answers.get(self._coordinator):
                 self._decide(verdict)
         elif all(member in self._answers for member in self._successors()):
-            nothing = Verdict(committed=False, reason="the leader was lost before it committed")
+            nothing = RoundVerdict(
+                committed=False, reason="the leader was lost before it committed"
+            )
             latest = max(verdicts, key=lambda verdict: verdict.decided_by, default=nothing)
-            self._decide(replace(latest, decided_by=self._rank(self._us)))
+            self._decide(replace(latest, decided_by=self._position(self._us)))
 
-    def _decide(self, verdict: Verdict) -> None:
+    def _decide(self, verdict: RoundVerdict) -> None:
+        assert self.verdict is None, "a verdict is final"
+        assert not verdict.committed or self._us in self._digests, "we lack the result"
         self.verdict = verdict
-        for member in dict.fromkeys(self._owed):
+        for member in dict.fromkeys(self._awaiting_verdict):
             self._send_verdict(member)
 
-    def _parse_verdict(self, message: CommitMessage) -> Verdict:
-        return Verdict(
+    def _parse_verdict(self, message: CommitMessage) -> RoundVerdict:
+        return RoundVerdict(
             committed=message.committed,
             reason=message.reason[:MAX_REASON_CHARACTERS],
             culprit=next((each for each in self._members if bytes(each) == message.culprit), None),

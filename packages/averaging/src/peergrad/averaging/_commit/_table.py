@@ -1,17 +1,23 @@
-"""The commits that an averager takes part in: those under way, and recent verdicts."""
+"""An averager keeps the commits that are under way, and answers for its recent verdicts."""
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from peergrad.averaging._commit._commit import Commit, Verdict
+from peergrad.averaging._commit._commit import Commit, RoundVerdict
 from peergrad.averaging._commit._wire_pb2 import CommitMessage
 from peergrad.averaging._group._group import Group
 from peergrad.p2p import PeerId
-from peergrad.utils import Clock, ExpiringStore
+from peergrad.utils import Clock, ExpiringStore, ThreadOwner
 
-# A member in doubt asks within seconds of losing its coordinator.
-REMEMBERED_ROUNDS = 128
-REMEMBERED_SECONDS = 600.0
+
+@dataclass(frozen=True, kw_only=True)
+class CommitLimits:
+    """These bound the memory of decided rounds."""
+
+    max_remembered_rounds: int = 128
+    remembered_seconds: float = 600.0
+    """A member in doubt asks within seconds of losing its coordinator."""
 
 
 class CommitTable:
@@ -21,42 +27,53 @@ class CommitTable:
         self,
         us: PeerId,
         clock: Clock,
+        limits: CommitLimits,
         *,
         send: Callable[[PeerId, CommitMessage], None],
         on_decided: Callable[[str], None],
     ) -> None:
+        """`on_decided` hears of each round that is over, including one that we never began."""
         self._us = us
+        self._limits = limits
+        self._owner = ThreadOwner()
         self._send = send
         self._on_decided = on_decided
-        self._open: dict[str, tuple[Commit, asyncio.Future[Verdict]]] = {}
+        self._open: dict[str, tuple[Commit, asyncio.Future[RoundVerdict]]] = {}
         self._decided: ExpiringStore[str, Commit] = ExpiringStore(
-            max_size=REMEMBERED_ROUNDS, clock=clock
+            max_size=limits.max_remembered_rounds, clock=clock
         )
         self._latest: Commit | None = None
-        # Rounds that failed before we heard of them, with the message that told us.
-        self._spoiled: ExpiringStore[str, tuple[PeerId, CommitMessage]] = ExpiringStore(
-            max_size=REMEMBERED_ROUNDS, clock=clock
+        # These rounds failed before we heard of them. Each has the message that told us.
+        self._aborted_unseen: ExpiringStore[str, tuple[PeerId, CommitMessage]] = ExpiringStore(
+            max_size=limits.max_remembered_rounds, clock=clock
         )
 
     def begin(self, group: Group) -> None:
+        """Opens the commit of the group's round, unless that has been done."""
+        assert self._owner.is_current()
         if group.id in self._open or group.id in self._decided:
             return
         commit = Commit(group.id, group.members, self._us, self._send)
         self._open[group.id] = commit, asyncio.get_running_loop().create_future()
-        if early := self._spoiled.pop(group.id):
+        if early := self._aborted_unseen.pop(group.id):
             self.receive(*early)
 
     def commit_of(self, round_id: str) -> Commit | None:
         return self._open[round_id][0] if round_id in self._open else self._decided.get(round_id)
 
-    def is_over(self, round_id: str) -> bool:
-        return round_id in self._decided or round_id in self._spoiled
+    def is_known(self, round_id: str) -> bool:
+        return self.commit_of(round_id) is not None
 
-    async def verdict(self, round_id: str) -> Verdict:
+    def is_over(self, round_id: str) -> bool:
+        return round_id in self._decided or round_id in self._aborted_unseen
+
+    async def verdict(self, round_id: str) -> RoundVerdict:
         if round_id in self._open:
             return await asyncio.shield(self._open[round_id][1])
         commit = self._decided.get(round_id)
-        return (commit and commit.verdict) or Verdict(committed=False, reason="it is long past")
+        return (commit and commit.verdict) or RoundVerdict(
+            committed=False, reason="it is long past"
+        )
 
     def finish(self, round_id: str, digest: bytes) -> None:
         self._step(round_id, lambda commit: commit.finish(digest))
@@ -69,8 +86,9 @@ class CommitTable:
             self._step(round_id, lambda commit: commit.lose(peer))
 
     def receive(self, sender: PeerId, message: CommitMessage) -> None:
+        assert self._owner.is_current()
         round_id = message.round_id
-        if self.commit_of(round_id) is not None:
+        if self.is_known(round_id):
             self._step(round_id, lambda commit: commit.receive(sender, message))
         elif message.kind != CommitMessage.VERDICT:
             # It overtook our invitation, or the leader died before sending that. Either way the
@@ -81,20 +99,24 @@ class CommitTable:
             if message.kind != CommitMessage.VETO:
                 self._send(sender, veto)
                 message = veto
-            self._spoiled.set(round_id, (sender, message), ttl=REMEMBERED_SECONDS)
+            self._aborted_unseen.set(
+                round_id, (sender, message), ttl=self._limits.remembered_seconds
+            )
             self._on_decided(round_id)
 
-    def say_goodbye(self) -> None:
+    def pass_on_commit(self) -> None:
+        """Tells the members of our latest committed round its verdict, before we close."""
         if self._latest is not None:
-            self._latest.say_goodbye()
+            self._latest.pass_on_commit()
 
     def _step(self, round_id: str, event: Callable[[Commit], None]) -> None:
+        assert self._owner.is_current()
         if (commit := self.commit_of(round_id)) is None:
             return
         event(commit)
         if commit.verdict is not None and round_id in self._open:
             self._open.pop(round_id)[1].set_result(commit.verdict)
-            self._decided.set(round_id, commit, ttl=REMEMBERED_SECONDS)
+            self._decided.set(round_id, commit, ttl=self._limits.remembered_seconds)
             if commit.verdict.committed:
                 self._latest = commit
             self._on_decided(round_id)

@@ -1,4 +1,4 @@
-"""The members of one round: what matchmaking yields, and the exchange takes."""
+"""A group is what matchmaking yields, and what the all-reduce and the commit take."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +12,9 @@ from peergrad.utils import ProtocolError, UsageError, deserialize, require_name,
 
 MAX_GROUP_SIZE = 256
 MAX_METADATA_BYTES = 16 * 2**10
-# For why a peer was excluded or refused, or a round aborted.
+# It bounds the text that says why a peer was excluded or refused, or a round aborted.
 MAX_REASON_CHARACTERS = 500
-# Of one member. With its metadata, the largest group's still fit in an invitation.
+# It is for one member. With their metadata, the largest group's still fit in an invitation.
 MAX_ADDRESSES_BYTES = 8 * 2**10
 
 _MAPPINGS = ("weights", "shares", "metadata", "addresses", "excluded")
@@ -22,7 +22,7 @@ _MAPPINGS = ("weights", "shares", "metadata", "addresses", "excluded")
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """The members of one round. To make one yourself, give every member the same arguments.
+    """Names the members of one round. To make one yourself, give every member the same arguments.
 
     `id` must be new for each round. `weights` and `shares` are equal if they are left out.
     `addresses` are needed for members that the averager's DHT or `FixedPeers` does not list.
@@ -33,13 +33,13 @@ class Group:
     """The first leads the commit, and the others succeed it in order."""
     weights: Mapping[PeerId, float] = field(default_factory=dict)
     shares: Mapping[PeerId, float] = field(default_factory=dict)
-    """The relative sizes of the parts that the members reduce."""
+    """These are the relative sizes of the shards that the members reduce."""
     metadata: Mapping[PeerId, Any] = field(default_factory=dict)
     """This passes into the result, and so does `excluded`."""
     addresses: Mapping[PeerId, tuple[Address, ...]] = field(default_factory=dict)
     excluded: Mapping[PeerId, str] = field(default_factory=dict)
     topic: str | None = None
-    """Where the members meet again if the round aborts. By default, that is among themselves."""
+    """The members meet again under it if the round aborts. By default nobody else does."""
 
     def __post_init__(self) -> None:
         for name in _MAPPINGS:
@@ -51,8 +51,8 @@ class Group:
         if not isinstance(self.members, Iterable):
             raise UsageError(f"members must be a list of PeerId, not {self.members!r:.80}")
         object.__setattr__(self, "members", tuple(self.members))
-        if strangers := [each for each in self.members if not isinstance(each, PeerId)]:
-            raise UsageError(f"a member must be a PeerId, not {strangers[0]!r:.80}")
+        if wrong := [each for each in self.members if not isinstance(each, PeerId)]:
+            raise UsageError(f"a member must be a PeerId, not {wrong[0]!r:.80}")
         if not 0 < len(self.members) <= MAX_GROUP_SIZE:
             raise UsageError(f"a group has 1 to {MAX_GROUP_SIZE} members, not {len(self.members)}")
         if len(set(self.members)) < len(self.members):
@@ -92,7 +92,7 @@ def check_addresses(encoded: Sequence[bytes]) -> None:
 
 
 def decode_addresses(encoded: Sequence[bytes], peer: PeerId) -> tuple[Address, ...]:
-    check_addresses(encoded)  # Which also bounds the cache.
+    check_addresses(encoded)  # That also bounds the cache.
     return _decode_addresses(tuple(encoded), peer)
 
 

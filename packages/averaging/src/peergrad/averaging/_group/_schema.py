@@ -1,4 +1,4 @@
-"""What the members of a group must have in common, and how to say where two of them differ."""
+"""A schema holds the shapes and settings that all the members of a group must have in common."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,46 +8,50 @@ import xxhash
 
 from peergrad.utils import ProtocolError, deserialize, serialize
 
-# Room for about 100,000 tensors.
-MAX_TERMS_BYTES = 2 * 2**20
-# A schema travels in every round and most buffers never do, so more than this are hashed, in runs.
-MAX_BUFFER_RUNS = 32
+# It has room for about 100,000 tensors.
+MAX_SCHEMA_BYTES = 2 * 2**20
+# A schema travels in every round and most buffers never do, so any more are hashed, in ranges.
+MAX_BUFFER_RANGES = 32
 
-Description: TypeAlias = tuple[str, tuple[int, ...]]
-"""A dtype and a shape."""
+TensorDescription: TypeAlias = tuple[str, tuple[int, ...]]
+"""It is a dtype and a shape."""
 
 
 class BufferSchema(NamedTuple):
+    """Describes any number of buffers in a bounded size."""
+
     total: int = 0
-    runs: tuple[str, ...] = ()
-    """For each run of buffers its digest, or if the runs are of one buffer, its description."""
+    ranges: tuple[str, ...] = ()
+    """Each is the digest of a range of buffers, or the description if a range has only one."""
 
     @classmethod
-    def of(cls, buffers: Sequence[Description]) -> Self:
-        texts, length = list(map(_as_text, buffers)), _run_length(len(buffers))
+    def of(cls, buffers: Sequence[TensorDescription]) -> Self:
+        texts, length = list(map(_as_text, buffers)), _range_length(len(buffers))
         if length > 1:
-            runs = (texts[start : start + length] for start in range(0, len(texts), length))
-            texts = [xxhash.xxh3_64_hexdigest("".join(run).encode()) for run in runs]
+            ranges = (texts[start : start + length] for start in range(0, len(texts), length))
+            texts = [xxhash.xxh3_64_hexdigest("".join(each).encode()) for each in ranges]
         return cls(len(buffers), tuple(texts))
 
 
 @dataclass(frozen=True)
 class Schema:
+    """Peers compare its encoding, and decode that only to say where they differ."""
+
     settings: dict[str, Any]
-    tensors: list[Description]
+    tensors: list[TensorDescription]
     buffers: BufferSchema
 
     def encode(self) -> bytes:
         buffers = self.buffers if self.buffers.total else ()
-        return serialize([self.settings, self.tensors, *buffers], max_bytes=MAX_TERMS_BYTES)
+        return serialize([self.settings, self.tensors, *buffers], max_bytes=MAX_SCHEMA_BYTES)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        match deserialize(data, max_bytes=MAX_TERMS_BYTES):
+        match deserialize(data, max_bytes=MAX_SCHEMA_BYTES):
             case [dict(settings), list(tensors), *buffers] if all(map(_is_description, tensors)):
                 if [type(part) for part in buffers] in ([], [int, tuple]):
                     return cls(settings, tensors, BufferSchema(*buffers))
-        raise ProtocolError("the terms of an offer are malformed")
+        raise ProtocolError("the schema of an offer is malformed")
 
 
 def describe_difference(first: bytes, second: bytes) -> str:
@@ -70,21 +74,21 @@ def describe_difference(first: bytes, second: bytes) -> str:
 def _describe_buffer_difference(one: BufferSchema, other: BufferSchema) -> str:
     if one.total != other.total:
         return f"the number of buffers is {one.total}, not {other.total}"
-    length = _run_length(one.total)
-    for index, (ours, theirs) in enumerate(zip(one.runs, other.runs, strict=False)):
+    length = _range_length(one.total)
+    for index, (ours, theirs) in enumerate(zip(one.ranges, other.ranges, strict=False)):
         if ours != theirs:
             if length == 1:
                 return f"buffer {index} is {ours}, not {theirs}"
             first, last = index * length, min((index + 1) * length, one.total) - 1
             return f"one of the buffers {first} to {last} has another shape or dtype"
-    return "the terms of an offer are malformed"
+    return "the schema of an offer is malformed"
 
 
-def _run_length(total: int) -> int:
-    return -(-total // MAX_BUFFER_RUNS)
+def _range_length(total: int) -> int:
+    return -(-total // MAX_BUFFER_RANGES)
 
 
-def _as_text(description: Description) -> str:
+def _as_text(description: TensorDescription) -> str:
     dtype, shape = description
     return f"{dtype} {list(shape)}"
 

@@ -1,4 +1,4 @@
-"""Who groups with whom when the swarm is larger than a group, as in Moshpit SGD.
+"""A grid says who groups with whom when the swarm is larger than a group, as in Moshpit SGD.
 
 At each turn the swarm is cut into lines. The next turn's lines take one peer from each, so on a
 full grid of M^d peers, d turns in groups of M give everyone the exact mean. Each peer works the
@@ -14,11 +14,15 @@ from peergrad.p2p import PeerId
 
 @dataclass(frozen=True)
 class Line:
+    """Names the peers that belong in one group at one turn."""
+
     name: str
     peers: frozenset[PeerId]
 
 
 class Grid:
+    """Holds our line at each turn. The turns repeat."""
+
     def __init__(
         self, us: PeerId, others: Iterable[PeerId], group_size: int, min_peers: int
     ) -> None:

@@ -1,14 +1,16 @@
-"""Runs the matchmaker on the membership's links and the node's clock."""
+"""The rendezvous runs the matchmaker on the membership's links and the node's clock."""
 
 from collections.abc import Callable
 
 from peergrad.averaging._group._group import Group
+from peergrad.averaging._matchmaking._limits import MatchmakingLimits
 from peergrad.averaging._matchmaking._matchmaker import Matchmaker, Search, parse_availability
-from peergrad.averaging._matchmaking._swarm_view import SwarmView
-from peergrad.averaging._matchmaking._wire_pb2 import Answer, Availability, Idle
+from peergrad.averaging._matchmaking._view import AvailabilityView
+from peergrad.averaging._matchmaking._wire_pb2 import Availability, Idle, LeaderAnswer
 from peergrad.averaging._membership._membership import Membership
 from peergrad.averaging._membership._table import Attribute
 from peergrad.p2p import PeerId
+from peergrad.utils import ThreadOwner
 
 _CHANNEL = "answer"
 
@@ -19,6 +21,7 @@ class Rendezvous:
     def __init__(
         self,
         membership: Membership,
+        limits: MatchmakingLimits,
         *,
         group_size: int | None,
         min_peers: int,
@@ -30,15 +33,16 @@ class Rendezvous:
         self._clock = runtime.clock
         self._is_capped = group_size is not None
         self._has_searched = False
+        self._owner = ThreadOwner()
         self._availability = availability = Attribute("availability", self._parse)
-        self._view = SwarmView(
+        self._view = AvailabilityView(
             self._us, membership.table, availability, group_size=group_size, min_peers=min_peers
         )
         self._matchmaker = Matchmaker(
             self._us,
             self._view,
-            group_size,
             runtime.random,
+            limits,
             announce=lambda ours: membership.publish(availability, ours.SerializeToString()),
             send=lambda peer, answer: membership.send(peer, _CHANNEL, answer.SerializeToString()),
             on_group=on_group,
@@ -54,16 +58,36 @@ class Rendezvous:
     @property
     def busy_peers(self) -> tuple[PeerId, ...]:
         """These averagers are in a group. Any thread may ask."""
-        statuses = self._availability.copy()
-        return tuple(peer for peer, each in statuses.items() if each.HasField("busy"))
+        availabilities = self._availability.copy()
+        return tuple(peer for peer, each in availabilities.items() if each.HasField("busy"))
 
     async def find_group(self, search: Search) -> Group:
-        membership, matchmaker = self._membership, self._matchmaker
+        """Raises `UsageError` if waiting cannot help. After any error, call `become_idle`."""
+        assert self._owner.is_current()
         if self._is_capped and not self._has_searched:
-            await membership.refresh()  # The grid is only as good as the list of the swarm.
+            await self._membership.refresh()  # The grid is only as good as the list of the swarm.
         self._has_searched = True
-        if search.wait_for is not None:
-            search.wait_for.on_revision = membership.changes.notify
+        if search.wait_for is None:
+            return await self._search(search)
+        with search.wait_for.reporting_revisions(self._membership.changes.notify):
+            return await self._search(search)
+
+    def note_commit(self) -> None:
+        if self._is_capped:
+            self._view.advance_to(self._view.turn + 1)
+
+    def note_abort(self, group: Group, reason: str, culprit: PeerId | None) -> None:
+        self._matchmaker.note_abort(group, reason, culprit, self._clock())
+
+    def become_idle(self) -> None:
+        assert self._owner.is_current()
+        self._matchmaker.become_idle()
+
+    def describe_wait(self) -> str:
+        return self._matchmaker.describe_wait()
+
+    async def _search(self, search: Search) -> Group:
+        membership, matchmaker = self._membership, self._matchmaker
         matchmaker.seek(search, self._clock())
         while True:
             matchmaker.poll(self._clock())
@@ -76,26 +100,14 @@ class Rendezvous:
                 membership.keep_linked(sorted(wanted - {self._us}))
             await membership.wait_for_change(matchmaker.wake_at)
 
-    def note_commit(self) -> None:
-        if self._is_capped:
-            self._view.turn += 1
-
-    def note_abort(self, group: Group, reason: str, culprit: PeerId | None) -> None:
-        self._matchmaker.note_abort(group, reason, culprit, self._clock())
-
-    def rest(self) -> None:
-        self._matchmaker.rest()
-
-    def describe_wait(self) -> str:
-        return self._matchmaker.describe_wait()
-
     def _parse(self, data: bytes, _: Availability | None) -> Availability:
-        status = parse_availability(data)
-        if self._is_capped and status.HasField("offer"):
+        availability = parse_availability(data)
+        if self._is_capped and availability.HasField("offer"):
             grid = self._view.grid
-            if status.offer.swarm_size != (grid.size if grid else 0):
+            if availability.offer.swarm_size != (grid.size if grid else 0):
                 self._membership.refresh_soon()
-        return status
+        return availability
 
     def _receive(self, sender: PeerId, message: bytes) -> None:
-        self._matchmaker.receive(sender, Answer.FromString(message))
+        assert self._owner.is_current()
+        self._matchmaker.receive(sender, LeaderAnswer.FromString(message))

@@ -1,4 +1,4 @@
-"""Which of the ready peers form a group. Pure functions of their offers."""
+"""These pure functions of the offers say which of the ready peers form a group."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -31,22 +31,24 @@ def check_offer(offer: wire.Offer) -> None:
 
 
 def select(offers: Offers) -> list[PeerId]:
-    """As many peers as can work together, in the order in which they would lead; perhaps none."""
-    terms = _commonest_terms(offers)
-    peers = _without_conflicts({peer: each for peer, each in offers.items() if each.terms == terms})
+    """Returns as many peers as can work together, if any, in the order in which they lead."""
+    schema = _commonest_schema(offers)
+    peers = _without_conflicts(
+        {peer: each for peer, each in offers.items() if each.schema == schema}
+    )
     peers.sort(key=lambda peer: offers[peer].min_peers)
     while peers and offers[peers[-1]].min_peers > len(peers):
         peers.pop()
-    return sorted(peers, key=lambda peer: (offers[peer].stray, offers[peer].hidden, peer))
+    return sorted(peers, key=lambda peer: (offers[peer].off_grid, offers[peer].hidden, peer))
 
 
 def pick_members(
     leader: PeerId, chosen: Sequence[PeerId], offers: Offers, capacity: int, random: Random
 ) -> list[PeerId]:
-    """Fills a group, with strays last, and with a reducer in it if there is one."""
+    """Fills a group, with peers that are off the grid last, and with a reducer if there is one."""
     others = [peer for peer in chosen if peer != leader]
     random.shuffle(others)
-    others.sort(key=lambda peer: offers[peer].stray)
+    others.sort(key=lambda peer: offers[peer].off_grid)
     if not any(reduces(offers[peer]) for peer in [leader, *others[: capacity - 1]]):
         others.sort(key=lambda peer: not reduces(offers[peer]))
     return [leader, *sorted(others[: capacity - 1])]
@@ -57,7 +59,7 @@ def describe_members(members: Sequence[PeerId], offers: Offers) -> list[wire.Mem
     return [
         wire.Member(
             peer_id=bytes(peer),
-            ticket=offers[peer].ticket,
+            search_id=offers[peer].search_id,
             weight=offers[peer].weight,
             share=shares[peer],
             metadata=offers[peer].metadata,
@@ -86,18 +88,18 @@ def group_of(invitation: wire.Invitation) -> Group:
 
 
 def mismatches(offers: Offers) -> dict[PeerId, str]:
-    """If the offers' terms are not all the same, says how each differs from one of the others."""
-    terms = _commonest_terms(offers)
-    usual = next(peer for peer in offers if offers[peer].terms == terms)
-    odd = next((peer for peer in offers if offers[peer].terms != terms), None)
+    """If the offers' schemas are not all the same, says how each differs from one of the others."""
+    schema = _commonest_schema(offers)
+    usual = next(peer for peer in offers if offers[peer].schema == schema)
+    odd = next((peer for peer in offers if offers[peer].schema != schema), None)
     if odd is None:
         return {}
 
     def explain(peer: PeerId, other: PeerId) -> str:
-        difference = describe_difference(offers[peer].terms, offers[other].terms)
+        difference = describe_difference(offers[peer].schema, offers[other].schema)
         return f"it differs from {other}: {difference}"
 
-    return {peer: explain(peer, odd if offers[peer].terms == terms else usual) for peer in offers}
+    return {peer: explain(peer, odd if offers[peer].schema == schema else usual) for peer in offers}
 
 
 def _shares(offers: Offers) -> dict[PeerId, float]:
@@ -108,9 +110,9 @@ def _shares(offers: Offers) -> dict[PeerId, float]:
     return dict(zip(offers, shares_of(list(offers.values())), strict=True))
 
 
-def _commonest_terms(offers: Offers) -> bytes:
+def _commonest_schema(offers: Offers) -> bytes:
     """A tie goes to the lowest id, so that peers with the same view agree."""
-    return Counter(offers[peer].terms for peer in sorted(offers)).most_common(1)[0][0]
+    return Counter(offers[peer].schema for peer in sorted(offers)).most_common(1)[0][0]
 
 
 def _without_conflicts(offers: Offers) -> list[PeerId]:

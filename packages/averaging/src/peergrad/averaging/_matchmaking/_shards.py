@@ -1,4 +1,4 @@
-"""How much each member reduces, given its bandwidth."""
+"""A member's bandwidth decides its share, which is the relative size of its shard."""
 
 import statistics
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def shares_of(offers: Sequence[Offer]) -> list[float]:
 
 
 def water_fill(bandwidths: Sequence[float]) -> list[float]:
-    """The shares, adding up to 1, with which the slowest member finishes soonest.
+    """Returns the shares, adding up to 1, with which the slowest member finishes soonest.
 
     Among n members, one with the share f moves 1 + (n - 2) f times the tensors' size each way.
     Those that reduce anything all finish at the same time t, so f = (t b - 1) / (n - 2).

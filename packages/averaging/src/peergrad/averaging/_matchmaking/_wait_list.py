@@ -1,14 +1,15 @@
-"""The peers that a search for a group waits for."""
+"""A wait list names the peers that a search for a group waits for."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Self
 
 from peergrad.p2p import PeerId
 
 
 class WaitList:
-    """A `wait_for` that its owner may revise while the call is under way.
+    """It is a `wait_for` that its owner may revise while the call is under way.
 
     Each peer has a deadline on the node's clock, which may be infinite. The search waits for the
     peer until then, and for at least the call's `patience`.
@@ -16,8 +17,7 @@ class WaitList:
 
     def __init__(self, deadlines: Mapping[PeerId, float]) -> None:
         self.deadlines = deadlines
-        self.on_revision: Callable[[], None] | None = None
-        """The search that is using the list sets it."""
+        self._listeners: list[Callable[[], None]] = []
 
     @classmethod
     def of(cls, peers: Collection[PeerId]) -> Self:
@@ -26,5 +26,14 @@ class WaitList:
 
     def revise(self, deadlines: Mapping[PeerId, float]) -> None:
         self.deadlines = deadlines
-        if self.on_revision is not None:
-            self.on_revision()
+        for listener in self._listeners:
+            listener()
+
+    @contextmanager
+    def reporting_revisions(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Calls `listener` after each revision within the block."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)

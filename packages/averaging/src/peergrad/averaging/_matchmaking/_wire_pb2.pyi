@@ -17,7 +17,7 @@ class Availability(_message.Message):
     turn: int
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., idle: _Optional[_Union[Idle, _Mapping]] = ..., busy: _Optional[_Union[Busy, _Mapping]] = ..., turn: _Optional[int] = ...) -> None: ...
 
-class Answer(_message.Message):
+class LeaderAnswer(_message.Message):
     __slots__ = ("invitation", "refusal")
     INVITATION_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
@@ -26,10 +26,10 @@ class Answer(_message.Message):
     def __init__(self, invitation: _Optional[_Union[Invitation, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("ticket", "topic", "terms", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "stray", "swarm_size", "hidden")
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("search_id", "topic", "schema", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "off_grid", "swarm_size", "hidden")
+    SEARCH_ID_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
-    TERMS_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
     MIN_PEERS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
@@ -38,12 +38,12 @@ class Offer(_message.Message):
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     MEASURED_FIELD_NUMBER: _ClassVar[int]
     LINE_FIELD_NUMBER: _ClassVar[int]
-    STRAY_FIELD_NUMBER: _ClassVar[int]
+    OFF_GRID_FIELD_NUMBER: _ClassVar[int]
     SWARM_SIZE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
-    ticket: int
+    search_id: int
     topic: str
-    terms: bytes
+    schema: bytes
     min_peers: int
     weight: float
     metadata: bytes
@@ -52,10 +52,10 @@ class Offer(_message.Message):
     bandwidth: float
     measured: bool
     line: str
-    stray: bool
+    off_grid: bool
     swarm_size: int
     hidden: bool
-    def __init__(self, ticket: _Optional[int] = ..., topic: _Optional[str] = ..., terms: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ..., bandwidth: _Optional[float] = ..., measured: bool = ..., line: _Optional[str] = ..., stray: bool = ..., swarm_size: _Optional[int] = ..., hidden: bool = ...) -> None: ...
+    def __init__(self, search_id: _Optional[int] = ..., topic: _Optional[str] = ..., schema: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ..., bandwidth: _Optional[float] = ..., measured: bool = ..., line: _Optional[str] = ..., off_grid: bool = ..., swarm_size: _Optional[int] = ..., hidden: bool = ...) -> None: ...
 
 class Idle(_message.Message):
     __slots__ = ()
@@ -68,22 +68,22 @@ class Busy(_message.Message):
     def __init__(self, topic: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("peer_id", "ticket", "weight", "share", "metadata", "addresses")
+    __slots__ = ("peer_id", "search_id", "weight", "share", "metadata", "addresses")
     PEER_ID_FIELD_NUMBER: _ClassVar[int]
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SEARCH_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     peer_id: bytes
-    ticket: int
+    search_id: int
     weight: float
     share: float
     metadata: bytes
     addresses: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, peer_id: _Optional[bytes] = ..., ticket: _Optional[int] = ..., weight: _Optional[float] = ..., share: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, peer_id: _Optional[bytes] = ..., search_id: _Optional[int] = ..., weight: _Optional[float] = ..., share: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
-class Exclusion(_message.Message):
+class ExcludedPeer(_message.Message):
     __slots__ = ("peer_id", "reason")
     PEER_ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -100,17 +100,17 @@ class Invitation(_message.Message):
     TURN_FIELD_NUMBER: _ClassVar[int]
     round_id: str
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    excluded: _containers.RepeatedCompositeFieldContainer[Exclusion]
+    excluded: _containers.RepeatedCompositeFieldContainer[ExcludedPeer]
     topic: str
     turn: int
-    def __init__(self, round_id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., excluded: _Optional[_Iterable[_Union[Exclusion, _Mapping]]] = ..., topic: _Optional[str] = ..., turn: _Optional[int] = ...) -> None: ...
+    def __init__(self, round_id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., excluded: _Optional[_Iterable[_Union[ExcludedPeer, _Mapping]]] = ..., topic: _Optional[str] = ..., turn: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("ticket", "reason", "mismatch")
-    TICKET_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("search_id", "reason", "mismatch")
+    SEARCH_ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MISMATCH_FIELD_NUMBER: _ClassVar[int]
-    ticket: int
+    search_id: int
     reason: str
     mismatch: bool
-    def __init__(self, ticket: _Optional[int] = ..., reason: _Optional[str] = ..., mismatch: bool = ...) -> None: ...
+    def __init__(self, search_id: _Optional[int] = ..., reason: _Optional[str] = ..., mismatch: bool = ...) -> None: ...

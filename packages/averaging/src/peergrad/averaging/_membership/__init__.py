@@ -1,4 +1,4 @@
-"""The membership service: who is there, and what each peer says about itself.
+"""The membership service knows who is there, and what each peer says about itself.
 
 It belongs to the node's loop. It reads the DHT and keeps one link to each peer, and knows nothing
 of tensors, rounds or training. Matchmaking, the commit and a run's progress all ride on its links,

@@ -1,6 +1,5 @@
-"""Where averagers learn of each other: a DHT, or a fixed list."""
+"""Peers learn of each other from a directory, which is a DHT or a fixed list."""
 
-import asyncio
 import contextlib
 from typing import Protocol, TypeAlias
 
@@ -8,7 +7,7 @@ from peergrad.averaging._group._group import decode_addresses, encode_addresses
 from peergrad.averaging._membership._limits import MembershipLimits
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import Address, Addresses, AsyncNode, Node, PeerId
-from peergrad.utils import PeerError, PeergradError, UsageError
+from peergrad.utils import PeerError, PeergradError, UsageError, wait_at_most
 
 Listing: TypeAlias = dict[PeerId, tuple[Address, ...]]
 
@@ -76,6 +75,6 @@ class DHTDirectory:
         return listing
 
     async def withdraw(self) -> None:
-        with contextlib.suppress(PeergradError, TimeoutError):  # It expires by itself.
-            async with asyncio.timeout(self._limits.withdraw_seconds):
-                await self._dht.withdraw(self._key, subkey=self._subkey)
+        withdrawal = self._dht.withdraw(self._key, subkey=self._subkey)
+        with contextlib.suppress(PeergradError):  # It expires by itself.
+            await wait_at_most(self._limits.withdraw_seconds, withdrawal)

@@ -1,4 +1,4 @@
-"""The limits and timeouts of the membership service."""
+"""The membership service takes its limits and timeouts as one object."""
 
 from dataclasses import dataclass
 
@@ -12,8 +12,10 @@ class MembershipLimits:
     max_queued_frames: int = 1024
     """A link that falls this far behind is taken down, since no frame may be dropped."""
     max_attributes: int = 16
+    """With the next, it bounds what we keep of attributes that we do not read."""
     max_attribute_name_characters: int = 64
     link_seconds: float = 20.0
+    """It leaves time for a dial through a relay, and for both greetings."""
     flush_seconds: float = 1.0
     """Closing waits this long for the last frames to leave."""
     max_fully_linked_peers: int = 64
@@ -22,10 +24,14 @@ class MembershipLimits:
     listing_seconds: float = 90.0
     """A peer stays in the DHT's list this long after its last announcement."""
     withdraw_seconds: float = 1.0
+    """Closing must be quick, and a listing expires by itself."""
     first_refresh_seconds: float = 1.0
     """Refreshes come quickly at first, while the DHT itself may still be settling."""
     last_refresh_seconds: float = 30.0
+    """Each refresh renews our listing, which therefore outlasts one that fails."""
     first_retry_seconds: float = 0.1
+    """A link that is down is tried after this long, and twice as long each further time."""
     last_retry_seconds: float = 10.0
+    """It bounds how late a healed partition is noticed."""
     start_seconds: float = 5.0
     """Listings outlive their peers, so starting must not wait for all of them to answer."""

@@ -1,4 +1,4 @@
-"""The links between peers: one long-lived stream for each pair, which carries frames.
+"""A link is the one long-lived stream between a pair of peers, and it carries frames.
 
 The opener begins with a greeting, and the other side answers with its own. A link is up once the
 other's greeting has come, so a peer is never known without its attributes.
@@ -64,12 +64,12 @@ class Links:
         self._protocol = protocol
         self._listener = listener
         self._limits = limits
-        self._tasks = TaskOwner("Averager")
+        self._tasks = TaskOwner("Membership")
         self._links: dict[PeerId, _Link] = {}
         self._attempts: dict[PeerId, asyncio.Task[None]] = {}
 
     @property
-    def greeting(self) -> Collection[PeerId]:
+    def still_greeting(self) -> Collection[PeerId]:
         """These peers may have our greeting already, and theirs has yet to come."""
         return [peer for peer, link in self._links.items() if not link.is_up]
 

@@ -1,4 +1,4 @@
-"""One service that knows who is there, and tells its readers of every change.
+"""One service knows who is there, and tells its readers of every change.
 
 A peer announces itself in the directory before it reads the list. So of any two, the later one
 finds the earlier, and links to it. From then on all news comes over the links, and a stable swarm
@@ -90,9 +90,10 @@ class Membership:
     @property
     def unheard(self) -> set[PeerId]:
         """These are listed or in the middle of greeting us, and have yet to say anything."""
-        return {*self.table.listed, *self._links.greeting} - self.table.linked.keys()
+        return {*self.table.listed, *self._links.still_greeting} - self.table.linked.keys()
 
     def add_attribute(self, attribute: Attribute[Any], ours: bytes) -> None:
+        """Reads the attribute from every peer, and greets each with `ours`."""
         self.table.add(attribute)
         self._ours[attribute.name] = ours
 
@@ -100,6 +101,7 @@ class Membership:
         self, name: str, receiver: Receiver, on_loss: Callable[[PeerId], None] | None = None
     ) -> None:
         """`on_loss` hears of each link that goes down, and so may have dropped a message."""
+        assert name, "a frame with no channel carries only attributes"
         assert name not in self._receivers
         self._receivers[name] = receiver
         if on_loss is not None:
@@ -145,6 +147,7 @@ class Membership:
 
     def keep_linked(self, peers: Iterable[PeerId]) -> None:
         """Keeps a link to each of `peers` for as long as it is listed or linked."""
+        assert self._owner.is_current()
         assert self._tasks is not None
         for peer in peers:
             if peer not in self._kept_linked and not self._tasks.closed:
@@ -180,6 +183,7 @@ class Membership:
         self.keep_linked([peer])
 
     def receive(self, sender: PeerId, frame: Frame) -> None:
+        assert self._owner.is_current()
         self.table.update(sender, frame.attributes)
         if receiver := self._receivers.get(frame.channel):
             receiver(sender, frame.message)

@@ -1,4 +1,4 @@
-"""What one peer knows of the others. It does no I/O, and each report costs one entry's update."""
+"""The table holds what we know of the others. It does no I/O, and a report updates one entry."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Generic, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Attribute(Generic[T]):
-    """One thing that every peer says about itself, such as its phase and rate, or its load.
+    """It is one thing that every peer says about itself, such as its phase and rate, or its load.
 
     It holds the latest value of each linked peer that has published one.
     """
@@ -41,7 +41,8 @@ class Attribute(Generic[T]):
         self.revision += 1
 
     def forget(self, peer: PeerId) -> None:
-        if self._values.pop(peer, None) is not None:
+        if peer in self._values:
+            del self._values[peer]
             self.revision += 1
 
 
@@ -68,9 +69,10 @@ class PeerTable:
         self._attributes[attribute.name] = attribute
 
     def set_listed(self, peers: Collection[PeerId]) -> None:
-        self.listed = frozenset(peers)
-        self.lost &= self.listed
-        self.revision += 1
+        if (listed := frozenset(peers)) != self.listed:
+            self.listed = listed
+            self.revision += 1
+        self.lost &= listed
 
     def link_up(self, peer: PeerId) -> None:
         assert peer not in self.linked

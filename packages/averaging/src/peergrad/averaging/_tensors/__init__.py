@@ -1,4 +1,5 @@
-"""Tensors and their memory: checks, staging areas, packing, and exact reductions.
+"""Tensors and their memory live here: checks, staging areas, devices, packing and reductions.
 
-These are plain functions and containers that any thread may use. They know nothing of peers.
+These are plain functions and containers that any one thread may use. They know nothing of peers.
+`_device` is the only module of the package that tells one kind of accelerator from another.
 """

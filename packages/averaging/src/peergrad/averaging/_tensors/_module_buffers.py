@@ -1,4 +1,4 @@
-"""A model's buffers as arguments of a call, and the mask that says which of them changed."""
+"""A call may bring a model's buffers, and a mask tells the others which of them changed."""
 
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral
@@ -6,10 +6,10 @@ from numbers import Integral
 import numpy as np
 import torch
 
-from peergrad.averaging._tensors._tensors import DTYPES, list_of, storage_fault
+from peergrad.averaging._tensors._checks import DTYPES, list_of, storage_fault
 from peergrad.utils import ProtocolError, UsageError
 
-# Far more than any model has. It bounds the mask in a member's header.
+# No model has nearly so many. It bounds the mask in a member's header.
 MAX_BUFFERS = 2**20
 MAX_MASK_BYTES = MAX_BUFFERS // 8
 
@@ -57,7 +57,7 @@ def encode_mask(changed: Iterable[int], count: int) -> bytes:
 
 
 def decode_mask(mask: bytes, buffers: Sequence[torch.Tensor]) -> frozenset[int]:
-    """The indices that another member lists as changed. Raises `ProtocolError` if they are bad."""
+    """Returns the indices that another member lists as changed, or raises `ProtocolError`."""
     if len(mask) > (len(buffers) + 7) // 8 or int.from_bytes(mask, "little") >> len(buffers):
         raise ProtocolError(f"its mask of changed buffers goes beyond the {len(buffers)} there are")
     bits = np.unpackbits(np.frombuffer(mask, dtype=np.uint8), bitorder="little")

@@ -1,4 +1,4 @@
-"""Nested state in a form that can be saved and sent without pickle."""
+"""A nested state is packed so that it can be saved and sent without pickle."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import torch
 
-from peergrad.averaging._tensors._tensors import bytes_of, describe
+from peergrad.averaging._tensors._checks import describe
+from peergrad.averaging._tensors._memory import bytes_of
 from peergrad.utils import ProtocolError, UsageError, deserialize, map_leaves, serialize
 
 DEFAULT_MAX_STATE_BYTES = 2**36
@@ -20,10 +21,10 @@ _TENSOR = "<peergrad: tensor>"
 
 @dataclass(frozen=True, eq=False)
 class PackedState:
-    """A nesting of dicts, lists, tuples, plain values and tensors, with the tensors taken out."""
+    """Holds a nesting of dicts, lists, tuples and plain values apart from the tensors in it."""
 
     outline: bytes
-    """All but the tensors' values. Checkpoints hash it, so its format is fixed."""
+    """It has all but the tensors' values. Checkpoints hash it, so its format is fixed."""
     tensors: list[torch.Tensor]
 
     @classmethod
@@ -66,7 +67,7 @@ class PackedState:
         return cls(outline, [torch.empty(s, dtype=dtype, device=device) for dtype, s in layouts])
 
     def unpack(self) -> Any:
-        """The state, with `tensors` in their places."""
+        """Returns the state, with `tensors` in their places."""
         tensors = iter(self.tensors)
         return map_leaves(
             deserialize(self.outline),
@@ -75,7 +76,7 @@ class PackedState:
         )
 
     def raw(self) -> Iterator[memoryview]:
-        """The bytes of each tensor: its own memory if it is contiguous on the CPU, else a copy."""
+        """Yields each tensor's bytes: its own memory if it is contiguous on the CPU, or a copy."""
         return map(_memory_of, self.tensors)
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic that gives every peer the same bits, though some use `torch.set_flush_denormal`."""
+"""Every peer must get the same bits, though some may use `torch.set_flush_denormal`."""
 
 import sys
 from collections.abc import Callable

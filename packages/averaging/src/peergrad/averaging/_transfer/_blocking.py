@@ -1,4 +1,4 @@
-"""The blocking twin of `AsyncStateTransfer`."""
+"""`StateTransfer` is the blocking twin of `AsyncStateTransfer`."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
@@ -10,8 +10,8 @@ import torch
 
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._tensors._packed_state import DEFAULT_MAX_STATE_BYTES
-from peergrad.averaging._transfer._donor import MAX_UPLOADS
 from peergrad.averaging._transfer._download import OnOutline, OnProgress
+from peergrad.averaging._transfer._limits import TransferLimits
 from peergrad.averaging._transfer._service import AsyncStateTransfer
 from peergrad.averaging._transfer._states import DownloadedState, SharedState
 from peergrad.dht import DHT
@@ -22,7 +22,7 @@ BlockingProvide: TypeAlias = Callable[[Any], SharedState | None]
 
 
 class StateTransfer:
-    """An `AsyncStateTransfer` on its node's thread, started, and callable from any other.
+    """Starts an `AsyncStateTransfer` on its node's thread, and lets any other thread call it.
 
     `provide` is a plain function. It runs on other threads, for several downloaders at once.
     """
@@ -34,20 +34,26 @@ class StateTransfer:
         *,
         provide: BlockingProvide | None = None,
         codec: str | CodecChoice = "none",
+        limits: TransferLimits | None = None,
     ) -> None:
         if not isinstance(dht, DHT | Node):
             raise UsageError(f"dht must be a DHT or a Node, not {type(dht).__name__}")
         require_plain_function("provide", provide, allow_none=True)
         self._node = dht.node if isinstance(dht, DHT) else dht
-        # Threads of its own, since calls that wait for a lock could take all of the node's.
-        self._threads = ThreadPoolExecutor(MAX_UPLOADS, thread_name_prefix="peergrad-provide")
+        limits = limits or TransferLimits()
+        # It has its own threads, since calls that wait for a lock could take all of the node's.
+        self._threads = ThreadPoolExecutor(
+            limits.max_uploads, thread_name_prefix="peergrad-provide"
+        )
         off_loop = None if provide is None else partial(_call_on, self._threads, provide)
-        self._core = AsyncStateTransfer(dht.core, name, provide=off_loop, codec=codec)
+        self._core = AsyncStateTransfer(
+            dht.core, name, provide=off_loop, codec=codec, limits=limits
+        )
         self._close_core = self._node.adopt(self._core, owner=self)
 
     @property
     def core(self) -> AsyncStateTransfer:
-        """The transfer itself. Use it only in coroutines on the node's thread."""
+        """It is the transfer itself. Use it only in coroutines on the node's thread."""
         return self._core
 
     def download(

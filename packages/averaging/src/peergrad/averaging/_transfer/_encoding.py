@@ -1,4 +1,4 @@
-"""Which tensors of a state travel encoded: the donor chooses, and the downloader checks."""
+"""The donor chooses which tensors of a state travel encoded, and the downloader checks that."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -6,28 +6,30 @@ from typing import Any
 
 import torch
 
+from peergrad.averaging._codecs._bound import BoundCodec, bind
 from peergrad.averaging._codecs._choices import choose, signature
 from peergrad.averaging._codecs._codec import CodecChoice, TensorInfo
-from peergrad.averaging._codecs._format import Format, format_for
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._errors import CodecError
+from peergrad.averaging._tensors._checks import FLOAT_DTYPES, is_finite
 from peergrad.averaging._tensors._packed_state import PackedState
-from peergrad.averaging._tensors._tensors import FLOAT_DTYPES, is_finite
 from peergrad.utils import ProtocolError
 
 MAX_QUOTED_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
-class Encoding:
-    """How one tensor travels."""
+class TensorEncoding:
+    """Says how one tensor travels."""
 
     signature: str
-    form: Format = field(compare=False)
+    bound: BoundCodec = field(compare=False)
     nbytes: int = field(compare=False)
 
 
-def encode(packed: PackedState, choice: CodecChoice) -> tuple[PackedState, dict[int, Encoding]]:
+def encode(
+    packed: PackedState, choice: CodecChoice
+) -> tuple[PackedState, dict[int, TensorEncoding]]:
     """Returns it with payloads in place of some tensors, and by position, how those were made."""
     if isinstance(choice, Lossless):
         return packed, {}
@@ -36,13 +38,13 @@ def encode(packed: PackedState, choice: CodecChoice) -> tuple[PackedState, dict[
         if encoding := _encoding_for(info, choice):
             values = tensors[position].detach().to_dense()
             if is_finite(values):
-                tensors[position], encodings[position] = encoding.form.encode(values), encoding
+                tensors[position], encodings[position] = encoding.bound.encode(values), encoding
     return PackedState(packed.outline, tensors), encodings
 
 
 def accept(
     packed: PackedState, signatures: Mapping[int, str], choice: CodecChoice
-) -> dict[int, Encoding]:
+) -> dict[int, TensorEncoding]:
     """Raises `ProtocolError` unless we would have encoded those tensors just as the donor did."""
     infos, encodings = _describe(packed) if signatures else [], {}
     for position, theirs in signatures.items():
@@ -62,14 +64,14 @@ def accept(
     return encodings
 
 
-def _encoding_for(info: TensorInfo, choice: CodecChoice) -> Encoding | None:
+def _encoding_for(info: TensorInfo, choice: CodecChoice) -> TensorEncoding | None:
     if info.dtype not in FLOAT_DTYPES or isinstance(codec := choose(choice, info), Lossless):
         return None
-    form = format_for(codec, info.dtype)
-    nbytes = form.payload_bytes(info.shape)
+    bound = bind(codec, info.dtype)
+    nbytes = bound.payload_bytes(info.shape)
     # Padding can outweigh a small tensor. That one stays exact, and no payload exceeds `max_bytes`.
     is_smaller = nbytes < Lossless().payload_bytes(info.shape, info.dtype)
-    return Encoding(signature(codec), form, nbytes) if is_smaller else None
+    return TensorEncoding(signature(codec), bound, nbytes) if is_smaller else None
 
 
 def _describe(packed: PackedState) -> list[TensorInfo]:
@@ -86,7 +88,7 @@ def _describe(packed: PackedState) -> list[TensorInfo]:
 
 
 def _walk(node: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], torch.Tensor]]:
-    """In the order of `PackedState.tensors`."""
+    """Yields each tensor with its path, in the order of `PackedState.tensors`."""
     if isinstance(node, torch.Tensor):
         yield path, node
     elif isinstance(node, dict | list | tuple):

@@ -1,4 +1,4 @@
-"""How a state is cut into chunks, and what tells a good chunk from a bad one."""
+"""A manifest says how a state is cut into chunks, and tells a good chunk from a bad one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import xxhash
 
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._tensors._packed_state import PackedState
-from peergrad.averaging._transfer._encoding import Encoding, accept
+from peergrad.averaging._transfer._encoding import TensorEncoding, accept
 from peergrad.utils import ProtocolError
 
 HASH_BYTES = 16
@@ -18,8 +18,8 @@ MAX_CHUNK_BYTES = 2**20
 TARGET_CHUNKS = 256
 
 
-class Chunk(NamedTuple):
-    """A run of bytes in one tensor."""
+class StateChunk(NamedTuple):
+    """It names a range of bytes in one tensor."""
 
     tensor: int
     start: int
@@ -36,19 +36,19 @@ class Manifest:
     version: int
     outline: bytes
     hashes: bytes
-    encodings: Mapping[int, Encoding] = field(hash=False)
-    """By position, for the tensors whose chunks hold a codec's payload."""
+    encodings: Mapping[int, TensorEncoding] = field(hash=False)
+    """It goes by position, and has the tensors whose chunks hold a codec's payload."""
     size: int = field(compare=False)
-    """Of all the chunks."""
+    """It counts the bytes of all the chunks."""
     decoded_size: int = field(compare=False)
-    chunks: Sequence[Chunk] = field(compare=False)
+    chunks: Sequence[StateChunk] = field(compare=False)
 
     @classmethod
     def of(
         cls,
         version: int,
         packed: PackedState,
-        encodings: Mapping[int, Encoding],
+        encodings: Mapping[int, TensorEncoding],
         memory: Sequence[memoryview],
     ) -> Self:
         """Hashes `memory`, the bytes that travel for each tensor."""
@@ -68,7 +68,7 @@ class Manifest:
         max_bytes: int,
         codec: CodecChoice,
     ) -> Self:
-        """From a donor's words. If they do not fit together, that is a `ProtocolError`."""
+        """Makes one of what a donor sent, or raises `ProtocolError` if that does not add up."""
         packed = PackedState.empty(outline, device="meta", max_bytes=max_bytes)
         encodings = accept(packed, signatures, codec)
         sizes = [encodings.get(at, tensor).nbytes for at, tensor in enumerate(packed.tensors)]
@@ -87,7 +87,7 @@ def hash_of(data: memoryview) -> bytes:
 
 
 def chunk_bytes_for(state_bytes: int) -> int:
-    """A power of two, so that a state which has grown a little is still cut the same way."""
+    """Returns a power of two, so that a state which has grown a little is cut the same way."""
     size = 1 << (state_bytes // TARGET_CHUNKS).bit_length()
     return min(max(size, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
 
@@ -96,10 +96,10 @@ def _size(packed: PackedState) -> int:
     return sum(tensor.numel() * tensor.dtype.itemsize for tensor in packed.tensors)
 
 
-def _cut(sizes: Sequence[int]) -> list[Chunk]:
+def _cut(sizes: Sequence[int]) -> list[StateChunk]:
     step = chunk_bytes_for(sum(sizes))
     return [
-        Chunk(tensor, start, min(step, size - start))
+        StateChunk(tensor, start, min(step, size - start))
         for tensor, size in enumerate(sizes)
         for start in range(0, size, step)
     ]

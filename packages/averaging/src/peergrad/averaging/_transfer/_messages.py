@@ -1,7 +1,7 @@
-"""What travels on a stream between a downloader and one donor.
+"""These messages travel on a stream between a downloader and one donor.
 
     downloader                      donor
-    an `Ask`               ->
+    a `StateQuery`         ->
                            <-       a manifest, or a refusal
     indices of chunks      ->
                            <-       those chunks, raw and in that order
@@ -20,23 +20,16 @@ from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.utils import PeerError, ProtocolError, deserialize, serialize
 
-MAX_ASK_BYTES = 2**16
-# The largest outline, and as much again for hashes, which is enough for a terabyte.
+MAX_QUERY_BYTES = 2**16
+# It fits the largest outline, and as much again for hashes, which is enough for a terabyte.
 MAX_ANSWER_BYTES = 32 * 2**20
 MAX_REASON_CHARACTERS = 200
 # It fits in a new stream's window, so it takes no second round trip.
 SMALL_STATE_BYTES = 192 * 2**10
 MAX_OWED_CHUNKS = 1024
 
-PROVIDE_SECONDS = 120
-# With time to hash the state and send the manifest.
-ANSWER_SECONDS = PROVIDE_SECONDS + 60
-KEEPALIVE_SECONDS = 10
-# How long a donor keeps its state after a stream breaks, and a downloader tries to come back.
-LINGER_SECONDS = 30
-
 INDEX = struct.Struct(">I")
-# In place of an index: the downloader still wants the state, though it may have paused.
+# In place of an index, it says that the downloader still wants the state, though it may pause.
 KEEPALIVE = 2**32 - 1
 
 
@@ -45,15 +38,17 @@ def protocol_id(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Ask:
+class StateQuery:
+    """Asks a donor for a manifest."""
+
     download_id: int
     """A new stream with the same id resumes the old one."""
     request: Any
     eager: bool
-    """Whether a small state should follow its manifest."""
+    """If it holds, a small state should follow its manifest."""
 
     def encode(self) -> bytes:
-        return serialize((self.download_id, self.request, self.eager), max_bytes=MAX_ASK_BYTES)
+        return serialize((self.download_id, self.request, self.eager), max_bytes=MAX_QUERY_BYTES)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
@@ -63,7 +58,7 @@ class Ask:
         raise ProtocolError("it asked for a state in a malformed way")
 
     def implied_chunks(self, manifest: Manifest) -> range:
-        """The chunks that the donor sends with no further request."""
+        """Returns the chunks that the donor sends with no further request."""
         is_small = manifest.size <= SMALL_STATE_BYTES and len(manifest.chunks) <= MAX_OWED_CHUNKS
         return range(len(manifest.chunks) if self.eager and is_small else 0)
 
@@ -97,7 +92,7 @@ def encode_indices(indices: Sequence[int]) -> bytes:
 
 
 def _parse_signatures(fields: Sequence[object]) -> dict[int, str]:
-    """The codec of each encoded tensor, by its position. A plain state has no such field."""
+    """Returns each encoded tensor's codec, by its position. A plain state has no such field."""
     match fields:
         case []:
             return {}

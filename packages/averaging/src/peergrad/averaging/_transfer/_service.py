@@ -1,4 +1,4 @@
-"""The service that both offers a state and downloads one."""
+"""One service both offers a state and downloads one."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,12 +8,12 @@ import torch
 from peergrad.averaging._codecs._choices import as_codec
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._tensors._packed_state import DEFAULT_MAX_STATE_BYTES
-from peergrad.averaging._transfer._donor import Donor, Provide
+from peergrad.averaging._transfer._context import DownloadContext
 from peergrad.averaging._transfer._download import Download, OnOutline, OnProgress
-from peergrad.averaging._transfer._job import Job
-from peergrad.averaging._transfer._messages import Ask, protocol_id
-from peergrad.averaging._transfer._pacing import RightOfWay
-from peergrad.averaging._transfer._snapshots import Snapshots
+from peergrad.averaging._transfer._limits import TransferLimits
+from peergrad.averaging._transfer._messages import StateQuery, protocol_id
+from peergrad.averaging._transfer._pacing import DownloadPriority
+from peergrad.averaging._transfer._server import HashedStateCache, Provide, StateServer
 from peergrad.averaging._transfer._states import DownloadedState
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import AsyncNode, PeerId
@@ -48,6 +48,7 @@ class AsyncStateTransfer(AsyncResource):
         *,
         provide: Provide | None = None,
         codec: str | CodecChoice = "none",
+        limits: TransferLimits | None = None,
     ) -> None:
         if not isinstance(dht, AsyncDHT | AsyncNode):
             raise UsageError(f"dht must be an AsyncDHT or an AsyncNode, not {type(dht).__name__}")
@@ -58,8 +59,9 @@ class AsyncStateTransfer(AsyncResource):
         self._node = dht.node if isinstance(dht, AsyncDHT) else dht
         self._protocol = protocol_id(require_name("name", name))
         self._provide = provide
+        self._limits = limits or TransferLimits()
         self._is_serving = False
-        self._right_of_way = RightOfWay()
+        self._priority = DownloadPriority()
 
     async def download(
         self,
@@ -102,29 +104,31 @@ class AsyncStateTransfer(AsyncResource):
         others.pop(self._node.peer_id, None)
         # Chunks that come unasked can be neither held back nor saved.
         eager = not background and all(each is None for each in local)
-        ask = Ask(self._node.runtime.random.getrandbits(64), request, eager)
+        query = StateQuery(self._node.runtime.random.getrandbits(64), request, eager)
         try:
-            ask.encode()
+            query.encode()
         except UsageError as error:
             raise UsageError(f"request cannot be sent: {error}") from None
-        job = Job(
+        context = DownloadContext(
             node=self._node,
             protocol=self._protocol,
-            ask=ask,
+            limits=self._limits,
+            query=query,
             max_bytes=require_int("max_bytes", max_bytes, minimum=0),
             codec=self._codec,
             background=background,
-            right_of_way=self._right_of_way,
+            priority=self._priority,
         )
         download = Download(
-            job, others, reuse=local, on_outline=on_outline, on_progress=on_progress
+            context, others, reuse=local, on_outline=on_outline, on_progress=on_progress
         )
         return await self._call(download.run(timeout))
 
     async def _open(self) -> None:
         if self._provide is not None:
-            snapshots = Snapshots(self._tasks, self._node.runtime.offload, self._codec)
-            self._node.add_handler(self._protocol, Donor(self._provide, snapshots).serve)
+            cache = HashedStateCache(self._tasks, self._node.runtime.offload, self._codec)
+            server = StateServer(self._provide, cache, self._limits)
+            self._node.add_handler(self._protocol, server.serve)
             self._is_serving = True
 
     async def _close(self) -> None:

@@ -1,4 +1,4 @@
-"""What a donor offers, and what a downloader gets."""
+"""A donor offers a `SharedState`, and a downloader gets a `DownloadedState`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ from peergrad.utils import UsageError
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SharedState:
-    """A state on offer. The donor holds this object while an upload of it lasts or lingers.
+    """Offers a state. The donor holds this object while an upload of it lasts or lingers.
 
     It is encoded and hashed once, however many peers download it, so offer the same object again
     if you can.
     """
 
     state: Any = field(repr=False)
-    """Dicts, lists, tuples, plain values and tensors. Nobody may change them while it is held."""
+    """It nests dicts, lists, tuples, plain values and tensors, which must not change meanwhile."""
     version: int = 0
     """Downloaders prefer the highest."""
 
@@ -30,10 +30,10 @@ class SharedState:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DownloadedState:
-    """A copy of one `SharedState`."""
+    """Holds a copy of one `SharedState`."""
 
     state: Any = field(repr=False)
     """Its tensors are new, contiguous and on the CPU."""
     version: int
     donors: Mapping[PeerId, int]
-    """The bytes of good chunks that each donor was first to send. It is 0 for one not needed."""
+    """It has the bytes of good chunks that each donor was first to send, which may be 0."""

@@ -1,0 +1,47 @@
+"""Each task of a round deals with one member, which gets the blame if the task fails."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from peergrad.averaging._errors import AllReduceError, CodecError
+from peergrad.p2p import PeerId
+from peergrad.utils import DeadlineError, PeergradError, ProtocolError, UsageError
+
+
+class MemberTasks(asyncio.TaskGroup):
+    """It is a task group that turns a member's faults into `AllReduceError`."""
+
+    def spawn(self, member: PeerId, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self.create_task(_blaming(member, work))
+        task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
+        return task
+
+    async def run_for_each(
+        self, members: Iterable[PeerId], step: Callable[[PeerId], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Returns once `step` has finished for all of them."""
+        await asyncio.gather(*(self.spawn(member, step(member)) for member in members))
+
+
+def most_telling(errors: BaseException) -> AllReduceError | UsageError:
+    """Returns the caller's own fault if there is one, or else one that names a culprit."""
+    if isinstance(errors, BaseExceptionGroup):
+        return max(
+            map(most_telling, errors.exceptions),
+            key=lambda each: 2 if isinstance(each, UsageError) else each.culprit is not None,
+        )
+    assert isinstance(errors, AllReduceError | UsageError)
+    return errors
+
+
+async def _blaming(member: PeerId, work: Coroutine[Any, Any, None]) -> None:
+    try:
+        await work
+    except CodecError:
+        raise
+    except (ProtocolError, DeadlineError) as error:
+        raise AllReduceError(f"{member} broke the all-reduce: {error}", member) from None
+    except PeergradError as error:
+        # A reset says nothing about who began it, and a dead peer drops out by itself.
+        raise AllReduceError(str(error)) from None

@@ -1,0 +1,153 @@
+"""A call's arguments are checked on the caller's thread, and sorted by the part that needs them."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypedDict
+
+import torch
+
+from peergrad.averaging._allreduce._input import AllReduceInput
+from peergrad.averaging._averager._config import AveragerConfig
+from peergrad.averaging._codecs._buckets import CodecArgument, check_choices, check_labels
+from peergrad.averaging._codecs._feedback import ErrorFeedback
+from peergrad.averaging._group._group import MAX_METADATA_BYTES, Group
+from peergrad.averaging._matchmaking._wait_list import WaitList
+from peergrad.averaging._tensors._checks import check_tensors
+from peergrad.averaging._tensors._device import record_fences
+from peergrad.averaging._tensors._module_buffers import check_buffers, check_changed
+from peergrad.p2p import PeerId
+from peergrad.utils import UsageError, require_name, require_number, serialize
+
+DEFAULT_PATIENCE_SECONDS = 5.0
+
+
+class SearchOptions(TypedDict, total=False):
+    """These are the keywords of `form_group`."""
+
+    buffers: Iterable[torch.Tensor]
+    changed: Collection[int] | None
+    codec: CodecArgument | None
+    names: Sequence[str] | None
+    roles: Sequence[str] | None
+    weight: float | None
+    metadata: Any
+    timeout: float | None
+    topic: str | None
+    wait_for: Collection[PeerId] | WaitList | None
+    patience: float
+
+
+class CallOptions(SearchOptions, total=False):
+    """These are the keywords of `average`."""
+
+    group: Group | None
+    retry: bool
+    error_feedback: ErrorFeedback | None
+    keep_payloads: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchmakingArguments:
+    """Says with whom a call may average, and what it tells them."""
+
+    topic: str
+    metadata: bytes
+    wait_for: WaitList | None
+    patience: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallArguments:
+    """Holds the checked arguments of one call."""
+
+    input: AllReduceInput
+    matchmaking: MatchmakingArguments
+    group: Group | None
+    timeout: float | None
+    retry: bool
+    keep_payloads: bool
+
+    @classmethod
+    def of(
+        cls,
+        us: PeerId,
+        config: AveragerConfig,
+        tensors: Iterable[torch.Tensor],
+        options: CallOptions,
+    ) -> Self:
+        """Raises `UsageError` for a bad one. Call it on the thread that computed the tensors."""
+        if (group := options.get("group")) is not None:
+            options = _with_defaults_from(group, us, options)
+        timeout = options.get("timeout")
+        return cls(
+            matchmaking=_check_matchmaking(options),
+            input=_check_input(config, tensors, options),
+            group=group,
+            timeout=None if timeout is None else require_number("timeout", timeout),
+            retry=options.get("retry", True),
+            keep_payloads=options.get("keep_payloads", False),
+        )
+
+
+def require_known(function: str, options: Mapping[str, object], known: frozenset[str]) -> None:
+    """Raises Python's own error for an unknown keyword, under the public function's name."""
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
+
+
+def _with_defaults_from(group: Group, us: PeerId, given: CallOptions) -> CallOptions:
+    if not isinstance(group, Group):
+        raise UsageError(f"group must be a Group, not {type(group).__name__}")
+    if us not in group.members:
+        raise UsageError(f"the group {group.id!r} lacks this peer, {us}")
+    if (metadata := given.get("metadata")) is not None and metadata != group.metadata.get(us):
+        raise UsageError("metadata is part of a group: give it when the group is formed")
+    options = given.copy()
+    options["metadata"] = group.metadata.get(us)
+    if given.get("weight") is None:
+        options["weight"] = group.weights[us]
+    return options
+
+
+def _check_matchmaking(options: CallOptions) -> MatchmakingArguments:
+    wait_for, group = options.get("wait_for"), options.get("group")
+    if not isinstance(wait_for, WaitList | None) and not (
+        isinstance(wait_for, Collection) and all(isinstance(each, PeerId) for each in wait_for)
+    ):
+        raise UsageError(f"wait_for must be a collection of PeerId, not {wait_for!r:.80}")
+    if (topic := options.get("topic")) is not None:
+        topic = require_name("topic", topic)
+    elif group is not None and (topic := group.topic) is None:
+        topic, wait_for = f"the group {group.id}", group.members
+    try:
+        metadata = serialize(options.get("metadata"), max_bytes=MAX_METADATA_BYTES)
+    except UsageError as error:
+        raise UsageError(f"bad metadata: {error}") from None
+    patience = options.get("patience", DEFAULT_PATIENCE_SECONDS)
+    return MatchmakingArguments(
+        topic=topic or "",
+        metadata=metadata,
+        wait_for=WaitList.of(wait_for) if isinstance(wait_for, Collection) else wait_for,
+        patience=require_number("patience", patience, allow_zero=True),
+    )
+
+
+def _check_input(
+    config: AveragerConfig, tensors: Iterable[torch.Tensor], options: CallOptions
+) -> AllReduceInput:
+    tensors, buffers = check_tensors(tensors), check_buffers(options.get("buffers", ()))
+    codec, weight = options.get("codec"), options.get("weight")
+    if not isinstance(feedback := options.get("error_feedback"), ErrorFeedback | None):
+        raise UsageError(f"error_feedback must be an ErrorFeedback, not {feedback!r:.80}")
+    return AllReduceInput(
+        tensors=tensors,
+        buffers=buffers,
+        changed=check_changed(options.get("changed"), buffers),
+        weight=1.0 if weight is None else require_number("weight", weight, allow_zero=True),
+        codec=config.codec if codec is None else check_choices(codec),
+        names=check_labels("names", options.get("names"), len(tensors)),
+        roles=check_labels("roles", options.get("roles"), len(tensors)),
+        error_feedback=feedback,
+        clip=config.clip,
+        fences=record_fences([*tensors, *buffers]),
+    )

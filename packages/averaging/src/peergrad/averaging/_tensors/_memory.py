@@ -1,0 +1,168 @@
+"""A round sees a list of tensors as one flat vector for each dtype, in the host's memory."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from peergrad.averaging._tensors._checks import DTYPES, is_flat_on_cpu
+from peergrad.averaging._tensors._device import needs_pinned_memory
+
+HUGE_PAGES_FROM_BYTES = 2**22
+CACHE_LINE_BYTES = 64
+
+
+class Chunk(NamedTuple):
+    """It names a range of elements in the vector of one dtype."""
+
+    dtype: torch.dtype
+    start: int
+    stop: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * self.dtype.itemsize
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Returns the memory of a flat, contiguous CPU tensor, with no copy."""
+    return tensor.view(torch.uint8).numpy().data
+
+
+class _ArrayView:
+    """Shows numpy a contiguous tensor's bytes. After `bytes_of`, it could never be resized."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._owner = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+class TensorReader:
+    """Reads our own values by chunk: a contiguous CPU tensor where it lies, others from a copy."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        """They must be detached, so that the caller cannot swap their memory for another."""
+        self._memory: dict[torch.dtype, list[memoryview]] = {}
+        for tensor in tensors:
+            if tensor.numel():
+                view = _ArrayView(tensor if is_flat_on_cpu(tensor) else _flat_copy(tensor))
+                self._memory.setdefault(tensor.dtype, []).append(np.asarray(view).data)
+        self._starts = {
+            dtype: [0, *itertools.accumulate(map(len, memory))]
+            for dtype, memory in self._memory.items()
+        }
+
+    def release(self) -> None:
+        """Lets go of the values now, without waiting for the garbage collector."""
+        self._memory.clear()
+
+    def read_bytes(self, chunk: Chunk) -> memoryview:
+        memory, starts = self._memory[chunk.dtype], self._starts[chunk.dtype]
+        start, stop = chunk.start * chunk.dtype.itemsize, chunk.stop * chunk.dtype.itemsize
+        first = bisect.bisect_right(starts, start) - 1
+        last = bisect.bisect_left(starts, stop) - 1
+        pieces = memory[first : last + 1]
+        pieces[-1] = pieces[-1][: stop - starts[last]]
+        pieces[0] = pieces[0][start - starts[first] :]
+        return pieces[0] if len(pieces) == 1 else memoryview(bytearray().join(pieces))
+
+    def read(self, chunk: Chunk) -> torch.Tensor:
+        return torch.frombuffer(self.read_bytes(chunk), dtype=chunk.dtype)
+
+
+class Staging:
+    """Holds a round's result until the commit. Reusing it saves the page faults."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.counts, self._pinned = _count_elements(tensors), needs_pinned_memory(tensors)
+        self._scratch: dict[int, torch.Tensor] = {}
+        self._vectors = {
+            dtype: empty(count, dtype, pinned=self._pinned) for dtype, count in self.counts.items()
+        }
+
+    def reused_for(self, tensors: Sequence[torch.Tensor]) -> "Staging":
+        """Returns itself if it fits `tensors`, and otherwise a new area that does."""
+        needs = _count_elements(tensors), needs_pinned_memory(tensors)
+        return self if needs == (self.counts, self._pinned) else Staging(tensors)
+
+    def scratch(self, index: int, size: int) -> torch.Tensor:
+        """Returns bytes for chunks on their way in, which are reused too.
+
+        An aborted round's objects end in reference cycles, so buffers of its own would linger.
+        """
+        if index not in self._scratch or len(self._scratch[index]) < size:
+            self._scratch[index] = empty(size, torch.uint8)
+        return self._scratch[index]
+
+    def view(self, chunk: Chunk) -> torch.Tensor:
+        return self._vectors[chunk.dtype][chunk.start : chunk.stop]
+
+    def places_of(self, tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """Yields where each of the tensors that it was made for is staged."""
+        sizes: dict[torch.dtype, list[int]] = {}
+        for tensor in tensors:
+            sizes.setdefault(tensor.dtype, []).append(tensor.numel())
+        # One split is far quicker than a slice for each of thousands of tensors.
+        pieces = {
+            dtype: iter(self._vectors.get(dtype, empty(0, dtype)).split_with_sizes(each))
+            for dtype, each in sizes.items()
+        }
+        for tensor in tensors:
+            piece = next(pieces[tensor.dtype])
+            yield piece if tensor.dim() == 1 else piece.view(tensor.shape)
+
+    def copy_to(self, tensors: Sequence[torch.Tensor]) -> None:
+        # Inference mode may write to any tensor: one that requires grad, or an inference tensor.
+        with torch.inference_mode():
+            for tensor, staged in zip(tensors, self.places_of(tensors), strict=True):
+                tensor.copy_(staged)
+
+
+class PayloadPool:
+    """Hands the memory of payloads from a finished call to the next, which saves the page faults.
+
+    Nothing comes back from a call that was cut short, since its thread may still be encoding.
+    """
+
+    def __init__(self, flats: Iterable[torch.Tensor] = ()) -> None:
+        self._by_size: dict[int, list[torch.Tensor]] = {}
+        for flat in flats:
+            self._by_size.setdefault(len(flat), []).append(flat)
+
+    def take(self, size: int) -> torch.Tensor:
+        try:
+            return self._by_size[size].pop()
+        except LookupError:
+            return empty(size, torch.uint8)
+
+
+def empty(count: int, dtype: torch.dtype, *, pinned: bool = False) -> torch.Tensor:
+    """Returns an uninitialised vector in the host's memory."""
+    with torch.inference_mode(False):  # Or a later round, outside that mode, could not write to it.
+        if pinned or (size := count * dtype.itemsize) < HUGE_PAGES_FROM_BYTES:
+            return torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
+        # numpy asks Linux for huge pages, which are several times as quick to touch first.
+        memory = np.empty(size + CACHE_LINE_BYTES, np.uint8)
+        start = -memory.ctypes.data % CACHE_LINE_BYTES
+        return torch.from_numpy(memory[start : start + size]).view(dtype)
+
+
+def _count_elements(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, int]:
+    counts = dict.fromkeys(DTYPES, 0)
+    for tensor in tensors:
+        counts[tensor.dtype] += tensor.numel()
+    return {dtype: count for dtype, count in counts.items() if count}
+
+
+def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
+    flat = empty(tensor.numel(), tensor.dtype, pinned=needs_pinned_memory([tensor]))
+    flat.view(tensor.shape).copy_(tensor)
+    return flat

@@ -1,0 +1,80 @@
+"""Each member reduces a shard that suits its link, on the simulated network."""
+
+import asyncio
+import math
+
+import pytest
+import torch
+
+from peergrad.utils import UsageError
+
+
+def filled(value, size=1000):
+    return [torch.full((size,), float(value))]
+
+
+async def average_all(peers, inputs, **options):
+    calls = [peer.average(x, **options) for peer, x in zip(peers, inputs, strict=True)]
+    return await asyncio.gather(*calls)
+
+
+def firsts(inputs):
+    return [tensors[0][0].item() for tensors in inputs]
+
+
+async def test_a_peer_may_only_contribute_or_only_reduce(swarm):
+    size = 1_024_000
+    helper, clients = await swarm.add(), [await swarm.add(bandwidth=0) for _ in range(2)]
+    inputs = [filled(math.nan, size), filled(1, size), filled(2, size)]
+    helping = helper.average(inputs[0], weight=0)
+    results = await average_all(clients, inputs[1:])
+    assert firsts(inputs[1:]) == [1.5] * 2
+    assert [(each.bytes_sent, each.bytes_received) for each in results] == [
+        (4 * size, 4 * size)
+    ] * 2
+    assert ((await helping).bytes_sent, results[0].excluded) == (2 * 4 * size, {})
+
+
+async def test_a_group_in_which_nobody_reduces_is_told_so(swarm):
+    for call in [peer.average(filled(1)) for peer in await swarm.of(2, bandwidth=0)]:
+        with pytest.raises(UsageError, match="none can reduce"):
+            await call
+
+
+@pytest.mark.parametrize("declared", [True, False], ids=["declared", "measured"])
+async def test_a_slow_peer_gets_no_share(swarm, declared):
+    speeds = [1.25e6, 12.5e6, 12.5e6, 12.5e6]
+    peers = [
+        await swarm.add({"bandwidth": speed}, bandwidth=speed if declared else None)
+        for speed in speeds
+    ]
+    for _ in range(1 if declared else 2):
+        [slow, *_] = await average_all(peers, [filled(1, 1_500_000) for _ in peers])
+    assert slow.bytes_sent == slow.bytes_received == 6_000_000
+    assert sum(slow.seconds.values()) < 1.15 * 6e6 / 1.25e6  # Equal shares would take 1.5 times.
+
+
+async def test_peers_on_like_links_keep_equal_shares(swarm):
+    peers = await swarm.of(4, {"bandwidth": 5e6, "delay": 0.02, "jitter": 0.01})
+    for _ in range(3):
+        results = await average_all(peers, [filled(1, 1_024_000) for _ in peers])
+        assert {result.bytes_sent for result in results} == {1.5 * 4 * 1_024_000}
+
+
+async def test_a_result_accounts_for_its_time(sim, swarm):
+    peers = await swarm.of(2, {"bandwidth": 1e6, "delay": 0.05})
+    started_at, call = sim.now, peers[1].average(filled(1, 256_000))
+    await asyncio.sleep(3)
+    other = peers[0].average(filled(1, 256_000))
+    seconds = (await call).seconds
+    assert sum(seconds.values()) == pytest.approx(sim.now - started_at)
+    assert (seconds["matchmaking"], seconds["commit"]) == pytest.approx((3.1, 0.2), abs=0.15)
+    await other
+
+
+@pytest.mark.large
+async def test_the_defaults_work_at_300_ms_and_5_mbit(swarm):
+    peers = await swarm.of(8, {"bandwidth": 625_000, "delay": 0.075})
+    for _ in range(2):
+        results = await average_all(peers, [filled(1, 1_500_000) for _ in peers])
+        assert {(len(result.weights), result.attempts) for result in results} == {(8, 1)}

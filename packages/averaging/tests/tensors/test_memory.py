@@ -1,0 +1,16 @@
+"""A list of tensors is read as one vector."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from peergrad.averaging._tensors._memory import Chunk, TensorReader
+
+
+@given(st.lists(st.integers(0, 5), min_size=1).filter(any), st.data())
+def test_a_chunk_reads_across_tensors(sizes, data):
+    whole = torch.arange(float(sum(sizes)))
+    start = data.draw(st.integers(0, len(whole) - 1))
+    stop = data.draw(st.integers(start + 1, len(whole)))
+    read = TensorReader(whole.split(sizes)).read(Chunk(torch.float32, start, stop))
+    assert torch.equal(read, whole[start:stop])
