@@ -227,10 +227,10 @@ HUGE = {"batch_size": 8, "pieces": 2, "weighted_square_norms": 1e308, "mean_squa
 @pytest.mark.parametrize(
     "report",
     [
-        None,
+        pytest.param(None, marks=pytest.mark.large),
         [7, "a", [1]],
         [HUGE | {"pieces": -1}, math.nan, [-1.0, 1.0, True]],
-        [HUGE, 1e308, None],
+        pytest.param([HUGE, 1e308, None], marks=pytest.mark.large),
     ],
     ids=["none", "wrong types", "out of range", "huge"],
 )

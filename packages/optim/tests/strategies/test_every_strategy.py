@@ -12,9 +12,8 @@ from peergrad.averaging import ByName, ByRole
 from peergrad.optim import DiLoCo, LocalSGD, PowerSGD, Synchronous
 from peergrad.utils import MismatchError, UsageError
 
-both_ways = pytest.mark.parametrize("overlap", [False, True], ids=["in turn", "overlapped"])
 # The tests of the step cover overlap quickly, though with fewer strategies.
-slowly_both_ways = pytest.mark.parametrize(
+both_ways = pytest.mark.parametrize(
     "overlap", [False, pytest.param(True, marks=pytest.mark.large)], ids=["in turn", "overlapped"]
 )
 
@@ -28,7 +27,7 @@ def through_a_file(checkpoint):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@slowly_both_ways
+@both_ways
 async def test_a_late_joiner_contributes_after_one_slow_download(
     sim, join, strategy, overlap, assert_one_shared_state
 ):
@@ -44,7 +43,7 @@ async def test_a_late_joiner_contributes_after_one_slow_download(
     assert late.id in early[0].rounds[-1].weights
 
 
-@slowly_both_ways
+@both_ways
 async def test_a_paused_peer_replays_what_it_missed(
     join, strategy, overlap, assert_one_shared_state
 ):
@@ -105,7 +104,7 @@ async def test_a_checkpoint_opens_with_another_strategy(join, strategy):
         await later.close()
 
 
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("offload", [pytest.param(False, marks=pytest.mark.large), True])
 async def test_bf16_models_learn_and_agree(join, strategy, offload, assert_one_shared_state):
     options = {"strategy": strategy, "dtype": torch.bfloat16, "offload": offload}
     first, inputs = await join(0, **options), torch.randn(2000, 8)

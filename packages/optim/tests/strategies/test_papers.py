@@ -99,7 +99,7 @@ def step_on_mean_gradients(reference, peers, reducers):
     return reference
 
 
-@pytest.mark.parametrize("feedback", [True, False])
+@pytest.mark.parametrize("feedback", [True, pytest.param(False, marks=pytest.mark.large)])
 @pytest.mark.parametrize("codec", [Int4(), TOP_K], ids=repr)
 async def test_synchronous_with_a_codec(train, model, codec, feedback):
     peers = await train(Synchronous(target_batch_size=90, codec=codec, error_feedback=feedback))

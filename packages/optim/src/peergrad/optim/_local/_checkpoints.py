@@ -15,7 +15,7 @@ from peergrad.optim._strategy._algorithm import Algorithm
 from peergrad.utils import MismatchError, UsageError
 
 
-class Checkpoints:
+class LocalCheckpoints:
     """This changes nothing and takes no lock, so a hook or a signal handler may use it."""
 
     def __init__(

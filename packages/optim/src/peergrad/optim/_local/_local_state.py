@@ -21,7 +21,7 @@ from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._inner._model_view import ReplicaView
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._carry_over import CarryOver
-from peergrad.optim._local._checkpoints import Checkpoints
+from peergrad.optim._local._checkpoints import LocalCheckpoints
 from peergrad.optim._local._duplicates import Fingerprinter
 from peergrad.optim._local._idle_batches import IdleBatches, IdleCause
 from peergrad.optim._local._kept_means import restore
@@ -89,7 +89,7 @@ class LocalState:
         self.agreed_model = AgreedModel(replica, loop, self.owner)
         self.idle_batches = IdleBatches(limits.max_idle_batches)
         self.last_round: RoundResult | None = None
-        self._checkpoints = Checkpoints(replica, algorithm, loop, self.source)
+        self._checkpoints = LocalCheckpoints(replica, algorithm, loop, self.source)
         self._fingerprinter = Fingerprinter()
         self._carry_over = CarryOver()
         self._expected: History | None = None

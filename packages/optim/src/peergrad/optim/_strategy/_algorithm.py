@@ -192,6 +192,7 @@ class Strategy(ABC):
     """A strategy is a set of immutable settings, which all the peers of a run must share."""
 
     name: ClassVar[str]
+    """Peers compare it, together with `version` and `config()`."""
     version: ClassVar[int] = 1
     """It rises when the algorithm changes, so that peers with the old one are told."""
 
