@@ -2,14 +2,18 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Iterator
+from functools import partial
 from random import Random
 from typing import Any, TypeVar
 
-from peergrad.p2p import Identity, Stream
+from peergrad.p2p import Identity
 from peergrad.p2p._admission._address_policy import AddressPolicy
-from peergrad.p2p._connections._connection import Connection, ConnectionHost
+from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._muxer._frames import FIN, FrameDecoder, FrameType, Header
 from peergrad.p2p._muxer._receive_buffer import WindowBudget
+from peergrad.p2p._muxer._session import SessionContext, YamuxSession
+from peergrad.p2p._muxer._yamux_stream import YamuxStream
+from peergrad.p2p._node._limits import NodeLimits
 from peergrad.p2p._security._noise import SUITES, Cipher
 from peergrad.p2p._security._secure_channel import SecureChannel
 from peergrad.p2p._transport._network import TcpNetwork
@@ -20,6 +24,7 @@ T = TypeVar("T")
 
 US, THEM = Identity(random=Random(1)), Identity(random=Random(2))
 STREAM_ID = 1
+LIMITS = NodeLimits()
 
 
 class Wire(asyncio.Transport):
@@ -27,7 +32,7 @@ class Wire(asyncio.Transport):
         super().__init__()
         self.sent = b""
         self._closed = False
-        self.socket = Socket(on_connected=_ignore, on_gone=_ignore)
+        self.socket = Socket(on_connected=_ignore, on_gone=_ignore, limits=LIMITS.socket)
         self.socket.connection_made(self)
 
     async def play(self, reader: Coroutine[Any, Any, T], pieces: Iterable[bytes]) -> T:
@@ -84,14 +89,25 @@ def secure_channel(wire: Wire) -> SecureChannel:
     return SecureChannel(wire.socket, _cipher(), _cipher())
 
 
-def connect(wire: Wire, on_stream: Callable[[Stream], None], *, outbound: bool) -> Connection:
-    clock, address_policy = asyncio.get_running_loop().time, AddressPolicy(TcpNetwork(), Runtime())
-    host = ConnectionHost(clock, WindowBudget(), on_stream, _ignore, address_policy)
-    connection = Connection(
-        secure_channel(wire), THEM.peer_id, host, outbound=outbound, round_trip=0
+def connect(
+    wire: Wire, on_stream: Callable[[Connection, YamuxStream], None], *, outbound: bool
+) -> YamuxSession:
+    budget = WindowBudget(LIMITS.muxer.window_budget_bytes)
+    context = SessionContext(
+        clock=asyncio.get_running_loop().time, limits=LIMITS.muxer, budget=budget
     )
-    connection.start()
-    return connection
+    session = YamuxSession(
+        secure_channel(wire), THEM.peer_id, context, outbound=outbound, round_trip=0
+    )
+    connection = Connection(
+        session=session,
+        socket=wire.socket,
+        peer_id=THEM.peer_id,
+        address_policy=AddressPolicy(TcpNetwork(), Runtime()),
+        outbound=outbound,
+    )
+    session.start(partial(on_stream, connection), on_closed=lambda: None)
+    return session
 
 
 def sealed(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -18,14 +18,14 @@ from peergrad.p2p._admission._address_policy import AddressPolicy
 from peergrad.p2p._admission._enforcer import AdmissionEnforcer
 from peergrad.p2p._admission._gater import ConnectionGater
 from peergrad.p2p._admission._secret import Secret
-from peergrad.p2p._admission._token import _PREFIX, sign
+from peergrad.p2p._admission._token import _PREFIX, decode_token, encode_token, sign
 from peergrad.p2p._base._framing import frame
 from peergrad.p2p._security._upgrade import SecuredPeer
 from peergrad.p2p._transport._network import TcpNetwork
-from peergrad.p2p._wire_pb2 import Admittance, Signed
+from peergrad.p2p._wire_pb2 import Admittance, TokenCredentials
 from peergrad.utils import ProtocolError, Runtime, TaskOwner, UsageError
 from tools.fuzz._target import Streamed, Whole, run
-from tools.fuzz._wire import THEM, US, Wire, sealed, secure_channel
+from tools.fuzz._wire import LIMITS, THEM, US, Wire, sealed, secure_channel
 
 ORGANISER, OUTCAST = Identity(random=Random(5)), Identity(random=Random(6))
 OURS, THEIRS = (
@@ -61,23 +61,23 @@ def says_the_same(token: Token) -> bool:
 
 def read_grant(grant: bytes) -> Token:
     """Signs any content properly, which the fuzzer alone could never do."""
-    return Token._decode(sign(ORGANISER, _PREFIX, grant))
+    return decode_token(sign(ORGANISER, _PREFIX, grant))
 
 
 def learn_revocations(credentials: bytes) -> set[bytes]:
     rule = TokenAdmission(OURS)
     run(rule.check(Applicant(peer_id=THEM.peer_id, credentials=credentials, now=0)))
-    return set(rule._revocations)
+    return {each.content for each in TokenCredentials.FromString(rule.credentials()).revocations}
 
 
 async def admit(pieces: list[bytes], *, outbound: bool) -> bytes:
     wire = Wire()
-    enforcer = AdmissionEnforcer(TokenAdmission(OURS), Runtime(), TaskOwner())
+    enforcer = AdmissionEnforcer(TokenAdmission(OURS), Runtime(), TaskOwner(), LIMITS.admission)
     enforcer.open(US.peer_id)
     address_policy = AddressPolicy(TcpNetwork(), Runtime())
-    gate = ConnectionGater(SECRET, enforcer, address_policy, make_room=lambda _: asyncio.sleep(0))
+    gater = ConnectionGater(SECRET, enforcer, address_policy, make_room=lambda _: asyncio.sleep(0))
     peer = SecuredPeer(secure_channel(wire), THEM.peer_id, b"instance", TRANSCRIPT, outbound)
-    return (await wire.play(gate.admit(peer), sealed(pieces))).credentials
+    return (await wire.play(gater.admit(peer), sealed(pieces))).credentials
 
 
 PARSERS = [
@@ -91,7 +91,7 @@ PARSERS = [
         parse=read_grant,
         check=lambda _, token: Token.parse(str(token)) == token,
         errors=(ProtocolError,),
-        seeds=[Signed.FromString(THEIRS._encoded).content],
+        seeds=[encode_token(THEIRS).content],
     ),
     Whole(
         parse=learn_revocations,

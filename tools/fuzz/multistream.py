@@ -7,7 +7,7 @@ from peergrad.p2p._connections._router import Router
 from peergrad.p2p._muxer._frames import SYN
 from peergrad.utils import ProtocolError
 from tools.fuzz._target import Streamed
-from tools.fuzz._wire import Wire, as_stream, connect
+from tools.fuzz._wire import LIMITS, Wire, as_stream, connect
 
 # The last one's length takes two bytes, which the fast path cannot read.
 PROTOCOLS = ["/a/1", "/b/1", "/long" * 30]
@@ -25,7 +25,7 @@ async def dial(pieces: list[bytes]) -> tuple[str, bytes]:
 
 
 async def route(pieces: list[bytes]) -> list[tuple[str, bytes]]:
-    wire, router, served = Wire(), Router(), []
+    wire, router, served = Wire(), Router(LIMITS.connections), []
     for protocol in PROTOCOLS:
 
         async def serve(stream: Stream, protocol: str = protocol) -> None:

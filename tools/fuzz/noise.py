@@ -11,7 +11,7 @@ from peergrad.p2p._security._noise import SUITES, Handshake
 from peergrad.p2p._security._upgrade import SecuredPeer, Upgrader
 from peergrad.utils import ProtocolError
 from tools.fuzz._target import Streamed, Whole, run
-from tools.fuzz._wire import THEM, US, Wire, sealed, secure_channel, with_length
+from tools.fuzz._wire import LIMITS, THEM, US, Wire, sealed, secure_channel, with_length
 
 PREFERRED_SUITE = next(iter(SUITES))
 PLAINTEXTS = [b"first", b"", b"second" * 9]
@@ -25,7 +25,7 @@ async def upgrade(pieces: list[bytes], *, outbound: bool) -> tuple[PeerId, bytes
 
 
 async def start_upgrade(wire: Wire, outbound: bool) -> tuple[SecuredPeer, None]:
-    upgrader = Upgrader(US, Random(3))
+    upgrader = Upgrader(US, Random(3), muxer=YAMUX, seconds=LIMITS.connections.handshake_seconds)
     return await upgrader.upgrade(wire.socket, lambda _: asyncio.sleep(0), outbound=outbound)
 
 

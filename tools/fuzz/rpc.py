@@ -4,22 +4,21 @@ import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
 from types import SimpleNamespace
-from typing import cast
 
 from google.protobuf.wrappers_pb2 import StringValue
 
-from peergrad.p2p import AsyncNode, RemoteError, Service, Stream, UnsupportedProtocolError, rpc
+from peergrad.p2p import RemoteError, Service, UnsupportedProtocolError, rpc
 from peergrad.p2p._base._framing import frame, split_varint
 from peergrad.p2p._base._multistream import opening
 from peergrad.p2p._connections._router import Router
 from peergrad.p2p._muxer._frames import ACK, SYN
 from peergrad.p2p._rpc._client import RemoteMethod
-from peergrad.p2p._rpc._method import FAILURE, REPLY
-from peergrad.p2p._rpc._server import answer_call
+from peergrad.p2p._rpc._method import FAILURE, REPLY, Method
+from peergrad.p2p._rpc._service import handler_for
 from peergrad.p2p._wire_pb2 import Call, Failure
 from peergrad.utils import ProtocolError, Runtime
 from tools.fuzz._target import Streamed
-from tools.fuzz._wire import THEM, Wire, as_stream, connect, sent_on_streams
+from tools.fuzz._wire import LIMITS, THEM, Wire, as_stream, connect, sent_on_streams
 
 PROTOCOL = "/echo/1"
 OPENING = opening(PROTOCOL)
@@ -39,8 +38,8 @@ class Echo(Service, protocol=PROTOCOL):
 
 async def serve(pieces: list[bytes]) -> None:
     """Has no result: whether a call meets its own deadline rightly depends on timing."""
-    wire, router = Wire(), Router()
-    router.add(PROTOCOL, partial(answer_call, Echo(), Echo._rpc_methods))
+    wire, router = Wire(), Router(LIMITS.connections)
+    router.add(PROTOCOL, handler_for(Echo(), LIMITS.rpc))
     connect(wire, router.route, outbound=False)
     await wire.deliver(as_stream([OPENING, *pieces], SYN))
     assert len(asyncio.all_tasks()) == 1, "the call outlives its request"
@@ -56,12 +55,12 @@ async def serve(pieces: list[bytes]) -> None:
 
 
 async def call(name: str, pieces: list[bytes]) -> list[str]:
-    wire, method = Wire(), Echo._rpc_methods[name]
-    connection = connect(wire, Stream.reset, outbound=True)
+    wire, method = Wire(), Method.of(name, getattr(Echo, name))
+    session = connect(wire, lambda _, stream: stream.reset(), outbound=True)
     node = SimpleNamespace(
-        open_stream=lambda _, protocol: connection.open_stream(protocol), runtime=Runtime()
+        open_stream=lambda _, protocol: session.open_stream(protocol), runtime=Runtime()
     )
-    function = RemoteMethod(cast(AsyncNode, node), THEM.peer_id, PROTOCOL, method, None)
+    function = RemoteMethod(node, THEM.peer_id, PROTOCOL, method, None)
 
     async def requests() -> AsyncIterator[StringValue]:
         yield WORD

@@ -1,4 +1,4 @@
-"""Frames into a real connection, with streams opened by both sides."""
+"""Frames into a real session, with streams opened by both sides."""
 
 import contextlib
 
@@ -25,17 +25,17 @@ async def converse(pieces: list[bytes]) -> None:
     """Has no result: what a handler gets done before a reset rightly depends on timing."""
     wire, tasks = Wire(), TaskOwner()
 
-    def serve(stream: Stream) -> None:
+    def serve(_: object, stream: Stream) -> None:
         tasks.spawn(echo(stream))
 
     async def open_ours() -> None:
         with contextlib.suppress(PeergradError):
-            if stream := await connection.open_stream("/echo"):
+            if stream := await session.open_stream("/echo"):
                 await echo(stream)
 
-    connection = connect(wire, serve, outbound=False)
+    session = connect(wire, serve, outbound=False)
     await wire.play(open_ours(), sealed(pieces))
-    assert not connection._streams, "a stream outlives its connection"
+    assert not session._streams, "a stream outlives its session"
 
 
 ACCEPTANCE = data_frame(opening("/echo") + b"8 bytes.", ACK, OUR_STREAM_ID)

@@ -142,3 +142,11 @@ Node(first.addresses).ping(first.peer_id)
 """
     run = subprocess.run([sys.executable, "-Xdev", "-c", program], capture_output=True, timeout=60)
     assert (run.returncode, run.stderr) == (0, b"")
+
+
+def test_a_session_refuses_a_thread_that_does_not_own_it():
+    with Node() as server, Node(server.addresses) as client:
+        session = client.core._connections.pool.usable(server.peer_id).session
+        with pytest.raises(AssertionError):
+            session.retire()
+        assert not session.retired

@@ -82,7 +82,7 @@ async def test_dialling_back_tells_the_truth_and_leaves_the_connection_alone(sim
         before = node._connections.pool.connections
         assert await node.can_be_dialled_by(seed.peer_id) is expected
         assert node._connections.pool.connections == before
-        assert not before[0].retired
+        assert not before[0].session.retired
 
 
 async def test_the_peer_finder_is_asked_only_when_the_known_addresses_fail(sim):

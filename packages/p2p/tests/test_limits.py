@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from peergrad.p2p import BrokenStreamError, UnreachableError
-from peergrad.p2p._connections import _connection, _pool
-from peergrad.p2p._connections._connection import MAX_INBOUND_STREAMS
-from peergrad.p2p._connections._manager import MAX_INBOUND_HANDSHAKES
-from peergrad.p2p._security._upgrade import HANDSHAKE_SECONDS
+from peergrad.p2p._connections._limits import ConnectionLimits
+from peergrad.p2p._muxer._limits import MuxerLimits
+from peergrad.p2p._node._limits import NodeLimits
 
 HOLD = "/hold/1"
+LIMITS = NodeLimits()
 
 
 class Loiterer(asyncio.BufferedProtocol):
@@ -25,8 +25,9 @@ class Loiterer(asyncio.BufferedProtocol):
         self.is_open = False
 
 
-async def start_server(sim):
-    server = await sim.add_host().start_node()
+async def start_server(sim, **bounds):
+    limits = NodeLimits(connections=ConnectionLimits(**bounds))
+    server = await sim.add_host().start_node(limits=limits)
     server.add_handler(HOLD, lambda stream: stream.at_end())
     return server
 
@@ -35,7 +36,7 @@ async def test_unfinished_handshakes_are_bounded_and_cost_only_their_own_host(si
     server, crowded_host = await start_server(sim), sim.add_host(delay=0)
     slow_peer = asyncio.create_task(sim.add_host(delay=0.2).start_node(server.addresses))
     await asyncio.sleep(0.5)
-    loiterers = [Loiterer() for _ in range(MAX_INBOUND_HANDSHAKES)]
+    loiterers = [Loiterer() for _ in range(LIMITS.connections.max_inbound_handshakes)]
     await asyncio.gather(*(crowded_host.dial(server.addresses[0], each) for each in loiterers[:-1]))
     await asyncio.sleep(0.1)
     assert all(each.is_open for each in loiterers)
@@ -47,13 +48,12 @@ async def test_unfinished_handshakes_are_bounded_and_cost_only_their_own_host(si
     await asyncio.sleep(2 - sim.now)
     assert len(server.peers) == 2
     await slow_peer
-    await asyncio.sleep(HANDSHAKE_SECONDS)
+    await asyncio.sleep(LIMITS.connections.handshake_seconds)
     assert not any(each.is_open for each in loiterers)
 
 
-async def test_a_crowded_node_lets_go_of_its_idlest_connection(sim, monkeypatch):
-    monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 3)
-    server = await start_server(sim)
+async def test_a_crowded_node_lets_go_of_its_idlest_connection(sim):
+    server = await start_server(sim, high_water_connections=3)
     busy, recent, idle = [await sim.add_host().start_node(server.addresses) for _ in range(3)]
     await busy.open_stream(server.peer_id, HOLD)
     await recent.ping(server.peer_id)
@@ -65,9 +65,8 @@ async def test_a_crowded_node_lets_go_of_its_idlest_connection(sim, monkeypatch)
     assert await idle.ping(server.peer_id) > 0
 
 
-async def test_a_full_node_says_so_and_serves_those_it_has(sim, monkeypatch):
-    monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 3)
-    server = await start_server(sim)
+async def test_a_full_node_says_so_and_serves_those_it_has(sim):
+    server = await start_server(sim, max_connections=3)
     clients = [await sim.add_host().start_node(server.addresses) for _ in range(3)]
     for client in clients:
         await client.open_stream(server.peer_id, HOLD)
@@ -80,9 +79,8 @@ async def test_a_full_node_says_so_and_serves_those_it_has(sim, monkeypatch):
     assert await late.connect(server.addresses) == server.peer_id
 
 
-async def test_simultaneous_handshakes_cannot_overfill_a_node(sim, monkeypatch):
-    monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 3)
-    server = await start_server(sim)
+async def test_simultaneous_handshakes_cannot_overfill_a_node(sim):
+    server = await start_server(sim, max_connections=3)
     clients = [await sim.add_host().start_node() for _ in range(6)]
     await asyncio.gather(
         *(each.connect(server.addresses) for each in clients), return_exceptions=True
@@ -95,20 +93,22 @@ async def test_one_peer_cannot_take_all_the_connections(sim):
     server, greedy = await start_server(sim), await sim.add_host().start_node()
     greedy._connections.pool.retire_duplicates = lambda _: None
     greedy._connections.pool.add = greedy._connections.pool.remove = lambda *_: None
-    for count in range(1, _pool.MAX_CONNECTIONS_PER_PEER + 3):
+    most = LIMITS.connections.max_connections_per_peer
+    for count in range(1, most + 3):
         await greedy.connect(server.addresses[0].with_peer(None))
         await asyncio.sleep(0.1)
-        assert len(server._connections.pool.connections) == min(
-            count, _pool.MAX_CONNECTIONS_PER_PEER
-        )
+        assert len(server._connections.pool.connections) == min(count, most)
 
 
-async def test_a_peer_past_its_streams_is_refused_more_and_harms_nobody(sim, monkeypatch):
-    monkeypatch.setattr(_connection, "MAX_OUTBOUND_STREAMS", 10_000)
+async def test_a_peer_past_its_streams_is_refused_more_and_harms_nobody(sim):
+    limits = NodeLimits(muxer=MuxerLimits(max_outbound_streams=10_000))
     server = await start_server(sim)
-    greedy, other = [await sim.add_host().start_node(server.addresses) for _ in range(2)]
+    greedy, other = [
+        await sim.add_host().start_node(server.addresses, limits=limits) for _ in range(2)
+    ]
     streams = [
-        await greedy.open_stream(server.peer_id, HOLD) for _ in range(MAX_INBOUND_STREAMS + 1)
+        await greedy.open_stream(server.peer_id, HOLD)
+        for _ in range(LIMITS.muxer.max_inbound_streams + 1)
     ]
     with pytest.raises(BrokenStreamError):
         await streams.pop().read()

@@ -20,6 +20,7 @@ from peergrad.p2p._admission._address_policy import AddressPolicy
 from peergrad.p2p._admission._secret import how_to_make_one
 from peergrad.p2p._base._scope import Scope, scope_of
 from peergrad.p2p._nat import _autonat, _hole_punch
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p.testing import Simulation
 from peergrad.utils import UsageError
 
@@ -217,7 +218,7 @@ async def test_an_open_witness_dials_back_only_the_host_that_asked(sim):
     assert asker.reachability == Reachability.DIRECT
     connection = asker._connections.pool.usable(witness.peer_id)
     others = [*third.addresses, *Address.parse_all("third.test:4001 unknown.test:1")]
-    assert await _autonat.ask(connection, asker.peer_id, others) is None
+    assert await _autonat.ask(connection, asker.peer_id, others, NatLimits()) is None
     assert set(dialled) == {("1.2.3.5", 4001)}
 
 
@@ -258,7 +259,9 @@ async def test_a_public_witness_cannot_confirm_a_private_address_of_its_choice(s
     witness = await start_open(sim.add_host(ip="1.2.3.4"))
     node = await start_open(sim.add_host(ip="1.2.3.5"), witness.addresses)
     connection = node._connections.pool.usable(witness.peer_id)
-    assert (await _autonat.ask(connection, node.peer_id, node.addresses)).host == "1.2.3.5"
+    assert (
+        await _autonat.ask(connection, node.peer_id, node.addresses, NatLimits())
+    ).host == "1.2.3.5"
 
 
 @pytest.mark.parametrize(

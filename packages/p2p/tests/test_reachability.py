@@ -7,6 +7,7 @@ import pytest
 
 from peergrad.p2p import Address, AsyncNode, BrokenStreamError, Reachability
 from peergrad.p2p._nat import _autonat
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import receive, send
 from peergrad.p2p._nat._wire_pb2 import AutoNat
 from peergrad.utils import ClosedError, UsageError
@@ -190,18 +191,18 @@ async def test_another_libp2p_stack_is_dialled_back_only_at_its_own_host(sim):
     seed._connections.pool.usable(node.peer_id).is_peergrad = False
     connection = node._connections.pool.usable(seed.peer_id)
     with pytest.raises(BrokenStreamError, match="it may dial none of the addresses"):
-        await _autonat.ask(connection, node.peer_id, third.addresses)
+        await _autonat.ask(connection, node.peer_id, third.addresses, NatLimits())
     with pytest.raises(BrokenStreamError, match="only about itself"):
-        await _autonat.ask(connection, third.peer_id, node.addresses)
+        await _autonat.ask(connection, third.peer_id, node.addresses, NatLimits())
     both = [*third.addresses, *node.addresses]
-    assert await _autonat.ask(connection, node.peer_id, both) == node.addresses[0]
+    assert await _autonat.ask(connection, node.peer_id, both, NatLimits()) == node.addresses[0]
     assert sim.hosts[1].bytes_sent == 0
 
 
 async def test_one_peer_cannot_keep_a_witness_busy_for_the_others(sim):
     seed = await sim.add_host().start_node()
     greedy = await sim.add_host(behind_nat=True).start_node(seed.addresses)
-    asks = [greedy.can_be_dialled_by(seed.peer_id) for _ in range(2 * _autonat.MAX_AT_ONCE)]
+    asks = [greedy.can_be_dialled_by(seed.peer_id) for _ in range(2 * NatLimits().max_dial_backs)]
     asking = asyncio.gather(*asks, return_exceptions=True)
     await asyncio.sleep(0.1)
     node = await sim.add_host().start_node(seed.addresses)
@@ -224,7 +225,7 @@ async def test_a_witness_dials_nothing_on_its_own_machine_or_link_for_a_far_peer
     node = await sim.add_host().start_node(seed.addresses, announce=inner)
     assert node.reachability == Reachability.RELAYED
     connection = node._connections.pool.usable(seed.peer_id)
-    assert await _autonat.ask(connection, node.peer_id, [Address.parse(inner)]) is None
+    assert await _autonat.ask(connection, node.peer_id, [Address.parse(inner)], NatLimits()) is None
     assert not dialled
 
 

@@ -15,11 +15,13 @@ from peergrad.p2p import (
     UnreachableError,
     UnsupportedProtocolError,
 )
-from peergrad.p2p._connections import _pool
+from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._nat import _circuits, _hole_punch
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import receive, send
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._wire_pb2 import HolePunch, Hop, Stop
+from peergrad.p2p._node._limits import NodeLimits
 from peergrad.utils import UsageError
 
 SECRET = "correct horse battery staple"
@@ -55,6 +57,12 @@ async def hidden_pair(sim, seed, **options):
     one, other = [await hidden(sim, seed, **options) for _ in range(2)]
     one.add_addresses(other.peer_id, other.addresses)
     return one, other
+
+
+def with_room_for(high_water, most):
+    return NodeLimits(
+        connections=ConnectionLimits(high_water_connections=high_water, max_connections=most)
+    )
 
 
 def relays_of(node):
@@ -299,7 +307,7 @@ async def test_a_node_that_cannot_be_dialled_relays_for_nobody(sim):
     assert _circuits.HOP in (await one.identify(seed.peer_id)).protocols
     assert _circuits.HOP not in (await one.identify(other.peer_id)).protocols
     with pytest.raises(UnreachableError, match="does not relay for this node"):
-        await _circuits.reserve(one._connections.pool.direct(other.peer_id))
+        await _circuits.reserve(one._connections.pool.direct(other.peer_id), NatLimits())
 
 
 async def test_a_malformed_request_for_a_circuit_gets_the_status_that_libp2p_specifies(sim):
@@ -310,7 +318,10 @@ async def test_a_malformed_request_for_a_circuit_gets_the_status_that_libp2p_spe
             with await node.open_stream(seed.peer_id, protocol) as stream:
                 await stream.write_message(request)
                 reply = await receive(stream, kind)
-            assert (reply.type, reply.status) == (kind.STATUS, _circuits.Status.MALFORMED_MESSAGE)
+            assert (reply.type, reply.status) == (
+                kind.STATUS,
+                _circuits.RelayStatus.MALFORMED_MESSAGE,
+            )
 
 
 async def test_places_that_far_nodes_took_in_doubt_are_soon_free_again(sim):
@@ -369,10 +380,8 @@ async def test_a_circuit_fills_a_long_link_or_keeps_to_the_relays_limit(sim, lim
     assert 0.8 * expected < bandwidth.down < expected
 
 
-async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(sim, monkeypatch):
-    monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 8)
-    monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 16)
-    seed = await start(sim, act_as_relay=RelayLimits(reservations=4))
+async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(sim):
+    seed = await start(sim, limits=with_room_for(8, 16), act_as_relay=RelayLimits(reservations=4))
     nodes = []
     for _ in range(50):
         nodes.append(await hidden(sim, seed))
@@ -386,10 +395,8 @@ async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(s
         await asyncio.sleep(1)
 
 
-async def test_idle_circuits_end_so_that_a_seed_can_trim_their_callers(sim, monkeypatch):
-    monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 3)
-    monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 5)
-    seed = await start(sim, act_as_relay=RelayLimits(reservations=1))
+async def test_idle_circuits_end_so_that_a_seed_can_trim_their_callers(sim):
+    seed = await start(sim, limits=with_room_for(3, 5), act_as_relay=RelayLimits(reservations=1))
     busy, callee = await hidden(sim, seed, listen=()), await hidden(sim, seed)
     stream = await busy.open_stream(await busy.connect(callee.addresses), ECHO)
     for _ in range(5):
@@ -402,12 +409,10 @@ async def test_idle_circuits_end_so_that_a_seed_can_trim_their_callers(sim, monk
     await check_echo(caller, callee, b"x")
 
 
-async def test_reservations_never_take_the_room_that_newcomers_need(sim, monkeypatch):
+async def test_reservations_never_take_the_room_that_newcomers_need(sim):
     with pytest.raises(UsageError, match="reservations must be at most 512"):
-        RelayLimits(reservations=_pool.ROOMY_CONNECTIONS + 1)
-    monkeypatch.setattr(_pool, "ROOMY_CONNECTIONS", 8)
-    monkeypatch.setattr(_pool, "MAX_CONNECTIONS", 16)
-    seed = await start(sim, act_as_relay=RelayLimits(reservations=8))
+        RelayLimits(reservations=ConnectionLimits().high_water_connections + 1)
+    seed = await start(sim, limits=with_room_for(8, 16), act_as_relay=RelayLimits(reservations=8))
     for _ in range(30):
         await hidden(sim, seed)
     assert seed.relay_usage.reservations == 8

@@ -30,13 +30,15 @@ from peergrad.p2p._admission._enforcer import AdmissionEnforcer
 from peergrad.p2p._admission._gater import ConnectionGater
 from peergrad.p2p._base._framing import frame, split_varint
 from peergrad.p2p._base._multistream import accept, opening, propose
-from peergrad.p2p._connections._connection import Connection, ConnectionHost
 from peergrad.p2p._connections._router import Router
 from peergrad.p2p._muxer._frames import ACK, FIN, SYN, FrameType, Header
+from peergrad.p2p._muxer._frames import PROTOCOL as YAMUX
 from peergrad.p2p._muxer._receive_buffer import WindowBudget
+from peergrad.p2p._muxer._session import SessionContext, YamuxSession
+from peergrad.p2p._node._limits import NodeLimits
 from peergrad.p2p._rpc._client import RemoteMethod
 from peergrad.p2p._rpc._method import FAILURE, REPLY
-from peergrad.p2p._rpc._server import answer_call
+from peergrad.p2p._rpc._service import handler_for
 from peergrad.p2p._security._noise import SUITES, Cipher
 from peergrad.p2p._security._secure_channel import SecureChannel
 from peergrad.p2p._security._upgrade import SecuredPeer, Upgrader
@@ -47,6 +49,7 @@ from peergrad.p2p.testing import Simulation
 from peergrad.utils import ProtocolError, Runtime, TaskOwner
 
 LISTENER, DIALLER = Identity(random=Random(0)), Identity(random=Random(1))
+LIMITS = NodeLimits()
 PROTOCOL = "/echo/1"
 OPENING = opening(PROTOCOL)
 cipher = partial(Cipher, SUITES["/noise"], bytes(32))
@@ -68,7 +71,7 @@ class Wire(asyncio.Transport):
     def __init__(self):
         super().__init__()
         self.sent, self.closed = b"", False
-        self.socket = Socket(on_connected=ignore, on_gone=ignore)
+        self.socket = Socket(on_connected=ignore, on_gone=ignore, limits=LIMITS.socket)
         self.socket.connection_made(self)
         self.channel = SecureChannel(self.socket, cipher(), cipher())
 
@@ -86,13 +89,17 @@ class Wire(asyncio.Transport):
         return 0
 
     def connect(self, on_stream, *, outbound):
-        clock, perimeter = asyncio.get_running_loop().time, AddressPolicy(TcpNetwork(), Runtime())
-        host = ConnectionHost(clock, WindowBudget(), on_stream, ignore, perimeter)
-        connection = Connection(
-            self.channel, DIALLER.peer_id, host, outbound=outbound, round_trip=0
-        )
-        connection.start()
-        return connection
+        budget = WindowBudget(LIMITS.muxer.window_budget_bytes)
+        clock, peer_id = asyncio.get_running_loop().time, DIALLER.peer_id
+        context = SessionContext(clock=clock, limits=LIMITS.muxer, budget=budget)
+        session = YamuxSession(self.channel, peer_id, context, outbound=outbound, round_trip=0)
+        session.start(on_stream, ignore)
+        return session
+
+    def serve(self, protocol, handler):
+        router = Router(LIMITS.connections)
+        router.add(protocol, handler)
+        self.connect(partial(router.route, SimpleNamespace(is_relay_only=False)), outbound=False)
 
     async def deliver(self, pieces):
         await settle()
@@ -152,7 +159,9 @@ async def dial(pieces):
 
 async def upgrade(wire, outbound):
     """The keys are seeded, so what the other side said once can be played again."""
-    upgrader = Upgrader(DIALLER if outbound else LISTENER, Random(outbound))
+    upgrader = Upgrader(
+        DIALLER if outbound else LISTENER, Random(outbound), muxer=YAMUX, seconds=10
+    )
     secured, _ = await upgrader.upgrade(wire.socket, lambda _: settle(), outbound=outbound)
     return secured.peer_id
 
@@ -186,13 +195,11 @@ async def decrypt(pieces):
 
 async def enter(pieces, *, outbound):
     wire = Wire()
-    permits, perimeter = (
-        AdmissionEnforcer(None, Runtime(), TaskOwner()),
-        AddressPolicy(TcpNetwork(), Runtime()),
-    )
-    gate = ConnectionGater(None, permits, perimeter, make_room=lambda _: asyncio.sleep(0))
+    enforcer = AdmissionEnforcer(None, Runtime(), TaskOwner(), LIMITS.admission)
+    policy = AddressPolicy(TcpNetwork(), Runtime())
+    gater = ConnectionGater(None, enforcer, policy, make_room=lambda _: asyncio.sleep(0))
     peer = SecuredPeer(wire.channel, DIALLER.peer_id, b"instance", bytes(32), outbound)
-    return (await wire.play(sealed(pieces), gate.admit(peer))).credentials
+    return (await wire.play(sealed(pieces), gater.admit(peer))).credentials
 
 
 async def demultiplex(pieces):
@@ -213,9 +220,8 @@ async def route(pieces, protocol=PROTOCOL):
         while data := await stream.read():
             await stream.write(data)
 
-    wire, router = Wire(), Router()
-    router.add(protocol, echo)
-    wire.connect(router.route, outbound=False)
+    wire = Wire()
+    wire.serve(protocol, echo)
     await wire.play(as_stream(pieces, SYN))
     return wire.sent_on_streams()
 
@@ -232,9 +238,8 @@ class Shout(Service, protocol=PROTOCOL):
 
 
 async def serve(pieces):
-    wire, router, replies = Wire(), Router(), []
-    router.add(PROTOCOL, partial(answer_call, Shout(), Shout._rpc_methods))
-    wire.connect(router.route, outbound=False)
+    wire, replies = Wire(), []
+    wire.serve(PROTOCOL, handler_for(Shout(), LIMITS.rpc))
     await wire.play(as_stream([OPENING, *pieces], SYN))
     rest = wire.sent_on_streams().removeprefix(OPENING)
     while rest:

@@ -16,7 +16,7 @@ from peergrad.p2p import (
 )
 from peergrad.p2p._admission import _token_admission
 from peergrad.p2p._admission._token import sign
-from peergrad.p2p._connections._connection import MAX_OUTBOUND_STREAMS
+from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._wire_pb2 import TokenCredentials
 from peergrad.utils import UsageError
 
@@ -221,10 +221,10 @@ async def test_a_node_may_start_only_to_revoke(sim):
 async def test_a_renewal_gets_through_a_connection_that_takes_no_more_streams(sim, state):
     seed = await member(sim)
     peer = await member(sim, seed, seconds=20)
-    count = 1 if state == "retired" else MAX_OUTBOUND_STREAMS
+    count = 1 if state == "retired" else MuxerLimits().max_outbound_streams
     streams = [await peer.open_stream(seed.peer_id, "/hold/1") for _ in range(count)]
     if state == "retired":
-        streams[0]._connection.retire()
+        peer._connections.pool.usable(seed.peer_id).session.retire()
     peer.rule.renew(token_for(peer.identity, seconds=40))
     with pytest.raises(BrokenStreamError):
         await streams[0].read()

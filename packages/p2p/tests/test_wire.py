@@ -16,11 +16,14 @@ from peergrad.p2p._muxer._frames import (
     FrameType,
     Header,
 )
-from peergrad.p2p._muxer._receive_buffer import MAX_WINDOW_BYTES, ReceiveBuffer, WindowBudget
+from peergrad.p2p._muxer._limits import MuxerLimits
+from peergrad.p2p._muxer._receive_buffer import ReceiveBuffer, WindowBudget
 from peergrad.p2p._muxer._writer import MAX_BURST_BYTES, SendPacer
 from peergrad.p2p._security._noise import SUITES, Handshake
 from peergrad.p2p._transport._socket import UNSENT_BYTES
 from peergrad.utils import ProtocolError
+
+MAX_WINDOW_BYTES = MuxerLimits().max_window_bytes
 
 
 @given(st.integers(0, 2**63 - 1), st.binary(max_size=3))
@@ -109,22 +112,22 @@ def test_an_unknown_frame_is_refused(header):
 
 
 @given(st.lists(st.sampled_from([1, 100, 20_000, 60_000])), st.sampled_from([7, 5000, 70_000]))
-def test_an_inbox_keeps_bytes_in_order(sizes, read_size):
-    inbox, random = ReceiveBuffer(WindowBudget(), lambda: 0.0), Random(0)
+def test_a_receive_buffer_keeps_bytes_in_order(sizes, read_size):
+    buffer, random = ReceiveBuffer(WindowBudget(0), lambda: 0.0, MAX_WINDOW_BYTES), Random(0)
     pieces = [random.randbytes(size) for size in sizes]
     received = bytearray(sum(sizes))
     for piece in pieces:
-        inbox.put(memoryview(piece))
-    inbox.fill(memoryview(received)[:read_size])
-    inbox.fill(memoryview(received)[read_size:])
-    assert (received, inbox.buffered) == (b"".join(pieces), 0)
+        buffer.put(memoryview(piece))
+    buffer.fill(memoryview(received)[:read_size])
+    buffer.fill(memoryview(received)[read_size:])
+    assert (received, buffer.buffered) == (b"".join(pieces), 0)
 
 
 def test_a_peer_may_fill_its_window_and_no_more():
-    inbox = ReceiveBuffer(WindowBudget(), lambda: 0.0)
-    inbox.expect(INITIAL_WINDOW_BYTES)
+    buffer = ReceiveBuffer(WindowBudget(0), lambda: 0.0, MAX_WINDOW_BYTES)
+    buffer.expect(INITIAL_WINDOW_BYTES)
     with pytest.raises(ProtocolError, match="window"):
-        inbox.expect(1)
+        buffer.expect(1)
 
 
 @pytest.mark.parametrize(
@@ -132,27 +135,27 @@ def test_a_peer_may_fill_its_window_and_no_more():
 )
 def test_a_window_grows_within_the_budget_and_gives_it_back(budget_bytes, expected):
     budget = WindowBudget(budget_bytes)
-    inbox, window = ReceiveBuffer(budget, lambda: 0.0), INITIAL_WINDOW_BYTES
+    buffer, window = ReceiveBuffer(budget, lambda: 0.0, MAX_WINDOW_BYTES), INITIAL_WINDOW_BYTES
     for _ in range(10):
-        inbox.expect(window)
-        inbox.discard(window)
-        window = inbox.take_credit(round_trip=0.1)
+        buffer.expect(window)
+        buffer.discard(window)
+        window = buffer.take_credit(round_trip=0.1)
     assert window == expected == INITIAL_WINDOW_BYTES + budget_bytes - budget.left
-    inbox.release()
+    buffer.release()
     assert budget.left == budget_bytes
 
 
 def test_bursts_grow_on_a_fast_link_and_fall_when_it_slows():
     now = 0.0
-    burst = SendPacer(lambda: now)
-    smallest_frame = burst.frame_bytes
+    pacer = SendPacer(lambda: now)
+    smallest_frame = pacer.frame_bytes
 
     def send(frames, rate):
         nonlocal now
         for _ in range(frames):
-            now += burst.frame_bytes / rate
-            burst.note_sent(burst.frame_bytes)
-        return burst.unsent_bytes, burst.frame_bytes
+            now += pacer.frame_bytes / rate
+            pacer.note_sent(pacer.frame_bytes)
+        return pacer.unsent_bytes, pacer.frame_bytes
 
     assert send(100, rate=2.5e6) == (UNSENT_BYTES, smallest_frame)
     assert send(100, rate=1e9) == (MAX_BURST_BYTES, 4 * smallest_frame)

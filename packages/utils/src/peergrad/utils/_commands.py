@@ -30,9 +30,9 @@ def run_command(
             parser = _Parser(prog=name)
             configure(parser)
             flags, unknown = parser.parse_known_args(words)
-            name = flags._parser.prog
+            name = flags.innermost_parser.prog
             if unknown:
-                flags._parser.error(_describe_unknown(unknown[0]))
+                flags.innermost_parser.error(_describe_unknown(unknown[0]))
             _refuse_empty(words)
             flags.run(flags)
         finally:
@@ -63,7 +63,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **options)
-        self.set_defaults(_parser=self)
+        self.set_defaults(innermost_parser=self)
 
     def error(self, message: str) -> NoReturn:
         raise _ArgumentError(self.prog, message)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from typing import Any, Self, TypeVar
 
 from peergrad.utils._errors import ClosedError, UsageError
@@ -46,7 +46,9 @@ class AsyncResource(ABC):
             self._parent._children.append(self)
         self._loop = asyncio.get_running_loop()
         # Work belongs to whoever started the first resource, not to the caller that set it off.
-        self._tasks._context = self._parent._tasks._context if self._parent else copy_context()
+        parent = self._parent
+        self._starters_context: Context = parent._starters_context if parent else copy_context()
+        self._tasks.use_context(self._starters_context)
         try:
             await self._call(self._open())
         except BaseException:

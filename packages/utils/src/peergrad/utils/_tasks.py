@@ -25,12 +25,16 @@ class TaskOwner:
     def __init__(self, name: str = "service") -> None:
         self._name = name
         self._context: Context | None = None
-        self._tasks: dict[asyncio.Task[Any], None] = {}  # A dict, for a repeatable order.
+        self._tasks: dict[asyncio.Task[Any], None] = {}  # A dict keeps the order repeatable.
         self._closed = False
 
     @property
     def closed(self) -> bool:
         return self._closed
+
+    def use_context(self, context: Context) -> None:
+        """Has each later task start in a copy of `context`, and not of its caller's."""
+        self._context = context
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Starts `coroutine` in the background."""

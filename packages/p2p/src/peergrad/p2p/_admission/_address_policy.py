@@ -1,4 +1,4 @@
-"""Which hosts a node may be connected with. Every dial and every accepted socket passes here.
+"""Decides which hosts a node may be connected with, for every dial and every accepted socket.
 
 A node with a secret or a rule goes anywhere, since it admits only peers that it trusts. One with
 neither stays on loopback. One in an open swarm lets no stranger aim it at its own network.
@@ -8,23 +8,21 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
+from peergrad.p2p._admission._limits import AdmissionLimits
 from peergrad.p2p._admission._secret import how_to_make_one
-from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._address import Address, is_from_peer
 from peergrad.p2p._base._errors import AdmissionError, UnreachableError
 from peergrad.p2p._base._scope import Scope, scope_of
 from peergrad.p2p._transport._network import Network, needs_admission, resolve
 from peergrad.p2p._wire_pb2 import Admittance
 from peergrad.utils import ExpiringStore, Runtime, UsageError
 
-MAX_VOUCHED_ADDRESSES = 40_000
-VOUCHED_SECONDS = 24 * 3600.0
-
 
 class AddressPolicy:
-    """That of a node with a secret or a rule. The others narrow it."""
+    """Allows every address, as a node with a secret or a rule may. Its subclasses narrow that."""
 
     extent: Admittance.Extent = Admittance.UNSTATED
-    """What the node tells its peers in the handshake."""
+    """The node tells its peers this in the handshake."""
 
     def __init__(self, network: Network, runtime: Runtime) -> None:
         self._network = network
@@ -40,7 +38,7 @@ class AddressPolicy:
         return tuple(addresses)
 
     def is_barred(self, address: Address) -> bool:
-        """Whether the address may be dialled only once somebody has vouched for it."""
+        """Tells whether the address may be dialled only once somebody has vouched for it."""
         return False
 
     async def targets_of(self, address: Address) -> Sequence[Address]:
@@ -64,13 +62,13 @@ class AddressPolicy:
 
 
 class LoopbackPolicy(AddressPolicy):
-    """That of a node that would admit anyone, though nobody asked for that."""
+    """Keeps a node on loopback that would admit anyone, though nobody asked for that."""
 
     extent = Admittance.LOOPBACK
 
     def take_named(self, option: str, addresses: Iterable[Address]) -> None:
         for address in addresses:
-            if not address._is_from_peer and not self._is_loopback(address):
+            if not is_from_peer(address) and not self._is_loopback(address):
                 raise UsageError(f"{option}: {address} is beyond loopback, {_advice()}")
 
     async def targets_of(self, address: Address) -> Sequence[Address]:
@@ -101,22 +99,23 @@ class LoopbackPolicy(AddressPolicy):
 
 
 class OpenSwarmPolicy(AddressPolicy):
-    """Hearsay is dialled only if it is global, or if the user or a peer as near has named it too.
+    """Dials what a peer names only if it is global, or the user or a peer as near has named it.
 
     That holds by whichever route the address came, so a service need only vouch for what it can.
     """
 
     extent = Admittance.BEYOND
 
-    def __init__(self, network: Network, runtime: Runtime) -> None:
+    def __init__(self, network: Network, runtime: Runtime, limits: AdmissionLimits) -> None:
         super().__init__(network, runtime)
+        self._limits = limits
         self._vouched: ExpiringStore[tuple[str, int], bool] = ExpiringStore(
-            max_size=MAX_VOUCHED_ADDRESSES, clock=runtime.clock
+            max_size=limits.max_vouched_addresses, clock=runtime.clock
         )
 
     def take_named(self, option: str, addresses: Iterable[Address]) -> None:
         for address in addresses:
-            if not address._is_from_peer:
+            if not is_from_peer(address):
                 self._vouch_for(address)
 
     def take_heard(
@@ -148,10 +147,10 @@ class OpenSwarmPolicy(AddressPolicy):
         )
 
     def _vouch_for(self, address: Address) -> None:
-        self._vouched.set((address.host, address.port), True, ttl=VOUCHED_SECONDS)
+        self._vouched.set((address.host, address.port), True, ttl=self._limits.vouched_seconds)
 
     def _is_vouched(self, address: Address) -> bool:
-        return not address._is_from_peer or (address.host, address.port) in self._vouched
+        return not is_from_peer(address) or (address.host, address.port) in self._vouched
 
 
 def choose_address_policy(
@@ -162,22 +161,23 @@ def choose_address_policy(
     is_open: bool,
     has_secret: bool,
     has_rule: bool,
+    limits: AdmissionLimits,
 ) -> AddressPolicy:
     """`named` holds the addresses in the node's options. It raises if they need admission."""
-    perimeter: AddressPolicy
+    policy: AddressPolicy
     if is_open:
-        perimeter = OpenSwarmPolicy(network, runtime)
+        policy = OpenSwarmPolicy(network, runtime, limits)
     elif has_secret or has_rule or not needs_admission(network):
-        perimeter = AddressPolicy(network, runtime)
+        policy = AddressPolicy(network, runtime)
         goes_far = not all(each.is_loopback for group in named.values() for each in group)
         # A secret turns a node that has none away by itself, with a better reason.
         if has_rule and not has_secret and goes_far:
-            perimeter.extent = Admittance.BEYOND
+            policy.extent = Admittance.BEYOND
     else:
-        perimeter = LoopbackPolicy(network, runtime)
+        policy = LoopbackPolicy(network, runtime)
     for option, addresses in named.items():
-        perimeter.take_named(option, addresses)
-    return perimeter
+        policy.take_named(option, addresses)
+    return policy
 
 
 def _are_loopback(addresses: Iterable[Address]) -> bool:

@@ -1,4 +1,8 @@
-"""Applying an admission rule, and going on applying it while a connection stays open."""
+"""Applies an admission rule, and goes on applying it while a session stays open.
+
+A peer is checked again when its time is up, when it shows new credentials, and when the rule
+changes. A rule that raises, hangs or answers nonsense admits nobody.
+"""
 
 import asyncio
 import contextlib
@@ -7,68 +11,83 @@ import math
 from dataclasses import dataclass, field
 from numbers import Real
 
+from peergrad.p2p._admission._limits import AdmissionLimits
 from peergrad.p2p._admission._rule import MAX_CREDENTIALS_BYTES, Admission, Applicant
 from peergrad.p2p._base._errors import AdmissionError
 from peergrad.p2p._base._peer_id import PeerId
-from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._muxer._session import YamuxSession
 from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._wire_pb2 import Admittance
-from peergrad.utils import NetworkError, PeerError, Runtime, TaskOwner, UsageError, deadline
+from peergrad.utils import (
+    NetworkError,
+    PeerError,
+    Runtime,
+    TaskOwner,
+    ThreadOwner,
+    UsageError,
+    deadline,
+    wait_at_most,
+)
 
 logger = logging.getLogger("peergrad.p2p")
 
 # A stream of this protocol carries the sender's new credentials, and ends once they are checked.
 PROTOCOL = "/peergrad/credentials/1"
-UPDATE_SECONDS = 60.0
-UPDATE_RETRY_SECONDS = 5.0
-FLUSH_SECONDS = 5.0
-CHECK_SECONDS = 10.0
-MIN_SECONDS_BETWEEN_CHECKS = 0.01
 _RULE_FAILED = "the admission rule failed; see the log of its node"
 
 
 @dataclass
 class AdmissionState:
-    """What we know of one connection's admission."""
+    """Holds what we know of one connection's admission."""
 
     peer_id: PeerId
     shown: bytes
-    """Our credentials, as the peer last took them."""
+    """These are our credentials, as the peer last took them."""
     rule_version: int
     credentials: bytes = b""
     extent: Admittance.Extent = Admittance.UNSTATED
     is_relay_only: bool = False
+    """It is set for a relay that we use, and do not admit."""
     valid_until: float | None = None
-    """On the loop's clock."""
+    """It is on the loop's clock."""
     needs_check: asyncio.Event = field(default_factory=asyncio.Event)
     needs_update: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
 class AdmissionEnforcer:
-    def __init__(self, rule: Admission | None, runtime: Runtime, tasks: TaskOwner) -> None:
+    """Keeps checking each admitted peer, and keeps showing it our current credentials."""
+
+    def __init__(
+        self, rule: Admission | None, runtime: Runtime, tasks: TaskOwner, limits: AdmissionLimits
+    ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._rule = rule
         self._runtime = runtime
         self._tasks = tasks
         self._rule_version = 0
-        self._watched: dict[Connection, AdmissionState] = {}
+        self._is_listening = False
+        self._watched: dict[YamuxSession, AdmissionState] = {}
 
     def open(self, our_id: PeerId) -> None:
         if self._rule is not None:
             self._loop = asyncio.get_running_loop()
-            self._rule._listeners.append(self._hear_change)
-            self._rule._check_own(self._applicant(our_id, self._our_credentials()))
+            self._rule.add_listener(self._hear_change)
+            self._is_listening = True
+            self._rule.check_own_node(self._applicant(our_id, self._our_credentials()))
 
     async def close(self) -> None:
         """A node may have been started only to revoke a peer, so that news goes out first."""
-        if self._rule is not None and self._hear_change in self._rule._listeners:
-            self._rule._listeners.remove(self._hear_change)
+        if self._rule is not None and self._is_listening:
+            self._rule.remove_listener(self._hear_change)
             updates = [self._show(*watched) for watched in self._watched.items()]
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(FLUSH_SECONDS):
-                    await asyncio.gather(*updates, return_exceptions=True)
+            await wait_at_most(
+                self._limits.flush_seconds, asyncio.gather(*updates, return_exceptions=True)
+            )
 
     def begin(self, peer_id: PeerId) -> AdmissionState:
+        assert self._owner.is_current()
         try:
             return AdmissionState(peer_id, self._our_credentials(), self._rule_version)
         except Exception:
@@ -80,10 +99,11 @@ class AdmissionEnforcer:
         if self._rule is None:
             return
         task, asked_at = asyncio.current_task(), self._loop.time()
+        allowed = self._limits.check_seconds
         try:
-            async with deadline(CHECK_SECONDS, f"no verdict within {CHECK_SECONDS:g} s"):
+            async with deadline(allowed, f"no verdict within {allowed:g} s"):
                 answer = await self._rule.check(self._applicant(state.peer_id, state.credentials))
-            seconds = _seconds_granted(answer)
+            seconds = max(_seconds_granted(answer), self._limits.min_recheck_seconds)
         except AdmissionError:
             raise
         except (Exception, asyncio.CancelledError):
@@ -93,58 +113,60 @@ class AdmissionEnforcer:
             raise AdmissionError(_RULE_FAILED) from None
         state.valid_until = None if seconds == math.inf else asked_at + seconds
 
-    def watch(self, connection: Connection, state: AdmissionState) -> None:
+    def watch(self, session: YamuxSession, state: AdmissionState) -> None:
+        assert self._owner.is_current()
         if self._rule is not None and not state.is_relay_only:
-            self._watched[connection] = state
+            self._watched[session] = state
             for loop in self._keep_checking, self._keep_showing:
-                state.tasks.append(self._tasks.spawn(loop(connection, state)))
+                state.tasks.append(self._tasks.spawn(loop(session, state)))
             if state.rule_version != self._rule_version:
                 state.needs_check.set()
                 state.needs_update.set()
 
-    def forget(self, connection: Connection) -> None:
-        if state := self._watched.pop(connection, None):
+    def forget(self, session: YamuxSession) -> None:
+        if state := self._watched.pop(session, None):
             for task in state.tasks:
                 task.cancel()
 
-    async def receive_update(self, stream: Stream) -> None:
-        async with deadline(UPDATE_SECONDS, "the credentials did not arrive in time"):
+    async def receive_update(self, stream: Stream, session: YamuxSession) -> None:
+        async with deadline(self._limits.update_seconds, "the credentials did not arrive in time"):
             credentials = await stream.read_message(max_bytes=MAX_CREDENTIALS_BYTES)
-        if state := self._watched.get(stream._connection):
+        if state := self._watched.get(session):
             state.credentials = credentials
             state.needs_check.set()
             # The sender may be about to leave, and the rule must see what it brought before then.
             await self.check(state)
 
-    async def _keep_checking(self, connection: Connection, state: AdmissionState) -> None:
+    async def _keep_checking(self, session: YamuxSession, state: AdmissionState) -> None:
         try:
             while True:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(state.valid_until):
-                        await state.needs_check.wait()
+                left = None if state.valid_until is None else state.valid_until - self._loop.time()
+                await wait_at_most(left, state.needs_check.wait())
                 state.needs_check.clear()
                 await self.check(state)
         except AdmissionError as error:
             logger.info("dropping %s: %s", state.peer_id, error)
-            connection.socket.abort(f"this node admits it no longer: {error}")
+            session.abort(f"this node admits it no longer: {error}")
 
-    async def _keep_showing(self, connection: Connection, state: AdmissionState) -> None:
+    async def _keep_showing(self, session: YamuxSession, state: AdmissionState) -> None:
         while True:
             await state.needs_update.wait()
             state.needs_update.clear()
             try:
-                await self._show(connection, state)
+                await self._show(session, state)
             except PeerError:
                 return  # It is another libp2p implementation.
             except NetworkError:
-                await asyncio.sleep(UPDATE_RETRY_SECONDS)
+                await asyncio.sleep(self._limits.update_retry_seconds)
                 state.needs_update.set()
 
-    async def _show(self, connection: Connection, state: AdmissionState) -> None:
+    async def _show(self, session: YamuxSession, state: AdmissionState) -> None:
         if (credentials := self._our_credentials()) == state.shown:
             return
-        async with deadline(UPDATE_SECONDS, "the peer did not take our credentials in time"):
-            if stream := await connection.open_stream(PROTOCOL, urgent=True):
+        async with deadline(
+            self._limits.update_seconds, "the peer did not take our credentials in time"
+        ):
+            if stream := await session.open_stream(PROTOCOL, urgent=True):
                 with stream:
                     await stream.write_message(credentials)
                     await stream.at_end()
@@ -152,9 +174,10 @@ class AdmissionEnforcer:
 
     def _hear_change(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop was closed in the meantime.
-            self._loop.call_soon_threadsafe(self._question_all)
+            self._loop.call_soon_threadsafe(self._recheck_all)
 
-    def _question_all(self) -> None:
+    def _recheck_all(self) -> None:
+        assert self._owner.is_current()
         self._rule_version += 1
         for state in self._watched.values():
             state.needs_check.set()
@@ -177,4 +200,4 @@ def _seconds_granted(answer: object) -> float:
         raise TypeError(f"check() must return None or seconds, not {answer!r:.80}")
     if not (seconds := float(answer)) > 0:
         raise AdmissionError("the admission rule said no")
-    return max(seconds, MIN_SECONDS_BETWEEN_CHECKS)
+    return seconds

@@ -1,4 +1,4 @@
-"""Deciding, in both directions, whether a handshake becomes a connection.
+"""Decides, in both directions, whether a handshake becomes a connection.
 
 The dialler shows its credentials first, so a stranger that dials us learns nothing but the reason
 for its refusal. No stream exists before both verdicts are in, so this covers every service.
@@ -28,7 +28,10 @@ MAX_ADMITTANCE_BYTES = MAX_CREDENTIALS_BYTES + 2**10
 
 
 class ConnectionGater:
-    """`make_room` raises `IdentityInUseError` or `UnreachableError` if it cannot."""
+    """Exchanges credentials and verdicts with a peer whose id the handshake has proved.
+
+    If there is no room for the peer, `make_room` raises `IdentityInUseError` or `UnreachableError`.
+    """
 
     def __init__(
         self,
@@ -43,10 +46,10 @@ class ConnectionGater:
         self._make_room = make_room
 
     async def admit(self, peer: SecuredPeer, *, as_relay: bool = False) -> AdmissionState:
-        """A peer that we dial `as_relay` stays as a guest if we do not admit it."""
+        """A peer that we dial `as_relay` stays for relaying only if we do not admit it."""
         state = self._enforcer.begin(peer.peer_id)
         judge = partial(self._judge, peer, state, as_relay)
-        if not peer.instance:  # Another libp2p implementation, which can neither show nor be told.
+        if not peer.instance:  # Another libp2p implementation can neither show nor be told.
             await judge(Admittance())
             return state
         ours = Admittance(credentials=state.shown, extent=self._address_policy.extent)
@@ -82,9 +85,8 @@ class ConnectionGater:
             raise
         except AdmissionError as error:
             is_key_in_use = isinstance(error, IdentityInUseError)
-            await _refuse(
-                peer, Admittance.IDENTITY_IN_USE if is_key_in_use else Admittance.REFUSED, error
-            )
+            verdict = Admittance.IDENTITY_IN_USE if is_key_in_use else Admittance.REFUSED
+            await _refuse(peer, verdict, error)
             raise AdmissionError(f"this node does not admit that peer: {error}") from None
 
     def _check_secret(self, peer: SecuredPeer, proof: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Rules for whom a node talks to."""
+"""Defines the rules by which users say whom a node talks to."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -19,19 +19,21 @@ Open: TypeAlias = Literal["open"]
 
 @dataclass(frozen=True, kw_only=True)
 class Applicant:
+    """Describes a peer that a rule is asked about."""
+
     peer_id: PeerId
-    """As the handshake proved it."""
+    """The handshake has proved it."""
     credentials: bytes
-    """What the peer's own rule shows. Empty if it has none."""
+    """The peer's own rule shows these. They are empty if it has none."""
     now: float
-    """Unix time, on this node's clock."""
+    """This is Unix time, on this node's clock."""
 
 
 class Admission(ABC):
-    """The base of a rule. A node applies it to every connection, whichever side dialled."""
+    """Decides whom to admit. A node applies a rule to every connection, whichever side dialled."""
 
     def credentials(self) -> bytes:
-        """What to show other peers' rules, up to 256 KiB.
+        """Returns what to show other peers' rules, up to 256 KiB.
 
         Any of them could show it to a third, so it must be of use only with this peer's id.
         """
@@ -53,15 +55,24 @@ class Admission(ABC):
         for listener in list(self._listeners):
             listener()
 
+    def add_listener(self, listener: Callable[[], object]) -> None:
+        """Has `changed` call `listener`. Each node that applies the rule adds one."""
+        self._listeners.append(listener)
+
+    def remove_listener(self, listener: Callable[[], object]) -> None:
+        self._listeners.remove(listener)
+
+    def check_own_node(self, applicant: Applicant) -> None:  # noqa: B027
+        """Raises if no peer with this rule would admit the node that is starting with it."""
+
     @cached_property
     def _listeners(self) -> list[Callable[[], object]]:
-        return []
-
-    def _check_own(self, applicant: Applicant) -> None:  # noqa: B027
-        """Raises if no peer with this rule would admit the node that is starting with it."""
+        return []  # It is made here, since a subclass need not call a constructor of ours.
 
 
 class _Filter(Admission):
+    """Makes a rule of a function of the peer id."""
+
     def __init__(self, admits: PeerFilter) -> None:
         self._admits = admits
 
@@ -78,7 +89,7 @@ def is_open(admission: object) -> bool:
 def as_rule(admission: object) -> Admission | None:
     if is_open(admission):
         return None
-    if isinstance(admission, str):  # Not quoted, since it may be a secret or a token.
+    if isinstance(admission, str):  # It is not quoted, since it may be a secret or a token.
         raise UsageError(
             'the only string that admission takes is "open"; a secret goes in secret=, '
             "and a token in TokenAdmission(token)"

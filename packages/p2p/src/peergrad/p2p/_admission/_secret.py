@@ -1,4 +1,4 @@
-"""Proving that we know the swarm's secret, without giving it away."""
+"""Proves that we know the swarm's secret, without giving it away."""
 
 import hmac
 import os
@@ -31,7 +31,7 @@ class Secret:
 
 
 def how_to_make_one() -> str:
-    """A line for the shell. The `peergrad` command comes only with the meta-package."""
+    """Returns a line for the shell. The `peergrad` command comes only with the meta-package."""
     if find_spec("peergrad.cli"):
         return "peergrad secret new swarm.secret"
     return (

@@ -1,10 +1,9 @@
-"""An organiser's signed word that a peer may take part until some date."""
+"""Defines a token: an organiser's signed word that a peer may take part until some date."""
 
 import base64
 import math
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import Self
 
 from peergrad.p2p._base._framing import parse_protobuf
 from peergrad.p2p._base._identity import Identity, verify_signature
@@ -20,7 +19,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 @dataclass(frozen=True, kw_only=True)
 class Token:
-    """Made by `issue` or `parse`. `str(token)` is one line, for sending and for keeping.
+    """`issue` and `parse` make one. `str(token)` is one line, for sending and for keeping.
 
     It is no secret: it is of use only with the key of the peer that it names.
     """
@@ -33,7 +32,7 @@ class Token:
     @classmethod
     def issue(
         cls, organiser: Identity, peer_id: PeerId | str, *, expires: datetime | timedelta
-    ) -> Self:
+    ) -> "Token":
         """`expires` is a date, in local time unless it has a zone, or a time from now."""
         if not isinstance(expires, datetime | timedelta):
             raise UsageError(f"expires must be a datetime or a timedelta, not {expires!r:.80}")
@@ -46,10 +45,10 @@ class Token:
                 f"expires must lie between the years 1 and 10000, unlike {expires}"
             ) from None
         grant = Grant(peer_id=bytes(as_peer_id(peer_id)), expires_at=seconds)
-        return cls._decode(sign(organiser, _PREFIX, grant.SerializeToString()))
+        return decode_token(sign(organiser, _PREFIX, grant.SerializeToString()))
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str) -> "Token":
         """Reads `str(token)`, also when quoted or wrapped, and checks its signature."""
         if not isinstance(text, str):
             raise UsageError(f"a token is a Token or its text, not {type(text).__name__}")
@@ -60,25 +59,30 @@ class Token:
             raise UsageError("the token has a later format than this version knows; upgrade")
         try:
             data = base64.urlsafe_b64decode(bare.removeprefix(_PREFIX) + "==")
-            return cls._decode(parse_protobuf(Signed, data))
+            return decode_token(parse_protobuf(Signed, data))
         except (ValueError, ProtocolError):
             raise UsageError("the token is damaged; check that it was copied whole") from None
 
     def __str__(self) -> str:
         return _PREFIX + base64.urlsafe_b64encode(self._encoded).decode().rstrip("=")
 
-    @classmethod
-    def _decode(cls, signed: Signed) -> Self:
-        organiser, grant = signer_of(signed, _PREFIX), parse_protobuf(Grant, signed.content)
-        try:
-            return cls(
-                peer_id=PeerId(grant.peer_id),
-                organiser=organiser,
-                expires_at=_date_of(grant.expires_at),
-                _encoded=signed.SerializeToString(),
-            )
-        except (UsageError, OverflowError):
-            raise ProtocolError("a token has an impossible peer id or date") from None
+
+def decode_token(signed: Signed) -> Token:
+    """Checks the signature, and raises `ProtocolError` unless that is a token."""
+    organiser, grant = signer_of(signed, _PREFIX), parse_protobuf(Grant, signed.content)
+    try:
+        return Token(
+            peer_id=PeerId(grant.peer_id),
+            organiser=organiser,
+            expires_at=_date_of(grant.expires_at),
+            _encoded=signed.SerializeToString(),
+        )
+    except (UsageError, OverflowError):
+        raise ProtocolError("a token has an impossible peer id or date") from None
+
+
+def encode_token(token: Token) -> Signed:
+    return Signed.FromString(token._encoded)
 
 
 def sign(organiser: Identity, purpose: str, content: bytes) -> Signed:

@@ -1,10 +1,17 @@
-"""Admission by tokens, and the spreading of revocations."""
+"""Admits peers by their tokens, and spreads revocations."""
 
 import os
 import threading
 
 from peergrad.p2p._admission._rule import Admission, Applicant
-from peergrad.p2p._admission._token import Token, as_peer_id, sign, signer_of
+from peergrad.p2p._admission._token import (
+    Token,
+    as_peer_id,
+    decode_token,
+    encode_token,
+    sign,
+    signer_of,
+)
 from peergrad.p2p._base._errors import AdmissionError, RefusedError
 from peergrad.p2p._base._framing import parse_protobuf
 from peergrad.p2p._base._identity import Identity
@@ -56,7 +63,7 @@ class TokenAdmission(Admission):
     def credentials(self) -> bytes:
         with self._lock:
             revocations = list(self._revocations.values())
-        token = Signed.FromString(self._token._encoded)
+        token = encode_token(self._token)
         return TokenCredentials(token=token, revocations=revocations).SerializeToString()
 
     async def check(self, applicant: Applicant) -> float:
@@ -64,7 +71,7 @@ class TokenAdmission(Admission):
             raise AdmissionError("the token is missing; this swarm needs one from its organiser")
         try:
             shown = parse_protobuf(TokenCredentials, applicant.credentials)
-            seconds_left = self._check_token(Token._decode(shown.token), applicant)
+            seconds_left = self._check_token(decode_token(shown.token), applicant)
             for revocation in shown.revocations[:MAX_REVOCATIONS]:
                 if revocation.content not in self._revocations:
                     if signer_of(revocation, _REVOCATION) != self._token.organiser:
@@ -74,7 +81,7 @@ class TokenAdmission(Admission):
             raise AdmissionError(f"the token is damaged or forged: {error}") from None
         return min(seconds_left, MAX_SECONDS_UNCHECKED)
 
-    def _check_own(self, applicant: Applicant) -> None:
+    def check_own_node(self, applicant: Applicant) -> None:
         try:
             self._check_token(self._token, applicant)
         except AdmissionError as error:
@@ -99,7 +106,7 @@ class TokenAdmission(Admission):
                 return True
             if len(self._revocations) == MAX_REVOCATIONS:
                 return False
-            # A copy, without whatever unknown fields it came with.
+            # The copy leaves out whatever unknown fields it came with.
             self._revocations[revocation.content] = Signed(
                 signer=revocation.signer, content=revocation.content, signature=revocation.signature
             )

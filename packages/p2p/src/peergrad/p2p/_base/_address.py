@@ -1,4 +1,4 @@
-"""Where a peer can be dialled: the TCP and relay subset of multiaddr, as text and as bytes."""
+"""Says where a peer can be dialled, in the TCP and relay subset of multiaddr."""
 
 import contextlib
 import os
@@ -21,8 +21,8 @@ _MULTIADDR = re.compile(
 )
 _HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)(?:/p2p/([^/]+))?")
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)([\w-]{1,63}\.)*(?!\d+\.?\Z)[\w-]{1,63}\.?", re.ASCII)
-# What stands around addresses in a message, a file or a printed list, but not the brackets of
-# `[IPV6]:PORT`.
+# This matches what stands around addresses in a message, a file or a printed list, but not the
+# brackets of `[IPV6]:PORT`.
 _SEPARATORS = re.compile(
     r"""(?:[\s,;"'`\u2018\u2019\u201c\u201d\ufeff()]|<Address|[<>]"""
     r"|\[(?![\w:.%]+\]:)|\](?!:))+"
@@ -32,20 +32,20 @@ _FORMS = "write it as HOST:PORT, [IPV6]:PORT or /ip4/IP/tcp/PORT/p2p/PEER_ID"
 
 @dataclass(frozen=True, slots=True, repr=False, kw_only=True)
 class Address:
-    """A host and a TCP port, and perhaps the peer that must answer there.
+    """Names a host and a TCP port, and perhaps the peer that must answer there.
 
     `str(address)` is a multiaddr, which `Address.parse` and `initial_peers` take.
     """
 
     kind: str
-    """`ip4`, `ip6`, `dns`, `dns4` or `dns6`."""
+    """It is `ip4`, `ip6`, `dns`, `dns4` or `dns6`."""
     host: str
     port: int
     peer_id: PeerId | None = None
     relay: PeerId | None = None
     """If it is set, the host and port are this relay's, which passes the connection on."""
     _is_from_peer: bool = field(default=False, compare=False)
-    """Whether it came from a peer, and not from the user. An open swarm dials such with care."""
+    """It is set if a peer named it, and not the user. An open swarm dials such with care."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "host", _normalize_host(self.kind, self.host))
@@ -105,7 +105,7 @@ class Address:
     def decode_all(cls, encoded: Iterable[bytes], peer_id: PeerId) -> tuple[Self, ...]:
         """Reads a peer's addresses, and leaves out those that we could not dial, such as QUIC.
 
-        A node in an open swarm takes the results for hearsay; see `AsyncNode.vet_addresses`.
+        A node in an open swarm does not trust the results; see `AsyncNode.vet_addresses`.
         """
         addresses = []
         for data in encoded:
@@ -158,7 +158,7 @@ class Address:
 
 
 Addresses: TypeAlias = Address | str | os.PathLike[str] | Iterable[Address | str | os.PathLike[str]]
-"""One address or several. A string may hold several, set apart by commas or spaces.
+"""This is one address or several. A string may hold several, set apart by commas or spaces.
 
 A node's own options may also name files that list them.
 """
@@ -196,6 +196,11 @@ def is_dialable(address: Address) -> bool:
     return address.port != 0 and not is_wildcard(address)
 
 
+def is_from_peer(address: Address) -> bool:
+    """Tells whether a peer named the address, and not the user."""
+    return address._is_from_peer
+
+
 def direct_only(addresses: Iterable[Address]) -> list[Address]:
     return [address for address in addresses if address.relay is None]
 
@@ -205,7 +210,7 @@ def relay_of(address: Address) -> Address:
 
 
 def is_public(address: Address) -> bool:
-    """Whether the host is an IP address that the whole internet routes to."""
+    """Tells whether the host is an IP address that the whole internet routes to."""
     return address.kind.startswith("ip") and ip_address(address.host).is_global
 
 
@@ -258,7 +263,7 @@ def _parse_file(path: str | os.PathLike[str]) -> list[Address]:
             try:
                 addresses.append(Address._parse(word))
             except UsageError as error:
-                # Not quoted, since this may be the secret's file, named by mistake.
+                # It is not quoted, since this may be the secret's file, named by mistake.
                 raise UsageError(
                     f"entry {len(addresses) + 1} of the address file {path} is a bad address: "
                     f"{_fault(word if addresses else line, error)}"

@@ -1,4 +1,4 @@
-"""The ways in which reaching or calling a peer can fail."""
+"""Defines the ways in which reaching or calling a peer can fail."""
 
 from peergrad.utils import NetworkError, PeerError
 

@@ -1,4 +1,4 @@
-"""Varints, and the length-prefixed messages that libp2p builds from them."""
+"""Encodes varints, and the length-prefixed messages that libp2p builds from them."""
 
 from abc import ABC, abstractmethod
 from typing import TypeVar
@@ -9,7 +9,7 @@ from peergrad.utils import ProtocolError
 
 M = TypeVar("M", bound=Message)
 
-# The multiformats limit: 63 bits.
+# The multiformats specification allows 63 bits.
 MAX_VARINT_BYTES = 9
 MAX_REASON_CHARACTERS = 500
 
@@ -36,14 +36,14 @@ def frame(message: bytes) -> bytes:
 
 
 def find_frame(data: memoryview, max_bytes: int) -> slice | None:
-    """Where the message at the start of `data` lies, if it is all there and within the limit."""
+    """Returns where the message at the start of `data` lies, if it is whole and not too long."""
     size, start = _scan_varint(data)
     is_whole = start and size <= max_bytes and start + size <= len(data)
     return slice(start, start + size) if is_whole else None
 
 
 def _scan_varint(data: bytes | memoryview) -> tuple[int, int]:
-    """The varint at the start of `data` and the bytes that it takes, which are 0 if it is none."""
+    """Returns the varint at the start of `data` and its length, which is 0 if there is none."""
     number = 0
     for index, byte in enumerate(data[:MAX_VARINT_BYTES]):
         number |= (byte & 0x7F) << (7 * index)
@@ -65,12 +65,12 @@ def as_text(field: str | bytes) -> str:
 
 
 def as_printable(field: str | bytes) -> str:
-    """A peer's reason for something, made fit for a log or a terminal."""
+    """Makes a peer's reason for something fit for a log or a terminal."""
     return "".join(c if c.isprintable() else " " for c in as_text(field)[:MAX_REASON_CHARACTERS])
 
 
 class ByteChannel(ABC):
-    """An ordered, two-way flow of bytes: a socket, the encryption over it, or a stream in that."""
+    """Carries ordered bytes both ways, as a socket, its encryption and a stream all do."""
 
     @abstractmethod
     async def read_exactly(self, size: int) -> bytes: ...

@@ -1,4 +1,4 @@
-"""A peer's Ed25519 key, in libp2p's encoding."""
+"""Keeps a peer's Ed25519 key, in libp2p's encoding."""
 
 import base64
 import os
@@ -31,7 +31,7 @@ _CONTENT = re.compile(
 
 
 class Identity:
-    """A private key, and the peer id that it proves. `Identity()` makes a new one."""
+    """Holds a private key, and the peer id that it proves. `Identity()` makes a new one."""
 
     def __init__(self, *, random: Random | None = None) -> None:
         self._set_seed((random or SystemRandom()).randbytes(_KEY_BYTES))

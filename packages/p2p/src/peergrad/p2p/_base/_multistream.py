@@ -1,4 +1,4 @@
-"""multistream-select: the dialler proposes protocols, and the listener echoes one or says "na"."""
+"""Speaks multistream-select: a dialler proposes protocols, and a listener echoes or says "na"."""
 
 import contextlib
 from collections.abc import Container, Sequence
@@ -8,7 +8,7 @@ from peergrad.p2p._base._framing import ByteChannel, frame, read_frame
 from peergrad.utils import ProtocolError, UsageError
 
 PROTOCOL = "/multistream/1.0.0"
-# The limit that other implementations use, with the closing newline.
+# Other implementations have this limit too. It includes the closing newline.
 MAX_LINE_BYTES = 1024
 MAX_PROPOSALS = 16
 
@@ -35,7 +35,7 @@ def require_protocol(protocol: object) -> str:
 
 
 def opening(protocol: str) -> bytes:
-    """What a dialler sends to propose `protocol`, and what a listener that accepts sends back."""
+    """Returns what a dialler sends to propose `protocol`, and a listener echoes to accept it."""
     return _HEADER + _line(protocol)
 
 
@@ -54,7 +54,7 @@ async def propose(channel: ByteChannel, protocols: Sequence[str]) -> str:
 
 
 def opening_in(data: memoryview) -> bytes:
-    """The part of `data` that an `opening` would take, if its length is a single byte."""
+    """Returns the part of `data` that an `opening` would take, if its length is one byte."""
     start = len(_HEADER) + 1
     return bytes(data[: start + data[start - 1]]) if len(data) >= start else b""
 

@@ -1,4 +1,4 @@
-"""Peer ids: the multihash of a peer's public key."""
+"""Defines peer ids, which are the multihashes of public keys."""
 
 import base64
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _MAX_TEXT_LENGTH = 128
 
 @dataclass(frozen=True, order=True, slots=True, repr=False, init=False)
 class PeerId:
-    """A peer's name, proved at every handshake.
+    """Names a peer, and is proved at every handshake.
 
     It travels as bytes: `bytes(peer_id)` and `PeerId(data)`. People read `str(peer_id)`, which
     `PeerId.parse` takes.

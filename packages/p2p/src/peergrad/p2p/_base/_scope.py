@@ -1,4 +1,4 @@
-"""From how far away an IP address can be reached."""
+"""Tells from how far away an IP address can be reached."""
 
 from enum import IntEnum
 from functools import lru_cache
@@ -6,11 +6,13 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 
 from peergrad.p2p._base._address import Address
 
-# NAT64 and the old compatible form, whose last 32 bits are an IPv4 address.
+# In NAT64 and in the old compatible form, the last 32 bits are an IPv4 address.
 _TRANSLATED = IPv6Network("64:ff9b::/96"), IPv6Network("::/96")
 
 
 class Scope(IntEnum):
+    """Orders the reach of addresses, the nearest first."""
+
     LOOPBACK = 0
     LINK = 1
     PRIVATE = 2

@@ -1,50 +1,80 @@
-"""Where peers may be dialled, and the dials that are under way."""
+"""Remembers where peers may be dialled, and makes connections to them.
+
+Callers that want the same peer share one dial. A peer's addresses are raced, direct ones first, and
+at most one of them becomes a connection. A dial that fails names each address and its reason.
+"""
 
 import asyncio
 import contextlib
 import copy
 import logging
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from peergrad.p2p._base._address import Address, direct_only, relay_of
-from peergrad.p2p._base._errors import RefusedError, UnreachableError
+from peergrad.p2p._base._errors import (
+    AdmissionError,
+    IdentityInUseError,
+    RefusedError,
+    UnreachableError,
+)
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
-from peergrad.p2p._connections._dial import DialError, dial_first
+from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._connections._manager import ConnectionManager
-from peergrad.p2p._nat._circuits import open_circuit
-from peergrad.p2p._transport._network import Network
+from peergrad.p2p._transport._network import Network, explain
 from peergrad.p2p._transport._socket import Socket
 from peergrad.utils import (
     ClosedError,
     ExpiringStore,
     NetworkError,
     PeerError,
+    PeergradError,
     Runtime,
     TaskOwner,
+    ThreadOwner,
     deadline,
+    wait_at_most,
 )
+
+T = TypeVar("T")
+
+CircuitOpener: TypeAlias = Callable[[Connection, PeerId, Socket], Awaitable[None]]
+"""It connects the socket to a peer, through the relay at the far end of the connection."""
 
 logger = logging.getLogger("peergrad.p2p")
 
-CONNECT_SECONDS = 5.0
-SECONDS_BETWEEN_WARNINGS = 600.0
-MAX_KNOWN_PEERS = 10_000
-MAX_ADDRESSES_PER_PEER = 16
-ADDRESS_SECONDS = 24 * 3600.0
-# A host with no firewall refuses a hole punch that comes before its own.
-PUNCH_RETRIES = 10
-PUNCH_RETRY_SECONDS = 0.05
+
+class DialError(UnreachableError):
+    """Keeps the failures apart, for the caller that wants to retry or to merge them."""
+
+    def __init__(self, message: str, failures: dict[Address, Exception] | None = None) -> None:
+        self.failures = failures or {}
+        lines = [f"\n  {address}: {explain(error)}" for address, error in self.failures.items()]
+        super().__init__(message + "".join(lines))
+
+    def for_users(self) -> PeergradError:
+        """Returns the same message, with the type of the failure that says most."""
+        for kind in IdentityInUseError, RefusedError, AdmissionError:
+            if self.first(kind):
+                return kind(str(self))
+        return UnreachableError(str(self))
+
+    def first(self, kind: type[Exception]) -> Exception | None:
+        return next((error for error in self.failures.values() if isinstance(error, kind)), None)
 
 
-class _Goal(NamedTuple):
+class _DialTarget(NamedTuple):
+    """Says what a shared dial is for."""
+
     peer_id: PeerId
     as_relay: bool
 
 
 class Dialler:
+    """Holds the address book, and the dials that are under way."""
+
     def __init__(
         self,
         our_id: PeerId,
@@ -52,17 +82,22 @@ class Dialler:
         network: Network,
         runtime: Runtime,
         tasks: TaskOwner,
+        open_circuit: CircuitOpener,
+        limits: ConnectionLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
+        self._open_circuit = open_circuit
         self._our_id = our_id
         self._connections = connections
         self._address_policy = connections.address_policy
         self._network = network
         self._clock, self._random = runtime.clock, runtime.random
         self._tasks = tasks
-        self._dials: dict[_Goal, asyncio.Future[Exception | None]] = {}
+        self._dials: dict[_DialTarget, asyncio.Future[Exception | None]] = {}
         self._next_warning_at = -math.inf
         self._address_book: ExpiringStore[PeerId, tuple[Address, ...]] = ExpiringStore(
-            max_size=MAX_KNOWN_PEERS, clock=runtime.clock
+            max_size=limits.max_known_peers, clock=runtime.clock
         )
 
     def addresses_of(self, peer_id: PeerId) -> tuple[Address, ...]:
@@ -73,11 +108,13 @@ class Dialler:
         known = self.addresses_of(peer_id)
         merged = tuple(dict.fromkeys([*(each.with_peer(peer_id) for each in addresses), *known]))
         if merged:
-            self._address_book.set(peer_id, merged[:MAX_ADDRESSES_PER_PEER], ttl=ADDRESS_SECONDS)
+            kept = merged[: self._limits.max_addresses_per_peer]
+            self._address_book.set(peer_id, kept, ttl=self._limits.address_seconds)
 
     def note_connection(self, connection: Connection) -> None:
-        for goal in _Goal(connection.peer_id, False), _Goal(connection.peer_id, True):
-            if self._find(goal) and (outcome := self._dials.pop(goal, None)):
+        assert self._owner.is_current()
+        for target in _DialTarget(connection.peer_id, False), _DialTarget(connection.peer_id, True):
+            if self._find(target) and (outcome := self._dials.pop(target, None)):
                 outcome.set_result(None)
 
     async def connection_to(self, peer_id: PeerId, *, as_relay: bool = False) -> Connection:
@@ -85,12 +122,13 @@ class Dialler:
 
         The connection to a relay is a direct one, and needs no admission.
         """
-        goal = _Goal(peer_id, as_relay)
-        while (connection := self._find(goal)) is None:
-            if (outcome := self._dials.get(goal)) is None:
+        assert self._owner.is_current()
+        target = _DialTarget(peer_id, as_relay)
+        while (connection := self._find(target)) is None:
+            if (outcome := self._dials.get(target)) is None:
                 outcome = asyncio.get_running_loop().create_future()
-                self._tasks.spawn(self._dial_known(goal, outcome))
-                self._dials[goal] = outcome
+                self._tasks.spawn(self._dial_known(target, outcome))
+                self._dials[target] = outcome
             if error := await asyncio.shield(outcome):
                 raise copy.copy(error)
         if as_relay:
@@ -99,6 +137,7 @@ class Dialler:
 
     async def dial(self, addresses: Sequence[Address], *, as_relay: bool = False) -> Connection:
         """Connects to one peer, at the first of its addresses that works."""
+        assert self._owner.is_current()
 
         async def shake_hands(socket: Socket, address: Address) -> Connection:
             connection = await self._connections.shake_hands(
@@ -107,14 +146,15 @@ class Dialler:
             self.add_addresses(connection.peer_id, [address])
             return connection
 
-        by_relay: dict[PeerId, Address] = {}  # One circuit for each, whatever its addresses.
+        by_relay: dict[PeerId, Address] = {}  # Each relay gets one circuit.
         for address in reversed(addresses):
             if address.relay is not None:
                 by_relay[address.relay] = address
                 self.add_addresses(address.relay, [relay_of(address)])
         circuits = list(by_relay.values())
-        self._random.shuffle(circuits)  # To spread the load.
-        return await dial_first([*direct_only(addresses), *circuits], self._connect, shake_hands)
+        self._random.shuffle(circuits)  # That spreads the load.
+        ordered = [*direct_only(addresses), *circuits]
+        return await _dial_first(ordered, self._connect, shake_hands, self._limits)
 
     async def probe(self, addresses: Sequence[Address]) -> Address:
         """Returns one of a peer's addresses at which a new connection would reach it, or raises."""
@@ -123,7 +163,7 @@ class Dialler:
             await self._connections.probe(socket, address.peer_id)
             return address
 
-        return await dial_first(addresses, self._connect, probe)
+        return await _dial_first(addresses, self._connect, probe, self._limits)
 
     async def punch(
         self, addresses: Sequence[Address], source: Address | None, *, as_client: bool
@@ -132,10 +172,10 @@ class Dialler:
 
         async def connect(address: Address) -> Socket:
             if source is not None and source.kind == address.kind:
-                for _ in range(PUNCH_RETRIES):
+                for _ in range(self._limits.punch_retries):
                     with contextlib.suppress(ConnectionRefusedError):
                         return await self._connect(address, source)
-                    await asyncio.sleep(PUNCH_RETRY_SECONDS)
+                    await asyncio.sleep(self._limits.punch_retry_seconds)
             return await self._connect(address)
 
         async def shake_hands(socket: Socket, address: Address) -> Connection:
@@ -145,7 +185,7 @@ class Dialler:
 
         if not addresses:
             raise UnreachableError("the peer named no address to punch a hole to")
-        await dial_first(addresses, connect, shake_hands)
+        await _dial_first(addresses, connect, shake_hands, self._limits)
 
     def close(self) -> None:
         """The owner of `tasks` has closed them by now."""
@@ -153,32 +193,34 @@ class Dialler:
             outcome.set_result(ClosedError("the node was closed during the call"))
         self._dials.clear()
 
-    def _find(self, goal: _Goal) -> Connection | None:
+    def _find(self, target: _DialTarget) -> Connection | None:
         pool = self._connections.pool
-        return pool.direct(goal.peer_id) if goal.as_relay else pool.usable(goal.peer_id)
+        return pool.direct(target.peer_id) if target.as_relay else pool.usable(target.peer_id)
 
-    async def _dial_known(self, goal: _Goal, outcome: asyncio.Future[Exception | None]) -> None:
-        peer_id = goal.peer_id
+    async def _dial_known(
+        self, target: _DialTarget, outcome: asyncio.Future[Exception | None]
+    ) -> None:
+        peer_id = target.peer_id
         error: Exception = UnreachableError(f"cannot reach {peer_id}: no address of it is known")
         tried: set[Address] = set()
         # A newer address may be added while we are trying the old ones.
-        while not outcome.done() and len(tried) < 2 * MAX_ADDRESSES_PER_PEER:
+        while not outcome.done() and len(tried) < 2 * self._limits.max_addresses_per_peer:
             fresh = [each for each in self.addresses_of(peer_id) if each not in tried]
-            if not (fresh := direct_only(fresh) if goal.as_relay else fresh):
+            if not (fresh := direct_only(fresh) if target.as_relay else fresh):
                 break
             tried.update(fresh)
             try:
-                await self.dial(fresh, as_relay=goal.as_relay)
+                await self.dial(fresh, as_relay=target.as_relay)
                 error = UnreachableError(f"{peer_id} closed the connection at once")
             except DialError as failure:
                 error = failure.for_users()
             except Exception as failure:
                 error = failure
         if not outcome.done():
-            self._dials.pop(goal).set_result(error)
+            self._dials.pop(target).set_result(error)
         # Services take a refusal for a peer that has left, and would go on alone in silence.
         if isinstance(error, RefusedError) and self._clock() >= self._next_warning_at:
-            self._next_warning_at = self._clock() + SECONDS_BETWEEN_WARNINGS
+            self._next_warning_at = self._clock() + self._limits.refusal_warning_seconds
             logger.warning("%s", error)
 
     async def _connect(self, address: Address, source: Address | None = None) -> Socket:
@@ -186,13 +228,15 @@ class Dialler:
         try:
             if address.relay is not None:
                 assert address.peer_id is not None
-                await open_circuit(await self._reach_relay(address.relay), address.peer_id, socket)
+                relay = await self._reach_relay(address.relay)
+                await self._open_circuit(relay, address.peer_id, socket)
                 return socket
-            async with deadline(CONNECT_SECONDS, f"no answer within {CONNECT_SECONDS:g} s"):
+            seconds = self._limits.connect_seconds
+            async with deadline(seconds, f"no answer within {seconds:g} s"):
                 *others, last = await self._address_policy.targets_of(address)
-                for target in others:
+                for other in others:
                     with contextlib.suppress(OSError):
-                        await self._network.dial(target, socket, source=source)
+                        await self._network.dial(other, socket, source=source)
                         return socket
                 await self._network.dial(last, socket, source=source)
         except BaseException:
@@ -207,3 +251,56 @@ class Dialler:
             return await self.connection_to(relay, as_relay=True)
         except (NetworkError, PeerError) as error:  # Even a refusal says nothing about the peer.
             raise UnreachableError(f"the relay failed: {' '.join(str(error).split())}") from None
+
+
+async def _dial_first(
+    addresses: Sequence[Address],
+    connect: Callable[[Address], Awaitable[Socket]],
+    shake_hands: Callable[[Socket, Address], Awaitable[T]],
+    limits: ConnectionLimits,
+) -> T:
+    """Races the sockets, but shakes hands over one at a time.
+
+    So the peer never sees a second connection that we are about to drop.
+    """
+    failures: dict[Address, Exception] = {}
+    results: list[T] = []
+    one_handshake = asyncio.Lock()
+    is_decided = False
+
+    async def attempt(address: Address) -> None:
+        socket = None
+        try:
+            socket = await connect(address)
+            if len(addresses) > 1:  # One that accepts and stays silent must not hold up the rest.
+                await wait_at_most(limits.greeting_seconds, socket.wait_for_greeting())
+            async with one_handshake:
+                results.append(await shake_hands(socket, address))
+                cancel_others()
+        except AdmissionError as error:
+            failures[address] = error
+            cancel_others()  # It was the right peer, and its other addresses would say the same.
+        except (OSError, NetworkError, PeerError) as error:
+            failures[address] = error
+        except asyncio.CancelledError:
+            if socket is not None:
+                socket.abort("the dial was cancelled")
+            raise
+
+    def cancel_others() -> None:
+        nonlocal is_decided
+        is_decided = True
+        for task in tasks:
+            if task is not asyncio.current_task():
+                task.cancel()
+
+    tasks: list[asyncio.Task[None]] = []
+    async with asyncio.TaskGroup() as group:
+        for address in addresses:
+            tasks.append(group.create_task(attempt(address)))
+            await asyncio.wait(tasks[-1:], timeout=limits.stagger_seconds)
+            if is_decided:
+                break
+    if not results:
+        raise DialError(f"cannot reach {addresses[0].peer_id or 'the peer'}:", failures)
+    return results[0]

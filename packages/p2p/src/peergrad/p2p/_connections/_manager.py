@@ -1,4 +1,4 @@
-"""A node's listeners and sockets, and the handshakes that make connections of them."""
+"""Holds a node's listeners and sockets, and makes connections of them by handshakes."""
 
 import asyncio
 from collections import Counter
@@ -13,20 +13,23 @@ from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._errors import UnreachableError
 from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._peer_id import PeerId
-from peergrad.p2p._connections._connection import Connection, ConnectionHost
-from peergrad.p2p._connections._dial import explain
+from peergrad.p2p._connections._connection import Connection
+from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._connections._pool import ConnectionPool
+from peergrad.p2p._muxer import _frames
+from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._muxer._receive_buffer import WindowBudget
-from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._muxer._session import SessionContext, StreamWatcher, YamuxSession
+from peergrad.p2p._muxer._yamux_stream import YamuxStream
 from peergrad.p2p._security._upgrade import Upgrader
-from peergrad.p2p._transport._network import Listener, Network, SimulatedNetwork
-from peergrad.p2p._transport._socket import Socket
-from peergrad.utils import Runtime, TaskOwner, UsageError
-
-MAX_INBOUND_HANDSHAKES = 256
+from peergrad.p2p._transport._network import Listener, Network, explain
+from peergrad.p2p._transport._socket import Socket, SocketLimits
+from peergrad.utils import Runtime, TaskOwner, ThreadOwner, UsageError
 
 
 class ConnectionManager:
+    """Owns every socket while it lasts, and reports each connection that is made or lost."""
+
     def __init__(
         self,
         identity: Identity,
@@ -37,31 +40,39 @@ class ConnectionManager:
         secret: Secret | None,
         enforcer: AdmissionEnforcer,
         address_policy: AddressPolicy,
-        on_stream: Callable[[Stream], None],
+        on_stream: Callable[[Connection, YamuxStream], None],
+        limits: ConnectionLimits,
+        muxer_limits: MuxerLimits,
+        socket_limits: SocketLimits,
     ) -> None:
-        self.pool = ConnectionPool(identity.peer_id)
+        self._owner = ThreadOwner()
+        self.pool = ConnectionPool(identity.peer_id, limits)
         self.address_policy = address_policy
         self._network = network
-        self._upgrader = Upgrader(identity, runtime.random)
+        self._upgrader = Upgrader(
+            identity, runtime.random, muxer=_frames.PROTOCOL, seconds=limits.handshake_seconds
+        )
         self._gater = ConnectionGater(secret, enforcer, address_policy, self.pool.make_room)
         self._enforcer = enforcer
-        self._host = ConnectionHost(
-            runtime.clock,
-            WindowBudget(),
-            on_stream,
-            self._remove,
-            address_policy,
-            network._new_stream if isinstance(network, SimulatedNetwork) else Stream,
+        self._on_stream = on_stream
+        self._limits = limits
+        self._socket_limits = socket_limits
+        self._sessions = SessionContext(
+            clock=runtime.clock,
+            limits=muxer_limits,
+            budget=WindowBudget(muxer_limits.window_budget_bytes),
+            new_stream=network.new_stream if isinstance(network, StreamWatcher) else YamuxStream,
         )
         self._tasks = tasks
         self._listeners: list[Listener] = []
         self._sockets: dict[Socket, None] = {}
         self._socket_gone = asyncio.Event()
-        self._inbound_handshakes: dict[Socket, str] = {}  # With their hosts, oldest first.
+        self._inbound_handshakes: dict[Socket, str] = {}  # It maps each to its host, oldest first.
         self.on_connection: list[Callable[[Connection], None]] = []
         self.on_loss: list[Callable[[Connection], None]] = []
 
     async def listen(self, address: Address) -> tuple[Address, ...]:
+        assert self._owner.is_current()
         try:
             listener = await self._network.listen(address, self.new_inbound_socket)
         except OSError as error:
@@ -73,11 +84,15 @@ class ConnectionManager:
         return listener.addresses
 
     def new_socket(self) -> Socket:
-        return Socket(on_connected=self._track, on_gone=self._forget_socket)
+        return Socket(
+            on_connected=self._track, on_gone=self._forget_socket, limits=self._socket_limits
+        )
 
     def new_inbound_socket(self) -> Socket:
         """Its handshake begins by itself, once it is connected."""
-        return Socket(on_connected=self._accept, on_gone=self._forget_socket)
+        return Socket(
+            on_connected=self._accept, on_gone=self._forget_socket, limits=self._socket_limits
+        )
 
     async def probe(self, socket: Socket, expected: PeerId | None) -> None:
         await self._upgrader.probe(socket, expected)
@@ -91,7 +106,9 @@ class ConnectionManager:
         as_relay: bool = False,
         is_punched: bool = False,
     ) -> Connection:
-        started_at = self._host.clock()
+        """Returns the connection, which is in the pool by then, or closes the socket and raises."""
+        assert self._owner.is_current()
+        started_at = self._sessions.clock()
         admit = partial(self._gater.admit, as_relay=as_relay)
         try:
             peer, admission = await self._upgrader.upgrade(
@@ -104,22 +121,26 @@ class ConnectionManager:
         except UnreachableError as error:
             socket.abort(str(error))
             raise
+        round_trip = (self._sessions.clock() - started_at) / 3  # The handshake takes three.
+        session = YamuxSession(
+            peer.channel, peer.peer_id, self._sessions, outbound=outbound, round_trip=round_trip
+        )
         connection = Connection(
-            peer.channel,
-            peer.peer_id,
-            self._host,
+            session=session,
+            socket=socket,
+            peer_id=peer.peer_id,
+            address_policy=self.address_policy,
             outbound=outbound,
-            round_trip=(self._host.clock() - started_at) / 3,  # The handshake takes three.
             is_peergrad=bool(peer.instance),
             is_relay_only=admission.is_relay_only,
             is_punched=is_punched,
             extent=admission.extent,
         )
         self.pool.add(connection, peer.instance)
-        self._enforcer.watch(connection, admission)
-        connection.start()
+        self._enforcer.watch(session, admission)
+        session.start(partial(self._on_stream, connection), partial(self._remove, connection))
         self.pool.retire_duplicates(peer.peer_id)
-        if not connection.retired:
+        if not connection.session.retired:
             for observer in self.on_connection:
                 observer(connection)
         return connection
@@ -130,6 +151,7 @@ class ConnectionManager:
 
     async def close(self) -> None:
         """The owner of `tasks` has closed them by now."""
+        assert self._owner.is_current()
         for listener in self._listeners:
             listener.close()
         await self._close_sockets(lambda _: True)
@@ -137,7 +159,7 @@ class ConnectionManager:
     async def _close_sockets(self, is_meant: Callable[[Socket], bool]) -> None:
         for connection in self.pool.connections:
             if is_meant(connection.socket):
-                connection.close("this node was closed")
+                connection.session.close("this node was closed")
         for socket in list(filter(is_meant, self._sockets)):
             if not socket.is_finishing:
                 socket.abort("this node was closed")
@@ -147,7 +169,7 @@ class ConnectionManager:
 
     def _remove(self, connection: Connection) -> None:
         self.pool.remove(connection)
-        self._enforcer.forget(connection)
+        self._enforcer.forget(connection.session)
         for observer in self.on_loss:
             observer(connection)
 
@@ -161,7 +183,7 @@ class ConnectionManager:
             return
         pending = self._inbound_handshakes
         pending[socket] = socket.remote_address.host if socket.remote_address else ""
-        if len(pending) > MAX_INBOUND_HANDSHAKES:
+        if len(pending) > self._limits.max_inbound_handshakes:
             # Turning the newcomer away would let idle sockets lock everyone else out.
             counts = Counter(pending.values())
             oldest_of_busiest = max(pending, key=lambda each: counts[pending[each]])

@@ -1,4 +1,4 @@
-"""The frames of yamux, and a decoder for them with no I/O."""
+"""Defines the frames of yamux, and decodes them with no I/O."""
 
 import struct
 from enum import IntEnum
@@ -10,7 +10,7 @@ PROTOCOL = "/yamux/1.0.0"
 INITIAL_WINDOW_BYTES = 256 * 2**10
 MAX_STREAM_ID = 2**32 - 1
 
-# Flags. Plain ints, since operations on `IntFlag` are slow.
+# The flags are plain ints, since operations on `IntFlag` are slow.
 SYN, ACK, FIN, RST = 1, 2, 4, 8
 
 _HEADER = struct.Struct(">BBHII")
@@ -18,6 +18,8 @@ _VERSION = 0
 
 
 class FrameType(IntEnum):
+    """Names the four kinds of frame."""
+
     DATA = 0
     WINDOW_UPDATE = 1
     PING = 2
@@ -25,17 +27,21 @@ class FrameType(IntEnum):
 
 
 class Header(NamedTuple):
+    """Holds the twelve bytes that start every frame."""
+
     type: int
     flags: int
     stream_id: int
     length: int
-    """The payload's size, the window's growth, the ping's value or the reason for going away."""
+    """It is the payload's size, the window's growth, the ping's value or the reason to go away."""
 
     def encode(self) -> bytes:
         return _HEADER.pack(_VERSION, *self)
 
 
 class FrameHandler(Protocol):
+    """Hears of each frame's start, of each piece of its payload, and of its end."""
+
     def frame_began(self, header: Header) -> None: ...
 
     def frame_data(self, header: Header, data: memoryview) -> None: ...

@@ -1,4 +1,4 @@
-"""The receiving half of a stream: its buffer and its flow-control window, with no I/O."""
+"""Holds what a stream has received, and keeps its flow-control window. It does no I/O."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -6,10 +6,6 @@ from dataclasses import dataclass
 from peergrad.p2p._muxer._frames import INITIAL_WINDOW_BYTES
 from peergrad.utils import Clock, ProtocolError
 
-# Enough for 1.3 Gbit/s over a 100 ms round trip.
-MAX_WINDOW_BYTES = 16 * 2**20
-# What the windows of one node's streams may add up to, beyond their initial size.
-WINDOW_BUDGET_BYTES = 256 * 2**20
 # A stream takes at most this part of what is left at a time, so that later ones can grow too.
 BUDGET_PARTS = 16
 # Pieces under this size are joined, since each costs an object and pins the message it came in.
@@ -19,22 +15,24 @@ NO_SPACE = memoryview(b"")
 
 @dataclass
 class WindowBudget:
-    left: int = WINDOW_BUDGET_BYTES
+    """Counts the bytes by which the windows of one node's streams may still grow."""
+
+    left: int
 
 
 class ReceiveBuffer:
     """Bytes go straight to the reader's memory (`space`) if it is waiting, and queue otherwise."""
 
-    def __init__(self, budget: WindowBudget, clock: Clock) -> None:
+    def __init__(self, budget: WindowBudget, clock: Clock, max_window: int) -> None:
         self._budget = budget
         self._clock = clock
         self._pieces: deque[memoryview] = deque()
         self._small_tail = bytearray()
         self._window = INITIAL_WINDOW_BYTES
-        self._unacknowledged = 0  # Announced by the peer, and not yet given back as credit.
-        self._consumed = 0  # The part of that which the reader has taken.
+        self._unacknowledged = 0  # The peer has announced these, and has no credit for them yet.
+        self._consumed = 0  # The reader has taken this many of them.
         self._last_credit_at = clock()
-        self.max_window = MAX_WINDOW_BYTES
+        self.max_window = max_window
         self.taken = 0
         self.buffered = 0
         self.space = NO_SPACE
@@ -81,7 +79,7 @@ class ReceiveBuffer:
             self.skip(len(piece))
 
     def peek(self) -> memoryview:
-        """The start of the queue, as far as it lies in one piece."""
+        """Returns the start of the queue, as far as it lies in one piece."""
         if not self._pieces:
             self._seal_tail()
         return self._pieces[0] if self._pieces else memoryview(b"")
@@ -96,7 +94,7 @@ class ReceiveBuffer:
         self._consumed += size
 
     def take_credit(self, round_trip: float) -> int:
-        """The window update that is due, or 0. A window doubles while the reader keeps up."""
+        """Returns the window update that is due, or 0. A window doubles if the reader keeps up."""
         if self._consumed < self._window // 2:
             return 0
         credit, self._consumed = self._consumed, 0
@@ -109,6 +107,7 @@ class ReceiveBuffer:
             growth = min(self._window, max(self.max_window - self._window, 0), share)
         self._window += growth
         self._budget.left -= growth
+        assert self._budget.left >= 0
         self._last_credit_at = now
         return credit + growth
 

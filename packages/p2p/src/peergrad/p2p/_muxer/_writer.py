@@ -1,10 +1,14 @@
-"""How much bulk data a connection hands over at once, with no I/O.
+"""Decides which of a session's frames is sent next, and how large bulk frames are.
 
-Large frames and a deep queue in the kernel cost less for each byte, but a heartbeat has to wait
-behind them. So both are sized in time, by the rate at which the connection has been sending.
+Small frames are sent at once. Bulk writers take turns, a frame each, whenever the socket has room.
+So a heartbeat waits behind about one burst, however much the streams have to send.
 """
 
+import asyncio
+
+from peergrad.p2p._muxer._frames import Header
 from peergrad.p2p._security._noise import MAX_PLAINTEXT_BYTES
+from peergrad.p2p._security._secure_channel import SecureChannel
 from peergrad.p2p._transport._socket import UNSENT_BYTES
 from peergrad.utils import Clock
 
@@ -13,18 +17,28 @@ MAX_BURST_BYTES = 2**21
 # Frames are whole Noise messages, so that each can be decrypted in place.
 MIN_FRAME_MESSAGES = 4
 MAX_FRAME_MESSAGES = 16
+# A frame this small shares a Noise message with its header, and goes ahead of bulk data unless
+# that much is already waiting.
+SMALL_FRAME_BYTES = 2**13
+SMALL_FRAME_BACKLOG_BYTES = 2**20
 # A sample is more than the buffers could have swallowed, unless it takes this long to send.
 BURSTS_PER_SAMPLE = 4
 MAX_SAMPLE_SECONDS = 0.5
 
 
 class SendPacer:
+    """Sizes frames and the kernel's queue by the rate of sending. It does no I/O.
+
+    Large frames and a deep queue cost less for each byte, but a heartbeat has to wait behind them.
+    So both are sized in time.
+    """
+
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._sample_began_at = clock()
         self._sample_bytes = 0
         self.unsent_bytes = UNSENT_BYTES
-        """What may wait in the kernel."""
+        """This much may wait in the kernel."""
         self.frame_bytes = MIN_FRAME_MESSAGES * MAX_PLAINTEXT_BYTES
 
     def note_sent(self, size: int) -> bool:
@@ -40,3 +54,47 @@ class SendPacer:
         self.frame_bytes = max(messages, MIN_FRAME_MESSAGES) * MAX_PLAINTEXT_BYTES
         self._sample_began_at, self._sample_bytes = now, 0
         return self.unsent_bytes != before
+
+
+class FrameWriter:
+    """Sends every frame of one session, and makes its bulk writers take turns."""
+
+    def __init__(self, channel: SecureChannel, clock: Clock) -> None:
+        self._channel = channel
+        self._socket = channel.socket
+        self._bulk_turn = asyncio.Lock()
+        self._bulk_writers = 0
+        self._pacer = SendPacer(clock)
+        self.frame_bytes = self._pacer.frame_bytes
+        """Bulk data is cut into frames of this size."""
+
+    @property
+    def is_clear(self) -> bool:
+        """Tells whether nothing waits to be sent."""
+        return not self._socket.backlog and not self._bulk_writers
+
+    def must_take_turns(self, size: int) -> bool:
+        return size > SMALL_FRAME_BYTES or self._socket.backlog > SMALL_FRAME_BACKLOG_BYTES
+
+    async def wait_for_turn(self, size: int) -> None:
+        """Returns once a frame with a payload of `size` bytes may be sent."""
+        if self.must_take_turns(size):
+            self._bulk_writers += 1
+            try:
+                async with self._bulk_turn:
+                    await self._socket.wait_writable()
+            finally:
+                self._bulk_writers -= 1
+
+    def send(self, header: Header, payload: memoryview | None = None) -> None:
+        if payload is None or len(payload) <= SMALL_FRAME_BYTES:
+            self._channel.send(header.encode() + (payload or b""))
+        else:
+            if self._pacer.note_sent(len(payload)):
+                self._socket.limit_unsent(self._pacer.unsent_bytes)
+                self.frame_bytes = self._pacer.frame_bytes
+            self._channel.send(header.encode(), payload)
+
+    def flush(self) -> None:
+        """Sends the small frames that would otherwise wait for the loop's next turn."""
+        self._channel.flush()

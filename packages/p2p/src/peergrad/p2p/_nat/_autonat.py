@@ -1,4 +1,4 @@
-"""AutoNAT v1: a peer tries to dial us back, and says which address worked."""
+"""Speaks AutoNAT v1: a peer tries to dial us back, and says which address worked."""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,30 +13,27 @@ from peergrad.p2p._base._scope import Scope, scope_of
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
 from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import encode_addresses, receive, send
 from peergrad.p2p._nat._wire_pb2 import AutoNat, Peer
 from peergrad.utils import ProtocolError, deadline
 
 PROTOCOL = "/libp2p/autonat/1.0.0"
-# Each request holds a socket for every address, for seconds if nothing answers there.
-MAX_AT_ONCE = 32
-MAX_AT_ONCE_PER_PEER = 2
-MAX_ADDRESSES = 4
-SECONDS = 20.0
 OK, DIAL_ERROR, DIAL_REFUSED, BAD_REQUEST = 0, 100, 101, 200
 
 
 class AutoNatServer:
-    """The side that dials."""
+    """Dials back the peers that ask, at the addresses that they may ask about."""
 
-    def __init__(self, dialler: Dialler, address_policy: AddressPolicy) -> None:
+    def __init__(self, dialler: Dialler, address_policy: AddressPolicy, limits: NatLimits) -> None:
+        self._limits = limits
         self._address_policy = address_policy
         self._dialler = dialler
         self._under_way: list[PeerId] = []
 
-    async def answer(self, stream: Stream) -> None:
-        async with deadline(SECONDS, "dialling back took too long"):
-            response = await self._respond(stream._connection, await receive(stream, AutoNat))
+    async def answer(self, stream: Stream, connection: Connection) -> None:
+        async with deadline(self._limits.dial_back_seconds, "dialling back took too long"):
+            response = await self._respond(connection, await receive(stream, AutoNat))
             await send(stream, AutoNat(type=AutoNat.DIAL_RESPONSE, response=response))
 
     async def _respond(self, connection: Connection, request: AutoNat) -> AutoNat.Response:
@@ -49,7 +46,8 @@ class AutoNatServer:
         if not (addresses := [each for each in addresses if _may_lead_to(connection, each)]):
             return AutoNat.Response(status=DIAL_ERROR, text="no address leads off this machine")
         askers = self._under_way
-        if len(askers) >= MAX_AT_ONCE or askers.count(connection.peer_id) >= MAX_AT_ONCE_PER_PEER:
+        is_full = len(askers) >= self._limits.max_dial_backs
+        if is_full or askers.count(connection.peer_id) >= self._limits.max_dial_backs_per_peer:
             return AutoNat.Response(status=DIAL_REFUSED, text="it is busy")
         askers.append(connection.peer_id)
         try:
@@ -67,11 +65,11 @@ class AutoNatServer:
     ) -> dict[Address, Address]:
         """Maps what to dial to what was asked. In an open swarm, that is the asker's host alone."""
         if not isinstance(self._address_policy, OpenSwarmPolicy):
-            return {each: each for each in addresses[:MAX_ADDRESSES]}
+            return {each: each for each in addresses[: self._limits.max_dial_back_addresses]}
         seen, targets = connection.socket.remote_address, dict[Address, Address]()
         assert seen is not None
         likely = [each for each in addresses if each.host == seen.host or scope_of(each) is None]
-        for address in likely[:MAX_ADDRESSES]:
+        for address in likely[: self._limits.max_dial_back_addresses]:
             with contextlib.suppress(OSError):
                 if any(
                     each.host == seen.host for each in await self._address_policy.resolve(address)
@@ -82,11 +80,13 @@ class AutoNatServer:
 
 
 async def ask(
-    connection: Connection, our_id: PeerId, addresses: Sequence[Address]
+    connection: Connection, our_id: PeerId, addresses: Sequence[Address], limits: NatLimits
 ) -> Address | None:
     """Returns the address that worked, if any. A refusal to try raises `BrokenStreamError`."""
     peer = Peer(id=bytes(our_id), addresses=encode_addresses(addresses))
-    async with deadline(SECONDS, lambda: f"{connection.peer_id} did not dial back"):
+    async with deadline(
+        limits.dial_back_seconds, lambda: f"{connection.peer_id} did not dial back"
+    ):
         with await connection.open_own_stream(PROTOCOL) as stream:
             await send(stream, AutoNat(type=AutoNat.DIAL, dial=AutoNat.Dial(peer=peer)))
             reply = await receive(stream, AutoNat)
@@ -105,7 +105,7 @@ def _permitted(connection: Connection, addresses: Sequence[Address]) -> list[Add
     """The specification allows only the asker's own host, so that nobody can aim us at a third.
 
     A peer that we trust names hosts for us to dial anyway, and its forwarded port may be elsewhere.
-    In an open swarm `_targets` narrows that again, but with a result and not a refusal.
+    In an open swarm `_targets` narrows that again, but with a failure and not a refusal.
     """
     seen = connection.socket.remote_address
     if seen is None or connection.is_relayed:

@@ -1,4 +1,4 @@
-"""The client's side of circuit relay v2: reserving, and both ends of a circuit."""
+"""Speaks the client's side of circuit relay v2: reserving, and both ends of a circuit."""
 
 from dataclasses import replace
 from enum import IntEnum
@@ -8,6 +8,8 @@ from peergrad.p2p._base._errors import BrokenStreamError, UnreachableError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._muxer._yamux_stream import YamuxStream
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import parse_peer_id, receive, send
 from peergrad.p2p._nat._stream_transport import StreamTransport
 from peergrad.p2p._nat._wire_pb2 import Hop, Peer, Stop
@@ -16,14 +18,13 @@ from peergrad.utils import Clock, ProtocolError, deadline
 
 HOP = "/libp2p/circuit/relay/0.2.0/hop"
 STOP = "/libp2p/circuit/relay/0.2.0/stop"
-# Our own: libp2p ends a reservation only with its connection, which may be in use.
+# This one is our own: libp2p ends a reservation only with its connection, which may be in use.
 RELEASE = "/peergrad/relay-release/1"
-SECONDS = 15.0
-# A circuit keeps the relay from trimming its connections to both ends.
-IDLE_SECONDS = 120.0
 
 
-class Status(IntEnum):
+class RelayStatus(IntEnum):
+    """Names the status codes of the specification."""
+
     OK = 100
     RESERVATION_REFUSED = 200
     RESOURCE_LIMIT_EXCEEDED = 201
@@ -35,61 +36,66 @@ class Status(IntEnum):
 
 
 _REASONS: dict[int, str] = {
-    Status.RESERVATION_REFUSED: "it takes no more reservations",
-    Status.RESOURCE_LIMIT_EXCEEDED: "it carries as many circuits as it may",
-    Status.PERMISSION_DENIED: "it does not relay for this node",
-    Status.CONNECTION_FAILED: "the peer did not take the circuit",
-    Status.NO_RESERVATION: "the peer holds no reservation there",
+    RelayStatus.RESERVATION_REFUSED: "it takes no more reservations",
+    RelayStatus.RESOURCE_LIMIT_EXCEEDED: "it carries as many circuits as it may",
+    RelayStatus.PERMISSION_DENIED: "it does not relay for this node",
+    RelayStatus.CONNECTION_FAILED: "the peer did not take the circuit",
+    RelayStatus.NO_RESERVATION: "the peer holds no reservation there",
 }
 
 
-async def reserve(relay: Connection) -> list[Address]:
+async def reserve(relay: Connection, limits: NatLimits) -> list[Address]:
     """Returns the addresses that the relay gives for itself."""
-    async with deadline(SECONDS, "the relay did not answer in time"):
+    async with deadline(limits.relay_request_seconds, "the relay did not answer in time"):
         with await relay.open_own_stream(HOP) as stream:
             reply = await _request(stream, Hop(type=Hop.RESERVE))
     return direct_only(relay.vet(Address.decode_all(reply.reservation.addresses, relay.peer_id)))
 
 
-async def release(relay: Connection) -> None:
-    """Opening the stream says it all."""
-    async with deadline(SECONDS, "the relay did not answer in time"):
+async def release(relay: Connection, limits: NatLimits) -> None:
+    """Ends a reservation. Opening the stream is the whole request."""
+    async with deadline(limits.relay_request_seconds, "the relay did not answer in time"):
         (await relay.open_own_stream(RELEASE)).close()
 
 
-async def open_circuit(relay: Connection, peer_id: PeerId, socket: Socket) -> None:
+async def open_circuit(
+    relay: Connection, peer_id: PeerId, socket: Socket, limits: NatLimits
+) -> None:
     """Connects `socket` to a peer that holds a reservation at the relay."""
-    async with deadline(SECONDS, "the relay did not answer in time"):
+    async with deadline(limits.relay_request_seconds, "the relay did not answer in time"):
         stream = await relay.open_own_stream(HOP)
         try:
             await _request(stream, Hop(type=Hop.CONNECT, peer=Peer(id=bytes(peer_id))))
-            _plug(stream, peer_id, socket)
+            _connect_socket(stream, relay, peer_id, socket)
         except BaseException:
             stream.reset()
             raise
 
 
-async def accept_circuit(stream: Stream, socket: Socket) -> None:
+async def accept_circuit(
+    stream: YamuxStream, relay: Connection, socket: Socket, limits: NatLimits
+) -> None:
     """Connects `socket` to the peer that a relay brings, and returns when the circuit ends."""
-    stream._connection.require_fit_to_relay()
-    async with deadline(SECONDS, "the relay did not say who is calling"):
+    relay.require_fit_to_relay()
+    async with deadline(limits.relay_request_seconds, "the relay did not say who is calling"):
         try:
             request = await receive(stream, Stop)
-            if request.type != Stop.CONNECT or stream._connection.is_relayed:
-                await send(stream, Stop(type=Stop.STATUS, status=Status.UNEXPECTED_MESSAGE))
+            if request.type != Stop.CONNECT or relay.is_relayed:
+                await send(stream, Stop(type=Stop.STATUS, status=RelayStatus.UNEXPECTED_MESSAGE))
                 return
             caller = parse_peer_id(request.peer.id)
         except ProtocolError:
-            await send(stream, Stop(type=Stop.STATUS, status=Status.MALFORMED_MESSAGE))
+            await send(stream, Stop(type=Stop.STATUS, status=RelayStatus.MALFORMED_MESSAGE))
             return
-        await send(stream, Stop(type=Stop.STATUS, status=Status.OK))
-    await _plug(stream, caller, socket).task
+        await send(stream, Stop(type=Stop.STATUS, status=RelayStatus.OK))
+    await _connect_socket(stream, relay, caller, socket).task
 
 
-async def retire_when_idle(circuit: Connection, clock: Clock) -> None:
-    while not await circuit.wait_until_retired(IDLE_SECONDS / 4):
-        if circuit.is_idle and clock() - circuit.idle_since >= IDLE_SECONDS:
-            circuit.retire()
+async def retire_when_idle(circuit: Connection, clock: Clock, limits: NatLimits) -> None:
+    session, seconds = circuit.session, limits.circuit_idle_seconds
+    while not await session.wait_until_retired(seconds / 4):
+        if session.is_idle and clock() - session.idle_since >= seconds:
+            session.retire()
 
 
 async def _request(stream: Stream, request: Hop) -> Hop:
@@ -97,14 +103,16 @@ async def _request(stream: Stream, request: Hop) -> Hop:
     reply = await receive(stream, Hop)
     if reply.type != Hop.STATUS:
         raise ProtocolError("the relay answered with no status")
-    if reply.status != Status.OK:
+    if reply.status != RelayStatus.OK:
         reason = _REASONS.get(reply.status, f"its status is {reply.status}")
         raise UnreachableError(f"the relay refused: {reason}")
     return reply
 
 
-def _plug(stream: Stream, peer_id: PeerId, socket: Socket) -> StreamTransport:
-    if (relay := stream._connection.socket.remote_address) is None:
+def _connect_socket(
+    stream: YamuxStream, relay: Connection, peer_id: PeerId, socket: Socket
+) -> StreamTransport:
+    if (address := relay.socket.remote_address) is None:
         raise BrokenStreamError("the connection to the relay is gone")
-    socket.remote_address = replace(relay, relay=stream.peer_id, peer_id=peer_id)
+    socket.remote_address = replace(address, relay=relay.peer_id, peer_id=peer_id)
     return StreamTransport(stream, socket)

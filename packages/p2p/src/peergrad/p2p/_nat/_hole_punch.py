@@ -1,4 +1,4 @@
-"""DCUtR: two peers that met through a relay dial each other at once, and both NATs let it in.
+"""Speaks DCUtR: two peers that met through a relay dial each other at once, through both NATs.
 
 Each dials from the local port of its connection to the relay, and is dialled where the relay sees
 that port. So the mapping is known and alive, whether or not the node listens.
@@ -16,25 +16,28 @@ from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
 from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import MAX_ADDRESSES, encode_addresses, receive, send
 from peergrad.p2p._nat._wire_pb2 import HolePunch
 from peergrad.p2p._protocols import _identify
-from peergrad.utils import Clock, NetworkError, PeerError, ProtocolError, TaskOwner, deadline
+from peergrad.utils import (
+    Clock,
+    NetworkError,
+    PeerError,
+    ProtocolError,
+    TaskOwner,
+    ThreadOwner,
+    deadline,
+)
 
 logger = logging.getLogger("peergrad.p2p")
 
 PROTOCOL = "/libp2p/dcutr"
-ATTEMPTS = 3
-SECONDS = 30.0
-RETRY_SECONDS = 600.0
-# A stream stays where it was opened, so the first ones wait for the direct connection: this long,
-# and the round trips that it takes to make.
-WAIT_SECONDS, WAIT_ROUND_TRIPS, MAX_WAIT_SECONDS = 1.0, 12, 5.0
-# A plain dial goes first, if the peer has addresses of its own.
-HEAD_START_SECONDS, HEAD_START_ROUND_TRIPS = 0.25, 4
 
 
 class HolePuncher:
+    """Tries to replace each circuit with a direct connection. The circuit serves if that fails."""
+
     def __init__(
         self,
         dialler: Dialler,
@@ -42,18 +45,25 @@ class HolePuncher:
         clock: Clock,
         tasks: TaskOwner,
         listening: Callable[[], Sequence[Address]],
+        limits: NatLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._dialler = dialler
         self._pool = pool
         self._clock = clock
         self._tasks = tasks
         self._listening = listening
         self._awaited_until: dict[Connection, float] = {}
-        self._punches: dict[PeerId, asyncio.Task[None]] = {}  # Those that peers asked for.
+        self._punches: dict[PeerId, asyncio.Task[None]] = {}  # Peers have asked for these.
 
     def note_connection(self, connection: Connection) -> None:
+        assert self._owner.is_current()
         if connection.is_relayed and not self._tasks.closed:
-            seconds = min(WAIT_SECONDS + WAIT_ROUND_TRIPS * connection.round_trip, MAX_WAIT_SECONDS)
+            round_trips = self._limits.direct_wait_round_trips * connection.session.round_trip
+            seconds = min(
+                self._limits.direct_wait_seconds + round_trips, self._limits.max_direct_wait_seconds
+            )
             self._awaited_until[connection] = self._clock() + seconds
             self._tasks.spawn(self._replace(connection))
 
@@ -63,14 +73,16 @@ class HolePuncher:
     async def give_time(self, connection: Connection) -> None:
         """Waits a little for a new relayed connection to be replaced by a direct one."""
         if (until := self._awaited_until.get(connection)) and (left := until - self._clock()) > 0:
-            await connection.wait_until_retired(left)
+            await connection.session.wait_until_retired(left)
 
-    async def answer(self, stream: Stream) -> None:
-        """The side that dialled the circuit. It is the client of the new connection too."""
-        relayed = stream._connection
-        if not relayed.is_relayed or not relayed.outbound or relayed.retired:
+    async def answer(self, stream: Stream, relayed: Connection) -> None:
+        """Runs on the side that dialled the circuit, which is the new connection's client too."""
+        assert self._owner.is_current()
+        if not relayed.is_relayed or not relayed.outbound or relayed.session.retired:
             raise ProtocolError("hole punching needs a circuit that we dialled and still use")
-        async with deadline(SECONDS, "the peer did not finish planning the hole punch"):
+        async with deadline(
+            self._limits.punch_seconds, "the peer did not finish planning the hole punch"
+        ):
             source, mapping = await self._our_port(relayed)
             theirs = await _expect(stream, HolePunch.CONNECT)
             await send(stream, _connect(mapping or self._listening()))
@@ -87,22 +99,25 @@ class HolePuncher:
     async def _replace(self, relayed: Connection) -> None:
         if direct := self._pool.direct(relayed.peer_id):
             # Two dials have crossed, or else the peer knows that this one is dead.
-            direct.check_life()
-            if await direct.is_alive(SECONDS) and not direct.retired:
-                relayed.retire()
-        while not relayed.outbound and not relayed.retired:
+            direct.session.check_life()
+            if (
+                await direct.session.is_alive(self._limits.punch_seconds)
+                and not direct.session.retired
+            ):
+                relayed.session.retire()
+        while not relayed.outbound and not relayed.session.retired:
             with contextlib.suppress(NetworkError, PeerError):
                 await self._try_both_ways(relayed)
-            await relayed.wait_until_retired(RETRY_SECONDS)
+            await relayed.session.wait_until_retired(self._limits.punch_pause_seconds)
 
     async def _try_both_ways(self, relayed: Connection) -> None:
-        if addresses := direct_only((await _identify.ask(relayed)).addresses):
+        info = await _identify.ask(relayed, self._limits.identify_seconds)
+        if addresses := direct_only(info.addresses):
             self._tasks.spawn(self._dialler.dial(addresses[:MAX_ADDRESSES]))
-            await relayed.wait_until_retired(
-                HEAD_START_SECONDS + HEAD_START_ROUND_TRIPS * relayed.round_trip
-            )
-        for _ in range(ATTEMPTS):
-            if relayed.retired:
+            round_trips = self._limits.head_start_round_trips * relayed.session.round_trip
+            await relayed.session.wait_until_retired(self._limits.head_start_seconds + round_trips)
+        for _ in range(self._limits.punch_attempts):
+            if relayed.session.retired:
                 return
             try:
                 await self._initiate(relayed)
@@ -110,7 +125,9 @@ class HolePuncher:
                 logger.debug("a hole punch failed: %s", error)
 
     async def _initiate(self, relayed: Connection) -> None:
-        async with deadline(SECONDS, "the peer did not finish planning the hole punch"):
+        async with deadline(
+            self._limits.punch_seconds, "the peer did not finish planning the hole punch"
+        ):
             source, mapping = await self._our_port(relayed)
             # Behind one NAT, the peer reaches us on the LAN. It is the client, as a listener needs.
             on_the_lan = [each for each in self._listening() if not each.is_loopback]
@@ -124,11 +141,13 @@ class HolePuncher:
         await self._dialler.punch(theirs, source, as_client=False)
 
     async def _our_port(self, relayed: Connection) -> tuple[Address | None, list[Address]]:
-        """The local end of our connection to the relay, and where the relay sees it, if we can."""
+        """Returns our end of the connection to the relay, and where the relay sees that end."""
         relay = relayed.socket.relay and self._pool.direct(relayed.socket.relay)
         if not relay or not relay.outbound:  # The local end is then a port that we listen on.
             return None, []
-        seen = relay.observed_address or (await _identify.ask(relay)).observed_address
+        if relay.observed_address is None:
+            await _identify.ask(relay, self._limits.identify_seconds)
+        seen = relay.observed_address
         return relay.socket.local_address, [seen] if seen else []
 
 

@@ -1,4 +1,4 @@
-"""What the three protocols share: small protobuf messages, each behind its length."""
+"""Sends and receives the small protobuf messages of the three protocols."""
 
 from collections.abc import Iterable
 

@@ -1,7 +1,6 @@
-"""Finding out whether, and where, peers can dial this node, again whenever that may change."""
+"""Finds out whether, and where, peers can dial this node, and again whenever that may change."""
 
 import asyncio
-import contextlib
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -12,43 +11,38 @@ from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._nat import _autonat, _circuits
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._protocols import _identify
 from peergrad.p2p._protocols._identify import PeerInfo
-from peergrad.utils import NetworkError, PeerError, Runtime
+from peergrad.utils import NetworkError, PeerError, Runtime, wait_at_most
 
 logger = logging.getLogger("peergrad.p2p")
-
-MAX_SERVERS = 3
-# Probes that get no result are repeated soon: a seed that many join at once is busy.
-FIRST_RETRY_SECONDS = 0.25
-# Those that get one are repeated ever more rarely, and after a lost connection.
-FIRST_PAUSE_SECONDS = 15.0
-LAST_PAUSE_SECONDS = 600.0
-MIN_PAUSE_SECONDS = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class ListenAddresses:
-    """Where the node listens."""
+    """Says where the node listens."""
 
     listening: tuple[Address, ...] = ()
-    """With each wildcard turned into the machine's addresses."""
+    """Each wildcard is turned into the machine's addresses here."""
     chosen: tuple[Address, ...] = ()
-    """Those of `listening` whose hosts the user named."""
+    """These are those of `listening` whose hosts the user named."""
     announced: tuple[Address, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class DialBackResult:
+    """Holds what one AutoNAT server found when it tried to dial this node."""
+
     seen_at: str
-    """Our host, as the server sees it."""
+    """The server sees our connection come from this host."""
     reached: Address | None
     is_from_afar: bool
-    """Whether the server is on another machine."""
+    """It is True if the server is on another machine."""
     is_from_public: bool
-    """Whether the server has a public address."""
+    """It is True if the server has a public address."""
     is_seen_in_public: bool
-    """Whether `seen_at` is public, so that the internet lies between us."""
+    """It is True if `seen_at` is public, so that the internet lies between us."""
 
     @property
     def holds_for_all(self) -> bool:
@@ -61,17 +55,25 @@ class DialBackResult:
 
 
 class ReachabilityProbe:
+    """Keeps asking a few connected peers, as AutoNAT servers, to dial this node."""
+
     def __init__(
-        self, our_id: PeerId, pool: ConnectionPool, runtime: Runtime, on_change: Callable[[], None]
+        self,
+        our_id: PeerId,
+        pool: ConnectionPool,
+        runtime: Runtime,
+        on_change: Callable[[], None],
+        limits: NatLimits,
     ) -> None:
+        self._limits = limits
         self._our_id = our_id
         self._pool = pool
         self._random = runtime.random
         self._on_change = on_change
         self._is_due = asyncio.Event()
-        self.ports = ListenAddresses()
+        self.listen_addresses = ListenAddresses()
         self.results: list[DialBackResult] = []
-        """Those of the latest probe that got any."""
+        """These come from the latest probe that got any."""
         self.has_asked = False
         self._best_rank = math.inf
 
@@ -81,25 +83,31 @@ class ReachabilityProbe:
 
     def note_loss(self, connection: Connection) -> None:
         """A change of our address shows as connections that end with no goodbye."""
-        if connection.was_cut:
+        if connection.session.was_cut:
             self._is_due.set()
 
     async def run(self) -> None:
-        retry, pause = FIRST_RETRY_SECONDS, FIRST_PAUSE_SECONDS
+        retry, pause = (
+            self._limits.first_probe_retry_seconds,
+            self._limits.first_probe_pause_seconds,
+        )
         while True:
             while not (servers := self._servers()):
                 await self._pool.wait_for_connection()
             self._is_due.clear()
             if await self._ask(servers):
-                await self._rest(MIN_PAUSE_SECONDS, pause)
-                retry, pause = FIRST_RETRY_SECONDS, min(8 * pause, LAST_PAUSE_SECONDS)
+                await self._rest(self._limits.min_probe_pause_seconds, pause)
+                retry, pause = (
+                    self._limits.first_probe_retry_seconds,
+                    min(8 * pause, self._limits.last_probe_pause_seconds),
+                )
             else:
-                await self._rest(FIRST_RETRY_SECONDS, retry)
-                retry = min(2 * retry, LAST_PAUSE_SECONDS)
+                await self._rest(self._limits.first_probe_retry_seconds, retry)
+                retry = min(2 * retry, self._limits.last_probe_pause_seconds)
 
     async def can_be_dialled_by(self, connection: Connection) -> bool:
-        candidates = self._candidates((await _identify.ask(connection)).observed_address)
-        return bool(candidates and await _autonat.ask(connection, self._our_id, candidates))
+        info = await _identify.ask(connection, self._limits.identify_seconds)
+        return await self._have_dialled_back(connection, info.observed_address) is not None
 
     async def _ask(self, servers: Sequence[Connection]) -> bool:
         results = [each for each in await asyncio.gather(*map(self._consult, servers)) if each]
@@ -111,19 +119,17 @@ class ReachabilityProbe:
 
     async def _rest(self, shortest: float, longest: float) -> None:
         await asyncio.sleep(shortest)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout((longest - shortest) * self._random.uniform(0.5, 1)):
-                await self._is_due.wait()
+        await wait_at_most((longest - shortest) * self._random.uniform(0.5, 1), self._is_due.wait())
 
     def _servers(self) -> list[Connection]:
-        """The oldest of the best rank, such as the seeds. A worse one never overrules a result."""
+        """Returns the oldest of the best rank, such as seeds. A worse one overrules no result."""
         plain = self._pool.plain_connections
         rank = min([self._best_rank, *map(_rank, plain)])
-        return [each for each in plain if _rank(each) == rank][:MAX_SERVERS]
+        return [each for each in plain if _rank(each) == rank][: self._limits.max_probe_servers]
 
     async def _consult(self, server: Connection) -> DialBackResult | None:
         try:
-            info = await _identify.ask(server)
+            info = await _identify.ask(server, self._limits.identify_seconds)
             seen = info.observed_address
             if seen is None or seen.relay or not is_dialable(seen) or _is_hidden(info):
                 return None
@@ -140,29 +146,33 @@ class ReachabilityProbe:
             return None
 
     async def _reach(self, server: Connection, seen: Address) -> Address | None:
-        if not server.outbound and not self.ports.announced:
+        if not server.outbound and not self.listen_addresses.announced:
             return seen.with_peer(self._our_id)  # It has just dialled us there.
         # A success stands while we are seen at the same host, so a bad moment cannot undo it.
         for result in self.results:
             if result.reached and result.seen_at == seen.host:
                 return result.reached
-        candidates = self._candidates(seen)
-        return await _autonat.ask(server, self._our_id, candidates) if candidates else None
+        return await self._have_dialled_back(server, seen)
+
+    async def _have_dialled_back(self, server: Connection, seen: Address | None) -> Address | None:
+        if candidates := self._candidates(seen):
+            return await _autonat.ask(server, self._our_id, candidates, self._limits)
+        return None
 
     def _candidates(self, seen: Address | None) -> Sequence[Address]:
-        ports = self.ports
-        if ports.announced or seen is None:
-            return ports.announced or ports.listening
+        ours = self.listen_addresses
+        if ours.announced or seen is None:
+            return ours.announced or ours.listening
         # A cloud machine's public address is on none of its interfaces, and keeps the port.
         mapped = [
-            replace(each, host=seen.host) for each in ports.listening if each.kind == seen.kind
+            replace(each, host=seen.host) for each in ours.listening if each.kind == seen.kind
         ]
-        chosen = [each for each in ports.chosen if seen.is_loopback or not each.is_loopback]
-        return list(dict.fromkeys([*mapped, *chosen, *filter(is_public, ports.listening)]))
+        chosen = [each for each in ours.chosen if seen.is_loopback or not each.is_loopback]
+        return list(dict.fromkeys([*mapped, *chosen, *filter(is_public, ours.listening)]))
 
 
 def _rank(server: Connection) -> int:
-    """The lowest is best. A guest may say anything, and whoever dials us may be next door."""
+    """The lowest is best. A mere relay may say anything, and whoever dials us may be near."""
     return int(server.is_relay_only) if server.outbound else 2
 
 

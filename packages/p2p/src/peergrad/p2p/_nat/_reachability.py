@@ -1,7 +1,5 @@
-"""How this node can be reached: what the probe finds, the relays that follow, and the result."""
+"""Derives a node's reachability and addresses from what the probe finds and the relays give."""
 
-import asyncio
-import contextlib
 import logging
 from collections.abc import AsyncGenerator, Callable, Sequence
 from enum import StrEnum
@@ -10,33 +8,31 @@ from peergrad.p2p._base._address import Address, is_public
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._dialler import Dialler
 from peergrad.p2p._connections._pool import ConnectionPool
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._probe import ListenAddresses, ReachabilityProbe
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._reservations import Reservations
-from peergrad.utils import Runtime, TaskOwner
+from peergrad.utils import ChangeNotifier, Runtime, TaskOwner, ThreadOwner, wait_at_most
 
 logger = logging.getLogger("peergrad.p2p")
 
-# Behind a NAT, dialling back takes seconds to fail. After this long we turn to relays meanwhile.
-DOUBT_SECONDS = 1.0
-# Starting then waits this much longer for a first reservation.
-RESERVING_SECONDS = 3.0
-
 
 class Reachability(StrEnum):
-    """Whether other peers can open a connection to a node."""
+    """Says whether other peers can open a connection to a node."""
 
     UNKNOWN = "unknown"
     """No peer has yet said whether it can dial the node."""
     DIRECT = "direct"
     """A peer has dialled the node, so it holds records, relays, leads and reduces."""
     RELAYED = "relayed"
-    """Only through a relay, from which a hole punch may lead to a direct connection."""
+    """Peers get in through a relay, from which a hole punch may lead to a direct connection."""
     UNREACHABLE = "unreachable"
     """The node can only dial out."""
 
 
 class ReachabilityTracker:
+    """Decides whether relays are needed. Any thread may read `reachability` and `addresses`."""
+
     def __init__(
         self,
         our_id: PeerId,
@@ -46,20 +42,25 @@ class ReachabilityTracker:
         pool: ConnectionPool,
         runtime: Runtime,
         tasks: TaskOwner,
+        limits: NatLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._our_id = our_id
         self._relay = relay
         self._tasks = tasks
         self._is_first = self._is_in_doubt = self._has_warned = False
-        self._changed = asyncio.Event()
-        self.probe = ReachabilityProbe(our_id, pool, runtime, self._update)
-        self.reservations = Reservations(named_relays, dialler, pool, runtime, tasks, self._update)
+        self._changed = ChangeNotifier()
+        self.probe = ReachabilityProbe(our_id, pool, runtime, self._update, limits)
+        self.reservations = Reservations(
+            named_relays, dialler, pool, runtime, tasks, self._update, limits
+        )
         self.reachability = Reachability.UNKNOWN
         self.addresses: tuple[Address, ...] = ()
 
-    def listen(self, ports: ListenAddresses) -> None:
-        self.probe.ports = ports
-        self.addresses = self._as_ours(ports.announced or ports.listening)
+    def listen(self, ours: ListenAddresses) -> None:
+        self.probe.listen_addresses = ours
+        self.addresses = self._as_ours(ours.announced or ours.listening)
 
     async def open(self, seeds: Sequence[Address]) -> None:
         """Returns once `addresses` are of use. The first node of a swarm is taken at its word."""
@@ -68,10 +69,14 @@ class ReachabilityTracker:
         self._update()
         if self._listens:
             self._tasks.spawn(self.probe.run())
-            await self._wait_while(lambda: self.reachability == Reachability.UNKNOWN, DOUBT_SECONDS)
+            await self._wait_while(
+                lambda: self.reachability == Reachability.UNKNOWN, self._limits.doubt_seconds
+            )
             self._is_in_doubt = True
             self._update()
-        await self._wait_while(lambda: self.reservations.is_pending, RESERVING_SECONDS)
+        await self._wait_while(
+            lambda: self.reservations.is_pending, self._limits.first_reservation_seconds
+        )
 
     async def watch(self) -> AsyncGenerator[tuple[Address, ...], None]:
         seen = None
@@ -84,13 +89,14 @@ class ReachabilityTracker:
 
     def close(self) -> None:
         self.reservations.close()
-        self._changed.set()
+        self._changed.notify()
 
     @property
     def _listens(self) -> bool:
-        return bool(self.probe.ports.listening)
+        return bool(self.probe.listen_addresses.listening)
 
     def _update(self) -> None:
+        assert self._owner.is_current()
         if self._tasks.closed:
             return
         results = self.probe.results
@@ -108,8 +114,7 @@ class ReachabilityTracker:
         if reachability != self.reachability:
             self._report(reachability)
         self.reachability, self.addresses = reachability, self._as_ours([*direct, *circuits])
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changed.notify()
 
     def _without_direct(self, has_relays: bool) -> Reachability:
         if self._listens and not self.probe.has_asked:
@@ -122,21 +127,21 @@ class ReachabilityTracker:
         return Reachability.UNREACHABLE if is_known else Reachability.UNKNOWN
 
     def _direct_addresses(self, is_direct: bool, *, has_relays: bool) -> Sequence[Address]:
-        ports, results = self.probe.ports, self.probe.results
-        if ports.announced:
-            return ports.announced
+        ours, results = self.probe.listen_addresses, self.probe.results
+        if ours.announced:
+            return ours.announced
         if not is_direct:
-            return () if has_relays else ports.listening
+            return () if has_relays else ours.listening
         reached = [each.reached for each in results if each.reached and each.is_from_afar]
         if self._is_first or not reached:  # Peers may come from any of our networks.
             return [
-                *(each for each in reached if each not in self._as_ours(ports.listening)),
-                *ports.listening,
+                *(each for each in reached if each not in self._as_ours(ours.listening)),
+                *ours.listening,
             ]
-        return [*reached, *filter(is_public, ports.listening)]
+        return [*reached, *filter(is_public, ours.listening)]
 
     def _report(self, reachability: Reachability) -> None:
-        announced = self.probe.ports.announced
+        announced = self.probe.listen_addresses.announced
         is_refuted = bool(self.probe.results) and reachability != Reachability.DIRECT
         if announced and is_refuted and not self._has_warned:
             self._has_warned = True
@@ -150,7 +155,4 @@ class ReachabilityTracker:
         return tuple(dict.fromkeys(each.with_peer(self._our_id) for each in addresses))
 
     async def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while condition():
-                    await self._changed.wait()
+        await wait_at_most(seconds, self._changed.wait_until(lambda: not condition()))

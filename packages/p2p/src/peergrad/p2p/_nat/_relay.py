@@ -1,4 +1,4 @@
-"""The server's side of circuit relay v2. All that it carries is encrypted from end to end."""
+"""Speaks the server's side of circuit relay v2. What it carries is encrypted from end to end."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,8 @@ from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._muxer._stream import PIECE_BYTES, Stream
-from peergrad.p2p._nat._circuits import SECONDS, STOP, Status
+from peergrad.p2p._nat._circuits import STOP, RelayStatus
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import encode_addresses, parse_peer_id, receive, send
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
 from peergrad.p2p._nat._wire_pb2 import Hop, Limit, Peer, Reservation, Stop
@@ -22,19 +23,28 @@ from peergrad.utils import (
     PeergradError,
     ProtocolError,
     Runtime,
+    ThreadOwner,
     deadline,
 )
 
-RESERVATION_SECONDS = 3600
 # Under a limit on bandwidth, circuits take turns of about this long.
 TURN_SECONDS = 0.02
 MIN_TURN_BYTES = 1024
 
 
 class Relay:
+    """Grants reservations, and splices two peers' streams into a circuit, within its limits."""
+
     def __init__(
-        self, our_id: PeerId, limits: RelayLimits, pool: ConnectionPool, runtime: Runtime
+        self,
+        our_id: PeerId,
+        limits: RelayLimits,
+        pool: ConnectionPool,
+        runtime: Runtime,
+        nat_limits: NatLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._nat_limits = nat_limits
         self._our_id = our_id
         self._limits = limits
         self._pool = pool
@@ -45,7 +55,7 @@ class Relay:
         self._reservations: ExpiringStore[PeerId, bool] = ExpiringStore(clock=runtime.clock)
         pool.protect(self._reservations.__contains__)
         self.addresses: list[Address] = []
-        """Where peers can dial us. With none, we are no relay."""
+        """Peers can dial us there. With none, we are no relay."""
 
     @property
     def usage(self) -> RelayUsage:
@@ -62,63 +72,75 @@ class Relay:
     async def release(self, stream: Stream) -> None:
         self._reservations.pop(stream.peer_id)
 
-    async def answer(self, stream: Stream) -> None:
+    async def answer(self, stream: Stream, connection: Connection) -> None:
+        assert self._owner.is_current()
         try:
-            async with deadline(SECONDS, "the peer asked nothing of the relay in time"):
+            async with deadline(
+                self._nat_limits.relay_request_seconds,
+                "the peer asked nothing of the relay in time",
+            ):
                 request = await receive(stream, Hop)
             target = parse_peer_id(request.peer.id) if request.type == Hop.CONNECT else None
         except ProtocolError:
-            await _refuse(stream, Status.MALFORMED_MESSAGE)
+            await _refuse(stream, RelayStatus.MALFORMED_MESSAGE)
             return
-        if not self.addresses or stream._connection.is_relayed:
-            await _refuse(stream, Status.PERMISSION_DENIED)
+        if not self.addresses or connection.is_relayed:
+            await _refuse(stream, RelayStatus.PERMISSION_DENIED)
         elif request.type == Hop.RESERVE:
             await self._reserve(stream)
         elif target is not None:
             await self._connect(stream, target)
         else:
-            await _refuse(stream, Status.UNEXPECTED_MESSAGE)
+            await _refuse(stream, RelayStatus.UNEXPECTED_MESSAGE)
 
     async def _reserve(self, stream: Stream) -> None:
         held = self._reservations
         is_full = stream.peer_id not in held and len(held) >= self._limits.reservations
         if is_full or not self._pool.direct(stream.peer_id):
-            await _refuse(stream, Status.RESERVATION_REFUSED)
+            await _refuse(stream, RelayStatus.RESERVATION_REFUSED)
             return
-        held.set(stream.peer_id, True, ttl=RESERVATION_SECONDS)
+        seconds = self._nat_limits.reservation_seconds
+        held.set(stream.peer_id, True, ttl=seconds)
+        assert len(held) <= self._limits.reservations
         reservation = Reservation(
-            expires_at=int(self._runtime.wall_clock()) + RESERVATION_SECONDS,
+            expires_at=int(self._runtime.wall_clock()) + seconds,
             addresses=encode_addresses(self.addresses, self._our_id),
         )
-        reply = Hop(type=Hop.STATUS, status=Status.OK, reservation=reservation, limit=self._limit)
+        reply = Hop(
+            type=Hop.STATUS, status=RelayStatus.OK, reservation=reservation, limit=self._limit
+        )
         await send(stream, reply)
 
     async def _connect(self, caller: Stream, target: PeerId) -> None:
         ends, limits = (caller.peer_id, target), self._limits
         if target not in self._reservations or not (connection := self._pool.direct(target)):
-            await _refuse(caller, Status.NO_RESERVATION)
+            await _refuse(caller, RelayStatus.NO_RESERVATION)
         elif self.usage.circuits >= limits.circuits or any(
             self._circuits[end] >= limits.circuits_per_peer for end in ends
         ):
-            await _refuse(caller, Status.RESOURCE_LIMIT_EXCEEDED)
+            await _refuse(caller, RelayStatus.RESOURCE_LIMIT_EXCEEDED)
         else:
             with self._counting(ends):
                 try:
                     callee = await self._call(connection, caller.peer_id)
                 except (NetworkError, PeerError):
-                    await _refuse(caller, Status.CONNECTION_FAILED)
+                    await _refuse(caller, RelayStatus.CONNECTION_FAILED)
                     return
                 with callee:
-                    await send(caller, Hop(type=Hop.STATUS, status=Status.OK, limit=self._limit))
+                    await send(
+                        caller, Hop(type=Hop.STATUS, status=RelayStatus.OK, limit=self._limit)
+                    )
                     await self._splice(caller, callee)
 
     async def _call(self, connection: Connection, caller: PeerId) -> Stream:
-        async with deadline(SECONDS, "the peer did not take the circuit in time"):
+        async with deadline(
+            self._nat_limits.relay_request_seconds, "the peer did not take the circuit in time"
+        ):
             stream = await connection.open_own_stream(STOP)
             try:
                 peer = Peer(id=bytes(caller))
                 await send(stream, Stop(type=Stop.CONNECT, peer=peer, limit=self._limit))
-                if (await receive(stream, Stop)).status != Status.OK:
+                if (await receive(stream, Stop)).status != RelayStatus.OK:
                     raise NetworkError("the peer refused the circuit")
             except BaseException:
                 stream.reset()
@@ -163,11 +185,12 @@ class Relay:
     @contextlib.contextmanager
     def _counting(self, ends: tuple[PeerId, PeerId]) -> Iterator[None]:
         self._circuits += Counter(ends)
+        assert self._circuits.total() <= 2 * self._limits.circuits
         try:
             yield
         finally:
             self._circuits -= Counter(ends)
 
 
-async def _refuse(stream: Stream, status: Status) -> None:
+async def _refuse(stream: Stream, status: RelayStatus) -> None:
     await send(stream, Hop(type=Hop.STATUS, status=status))

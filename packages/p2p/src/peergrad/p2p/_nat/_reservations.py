@@ -1,4 +1,4 @@
-"""Holding places at relays, and moving to others when they fail."""
+"""Holds places at relays, and moves to others when they fail."""
 
 import asyncio
 import logging
@@ -14,25 +14,16 @@ from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
 from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._nat import _circuits
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._protocols import _identify
-from peergrad.utils import ExpiringStore, NetworkError, PeerError, Runtime, TaskOwner
+from peergrad.utils import ExpiringStore, NetworkError, PeerError, Runtime, TaskOwner, ThreadOwner
 
 logger = logging.getLogger("peergrad.p2p")
 
-# With two, peers still have an address that works when one relay dies.
-WANTED = 2
-MAX_ADDRESSES_PER_RELAY = 3
-# The ping keeps our NAT's mapping alive, and shows up a relay that has gone silent.
-PING_SECONDS = 10.0
-# That is every 5 minutes. The relay's own expiry is a date, and our clocks may differ.
-PINGS_PER_RENEWAL = 30
-FIRST_PAUSE_SECONDS = 0.5
-LAST_PAUSE_SECONDS = 120.0
-MAX_REMEMBERED_PEERS = 1024
-MEMORY_SECONDS = 24 * 3600.0
 
+class _RelayBackoff(NamedTuple):
+    """Says how long a relay that has failed is left alone."""
 
-class _Failure(NamedTuple):
     pause: float
     retry_at: float
 
@@ -48,7 +39,10 @@ class Reservations:
         runtime: Runtime,
         tasks: TaskOwner,
         on_change: Callable[[], None],
+        limits: NatLimits,
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._named = {
             each[0].peer_id: each for each in Address.group_by_peer(named) if each[0].peer_id
         }
@@ -61,11 +55,11 @@ class Reservations:
         self._holders: dict[PeerId, asyncio.Task[None]] = {}
         self._held: dict[PeerId, list[Address]] = {}
         self._former: ExpiringStore[PeerId, bool] = self._memory()
-        self._failures: ExpiringStore[PeerId, _Failure] = self._memory()
+        self._failures: ExpiringStore[PeerId, _RelayBackoff] = self._memory()
         self._timer: asyncio.TimerHandle | None = None
         pool.protect(self._holders.__contains__)
         self.vouched_for = set(self._named)
-        """The relays that may be used though we do not admit them."""
+        """These relays may be used though we do not admit them."""
 
     @property
     def addresses(self) -> list[Address]:
@@ -73,7 +67,7 @@ class Reservations:
 
     @property
     def is_pending(self) -> bool:
-        """Whether we hold none, and are asking for one."""
+        """Tells whether we hold none, and are asking for one."""
         return bool(self._holders) and not self._held
 
     def set_needed(self, is_needed: bool, *, must_be_public: bool) -> None:
@@ -86,13 +80,14 @@ class Reservations:
 
     def fill(self) -> None:
         """Asks as many more relays as we lack, and plans to ask those that have failed again."""
+        assert self._owner.is_current()
         self.close()
         if self._tasks.closed:
             return
         now, retries = self._runtime.clock(), []
         for relay in dict.fromkeys([*self._named, *self._candidates()]):
             if relay in self._holders or (
-                relay not in self._named and len(self._holders) >= WANTED
+                relay not in self._named and len(self._holders) >= self._limits.wanted_relays
             ):
                 continue
             if (failure := self._failures.get(relay)) and failure.retry_at > now:
@@ -108,7 +103,7 @@ class Reservations:
             self._timer.cancel()
 
     def _candidates(self) -> list[PeerId]:
-        if not self._is_needed or len(self._holders) >= WANTED:
+        if not self._is_needed or len(self._holders) >= self._limits.wanted_relays:
             return []
         connected = [each.peer_id for each in self._pool.plain_connections if self._trusts(each)]
         self._runtime.random.shuffle(connected)  # Or all would crowd onto the seed.
@@ -124,54 +119,58 @@ class Reservations:
                 connection = await self._dialler.connection_to(relay, as_relay=True)
                 if not self._trusts(connection):
                     self._former.pop(relay)
-                    connection.retire()
+                    connection.session.retire()
                     raise AdmissionError("this node admits it no longer")
                 if self._must_be_public and relay not in self.vouched_for:
-                    await _require_public(connection)
-                stated = await _circuits.reserve(connection)
-                self._held[relay] = _circuit_addresses(connection, stated)
+                    await self._require_public(connection)
+                stated = await _circuits.reserve(connection, self._limits)
+                addresses = _circuit_addresses(connection, stated)
+                self._held[relay] = addresses[: self._limits.max_addresses_per_relay]
                 self._dialler.add_addresses(relay, list(map(relay_of, self._held[relay])))
-                self._former.set(relay, True, ttl=MEMORY_SECONDS)
+                self._former.set(relay, True, ttl=self._limits.remembered_relay_seconds)
                 self._failures.pop(relay)
                 self._on_change()
-                await _watch(connection)
+                await self._watch(connection)
         except (NetworkError, PeerError) as error:
             earlier = self._failures.get(relay)
             level = logging.WARNING if relay in self._named and not earlier else logging.DEBUG
             logger.log(level, "cannot use %s as a relay: %s", relay, error)
-            pause = min(2 * earlier.pause, LAST_PAUSE_SECONDS) if earlier else FIRST_PAUSE_SECONDS
-            failure = _Failure(pause, self._runtime.clock() + pause)
-            self._failures.set(relay, failure, ttl=MEMORY_SECONDS)
+            pause = (
+                min(2 * earlier.pause, self._limits.last_relay_pause_seconds)
+                if earlier
+                else self._limits.first_relay_pause_seconds
+            )
+            failure = _RelayBackoff(pause, self._runtime.clock() + pause)
+            self._failures.set(relay, failure, ttl=self._limits.remembered_relay_seconds)
+
+    async def _require_public(self, relay: Connection) -> None:
+        info = await _identify.ask(relay, self._limits.identify_seconds)
+        addresses = direct_only(info.addresses)
+        if remote := relay.socket.remote_address:
+            addresses.append(remote)
+        if not any(is_public(each) or each.kind.startswith("dns") for each in addresses):
+            raise UnreachableError("only our LAN can dial it, and our LAN can dial us")
+
+    async def _watch(self, relay: Connection) -> None:
+        """Returns when the reservation must be renewed, since it is time or the session is over."""
+        await asyncio.sleep(self._limits.first_relay_pause_seconds)
+        for _ in range(self._limits.pings_per_renewal):
+            if await relay.session.wait_until_retired(self._limits.relay_ping_seconds):
+                return
+            relay.session.check_life()
 
     def _let_go(self, relay: PeerId, holder: asyncio.Task[None]) -> None:
         del self._holders[relay]
         self._held.pop(relay, None)
         connection = self._pool.direct(relay)
         if holder.cancelled() and connection and connection.is_peergrad and not self._tasks.closed:
-            self._tasks.spawn(_circuits.release(connection))
+            self._tasks.spawn(_circuits.release(connection, self._limits))
         if holder.cancelled() or holder.exception() is None:  # A bug must not become a busy loop.
             self.fill()
         self._on_change()
 
     def _memory(self) -> ExpiringStore[PeerId, Any]:
-        return ExpiringStore(max_size=MAX_REMEMBERED_PEERS, clock=self._runtime.clock)
-
-
-async def _require_public(relay: Connection) -> None:
-    addresses = direct_only((await _identify.ask(relay)).addresses)
-    if remote := relay.socket.remote_address:
-        addresses.append(remote)
-    if not any(is_public(each) or each.kind.startswith("dns") for each in addresses):
-        raise UnreachableError("only our LAN can dial it, and our LAN can dial us")
-
-
-async def _watch(relay: Connection) -> None:
-    """Returns when the reservation must be renewed: in time, or since the connection is over."""
-    await asyncio.sleep(FIRST_PAUSE_SECONDS)
-    for _ in range(PINGS_PER_RENEWAL):
-        if await relay.wait_until_retired(PING_SECONDS):
-            return
-        relay.check_life()
+        return ExpiringStore(max_size=self._limits.max_remembered_relays, clock=self._runtime.clock)
 
 
 def _circuit_addresses(relay: Connection, stated: list[Address]) -> list[Address]:
@@ -182,4 +181,4 @@ def _circuit_addresses(relay: Connection, stated: list[Address]) -> list[Address
     useful.sort(key=lambda each: not is_public(each))
     addresses = [remote, *useful] if remote and relay.outbound else useful
     circuits = [replace(each, relay=relay.peer_id, peer_id=None) for each in addresses]
-    return list(dict.fromkeys(circuits))[:MAX_ADDRESSES_PER_RELAY]
+    return list(dict.fromkeys(circuits))

@@ -1,16 +1,16 @@
-"""A stream in the place of a TCP connection, so that the whole stack can run inside a circuit."""
+"""Puts a stream in the place of a TCP connection, so that the whole stack can run in a circuit."""
 
 import asyncio
 from collections import deque
 
-from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._muxer._yamux_stream import YamuxStream
 from peergrad.utils import PeergradError
 
 
 class StreamTransport(asyncio.Transport):
     """It owns the stream. Both end with `task`, and the protocol then hears of the loss."""
 
-    def __init__(self, stream: Stream, protocol: asyncio.BufferedProtocol) -> None:
+    def __init__(self, stream: YamuxStream, protocol: asyncio.BufferedProtocol) -> None:
         super().__init__()
         self._stream = stream
         self._protocol = protocol
@@ -81,7 +81,7 @@ class StreamTransport(asyncio.Transport):
         try:
             while not await self._stream.at_end():
                 await self._may_read.wait()
-                space = memoryview(self._protocol.get_buffer(-1))[: self._stream._buffer.buffered]
+                space = memoryview(self._protocol.get_buffer(-1))[: self._stream.bytes_buffered]
                 await self._stream.read_into(space)
                 self._protocol.buffer_updated(len(space))
             self._protocol.eof_received()

@@ -8,8 +8,9 @@ from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
 from peergrad.p2p._connections._manager import ConnectionManager
 from peergrad.p2p._connections._router import Router
-from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._muxer._yamux_stream import YamuxStream
 from peergrad.p2p._nat import _autonat, _circuits, _hole_punch
+from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._reachability import ReachabilityTracker
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
@@ -17,6 +18,8 @@ from peergrad.utils import Runtime, TaskOwner
 
 
 class NatTraversal:
+    """Builds the parts, and subscribes each to the connections and protocols that it needs."""
+
     def __init__(
         self,
         our_id: PeerId,
@@ -28,20 +31,21 @@ class NatTraversal:
         *,
         listens: bool,
         relays: Sequence[Address],
-        limits: RelayLimits | None,
+        relay_limits: RelayLimits | None,
+        limits: NatLimits,
     ) -> None:
         self._connections = connections
         self._clock = runtime.clock
         self._tasks = tasks
+        self._limits = limits
         pool = connections.pool
-        self._relay = relay = Relay(our_id, limits, pool, runtime) if limits else None
-        self.tracker = tracker = ReachabilityTracker(
-            our_id, relays, relay, dialler, pool, runtime, tasks
-        )
+        relay = Relay(our_id, relay_limits, pool, runtime, limits) if relay_limits else None
+        tracker = ReachabilityTracker(our_id, relays, relay, dialler, pool, runtime, tasks, limits)
         probe = tracker.probe
-        self.puncher = puncher = _hole_punch.HolePuncher(
-            dialler, pool, runtime.clock, tasks, lambda: probe.ports.listening
+        puncher = _hole_punch.HolePuncher(
+            dialler, pool, runtime.clock, tasks, lambda: probe.listen_addresses.listening, limits
         )
+        self._relay, self.tracker, self.puncher = relay, tracker, puncher
         connections.on_connection += [
             puncher.note_connection,
             probe.note_connection,
@@ -49,15 +53,14 @@ class NatTraversal:
             lambda _: tracker.reservations.fill(),
         ]
         connections.on_loss += [puncher.note_loss, probe.note_loss]
-        router.add(
-            _autonat.PROTOCOL, _autonat.AutoNatServer(dialler, connections.address_policy).answer
-        )
-        router.add(_hole_punch.PROTOCOL, puncher.answer)
+        autonat = _autonat.AutoNatServer(dialler, connections.address_policy, limits)
+        router.add_with_connection(_autonat.PROTOCOL, autonat.answer)
+        router.add_with_connection(_hole_punch.PROTOCOL, puncher.answer)
         if listens or relays:
-            router.add(_circuits.STOP, self._accept_circuit, for_relay_only=True)
+            router.add_with_connection(_circuits.STOP, self._accept_circuit, for_relay_only=True)
         if relay is not None:
             connections.on_loss.append(relay.note_loss)
-            router.add(_circuits.HOP, relay.answer)
+            router.add_with_connection(_circuits.HOP, relay.answer)
             router.add(_circuits.RELEASE, relay.release)
 
     @property
@@ -73,7 +76,8 @@ class NatTraversal:
 
     def _watch_if_circuit(self, connection: Connection) -> None:
         if connection.is_relayed and not self._tasks.closed:
-            self._tasks.spawn(_circuits.retire_when_idle(connection, self._clock))
+            self._tasks.spawn(_circuits.retire_when_idle(connection, self._clock, self._limits))
 
-    async def _accept_circuit(self, stream: Stream) -> None:
-        await _circuits.accept_circuit(stream, self._connections.new_inbound_socket())
+    async def _accept_circuit(self, stream: YamuxStream, relay: Connection) -> None:
+        socket = self._connections.new_inbound_socket()
+        await _circuits.accept_circuit(stream, relay, socket, self._limits)

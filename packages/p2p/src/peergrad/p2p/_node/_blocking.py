@@ -1,4 +1,4 @@
-"""The blocking twin of `AsyncNode`."""
+"""Offers `AsyncNode` to code that does not use asyncio."""
 
 import atexit
 import concurrent.futures
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Node:
-    """An `AsyncNode` on a thread of its own, started, and callable from any other thread.
+    """Starts an `AsyncNode` on a thread of its own, and lets any other thread call it.
 
     It takes the same arguments. A node that is still open when the program ends is closed then.
     """
@@ -41,7 +41,7 @@ class Node:
 
     @property
     def core(self) -> AsyncNode:
-        """The node itself. Use it only in coroutines given to `run` or `submit`."""
+        """This is the node itself. Use it only in coroutines given to `run` or `submit`."""
         return self._core
 
     @property
@@ -107,7 +107,7 @@ class Node:
         self.run(self._core.stop_serving(service, namespace=namespace))
 
     def adopt(self, core: AsyncResource, *, owner: object = None) -> Callable[[], None]:
-        """For blocking twins: starts `core` on the node's thread, and returns what closes it.
+        """Starts the `core` of a blocking twin on the node's thread, and returns what closes it.
 
         It is also closed if `owner` is dropped, since nobody could call it any more.
         """

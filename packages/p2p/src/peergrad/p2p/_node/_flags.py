@@ -1,4 +1,4 @@
-"""A node's options as command-line flags, so that every command spells them the same way."""
+"""Offers a node's options as flags, so that every command spells them the same way."""
 
 import os
 from pathlib import Path

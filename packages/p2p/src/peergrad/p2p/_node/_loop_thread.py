@@ -1,4 +1,4 @@
-"""The background thread on which a blocking node and all its services run."""
+"""Runs the background thread on which a blocking node and all its services live."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 class LoopThread:
+    """Owns an event loop and its worker threads. Any other thread may give it coroutines."""
+
     def __init__(self) -> None:
         self._loop = new_event_loop()
         self._workers = ThreadPoolExecutor(thread_name_prefix="peergrad-worker")
@@ -29,7 +31,7 @@ class LoopThread:
         self._stopping = False
         self._running: dict[Future[Any], asyncio.Task[Any]] = {}
         self._last_work: asyncio.Future[Coroutine[Any, Any, None]] = self._loop.create_future()
-        # A daemon, so that a node that was never closed does not keep the program alive.
+        # It is a daemon, so that a node that was never closed does not keep the program alive.
         self._thread = threading.Thread(target=self._main, name="peergrad", daemon=True)
         self._thread.start()
 
@@ -46,7 +48,7 @@ class LoopThread:
                 "await the same method of `.core` instead"
             )
         future: Future[T] = Future()
-        try:  # From before it starts, so that no Ctrl-C can leave it running.
+        try:  # This begins before it starts, so that no Ctrl-C can leave it running.
             self._submit(coroutine, future)
             wait_interruptibly(future)
             return future.result()
@@ -100,7 +102,7 @@ class LoopThread:
                 self._loop.call_soon_threadsafe(task.cancel)
 
     def _main(self) -> None:
-        # Not `asyncio.Runner`, whose clean-up starts a thread, which fails while Python exits.
+        # The clean-up of `asyncio.Runner` would start a thread, which fails while Python exits.
         life = self._loop.create_task(self._live())
         while not life.done():
             # A task's `SystemExit` stops the loop, and reaches whoever waits for that task.

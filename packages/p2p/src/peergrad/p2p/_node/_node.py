@@ -1,8 +1,8 @@
-"""A peer's presence on the network: its identity, its connections and what it serves."""
+"""Builds a node from its subsystems, and offers its identity, connections and services."""
 
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -20,34 +20,31 @@ from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._multistream import require_protocol
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
-from peergrad.p2p._connections._dial import DialError
-from peergrad.p2p._connections._dialler import Dialler
+from peergrad.p2p._connections._dialler import DialError, Dialler
 from peergrad.p2p._connections._join import join
 from peergrad.p2p._connections._manager import ConnectionManager
 from peergrad.p2p._connections._router import Router, StreamHandler
 from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._nat._circuits import open_circuit
 from peergrad.p2p._nat._probe import ListenAddresses
 from peergrad.p2p._nat._reachability import Reachability
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage, as_limits
 from peergrad.p2p._nat._traversal import NatTraversal
+from peergrad.p2p._node._limits import NodeLimits
 from peergrad.p2p._node._options import default_listen, load_identity, parse_direct, parse_relays
 from peergrad.p2p._protocols import _identify, _perf, _ping
 from peergrad.p2p._protocols._identify import PeerInfo
 from peergrad.p2p._protocols._perf import Bandwidth
-from peergrad.p2p._rpc._server import answer_call
-from peergrad.p2p._rpc._service import Service, protocol_id
+from peergrad.p2p._rpc._service import Service, handler_for, protocol_id
 from peergrad.p2p._security._upgrade import OwnAddressError
 from peergrad.p2p._transport._network import Network, TcpNetwork
 from peergrad.utils import AsyncResource, Runtime, UsageError, deadline, redact
-
-# For ping and identify, which a live peer answers at once.
-QUERY_SECONDS = 30.0
 
 PeerFinder: TypeAlias = Callable[[PeerId], Coroutine[Any, Any, Addresses]]
 
 
 class AsyncNode(AsyncResource):
-    """A libp2p node on the running event loop. Starting it listens, and reaches an initial peer.
+    """Runs a libp2p node on the running event loop. Starting it listens, and reaches a seed.
 
     Args:
         initial_peers: Where to join, or a file that lists that. One that answers is enough.
@@ -79,6 +76,7 @@ class AsyncNode(AsyncResource):
         admission: Admission | PeerFilter | Open | None = None,
         network: Network | None = None,
         runtime: Runtime | None = None,
+        limits: NodeLimits | None = None,
     ) -> None:
         super().__init__()
         self._seeds = parse_addresses("initial_peers", initial_peers, from_files=True)
@@ -90,6 +88,7 @@ class AsyncNode(AsyncResource):
         if is_open(admission) and shared_secret:
             raise UsageError('admission="open" admits anyone, so it cannot go with a secret')
         self._runtime, network = runtime or Runtime(), network or TcpNetwork()
+        self._limits = limits or NodeLimits()
         self._address_policy = choose_address_policy(
             network,
             self._runtime,
@@ -102,46 +101,17 @@ class AsyncNode(AsyncResource):
             is_open=is_open(admission),
             has_secret=shared_secret is not None,
             has_rule=rule is not None,
+            limits=self._limits.admission,
         )
         if listen is None:
             # A seed's name may stand for loopback, which the policy has then made sure of.
             seeds = () if isinstance(self._address_policy, LoopbackPolicy) else self._seeds
             self._listen = parse_direct("listen", default_listen(seeds), dialled=False)
-        # After all the other checks, since it may make a file.
+        # It comes after all the other checks, since it may make a file.
         self._identity = load_identity(identity, self._runtime)
         self._finder: PeerFinder | None = None
-        self._router = Router()
-        self._enforcer = _enforcer.AdmissionEnforcer(rule, self._runtime, self._tasks)
-        self._connections = ConnectionManager(
-            self._identity,
-            network,
-            self._runtime,
-            self._tasks,
-            secret=shared_secret,
-            enforcer=self._enforcer,
-            address_policy=self._address_policy,
-            on_stream=self._router.route,
-        )
-        self._dialler = Dialler(
-            self.peer_id, self._connections, network, self._runtime, self._tasks
-        )
-        self._connections.on_connection.append(self._dialler.note_connection)
-        self._traversal = NatTraversal(
-            self.peer_id,
-            self._connections,
-            self._dialler,
-            self._router,
-            self._runtime,
-            self._tasks,
-            listens=bool(self._listen),
-            relays=named_relays,
-            limits=relay_limits,
-        )
-        self._reachability = self._traversal.tracker
-        self._router.add(_enforcer.PROTOCOL, self._enforcer.receive_update)
-        self._router.add(_perf.PROTOCOL, _perf.PerfServer().answer)
-        self._router.add(_ping.PROTOCOL, _ping.answer, for_relay_only=True)
-        self._router.add(_identify.PROTOCOL, self._answer_identify, for_relay_only=True)
+        self._build_connections(network, shared_secret, rule)
+        self._build_protocols(named_relays, relay_limits)
 
     @property
     def peer_id(self) -> PeerId:
@@ -153,7 +123,7 @@ class AsyncNode(AsyncResource):
 
     @property
     def addresses(self) -> tuple[Address, ...]:
-        """Where others can dial this node. Each is fit for their `initial_peers`.
+        """Others can dial this node there. Each is fit for their `initial_peers`.
 
         They change as the node learns where it is seen, and as it takes or loses relays.
         """
@@ -165,17 +135,17 @@ class AsyncNode(AsyncResource):
 
     @property
     def relay_usage(self) -> RelayUsage:
-        """What this node carries for others."""
+        """This is what the node carries for others."""
         return self._traversal.relay_usage
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
-        """The peers that are connected now."""
+        """These peers are connected now."""
         return self._connections.pool.peers
 
     @property
     def protocols(self) -> tuple[str, ...]:
-        """The ids of the protocols that this node serves."""
+        """These are the ids of the protocols that this node serves."""
         return self._router.protocols
 
     @property
@@ -184,12 +154,12 @@ class AsyncNode(AsyncResource):
 
     @property
     def initial_peers(self) -> tuple[Address, ...]:
-        """Those that were given, less any that turned out to be this node's own."""
+        """These are those that were given, less any that turned out to be this node's own."""
         return self._seeds
 
     @property
     def is_open(self) -> bool:
-        """Whether it was started with `admission="open"`."""
+        """Tells whether it was started with `admission="open"`."""
         return isinstance(self._address_policy, OpenSwarmPolicy)
 
     def is_connected(self, peer_id: PeerId) -> bool:
@@ -197,7 +167,7 @@ class AsyncNode(AsyncResource):
         return self._connections.pool.usable(peer_id) is not None
 
     def is_relayed(self, peer_id: PeerId) -> bool:
-        """Whether new streams to a connected peer go through a relay."""
+        """Tells whether new streams to a connected peer go through a relay."""
         connection = self._connections.pool.usable(peer_id)
         return connection is not None and connection.is_relayed
 
@@ -254,14 +224,8 @@ class AsyncNode(AsyncResource):
         If the peer does not serve `protocol`, this or the stream's first use raises
         `UnsupportedProtocolError`.
         """
-        require_protocol(protocol)
-        self._require_other(peer_id)
-        while True:
-            self._require_open()
-            connection = await self._connection_to(peer_id)
-            await self._traversal.puncher.give_time(connection)
-            if stream := await connection.open_stream(protocol):
-                return stream
+        stream, _ = await self._open_stream(peer_id, require_protocol(protocol))
+        return stream
 
     def add_handler(self, protocol: str, handler: StreamHandler) -> None:
         """Calls `handler` with each stream that a peer opens for `protocol`.
@@ -277,7 +241,7 @@ class AsyncNode(AsyncResource):
     def serve(self, service: Service, *, namespace: str | None = None) -> None:
         """Lets peers call `service`. Instances of one service need different namespaces."""
         protocol = protocol_id(type(service), namespace)
-        self.add_handler(protocol, partial(answer_call, service, service._rpc_methods))
+        self._router.add(protocol, handler_for(service, self._limits.rpc))
 
     async def stop_serving(self, service: Service, *, namespace: str | None = None) -> None:
         """Undoes `serve`, and cancels the calls that are running."""
@@ -285,15 +249,20 @@ class AsyncNode(AsyncResource):
 
     async def ping(self, peer_id: PeerId) -> float:
         """Returns the time of one round trip, in seconds."""
-        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not answer a ping"):
+        async with deadline(
+            self._limits.protocols.query_seconds, lambda: f"{peer_id} did not answer a ping"
+        ):
             with await self.open_stream(peer_id, _ping.PROTOCOL) as stream:
                 return await _ping.ask(stream, self._runtime)
 
     async def identify(self, peer_id: PeerId) -> PeerInfo:
         """Asks a peer to describe itself, and notes its addresses."""
-        async with deadline(QUERY_SECONDS, lambda: f"{peer_id} did not identify itself"):
-            with await self.open_stream(peer_id, _identify.PROTOCOL) as stream:
-                info = await _identify.read_answer(stream)
+        async with deadline(
+            self._limits.protocols.query_seconds, lambda: f"{peer_id} did not identify itself"
+        ):
+            stream, connection = await self._open_stream(peer_id, _identify.PROTOCOL)
+            with stream:
+                info = await _identify.read_answer(stream, connection)
         self.add_addresses(peer_id, info.addresses)
         return info
 
@@ -307,12 +276,58 @@ class AsyncNode(AsyncResource):
 
     async def measure_bandwidth(self, peer_id: PeerId) -> Bandwidth:
         """Sends to a peer and then takes from it, for 3 s or 64 MiB each."""
-        clock = self._runtime.clock
-        async with deadline(_perf.MAX_SECONDS, lambda: f"{peer_id} did not finish a measurement"):
+        clock, limits = self._runtime.clock, self._limits.protocols
+        seconds = limits.perf_sample_seconds
+        async with deadline(limits.perf_seconds, lambda: f"{peer_id} did not finish a measurement"):
             with await self.open_stream(peer_id, _perf.PROTOCOL) as stream:
-                up = await _perf.measure_upload(stream, clock)
+                up = await _perf.measure_upload(stream, clock, seconds)
             with await self.open_stream(peer_id, _perf.PROTOCOL) as stream:
-                return Bandwidth(up=up, down=await _perf.measure_download(stream, clock))
+                return Bandwidth(up=up, down=await _perf.measure_download(stream, clock, seconds))
+
+    def _build_connections(
+        self, network: Network, secret: Secret | None, rule: Admission | None
+    ) -> None:
+        runtime, tasks, limits = self._runtime, self._tasks, self._limits
+        self._router = Router(limits.connections)
+        self._enforcer = _enforcer.AdmissionEnforcer(rule, runtime, tasks, limits.admission)
+        self._connections = ConnectionManager(
+            self._identity,
+            network,
+            runtime,
+            tasks,
+            secret=secret,
+            enforcer=self._enforcer,
+            address_policy=self._address_policy,
+            on_stream=self._router.route,
+            limits=limits.connections,
+            muxer_limits=limits.muxer,
+            socket_limits=limits.socket,
+        )
+        relayed = partial(open_circuit, limits=limits.nat)
+        self._dialler = Dialler(
+            self.peer_id, self._connections, network, runtime, tasks, relayed, limits.connections
+        )
+        self._connections.on_connection.append(self._dialler.note_connection)
+
+    def _build_protocols(self, relays: Sequence[Address], relay_limits: RelayLimits | None) -> None:
+        router, limits = self._router, self._limits.protocols
+        self._traversal = NatTraversal(
+            self.peer_id,
+            self._connections,
+            self._dialler,
+            router,
+            self._runtime,
+            self._tasks,
+            listens=bool(self._listen),
+            relays=relays,
+            relay_limits=relay_limits,
+            limits=self._limits.nat,
+        )
+        self._reachability = self._traversal.tracker
+        router.add_with_connection(_enforcer.PROTOCOL, self._receive_credentials)
+        router.add(_perf.PROTOCOL, _perf.PerfServer(limits).answer)
+        router.add(_ping.PROTOCOL, partial(_ping.answer, limits=limits), for_relay_only=True)
+        router.add_with_connection(_identify.PROTOCOL, self._answer_identify, for_relay_only=True)
 
     async def _open(self) -> None:
         self._enforcer.open(self.peer_id)
@@ -322,7 +337,9 @@ class AsyncNode(AsyncResource):
             ListenAddresses(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
         )
         if self._seeds:
-            self._seeds = await join(self._dialler, self._seeds, self._tasks)
+            self._seeds = await join(
+                self._dialler, self._seeds, self._tasks, self._limits.connections
+            )
         await self._reachability.open(self._seeds)
 
     async def _bind(self, address: Address) -> tuple[Address, ...]:
@@ -341,6 +358,15 @@ class AsyncNode(AsyncResource):
         await self._router.close()
         await self._connections.close()
 
+    async def _open_stream(self, peer_id: PeerId, protocol: str) -> tuple[Stream, Connection]:
+        self._require_other(peer_id)
+        while True:
+            self._require_open()
+            connection = await self._connection_to(peer_id)
+            await self._traversal.puncher.give_time(connection)
+            if stream := await connection.session.open_stream(protocol):
+                return stream, connection
+
     async def _connection_to(self, peer_id: PeerId) -> Connection:
         try:
             return await self._dialler.connection_to(peer_id)
@@ -356,9 +382,12 @@ class AsyncNode(AsyncResource):
         self.add_addresses(peer_id, fresh)
         return await self._dialler.connection_to(peer_id)
 
-    async def _answer_identify(self, stream: Stream) -> None:
-        protocols = self._traversal.worth_naming(self._router.protocols_for(stream))
-        await _identify.answer(stream, self.peer_id, self.addresses, protocols)
+    async def _answer_identify(self, stream: Stream, connection: Connection) -> None:
+        protocols = self._traversal.worth_naming(self._router.protocols_for(connection))
+        await _identify.answer(stream, connection, self.peer_id, self.addresses, protocols)
+
+    async def _receive_credentials(self, stream: Stream, connection: Connection) -> None:
+        await self._enforcer.receive_update(stream, connection.session)
 
     def _require_other(self, peer_id: PeerId) -> PeerId:
         if _require_peer_id(peer_id) == self.peer_id:

@@ -1,4 +1,4 @@
-"""A node's options: their types, checks and defaults."""
+"""Gives a node's options their types, checks and defaults."""
 
 import os
 from typing import TypedDict
@@ -12,7 +12,7 @@ from peergrad.utils import Runtime, UsageError
 
 
 class NodeOptions(TypedDict, total=False):
-    """The keywords of `AsyncNode`, for the classes that pass them on."""
+    """Lists the keywords of `AsyncNode`, for the classes that pass them on."""
 
     listen: Addresses | None
     announce: Addresses

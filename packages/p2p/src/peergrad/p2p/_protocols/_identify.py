@@ -1,4 +1,4 @@
-"""libp2p's identify protocol: a peer describes itself, and says where it sees us."""
+"""Speaks libp2p's identify protocol: a peer describes itself, and says where it sees us."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,25 +17,28 @@ PROTOCOL = "/ipfs/id/1.0.0"
 # go-libp2p may split its answer into several messages, and holds ours to these limits too.
 MAX_MESSAGE_BYTES = 8 * 2**10
 MAX_MESSAGES = 10
-SECONDS = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class PeerInfo:
-    """What a peer says of itself. Addresses that we could not dial, such as QUIC, are left out."""
+    """Holds what a peer says of itself, less the addresses that we cannot dial, such as QUIC."""
 
     peer_id: PeerId
     agent: str
     addresses: tuple[Address, ...]
     protocols: tuple[str, ...]
     observed_address: Address | None
-    """Where the peer sees our connection come from."""
+    """The peer sees our connection come from there."""
 
 
 async def answer(
-    stream: Stream, our_id: PeerId, addresses: Iterable[Address], protocols: Iterable[str]
+    stream: Stream,
+    connection: Connection,
+    our_id: PeerId,
+    addresses: Iterable[Address],
+    protocols: Iterable[str],
 ) -> None:
-    observed = stream._connection.socket.remote_address
+    observed = connection.socket.remote_address
     message = Identify(
         public_key=encoded_public_key(our_id),
         listen_addresses=[bytes(address.with_peer(None)) for address in addresses],
@@ -51,22 +54,22 @@ async def answer(
     await stream.write_message(message.SerializeToString())
 
 
-async def ask(connection: Connection) -> PeerInfo:
-    async with deadline(SECONDS, lambda: f"{connection.peer_id} did not identify itself"):
+async def ask(connection: Connection, seconds: float) -> PeerInfo:
+    async with deadline(seconds, lambda: f"{connection.peer_id} did not identify itself"):
         with await connection.open_own_stream(PROTOCOL) as stream:
-            info = await read_answer(stream)
+            info = await read_answer(stream, connection)
     connection.observed_address = info.observed_address
     return info
 
 
-async def read_answer(stream: Stream) -> PeerInfo:
+async def read_answer(stream: Stream, connection: Connection) -> PeerInfo:
     parts: list[bytes] = []
     while not await stream.at_end():
         if len(parts) == MAX_MESSAGES:
             raise ProtocolError(f"{stream.peer_id} sent over {MAX_MESSAGES} identify messages")
         parts.append(await stream.read_message(max_bytes=MAX_MESSAGE_BYTES))
     message = parse_protobuf(Identify, b"".join(parts))  # Joining protobuf messages merges them.
-    vet, seen = stream._connection.vet, _tcp_address(message.observed_address)
+    vet, seen = connection.vet, _tcp_address(message.observed_address)
     return PeerInfo(
         peer_id=stream.peer_id,
         agent=as_text(message.agent_version),
@@ -79,7 +82,7 @@ async def read_answer(stream: Stream) -> PeerInfo:
 
 @cache
 def _agent() -> str:
-    from importlib.metadata import version  # Slow to import.
+    from importlib.metadata import version  # It is slow to import.
 
     return f"peergrad/{version('peergrad-p2p')}"
 

@@ -1,35 +1,39 @@
-"""libp2p's perf protocol: the peer takes all that we send, then sends as much as we asked for."""
+"""Speaks libp2p's perf protocol: the peer takes all that we send, then sends what we ask for."""
 
 import asyncio
 from dataclasses import dataclass
 
 from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._protocols._limits import ProtocolLimits
 from peergrad.utils import Clock, ProtocolError, deadline
 
 PROTOCOL = "/perf/1.0.0"
-# A measurement ends at whichever comes first, in each direction.
-SECONDS = 3.0
+# Neither side sends more in one measurement.
 MAX_BYTES = 64 * 2**20
-MAX_SECONDS = 60.0
-MAX_AT_ONCE = 4
 _COUNT_BYTES = 8
 _BLOCK = bytes(2**15)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bandwidth:
-    """In bytes a second."""
+    """Holds the measured rates, in bytes a second."""
 
     up: float
     down: float
 
 
 class PerfServer:
-    def __init__(self) -> None:
-        self._slots = asyncio.Semaphore(MAX_AT_ONCE)
+    """Answers a few measurements at a time."""
+
+    def __init__(self, limits: ProtocolLimits) -> None:
+        self._limits = limits
+        self._slots = asyncio.Semaphore(limits.max_perfs_at_once)
 
     async def answer(self, stream: Stream) -> None:
-        async with deadline(MAX_SECONDS, "the measurement took too long"), self._slots:
+        async with (
+            deadline(self._limits.perf_seconds, "the measurement took too long"),
+            self._slots,
+        ):
             wanted = int.from_bytes(await stream.read_exactly(_COUNT_BYTES))
             while await stream.read():
                 if stream.bytes_received > 2 * MAX_BYTES:
@@ -40,10 +44,10 @@ class PerfServer:
                 await stream.write(_BLOCK[: wanted - start])
 
 
-async def measure_upload(stream: Stream, clock: Clock) -> float:
+async def measure_upload(stream: Stream, clock: Clock, seconds: float) -> float:
     started_at, sent = clock(), 0
     await stream.write(bytes(_COUNT_BYTES))
-    while sent < MAX_BYTES and clock() - started_at < SECONDS:
+    while sent < MAX_BYTES and clock() - started_at < seconds:
         await stream.write(_BLOCK)
         sent += len(_BLOCK)
     stream.close_write()
@@ -51,11 +55,11 @@ async def measure_upload(stream: Stream, clock: Clock) -> float:
     return _rate(sent, clock() - started_at)
 
 
-async def measure_download(stream: Stream, clock: Clock) -> float:
+async def measure_download(stream: Stream, clock: Clock, seconds: float) -> float:
     await stream.write(MAX_BYTES.to_bytes(_COUNT_BYTES))
     stream.close_write()
     started_at, received = clock(), 0
-    while clock() - started_at < SECONDS and (data := await stream.read()):
+    while clock() - started_at < seconds and (data := await stream.read()):
         received += len(data)
     stream.reset()
     return _rate(received, clock() - started_at)

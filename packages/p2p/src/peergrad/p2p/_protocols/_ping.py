@@ -1,16 +1,16 @@
-"""libp2p's ping protocol: 32 bytes, echoed."""
+"""Speaks libp2p's ping protocol, in which 32 bytes are echoed."""
 
 from peergrad.p2p._muxer._stream import Stream
+from peergrad.p2p._protocols._limits import ProtocolLimits
 from peergrad.utils import ProtocolError, Runtime, deadline
 
 PROTOCOL = "/ipfs/ping/1.0.0"
 PAYLOAD_BYTES = 32
-IDLE_SECONDS = 60.0
 
 
-async def answer(stream: Stream) -> None:
+async def answer(stream: Stream, limits: ProtocolLimits) -> None:
     while True:
-        async with deadline(IDLE_SECONDS, "the ping stream was left idle"):
+        async with deadline(limits.ping_idle_seconds, "the ping stream was left idle"):
             if await stream.at_end():
                 return
             await stream.write(await stream.read_exactly(PAYLOAD_BYTES))

@@ -1,4 +1,4 @@
-"""The calling side of a remote call.
+"""Makes remote calls.
 
 Each call has its own stream: a `Call`, the requests, and the end of the data; then, or meanwhile,
 the replies. Resetting the stream is how the handler hears of cancellation.
@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from google.protobuf.message import Message
 
@@ -23,17 +23,26 @@ from peergrad.utils import (
     DeadlineError,
     PeergradError,
     ProtocolError,
+    Runtime,
     UsageError,
     deadline,
 )
 
-if TYPE_CHECKING:
-    from peergrad.p2p._node._node import AsyncNode
+
+class StreamOpener(Protocol):
+    """Names what a stub needs of a node."""
+
+    @property
+    def runtime(self) -> Runtime: ...
+
+    async def open_stream(self, peer_id: PeerId, protocol: str) -> Stream: ...
 
 
 @dataclass(frozen=True)
 class RemoteMethod:
-    node: "AsyncNode"
+    """Stands for one method of one peer's service."""
+
+    node: StreamOpener
     peer_id: PeerId
     protocol: str
     method: Method
@@ -53,7 +62,7 @@ class RemoteMethod:
         return function
 
     async def _exchange(self, request: Any) -> Message:
-        """One request and one reply, which needs no second task."""
+        """Sends one request and reads one reply, which needs no second task."""
         data = self._header() + frame(self.method.encode(request, self.method.request_type))
         async with deadline(self.timeout, self._describe_lateness):
             with await self.node.open_stream(self.peer_id, self.protocol) as stream:

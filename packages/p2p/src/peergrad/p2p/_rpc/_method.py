@@ -1,4 +1,4 @@
-"""The shape of a remote method, read from its annotations."""
+"""Reads the shape of a remote method from its annotations."""
 
 import inspect
 from collections import abc
@@ -19,6 +19,8 @@ _STREAM_TYPES = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 
 @dataclass(frozen=True)
 class Method:
+    """Says which messages a remote method takes and gives, and whether one or a stream of them."""
+
     name: str
     request_type: type[Message]
     streams_requests: bool

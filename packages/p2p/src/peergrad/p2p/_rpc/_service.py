@@ -1,19 +1,18 @@
-"""Typed remote calls: a class of annotated methods is both the server and the stub's type."""
+"""Defines services: a class of annotated methods is both the server and its stub's type."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 from urllib.parse import quote
 
 from peergrad.p2p._base._multistream import require_protocol
 from peergrad.p2p._base._peer_id import PeerId
-from peergrad.p2p._rpc._client import RemoteMethod
+from peergrad.p2p._muxer._yamux_stream import YamuxStream
+from peergrad.p2p._rpc._client import RemoteMethod, StreamOpener
 from peergrad.p2p._rpc._method import Method
-from peergrad.p2p._rpc._server import current_caller
+from peergrad.p2p._rpc._server import RpcLimits, answer_call, current_caller
 from peergrad.utils import AsyncResource, UsageError, require_name, require_number
-
-if TYPE_CHECKING:
-    from peergrad.p2p._node._node import AsyncNode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +27,7 @@ def rpc(method: F) -> F:
 
 
 class Service:
-    """The base of a set of remote methods.
+    """Derive from it to define a set of remote methods.
 
         class Greeter(Service, protocol="/example/greeter/1"):
             @rpc
@@ -60,7 +59,7 @@ class Service:
 
     @property
     def caller(self) -> PeerId:
-        """Inside a remote method, the peer that is calling, as the handshake proved it."""
+        """Inside a remote method, this is the calling peer, as the handshake proved it."""
         if (caller := current_caller.get(None)) is None:
             raise UsageError("`caller` is known only while a remote call is being handled")
         return caller
@@ -68,7 +67,7 @@ class Service:
     @classmethod
     def stub(
         cls,
-        node: "AsyncNode",
+        node: StreamOpener,
         peer_id: PeerId,
         *,
         namespace: str | None = None,
@@ -89,6 +88,11 @@ class Service:
             for name, method in cls._rpc_methods.items()
         }
         return cast(Self, SimpleNamespace(**methods))
+
+
+def handler_for(service: Service, limits: RpcLimits) -> Callable[[YamuxStream], Awaitable[None]]:
+    """Returns what answers one call of `service` on a stream."""
+    return partial(answer_call, service, service._rpc_methods, limits)
 
 
 def protocol_id(service: type[Service], namespace: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The Noise XX handshake as libp2p uses it, with no I/O.
+"""Implements the Noise XX handshake as libp2p uses it, with no I/O.
 
     -> e
     <- e, ee, s, es, payload
@@ -36,13 +36,15 @@ _PATTERN = (("e",), ("e", "ee", "s", "es"), ("s", "se"))
 
 @dataclass(frozen=True)
 class Suite:
+    """Names the cipher of a handshake, and the layout of its nonces."""
+
     name: bytes
     aead: type[AESGCM] | type[ChaCha20Poly1305]
     nonce: struct.Struct
 
 
-# By protocol id, in order of preference. AES-GCM is the faster on most processors, but libp2p's
-# `/noise` is fixed to ChaCha20-Poly1305, so it needs an id of our own.
+# The keys are protocol ids, the preferred first. AES-GCM is the faster on most processors, but
+# libp2p's `/noise` is fixed to ChaCha20-Poly1305, so it needs an id of our own.
 SUITES = {
     "/peergrad/noise-aesgcm/1": Suite(
         b"Noise_XX_25519_AESGCM_SHA256", AESGCM, struct.Struct(">4xQ")
@@ -52,7 +54,7 @@ SUITES = {
 
 
 class Cipher:
-    """One direction's key and message counter."""
+    """Holds one direction's key and message counter."""
 
     def __init__(self, suite: Suite, key: bytes) -> None:
         self._aead = suite.aead(key)
@@ -101,7 +103,7 @@ class Handshake:
         self._cipher: Cipher | None = None
         self._messages_done = 0
         self._chaining_key = self._hash = suite.name.ljust(32, b"\0")
-        self._mix_hash(b"")  # The prologue.
+        self._mix_hash(b"")  # The prologue is empty.
         self.remote_id: PeerId | None = None
         self.remote_muxers: tuple[str, ...] = ()
         self.remote_instance = b""
@@ -116,10 +118,11 @@ class Handshake:
 
     @property
     def transcript(self) -> bytes:
-        """Once `done`, a hash that the two sides share, and no other session has."""
+        """Once `done`, this is a hash that the two sides share, and no other session has."""
         return self._hash
 
     def write_message(self) -> bytes:
+        assert self.our_turn
         message = b""
         for token in _PATTERN[self._messages_done]:
             if token in self._our_keys:
@@ -131,6 +134,7 @@ class Handshake:
         return message
 
     def read_message(self, message: bytes) -> None:
+        assert not self.our_turn
         for token in _PATTERN[self._messages_done]:
             if token in self._our_keys:
                 size = _KEY_BYTES + (TAG_BYTES if self._cipher else 0)
@@ -145,7 +149,7 @@ class Handshake:
         self._messages_done += 1
 
     def ciphers(self) -> tuple[Cipher, Cipher]:
-        """The ciphers for sending and for receiving."""
+        """Returns the ciphers for sending and for receiving."""
         assert self.done
         first, second = (Cipher(self._suite, key) for key in _hkdf(self._chaining_key, b""))
         return (first, second) if self._initiator else (second, first)

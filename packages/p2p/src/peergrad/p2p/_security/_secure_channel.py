@@ -1,4 +1,4 @@
-"""Encryption over a socket: Noise messages, each behind a two-byte length.
+"""Encrypts a socket's bytes as Noise messages, each behind a two-byte length.
 
 This is the hot path. Bulk data is encrypted from the sender's memory straight into the outgoing
 buffer, and decrypted from the socket's buffer straight into the memory of a waiting reader.
@@ -22,19 +22,21 @@ _WORTH_A_TURN_BYTES = 2**15
 
 
 class PlaintextSink(Protocol):
+    """Takes what a channel decrypts, if possible straight into its reader's memory."""
+
     def receive(self, data: bytes) -> None: ...
 
     def offer_space(self) -> memoryview:
-        """The final home of the next bytes, as far as it is known."""
+        """Returns the memory where the next bytes belong, as far as that is known."""
 
     def filled_space(self, size: int) -> None: ...
 
     def expects_space(self) -> bool:
-        """Whether the reader of the next bytes has been woken, and has yet to ask for them."""
+        """Tells whether the reader of the next bytes has been woken, and has yet to ask."""
 
 
-class _Spare(threading.local):
-    """One outgoing buffer for all of a loop's connections, so that it stays in the cache.
+class _SpareBuffer(threading.local):
+    """Keeps one outgoing buffer for all of a loop's connections, so that it stays in the cache.
 
     It is given back only if the kernel took all of it, since a transport keeps what is unsent.
     """
@@ -46,7 +48,7 @@ class _Spare(threading.local):
         return buffer if buffer and len(buffer) >= size else memoryview(bytearray(size))
 
 
-_spare = _Spare()
+_spare = _SpareBuffer()
 
 
 async def read_noise_message(socket: Socket) -> bytes:

@@ -1,4 +1,8 @@
-"""From a bare socket to an encrypted channel with a known, admitted peer, ready for yamux."""
+"""Turns a bare socket into an encrypted channel with a proven and admitted peer.
+
+A handshake that fails, or takes too long, closes its socket and raises. No byte of a stream is read
+before it has succeeded.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager
@@ -11,7 +15,6 @@ from peergrad.p2p._base._errors import IdentityInUseError
 from peergrad.p2p._base._framing import ByteChannel
 from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._peer_id import PeerId
-from peergrad.p2p._muxer import _frames
 from peergrad.p2p._security import _noise
 from peergrad.p2p._security._secure_channel import (
     SecureChannel,
@@ -23,7 +26,6 @@ from peergrad.utils import PeerError, deadline
 
 T = TypeVar("T")
 
-HANDSHAKE_SECONDS = 10.0
 INSTANCE_BYTES = 16
 IDENTITY_IN_USE = "another live node has the same key; give each peer a key file of its own"
 
@@ -34,18 +36,22 @@ class OwnAddressError(PeerError):
 
 @dataclass(frozen=True)
 class SecuredPeer:
-    """The outcome of a Noise handshake."""
+    """Holds the outcome of a Noise handshake."""
 
     channel: SecureChannel
     peer_id: PeerId
     instance: bytes
-    """Tells apart two nodes with one key. Other libp2p implementations send none."""
+    """It tells apart two nodes with one key. Other libp2p implementations send none."""
     transcript: bytes
     outbound: bool
 
 
 class Upgrader:
-    def __init__(self, identity: Identity, random: Random) -> None:
+    """Runs one node's handshakes, each within `seconds`, and agrees on the protocol `muxer`."""
+
+    def __init__(self, identity: Identity, random: Random, *, muxer: str, seconds: float) -> None:
+        self._muxer = muxer
+        self._seconds = seconds
         self._identity = identity
         self._random = random
         self._instance = random.randbytes(INSTANCE_BYTES)
@@ -59,7 +65,7 @@ class Upgrader:
         expected: PeerId | None = None,
     ) -> tuple[SecuredPeer, T]:
         """Runs the handshake, and `admit` within it. If either fails, the socket is closed."""
-        async with _or_abort(socket):
+        async with _or_abort(socket, self._seconds):
             handshake = await self._learn_peer(socket, outbound, expected)
             if outbound:
                 send_noise_message(socket, handshake.write_message())
@@ -74,13 +80,13 @@ class Upgrader:
             )
             admitted = await admit(secured)
             # Peers that named their muxers in the handshake save this round trip.
-            if _frames.PROTOCOL not in handshake.remote_muxers:
-                await _agree_on(channel, [_frames.PROTOCOL], outbound)
+            if self._muxer not in handshake.remote_muxers:
+                await _agree_on(channel, [self._muxer], outbound)
         return secured, admitted
 
     async def probe(self, socket: Socket, expected: PeerId | None) -> None:
         """Checks who listens there, and hangs up before that peer takes it for a connection."""
-        async with _or_abort(socket):
+        async with _or_abort(socket, self._seconds):
             await self._learn_peer(socket, True, expected)
         socket.abort("the probe is over")
 
@@ -92,7 +98,7 @@ class Upgrader:
             self._identity,
             self._random,
             initiator=outbound,
-            muxer=_frames.PROTOCOL,
+            muxer=self._muxer,
             instance=self._instance,
         )
         while (found := handshake.remote_id) is None:
@@ -110,9 +116,9 @@ class Upgrader:
 
 
 @asynccontextmanager
-async def _or_abort(socket: Socket) -> AsyncIterator[None]:
+async def _or_abort(socket: Socket, seconds: float) -> AsyncIterator[None]:
     try:
-        async with deadline(HANDSHAKE_SECONDS, f"no handshake within {HANDSHAKE_SECONDS:g} s"):
+        async with deadline(seconds, f"no handshake within {seconds:g} s"):
             yield
     except BaseException:
         if not socket.is_finishing:  # A refusal is on its way out.

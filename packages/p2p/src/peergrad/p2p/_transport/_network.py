@@ -1,13 +1,14 @@
-"""The seam between a node and the network, and its real side: TCP."""
+"""Defines the seam between a node and the network, and its real side, which is TCP."""
 
 import asyncio
 import contextlib
+import os
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from typing import Any, Protocol
+from typing import Protocol
 
 import ifaddr
 
@@ -20,7 +21,7 @@ KEEPALIVE_IDLE_SECONDS, KEEPALIVE_PAUSE_SECONDS, KEEPALIVE_PROBES = 20, 5, 4
 
 @dataclass(frozen=True, kw_only=True)
 class Listener:
-    """An open port: the addresses at which it can be dialled, and how to close it."""
+    """Describes an open port: the addresses at which it can be dialled, and how to close it."""
 
     addresses: tuple[Address, ...]
     close: Callable[[], None]
@@ -40,20 +41,21 @@ class Network(Protocol):
 
 
 class SimulatedNetwork(ABC):
-    """A network that opens no socket, so that no stranger can be on it."""
+    """Marks a network that opens no socket, so that no stranger can be on it."""
 
     @property
     @abstractmethod
-    def _needs_admission(self) -> bool: ...
+    def needs_admission(self) -> bool:
+        """Tells whether its nodes must nevertheless behave as on a real network."""
 
     @abstractmethod
-    def _resolve(self, name: str) -> list[str]: ...
-
-    @abstractmethod
-    def _new_stream(self, *arguments: Any) -> Any: ...
+    def resolve_name(self, name: str) -> list[str]:
+        """Returns the IP addresses of a host name, or raises `OSError`."""
 
 
 class TcpNetwork:
+    """Dials and listens through the running event loop."""
+
     async def dial(
         self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
     ) -> None:
@@ -88,8 +90,8 @@ class TcpNetwork:
 
 
 def needs_admission(network: Network) -> bool:
-    """Whether a node there needs a secret or a rule to go beyond loopback."""
-    return not isinstance(network, SimulatedNetwork) or network._needs_admission
+    """Tells whether a node there needs a secret or a rule to go beyond loopback."""
+    return not isinstance(network, SimulatedNetwork) or network.needs_admission
 
 
 def resolve(network: Network, address: Address) -> list[Address]:
@@ -97,12 +99,23 @@ def resolve(network: Network, address: Address) -> list[Address]:
     if not address.kind.startswith("dns"):
         return [address]
     if isinstance(network, SimulatedNetwork):
-        ips = network._resolve(address.host)
+        ips = network.resolve_name(address.host)
     else:
         answers = socket.getaddrinfo(address.host, None, _family(address), socket.SOCK_STREAM)
         ips = [str(answer[4][0]) for answer in answers]
     found = [socket_address(ip, address.port) for ip in dict.fromkeys(ips)]
     return [replace(address, kind=each.kind, host=each.host) for each in found]
+
+
+def explain(error: Exception) -> str:
+    """Words the failure of a dial or of a listener for users."""
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused; nothing is listening there"
+    if isinstance(error, socket.gaierror):
+        return "the host name was not found"
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno).lower()
+    return str(error)
 
 
 def tune(raw: socket.socket) -> None:
@@ -112,7 +125,7 @@ def tune(raw: socket.socket) -> None:
         raw,
         socket.IPPROTO_TCP,
         TCP_KEEPIDLE=KEEPALIVE_IDLE_SECONDS,
-        TCP_KEEPALIVE=KEEPALIVE_IDLE_SECONDS,  # The same, on macOS.
+        TCP_KEEPALIVE=KEEPALIVE_IDLE_SECONDS,  # This is its name on macOS.
         TCP_KEEPINTVL=KEEPALIVE_PAUSE_SECONDS,
         TCP_KEEPCNT=KEEPALIVE_PROBES,
     )
@@ -123,7 +136,7 @@ def limit_unsent(raw: socket.socket, size: int) -> None:
 
 
 def _share_port(raw: socket.socket) -> None:
-    """Never for a listener, or a second node could take its port unnoticed."""
+    """A listener must never do this, or a second node could take its port unnoticed."""
     _set(raw, socket.SOL_SOCKET, SO_REUSEADDR=1, SO_REUSEPORT=1)
 
 

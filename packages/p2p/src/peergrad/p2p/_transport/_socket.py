@@ -1,10 +1,11 @@
-"""The bottom of the stack: a receive buffer and write back-pressure over one transport."""
+"""Puts a receive buffer and write back-pressure over one asyncio transport."""
 
 import asyncio
 import contextlib
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 from peergrad.p2p._base._address import Address, socket_address
@@ -12,30 +13,43 @@ from peergrad.p2p._base._errors import BrokenStreamError
 from peergrad.p2p._base._framing import ByteChannel
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._transport._network import limit_unsent, tune
-from peergrad.utils import ProtocolError
+from peergrad.utils import ProtocolError, ThreadOwner
 
 logger = logging.getLogger("peergrad.p2p")
 
 # The buffer doubles whenever a read fills it, so that only busy connections pay for a large one.
 MIN_BUFFER_BYTES = 2**12
 MAX_BUFFER_BYTES = 2**19
-# More than any one message of the handshake. Reading pauses here until somebody takes the bytes.
-MAX_UNCLAIMED_BYTES = 2**17
-# What may wait unsent in our buffer, and at first again in the kernel's, ahead of a heartbeat.
+# This much may wait ahead of a heartbeat in our buffer, and at first again in the kernel's.
 UNSENT_BYTES = 2**17
-# Replies to pings skip back-pressure, so a peer that never reads must be cut off somewhere.
-MAX_BACKLOG_BYTES = 2**24
-# A closing socket is given up once it has sent nothing for this long, or after this many waits.
-LINGER_SECONDS = 2.0
-MAX_LINGERS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class SocketLimits:
+    """Bounds what one socket may hold, and how long it may take to close."""
+
+    max_unclaimed_bytes: int = 2**17
+    """Reading pauses here until the bytes are taken. No message of the handshake is longer."""
+    max_backlog_bytes: int = 2**24
+    """Replies to pings skip back-pressure, so a peer that never reads must be cut off."""
+    linger_seconds: float = 2.0
+    """A closing socket is given up once it has sent nothing for this long."""
+    max_lingers: int = 10
+    """It is also given up after so many such waits, however much it sends."""
 
 
 class Socket(asyncio.BufferedProtocol, ByteChannel):
     """The handshake pulls bytes with `read_exactly`. After `attach`, they are pushed."""
 
     def __init__(
-        self, *, on_connected: Callable[["Socket"], None], on_gone: Callable[["Socket"], None]
+        self,
+        limits: SocketLimits,
+        *,
+        on_connected: Callable[["Socket"], None],
+        on_gone: Callable[["Socket"], None],
     ) -> None:
+        self._owner = ThreadOwner()
+        self._limits = limits
         self._on_connected = on_connected
         self._on_gone = on_gone
         self._transport: asyncio.Transport | None = None
@@ -55,7 +69,8 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self.bytes_sent = 0
 
     def attach(self, consume: Callable[[memoryview], int], on_lost: Callable[[str], None]) -> None:
-        """From now on `consume` gets all unclaimed bytes, and returns how many it has used."""
+        """Has `consume` get all unclaimed bytes, and say how many it has used."""
+        assert self._owner.is_current()
         self._consume = consume
         self._push()
         if self._failure is not None:
@@ -65,7 +80,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
             self._resume_reading()
 
     def hold_for_a_turn(self) -> bool:
-        """For `consume`: whether it may leave the rest until the woken tasks have run."""
+        """Tells `consume` whether it may leave the rest until the woken tasks have run."""
         if self._transport is None or self._is_held:
             return False
         self._is_held = True
@@ -93,7 +108,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
 
     @property
     def relay(self) -> PeerId | None:
-        """The peer through which it runs, if it is a circuit."""
+        """This is the peer through which it runs, if it is a circuit."""
         return self.remote_address.relay if self.remote_address else None
 
     async def write(self, data: bytes) -> None:
@@ -103,7 +118,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         """Queues `data`, which must not change while there is a `backlog`. A failure drops it."""
         if self._failure is not None or self._transport is None or self._transport.is_closing():
             return
-        if not self._writable.is_set() and self.backlog > MAX_BACKLOG_BYTES:
+        if not self._writable.is_set() and self.backlog > self._limits.max_backlog_bytes:
             self.abort("the peer does not read what it asks for")
             return
         self.bytes_sent += len(data)
@@ -130,7 +145,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         if self._failure is None and self._transport and not self._transport.is_closing():
             with contextlib.suppress(OSError):
                 self._transport.write_eof()
-            self._linger(MAX_LINGERS, math.inf)
+            self._linger(self._limits.max_lingers, math.inf)
         self._fail(reason)
 
     def abort(self, reason: str) -> None:
@@ -139,6 +154,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
             self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert self._owner.is_current()
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=UNSENT_BYTES)
         if peer := transport.get_extra_info("peername"):
@@ -173,7 +189,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
             self._push()
             return
         self._readable.set()
-        if self._end - self._start >= MAX_UNCLAIMED_BYTES and self._transport:
+        if self._end - self._start >= self._limits.max_unclaimed_bytes and self._transport:
             self._transport.pause_reading()
 
     def eof_received(self) -> bool:
@@ -199,7 +215,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
     def _linger(self, times_left: int, last_backlog: float) -> None:
         if times_left and self.backlog < last_backlog:
             self._linger_timer = asyncio.get_running_loop().call_later(
-                LINGER_SECONDS, self._linger, times_left - 1, self.backlog
+                self._limits.linger_seconds, self._linger, times_left - 1, self.backlog
             )
         else:
             self.abort("the peer did not close its side")
@@ -208,6 +224,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         assert self._consume is not None
         try:
             self._start += self._consume(self._buffer[self._start : self._end])
+            assert self._start <= self._end
         except ProtocolError as error:
             logger.info("dropping the connection with %s: %s", self.remote_address, error)
             self.abort(str(error))

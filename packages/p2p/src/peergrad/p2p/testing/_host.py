@@ -1,35 +1,32 @@
-"""One simulated machine: a `Network` and a `Runtime` for the nodes on it."""
+"""Simulates one machine, which is a `Network` and a `Runtime` for the nodes on it."""
 
 import asyncio
-import contextlib
 import errno
 import itertools
 import socket
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, TypeAlias, TypeVar, TypeVarTuple, Unpack
+from typing import Any, TypeVar, Unpack
 
 from peergrad.p2p._base._address import Address, Addresses, is_wildcard, socket_address
-from peergrad.p2p._base._peer_id import PeerId
-from peergrad.p2p._muxer._stream import Bytes, Stream
+from peergrad.p2p._muxer._yamux_stream import StreamContext, YamuxStream
 from peergrad.p2p._node._node import AsyncNode
 from peergrad.p2p._node._options import NodeOptions
 from peergrad.p2p._transport._network import Listener, SimulatedNetwork
-from peergrad.p2p.testing._endpoint import Endpoint, Port
-from peergrad.p2p.testing._loop import Process, current_process
+from peergrad.p2p.testing._loop import Process
+from peergrad.p2p.testing._tcp import Endpoint, Link, Port
+from peergrad.p2p.testing._workers import run_as_worker
 from peergrad.utils import Runtime, wait_at_most
 
 T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
 
 # TCP sends an unanswered SYN again after this long.
 SYN_RETRY_SECONDS = 1.0
 # Hosts' clocks start up to this far apart, so that comparing them fails loudly.
 MAX_CLOCK_OFFSET_SECONDS = 10_000.0
-# What wall clocks show when a run begins: 1 January 2020, UTC.
+# Wall clocks show 1 January 2020, UTC, when a run begins.
 START_DATE = 1_577_836_800.0
 LOOPBACK = "127.0.0.1"
 
@@ -41,24 +38,9 @@ def current_host() -> "Host | None":
     return _current_host.get()
 
 
-@dataclass(frozen=True, kw_only=True)
-class StreamWrite:
-    """Describes one call of `Stream.write` or `Stream.write_message` on a simulated host."""
-
-    sender: "Host"
-    receiver: PeerId
-    protocol: str
-    """It is `/multistream/1.0.0` for the answer to a peer that proposes a protocol."""
-    data: bytes
-    """A message is behind its length here, as it is on the stream."""
-
-
-WriteHook: TypeAlias = Callable[[StreamWrite], object]
-
-
 @dataclass
 class _Dial:
-    """A SYN that is being sent again and again. It keeps a hole open in the sender's NAT."""
+    """Stands for a SYN that is sent again and again. It keeps a hole open in the sender's NAT."""
 
     host: "Host"
     protocol: asyncio.BufferedProtocol
@@ -68,21 +50,19 @@ class _Dial:
 
 @dataclass
 class Internet:
-    """What the hosts of one simulation share."""
+    """Holds what the hosts of one simulation share."""
 
     random: Random
+    new_stream: Callable[["Host", StreamContext, int, bool], YamuxStream]
     needs_admission: bool = False
     names: dict[str, str] = field(default_factory=lambda: {"localhost": LOOPBACK})
     hosts: dict[str, "Host"] = field(default_factory=dict)
-    blocked: set[tuple["Host", "Host"]] = field(default_factory=set)
     dials: dict[tuple[Port, Port], _Dial] = field(default_factory=dict)
-    """By where they seem to come from, and where they go."""
-    before_write: WriteHook | None = None
-    after_write: WriteHook | None = None
+    """The keys say where they seem to come from, and where they go."""
 
 
 class Host(SimulatedNetwork):
-    """Made by `Simulation.add_host`. `delay`, `jitter` and `bandwidth` may be changed at any time.
+    """`Simulation.add_host` makes one. Its delays and its `bandwidth` may be changed at any time.
 
     A segment takes the sum of both hosts' `delay`, and up to the sum of their `jitter` more, in
     seconds. `bandwidth` is in bytes a second, each way, shared by all the host's connections.
@@ -98,23 +78,24 @@ class Host(SimulatedNetwork):
         self.bandwidth = float("inf")
         self.bytes_sent = 0
         offset = internet.random.uniform(0, MAX_CLOCK_OFFSET_SECONDS)
+        worker_random = Random(offset)  # It is apart, so that delays move no other draw.
         self.runtime = Runtime(
             clock=lambda: asyncio.get_running_loop().time() + offset,
             wall_clock=lambda: asyncio.get_running_loop().time() + START_DATE,
             random=Random(internet.random.getrandbits(64)),
-            offload=self._offload,
+            offload=lambda function: run_as_worker(function, self.offload_delay, worker_random),
         )
-        self._offload_random = Random(offset)  # Its own, so that delays move no other draw.
         self._internet = internet
         self._behind_nat = behind_nat
         self._keeps_ports = keeps_ports or not behind_nat
-        self._process = Process()
+        context = Context()
+        context.run(_current_host.set, self)
+        self._process = Process(context)
+        self.link = Link(self, self._process, internet.random)
         self._crashed = False
         self._ports = itertools.count(1024)
         self._listeners: dict[int, Callable[[], asyncio.BufferedProtocol]] = {}
         self._loopback_ports: set[int] = set()
-        self._endpoints: dict[Endpoint, None] = {}
-        self._uplink_free_at = self._downlink_free_at = 0.0
         self._nodes: list[AsyncNode] = []
 
     @property
@@ -123,19 +104,21 @@ class Host(SimulatedNetwork):
 
     @property
     def nodes(self) -> tuple[AsyncNode, ...]:
-        """The nodes that `start_node` has made, oldest first, closed or not."""
+        """These are the nodes that `start_node` has made, oldest first, closed or not."""
         return tuple(self._nodes)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Runs `coroutine` on this host: it, and all that it starts, stops when the host does."""
-        return asyncio.get_running_loop().create_task(coroutine, context=self._new_context())
+        return asyncio.get_running_loop().create_task(
+            coroutine, context=self._process.new_context()
+        )
 
     async def start_node(
         self, initial_peers: Addresses = (), **options: Unpack[NodeOptions]
     ) -> AsyncNode:
         """Starts a node that listens on this host. The simulation closes it in the end."""
         defaults: NodeOptions = {"network": self, "runtime": self.runtime}
-        if not self._needs_admission:
+        if not self.needs_admission:
             defaults["listen"] = "0.0.0.0:0"
         node = AsyncNode(initial_peers, **(defaults | options))
         self._nodes.append(node)
@@ -148,7 +131,7 @@ class Host(SimulatedNetwork):
     def thaw(self) -> None:
         if not self._crashed:
             self._process.thaw()
-            self._retry_deliveries()
+            self.link.retry_deliveries()
 
     def crash(self) -> None:
         """Stops the host for good, as SIGKILL would: its connections and ports close."""
@@ -159,8 +142,8 @@ class Host(SimulatedNetwork):
 
     def reset_connections(self, other: "Host | None" = None) -> None:
         """Resets the connections with `other`, or all of them. They can be made again."""
-        for endpoint in list(self._endpoints):
-            if other in (None, endpoint.other.host):
+        for endpoint in list(self.link.endpoints):
+            if other is None or other.link is endpoint.other.link:
                 endpoint.reset(ConnectionResetError("connection reset by peer"))
 
     async def listen(
@@ -204,29 +187,24 @@ class Host(SimulatedNetwork):
     def __repr__(self) -> str:
         return f"<Host {self.ip}>"
 
+    # These serve the simulation, and the nodes on the host.
+
+    def revive(self) -> None:
+        """Thaws the host though it has crashed, since its tasks must run in order to end."""
+        self._crashed = False
+        self.thaw()
+
     @property
-    def _needs_admission(self) -> bool:
+    def needs_admission(self) -> bool:
         return self._internet.needs_admission
 
-    def _resolve(self, name: str) -> list[str]:
+    def resolve_name(self, name: str) -> list[str]:
         if name not in self._internet.names:
             raise socket.gaierror(socket.EAI_NONAME, "no such name")
         return [self._internet.names[name]]
 
-    def _new_stream(self, *arguments: Any) -> Stream:
-        return _WatchedStream(self, *arguments)
-
-    async def _offload(self, function: Callable[[], T]) -> T:
-        # The clock must not jump while work is under way, so there are no threads.
-        if not self.offload_delay:
-            await asyncio.sleep(0)
-            return function()
-        seconds = self._offload_random.uniform(self.offload_delay / 100, self.offload_delay)
-        runs_after = seconds * self._offload_random.uniform(0, 0.99)
-        outcome: Future[T] = Future()
-        asyncio.get_running_loop().call_later(runs_after, _run_into, outcome, function)
-        await asyncio.sleep(seconds)
-        return outcome.result(timeout=0)
+    def new_stream(self, context: StreamContext, stream_id: int, is_outbound: bool) -> YamuxStream:
+        return self._internet.new_stream(self, context, stream_id, is_outbound)
 
     async def _dial_loopback(self, dial: _Dial, port: int) -> None:
         await asyncio.sleep(0)
@@ -234,11 +212,8 @@ class Host(SimulatedNetwork):
             raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
         _connect(dial, (LOOPBACK, dial.port), _Dial(self, make_protocol(), port), (LOOPBACK, port))
 
-    def _reaches(self, other: "Host") -> bool:
-        return (self, other) not in self._internet.blocked
-
     def _has_path_to(self, other: "Host") -> bool:
-        return self._reaches(other) and other._reaches(self)
+        return self.link.reaches(other.link) and other.link.reaches(self.link)
 
     def _can_dial(self, target: "Host") -> bool:
         return (target is self or not target._behind_nat) and self._has_path_to(target)
@@ -263,78 +238,10 @@ class Host(SimulatedNetwork):
                 raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
             _connect(dial, ours, _Dial(target, make_protocol(), theirs[1]), theirs)
 
-    def _carry(self, size: int, target: "Host") -> tuple[float, float]:
-        """Books both hosts' links for a segment. Returns when it has left, and when it arrives."""
-        now = asyncio.get_running_loop().time()
-        self.bytes_sent += size
-        started_at = max(now, self._uplink_free_at)
-        self._uplink_free_at = started_at + size / self.bandwidth
-        target._downlink_free_at = max(now, target._downlink_free_at) + size / target.bandwidth
-        sent_at = max(self._uplink_free_at, target._downlink_free_at)
-        jitter = self._internet.random.uniform(0, self.jitter + target.jitter)
-        return sent_at, sent_at + self.delay + target.delay + jitter
-
-    def _retry_deliveries(self) -> None:
-        for endpoint in self._endpoints:
-            endpoint.retry_delivery()
-
-    def _new_context(self) -> Context:
-        context = Context()
-        context.run(current_process.set, self._process)
-        context.run(_current_host.set, self)
-        return context
-
-    def _in_context(self, callback: Callable[[*Ts], object], *args: *Ts) -> None:
-        self._new_context().run(callback, *args)
-
-    def _call_soon(self, callback: Callable[[], object]) -> None:
-        asyncio.get_running_loop().call_soon(callback, context=self._new_context())
-
-
-class _WatchedStream(Stream):
-    """Calls the simulation's hooks around each write."""
-
-    def __init__(self, host: Host, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._host = host
-
-    async def write(self, data: Bytes) -> None:
-        host = self._host
-        before, after = host._internet.before_write, host._internet.after_write
-        if before is None and after is None:
-            await super().write(data)
-            return
-        write = StreamWrite(
-            sender=host, receiver=self.peer_id, protocol=self.protocol, data=bytes(data)
-        )
-        if before is not None:
-            before(write)
-            await _stop_if_frozen(host)
-        await super().write(data)
-        self._connection.flush()  # Small writes would leave together, with no moment between them.
-        if after is not None:
-            with contextlib.ExitStack() as stack:
-                for endpoint in host._endpoints:
-                    stack.enter_context(endpoint.assuring_delivery())
-                after(write)
-            await _stop_if_frozen(host)
-
-
-async def _stop_if_frozen(host: Host) -> None:
-    if host.frozen:
-        await asyncio.sleep(0)  # The loop holds the host's task back here.
-
-
-def _run_into(outcome: Future[T], function: Callable[[], T]) -> None:
-    try:
-        outcome.set_result(function())
-    except Exception as error:
-        outcome.set_exception(error)
-
 
 def _connect(one: _Dial, one_seen_as: Port, other: _Dial, other_seen_as: Port) -> None:
-    ours = Endpoint(one.host, one.protocol, (one.host.ip, one.port), other_seen_as)
-    theirs = Endpoint(other.host, other.protocol, (other.host.ip, other.port), one_seen_as)
+    ours = Endpoint(one.host.link, one.protocol, (one.host.ip, one.port), other_seen_as)
+    theirs = Endpoint(other.host.link, other.protocol, (other.host.ip, other.port), one_seen_as)
     ours.other, theirs.other = theirs, ours
     for dial, endpoint in (other, theirs), (one, ours):
         endpoint.open()

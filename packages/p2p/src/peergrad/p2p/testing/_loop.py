@@ -1,4 +1,4 @@
-"""An event loop whose clock jumps to the next timer whenever every task is waiting."""
+"""Runs an event loop whose clock jumps to the next timer whenever every task is waiting."""
 
 import asyncio
 import selectors
@@ -16,11 +16,25 @@ class DeadlockError(UsageError):
 
 
 class Process:
-    """A set of tasks and timers that can be stopped together, as by SIGSTOP."""
+    """Groups tasks and timers so that they can be stopped together, as by SIGSTOP."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Context) -> None:
         self.frozen = False
         self._held: list[tuple[Callable[[], None], Context]] = []
+        self._context = context
+        context.run(current_process.set, self)
+
+    def new_context(self) -> Context:
+        """Returns a context in which tasks and timers belong to this process."""
+        return self._context.copy()
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        asyncio.get_running_loop().call_soon(callback, context=self.new_context())
+
+    def hold(self, callback: Callable[[], None], context: Context) -> None:
+        """Keeps a callback that came due until `thaw`."""
+        assert self.frozen
+        self._held.append((callback, context))
 
     def thaw(self) -> None:
         self.frozen = False
@@ -46,9 +60,9 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
     def call_soon(
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
     ) -> asyncio.Handle:
-        gate = _Gate(callback, args, context)
-        gate.handle = super().call_soon(gate, context=gate.context)
-        return gate.handle
+        wrapped = _FreezableCallback(callback, args, context)
+        wrapped.handle = super().call_soon(wrapped, context=wrapped.context)
+        return wrapped.handle
 
     def call_at(
         self,
@@ -57,12 +71,12 @@ class VirtualTimeLoop(asyncio.SelectorEventLoop):
         *args: *Ts,
         context: Context | None = None,
     ) -> asyncio.TimerHandle:
-        gate = _Gate(callback, args, context)
-        gate.handle = timer = super().call_at(when, gate, context=gate.context)
+        wrapped = _FreezableCallback(callback, args, context)
+        wrapped.handle = timer = super().call_at(when, wrapped, context=wrapped.context)
         return timer
 
 
-class _Gate:
+class _FreezableCallback:
     """Holds a callback back while its process is frozen."""
 
     __slots__ = ("args", "callback", "context", "handle")
@@ -77,13 +91,15 @@ class _Gate:
     def __call__(self) -> None:
         process = current_process.get()
         if process is not None and process.frozen:
-            process._held.append((self, self.context))
+            process.hold(self, self.context)
         elif not self.handle.cancelled():
-            del self.handle  # Breaks the cycle, so that the arguments are freed at once.
+            del self.handle  # That breaks the cycle, so the arguments are freed at once.
             self.callback(*self.args)
 
 
 class _JumpingSelector(selectors.SelectSelector):
+    """Moves the clock on where a real selector would wait."""
+
     now = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:

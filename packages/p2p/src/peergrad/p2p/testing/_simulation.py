@@ -1,15 +1,17 @@
-"""A seeded world of hosts, on virtual time."""
+"""Runs a seeded world of hosts on virtual time."""
 
 import asyncio
 import itertools
 from collections.abc import Coroutine, Iterable
+from functools import partial
 from ipaddress import IPv4Address
 from random import Random
 from typing import Any, TypeVar
 
 from peergrad.p2p._base._address import Address
-from peergrad.p2p.testing._host import Host, Internet, WriteHook
+from peergrad.p2p.testing._host import Host, Internet
 from peergrad.p2p.testing._loop import VirtualTimeLoop
+from peergrad.p2p.testing._writes import WatchedStream, WriteHook, WriteHooks
 from peergrad.utils import UsageError, deadline, require_number
 
 T = TypeVar("T")
@@ -37,12 +39,17 @@ class Simulation:
     def __init__(self, *, seed: int = 0, needs_admission: bool = False) -> None:
         self.seed = seed
         self.random = Random(seed)
-        self._internet = Internet(Random(self.random.getrandbits(64)), needs_admission)
+        self._hooks = WriteHooks()
+        self._internet = Internet(
+            Random(self.random.getrandbits(64)),
+            partial(WatchedStream, self._hooks),
+            needs_admission,
+        )
         self._ips = (str(_FIRST_IP + offset) for offset in itertools.count())
 
     @property
     def now(self) -> float:
-        """Virtual seconds since the run began."""
+        """So many virtual seconds have passed since the run began."""
         return asyncio.get_running_loop().time()
 
     @property
@@ -51,7 +58,7 @@ class Simulation:
 
     @property
     def names(self) -> dict[str, str]:
-        """The IP address of each host name. Add to it, or change it, at any time."""
+        """It maps each host name to its IP address. Add to it, or change it, at any time."""
         return self._internet.names
 
     def add_host(
@@ -87,12 +94,11 @@ class Simulation:
         """Gives a host, and its NAT, a new address. Its open connections go silent for good."""
         host.ip = next(self._ips)
         self._internet.hosts = {each.ip: each for each in self.hosts}
-        for endpoint in host._endpoints:
-            endpoint.is_stranded = endpoint.other.is_stranded = True
+        host.link.strand()
 
     def block(self, source: Host, target: Host) -> None:
         """Holds back all that `source` sends to `target`, but not the reverse, until `heal`."""
-        self._internet.blocked.add((source, target))
+        source.link.block(target.link)
 
     def partition(self, one_side: Iterable[Host], other_side: Iterable[Host]) -> None:
         """Blocks every path between the two sides, both ways."""
@@ -102,9 +108,9 @@ class Simulation:
 
     def heal(self) -> None:
         """Opens every blocked path."""
-        self._internet.blocked.clear()
         for host in self._internet.hosts.values():
-            host._retry_deliveries()
+            host.link.unblock_all()
+            host.link.retry_deliveries()
 
     def watch_writes(
         self, *, before: WriteHook | None = None, after: WriteHook | None = None
@@ -115,7 +121,7 @@ class Simulation:
         stops on the spot. What `before` does to the sender keeps the write from leaving. Whatever
         `after` does to the sender, the write still arrives, unless it goes through a relay.
         """
-        self._internet.before_write, self._internet.after_write = before, after
+        self._hooks.before, self._hooks.after = before, after
 
     def run(self, main: Coroutine[Any, Any, T], *, max_seconds: float | None = 6 * 3600) -> T:
         """Runs `main` on a `VirtualTimeLoop`, then closes the hosts' nodes.
@@ -140,6 +146,5 @@ class Simulation:
         hosts = self._internet.hosts.values()
         self.heal()
         for host in hosts:
-            host._crashed = False  # Its tasks must run again in order to end.
-            host.thaw()
-        await asyncio.gather(*(node.close() for host in hosts for node in host._nodes))
+            host.revive()
+        await asyncio.gather(*(node.close() for host in hosts for node in host.nodes))

@@ -1,44 +1,103 @@
-"""One simulated TCP connection: ordered and lossless, with delay, bandwidth and back-pressure."""
+"""Simulates TCP: ordered and lossless, with delay, bandwidth and back-pressure."""
 
 import asyncio
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import Context
 from enum import Enum, auto
-from typing import TYPE_CHECKING, TypeAlias
+from random import Random
+from typing import Protocol, TypeAlias
 
-if TYPE_CHECKING:
-    from peergrad.p2p.testing._host import Host
+from peergrad.p2p.testing._loop import Process
 
 Port: TypeAlias = tuple[str, int]
 
-# The unit in which a host's connections take turns on its link: this much of the slower link's
-# time, within these sizes.
+# A host's connections take turns on its link, each for this much of the slower link's time, within
+# these sizes.
 SEGMENT_SECONDS = 0.02
 MIN_SEGMENT_BYTES = 1460
 MAX_SEGMENT_BYTES = 2**15
-# What the kernels at both ends would hold before the sender is slowed.
+# The kernels at both ends would hold this much before the sender is slowed.
 MAX_IN_FLIGHT_BYTES = 4 * 2**20
 
 
+class LinkSettings(Protocol):
+    """Names the attributes of a host that its link reads and counts in, as `Host` describes."""
+
+    delay: float
+    jitter: float
+    bandwidth: float
+    bytes_sent: int
+
+
+class Link:
+    """Carries all the connections of one host, which share its bandwidth."""
+
+    def __init__(self, settings: LinkSettings, process: Process, random: Random) -> None:
+        self.settings = settings
+        self.process = process
+        self.endpoints: dict[Endpoint, None] = {}
+        self._random = random
+        self._blocked: set[Link] = set()
+        self._uplink_free_at = self._downlink_free_at = 0.0
+
+    def reaches(self, other: "Link") -> bool:
+        return other not in self._blocked
+
+    def block(self, other: "Link") -> None:
+        self._blocked.add(other)
+
+    def unblock_all(self) -> None:
+        self._blocked.clear()
+
+    def carry(self, size: int, target: "Link") -> tuple[float, float]:
+        """Books both links for a segment. Returns when it has left, and when it arrives."""
+        now, ours, theirs = asyncio.get_running_loop().time(), self.settings, target.settings
+        ours.bytes_sent += size
+        self._uplink_free_at = max(now, self._uplink_free_at) + size / ours.bandwidth
+        target._downlink_free_at = max(now, target._downlink_free_at) + size / theirs.bandwidth
+        sent_at = max(self._uplink_free_at, target._downlink_free_at)
+        jitter = self._random.uniform(0, ours.jitter + theirs.jitter)
+        return sent_at, sent_at + ours.delay + theirs.delay + jitter
+
+    def retry_deliveries(self) -> None:
+        for endpoint in self.endpoints:
+            endpoint.retry_delivery()
+
+    def strand(self) -> None:
+        """Makes every open connection go silent for good, as a change of address does."""
+        for endpoint in self.endpoints:
+            endpoint.is_stranded = endpoint.other.is_stranded = True
+
+    @contextmanager
+    def assuring_delivery(self) -> Iterator[None]:
+        """Lets all that has been written arrive, though the block crashes or cuts off the host."""
+        with ExitStack() as stack:
+            for endpoint in self.endpoints:
+                stack.enter_context(endpoint.assuring_delivery())
+            yield
+
+
 class Signal(Enum):
+    """Travels in the place of a segment, to end a connection."""
+
     END = auto()
     RESET = auto()
 
 
 class Endpoint(asyncio.Transport):
-    """One end of a connection. What is sent while the path is blocked arrives once it heals."""
+    """Acts as one end of a connection. What a blocked path holds back arrives once it heals."""
 
     other: "Endpoint"
 
     def __init__(
-        self, host: "Host", protocol: asyncio.BufferedProtocol, local: Port, peer: Port
+        self, link: Link, protocol: asyncio.BufferedProtocol, local: Port, peer: Port
     ) -> None:
         super().__init__({"sockname": local, "peername": peer})
-        self.host = host
+        self.link = link
         self.is_stranded = False
-        """Whether nothing gets through any more, since one of the ends has changed its address."""
+        """It is True once nothing gets through, since one of the ends has changed its address."""
         self._protocol = protocol
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[bytes | Signal] = deque()
@@ -52,14 +111,14 @@ class Endpoint(asyncio.Transport):
         self._writing_paused = self._reading_paused = self._closed = False
 
     def open(self) -> None:
-        self.host._endpoints[self] = None
-        self.host._in_context(self._protocol.connection_made, self)
+        self.link.endpoints[self] = None
+        self.link.process.new_context().run(self._protocol.connection_made, self)
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
         if self._closed:
             return
         view = memoryview(data)
-        bandwidth = min(self.host.bandwidth, self.other.host.bandwidth)
+        bandwidth = min(self.link.settings.bandwidth, self.other.link.settings.bandwidth)
         size = int(min(max(SEGMENT_SECONDS * bandwidth, MIN_SEGMENT_BYTES), MAX_SEGMENT_BYTES))
         for start in range(0, len(view), size):
             self._unsent.append(bytes(view[start : start + size]))
@@ -115,16 +174,16 @@ class Endpoint(asyncio.Transport):
     def assuring_delivery(self) -> Iterator[None]:
         """Lets what has been written arrive, though the block resets or blocks this connection."""
         before = self._assured_bytes
-        if self.host._reaches(self.other.host):
+        if self.link.reaches(self.other.link):
             self._assured_bytes = self._written_bytes
         yield
-        if not self._closed and self.host._reaches(self.other.host):
+        if not self._closed and self.link.reaches(self.other.link):
             self._assured_bytes = before
 
     @property
     def _gets_through(self) -> bool:
         delivered = self._written_bytes - self._unsent_bytes - self._in_flight_bytes
-        return delivered < self._assured_bytes or self.host._reaches(self.other.host)
+        return delivered < self._assured_bytes or self.link.reaches(self.other.link)
 
     def _transmit(self) -> None:
         """Puts the next segment on our host's uplink, if the last one has left."""
@@ -137,7 +196,7 @@ class Endpoint(asyncio.Transport):
         self._unsent_bytes -= size
         self._in_flight_bytes += size
         self._transmitting = True
-        sent_at, arrival = self.host._carry(size, self.other.host)
+        sent_at, arrival = self.link.carry(size, self.other.link)
         self._last_arrival = max(self._last_arrival, arrival)
         # The network belongs to no process, so it goes on while a host is frozen.
         self._loop.call_at(sent_at, self._segment_left, context=Context())
@@ -148,7 +207,7 @@ class Endpoint(asyncio.Transport):
         self._transmit()
         if self._writing_paused and self._unsent_bytes <= self._high_water // 4:
             self._writing_paused = False
-            self.host._call_soon(self._resume_writing)
+            self.link.process.call_soon(self._resume_writing)
 
     def _resume_writing(self) -> None:
         if not self._closed and not self._writing_paused:
@@ -160,13 +219,13 @@ class Endpoint(asyncio.Transport):
 
     def _deliver(self) -> None:
         while self._arrived and not self.is_stranded and self.other._gets_through:
-            if not self._closed and (self._reading_paused or self.host.frozen):
+            if not self._closed and (self._reading_paused or self.link.process.frozen):
                 return
             item = self._arrived.popleft()
             self.other._in_flight_bytes -= _size(item)
             self.other._transmit()
             if not self._closed:
-                self.host._in_context(self._receive, item)
+                self.link.process.new_context().run(self._receive, item)
 
     def _receive(self, item: bytes | Signal) -> None:
         if item is Signal.RESET:
@@ -185,8 +244,8 @@ class Endpoint(asyncio.Transport):
 
     def _lose(self, error: OSError | None) -> None:
         self._closed = True
-        del self.host._endpoints[self]
-        self.host._call_soon(lambda: self._protocol.connection_lost(error))
+        del self.link.endpoints[self]
+        self.link.process.call_soon(lambda: self._protocol.connection_lost(error))
 
 
 def _size(item: bytes | Signal) -> int:

@@ -1,0 +1,278 @@
+"""Runs a yamux session: many streams over one encrypted channel.
+
+A session is open, then perhaps retired, then closed. A retired one opens no ordinary stream, says
+go-away once its last stream has ended, and closes when the peer has said so too, which cuts no
+stream. A frame that breaks yamux's rules raises `ProtocolError`, on which the socket is aborted.
+However the channel ends, every stream that is left fails.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias, runtime_checkable
+
+from peergrad.p2p._base._errors import BrokenStreamError
+from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._muxer._frames import MAX_STREAM_ID, RST, SYN, FrameDecoder, FrameType, Header
+from peergrad.p2p._muxer._limits import MuxerLimits
+from peergrad.p2p._muxer._liveness import Pinger, Watchdog
+from peergrad.p2p._muxer._receive_buffer import NO_SPACE, WindowBudget
+from peergrad.p2p._muxer._writer import FrameWriter
+from peergrad.p2p._muxer._yamux_stream import StreamContext, YamuxStream
+from peergrad.p2p._security._secure_channel import SecureChannel
+from peergrad.utils import Clock, ClosedError, ProtocolError, ThreadOwner, wait_at_most
+
+StreamFactory: TypeAlias = Callable[[StreamContext, int, bool], YamuxStream]
+
+
+@runtime_checkable
+class StreamWatcher(Protocol):
+    """Marks a network, such as the simulator's, that makes streams of its own to watch them."""
+
+    def new_stream(self, context: StreamContext, stream_id: int, is_outbound: bool) -> YamuxStream:
+        """Stands in for the constructor of `YamuxStream`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SessionContext:
+    """Holds what all the sessions of one node share."""
+
+    clock: Clock
+    limits: MuxerLimits
+    budget: WindowBudget
+    new_stream: StreamFactory = YamuxStream
+
+
+class YamuxSession:
+    """Opens and accepts streams, and hands each frame to the one that it is for."""
+
+    def __init__(
+        self,
+        channel: SecureChannel,
+        peer_id: PeerId,
+        context: SessionContext,
+        *,
+        outbound: bool,
+        round_trip: float,
+    ) -> None:
+        self._owner = ThreadOwner()
+        self._channel = channel
+        self._peer_id = peer_id
+        self._context = context
+        self._outbound = outbound
+        self._decoder = FrameDecoder(self)
+        self._writer = FrameWriter(channel, context.clock)
+        self._pinger = Pinger(self._writer, channel.socket, context.clock, round_trip)
+        self._watchdog = Watchdog(
+            channel.socket, self._pinger, context.limits, in_use=lambda: not self.is_idle
+        )
+        self._stream_context = StreamContext(
+            peer_id=peer_id,
+            writer=self._writer,
+            pinger=self._pinger,
+            budget=context.budget,
+            clock=context.clock,
+            limits=context.limits,
+            on_released=self._forget,
+        )
+        self._streams: dict[int, YamuxStream] = {}
+        self._next_stream_id = 1 if outbound else 2
+        self._outbound_slots = asyncio.Semaphore(context.limits.max_outbound_streams)
+        self._urgent_ids: set[int] = set()
+        self._inbound_count = 0
+        self._accepted_protocols: set[str] = set()
+        self._retired = asyncio.Event()
+        self._sent_go_away = self._received_go_away = self._closed_by_us = self._closed = False
+        self.idle_since = context.clock()
+
+    def start(
+        self, on_stream: Callable[[YamuxStream], None], on_closed: Callable[[], None]
+    ) -> None:
+        """Begins to read frames. Either callback may be called before this returns."""
+        assert self._owner.is_current()
+        self._on_stream, self._on_closed = on_stream, on_closed
+        self._channel.attach(self, self._on_lost)
+
+    @property
+    def round_trip(self) -> float:
+        return self._pinger.round_trip
+
+    @property
+    def retired(self) -> bool:
+        """Tells whether new streams must use another session."""
+        return self._retired.is_set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._streams and not self.retired
+
+    @property
+    def was_cut(self) -> bool:
+        """Tells whether it has ended with no go-away from either side."""
+        return self._closed and not self._sent_go_away and not self._received_go_away
+
+    async def open_stream(self, protocol: str, *, urgent: bool = False) -> YamuxStream | None:
+        """Returns None if the session was retired before the stream could be opened.
+
+        An `urgent` stream does not wait its turn, and opens as long as the session lasts.
+        """
+        assert self._owner.is_current()
+        if urgent:
+            if self._closed:
+                return None
+            self._urgent_ids.add(self._next_stream_id)
+        else:
+            await self._outbound_slots.acquire()
+            if self.retired:
+                self._outbound_slots.release()
+                return None
+        stream = self._add_stream(self._next_stream_id)
+        self._next_stream_id += 2
+        stream.propose(protocol)
+        if self._next_stream_id > MAX_STREAM_ID:
+            self.retire()
+        # Once the peer has accepted a protocol, later streams save the round trip.
+        if protocol not in self._accepted_protocols:
+            try:
+                await stream.wait_until_accepted()
+            except BaseException:
+                stream.reset()
+                raise
+            self._accepted_protocols.add(protocol)
+        return stream
+
+    def check_life(self) -> None:
+        """Has the session dropped unless the peer shows some life soon, though it be idle."""
+        if not self._closed:
+            self._watchdog.start()
+            self._pinger.ping()
+
+    async def is_alive(self, seconds: float) -> bool:
+        """Tells whether the peer answers a ping within `seconds`, or is still sending by then."""
+        return await self._pinger.is_alive(seconds)
+
+    def retire(self) -> None:
+        """Closes the session once both sides have finished with it. No stream is cut."""
+        assert self._owner.is_current()
+        self._retired.set()
+        if self._closed:
+            return
+        self._watchdog.start()
+        if not self._streams:
+            self._send_go_away()
+            # The peer's go-away comes after all the streams that it has opened.
+            if self._received_go_away:
+                self.close("the connection was replaced")
+
+    async def wait_until_retired(self, seconds: float) -> bool:
+        await wait_at_most(seconds, self._retired.wait())
+        return self.retired
+
+    def close(self, reason: str) -> None:
+        """Fails every stream, and closes the socket after all that was sent."""
+        assert self._owner.is_current()
+        if not self._closed:
+            self._closed_by_us = True
+            self._send_go_away()
+            self._channel.finish(reason)
+
+    def abort(self, reason: str) -> None:
+        """Fails every stream, and drops what is unsent."""
+        self._channel.socket.abort(reason)
+
+    # These make it the secure channel's `PlaintextSink`.
+
+    def receive(self, data: bytes) -> None:
+        self._decoder.feed(data)
+
+    def offer_space(self) -> memoryview:
+        stream = self._streams.get(self._decoder.header.stream_id)
+        return NO_SPACE if stream is None else stream.offer_space()[: self._decoder.payload_left]
+
+    def expects_space(self) -> bool:
+        stream = self._streams.get(self._decoder.header.stream_id)
+        return stream is not None and stream.is_reader_waking
+
+    def filled_space(self, size: int) -> None:
+        self._streams[self._decoder.header.stream_id].filled_space(size)
+        self._decoder.skip_payload(size)
+
+    # These make it the decoder's `FrameHandler`.
+
+    def frame_began(self, header: Header) -> None:
+        if self._closed:
+            return
+        if header.type == FrameType.PING:
+            self._pinger.receive(header)
+        elif header.type == FrameType.GO_AWAY:
+            self._received_go_away = True
+            self.retire()
+        else:
+            if header.flags & SYN:
+                self._accept_stream(header.stream_id)
+            has_payload = header.type == FrameType.DATA and header.length
+            if has_payload and (stream := self._streams.get(header.stream_id)):
+                stream.expect_data(header.length)
+
+    def frame_data(self, header: Header, data: memoryview) -> None:
+        if stream := self._streams.get(header.stream_id):
+            stream.receive_data(data)
+
+    def frame_ended(self, header: Header) -> None:
+        if header.type > FrameType.WINDOW_UPDATE:
+            return
+        if stream := self._streams.get(header.stream_id):
+            stream.receive_frame_end(header)
+        elif header.type == FrameType.DATA and header.length:
+            self._refuse(header.stream_id)  # We have closed it, and the peer is still writing.
+
+    def _is_ours(self, stream_id: int) -> bool:
+        return stream_id % 2 == self._outbound
+
+    def _accept_stream(self, stream_id: int) -> None:
+        if stream_id == 0 or self._is_ours(stream_id) or stream_id in self._streams:
+            raise ProtocolError(f"the peer may not open stream {stream_id}")
+        if self._inbound_count >= self._context.limits.max_inbound_streams:
+            self._refuse(stream_id)
+            return
+        self._inbound_count += 1
+        self._on_stream(self._add_stream(stream_id))
+
+    def _add_stream(self, stream_id: int) -> YamuxStream:
+        assert stream_id not in self._streams
+        stream = self._context.new_stream(self._stream_context, stream_id, self._is_ours(stream_id))
+        self._streams[stream_id] = stream
+        self._watchdog.start()
+        return stream
+
+    def _forget(self, stream_id: int) -> None:
+        del self._streams[stream_id]
+        self.idle_since = self._context.clock()
+        if stream_id in self._urgent_ids:
+            self._urgent_ids.remove(stream_id)
+        elif self._is_ours(stream_id):
+            self._outbound_slots.release()
+        else:
+            self._inbound_count -= 1
+        if self.retired:
+            self.retire()
+
+    def _refuse(self, stream_id: int) -> None:
+        self._writer.send(Header(FrameType.WINDOW_UPDATE, RST, stream_id, 0))
+
+    def _send_go_away(self) -> None:
+        if not self._sent_go_away:
+            self._sent_go_away = True
+            self._writer.send(Header(FrameType.GO_AWAY, 0, 0, 0))
+
+    def _on_lost(self, reason: str) -> None:
+        self._closed = True
+        self._retired.set()
+        self._watchdog.stop()
+        self._pinger.stop()
+        for stream in list(self._streams.values()):
+            lost = BrokenStreamError(f"lost {self._peer_id}: {reason}")
+            stream.break_off(ClosedError(reason) if self._closed_by_us else lost)
+        assert not self._streams, "no stream outlives its session"
+        assert not self._inbound_count
+        self._on_closed()
