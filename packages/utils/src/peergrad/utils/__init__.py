@@ -1,4 +1,4 @@
-"""What the peergrad packages share, free of frameworks and of the network."""
+"""Holds what the peergrad packages share, free of frameworks and of the network."""
 
 from peergrad.utils import goodput
 from peergrad.utils._arguments import (

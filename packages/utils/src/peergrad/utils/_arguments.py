@@ -1,4 +1,4 @@
-"""Argument checks, so that every package words a caller's mistake the same way."""
+"""Checks arguments, so that every package words a caller's mistake the same way."""
 
 import inspect
 import math

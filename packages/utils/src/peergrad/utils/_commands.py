@@ -1,4 +1,4 @@
-"""Running a command, so that every failure that is not a bug ends in one line."""
+"""Runs a command, so that every failure that is not a bug ends in one line."""
 
 import argparse
 import itertools
@@ -52,6 +52,8 @@ def run_command(
 
 
 class _ArgumentError(Exception):
+    """Carries argparse's complaint, and the command that it is about."""
+
     def __init__(self, command: str, message: str) -> None:
         super().__init__(message)
         self.command = command

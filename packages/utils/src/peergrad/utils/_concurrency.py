@@ -1,4 +1,4 @@
-"""Ways in which the tasks of one event loop wait for each other."""
+"""Gives ways in which the tasks of one event loop wait for each other."""
 
 import asyncio
 import contextlib

@@ -1,12 +1,12 @@
-"""The error hierarchy. An error's type says whose fault it was."""
+"""Defines the error hierarchy. An error's type says whose fault it was."""
 
 
 class PeergradError(Exception):
-    """The base of every error that peergrad raises on purpose."""
+    """Every error that peergrad raises on purpose derives from this one."""
 
 
 class UsageError(PeergradError, ValueError):
-    """The caller's fault. Trying again with the same arguments will not help."""
+    """The caller is at fault. Trying again with the same arguments will not help."""
 
 
 class ClosedError(UsageError):
@@ -18,7 +18,7 @@ class MismatchError(UsageError):
 
 
 class PeerError(PeergradError):
-    """Another peer's fault."""
+    """Another peer is at fault."""
 
 
 class ProtocolError(PeerError):

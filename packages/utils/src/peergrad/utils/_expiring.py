@@ -1,4 +1,4 @@
-"""A bounded map whose entries expire."""
+"""Provides a bounded map whose entries expire."""
 
 import heapq
 import itertools
@@ -14,6 +14,8 @@ V = TypeVar("V")
 
 
 class _Entry(NamedTuple, Generic[V]):
+    """Holds one value, and when it expires."""
+
     value: V
     expires_at: float
     serial: int
@@ -60,7 +62,7 @@ class ExpiringStore(Generic[K, V]):
         return None if entry is None else entry.value
 
     def ttl(self, key: K) -> float | None:
-        """The seconds that `key` has left, or None if it is absent."""
+        """Returns the seconds that `key` has left, or None if it is absent."""
         now = self._clock()
         self.expire()
         entry = self._entries.get(key)

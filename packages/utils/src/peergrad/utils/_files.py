@@ -1,4 +1,4 @@
-"""Reading the small text files that people make by hand."""
+"""Reads the small text files that people make by hand."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Entering a blocking context manager from async code."""
+"""Enters a blocking context manager from async code."""
 
 import asyncio
 import contextlib

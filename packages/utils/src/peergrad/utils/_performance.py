@@ -1,4 +1,4 @@
-"""A smoothed measure of samples a second."""
+"""Keeps a smoothed measure of samples a second."""
 
 import time
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from peergrad.utils._runtime import Clock
 
 
 class PerformanceEMA:
-    """A bias-corrected exponential moving average of throughput. One thread may update it.
+    """Keeps a bias-corrected exponential moving average of throughput. One thread may update it.
 
     It smooths seconds a sample and reports the inverse, since averaging rates would let one
     nearly instant batch swamp the rest. `alpha` is the weight of the newest update.
@@ -26,7 +26,7 @@ class PerformanceEMA:
 
     @property
     def samples_per_second(self) -> float:
-        """The current estimate; 0 until some time has been measured."""
+        """This is the current estimate, or 0 until some time has been measured."""
         return self._total_weight / self._seconds_per_sample if self._seconds_per_sample else 0.0
 
     def update(self, samples: float, *, interval: float | None = None) -> float:

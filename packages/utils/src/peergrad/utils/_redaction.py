@@ -1,4 +1,4 @@
-"""Keeping a secret, a key or a token out of messages, when one is given in the wrong place."""
+"""Keeps a secret, a key or a token out of messages, when one is given in the wrong place."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _PUBLIC_FORMS = re.compile(
 
 
 def looks_like_path(text: str) -> bool:
-    """Whether it names a file or a folder, or was meant to, perhaps on another machine."""
+    """Tells whether it names a file or a folder, or was meant to, perhaps on another machine."""
     folder = os.path.dirname(text).rstrip("/\\")  # noqa: PTH120
     names = [text, folder] if len(folder) > 1 else [text]
     exists = any(os.path.lexists(name) for name in names)

@@ -1,4 +1,4 @@
-"""The life cycle that every async service shares."""
+"""Defines the life cycle that every async service shares."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ logger = logging.getLogger("peergrad.utils")
 
 
 class AsyncResource(ABC):
-    """Something that is started once and closed once, by hand or by `async with`.
+    """A resource is started once and closed once, by hand or by `async with`.
 
     Closing a resource first closes those that were built on it, newest first, so that they may
     be closed in any order. A subclass implements `_open` and `_close`, starts background work with
@@ -34,7 +34,7 @@ class AsyncResource(ABC):
 
     @property
     def closed(self) -> bool:
-        """Whether closing has begun."""
+        """Tells whether closing has begun."""
         return self._closing is not None
 
     async def start(self) -> Self:

@@ -1,4 +1,4 @@
-"""The seams through which protocol code reaches time, chance and threads."""
+"""Defines the seams through which protocol code reaches time, chance and threads."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias, TypeVar
 T = TypeVar("T")
 
 Clock: TypeAlias = Callable[[], float]
-"""Returns monotonic seconds. Only differences mean anything, and only on this peer."""
+"""It returns monotonic seconds. Only differences mean anything, and only on this peer."""
 
 
 class Offload(Protocol):
@@ -21,7 +21,7 @@ class Offload(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
-    """One peer's clock, randomness and worker threads. The defaults are the real ones.
+    """Holds one peer's clock, randomness and worker threads. The defaults are the real ones.
 
     Sleeps and timeouts come from the running event loop, so `clock` must keep pace with it.
     Keys are drawn from `random`: pass a seeded generator only in tests.
@@ -29,6 +29,6 @@ class Runtime:
 
     clock: Clock = time.monotonic
     wall_clock: Callable[[], float] = time.time
-    """Unix time, for tokens and DHT versions. Only tokens need it to agree with other peers'."""
+    """It gives Unix time, for tokens and DHT versions. Only tokens need peers to agree on it."""
     random: Random = field(default_factory=SystemRandom)
     offload: Offload = field(default_factory=lambda: asyncio.to_thread)

@@ -1,4 +1,4 @@
-"""msgpack that keeps tuples apart from lists, and bounds size and nesting.
+"""Encodes values as msgpack that keeps tuples apart from lists, and bounds size and nesting.
 
 A tuple travels as an array whose first item is an empty extension of type 0. Unlike an extension
 that wraps the items, this takes one pass at any depth.

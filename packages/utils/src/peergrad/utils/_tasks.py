@@ -1,4 +1,4 @@
-"""Ownership of background tasks, and deadlines that name what was late."""
+"""Gives background tasks an owner, and has deadlines name what was late."""
 
 import asyncio
 import logging
@@ -85,7 +85,7 @@ def _log_failure(task: asyncio.Task[Any]) -> None:
 def deadline(
     seconds: float | None, message: str | Callable[[], str]
 ) -> AbstractAsyncContextManager[None]:
-    """Like `asyncio.timeout`, but raises `DeadlineError(message)`.
+    """Works like `asyncio.timeout`, but raises `DeadlineError(message)`.
 
     A callable `message` is called once the block has been left.
     """
@@ -93,6 +93,8 @@ def deadline(
 
 
 class _Deadline:
+    """Implements `deadline` as a class, which costs less than a generator on each call."""
+
     def __init__(self, seconds: float | None, message: str | Callable[[], str]) -> None:
         self._seconds = seconds
         self._message = message

@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples, such as a `state_dict()` gives."""
+"""Walks nested dicts, lists and tuples, such as a `state_dict()` gives."""
 
 from collections.abc import Callable
 from typing import Any

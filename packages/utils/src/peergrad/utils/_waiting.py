@@ -1,4 +1,4 @@
-"""Waiting for another thread in a way that Ctrl-C always ends."""
+"""Waits for another thread in a way that Ctrl-C always ends."""
 
 import contextlib
 from concurrent.futures import Future

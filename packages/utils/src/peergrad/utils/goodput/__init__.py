@@ -1,4 +1,4 @@
-"""The mathematics of choosing a batch size and a learning rate.
+"""Holds the mathematics of choosing a batch size and a learning rate.
 
 The mean g of b samples' gradients has E‖g‖² = μ + S / b, where μ is the square norm of the true
 gradient and S the variance of one sample's. Their ratio, the noise scale, says how much a larger

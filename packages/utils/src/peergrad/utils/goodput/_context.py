@@ -1,4 +1,4 @@
-"""Smoothing the estimates of the noise, and what follows from them."""
+"""Smooths the estimates of the noise, and derives what follows from them."""
 
 import math
 import statistics
@@ -28,6 +28,8 @@ _MIN_TARGET_CHANGE = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Split:
+    """Says how a peer's batch is cut into equal micro-batches."""
+
     micro_batch_size: int
     micro_batches: int
 
@@ -113,33 +115,33 @@ class Context:
 
     @property
     def variance(self) -> float:
-        """S, which is 0 until something has been observed."""
+        """This is S, which is 0 until something has been observed."""
         return max(self._state.variance, 0) / (self._state.weight or 1)
 
     @property
     def square_norm(self) -> float:
-        """μ, likewise."""
+        """This is μ, which is 0 until something has been observed."""
         return max(self._state.square_norm, 0) / (self._state.weight or 1)
 
     @property
     def noise_scale(self) -> float:
-        """S / μ: the batch size at which a gradient is half noise. It may be infinite."""
+        """This is S / μ, the batch size at which a gradient is half noise. It may be infinite."""
         variance, square_norm = self.variance, self.square_norm
         return variance / square_norm if square_norm else math.inf if variance else 0.0
 
     def gain(self, batch_size: float) -> float:
-        """How many steps at the reference batch size one step at this size is worth."""
+        """Returns how many steps at the reference batch size one step at this size is worth."""
         scale, noise = self._scale(batch_size), self.noise_scale / self._reference
         if not (self.variance or self.square_norm):
             return min(scale, 1.0)
         return scale if math.isinf(noise) else (noise + 1) / (noise / scale + 1)
 
     def efficiency(self, batch_size: float) -> float:
-        """What a sample is worth at this size, if it is worth 1 at the reference."""
+        """Returns what a sample is worth at this size, if it is worth 1 at the reference."""
         return self.gain(batch_size) / self._scale(batch_size)
 
     def lr_factor(self, batch_size: float) -> float:
-        """What to multiply the scheduled learning rate by, for one step on this many samples."""
+        """Returns the factor for the scheduled learning rate, for a step on this many samples."""
         scale = self._scale(batch_size)
         warmup = min(self.progress / (self._warmup_steps * scale), 1) if self._warmup_steps else 1
         return {
@@ -152,7 +154,7 @@ class Context:
 
     @property
     def progress(self) -> float:
-        """The steps at the reference batch size that all the updates so far are worth."""
+        """All the updates so far are worth this many steps at the reference batch size."""
         return self._state.progress
 
     def advance(self, batch_size: float) -> None:
@@ -164,13 +166,13 @@ class Context:
     def goodput(
         self, batch_size: float, *, rate: float, overhead: float, overlap: bool = False
     ) -> float:
-        """Samples a second, times their efficiency. With `overlap`, computing hides overhead."""
+        """Returns samples a second times their efficiency. `overlap` hides the overhead."""
         efficiency, forgone = self.efficiency(batch_size), _forgone_samples(rate, overhead)
         spent = max(batch_size, forgone) if overlap else batch_size + forgone
         return rate * batch_size / spent * efficiency
 
     def best_batch_size(self, *, rate: float, overhead: float, overlap: bool = False) -> int:
-        """The one with the most goodput, from the reference to the largest."""
+        """Returns the size with the most goodput, from the reference to the largest."""
         best = forgone = _forgone_samples(rate, overhead)
         if forgone and not overlap:
             best = math.sqrt(self.noise_scale * forgone)
@@ -178,7 +180,7 @@ class Context:
 
     @property
     def target(self) -> int:
-        """The batch size to aim for now. It starts at the reference."""
+        """This is the batch size to aim for now. It starts at the reference."""
         return self._state.target
 
     def update_target(self, *, overlap: bool = False) -> int:
@@ -196,7 +198,7 @@ class Context:
 
     @staticmethod
     def split(batch_size: float, *, smallest: int = 1, largest: int, pieces: int = 1) -> Split:
-        """The fewest equal micro-batches within these sizes that cover a peer's batch.
+        """Returns the fewest equal micro-batches within these sizes that cover a peer's batch.
 
         There are at least `pieces` of them, unless that would take them under `smallest`.
         """
@@ -210,7 +212,7 @@ class Context:
     # Saving.
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data. The constructor's arguments are not in it, and may differ when it loads."""
+        """Returns plain data, without the constructor's arguments, which may differ on loading."""
         return encode_state(self._state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What one update's gradients say about their noise."""
+"""Works out what one update's gradients say about their noise."""
 
 import math
 import sys
@@ -12,14 +12,14 @@ _MAX_COUNT = 2**53
 
 @dataclass(frozen=True, kw_only=True)
 class Norms:
-    """Of a batch that is made of pieces, with the sizes b and the mean gradients g."""
+    """Holds the norms of a batch whose pieces have the sizes b and the mean gradients g."""
 
     batch_size: int
     pieces: int
     weighted_square_norms: float
-    """The sum of b ‖g‖²."""
+    """This is the sum of b ‖g‖²."""
     mean_square_norm: float
-    """The square norm of the whole batch's mean gradient."""
+    """This is the square norm of the whole batch's mean gradient."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -35,7 +35,7 @@ class Norms:
 def estimate_noise(
     peers: Sequence[Norms], mean_square_norm: float | None
 ) -> tuple[int, float, float] | None:
-    """The batch size and unbiased estimates of S and μ, if these norms give any."""
+    """Returns the batch size and unbiased estimates of S and μ, if these norms give any."""
     mean_square_norm = _plain(mean_square_norm)
     if not all(each.is_sound for each in peers) or not is_amount(mean_square_norm or 0):
         return None
@@ -55,7 +55,7 @@ def estimate_noise(
 
 
 def _plain(number: Any) -> Any:
-    """Python's own number for a scalar of numpy or torch."""
+    """Returns Python's own number for a scalar of numpy or torch."""
     return number.item() if hasattr(number, "item") else number
 
 
@@ -64,7 +64,7 @@ def is_amount(value: Any) -> bool:
 
 
 def _sum(amounts: Sequence[float]) -> float:
-    """In any order."""
+    """The order of the terms does not change the result."""
     try:
         return math.fsum(amounts)
     except OverflowError:

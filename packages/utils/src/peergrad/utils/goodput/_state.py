@@ -1,4 +1,4 @@
-"""All that a `Context` has learned, and its saved form."""
+"""Holds all that a `Context` has learned, and its saved form."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,10 +11,12 @@ _FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class State:
+    """Holds the running means and counts of one `Context`."""
+
     variance: float = 0.0
     square_norm: float = 0.0
     weight: float = 0.0
-    """Of the two running means above. It is what they would be if every observation were 1."""
+    """The two running means above would be this if every observation were 1."""
     observations: int = 0
     progress: float = 0.0
     target: int
