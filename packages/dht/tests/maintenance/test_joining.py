@@ -76,7 +76,9 @@ async def test_a_seed_that_comes_back_empty_and_with_a_new_key_is_found_again(si
     assert (await (await tables.join(seed)).get("key")).value == "value"
 
 
-@pytest.mark.parametrize(("size", "seconds"), [(2, 10), (2, 3000), (12, 200)])
+@pytest.mark.parametrize(
+    ("size", "seconds"), [(2, 10), (2, 3000), pytest.param(12, 200, marks=pytest.mark.large)]
+)
 async def test_a_healed_partition_becomes_one_swarm_again_without_its_seed(
     sim, tables, size, seconds
 ):

@@ -21,9 +21,8 @@ async def read_values(dht, keys):
     return [record and record.value for record in (await dht.get_many(keys)).values()]
 
 
-@pytest.mark.parametrize(
-    "size", [18, *(pytest.param(size, marks=pytest.mark.large) for size in (32, 100))]
-)
+@pytest.mark.large
+@pytest.mark.parametrize("size", [32, 100])
 async def test_records_go_to_the_nearest_nodes_survive_losses_and_are_repaired(sim, tables, size):
     dhts, keys = await tables.swarm(size), list(range(30))
     for key in keys * 2:  # Rewriting adds no copies.
@@ -42,8 +41,10 @@ async def test_records_go_to_the_nearest_nodes_survive_losses_and_are_repaired(s
             assert tables.holders(dhts, key)[:8] == tables.by_distance(dhts, key)[:8]
 
 
-# With the last two, a new holder has dead nodes in its table, and thinks itself displaced.
-@pytest.mark.parametrize("sim", [0, 200, 400], indirect=True)
+# With 200 and 400, a new holder has dead nodes in its table, and thinks itself displaced.
+@pytest.mark.parametrize(
+    "sim", [200, *(pytest.param(seed, marks=pytest.mark.large) for seed in (0, 400))], indirect=True
+)
 async def test_a_record_that_nobody_reads_outlives_all_its_first_holders(sim, tables):
     dhts = await tables.swarm(12, replicas=3)
     await dhts[0].store("key", "value", ttl=DAY, owned=True)

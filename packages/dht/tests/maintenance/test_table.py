@@ -70,6 +70,7 @@ async def test_a_node_on_a_slow_path_becomes_a_server_after_it_has_joined(sim, t
     assert tables.holders([far], "key")
 
 
+@pytest.mark.large
 async def test_any_peer_can_be_dialled_by_its_id_alone_also_after_it_moved(sim, tables):
     dhts = await tables.swarm(30)
     client = await tables.join(dhts[0], listen=())

@@ -1,4 +1,4 @@
-"""A Kademlia distributed hash table with subkeys, lifetimes and owned records."""
+"""Runs a Kademlia distributed hash table with subkeys, lifetimes and owned records."""
 
 from peergrad.dht._api._blocking import DHT
 from peergrad.dht._api._dht import AsyncDHT

@@ -1,4 +1,4 @@
-"""The bounds and timeouts of one node of the table."""
+"""Defines the bounds and timeouts of one node of the table."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Encrypted, multiplexed connections between peers, and typed remote calls over them."""
+"""Gives peers encrypted, multiplexed connections, and typed remote calls over them."""
 
 from peergrad.p2p._admission._rule import Admission, Applicant
 from peergrad.p2p._admission._token import Token

@@ -1,4 +1,4 @@
-"""The table as users hold it: `AsyncDHT` and its blocking twin.
+"""Offers the table to users, as `AsyncDHT` and its blocking twin.
 
 `AsyncDHT` builds the folders below and belongs to its node's loop. `DHT` may be called from any
 other thread.

@@ -22,9 +22,9 @@ class Record:
 
     value: Any
     ttl: float
-    """The seconds that the record had left when it was read."""
+    """The record had so many seconds left when it was read."""
     owner: PeerId | None = None
-    """The peer whose key signed it, if it was stored with `owned=True`."""
+    """This is the peer whose key signed it, if it was stored with `owned=True`."""
 
 
 def records_of(

@@ -1,4 +1,4 @@
-"""Whom this node knows, and whom it asks next: Kademlia's table and its iterative lookup.
+"""Knows other nodes, and whom to ask next, by Kademlia's table and its iterative lookup.
 
 It belongs to the node's loop, and sends nothing. The folders above report what they hear.
 """

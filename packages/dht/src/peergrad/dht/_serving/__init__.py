@@ -1,4 +1,4 @@
-"""The replicas that this node holds, and what it answers when others look up or store.
+"""Holds this node's replicas, and answers when others look up or store.
 
 It belongs to the node's loop. It changes the storage and the routing table, and makes no request.
 """

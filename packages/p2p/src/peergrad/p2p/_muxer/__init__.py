@@ -1,4 +1,4 @@
-"""Many flow-controlled streams over one encrypted channel, by yamux.
+"""Carries many flow-controlled streams over one encrypted channel, by yamux.
 
 A `YamuxSession` decodes frames and hands each to its stream or to the `Pinger`. All of them send
 through the session's `FrameWriter`. Everything here belongs to the node's loop, and touches only

@@ -1,19 +1,16 @@
-"""Addresses, peer ids and tokens: they come back, and damage to them is noticed."""
+"""Addresses and peer ids come back, and damage to them is noticed."""
 
-import asyncio
 import base64
-from datetime import UTC, datetime
 from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peergrad.p2p import Address, AdmissionError, Applicant, Identity, PeerId, Token, TokenAdmission
+from peergrad.p2p import Address, Identity, PeerId
 from peergrad.utils import ProtocolError, UsageError
 
 ORGANISER, MEMBER, OUTCAST = (Identity(random=Random(seed)) for seed in range(3))
-TOKEN = Token.issue(ORGANISER, MEMBER.peer_id, expires=datetime(2100, 1, 1, tzinfo=UTC))
 ADDRESSES = [
     Address.parse(f"{host}/tcp/443/p2p/{MEMBER.peer_id}")
     for host in ("/ip4/192.0.2.1", "/ip6/2001:db8::1", "/dns4/seed.example")
@@ -69,10 +66,6 @@ def prefixes(data):
     return [data[:size] for size in range(len(data))]
 
 
-def with_each_byte_altered(data):
-    return [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(len(data))]
-
-
 def as_cid(peer_id):
     return "b" + base64.b32encode(b"\x01\x72" + bytes(peer_id)).decode().rstrip("=").lower()
 
@@ -123,57 +116,3 @@ def test_damaged_text_gives_the_peer_id_that_it_spells_or_a_usage_error(text):
     for peer_id in accepted(PeerId.parse, [text], UsageError):
         assert PeerId.parse(str(peer_id)) == peer_id
         assert text.strip().startswith("b") or str(peer_id) == text.strip()
-
-
-@given(peer_ids, st.integers(0, 2**37), st.integers(0, 250))
-def test_a_token_comes_back_even_when_wrapped(peer_id, seconds, column):
-    date = datetime.fromtimestamp(seconds, UTC)
-    text = str(Token.issue(ORGANISER, peer_id, expires=date))
-    token = Token.parse(f'"{text[:column]}\r\n{text[column:]}"')
-    assert (token.peer_id, token.organiser, token.expires_at) == (peer_id, ORGANISER.peer_id, date)
-    assert str(token) == text
-
-
-def test_a_token_cut_short_or_altered_at_any_byte_is_refused():
-    name, encoded = str(TOKEN).split(":")
-    altered = [
-        f"{name}:{base64.urlsafe_b64encode(data).decode()}"
-        for data in with_each_byte_altered(base64.urlsafe_b64decode(encoded + "=="))
-    ]
-    assert not accepted(Token.parse, prefixes(str(TOKEN)) + altered, UsageError)
-
-
-@given(mutated([str(TOKEN)], insertions))
-def test_damaged_text_gives_the_same_grant_or_a_usage_error(text):
-    for token in accepted(Token.parse, [text], UsageError):
-        assert (token.peer_id, token.organiser) == (MEMBER.peer_id, ORGANISER.peer_id)
-        assert token.expires_at == TOKEN.expires_at
-
-
-def credentials_with_a_revocation():
-    rule = TokenAdmission(TOKEN)
-    rule.revoke(OUTCAST.peer_id, organiser=ORGANISER)
-    return rule.credentials()
-
-
-async def revoked_by(credentials):
-    """Whom a peer has banned after seeing `credentials`, or None if it refuses them."""
-    rule = TokenAdmission(TOKEN)
-    try:
-        await rule.check(Applicant(peer_id=MEMBER.peer_id, credentials=credentials, now=0))
-    except AdmissionError:
-        return None
-    return [PeerId(peer_id) for peer_id in rule._revocations]
-
-
-async def test_credentials_cut_short_or_altered_at_any_byte_revoke_nobody():
-    credentials = credentials_with_a_revocation()
-    assert await revoked_by(credentials) == [OUTCAST.peer_id]
-    cut = [await revoked_by(data) for data in prefixes(credentials)]
-    assert [each for each in cut if each is not None] == [[]]  # The token alone.
-    assert not any([await revoked_by(data) for data in with_each_byte_altered(credentials)])
-
-
-@given(mutated([credentials_with_a_revocation()], st.binary(max_size=3)))
-def test_damaged_credentials_revoke_nobody_else(credentials):
-    assert asyncio.run(revoked_by(credentials)) in (None, [], [OUTCAST.peer_id])

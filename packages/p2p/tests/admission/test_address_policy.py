@@ -209,26 +209,26 @@ async def test_a_private_address_is_taken_from_the_user_and_from_a_peer_as_near(
 
 async def test_an_open_witness_dials_back_only_the_host_that_asked(sim):
     host = sim.add_host(ip="1.2.3.4")
-    witness, third = await start_open(host), await start_open(sim.add_host(ip="1.2.3.6"))
+    server, third = await start_open(host), await start_open(sim.add_host(ip="1.2.3.6"))
     sim.names.update({"asker.test": "1.2.3.5", "third.test": "1.2.3.6"})
     dialled = record_dials(host)
     asker = await start_open(
-        sim.add_host(ip="1.2.3.5"), witness.addresses, announce="asker.test:4001"
+        sim.add_host(ip="1.2.3.5"), server.addresses, announce="asker.test:4001"
     )
     assert asker.reachability == Reachability.DIRECT
-    connection = asker._connections.pool.usable(witness.peer_id)
+    connection = asker._connections.pool.usable(server.peer_id)
     others = [*third.addresses, *Address.parse_all("third.test:4001 unknown.test:1")]
     assert await _autonat.ask(connection, asker.peer_id, others, NatLimits()) is None
     assert set(dialled) == {("1.2.3.5", 4001)}
 
 
 async def test_a_public_witness_cannot_have_a_node_give_out_a_private_address(sim):
-    witness = await start_open(sim.add_host(ip="1.2.3.4"))
-    witness._connections.on_connection.append(
+    server = await start_open(sim.add_host(ip="1.2.3.4"))
+    server._connections.on_connection.append(
         lambda each: setattr(each.socket, "remote_address", Address.parse("10.1.2.3:80"))
     )
     node = await start_open(sim.add_host(ip="1.2.3.5"))
-    await witness.connect(node.addresses)
+    await server.connect(node.addresses)
     await asyncio.sleep(5)
     assert [each.host for each in node.addresses] == ["1.2.3.5"]
 
@@ -256,9 +256,9 @@ async def test_a_public_witness_cannot_confirm_a_private_address_of_its_choice(s
         return _autonat.AutoNat.Response(status=_autonat.OK, address=named)
 
     monkeypatch.setattr(_autonat.AutoNatServer, "_respond", lie)
-    witness = await start_open(sim.add_host(ip="1.2.3.4"))
-    node = await start_open(sim.add_host(ip="1.2.3.5"), witness.addresses)
-    connection = node._connections.pool.usable(witness.peer_id)
+    server = await start_open(sim.add_host(ip="1.2.3.4"))
+    node = await start_open(sim.add_host(ip="1.2.3.5"), server.addresses)
+    connection = node._connections.pool.usable(server.peer_id)
     assert (
         await _autonat.ask(connection, node.peer_id, node.addresses, NatLimits())
     ).host == "1.2.3.5"

@@ -1,76 +1,16 @@
-"""Peer ids, keys and addresses. The fixed values are the test vectors of the libp2p specs."""
+"""Addresses are read in each form, and bad ones are explained."""
 
-import base64
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peergrad.p2p import Address, AsyncNode, Identity, PeerId
+from peergrad.p2p import Address, AsyncNode, PeerId
 from peergrad.p2p._base._address import parse_addresses
 from peergrad.utils import ProtocolError, UsageError
 
 PEER = "12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA"
-PUBLIC_KEY = "1ed1e8fae2c4a144b8be8fd4b47bf3d3b34b871c3cacf6010f0e42d474fce27e"
-KEY_FILE = bytes.fromhex(
-    "080112407e0830617c4a7de83925dfb2694556b12936c477a0e1feb2e148ec9da60fee7d" + PUBLIC_KEY
-)
-
-
-def test_a_peer_id_reads_in_each_form():
-    assert str(PeerId.parse(PEER)) == PEER
-    assert PeerId(bytes(PeerId.parse(PEER))) == PeerId.parse(PEER)
-    as_cid = PeerId.parse("bafzbeie5745rpv2m6tjyuugywy4d5ewrqgqqhfnf445he3omzpjbx5xqxe")
-    assert str(as_cid) == "QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N"
-
-
-@pytest.mark.parametrize("text", ["", PEER[:-1], PEER + "A", PEER.replace("D", "0"), "bafy", None])
-def test_a_damaged_peer_id_is_refused(text):
-    with pytest.raises(UsageError, match="not a peer id"):
-        PeerId.parse(text)
-
-
-@pytest.mark.parametrize(
-    "data", [b"", b"\0", b"\0\0", b"\0\2a", b"\0\1a", b"\x12\x01a", bytes(300)]
-)
-def test_other_bytes_are_no_peer_id(data):
-    with pytest.raises(UsageError, match="not a peer id"):
-        PeerId(data)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        KEY_FILE,
-        KEY_FILE + b"\r\n",
-        base64.encodebytes(KEY_FILE),
-        base64.encodebytes(KEY_FILE).decode().replace("\n", "\r\n").encode("utf-8-sig"),
-    ],
-    ids=["raw", "line-end", "base64", "marked"],
-)
-def test_a_libp2p_key_file_opens(tmp_path, content):
-    (tmp_path / "key").write_bytes(content)
-    assert bytes(Identity.from_file(tmp_path / "key").peer_id).hex() == "002408011220" + PUBLIC_KEY
-
-
-@pytest.mark.parametrize("has_links", [True, False])
-def test_a_missing_key_file_is_made_private_and_kept(tmp_path, monkeypatch, has_links):
-    if not has_links:
-        monkeypatch.setattr("os.link", Mock(side_effect=PermissionError))
-    path = tmp_path / "peer.key"
-    assert AsyncNode(identity=path).peer_id == AsyncNode(identity=str(path)).peer_id
-    assert path.stat().st_mode & 0o777 == 0o600
-    assert list(tmp_path.iterdir()) == [path]
-
-
-@pytest.mark.parametrize("content", [b"", b"text", KEY_FILE[:-1], KEY_FILE[:-1] + b"\0"])
-def test_a_damaged_key_file_is_left_alone(tmp_path, content):
-    (tmp_path / "key").write_bytes(content)
-    with pytest.raises(UsageError, match="left as it is"):
-        Identity.from_file(tmp_path / "key")
-    assert (tmp_path / "key").read_bytes() == content
 
 
 @pytest.mark.parametrize(

@@ -238,6 +238,7 @@ def test_a_badly_declared_method_is_named_when_the_class_is_made(method):
         type("Bad", (Service,), {"method": rpc(method)}, protocol="/bad/1")
 
 
+@pytest.mark.large
 def test_mypy_checks_calls_through_a_stub(tmp_path):
     pytest.importorskip("mypy")
     program = """

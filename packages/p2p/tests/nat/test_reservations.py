@@ -1,0 +1,156 @@
+"""A node holds places at relays that it may use, and replaces those that fail."""
+
+import asyncio
+from random import Random
+
+import pytest
+
+from peergrad.p2p import (
+    Admission,
+    AdmissionError,
+    Reachability,
+    RelayLimits,
+    UnreachableError,
+    UnsupportedProtocolError,
+)
+
+SECRET = "correct horse battery staple"
+
+ECHO = "/echo/1"
+DATA = Random(0).randbytes(2 * 2**20)
+
+
+async def echo(stream):
+    while data := await stream.read():
+        await stream.write(data)
+
+
+async def check_echo(node, peer, data=DATA):
+    with await node.open_stream(peer.peer_id, ECHO) as stream:
+        _, echoed = await asyncio.gather(stream.write(data), stream.read_exactly(len(data)))
+    assert echoed == data
+
+
+async def start(sim, seed=None, link=None, **options):
+    host = sim.add_host(**{"delay": 0.01} | (link or {}))
+    node = await host.start_node(seed.addresses if seed else (), **options)
+    node.host = host
+    node.add_handler(ECHO, echo)
+    return node
+
+
+async def hidden(sim, seed=None, *, keeps_ports=False, **options):
+    return await start(sim, seed, {"behind_nat": True, "keeps_ports": keeps_ports}, **options)
+
+
+async def hidden_pair(sim, seed, **options):
+    one, other = [await hidden(sim, seed, **options) for _ in range(2)]
+    one.add_addresses(other.peer_id, other.addresses)
+    return one, other
+
+
+def relays_of(node):
+    return {address.relay for address in node.addresses}
+
+
+@pytest.mark.parametrize("fault", ["crash", "freeze"])
+async def test_a_node_holds_two_relays_and_replaces_one_that_dies(sim, fault):
+    relays = [await start(sim) for _ in range(3)]
+    node, caller = await hidden(sim, relays[0]), await hidden(sim)
+    for relay in relays[1:]:
+        await node.connect(relay.addresses)
+    await asyncio.sleep(1)
+    old_addresses = node.addresses
+    assert relays_of(node) == {relays[0].peer_id, relays[1].peer_id}
+    getattr(relays[0].host, fault)()
+    assert await caller.connect(old_addresses) == node.peer_id
+    await asyncio.sleep(30)
+    assert relays_of(node) == {relays[1].peer_id, relays[2].peer_id}
+
+
+@pytest.mark.parametrize("fault", ["reset", "new address", "long outage"])
+async def test_a_reservation_comes_back_by_itself(sim, fault):
+    seed = await start(sim)
+    one, other = await hidden_pair(sim, seed)
+    await asyncio.sleep(5)
+    if fault == "reset":
+        other.host.reset_connections()
+    elif fault == "new address":
+        sim.change_address(other.host)
+    else:
+        sim.partition([other.host], [seed.host])
+        await asyncio.sleep(100)
+        assert other.reachability == Reachability.UNREACHABLE
+        sim.heal()
+        await asyncio.sleep(100)
+    await asyncio.sleep(20)
+    assert other.reachability == Reachability.RELAYED
+    await check_echo(one, other, b"x")
+
+
+async def test_a_reservation_outlasts_its_expiry_and_ends_with_its_holder(sim):
+    seed = await start(sim)
+    one, other = await hidden_pair(sim, seed)
+    await asyncio.sleep(4000)
+    await check_echo(one, other, b"x")
+    await other.close()
+    await asyncio.sleep(1)
+    assert (seed.relay_usage.reservations, seed.relay_usage.circuits) == (1, 0)
+    with pytest.raises(UnreachableError, match="holds no reservation there"):
+        await one.ping(other.peer_id)
+
+
+async def test_a_relay_that_the_user_names_needs_no_admission_and_gets_no_service(sim):
+    relay = await start(sim)
+    callee = await hidden(sim, relays=relay.addresses, secret=SECRET, listen=())
+    caller = await hidden(sim, callee, secret=SECRET)
+    await check_echo(caller, callee)
+    assert (caller.peers, callee.peers) == ((callee.peer_id,), (caller.peer_id,))
+    for node in caller, callee:
+        with pytest.raises(UnsupportedProtocolError):
+            await check_echo(relay, node)
+        assert ECHO not in (await relay.identify(node.peer_id)).protocols
+        with pytest.raises(AdmissionError, match="secret is missing"):
+            await node.ping(relay.peer_id)
+    with pytest.raises(AdmissionError, match="secret is wrong"):
+        await hidden(sim, callee, secret=SECRET + "!")
+
+
+async def test_the_relay_in_an_initial_peers_address_needs_no_admission_either(sim):
+    relay = await start(sim)
+    first = await hidden(sim, relays=relay.addresses, secret=SECRET, listen=())
+    node = await hidden(sim, first, secret=SECRET)
+    assert relays_of(node) == {relay.peer_id}
+
+
+class Blocklist(Admission):
+    def __init__(self):
+        self.blocked = set()
+
+    async def check(self, applicant):
+        return applicant.peer_id not in self.blocked
+
+
+async def test_a_node_leaves_a_relay_that_it_admits_no_longer(sim):
+    relays, rule = [await start(sim) for _ in range(3)], Blocklist()
+    node = await hidden(sim, relays[0], admission=rule)
+    for relay in relays[1:]:
+        await node.connect(relay.addresses)
+    await asyncio.sleep(10)
+    assert relays_of(node) == {relays[0].peer_id, relays[1].peer_id}
+    rule.blocked.add(relays[0].peer_id)
+    rule.changed()
+    await asyncio.sleep(10)
+    assert relays_of(node) == {relays[1].peer_id, relays[2].peer_id}
+    relays[1].host.crash()
+    await asyncio.sleep(300)
+    assert relays_of(node) == {relays[2].peer_id}
+
+
+async def test_places_that_far_nodes_took_in_doubt_are_soon_free_again(sim):
+    seed = await start(sim, act_as_relay=RelayLimits(reservations=2))
+    far = [await start(sim, seed, {"delay": 0.3}) for _ in range(2)]
+    node = await hidden(sim, seed)
+    await asyncio.sleep(60)
+    assert [each.reachability for each in far] == [Reachability.DIRECT] * 2
+    assert node.reachability == Reachability.RELAYED
