@@ -91,7 +91,7 @@ class Host(SimulatedNetwork):
         context = Context()
         context.run(_current_host.set, self)
         self._process = Process(context)
-        self.link = Link(self, self._process, internet.random)
+        self.access_link = Link(self, self._process, internet.random)
         self._crashed = False
         self._ports = itertools.count(1024)
         self._listeners: dict[int, Callable[[], asyncio.BufferedProtocol]] = {}
@@ -131,7 +131,7 @@ class Host(SimulatedNetwork):
     def thaw(self) -> None:
         if not self._crashed:
             self._process.thaw()
-            self.link.retry_deliveries()
+            self.access_link.retry_deliveries()
 
     def crash(self) -> None:
         """Stops the host for good, as SIGKILL would: its connections and ports close."""
@@ -142,8 +142,8 @@ class Host(SimulatedNetwork):
 
     def reset_connections(self, other: "Host | None" = None) -> None:
         """Resets the connections with `other`, or all of them. They can be made again."""
-        for endpoint in list(self.link.endpoints):
-            if other is None or other.link is endpoint.other.link:
+        for endpoint in list(self.access_link.endpoints):
+            if other is None or other.access_link is endpoint.other.link:
                 endpoint.reset(ConnectionResetError("connection reset by peer"))
 
     async def listen(
@@ -213,7 +213,9 @@ class Host(SimulatedNetwork):
         _connect(dial, (LOOPBACK, dial.port), _Dial(self, make_protocol(), port), (LOOPBACK, port))
 
     def _has_path_to(self, other: "Host") -> bool:
-        return self.link.reaches(other.link) and other.link.reaches(self.link)
+        return self.access_link.reaches(other.access_link) and other.access_link.reaches(
+            self.access_link
+        )
 
     def _can_dial(self, target: "Host") -> bool:
         return (target is self or not target._behind_nat) and self._has_path_to(target)
@@ -240,8 +242,10 @@ class Host(SimulatedNetwork):
 
 
 def _connect(one: _Dial, one_seen_as: Port, other: _Dial, other_seen_as: Port) -> None:
-    ours = Endpoint(one.host.link, one.protocol, (one.host.ip, one.port), other_seen_as)
-    theirs = Endpoint(other.host.link, other.protocol, (other.host.ip, other.port), one_seen_as)
+    ours = Endpoint(one.host.access_link, one.protocol, (one.host.ip, one.port), other_seen_as)
+    theirs = Endpoint(
+        other.host.access_link, other.protocol, (other.host.ip, other.port), one_seen_as
+    )
     ours.other, theirs.other = theirs, ours
     for dial, endpoint in (other, theirs), (one, ours):
         endpoint.open()

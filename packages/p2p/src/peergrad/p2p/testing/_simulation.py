@@ -94,11 +94,11 @@ class Simulation:
         """Gives a host, and its NAT, a new address. Its open connections go silent for good."""
         host.ip = next(self._ips)
         self._internet.hosts = {each.ip: each for each in self.hosts}
-        host.link.strand()
+        host.access_link.strand()
 
     def block(self, source: Host, target: Host) -> None:
         """Holds back all that `source` sends to `target`, but not the reverse, until `heal`."""
-        source.link.block(target.link)
+        source.access_link.block(target.access_link)
 
     def partition(self, one_side: Iterable[Host], other_side: Iterable[Host]) -> None:
         """Blocks every path between the two sides, both ways."""
@@ -109,8 +109,8 @@ class Simulation:
     def heal(self) -> None:
         """Opens every blocked path."""
         for host in self._internet.hosts.values():
-            host.link.unblock_all()
-            host.link.retry_deliveries()
+            host.access_link.unblock_all()
+            host.access_link.retry_deliveries()
 
     def watch_writes(
         self, *, before: WriteHook | None = None, after: WriteHook | None = None

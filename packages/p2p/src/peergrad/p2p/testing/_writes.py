@@ -64,7 +64,7 @@ class WatchedStream(YamuxStream):
         await super().write(data)
         self._flush()  # Small writes would leave together, with no moment between them.
         if after is not None:
-            with self._host.link.assuring_delivery():
+            with self._host.access_link.assuring_delivery():
                 after(write)
             await self._stop_if_frozen()
 
