@@ -68,7 +68,7 @@ async def test_a_bad_stream_is_its_senders_fault(
     broken, send = peers.pop(rank), ChunkStream.send
 
     async def faulty_send(channel, index, data):
-        is_upload = channel.stream._connection.is_ours(channel.stream._id)
+        is_upload = channel.stream.is_outbound
         if (
             current_host() is broken.host
             and index == at_chunk

@@ -410,7 +410,7 @@ async def test_a_bad_chunk_of_buffers_is_its_senders_fault(
     broken = peers.pop(0 if is_upload else 1)  # The second of three reduces a single element.
 
     async def faulty_send(channel, index, data):
-        is_ours = channel.stream._connection.is_ours(channel.stream._id)
+        is_ours = channel.stream.is_outbound
         if current_host() is broken.host and (len(data), is_ours) == (size, is_upload):
             data = memoryview(b"\xff" * size)
         await send(channel, index, data)

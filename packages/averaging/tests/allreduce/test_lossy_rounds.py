@@ -201,7 +201,7 @@ async def test_a_member_whose_records_are_not_finite_is_left_out(
     send = ChunkStream.send
 
     async def faulty_send(channel, index, data):
-        is_upload = channel.stream._connection.is_ours(channel.stream._id)
+        is_upload = channel.stream.is_outbound
         if current_host() is broken.host and is_upload == poisons_uploads:
             data = memoryview(b"\xff" * len(data))
         await send(channel, index, data)

@@ -53,7 +53,7 @@ async def test_an_early_end_leaves_nothing_behind(sim, no_gc, allocated, ending,
     assert not states.held
     assert count_alive(allocated) == 0
     pool = joiner.node._connections.pool
-    assert all(pool.usable(donor.node.peer_id).is_idle for donor in donors)
+    assert all(pool.usable(donor.node.peer_id).session.is_idle for donor in donors)
 
 
 async def test_a_timeout_says_how_far_each_donor_got(sim):
