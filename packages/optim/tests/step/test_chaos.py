@@ -36,7 +36,10 @@ class Swarm:
     async def add(self):
         options = {"target_batch_size": 16 * self.size, "overlap": self.overlap}
         model = MODEL if self.strategy is None else {"norm": True, "strategy": self.strategy}
-        peer = await self._join(next(self._seeds), **options, **model)
+        # Worker threads are slow on some hosts, so that news comes while they work.
+        delay = self.random.choice([0, 0.05, 1])
+        host = self.sim.add_host(delay=0.005, jitter=0.005, offload_delay=delay)
+        peer = await self._join(next(self._seeds), host=host, **options, **model)
         peer.on_update = self.check_state
         self.check_state(peer)
         self.everyone.append(peer)
@@ -129,7 +132,9 @@ def pytest_generate_tests(metafunc):
     if cost := costs.get(metafunc.function):
         first, last = map(int, metafunc.config.getoption("--seeds").split(":"))
         seeds = range(first, first + -(-(last - first) // cost))
-        metafunc.parametrize("sim", seeds, indirect=True)
+        quick = 1 if metafunc.function is test_small_swarms_converge_after_random_faults else 0
+        slow = [pytest.param(seed, marks=pytest.mark.large) for seed in seeds[quick:]]
+        metafunc.parametrize("sim", [*seeds[:quick], *slow], indirect=True)
 
 
 async def test_small_swarms_converge_after_random_faults(sim, join, learner, assert_one_state):
@@ -137,10 +142,10 @@ async def test_small_swarms_converge_after_random_faults(sim, join, learner, ass
     await survive(swarm, Swarm.FAULTS * 2, learner, assert_one_state)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 async def test_small_swarms_converge_with_every_strategy(
-    sim, join, strategy, assert_one_shared_state
+    sim, join, strategy, overlap, assert_one_shared_state
 ):
-    overlap = (sim.seed + len(repr(strategy))) % 2 == 1
     swarm = Swarm(sim, join, size=4, overlap=overlap, strategy=strategy)
     await swarm.start()
     await swarm.suffer(Swarm.FAULTS)
@@ -158,7 +163,11 @@ async def test_32_peers_converge_after_random_faults(sim, join, learner, assert_
 
 
 @pytest.mark.parametrize(
-    ("size", "overlap"), [(6, False), (6, True), pytest.param(32, False, marks=pytest.mark.large)]
+    ("size", "overlap"),
+    [
+        (6, False),
+        *(pytest.param(*each, marks=pytest.mark.large) for each in [(6, True), (32, False)]),
+    ],
 )
 async def test_with_no_faults_unequal_peers_never_fork_and_download_nothing(
     sim, join, learner, monkeypatch, caplog, size, overlap
