@@ -422,7 +422,7 @@ def commit_on_reporting(commit, digest, finish=Commit.finish):
         ("_propose_if_complete", commit_without_an_acknowledgement, 12),
         # Only one run in hundreds shows it, so finding a new seed takes a minute.
         pytest.param(
-            "_follow_successor", abort_without_asking_the_others, 0, marks=pytest.mark.large
+            "_follow_successor", abort_without_asking_the_others, 191, marks=pytest.mark.large
         ),
         ("finish", commit_on_reporting, 7),
     ],
