@@ -30,7 +30,7 @@ from peergrad.utils import ClosedError
 
 DEFAULT_SEEDS = range(200)
 # Of the default seeds, the others are left to the large run.
-QUICK_SEEDS = range(50)
+QUICK_SEEDS = range(25)
 SEEDS_PER_BATCH = 25
 # These once gave rare runs, such as a member that commits and freezes before it can say so.
 REGRESSION_SEEDS = [3219, 3862, 4608]
@@ -255,7 +255,9 @@ def run_with_one_fault(size, has_buffers, victim_rank, fault, at_write):
 @pytest.mark.parametrize(
     ("size", "has_buffers", "victim"),
     [
-        *((3, False, rank) for rank in range(3)),
+        (3, False, 0),
+        (3, False, 1),
+        pytest.param(3, False, 2, marks=pytest.mark.large),
         *(pytest.param(4, False, rank, marks=pytest.mark.large) for rank in range(4)),
         *(pytest.param(3, True, rank, marks=pytest.mark.large) for rank in range(3)),
     ],
