@@ -6,7 +6,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
-from peergrad.optim._api._peer import Peer
+from peergrad.optim._api._rank import FirstRank
 from peergrad.optim._arguments import random_of, require_flag, require_values
 from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._run_config import RunConfig
@@ -44,7 +44,7 @@ class Helper:
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         config = RunConfig(strategy, max_grad_norm, overlap)
         self._local = LocalState(replica, config, Ranks(), random_of(dht))
-        self._peer = Peer(
+        self._rank = FirstRank(
             self._local,
             Ranks(),
             dht,
@@ -69,19 +69,19 @@ class Helper:
         self._require_open()
         with self._local.owner.take_over("Helper"):
             before = self._local.history
-            self._peer.help(timeout)
+            self._rank.help(timeout)
             return self._local.history is not before
 
     def publish(self, /, **values: float | torch.Tensor) -> None:
         """See `Optimizer.publish`."""
-        self._peer.publish(require_values(values))
+        self._rank.publish(require_values(values))
 
     def status(self) -> RunStatus:
-        return self._peer.status()
+        return self._rank.status()
 
     def state_dict(self) -> dict[str, Any]:
         """See `Optimizer.state_dict`."""
-        if not self._peer.has_joined:
+        if not self._rank.has_joined:
             raise UsageError("this helper has yet to get the state of a run; call step() first")
         return self._local.checkpoint()
 
@@ -89,10 +89,10 @@ class Helper:
         """See `Optimizer.load_state_dict`."""
         self._require_open()
         with self._local.owner.take_over("Helper"):
-            self._peer.load(state_dict)
+            self._rank.load(state_dict)
 
     def close(self) -> None:
-        self._peer.close()
+        self._rank.close()
 
     def __enter__(self) -> Self:
         return self
@@ -101,5 +101,5 @@ class Helper:
         self.close()
 
     def _require_open(self) -> None:
-        if self._peer.closed:
+        if self._rank.closed:
             raise ClosedError("the Helper is closed")

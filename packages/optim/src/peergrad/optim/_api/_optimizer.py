@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import start_local_state
-from peergrad.optim._api._peer import Follower, Peer
+from peergrad.optim._api._rank import FirstRank, OtherRank
 from peergrad.optim._arguments import random_of, require_flag, require_values
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._local_state import Batch, LocalState
@@ -94,8 +94,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(optimizer.param_groups, optimizer.defaults)
         ranks = Ranks(process_group)
         self._local = local = start_local_state(replica, config, ranks, random_of(dht))
-        self._peer = (
-            Peer(
+        self._rank = (
+            FirstRank(
                 local,
                 ranks,
                 dht,
@@ -106,9 +106,9 @@ class Optimizer(torch.optim.Optimizer):
                 begins_run=begins_run,
             )
             if ranks.is_first
-            else Follower(local, ranks)
+            else OtherRank(local, ranks)
         )
-        self._port = OptimizerPort(local, self._peer)
+        self._port = OptimizerPort(local, self._rank)
         self._share_containers()
         self._scheduler_guard = SchedulerGuard(replica, per_batch=local.takes_local_steps)
 
@@ -153,11 +153,11 @@ class Optimizer(torch.optim.Optimizer):
         A value is a number or a tensor of one element, whose reading waits for its device. A peer
         may use up to 32 names.
         """
-        self._peer.publish(require_values(values))
+        self._rank.publish(require_values(values))
 
     def status(self) -> RunStatus:
         """Returns how the run is going. It never waits, and any thread may ask."""
-        return self._peer.status()
+        return self._rank.status()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the weights, inner optimizer, scheduler and history of the latest step.
@@ -182,7 +182,7 @@ class Optimizer(torch.optim.Optimizer):
         back from a later step while its peers are alive, use a new `run_id`.
         """
         with self._local.owner.take_over("Optimizer"), self._changing_state():
-            self._peer.load(state_dict)
+            self._rank.load(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Raises `UsageError`, since groups cannot be added once the peer has joined."""
@@ -195,7 +195,7 @@ class Optimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Leaves the run. The model keeps its weights."""
         has_closed_before, self._has_closed = self._has_closed, True
-        self._peer.close()
+        self._rank.close()
         # With overlap, the buffers are a step ahead of the weights.
         if not has_closed_before and self._local.config.overlap:
             self._local.agreed_model.keep(over_local_steps=False)
@@ -222,12 +222,12 @@ class Optimizer(torch.optim.Optimizer):
                 loss = None if closure is None else closure()
             scale = getattr(self, "grad_scale", None)
             has_overflowed = bool(getattr(self, "found_inf", False))
-            self._peer.step(Batch(samples, 1.0 if scale is None else float(scale), has_overflowed))
+            self._rank.step(Batch(samples, 1.0 if scale is None else float(scale), has_overflowed))
         return loss
 
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
-        if self._peer.closed:
+        if self._rank.closed:
             raise ClosedError("the Optimizer is closed")
         if self._local.agreed_model.is_held:
             raise UsageError("step() and load_state_dict() cannot be called in agreed_weights()")
@@ -246,16 +246,16 @@ class Optimizer(torch.optim.Optimizer):
 class OptimizerPort:
     """This package's own loaders and adapters use an `Optimizer` through this. Users do not."""
 
-    def __init__(self, local: LocalState, peer: Peer | Follower) -> None:
+    def __init__(self, local: LocalState, rank: FirstRank | OtherRank) -> None:
         self._local = local
-        self._peer = peer
+        self._rank = rank
         self.agreed_model: AgreedModel = local.agreed_model
         self.loaded_samples = 0
         """A loader has given this many samples since the last `step()`."""
 
     @property
     def quota(self) -> Quota:
-        return self._peer.quota
+        return self._rank.quota
 
     @property
     def scheduler_steps(self) -> int:

@@ -1,4 +1,4 @@
-"""The blocking calls behind `Optimizer` and `Helper`, on a peer's first rank and on its others."""
+"""Makes the blocking calls behind `Optimizer` and `Helper`, on each of a peer's ranks."""
 
 import concurrent.futures
 import math
@@ -21,11 +21,11 @@ from peergrad.utils import UsageError
 WAKE_SECONDS = 0.1
 
 
-class Peer:
-    """It leaves the run if it is dropped."""
+class FirstRank:
+    """A peer's first rank, or only one, talks to the swarm. It leaves the run if it is dropped."""
 
     quota: Quota
-    """As of the last call, so that it is the same on all ranks."""
+    """It is as of the last call, so that it is the same on all ranks."""
 
     def __init__(
         self,
@@ -98,8 +98,8 @@ class Peer:
             finish(self._ranks, self.status(), self.quota)
 
 
-class Follower:
-    """A rank other than the first."""
+class OtherRank:
+    """A rank other than the first does what the first tells it to, until each call has ended."""
 
     def __init__(self, local: LocalState, ranks: Ranks) -> None:
         self._local = local
