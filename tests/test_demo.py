@@ -18,8 +18,8 @@ from peergrad.cli import main
 from peergrad.demo._chaos import Chaos
 from peergrad.demo._messages import Outcome
 from peergrad.demo._plans import CODECS, STRATEGIES, make_plan
-from peergrad.demo._text import read_text
 from peergrad.demo._verdict import DemoFailedError, Result, conclude
+from peergrad.demo.text import read_text
 
 DEMO = [Path(sys.executable).with_name("peergrad"), "demo"]
 PROSE = "The quick brown fox jumps over the lazy dög.\n" * 100

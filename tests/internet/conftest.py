@@ -8,8 +8,9 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import hosts
 import pytest
+
+from tools.netns import hosts
 
 PEER = str(Path(__file__).with_name("peer.py"))
 ANSWER_SECONDS = 120
@@ -20,9 +21,7 @@ class Remote:
 
     def __init__(self, host, hosts_file=None):
         self.host = host
-        folders = filter(None, [str(Path(hosts.__file__).parent), os.environ.get("PYTHONPATH")])
-        path = f"PYTHONPATH={os.pathsep.join(folders)}"
-        command = ["env", path, sys.executable, PEER, host.ip]
+        command = [sys.executable, PEER, host.ip]
         if hosts_file:
             script = 'mount --bind "$0" /etc/hosts && exec "$@"'
             command = ["unshare", "--mount", "sh", "-c", script, str(hosts_file), *command]

@@ -12,10 +12,9 @@ import threading
 import time
 import traceback
 
-from worker_process import say, wait_for_command
-
 from peergrad.dht import DHT
 from peergrad.p2p import AsyncNode, PeerId
+from tools.worker import say, wait_for_command
 
 BATCH_SECONDS = 0.02
 

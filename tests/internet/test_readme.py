@@ -4,8 +4,9 @@ import re
 import sys
 from pathlib import Path
 
-import hosts
 import pytest
+
+from tools.netns import hosts
 
 pytestmark = pytest.mark.namespaces
 

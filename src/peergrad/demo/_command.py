@@ -13,9 +13,9 @@ from peergrad.demo._invitation import Access, parse_join
 from peergrad.demo._messages import Job, Terms
 from peergrad.demo._plans import BATCH_SIZE, CODECS, RUN_ID, STRATEGIES
 from peergrad.demo._swarm import Swarm
-from peergrad.demo._text import name_of_text, read_text
 from peergrad.demo._verdict import Result, conclude
 from peergrad.demo._watching import start_monitor
+from peergrad.demo.text import name_of_text, read_text
 from peergrad.monitor import DEFAULT_PORT, open_socket
 from peergrad.p2p import Address, node_options_from
 from peergrad.utils import UsageError, require_int, require_number

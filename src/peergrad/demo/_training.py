@@ -7,14 +7,13 @@ from typing import Self
 import torch
 
 from peergrad.demo._messages import Job, Joined, Outcome, Progress
-from peergrad.demo._model import CONTEXT, ByteTransformer
 from peergrad.demo._plans import BATCH_SIZE, RUN_ID, make_plan
+from peergrad.demo.model import ByteTransformer, split_into_rows
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer
 
 LEARNING_RATE = 3e-3
 WARM_UP_FRACTION = 0.05
-HELD_OUT_FRACTION = 0.1
 HELD_OUT_ROWS = 256
 SAMPLE_BYTES = 300
 
@@ -90,15 +89,6 @@ class Learner:
     @torch.no_grad()
     def _evaluate(self) -> float:
         return self._model.loss(self._held_out).item()
-
-
-def split_into_rows(text: bytearray, held_out_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns every row of the training text, and evenly spaced rows of the held-out text."""
-    data = torch.frombuffer(text, dtype=torch.uint8)
-    split = int(len(data) * (1 - HELD_OUT_FRACTION))
-    training, held_out = (part.unfold(0, CONTEXT + 1, 1) for part in (data[:split], data[split:]))
-    spaced = torch.linspace(0, len(held_out) - 1, held_out_rows, dtype=torch.float64).long()
-    return training, held_out[spaced].long()
 
 
 def _schedule(step: int, steps: int) -> float:

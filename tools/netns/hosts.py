@@ -1,0 +1,239 @@
+"""Network namespaces form a small internet, with slow links, delay, NAT and partitions.
+
+It has no way out, and needs root, iproute2 and nftables. Site n has its public addresses in
+10.n.0.0/16 and fd00:n::/32, and those behind its NAT in 192.168.n.0/24. Packets for any other
+address vanish without an answer.
+"""
+
+import itertools
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Literal, Self, TypeAlias
+
+from tools.netns.namespaces import Namespace, create_namespace
+from tools.worker import Worker
+
+Nat: TypeAlias = Literal["preserving", "randomising"]
+
+_ROUTER_IP = "10.0.0.1"
+_DELAY_LINE = "tools.netns.delay_line"
+_MASQUERADE = {"preserving": "masquerade", "randomising": "masquerade fully-random"}
+# A SYN that is dropped leaves no mapping and gets no reset, so TCP's simultaneous open can work.
+_NAT_RULES = """table ip home {
+    chain postrouting { type nat hook postrouting priority srcnat; oifname eth0 %s; };
+    chain unsolicited { ct state invalid drop; iifname eth0 ct state new drop; };
+    chain input { type filter hook input priority filter; jump unsolicited; };
+    chain forward { type filter hook forward priority filter; jump unsolicited; };
+}"""
+
+
+class _Site:
+    """One link to the router. At its far end, the `edge`, is either a host or a NAT."""
+
+    def __init__(self, number: int, router: Namespace, stack: ExitStack) -> None:
+        self.number = number
+        self._router = router
+        self.edge = create_namespace(stack)
+        self.has_nat = False
+        self._port = port = f"site{number}"
+        self._lease = 0
+        self._lan_hosts = 0
+        self._router.run(f"ip link add {port} type veth peer name eth0 netns {self.edge.pid}")
+        # Detecting duplicate addresses would hold IPv6 up for a second or two.
+        self._router.configure(
+            f"ip link set {port} addrgenmode none",
+            f"ip link set {port} up",
+            f"ip address add fe80::1/64 dev {port} nodad",
+        )
+        self.edge.configure("sysctl -w net.ipv6.conf.eth0.accept_dad=0", "ip link set eth0 up")
+        self._change_addresses("add")
+
+    @property
+    def ip(self) -> str:
+        return f"10.{self.number}.{self._lease}.2"
+
+    @property
+    def ipv6(self) -> str:
+        return f"fd00:{self.number}:{self._lease + 1}::2"
+
+    def renumber(self) -> None:
+        # An interface that loses its last address loses its routes too, so the new one comes first.
+        old = self.ip, self.ipv6
+        self._lease += 1
+        self._change_addresses("add")
+        self._change_addresses("delete", old)
+
+    def limit(self, megabits: float, queue_seconds: float) -> None:
+        burst = max(2**15, round(megabits * 1e6 / 8 * 0.002))  # Timers may be 2 ms late.
+        tbf = f"root tbf rate {megabits}mbit burst {burst} latency {queue_seconds}s"
+        self._router.run(f"tc qdisc add dev {self._port} {tbf}")
+        self.edge.run(f"tc qdisc add dev eth0 {tbf}")
+
+    def route_out(self, route_options: str) -> None:
+        self.edge.configure(
+            f"ip route add default via {_ROUTER_IP} dev eth0 onlink {route_options}",
+            f"ip -6 route add default via fe80::1 dev eth0 {route_options}",
+        )
+
+    def start_nat(self, nat: Nat) -> None:
+        self.has_nat = True
+        self.route_out("")
+        self.edge.run(["nft", _NAT_RULES % _MASQUERADE[nat]])
+        self.edge.configure(
+            "sysctl -w net.ipv4.ip_forward=1",
+            "ip link add lan type bridge",
+            f"ip address add 192.168.{self.number}.1/24 dev lan",
+            "ip link set lan up",
+        )
+
+    def join_lan(self, host: Namespace, route_options: str) -> str:
+        """Returns the host's address there."""
+        self._lan_hosts += 1
+        port, ip = f"lan{self._lan_hosts}", f"192.168.{self.number}.{self._lan_hosts + 1}"
+        self.edge.configure(
+            f"ip link add {port} type veth peer name eth0 netns {host.pid}",
+            f"ip link set {port} master lan up",
+        )
+        host.configure(
+            f"ip address add {ip}/24 dev eth0",
+            "ip link set eth0 up",
+            f"ip route add default via 192.168.{self.number}.1 {route_options}",
+        )
+        return ip
+
+    def _change_addresses(self, verb: str, addresses: tuple[str, str] | None = None) -> None:
+        ip, ipv6 = addresses or (self.ip, self.ipv6)
+        self.edge.configure(
+            f"ip address {verb} {ip}/32 dev eth0", f"ip address {verb} {ipv6}/128 dev eth0 nodad"
+        )
+        self._router.configure(*(f"ip route {verb} {each} dev {self._port}" for each in (ip, ipv6)))
+
+
+class Host:
+    """A machine from `Internet.add_host`. Its interface is `eth0`."""
+
+    def __init__(
+        self, site: _Site, namespace: Namespace, lan_ip: str | None, stack: ExitStack
+    ) -> None:
+        self._site = site
+        self._namespace = namespace
+        self._lan_ip = lan_ip
+        self._stack = stack
+
+    @property
+    def ip(self) -> str:
+        return self._lan_ip or self._site.ip
+
+    @property
+    def public_ip(self) -> str:
+        return self._site.ip
+
+    @property
+    def ipv6(self) -> str:
+        if self._site.has_nat:
+            raise ValueError("a host behind a NAT has no IPv6 address")
+        return self._site.ipv6
+
+    def run(self, command: str | Sequence[str]) -> str:
+        """Returns the output, or raises if it fails. A string is split at its spaces."""
+        return self._namespace.run(command)
+
+    def start(self, command: Sequence[str]) -> Worker:
+        """The worker ends with the laboratory, at the latest."""
+        return self._stack.enter_context(Worker(self._namespace.command(command)))
+
+    def renumber(self) -> None:
+        """Gives the host, or its NAT, new public addresses. The old ones fall silent."""
+        self._site.renumber()
+
+
+class Internet:
+    """The laboratory. `round_trip` is added between any two sites, in seconds."""
+
+    def __init__(self, *, round_trip: float = 0.0) -> None:
+        self._round_trip = round_trip
+        self._site_numbers = itertools.count(1)
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        try:
+            self._start_router()
+            if self._round_trip:
+                self._start_delay()
+        except BaseException:
+            self._stack.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def add_host(
+        self,
+        *,
+        megabits: float | None = None,
+        queue_seconds: float = 0.05,
+        nat: Nat | None = None,
+        congestion_control: str | None = None,
+        beside: Host | None = None,
+    ) -> Host:
+        """Its link carries `megabits` each way, and drops what would queue for longer than stated.
+
+        A host `beside` another shares that one's NAT and link.
+        """
+        if beside is None:
+            site = _Site(next(self._site_numbers), self._router, self._stack)
+            if megabits is not None:
+                site.limit(megabits, queue_seconds)
+            if nat is not None:
+                site.start_nat(nat)
+        elif not (site := beside._site).has_nat or nat is not None or megabits is not None:
+            raise ValueError("`beside` takes a host behind a NAT, and neither `nat` nor `megabits`")
+        route_options = f"congctl {congestion_control}" if congestion_control else ""
+        if not site.has_nat:
+            site.route_out(route_options)
+            return Host(site, site.edge, None, self._stack)
+        namespace = create_namespace(self._stack)
+        return Host(site, namespace, site.join_lan(namespace, route_options), self._stack)
+
+    def partition(self, one_side: Iterable[Host], other_side: Iterable[Host]) -> None:
+        """Drops all packets between the sides until `heal`. A host takes its whole site along."""
+        ones, others = ({host._site.number for host in side} for side in (one_side, other_side))
+        if ones & others:
+            raise ValueError("a site cannot be on both sides of a partition")
+        pairs = [*itertools.product(ones, others), *itertools.product(others, ones)]
+        rules = [
+            f"add rule inet internet forward iifname site{source} {destination} drop"
+            for source, number in pairs
+            for destination in (f"ip daddr 10.{number}.0.0/16", f"ip6 daddr fd00:{number}::/32")
+        ]
+        self._router.run(["nft", "\n".join(rules)])
+
+    def heal(self) -> None:
+        self._router.run("nft flush chain inet internet forward")
+
+    def _start_router(self) -> None:
+        self._router = create_namespace(self._stack)
+        self._router.configure(
+            "nft add table inet internet",
+            "nft add chain inet internet forward { type filter hook forward priority filter; }",
+            "sysctl -w net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1",
+            "sysctl -w net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.default.rp_filter=0",
+            f"ip address add {_ROUTER_IP}/32 dev lo",
+            "ip -4 route add blackhole default",
+            "ip -6 route add blackhole default",
+        )
+
+    def _start_delay(self) -> None:
+        """What is forwarded goes through the delay line, and what comes out of that goes on."""
+        command = [sys.executable, "-m", _DELAY_LINE, "delay", str(self._round_trip / 2)]
+        self._stack.enter_context(Worker(self._router.command(command))).expect("ready")
+        self._router.run("ip link set delay txqueuelen 10000 up")
+        for family in ("-4", "-6"):
+            self._router.configure(
+                f"ip {family} route add default dev delay table 100",
+                f"ip {family} rule add priority 1 iif lo table main",
+                f"ip {family} rule add priority 2 iif delay table main",
+                f"ip {family} rule add priority 3 table 100",
+            )
