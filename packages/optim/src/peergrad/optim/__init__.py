@@ -1,4 +1,4 @@
-"""A PyTorch optimizer that trains one model across peers that come and go."""
+"""Offers a PyTorch optimizer that trains one model across peers that come and go."""
 
 from peergrad.optim._api._helper import Helper
 from peergrad.optim._api._observer import AsyncProgressTracker, ProgressTracker

@@ -1,4 +1,4 @@
-"""Checks of what users pass, with errors that say what to pass instead."""
+"""Checks what users pass, with errors that say what to pass instead."""
 
 import inspect
 from collections.abc import Mapping

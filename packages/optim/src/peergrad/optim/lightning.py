@@ -1,4 +1,4 @@
-"""A Lightning `Trainer` as a peer. It needs `peergrad-optim[lightning]`."""
+"""Makes a Lightning `Trainer` a peer. It needs `peergrad-optim[lightning]`."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The Hugging Face `Trainer` as a peer. It needs `peergrad-optim[transformers]`."""
+"""Makes the Hugging Face `Trainer` a peer. It needs `peergrad-optim[transformers]`."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext

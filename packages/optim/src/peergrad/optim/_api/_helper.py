@@ -1,4 +1,4 @@
-"""A peer that does not train."""
+"""Defines `Helper`, a peer that does not train."""
 
 from typing import Any, Self
 

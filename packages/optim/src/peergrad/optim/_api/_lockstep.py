@@ -1,4 +1,4 @@
-"""Several ranks as one peer. The first talks to the swarm, and the others do as it does.
+"""Makes several ranks one peer. The first talks to the swarm, and the others do as it does.
 
 In each call that the user makes on all ranks, the first sends commands and then an ending.
 """

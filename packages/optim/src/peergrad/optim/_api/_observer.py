@@ -1,4 +1,4 @@
-"""The progress of a run, for those who have no `Optimizer`: monitors, and loops of their own."""
+"""Shows a run's progress to those who have no `Optimizer`: monitors, and loops of their own."""
 
 import asyncio
 import logging
@@ -192,7 +192,7 @@ class AsyncProgressTracker(AsyncResource):
 
 
 class ProgressTracker:
-    """An `AsyncProgressTracker` on its node's thread, started, and callable from any other."""
+    """Runs an `AsyncProgressTracker` on its node's thread, and may be called from any other."""
 
     def __init__(
         self,
@@ -212,7 +212,7 @@ class ProgressTracker:
 
     @property
     def core(self) -> AsyncProgressTracker:
-        """The tracker itself. Use it only in coroutines on the node's thread."""
+        """This is the tracker itself. Use it only in coroutines on the node's thread."""
         return self._core
 
     def status(self) -> RunStatus:

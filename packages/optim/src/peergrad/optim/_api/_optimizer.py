@@ -1,4 +1,4 @@
-"""The `torch.optim.Optimizer` that users hold."""
+"""Defines the `torch.optim.Optimizer` that users hold."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

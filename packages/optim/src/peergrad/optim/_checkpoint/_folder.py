@@ -1,4 +1,4 @@
-"""A checkpoint as a folder of safetensors files. docs/internals/formats.md gives the format."""
+"""Stores a checkpoint as safetensors files. docs/internals/formats.md gives the format."""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""The stored form of a training state. Every format that was ever written must stay readable."""
+"""Defines the stored form of a state. Every format that was ever written must stay readable."""
 
 import re
 from dataclasses import replace

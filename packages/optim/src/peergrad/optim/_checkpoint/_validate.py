@@ -1,4 +1,4 @@
-"""Whether the optimizer and scheduler of a checkpoint that was edited can stand in for ours.
+"""Checks that the optimizer and scheduler of an edited checkpoint can stand in for ours.
 
 torch loads almost anything, and fails at the next step, when the state that worked is gone.
 """

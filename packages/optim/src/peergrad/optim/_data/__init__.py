@@ -1,4 +1,4 @@
-"""The data loader whose batches follow this peer's part of the swarm's target.
+"""The data loader lives here. Its batches follow this peer's part of the swarm's target.
 
 It belongs to the training thread, and talks only to an `Optimizer`.
 """

@@ -1,4 +1,4 @@
-"""A `DataLoader` whose batches follow this peer's share of the swarm's target."""
+"""Defines a `DataLoader` whose batches follow this peer's part of the swarm's target."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sized

@@ -1,4 +1,4 @@
-"""The order in which one rank of one peer goes through a dataset, and its place in that."""
+"""Keeps the order in which one rank of one peer goes through a dataset, and its place in that."""
 
 import hashlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the adapters for the Hugging Face Trainer and for Lightning have in common.
+"""What the adapters for the Hugging Face Trainer and for Lightning share lives here.
 
 It belongs to the training thread, and drives the run only through an `Optimizer`.
 """

@@ -1,4 +1,4 @@
-"""The loss and the throughput that a framework logs, which it would count by its own steps."""
+"""Works out the loss and throughput for a framework, which would count them by its own steps."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The `Optimizer` that a framework's loop drives, for both adapters."""
+"""Defines the `Optimizer` that a framework's loop drives, for both adapters."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -1,4 +1,4 @@
-"""The trained weights as of the last round, from which each peer's own drift until the next."""
+"""Keeps the trained weights as of the last round, from which each peer's own drift."""
 
 from collections.abc import Collection, Iterable, Mapping
 

@@ -1,4 +1,4 @@
-"""What the two inner loops have in common."""
+"""Defines what the two inner loops have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence

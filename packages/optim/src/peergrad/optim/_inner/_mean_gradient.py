@@ -1,4 +1,4 @@
-"""The mean of this peer's gradients over several batches and ranks."""
+"""Keeps the mean of this peer's gradients over several batches and ranks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache

@@ -1,4 +1,4 @@
-"""The model as a strategy sees it."""
+"""Shows the model to a strategy."""
 
 import logging
 import math

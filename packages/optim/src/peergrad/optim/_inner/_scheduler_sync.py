@@ -1,4 +1,4 @@
-"""The scheduler and the optimizer's settings, for peers that take unequal numbers of steps.
+"""Keeps the scheduler and the settings equal on peers that take unequal numbers of steps.
 
 Ours advance with our own steps, up to the end of the round. The shared ones go from the end of one
 round to the next, in the same way on every peer.

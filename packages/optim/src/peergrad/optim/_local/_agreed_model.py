@@ -1,4 +1,4 @@
-"""The model as the last step left it, which this peer's own may have moved away from since."""
+"""Gives the model as the last step left it, which this peer's own may have moved away from."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress

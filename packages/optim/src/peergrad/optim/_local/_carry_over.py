@@ -1,4 +1,4 @@
-"""What this peer carries from one round of its own to the next."""
+"""Holds what this peer carries from one round of its own to the next."""
 
 from typing import Any
 

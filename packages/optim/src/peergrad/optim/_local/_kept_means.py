@@ -1,4 +1,4 @@
-"""The form in which a round keeps its means: those of each collective in turn, in one list.
+"""Defines how a round keeps its means: those of each collective in turn, in one list.
 
 In the last collective, a mean with a lossy codec is kept as the payloads that travelled, one to a
 row. So replaying a round costs no more traffic than taking part in it.

@@ -1,4 +1,4 @@
-"""The limits of the local state."""
+"""Defines the limits of the local state."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""One rank's part in training: it takes in batches, gives contributions, and applies updates.
+"""Does one rank's part in training: it takes batches, gives contributions and applies updates.
 
 It knows no network, and no strategy but through the contract. It belongs to the thread that is in
 a call on the `Optimizer`. Other threads use `source`, and may read the properties and `last_round`,

@@ -1,4 +1,4 @@
-"""One rank's part of the next round, which its data loader follows."""
+"""Defines one rank's part of the next round, which its data loader follows."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -1,4 +1,4 @@
-"""What each member says in a round besides its tensors, and how all settle on one answer."""
+"""Defines what each member says in a round besides its tensors, and how all agree on it."""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The checked options that all the peers of a run must share."""
+"""Checks the options that all the peers of a run must share."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass

@@ -1,4 +1,4 @@
-"""The one part of the local state that other threads touch.
+"""Defines the one part of the local state that other threads touch.
 
 The training thread changes the shared state only inside `changing`, which holds the lock that a
 snapshot takes. So a snapshot is of exactly one step. If a change is cut short by an error, the

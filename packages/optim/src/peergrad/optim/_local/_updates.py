@@ -1,4 +1,4 @@
-"""What passes between the training thread and the swarm: a contribution out, and updates in."""
+"""Defines what passes between the training thread and the swarm: contributions and updates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

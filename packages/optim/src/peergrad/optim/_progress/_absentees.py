@@ -1,4 +1,4 @@
-"""What a peer can learn about those that the DHT lists for a run, and that send no status.
+"""Finds out about the peers that the DHT lists for a run, and that send no status.
 
 Each peer keeps a record of its role and its ticket in the DHT. The record has the same form at
 every wire version, so that a peer which cannot talk to the run still knows that it exists.

@@ -1,4 +1,4 @@
-"""Which history wins when peers hold different ones. It does no I/O, and any thread may ask.
+"""Decides which history wins when peers differ. It does no I/O, and any thread may ask.
 
 The history with the most samples wins. Under local steps, work that no round has counted yet
 matters too, or one peer that finished a round alone would overrule many that had nearly finished

@@ -1,4 +1,4 @@
-"""The phases of a peer in a run, and the one table of the moves between them."""
+"""Defines the phases of a peer in a run, and the one table of the moves between them."""
 
 from collections.abc import Mapping
 from enum import IntEnum

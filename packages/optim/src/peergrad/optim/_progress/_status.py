@@ -1,4 +1,4 @@
-"""What a peer says about itself, and what the others can forecast from that."""
+"""Defines what a peer says about itself, and what the others can forecast from that."""
 
 import math
 from dataclasses import dataclass, fields

@@ -1,4 +1,4 @@
-"""How a run is going, as users see it."""
+"""Sums up how a run is going, for users."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ Activity = Literal["joining", "training", "helping", "behind"]
 
 @dataclass(frozen=True, kw_only=True)
 class PeerStatus:
+    """It says what one trainer or helper of a run is doing."""
+
     activity: Activity
     """`"behind"` is a peer that has paused, or is on a history that will lose."""
     step: int
     """This is the latest step that the peer has committed."""
     samples: int
-    """Toward the run's next step."""
+    """It has taken these toward the run's next step."""
     samples_per_second: float
 
 
@@ -31,26 +33,26 @@ class RunStatus:
     step: int
     """This is the peer's `global_step`, or for a tracker the run's latest committed step."""
     total_samples: int
-    """Behind all the steps that have committed. Loops that `report` do not count them."""
+    """These are behind all the steps that have committed. Loops that `report` do not count them."""
     lineage: str | None = None
-    """An id from the run's first round, which checkpoints keep. A run begun anew has another."""
+    """This id comes from the run's first round, and checkpoints keep it. A new run has another."""
     peers: Mapping[PeerId, PeerStatus]
-    """The trainers and helpers, this peer among them if it is one."""
+    """These are the trainers and helpers, with this peer among them if it is one."""
     samples: int
-    """Toward the next step, from all peers."""
+    """All peers together have taken these toward the next step."""
     target_samples: int
     samples_per_second: float
-    """Of the peers that are training, while they compute."""
+    """This is the rate of the peers that are training, while they compute."""
     seconds_to_next_step: float | None
-    """Until the target is reached. It is None while no rate is known."""
+    """It runs until the target is reached, and is None while no rate is known."""
     last_round: RoundResult | None = None
     """This is `Optimizer.last_round`, or None for a tracker."""
     noise_scale: float | None = None
-    """With `Adaptive`, once measured: the batch size at which a gradient is half noise."""
+    """With `Adaptive`, once measured, it is the batch size at which a gradient is half noise."""
     efficiency: float | None = None
-    """With `Adaptive`: what a sample is worth at the target, if it is worth 1 at the reference."""
+    """With `Adaptive`, a sample is worth this at the target, if it is worth 1 at the reference."""
     progress: float | None = None
-    """With `Adaptive`: the steps at the reference batch size that the run is worth so far."""
+    """With `Adaptive`, the run so far is worth this many steps at the reference batch size."""
 
 
 def summarize(

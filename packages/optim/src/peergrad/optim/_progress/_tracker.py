@@ -1,4 +1,4 @@
-"""A run's membership, read as the progress of its peers."""
+"""Reads a run's membership as the progress of its peers."""
 
 import asyncio
 

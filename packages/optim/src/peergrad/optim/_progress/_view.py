@@ -1,4 +1,4 @@
-"""The other peers' latest reports as of one moment, and what follows from them."""
+"""Holds the other peers' latest reports as of one moment, and what follows from them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping

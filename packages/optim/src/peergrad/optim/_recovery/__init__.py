@@ -1,4 +1,4 @@
-"""Serving the run's state to peers that lack it, and downloading it from those that have it.
+"""Recovery serves the run's state to peers that lack it, and downloads it when we do.
 
 It belongs to the node's loop. It reads the local state only through a `StateSource`, and never
 changes it: a download comes back as updates, which the training thread applies.

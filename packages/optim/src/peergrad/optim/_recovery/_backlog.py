@@ -1,4 +1,4 @@
-"""Loading a run that keeps moving: a snapshot, and the rounds that commit while it downloads."""
+"""Loads a run that keeps moving: a snapshot, and the rounds that commit while it downloads."""
 
 import asyncio
 import contextlib

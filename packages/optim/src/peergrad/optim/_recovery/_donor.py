@@ -1,4 +1,4 @@
-"""What this peer gives to the others: its description, a snapshot, or the rounds after a step."""
+"""Gives other peers our description, a snapshot, or the rounds after a step."""
 
 import asyncio
 from collections import deque

@@ -1,4 +1,4 @@
-"""The limits of what a donor keeps, and of what a joiner will collect."""
+"""Defines the limits of what a donor keeps, and of what a joiner will collect."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""What a peer may ask a donor for, over the run's state transfer."""
+"""Names what a peer may ask a donor for, over the run's state transfer."""
 
 from enum import StrEnum
 

@@ -1,4 +1,4 @@
-"""The learning rate and the like, which a user may change at any time, on any peer.
+"""Agrees on the learning rate and the like, which a user may change at any time, on any peer.
 
 Each peer sends its own with a round, and all take that step with the commonest.
 """

@@ -1,4 +1,4 @@
-"""Offloading: the inner optimizer keeps its state, and steps fp32 weights, on the CPU.
+"""With offloading, the inner optimizer keeps its state, and steps fp32 weights, on the CPU.
 
 The copies stand in for the parameters only while it steps or loads. At all other times its
 `param_groups` and `state` name the model's own, as `zero_grad` and `GradScaler` expect.

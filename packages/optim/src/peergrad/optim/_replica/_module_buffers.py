@@ -1,4 +1,4 @@
-"""A model's buffers, which each forward pass may change, and which each round brings together.
+"""Brings a model's buffers together in each round, since each forward pass may change them.
 
 With overlap, batches go on while a round is under way. Replacing the buffers with the round's
 result would undo what those batches did, and halve the pace of every statistic and counter. So

@@ -1,4 +1,4 @@
-"""The norms of gradients: for clipping, and as the inner optimizer sees them."""
+"""Measures the norms of gradients, for clipping and as the inner optimizer sees them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The model's parameters that the inner optimizer lacks. No round carries them."""
+"""Watches the model's parameters that the inner optimizer lacks. No round carries them."""
 
 from collections.abc import Mapping
 

@@ -1,4 +1,4 @@
-"""The processes that make up one peer. With just one, nothing here needs `torch.distributed`."""
+"""Connects the processes of one peer. With just one, nothing here needs `torch.distributed`."""
 
 from collections.abc import Sequence
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""This rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
+"""Holds this rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

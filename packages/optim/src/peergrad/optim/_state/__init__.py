@@ -1,4 +1,4 @@
-"""A training state as plain data, and the hash chain that names it.
+"""A training state lives here as plain data, with the hash chain that names it.
 
 These are values and functions that any thread may use. They know nothing of peers or strategies.
 """

@@ -1,4 +1,4 @@
-"""What the peers of a run must have in common, and how to tell a user what differs."""
+"""Says what the peers of a run must have in common, and tells a user what differs."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self

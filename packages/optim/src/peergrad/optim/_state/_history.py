@@ -1,4 +1,4 @@
-"""The name of a training state: a hash chain from the initial state through each round."""
+"""A history names a training state, by a hash chain from the initial one through each round."""
 
 import hashlib
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""The form of the learning rate and the like, in a state and in a round's metadata."""
+"""Defines the form of the learning rate and the like, in a state and in a round's metadata."""
 
 import zlib
 from typing import Any, TypeAlias

@@ -1,4 +1,4 @@
-"""The names of a model's tensors, as they are without DDP and `torch.compile`."""
+"""Names a model's tensors as they are without DDP and `torch.compile`."""
 
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel

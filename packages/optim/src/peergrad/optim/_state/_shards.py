@@ -1,4 +1,4 @@
-"""Weights that FSDP2 has split over ranks. Peers exchange whole tensors, however each splits them.
+"""Handles weights that FSDP2 has split over ranks. Peers exchange whole tensors.
 
 For a sharded tensor most functions are collectives. For any other, none needs `torch.distributed`.
 """

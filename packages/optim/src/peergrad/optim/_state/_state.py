@@ -1,4 +1,4 @@
-"""A training state as plain data: tensors, dicts, lists and scalars."""
+"""Defines a training state as plain data: tensors, dicts, lists and scalars."""
 
 from typing import Any, TypeAlias
 

@@ -1,4 +1,4 @@
-"""Nested state, as `state_dict()` gives it, in forms that can be saved and sent without pickle."""
+"""Puts what `state_dict()` gives into forms that can be saved and sent without pickle."""
 
 from collections import Counter
 from collections.abc import Sequence

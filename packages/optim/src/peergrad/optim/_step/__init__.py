@@ -1,4 +1,4 @@
-"""The protocol of a global step, and the two objects that drive it.
+"""The protocol of a global step lives here, with the two objects that drive it.
 
 `StepDriver` belongs to the training thread, and decides when to call a step and when to apply one.
 It gives requests to `RunClient`, which belongs to the node's loop and does the I/O. All that keeps

@@ -1,4 +1,4 @@
-"""This peer as the swarm sees it: `StepMachine`, and the I/O that it asks for.
+"""Runs `StepMachine` on the node's loop, and does the I/O that it asks for.
 
 The training thread makes one request at a time. A request returns the updates by which the head
 has moved, and the training thread applies them in order. Nothing here changes the model, or calls

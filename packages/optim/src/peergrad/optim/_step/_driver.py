@@ -1,4 +1,4 @@
-"""The training thread's side of a peer: when to take a step, and when to apply what has come.
+"""Decides, on the training thread, when to take a step and when to apply what has come.
 
 A call that may wait is a generator of the futures that it waits for. Its driver resumes it when the
 future is done, or sooner. So real threads and simulations run the same code, and a driver that is

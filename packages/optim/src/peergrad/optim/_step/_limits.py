@@ -1,4 +1,4 @@
-"""The limits and timeouts of the step's protocol."""
+"""Defines the limits and timeouts of the step's protocol."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""The protocol of a global step, as a state machine with no I/O.
+"""The protocol of a global step is this state machine, which does no I/O.
 
 It guarantees that a healthy swarm never forks, and that a forked one comes together again. The
 averager makes each round all-or-nothing, and only peers with one history share a round's topic. So

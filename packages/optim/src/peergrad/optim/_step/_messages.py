@@ -1,4 +1,4 @@
-"""What goes into `StepMachine`, and what comes out."""
+"""Defines what goes into `StepMachine`, and what comes out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The options of one peer, which the others of its run need not share."""
+"""Checks the options of one peer, which the others of its run need not share."""
 
 from dataclasses import dataclass, field
 

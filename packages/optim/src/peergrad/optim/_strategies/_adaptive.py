@@ -1,4 +1,4 @@
-"""A target batch size that the swarm chooses, with the learning rate to match.
+"""Lets the swarm choose its target batch size, with the learning rate to match.
 
 Norms and times differ between peers in their last bits, so each peer only reports its own, and the
 `Context` is given nothing but the reports of a committed round. The norm of a round's mean is known

@@ -1,4 +1,4 @@
-"""Local SGD and DiLoCo: each peer steps its own weights, and a round averages pseudo-gradients.
+"""In Local SGD and DiLoCo, each peer steps its own weights and rounds average pseudo-gradients.
 
 Their mean drives an outer optimizer, which is SGD with Nesterov momentum. Local SGD is the case
 with an outer rate of 1 and no momentum.

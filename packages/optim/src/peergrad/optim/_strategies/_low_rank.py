@@ -1,4 +1,4 @@
-"""Linear algebra whose results do not depend on the hardware or the number of threads."""
+"""Does linear algebra whose results do not depend on the hardware or the number of threads."""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""Synchronous data parallelism: each round averages the gradients."""
+"""In synchronous data parallelism, each round averages the gradients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

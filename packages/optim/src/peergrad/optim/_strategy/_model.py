@@ -1,4 +1,4 @@
-"""What a strategy may know of the model. It can change nothing through this."""
+"""Defines what a strategy may know of the model. It can change nothing through this."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence

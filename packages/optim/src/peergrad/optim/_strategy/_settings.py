@@ -1,4 +1,4 @@
-"""Checks for a strategy's settings, beyond those in `peergrad.utils`."""
+"""Checks a strategy's settings, beyond what `peergrad.utils` does."""
 
 from peergrad.optim._arguments import require_flag
 

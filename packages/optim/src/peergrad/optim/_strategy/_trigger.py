@@ -1,4 +1,4 @@
-"""When a round is due."""
+"""A trigger says when a round is due."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What a peer tells the run's observers about itself, and its signed form on the wire."""
+"""Defines what a peer tells the run's observers about itself, and its signed form."""
 
 import math
 from collections.abc import Mapping
@@ -18,39 +18,39 @@ MAX_REASON_CHARACTERS = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class RoundReport:
-    """One peer's account of a round that it was in. From `own_samples` on, members differ."""
+    """A peer gives this account of a round that it was in. From `own_samples` on, members differ."""
 
     step: int
-    """The one that the round led to."""
+    """The round led to this step."""
     id: str
     samples: int
     contributors: int
     """This many peers gave the round's `samples`."""
     excluded: Mapping[PeerId, str]
-    """The peers that were left out, and why."""
+    """These peers were left out, for these reasons."""
     own_samples: int
     """This is the reporting peer's part of `samples`."""
     attempts: int
     seconds: Mapping[str, float]
-    """By phase, as in `RoundResult`."""
+    """They are by phase, as in `RoundResult`."""
     bytes_sent: int
     bytes_received: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bulletin:
-    """What `peer_id` has signed about itself. Its text is the peer's own, so escape it."""
+    """`peer_id` has signed this about itself. Its text is the peer's own, so escape it."""
 
     peer_id: PeerId
     name: str | None
     values: Mapping[str, float]
     """Each is the mean of what was published under its name at the latest step that had any."""
     contributed_samples: int
-    """Those that rounds have counted, since the peer started."""
+    """Rounds have counted this many of the peer's samples since it started."""
     relayed_links: int
-    """How many of the run's other peers it reaches through a relay."""
+    """It reaches this many of the run's other peers through a relay."""
     rounds: tuple[RoundReport, ...]
-    """Those since its last bulletin. After a broken connection, some may come again."""
+    """These came since its last bulletin. After a broken connection, some may come again."""
 
 
 def sign(bulletin: wire.Bulletin, identity: Identity, run_id: str) -> wire.SignedBulletin:

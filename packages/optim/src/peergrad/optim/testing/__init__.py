@@ -1,4 +1,4 @@
-"""Whole training runs on the virtual time and simulated network of `peergrad.p2p.testing`.
+"""Runs whole trainings on the virtual time and simulated network of `peergrad.p2p.testing`.
 
 Everything here runs on the simulation's one thread, and drives the same code as `Optimizer` does.
 """

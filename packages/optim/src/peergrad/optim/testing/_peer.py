@@ -1,4 +1,4 @@
-"""What `Optimizer` and `Helper` are, for a simulation."""
+"""Defines what `Optimizer` and `Helper` are, for a simulation."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from peergrad.utils import ClosedError, UsageError, require_int
 
 
 class SimulatedPeer:
-    """One peer of a run, on a simulated host. Its calls are awaited where an `Optimizer`'s block.
+    """Runs one peer on a simulated host. Its calls are awaited where an `Optimizer`'s block.
 
     A batch takes no virtual time, so sleep for as long as it should. Run the loop with
     `host.spawn`, so that it stops when the host does.

@@ -1,4 +1,4 @@
-"""Reading a stream more than once, and telling whether it gave the same samples."""
+"""Reads a stream more than once, and tells whether it gave the same samples."""
 
 import copy
 import inspect

@@ -1,4 +1,4 @@
-"""A peer's own order for a dataset with indices."""
+"""Gives a dataset with indices a peer's own order."""
 
 import itertools
 import random

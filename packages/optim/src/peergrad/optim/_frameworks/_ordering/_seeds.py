@@ -1,4 +1,4 @@
-"""Seeds, and random states that a sampler or a stream has to itself."""
+"""Makes seeds, and random states that a sampler or a stream has to itself."""
 
 import hashlib
 import random

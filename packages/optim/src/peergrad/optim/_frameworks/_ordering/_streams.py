@@ -1,4 +1,4 @@
-"""A peer's own order for a stream.
+"""Gives a stream a peer's own order.
 
 A shuffle buffer alone would leave all peers in the same part of the stream, with the same samples.
 So an epoch is several passes over it, and each takes its own random share. A peer then sees a given
