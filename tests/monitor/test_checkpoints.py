@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from peergrad.averaging import NoStateError
-from peergrad.monitor._saver import RETRY_SECONDS, Saver
-from peergrad.monitor._shelf import Shelf, checkpoints_in, delete_from
-from peergrad.optim import load_checkpoint, save_checkpoint
+from peergrad.monitor._saver import RETRY_SECONDS, CheckpointSaver
+from peergrad.monitor._store import CheckpointStore, delete_from
+from peergrad.optim import list_checkpoints, load_checkpoint, save_checkpoint
 from peergrad.utils import UsageError
 
 STORED = Path(__file__).parents[2] / "packages/optim/tests/checkpoint"
@@ -39,12 +39,12 @@ class FakeRun:
             await asyncio.sleep(700)
 
 
-def shelf_in(folder, run_id="run"):
-    return Shelf(folder, run_id, seconds_between=600, keep=2)
+def store_in(folder, run_id="run"):
+    return CheckpointStore(folder, run_id, seconds_between=600, keep=2)
 
 
 def saved_earlier(folder, steps, run_id="run"):
-    shelf_in(folder, run_id).close()
+    store_in(folder, run_id).close()
     for step in steps:
         save_checkpoint(checkpoint_at(step, OLD), folder / f"step-{step}")
 
@@ -57,7 +57,7 @@ def names_in(folder):
 def start_saver(sim, tmp_path):
     async def start_saver():
         host, run = sim.add_host(), FakeRun()
-        saver = Saver(run, shelf_in(tmp_path), (await host.start_node()).runtime)
+        saver = CheckpointSaver(run, store_in(tmp_path), (await host.start_node()).runtime)
         host.spawn(saver.run())
         return run, saver
 
@@ -139,17 +139,17 @@ async def test_a_run_that_is_behind_its_saved_step_replaces_nothing(start_saver,
     saved_earlier(tmp_path, [50, 60])
     run, saver = await start_saver()
     await run.reach(55)
-    assert list(checkpoints_in(tmp_path)) == [50, 60]
+    assert list(list_checkpoints(tmp_path)) == [50, 60]
     assert "behind the saved step 60" in saver.state.error
     await run.reach(70, 80, 90)
-    assert list(checkpoints_in(tmp_path)) == [50, 60, 80, 90]
+    assert list(list_checkpoints(tmp_path)) == [50, 60, 80, 90]
 
 
 async def test_a_second_monitor_is_refused_even_after_the_folder_was_deleted(start_saver, tmp_path):
     run, _ = await start_saver()
     for step in 3, 4:
         with pytest.raises(UsageError, match="another monitor saves"):
-            shelf_in(tmp_path)
+            store_in(tmp_path)
         shutil.rmtree(tmp_path)
         await run.reach(step)
     assert (names_in(tmp_path), (tmp_path / "run-id.txt").read_text()) == ({"step-4"}, "run\n")
@@ -168,19 +168,19 @@ def test_a_deletion_that_is_cut_short_leaves_no_half_checkpoint(tmp_path, monkey
     saved_earlier(tmp_path, [1, 2])
     monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
     delete_from(tmp_path, [tmp_path / "step-1"])
-    assert list(checkpoints_in(tmp_path)) == [2]
+    assert list(list_checkpoints(tmp_path)) == [2]
 
 
 def test_a_tilde_that_names_no_user_is_taken_as_the_shell_takes_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert shelf_in(Path("~checkpoints")).folder == tmp_path / "~checkpoints"
+    assert store_in(Path("~checkpoints")).folder == tmp_path / "~checkpoints"
 
 
 def test_it_takes_no_folder_with_the_checkpoints_of_others(tmp_path):
     saved_earlier(tmp_path, [], "mistyped")
     saved_earlier(tmp_path, [1])
     with pytest.raises(UsageError, match="of the run 'run'"):
-        shelf_in(tmp_path, "another")
+        store_in(tmp_path, "another")
     (tmp_path / "run-id.txt").unlink()
     with pytest.raises(UsageError, match="that no monitor saved"):
-        shelf_in(tmp_path)
+        store_in(tmp_path)

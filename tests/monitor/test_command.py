@@ -118,7 +118,7 @@ sys.exit(main(sys.argv[2:]))
 """
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGINT", marks=pytest.mark.large)])
 def test_a_signal_ends_it_while_torch_loads(run, name):
     command = [sys.executable, "-c", SIGNAL_WHILE_TORCH_LOADS, name, "monitor", "--run-id", "r"]
     command += ["--port", "0", "--initial-peers", str(run.seed.addresses[0])]
@@ -142,7 +142,7 @@ def test_a_signal_ends_it_while_torch_loads(run, name):
         ("--run-id r --initial-peers PEER --port TAKEN", "already in use; choose another"),
         ("--run-id r --initial-peers PEER --host a..b", "--host must be"),
         ("--run-id r --initial-peers PEER --checkpoint-every 5", "--checkpoint-dir"),
-        ("--run-id r --initial-peers PEER --checkpoint-dir file", "it is a file"),
+        ("--run-id r --initial-peers PEER --port 0 --checkpoint-dir file", "it is a file"),
         ("--run-id r --initial-peers PEER --checkpoint-dir d --checkpoint-keep 0", "-keep must"),
         ("--run-id r --initial-peers PEER --checkpoint-dir d --checkpoint-every 0", "-every must"),
         ("--run-id r --initial-peers PEER --port 0 --secret-file missing", "missing"),

@@ -1,4 +1,4 @@
-"""Files that the commands make. None replaces a file that is there."""
+"""The commands make their files here, and never replace one that exists."""
 
 import os
 from functools import partial
@@ -22,5 +22,5 @@ def write_private_line(path: Path, line: str) -> None:
 
 
 def file_name(text: str) -> Path:
-    """Some shells leave `~` as it is."""
+    """Expands `~`, which some shells leave as it is."""
     return Path(os.path.expanduser(text))

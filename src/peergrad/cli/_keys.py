@@ -1,4 +1,4 @@
-"""`peergrad key`. Both actions print the peer id and nothing else, for use in scripts."""
+"""`peergrad key` makes or reads a key, and prints only its peer id, for use in scripts."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

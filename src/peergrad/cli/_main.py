@@ -1,4 +1,4 @@
-"""The list of commands. Only the one that is named is imported, so that `--help` is quick."""
+"""This module lists the commands, and imports only the one that is named."""
 
 import pkgutil
 import sys
@@ -47,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 class _ShowVersions(Action):
+    """Prints the version of each package, and exits."""
+
     def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version  # Slow to import.
 

@@ -1,4 +1,4 @@
-"""`peergrad secret`."""
+"""`peergrad secret` writes a new secret to a file."""
 
 import secrets
 from argparse import ArgumentParser, Namespace

@@ -1,4 +1,4 @@
-"""`peergrad token`."""
+"""`peergrad token` issues a token, or checks and shows one."""
 
 from argparse import ArgumentParser, Namespace
 from datetime import UTC, datetime, timedelta

@@ -1,4 +1,4 @@
-"""When `--chaos` kills a peer, and which."""
+"""This module decides when `--chaos` kills a peer, and which."""
 
 import math
 import random
@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Chaos:
+    """Draws the time and the victim of each kill, and spares half of the peers."""
+
     peers: int
     mean_seconds: float
 

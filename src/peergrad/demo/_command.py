@@ -1,4 +1,4 @@
-"""The demo's flags, and its run from start to end."""
+"""This module reads the demo's flags, and runs it from start to end."""
 
 import argparse
 import asyncio
@@ -6,15 +6,15 @@ import contextlib
 from pathlib import Path
 
 from peergrad.demo._chaos import Chaos
-from peergrad.demo._display import Display, show_result
-from peergrad.demo._guest import Guest
-from peergrad.demo._host import Host
-from peergrad.demo._invitation import Access, parse_join
-from peergrad.demo._messages import Job, Terms
+from peergrad.demo._display import ProgressDisplay, show_result
+from peergrad.demo._guest import GuestDemo
+from peergrad.demo._host import HostDemo
+from peergrad.demo._invitation import DemoAccess, parse_join
+from peergrad.demo._messages import DemoConfig, PeerJob
+from peergrad.demo._monitoring import start_monitor
 from peergrad.demo._plans import BATCH_SIZE, CODECS, RUN_ID, STRATEGIES
-from peergrad.demo._swarm import Swarm
-from peergrad.demo._verdict import Result, conclude
-from peergrad.demo._watching import start_monitor
+from peergrad.demo._supervisor import PeerSupervisor
+from peergrad.demo._verdict import DemoResult, conclude
 from peergrad.demo.text import name_of_text, read_text
 from peergrad.monitor import DEFAULT_PORT, open_socket
 from peergrad.p2p import Address, node_options_from
@@ -98,17 +98,17 @@ def _plan_chaos(peers: int, mean_seconds: float) -> Chaos:
     return Chaos(peers=peers, mean_seconds=require_number("--chaos", mean_seconds))
 
 
-def _as_host(flags: argparse.Namespace, access: Access) -> Host:
-    terms = Terms(
+def _as_host(flags: argparse.Namespace, access: DemoAccess) -> HostDemo:
+    config = DemoConfig(
         steps=STEPS if flags.steps is None else require_int("--steps", flags.steps, minimum=1),
         strategy=flags.strategy or STRATEGIES[0],
         codec=flags.codec or CODECS[0],
         target_batch_size=BATCH_SIZE * flags.peers,
     )
-    if terms.strategy == "powersgd" and terms.codec != "none":
+    if config.strategy == "powersgd" and config.codec != "none":
         raise UsageError("--strategy powersgd compresses in its own way, and takes no --codec")
-    return Host(
-        terms,
+    return HostDemo(
+        config,
         access,
         guests=require_int("--guests", flags.guests or 0, minimum=0),
         listen=None if flags.listen is None else Address.parse(flags.listen),
@@ -116,21 +116,21 @@ def _as_host(flags: argparse.Namespace, access: Access) -> Host:
     )
 
 
-def _as_guest(flags: argparse.Namespace, access: Access) -> Guest:
+def _as_guest(flags: argparse.Namespace, access: DemoAccess) -> GuestDemo:
     if given := [name for name in HOST_FLAGS if getattr(flags, name) is not None]:
         raise UsageError(f"--{given[0]} is for the demo that begins the run, not for --join")
-    return Guest(parse_join(flags.join), access)
+    return GuestDemo(parse_join(flags.join), access)
 
 
-async def _train(flags: argparse.Namespace, chaos: Chaos | None) -> Result:
-    access = Access.from_options(node_options_from(flags))
+async def _train(flags: argparse.Namespace, chaos: Chaos | None) -> DemoResult:
+    access = DemoAccess.from_options(node_options_from(flags))
     side = _as_host(flags, access) if flags.join is None else _as_guest(flags, access)
     text = read_text(flags.data)
     async with contextlib.AsyncExitStack() as stack:
         page = None if flags.monitor is None else stack.enter_context(open_socket(flags.monitor))
         await stack.enter_async_context(side.dht)
-        job = Job(
-            terms=await side.agree(),
+        job = PeerJob(
+            config=await side.share_config(),
             number=1,
             peers=flags.peers,
             min_peers=chaos.survivors if chaos else flags.peers,
@@ -141,13 +141,13 @@ async def _train(flags: argparse.Namespace, chaos: Chaos | None) -> Result:
         source = name_of_text(flags.data)
         peers = "1 peer" if job.peers == 1 else f"{job.peers} peers"
         print(f"Starting {peers} on {len(text):,} bytes of {source}", flush=True)
-        with Display(job.peers, job.terms.steps) as display:
-            async with Swarm(job, text, display, chaos) as swarm:
+        with ProgressDisplay(job.peers, job.config.steps) as display:
+            async with PeerSupervisor(job, text, display, chaos) as supervisor:
                 if page:
                     await start_monitor(side.dht, RUN_ID, page)
-                await swarm.assemble()
+                await supervisor.assemble()
                 await side.wait_to_begin()
-                outcomes = await swarm.train()
+                outcomes = await supervisor.train()
                 # Our peers stay meanwhile, for a late guest to load the state from.
                 others = await side.exchange_digests(outcomes[min(outcomes)].digest)
-        return Result(outcomes=outcomes, kills=swarm.kills, other_digests=others)
+        return DemoResult(outcomes=outcomes, kills=supervisor.kills, other_digests=others)

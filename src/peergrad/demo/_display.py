@@ -1,4 +1,4 @@
-"""Live bars on a terminal, and plain lines anywhere else."""
+"""The demo shows live bars on a terminal, and plain lines anywhere else."""
 
 import statistics
 import sys
@@ -7,13 +7,15 @@ from typing import Self
 
 import rich.progress
 
-from peergrad.demo._messages import Joined, Logged, Progress
-from peergrad.demo._verdict import Result
+from peergrad.demo._messages import PeerJoined, PeerLogged, PeerProgress
+from peergrad.demo._verdict import DemoResult
 
 PLAIN_LINES = 20
 
 
-class Display:
+class ProgressDisplay:
+    """Shows each peer's steps and loss, and the kills and joins between them."""
+
     def __init__(self, peers: int, steps: int) -> None:
         self._steps = steps
         self._started_at = time.monotonic()
@@ -30,7 +32,7 @@ class Display:
         )
         self._rows = {number: self._add_row(number) for number in range(1, peers + 1)}
 
-    def show_progress(self, number: int, progress: Progress) -> None:
+    def show_progress(self, number: int, progress: PeerProgress) -> None:
         self._losses[number], self._samples[number] = progress.loss, progress.samples
         details = f"loss {progress.loss:.3f}  {progress.samples:>6,} samples"
         self._bars.update(self._rows[number], completed=progress.step, details=details)
@@ -45,12 +47,12 @@ class Display:
         self._rows[replacement] = self._add_row(replacement)
         print(f"killed peer {victim}, and started peer {replacement}", flush=True)
 
-    def show_join(self, number: int, joined: Joined) -> None:
+    def show_join(self, number: int, joined: PeerJoined) -> None:
         self._bars.update(self._rows[number], completed=joined.step, details="joined")
         loss = f"a held-out loss of {joined.held_out_loss:.3f}"
         print(f"peer {number} joined at step {joined.step}, with {loss}", flush=True)
 
-    def show_log(self, number: int, logged: Logged) -> None:
+    def show_log(self, number: int, logged: PeerLogged) -> None:
         print(f"peer {number}: {logged.text}", file=sys.stderr, flush=True)
 
     def __enter__(self) -> Self:
@@ -76,7 +78,7 @@ class Display:
         )
 
 
-def show_result(result: Result) -> None:
+def show_result(result: DemoResult) -> None:
     outcomes = result.outcomes
     first = outcomes[min(outcomes)]
     print(f"\nHeld-out loss: {first.loss_before:.3f} before, {first.loss_after:.3f} after")

@@ -1,47 +1,49 @@
-"""A demo that adds its peers to another's run, on that one's terms."""
+"""A guest demo adds its peers to the run that another demo began."""
 
 import asyncio
 
-from peergrad.demo._invitation import Access
+from peergrad.demo._invitation import DemoAccess
 from peergrad.demo._link import LINGER_SECONDS, PROTOCOL, receive, send
-from peergrad.demo._messages import Begin, Finished, Ready, Terms
+from peergrad.demo._messages import BeginTraining, DemoConfig, DemoFinished, GuestReady
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import Address, Stream
 from peergrad.utils import NetworkError, PeerError, PeergradError
 
 
-class Guest:
+class GuestDemo:
+    """Takes the run's settings from the host, and compares digests with it at the end."""
+
     _stream: Stream
 
-    def __init__(self, addresses: tuple[Address, ...], access: Access) -> None:
+    def __init__(self, addresses: tuple[Address, ...], access: DemoAccess) -> None:
         self.access = access
         self.dht = AsyncDHT(addresses, **access.options())
         self._addresses = addresses
 
     @property
     def seeds(self) -> tuple[Address, ...]:
-        """With our own node, so that a replacement can join after the host has gone."""
+        """They include our own node, so that a replacement can join after the host has gone."""
         return *self._addresses, *self.dht.addresses
 
-    async def agree(self) -> Terms:
+    async def share_config(self) -> DemoConfig:
         host = await self.dht.node.connect(self._addresses)
         self._stream = await self.dht.node.open_stream(host, PROTOCOL)
-        return await receive(self._stream, Terms)
+        return await receive(self._stream, DemoConfig)
 
     async def wait_to_begin(self) -> None:
         try:
-            await send(self._stream, Ready())
-            await receive(self._stream, Begin)
+            await send(self._stream, GuestReady())
+            await receive(self._stream, BeginTraining)
         except NetworkError:
             raise PeerError("the other demo ended before this one could begin") from None
 
     async def exchange_digests(self, digest: str) -> dict[str, str]:
-        """Returns the host's, if it stayed to the end."""
+        """Returns the host's digest, if it stayed to the end."""
         try:
             with self._stream:
-                await send(self._stream, Finished(digest=digest))
+                await send(self._stream, DemoFinished(digest=digest))
                 async with asyncio.timeout(LINGER_SECONDS):
-                    return {"the host": (await receive(self._stream, Finished)).digest}
+                    return {"the host": (await receive(self._stream, DemoFinished)).digest}
         except (PeergradError, TimeoutError):
             print("the host left", flush=True)
             return {}

@@ -1,4 +1,4 @@
-"""Whom a demo admits, and the line that it prints for other demos to join by."""
+"""This module decides whom a demo admits, and makes the line that other demos join by."""
 
 import os
 import secrets
@@ -15,8 +15,8 @@ SECRET_BYTES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Access:
-    """With neither a secret nor `is_open`, the demo stays on loopback."""
+class DemoAccess:
+    """Says whom a demo admits. With neither a secret nor `is_open`, it stays on loopback."""
 
     secret: str | None = field(default=None, repr=False)
     is_open: bool = False
@@ -36,12 +36,12 @@ class Access:
             return cls(secret=str(secret), _command="PEERGRAD_SECRET=YOUR_SECRET peergrad demo")
         return cls()
 
-    def beyond_loopback(self) -> "Access":
+    def beyond_loopback(self) -> "DemoAccess":
         """The secret goes in the environment, since every user can read a command's arguments."""
         if self.secret or self.is_open:
             return self
         secret = secrets.token_hex(SECRET_BYTES)
-        return Access(secret=secret, _command=f"PEERGRAD_SECRET={secret} peergrad demo")
+        return DemoAccess(secret=secret, _command=f"PEERGRAD_SECRET={secret} peergrad demo")
 
     def options(self) -> NodeOptions:
         return NodeOptions(secret=self.secret, admission="open" if self.is_open else None)

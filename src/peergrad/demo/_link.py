@@ -1,6 +1,7 @@
-"""The stream between a hosting demo and a guest. Training does not depend on it.
+"""One stream joins a hosting demo and each guest. Training does not depend on it.
 
-The host sends `Terms`, the guest `Ready` and the host `Begin`. Each sends `Finished` at its end.
+The host sends `DemoConfig`, the guest `GuestReady` and the host `BeginTraining`. Each sends
+`DemoFinished` at its end.
 """
 
 from typing import TypeVar

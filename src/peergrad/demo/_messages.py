@@ -1,4 +1,4 @@
-"""What a demo tells its peer processes and other demos, and they it, as lines of JSON."""
+"""A demo talks to its peer processes and to other demos in these lines of JSON."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -6,22 +6,24 @@ from typing import TypeAlias, get_args
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
-    """What all the demos in a run have in common, but for `guest`."""
+class DemoConfig:
+    """Holds the settings that all the demos in a run share, and this demo's number."""
 
     steps: int
     strategy: str
     codec: str
     target_batch_size: int
     guest: int = 0
-    """Counts from 1. The host has 0."""
+    """Guests count from 1. The host has 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
-    terms: Terms
+class PeerJob:
+    """Tells one peer process what to train, and how to join."""
+
+    config: DemoConfig
     number: int
-    """Counts from 1. A replacement gets a new one."""
+    """It counts from 1. A replacement gets a new one."""
     peers: int
     min_peers: int
     seeds: list[str]
@@ -30,7 +32,7 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Joined:
+class PeerJoined:
     """The peer holds the run's state, and waits to be told to begin."""
 
     step: int
@@ -38,45 +40,63 @@ class Joined:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class PeerProgress:
+    """A peer has finished a step."""
+
     step: int
     loss: float
     samples: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class PeerOutcome:
+    """A peer has finished training, with these results."""
+
     peer_id: str
     digest: str
     loss_before: float
-    """On the held-out text, of the weights that this peer drew."""
+    """This is the held-out loss of the weights that this peer drew."""
     loss_after: float
     sample: str
     bytes_sent: int
-    """Of tensor data, in rounds."""
+    """It counts the tensor data of rounds."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Logged:
+class PeerLogged:
+    """A peer has logged a warning or an error."""
+
     text: str
 
 
 @dataclass(frozen=True)
-class Ready:
+class GuestReady:
     """All of a guest's peers have joined."""
 
 
 @dataclass(frozen=True)
-class Begin:
+class BeginTraining:
     """The host has all the guests that it waited for."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finished:
+class DemoFinished:
+    """A demo has finished training, and its weights have this digest."""
+
     digest: str
 
 
-Message: TypeAlias = Terms | Job | Joined | Progress | Outcome | Logged | Ready | Begin | Finished
+Message: TypeAlias = (
+    DemoConfig
+    | PeerJob
+    | PeerJoined
+    | PeerProgress
+    | PeerOutcome
+    | PeerLogged
+    | GuestReady
+    | BeginTraining
+    | DemoFinished
+)
 
 
 def encode(message: Message) -> str:
@@ -86,6 +106,6 @@ def encode(message: Message) -> str:
 def decode(line: str | bytes) -> Message:
     kinds: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
     name, fields = json.loads(line)
-    if name == "Job":
-        fields["terms"] = Terms(**fields["terms"])
+    if name == "PeerJob":
+        fields["config"] = DemoConfig(**fields["config"])
     return kinds[name](**fields)

@@ -1,4 +1,4 @@
-"""A peer process of the demo. It runs until it is killed.
+"""This is a peer process of the demo. It runs until it is killed.
 
 Stdin carries its job on a line, the text, whose size is the argument, and a line when it may begin.
 """
@@ -8,36 +8,36 @@ import os
 import sys
 import threading
 
-from peergrad.demo._invitation import Access
-from peergrad.demo._messages import Job, Logged, Message, decode, encode
+from peergrad.demo._invitation import DemoAccess
+from peergrad.demo._messages import Message, PeerJob, PeerLogged, decode, encode
 from peergrad.dht import DHT
 
 
 class _LogToParent(logging.Handler):
-    """On stderr, a warning would break up the parent's bars, and not say whose it is."""
+    """Sends logs to the parent. On stderr they would break up its bars, and name no peer."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _report(Logged(text=self.format(record)))
+        _report(PeerLogged(text=self.format(record)))
 
 
 def main() -> None:
     job, size = decode(sys.stdin.buffer.readline()), int(sys.argv[1])
-    assert isinstance(job, Job)
+    assert isinstance(job, PeerJob)
     text = bytearray(sys.stdin.buffer.read(size))
     may_begin = threading.Event()
     parent_watch = threading.Thread(target=_follow_parent, args=[may_begin], daemon=True)
     parent_watch.start()
     logging.getLogger().addHandler(_LogToParent())
 
-    from peergrad.demo._training import Learner  # Slow to import, so the watch comes first.
+    from peergrad.demo._training import DemoTrainer  # Slow to import, so the watch comes first.
 
-    options = Access(secret=job.secret, is_open=job.is_open).options()
-    with DHT(job.seeds, **options) as dht, Learner(job, dht, text) as learner:
-        _report(learner.joined())
+    options = DemoAccess(secret=job.secret, is_open=job.is_open).options()
+    with DHT(job.seeds, **options) as dht, DemoTrainer(job, dht, text) as trainer:
+        _report(trainer.joined())
         may_begin.wait()
-        for progress in learner.train():
+        for progress in trainer.train():
             _report(progress)
-        _report(learner.outcome())
+        _report(trainer.outcome())
         parent_watch.join()  # A late replacement still needs somebody to load the state from.
 
 

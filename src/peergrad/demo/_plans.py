@@ -1,4 +1,4 @@
-"""The settings of the run, and what `--strategy` and `--codec` stand for."""
+"""This module holds the run's settings, and what `--strategy` and `--codec` stand for."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,21 +17,23 @@ FRAGMENTS = 2
 
 
 @dataclass(frozen=True)
-class Plan:
+class StrategyPlan:
+    """Holds a strategy, and how the demo's loop must run it."""
+
     strategy: "Strategy"
-    steps_a_round: int = 1
+    steps_per_round: int = 1
     overlap: bool = False
 
 
-def make_plan(name: str, codec: str, target_batch_size: int) -> Plan:
+def make_plan(name: str, codec: str, target_batch_size: int) -> StrategyPlan:
     # Here, so that the command can read the names above without waiting for torch.
     from peergrad.optim import DiLoCo, LocalSGD, PowerSGD, Synchronous
 
     streaming = DiLoCo(inner_steps=INNER_STEPS, fragments=FRAGMENTS, codec=codec)
     return {
-        "synchronous": Plan(Synchronous(target_batch_size=target_batch_size, codec=codec)),
-        "powersgd": Plan(PowerSGD(target_batch_size=target_batch_size)),
-        "local-sgd": Plan(LocalSGD(inner_steps=INNER_STEPS, codec=codec), INNER_STEPS),
-        "diloco": Plan(DiLoCo(inner_steps=INNER_STEPS, codec=codec), INNER_STEPS),
-        "streaming-diloco": Plan(streaming, INNER_STEPS // FRAGMENTS, overlap=True),
+        "synchronous": StrategyPlan(Synchronous(target_batch_size=target_batch_size, codec=codec)),
+        "powersgd": StrategyPlan(PowerSGD(target_batch_size=target_batch_size)),
+        "local-sgd": StrategyPlan(LocalSGD(inner_steps=INNER_STEPS, codec=codec), INNER_STEPS),
+        "diloco": StrategyPlan(DiLoCo(inner_steps=INNER_STEPS, codec=codec), INNER_STEPS),
+        "streaming-diloco": StrategyPlan(streaming, INNER_STEPS // FRAGMENTS, overlap=True),
     }[name]

@@ -1,4 +1,4 @@
-"""One peer process: starting it, hearing from it and killing it."""
+"""This module starts one peer process, reads its messages and kills it."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
 from typing import Self
 
-from peergrad.demo._messages import Job, Message, decode, encode
+from peergrad.demo._messages import Message, PeerJob, decode, encode
 
 # The model is too small to gain from more.
 MAX_THREADS = 4
@@ -23,7 +23,7 @@ class PeerProcess:
 
     @classmethod
     async def start(
-        cls, job: Job, text: bytes, on_message: Callable[[Message | None], None]
+        cls, job: PeerJob, text: bytes, on_message: Callable[[Message | None], None]
     ) -> Self:
         threads = max((os.cpu_count() or 1) // job.peers, 1)
         process = await asyncio.create_subprocess_exec(

@@ -1,4 +1,4 @@
-"""What one peer of the demo does: an ordinary training loop."""
+"""Each peer of the demo runs this ordinary training loop."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from peergrad.demo._messages import Job, Joined, Outcome, Progress
+from peergrad.demo._messages import PeerJob, PeerJoined, PeerOutcome, PeerProgress
 from peergrad.demo._plans import BATCH_SIZE, RUN_ID, make_plan
 from peergrad.demo.model import ByteTransformer, split_into_rows
 from peergrad.dht import DHT
@@ -18,15 +18,15 @@ HELD_OUT_ROWS = 256
 SAMPLE_BYTES = 300
 
 
-class Learner:
+class DemoTrainer:
     """Joins the run when it is made, and serves its state until it is closed."""
 
-    def __init__(self, job: Job, dht: DHT, text: bytearray) -> None:
-        terms = job.terms
+    def __init__(self, job: PeerJob, dht: DHT, text: bytearray) -> None:
+        config = job.config
         # Each peer draws its own weights, and its own batches.
-        torch.manual_seed(terms.guest << 16 | job.number)
-        self._steps, self._bytes_sent = terms.steps, 0
-        self._plan = plan = make_plan(terms.strategy, terms.codec, terms.target_batch_size)
+        torch.manual_seed(config.guest << 16 | job.number)
+        self._steps, self._bytes_sent = config.steps, 0
+        self._plan = plan = make_plan(config.strategy, config.codec, config.target_batch_size)
         self._peer_id = str(dht.peer_id)
         self._training, self._held_out = split_into_rows(text, HELD_OUT_ROWS)
         self._model = ByteTransformer()
@@ -36,21 +36,21 @@ class Learner:
             inner,
             dht,
             run_id=RUN_ID,
-            name=f"guest {terms.guest}, " * bool(terms.guest) + f"peer {job.number}",
+            name=f"guest {config.guest}, " * bool(config.guest) + f"peer {job.number}",
             strategy=plan.strategy,
             overlap=plan.overlap,
             batch_size=BATCH_SIZE,
             model=self._model,
             scheduler=torch.optim.lr_scheduler.LambdaLR(
-                inner, lambda at: _schedule(at, terms.steps)
+                inner, lambda at: _schedule(at, config.steps)
             ),
             min_peers=job.min_peers,
         )
 
-    def joined(self) -> Joined:
-        return Joined(step=self._step, held_out_loss=self._evaluate())
+    def joined(self) -> PeerJoined:
+        return PeerJoined(step=self._step, held_out_loss=self._evaluate())
 
-    def train(self) -> Iterator[Progress]:
+    def train(self) -> Iterator[PeerProgress]:
         model, optimizer, rows, samples = self._model, self._optimizer, self._training, 0
         while (step := self._step) < self._steps:
             loss = model.loss(rows[torch.randint(len(rows), (BATCH_SIZE,))].long())
@@ -62,12 +62,12 @@ class Learner:
             samples += BATCH_SIZE
             if self._step > step:
                 self._bytes_sent += optimizer.last_round.bytes_sent if optimizer.last_round else 0
-                yield Progress(step=self._step, loss=loss.item(), samples=samples)
+                yield PeerProgress(step=self._step, loss=loss.item(), samples=samples)
         # With overlap, each peer's own weights are a few steps on from the agreed ones.
         model.load_state_dict(optimizer.state_dict()["weights"])
 
-    def outcome(self) -> Outcome:
-        return Outcome(
+    def outcome(self) -> PeerOutcome:
+        return PeerOutcome(
             peer_id=self._peer_id,
             digest=self._model.digest(),
             loss_before=self._loss_before,
@@ -84,7 +84,7 @@ class Learner:
 
     @property
     def _step(self) -> int:
-        return min(self._optimizer.global_step * self._plan.steps_a_round, self._steps)
+        return min(self._optimizer.global_step * self._plan.steps_per_round, self._steps)
 
     @torch.no_grad()
     def _evaluate(self) -> float:

@@ -1,26 +1,28 @@
-"""Whether the demo did what it claims."""
+"""This module checks that the demo did what it claims."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from peergrad.demo._messages import Outcome
+from peergrad.demo._messages import PeerOutcome
 from peergrad.utils import PeergradError
 
 
 class DemoFailedError(PeergradError):
-    pass
+    """The peers' weights differ, or the loss did not fall."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result:
-    outcomes: Mapping[int, Outcome]
-    """By peer number."""
+class DemoResult:
+    """Holds all that the checks and the closing lines need."""
+
+    outcomes: Mapping[int, PeerOutcome]
+    """The keys are the peers' numbers."""
     kills: int
     other_digests: Mapping[str, str] = field(default_factory=dict)
-    """Of the other demos in the run, by what we call them."""
+    """They come from the other demos in the run, and the keys are what we call those."""
 
 
-def conclude(result: Result) -> str:
+def conclude(result: DemoResult) -> str:
     """Returns the closing line, or raises if the run failed a check."""
     outcomes = result.outcomes.values()
     if len({*(outcome.digest for outcome in outcomes), *result.other_digests.values()}) > 1:

@@ -14,7 +14,9 @@ LAYERS = 2
 HELD_OUT_FRACTION = 0.1
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
+    """Applies causal self-attention and a feed-forward layer, each with a residual connection."""
+
     def __init__(self) -> None:
         super().__init__()
         self.attention_in = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
@@ -32,12 +34,16 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
+    """Predicts each byte of a text from those before it."""
+
     def __init__(self, embedding_std: float = 0.1) -> None:
         super().__init__()
         self.bytes = nn.Embedding(VOCABULARY, WIDTH)
         self.positions = nn.Embedding(CONTEXT, WIDTH)
         self.body = nn.Sequential(
-            *(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
+            *(TransformerBlock() for _ in range(LAYERS)),
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, VOCABULARY),
         )
         for embedding in self.bytes, self.positions:
             nn.init.normal_(embedding.weight, std=embedding_std)
@@ -47,7 +53,7 @@ class ByteTransformer(nn.Module):
         return logits
 
     def loss(self, rows: torch.Tensor) -> torch.Tensor:
-        """In nats a byte, for rows of `CONTEXT + 1` bytes."""
+        """Returns the nats per byte, for rows of `CONTEXT + 1` bytes."""
         return functional.cross_entropy(self(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
 
     @torch.no_grad()

@@ -1,10 +1,10 @@
-"""The doctor's arguments, and its verdict."""
+"""This module reads the doctor's arguments, and turns its findings into an exit status."""
 
 import argparse
 import asyncio
 import logging
 
-from peergrad.doctor._examination import examine
+from peergrad.doctor._checks import examine
 from peergrad.doctor._report import describe
 from peergrad.p2p import Address, AsyncNode, add_node_flags, node_options_from
 from peergrad.utils import PeergradError, UsageError
@@ -35,7 +35,7 @@ def _run(flags: argparse.Namespace) -> None:
     finally:
         logging.disable(logging.NOTSET)
     print(describe(findings, options), flush=True)
-    if findings.place is None:
+    if findings.joined is None:
         raise PeergradError("this machine cannot join the swarm")
-    if not findings.place.is_reachable:
+    if not findings.joined.is_reachable:
         raise PeergradError("this machine can join the swarm, but no peer is known to reach it")

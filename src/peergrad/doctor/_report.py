@@ -1,9 +1,9 @@
-"""The findings in plain words, and what to change."""
+"""This module puts the findings into plain words, and says what to change."""
 
 import textwrap
 from collections.abc import Iterator
 
-from peergrad.doctor._examination import Answer, Failure, Findings, Place
+from peergrad.doctor._checks import Findings, JoinedNode, SeedAnswer, SeedFailure
 from peergrad.p2p import (
     AdmissionError,
     Bandwidth,
@@ -37,9 +37,9 @@ def describe(findings: Findings, options: NodeOptions) -> str:
     )
 
 
-def _about_seed(seed: Answer | Failure) -> Iterator[str]:
+def _about_seed(seed: SeedAnswer | SeedFailure) -> Iterator[str]:
     yield from map(str, seed.addresses)
-    if isinstance(seed, Answer):
+    if isinstance(seed, SeedAnswer):
         remark = "." if seed.runs_dht else ", but runs no peergrad DHT."
         yield f"  Answers in {1000 * seed.round_trip:.1f} ms, and admits this node{remark}"
         return
@@ -56,33 +56,33 @@ def _about_seed(seed: Answer | Failure) -> Iterator[str]:
 
 
 def _about_us(findings: Findings) -> Iterator[str]:
-    seen = [each.sees_us_at for each in findings.seeds if isinstance(each, Answer)]
+    seen = [each.sees_us_at for each in findings.seeds if isinstance(each, SeedAnswer)]
     if hosts := dict.fromkeys(each.host for each in seen if each and not each.relay):
         yield f"The seeds see it at {', '.join(hosts)}."
-    if (place := findings.place) is None:
+    if (joined := findings.joined) is None:
         yield f"It cannot join: {findings.join_error or 'no seed lets it in'}."
         return
-    yield _REACHABILITY[place.reachability]
-    if place.is_reachable:
-        yield from (f"  {address.with_peer(None)}" for address in place.addresses)
-    if isinstance(place.bandwidth, Bandwidth):
-        up, down = _megabits(place.bandwidth.up), _megabits(place.bandwidth.down)
+    yield _REACHABILITY[joined.reachability]
+    if joined.is_reachable:
+        yield from (f"  {address.with_peer(None)}" for address in joined.addresses)
+    if isinstance(joined.bandwidth, Bandwidth):
+        up, down = _megabits(joined.bandwidth.up), _megabits(joined.bandwidth.down)
         yield f"Bandwidth to the nearest seed: {up:,.1f} Mbit/s up, {down:,.1f} Mbit/s down."
     else:
-        yield f"The bandwidth could not be measured: {place.bandwidth}."
+        yield f"The bandwidth could not be measured: {joined.bandwidth}."
 
 
 def _advice(findings: Findings, options: NodeOptions) -> Iterator[str]:
     for seed in findings.seeds:
-        if isinstance(seed, Failure):
+        if isinstance(seed, SeedFailure):
             yield _advice_on_failure(seed)
         elif not seed.runs_dht:
             yield "Give the address of a seed or a trainer. A stock relay goes in --relays."
-    if findings.place is not None:
-        yield from _advice_on_place(findings.place, options)
+    if findings.joined is not None:
+        yield from _advice_on_joined(findings.joined, options)
 
 
-def _advice_on_failure(seed: Failure) -> str:
+def _advice_on_failure(seed: SeedFailure) -> str:
     if isinstance(seed.error, IdentityInUseError):
         return "Stop the node that uses this key, or check with another --identity."
     if isinstance(seed.error, RefusedError):
@@ -100,20 +100,20 @@ def _advice_on_failure(seed: Failure) -> str:
     )
 
 
-def _advice_on_place(place: Place, options: NodeOptions) -> Iterator[str]:
-    is_local = all(address.is_loopback for address in place.addresses)
-    if place.reachability == Reachability.DIRECT:
+def _advice_on_joined(joined: JoinedNode, options: NodeOptions) -> Iterator[str]:
+    is_local = all(address.is_loopback for address in joined.addresses)
+    if joined.reachability == Reachability.DIRECT:
         if is_local:
             yield "This covers only this machine. To check the network, run it on another one."
     elif options.get("announce"):
         yield "Nobody could dial the announced address. Check that it leads to the --listen port."
-    elif place.reachability == Reachability.RELAYED:
+    elif joined.reachability == Reachability.RELAYED:
         yield f"Training works as it is. To depend on no relay, {_FORWARD}."
     else:
         yield f"Let a reachable peer relay, name a relay with --relays, or {_FORWARD}."
     if options.get("admission") == "open":
         yield "Anyone who can reach a peer can join this swarm. If it is not public, use a secret."
-    bandwidth = place.bandwidth
+    bandwidth = joined.bandwidth
     if (
         isinstance(bandwidth, Bandwidth)
         and _megabits(min(bandwidth.up, bandwidth.down)) < SLOW_MEGABITS
@@ -121,5 +121,5 @@ def _advice_on_place(place: Place, options: NodeOptions) -> Iterator[str]:
         yield 'The link is slow. Use DiLoCo with a codec such as "int4", and `overlap=True`.'
 
 
-def _megabits(bytes_a_second: float) -> float:
-    return bytes_a_second * 8 / 1e6
+def _megabits(bytes_per_second: float) -> float:
+    return bytes_per_second * 8 / 1e6

@@ -1,6 +1,11 @@
-"""`peergrad monitor`: an observer of a run, with a web page, metrics and checkpoints."""
+"""`peergrad monitor` observes a run, and gives a web page, metrics and checkpoints.
 
-from peergrad.monitor._command import configure
+All of it runs on its node's loop, but for writing checkpoints, which a worker thread does.
+`_recorder` gathers what the run's tracker hears into a `_report`, which `_server` serves. It never
+trains. Importing this package loads no torch, so that a mistaken flag is named at once.
+"""
+
+from peergrad.monitor._command import configure, import_monitor
 from peergrad.monitor._socket import DEFAULT_PORT, open_socket
 
-__all__ = ["DEFAULT_PORT", "configure", "open_socket"]
+__all__ = ["DEFAULT_PORT", "configure", "import_monitor", "open_socket"]

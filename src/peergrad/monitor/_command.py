@@ -1,4 +1,4 @@
-"""The monitor's flags, and its run until it is stopped."""
+"""This module reads the monitor's flags, and runs it until it is stopped."""
 
 import argparse
 import asyncio
@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from peergrad.dht import DHT
-from peergrad.monitor._shelf import Shelf
 from peergrad.monitor._socket import DEFAULT_HOST, DEFAULT_PORT, open_socket
 from peergrad.p2p import Address, AsyncNode, add_node_flags, node_options_from
 from peergrad.utils import UsageError, deferring_signals, require_int, require_name, require_number
 
 if TYPE_CHECKING:
     from peergrad.monitor._monitor import Monitor
+    from peergrad.monitor._store import CheckpointStore
 
 CHECKPOINT_SECONDS, KEPT_CHECKPOINTS = 600.0, 3
 
@@ -67,31 +67,42 @@ def _run(flags: argparse.Namespace) -> None:
         raise UsageError("--initial-peers names no address")
     options = node_options_from(flags)
     AsyncNode(seeds, **options)  # Never started: it checks the options before any socket opens.
-    shelf = _shelf_from(flags)
+    every, keep = _checkpoint_flags(flags)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("peergrad.monitor").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        open_socket(flags.port, flags.host) as listener,
-        DHT(seeds, **options) as dht,
-    ):
-        # While torch loads numpy, it drops a `KeyboardInterrupt` and goes on.
-        with deferring_signals():
-            from peergrad.monitor._monitor import Monitor  # It needs torch, which is slow to load.
-
-        dht.node.run(_serve(Monitor(dht.core, run_id, listener, shelf)))
+    with contextlib.suppress(KeyboardInterrupt), open_socket(flags.port, flags.host) as listener:
+        folder = flags.checkpoint_dir
+        store = None if folder is None else _claim_store(folder, flags.run_id, every, keep)
+        with DHT(seeds, **options) as dht:
+            # While torch loads numpy, it drops a `KeyboardInterrupt` and goes on.
+            with deferring_signals():
+                monitor = import_monitor()
+            dht.node.run(_serve(monitor(dht.core, run_id, listener, store)))
 
 
-def _shelf_from(flags: argparse.Namespace) -> Shelf | None:
+def import_monitor() -> "type[Monitor]":
+    """Loads torch, which takes seconds."""
+    from peergrad.monitor._monitor import Monitor
+
+    return Monitor
+
+
+def _checkpoint_flags(flags: argparse.Namespace) -> tuple[float, int]:
+    """Returns the seconds between checkpoints, and how many to keep."""
     every, keep = flags.checkpoint_every, flags.checkpoint_keep
-    if flags.checkpoint_dir is None:
-        if every is not None or keep is not None:
-            raise UsageError("to save checkpoints, name a folder with --checkpoint-dir")
-        return None
+    if flags.checkpoint_dir is None and (every is not None or keep is not None):
+        raise UsageError("to save checkpoints, name a folder with --checkpoint-dir")
     every = CHECKPOINT_SECONDS if every is None else require_number("--checkpoint-every", every)
     keep = KEPT_CHECKPOINTS if keep is None else require_int("--checkpoint-keep", keep, minimum=1)
-    return Shelf(flags.checkpoint_dir, flags.run_id, seconds_between=every, keep=keep)
+    return every, keep
+
+
+def _claim_store(folder: Path, run_id: str, seconds_between: float, keep: int) -> "CheckpointStore":
+    with deferring_signals():  # This import loads torch too.
+        from peergrad.monitor._store import CheckpointStore
+
+    return CheckpointStore(folder, run_id, seconds_between=seconds_between, keep=keep)
 
 
 async def _serve(monitor: "Monitor") -> None:

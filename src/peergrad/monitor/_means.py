@@ -1,4 +1,4 @@
-"""Means by name, of figures that not everybody has."""
+"""This module takes means by name, of figures that not every peer has."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

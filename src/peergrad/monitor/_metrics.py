@@ -1,4 +1,4 @@
-"""A report as Prometheus's metrics. docs/monitor.md lists them, and they must stay."""
+"""This module renders Prometheus's metrics. docs/monitor.md lists them, and they must stay."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from peergrad.monitor._report import Report
+from peergrad.monitor._report import RunReport
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 ACTIVITIES = ("training", "helping", "joining", "behind")
@@ -34,14 +34,16 @@ COUNTERS = {
 }
 
 
-def render_metrics(report: Report) -> bytes:
+def render_metrics(report: RunReport) -> bytes:
     registry = CollectorRegistry()
     registry.register(_ReportCollector(report))
     return generate_latest(registry)
 
 
 class _ReportCollector(Collector):
-    def __init__(self, report: Report) -> None:
+    """Gives Prometheus's registry the metrics of one report."""
+
+    def __init__(self, report: RunReport) -> None:
         self._report = report
 
     def collect(self) -> Iterator[Metric]:
@@ -49,7 +51,7 @@ class _ReportCollector(Collector):
         yield from _of_peers(self._report)
 
 
-def _of_run(report: Report) -> Iterator[Metric]:
+def _of_run(report: RunReport) -> Iterator[Metric]:
     yield _gauge("run_info", "Names the run.", {(report.run_id,): 1}, "run_id")
     for name, text in RUN_GAUGES.items():
         yield _gauge(name, text, {(): getattr(report, name)})
@@ -64,7 +66,7 @@ def _of_run(report: Report) -> Iterator[Metric]:
         yield _gauge("checkpoint_failing", "Whether the last try failed.", {(): bool(saved.error)})
 
 
-def _of_peers(report: Report) -> Iterator[Metric]:
+def _of_peers(report: RunReport) -> Iterator[Metric]:
     peers = [peer for peer in report.peers if peer.activity != "gone"]
     counts = {(each,): sum(peer.activity == each for peer in peers) for each in ACTIVITIES}
     yield _gauge("peers", "Trainers and helpers.", counts, "activity")

@@ -1,11 +1,13 @@
-"""The run as `/status.json` gives it. docs/monitor.md explains the fields, which must stay."""
+"""`/status.json` has this form. docs/monitor.md explains the fields, which must stay."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
-class Peer:
+class PeerEntry:
+    """Describes a trainer or a helper, which may have gone."""
+
     id: str
     name: str | None
     activity: str
@@ -19,7 +21,9 @@ class Peer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Round:
+class RoundEntry:
+    """Describes one round, from the reports of all its members."""
+
     step: int
     id: str
     samples: int
@@ -31,7 +35,9 @@ class Round:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exclusion:
+class ExclusionEntry:
+    """Counts the rounds that left one peer out for one reason."""
+
     id: str
     name: str | None
     reason: str
@@ -40,21 +46,27 @@ class Exclusion:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Totals:
+class RoundTotals:
+    """Sums over all the rounds that the monitor has heard of."""
+
     rounds: int = 0
     bytes_sent: int = 0
     exclusions: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoints:
+class CheckpointStatus:
+    """Says which checkpoint is the latest, and why the last try failed, if it did."""
+
     step: int | None
     saved_at: float | None
     error: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class RunReport:
+    """Describes the whole run at one moment."""
+
     run_id: str
     global_step: int
     total_samples: int
@@ -64,8 +76,8 @@ class Report:
     samples_per_second: float
     counted_samples_per_second: float | None
     values: Mapping[str, float]
-    peers: Sequence[Peer]
-    rounds: Sequence[Round]
-    exclusions: Sequence[Exclusion]
-    totals: Totals
-    checkpoints: Checkpoints | None = None
+    peers: Sequence[PeerEntry]
+    rounds: Sequence[RoundEntry]
+    exclusions: Sequence[ExclusionEntry]
+    totals: RoundTotals
+    checkpoints: CheckpointStatus | None = None

@@ -1,11 +1,11 @@
-"""The latest rounds, each put together from its members' accounts, and whom they left out."""
+"""The monitor lists the latest rounds, and the peers that they left out."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from peergrad.monitor._means import means_by_name
-from peergrad.monitor._report import Exclusion, Round, Totals
+from peergrad.monitor._report import ExclusionEntry, RoundEntry, RoundTotals
 from peergrad.optim import RoundReport
 from peergrad.p2p import PeerId
 
@@ -14,10 +14,12 @@ MAX_EXCLUSIONS = 32
 PHASES = ("prepare", "matchmaking", "exchange", "commit", "apply")
 
 
-class Rounds:
+class ObservedRounds:
+    """Puts each round together from its members' reports, and keeps the latest."""
+
     def __init__(self) -> None:
-        self.totals = Totals()
-        self._accounts: dict[str, dict[PeerId, RoundReport]] = {}
+        self.totals = RoundTotals()
+        self._reports: dict[str, dict[PeerId, RoundReport]] = {}
         self._steps: dict[str, int] = {}
         # Apart from the rounds, since a rare fault would scroll away with them unseen.
         self._times_excluded: Counter[tuple[PeerId, str]] = Counter()
@@ -28,16 +30,16 @@ class Rounds:
         return max(self._steps.values(), default=0)
 
     def add(self, member: PeerId, report: RoundReport) -> None:
-        """An account counts once, however often it comes."""
-        if report.id not in self._accounts:
+        """Counts a report once, however often it comes."""
+        if report.id not in self._reports:
             if len(self._steps) == MAX_ROUNDS:
                 oldest = min(self._steps, key=self._steps.__getitem__)
                 if report.step <= self._steps[oldest]:
                     return
                 self._forget(oldest)
             self._begin(report)
-        if member not in (accounts := self._accounts[report.id]):
-            accounts[member] = report
+        if member not in (reports := self._reports[report.id]):
+            reports[member] = report
             sent = self.totals.bytes_sent + report.bytes_sent
             self.totals = replace(self.totals, bytes_sent=sent)
 
@@ -46,13 +48,13 @@ class Rounds:
         for round_id in [each for each, at in self._steps.items() if at > step]:
             self._forget(round_id)
 
-    def list_rounds(self) -> list[Round]:
-        rounds = (_merge(list(each.values())) for each in self._accounts.values())
+    def list_rounds(self) -> list[RoundEntry]:
+        rounds = (_merge(list(each.values())) for each in self._reports.values())
         return sorted(rounds, key=lambda each: -each.step)
 
-    def list_exclusions(self, name_of: Callable[[PeerId], str | None]) -> list[Exclusion]:
+    def list_exclusions(self, name_of: Callable[[PeerId], str | None]) -> list[ExclusionEntry]:
         return [
-            Exclusion(
+            ExclusionEntry(
                 id=str(peer),
                 name=name_of(peer),
                 reason=reason,
@@ -63,7 +65,7 @@ class Rounds:
         ]
 
     def _begin(self, report: RoundReport) -> None:
-        self._accounts[report.id], self._steps[report.id] = {}, report.step
+        self._reports[report.id], self._steps[report.id] = {}, report.step
         self.totals = replace(
             self.totals,
             rounds=self.totals.rounds + 1,
@@ -77,18 +79,18 @@ class Rounds:
             del self._last_excluded[case], self._times_excluded[case]
 
     def _forget(self, round_id: str) -> None:
-        del self._accounts[round_id], self._steps[round_id]
+        del self._reports[round_id], self._steps[round_id]
 
 
-def _merge(accounts: list[RoundReport]) -> Round:
-    first, seconds = accounts[0], means_by_name(each.seconds for each in accounts)
-    return Round(
+def _merge(reports: list[RoundReport]) -> RoundEntry:
+    first, seconds = reports[0], means_by_name(each.seconds for each in reports)
+    return RoundEntry(
         step=first.step,
         id=first.id,
         samples=first.samples,
         contributors=first.contributors,
-        attempts=max(each.attempts for each in accounts),
+        attempts=max(each.attempts for each in reports),
         seconds={phase: seconds.get(phase, 0.0) for phase in PHASES},
-        bytes_sent=sum(each.bytes_sent for each in accounts),
+        bytes_sent=sum(each.bytes_sent for each in reports),
         excluded={str(peer): reason for peer, reason in first.excluded.items()},
     )

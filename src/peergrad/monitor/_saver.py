@@ -1,4 +1,4 @@
-"""Downloads the run's state every so often, and puts it on the shelf.
+"""Downloads the run's state every so often, and saves it in the store.
 
 It deletes only checkpoints of the lineage that it has just saved. A run that began again has
 another lineage, and gets a subfolder, so that neither its work nor the earlier run's is lost.
@@ -11,9 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from peergrad.monitor._report import Checkpoints
-from peergrad.monitor._shelf import Shelf, checkpoints_in, delete_from, protect
-from peergrad.optim import AsyncProgressTracker, checkpoint_lineage, save_checkpoint
+from peergrad.monitor._report import CheckpointStatus
+from peergrad.monitor._store import CheckpointStore, delete_from, protect
+from peergrad.optim import (
+    AsyncProgressTracker,
+    checkpoint_lineage,
+    checkpoint_path,
+    list_checkpoints,
+    save_checkpoint,
+)
 from peergrad.utils import PeergradError, Runtime, UsageError
 
 logger = logging.getLogger("peergrad.monitor")
@@ -22,30 +28,34 @@ POLL_SECONDS = 1.0
 RETRY_SECONDS = 30.0
 
 
-class Saver:
-    def __init__(self, tracker: AsyncProgressTracker, shelf: Shelf, runtime: Runtime) -> None:
+class CheckpointSaver:
+    """Saves each new step that is due. It names a failure in `state`, and tries again."""
+
+    def __init__(
+        self, tracker: AsyncProgressTracker, store: CheckpointStore, runtime: Runtime
+    ) -> None:
         self._tracker = tracker
-        self._shelf = shelf
+        self._store = store
         self._runtime = runtime
-        latest = max(checkpoints_in(shelf.folder), default=None)
-        self.state = Checkpoints(step=latest, saved_at=None, error=None)
+        latest = max(list_checkpoints(store.folder), default=None)
+        self.state = CheckpointStatus(step=latest, saved_at=None, error=None)
         self._last_saved: tuple[str | None, int] = None, 0
 
     async def run(self) -> None:
         """The first is saved at once, so that a fault shows while the user is still looking."""
         while True:
             try:
-                pause = self._shelf.seconds_between if await self._save() else POLL_SECONDS
+                pause = self._store.seconds_between if await self._save() else POLL_SECONDS
             # torch reports a failed allocation as a RuntimeError.
             except (PeergradError, OSError, MemoryError, RuntimeError) as error:
                 pause = RETRY_SECONDS
                 if (cause := str(error) or type(error).__name__) != self.state.error:
                     logger.warning("no checkpoint was saved: %s", cause)
                 self.state = replace(self.state, error=cause)
-            await asyncio.sleep(min(pause, self._shelf.seconds_between))
+            await asyncio.sleep(min(pause, self._store.seconds_between))
 
     async def _save(self) -> bool:
-        """Returns whether the run had a step that the shelf lacked."""
+        """Returns whether the run had a step that the store lacked."""
         status, offload = self._tracker.status(), self._runtime.offload
         if not status.step or (status.lineage, status.step) == self._last_saved:
             return False
@@ -56,27 +66,27 @@ class Saver:
         if (path := await offload(lambda: self._write(checkpoint))) is None:
             return False
         step = checkpoint["history"]["step"]
-        if is_new_folder and path.parent != self._shelf.folder:
+        if is_new_folder and path.parent != self._store.folder:
             logger.warning(
                 "the run does not descend from the checkpoints in %s, so its own go to %s; "
                 "if it began again by mistake, restore a trainer from the earlier ones",
-                self._shelf.folder,
+                self._store.folder,
                 path.parent,
             )
         self._last_saved = checkpoint["lineage"], step
-        self.state = Checkpoints(step=step, saved_at=self._runtime.wall_clock(), error=None)
+        self.state = CheckpointStatus(step=step, saved_at=self._runtime.wall_clock(), error=None)
         logger.info("saved %s", path)
         return True
 
     def _write(self, checkpoint: dict[str, Any]) -> Path | None:
         # Since we began, the folder may have been deleted, or taken by another monitor.
-        self._shelf.claim()
+        self._store.claim()
         lineage = checkpoint["lineage"]
         if (path := self._path_for(lineage, checkpoint["history"]["step"])) is not None:
             save_checkpoint(checkpoint, path)
-            saved = checkpoints_in(path.parent).values()
+            saved = list_checkpoints(path.parent).values()
             ours = [each for each in saved if _has_lineage(each, lineage)]
-            delete_from(path.parent, ours[: -self._shelf.keep])
+            delete_from(path.parent, ours[: -self._store.keep])
         return path
 
     def _path_for(self, lineage: str | None, step: int) -> Path | None:
@@ -84,20 +94,20 @@ class Saver:
         if lineage is None:
             return None
         folder = self._folder_for(lineage)
-        latest = max(checkpoints_in(folder), default=0)
+        latest = max(list_checkpoints(folder), default=0)
         if step < latest:
             # It has resumed from an older checkpoint, so it will not descend from these.
-            protect(checkpoints_in(folder).values())
+            protect(list_checkpoints(folder).values())
             raise UsageError(
                 f"the run is behind the saved step {latest}; restore a trainer from {folder}, or "
                 "save to another folder"
             )
-        return folder / f"step-{step}" if step > latest else None
+        return checkpoint_path(folder, step) if step > latest else None
 
     def _folder_for(self, lineage: str) -> Path:
-        """The shelf's own folder belongs to the lineage of its latest checkpoint."""
-        top, own = self._shelf.folder, self._shelf.folder / f"lineage-{lineage}"
-        latest = list(checkpoints_in(top).values())[-1:]
+        """The store's own folder belongs to the lineage of its latest checkpoint."""
+        top, own = self._store.folder, self._store.folder / f"lineage-{lineage}"
+        latest = list(list_checkpoints(top).values())[-1:]
         is_ours = all(_has_lineage(each, lineage) for each in latest)
         return top if is_ours and not own.exists() else own
 

@@ -1,4 +1,4 @@
-"""The monitor's routes. All are read-only."""
+"""This module serves the monitor's routes, which are all read-only."""
 
 import dataclasses
 import math
@@ -11,9 +11,9 @@ from ipaddress import ip_address
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from peergrad.monitor._history import Point
 from peergrad.monitor._metrics import CONTENT_TYPE, render_metrics
-from peergrad.monitor._report import Report
+from peergrad.monitor._report import RunReport
+from peergrad.monitor._time_series import TimePoint
 
 FILES = {
     "/": ("index.html", "text/html"),
@@ -32,12 +32,14 @@ HEADERS = {
 SHUTDOWN_SECONDS = 1.0
 
 
-class Server:
+class WebServer:
+    """Serves the page, its JSON and the metrics on a socket that is already open."""
+
     def __init__(
         self,
         listener: socket.socket,
-        report: Callable[[], Report],
-        history: Callable[[], Sequence[Point]],
+        report: Callable[[], RunReport],
+        history: Callable[[], Sequence[TimePoint]],
     ) -> None:
         self._listener = listener
         host, port = listener.getsockname()[:2]

@@ -1,4 +1,4 @@
-"""The page's socket. It is opened first, so that a port in use is named before torch loads."""
+"""The page's socket is opened first, so that a port in use is named before torch loads."""
 
 import errno
 import os

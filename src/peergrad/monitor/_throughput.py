@@ -1,12 +1,12 @@
-"""The samples a second that rounds have counted, waiting and rounds included."""
+"""This module measures the samples per second that rounds have counted, waiting included."""
 
 from collections import deque
 
 WINDOW_SECONDS = 20.0
 
 
-class Throughput:
-    """It measures from one round to another, so steps that take minutes give a steady figure."""
+class ThroughputMeter:
+    """Measures from one round to another, so steps that take minutes give a steady figure."""
 
     def __init__(self) -> None:
         self._marks: deque[tuple[float, int]] = deque()

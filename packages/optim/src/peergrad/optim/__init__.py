@@ -3,7 +3,13 @@
 from peergrad.optim._api._helper import Helper
 from peergrad.optim._api._observer import AsyncProgressTracker, ProgressTracker
 from peergrad.optim._api._optimizer import Optimizer
-from peergrad.optim._checkpoint._folder import checkpoint_lineage, load_checkpoint, save_checkpoint
+from peergrad.optim._checkpoint._folder import (
+    checkpoint_lineage,
+    checkpoint_path,
+    list_checkpoints,
+    load_checkpoint,
+    save_checkpoint,
+)
 from peergrad.optim._data._loader import AdaptiveDataLoader
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._strategies._adaptive import Adaptive
@@ -30,6 +36,8 @@ __all__ = [
     "Strategy",
     "Synchronous",
     "checkpoint_lineage",
+    "checkpoint_path",
+    "list_checkpoints",
     "load_checkpoint",
     "save_checkpoint",
 ]

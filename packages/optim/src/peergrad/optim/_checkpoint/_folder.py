@@ -81,6 +81,19 @@ def checkpoint_lineage(path: str | os.PathLike[str]) -> str | None:
     return history.lineage.hex() or None
 
 
+def checkpoint_path(folder: Path, step: int) -> Path:
+    """Returns where a folder of checkpoints keeps the one of `step`."""
+    return folder / f"step-{step}"
+
+
+def list_checkpoints(folder: Path) -> dict[int, Path]:
+    """Returns the checkpoints called `step-N` in `folder` by their step, the earliest first."""
+    # Not `glob`, which takes a folder that we may not read for an empty one.
+    entries = folder.iterdir() if folder.is_dir() else ()
+    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in entries)
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
 @contextlib.contextmanager
 def _reading(path: object) -> Iterator[Path]:
     """Yields the checkpoint's folder, and names it in whatever goes wrong."""
@@ -125,24 +138,17 @@ def _find(path: Path) -> Path:
         return path
     if path.is_file():
         raise UsageError(f"{path} is a file; pass a checkpoint's folder, or use torch.load")
-    if not (names := _steps_in(path)):
+    if not (saved := list_checkpoints(path)):
         raise UsageError(f"there is no checkpoint in {path}")
-    latest = path / names[max(names)]
+    latest = saved[max(saved)]
     for other in sorted(path.glob("lineage-*")):
-        if max(_steps_in(other), default=0) > max(names):
+        if max(list_checkpoints(other), default=0) > max(saved):
             raise UsageError(
                 f"{other} holds another lineage of the run, which is further on than {latest}; "
                 "pass the one of those two that you want"
             )
         logger.warning("%s holds another lineage of the run, which is passed over", other)
     return latest
-
-
-def _steps_in(folder: Path) -> dict[int, str]:
-    # Not `glob`, which takes a folder that we may not read for an empty one.
-    entries = folder.iterdir() if folder.is_dir() else ()
-    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in entries)
-    return {int(match[1]): match[0] for match in matches if match}
 
 
 def _write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]) -> None:

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from peergrad.monitor._history import MAX_POINTS
-from peergrad.monitor._journal import Journal
-from peergrad.monitor._roster import MAX_GONE
+from peergrad.monitor._peers import MAX_GONE
+from peergrad.monitor._recorder import RunRecorder
 from peergrad.monitor._rounds import MAX_EXCLUSIONS, MAX_ROUNDS
+from peergrad.monitor._time_series import MAX_POINTS
 from peergrad.optim import Bulletin, PeerStatus, RoundReport, RunStatus
 from peergrad.p2p import Identity
 from peergrad.utils import Runtime
@@ -19,14 +19,16 @@ class Watch:
     def __init__(self):
         self.now, self.relayed = 0.0, set()
         runtime = Runtime(clock=lambda: self.now, wall_clock=lambda: self.now)
-        self.journal = Journal("run", runtime, self.relayed.__contains__)
+        self.recorder = RunRecorder("run", runtime, self.relayed.__contains__)
 
     def hear(self, peer, *rounds, name=None, relayed_links=0, **values):
         figures = {"contributed_samples": 0, "relayed_links": relayed_links}
-        self.journal.add(Bulletin(peer_id=peer, name=name, values=values, rounds=rounds, **figures))
+        self.recorder.add(
+            Bulletin(peer_id=peer, name=name, values=values, rounds=rounds, **figures)
+        )
 
     def report(self, *peers, **options):
-        return self.journal.report(status_of(*peers, **options))
+        return self.recorder.report(status_of(*peers, **options))
 
 
 def status_of(*training, step=0, behind=(), joining=()):
@@ -137,8 +139,8 @@ def test_a_long_run_with_churn_takes_bounded_memory_and_keeps_its_whole_curve(wa
             peer = Identity().peer_id
         loss = math.inf if second == 5000 else second
         watch.hear(peer, round_at(second + 1, excluded={peer: "late"}), loss=loss)
-        watch.journal.sample(status_of(peer, step=second + 1))
-    report, points = watch.report(peer, step=10_000), watch.journal.history.list_points()
+        watch.recorder.sample(status_of(peer, step=second + 1))
+    report, points = watch.report(peer, step=10_000), watch.recorder.history.list_points()
     assert (len(report.peers), len(report.exclusions)) == (1 + MAX_GONE, MAX_EXCLUSIONS)
     assert MAX_POINTS / 2 <= len(points) <= MAX_POINTS
     assert (points[0].time, points[-1].time) == (31, 9999)

@@ -6,7 +6,7 @@ import pytest
 
 from peergrad.cli import main
 from peergrad.dht import DHT, AsyncDHT
-from peergrad.doctor._examination import examine
+from peergrad.doctor._checks import examine
 from peergrad.doctor._report import describe
 from peergrad.p2p import Address
 

@@ -1,10 +1,10 @@
-"""The run's peers, and the last few that have gone."""
+"""The monitor lists the run's peers, and the last few that have gone."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from peergrad.monitor._means import means_by_name
-from peergrad.monitor._report import Peer
+from peergrad.monitor._report import PeerEntry
 from peergrad.optim import Bulletin, PeerStatus
 from peergrad.p2p import PeerId
 
@@ -12,12 +12,14 @@ MAX_GONE = 32
 MAX_VALUES = 32
 
 
-class Roster:
+class ObservedPeers:
+    """Keeps each peer's latest status and bulletin."""
+
     def __init__(self, is_relayed: Callable[[PeerId], bool]) -> None:
         self._is_relayed = is_relayed
         self._present: Mapping[PeerId, PeerStatus] = {}
         self._last_steps: dict[PeerId, int] = {}
-        """In the order in which they were last present."""
+        """The peers stand in the order in which they were last present."""
         self._bulletins: dict[PeerId, Bulletin] = {}
 
     def has_heard_from(self, peer: PeerId) -> bool:
@@ -40,7 +42,7 @@ class Roster:
             self._bulletins.pop(peer, None)
 
     def mean_values(self) -> dict[str, float]:
-        """Over the peers that are on the run's latest step, with the loss first."""
+        """Returns the means over the peers that are on the run's latest step, the loss first."""
         means = means_by_name(
             self._bulletins[peer].values
             for peer, status in self._present.items()
@@ -49,14 +51,14 @@ class Roster:
         names = sorted(means, key=lambda name: (name != "loss", name))
         return {name: means[name] for name in names[:MAX_VALUES]}
 
-    def list_peers(self) -> list[Peer]:
+    def list_peers(self) -> list[PeerEntry]:
         peers = map(self._describe, self._last_steps)
         return sorted(peers, key=lambda peer: (peer.activity == "gone", peer.name or "", peer.id))
 
-    def _describe(self, peer: PeerId) -> Peer:
+    def _describe(self, peer: PeerId) -> PeerEntry:
         status, bulletin = self._present.get(peer), self._bulletins.get(peer)
         relayed_links = bulletin.relayed_links if bulletin and status else 0
-        return Peer(
+        return PeerEntry(
             id=str(peer),
             name=self.name_of(peer),
             activity=status.activity if status else "gone",

@@ -1,4 +1,4 @@
-"""Figures over the whole time that we have watched, in a bounded number of points."""
+"""The monitor keeps figures over all the time that it has watched, in few points."""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ MAX_POINTS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point:
-    """The time and step are those of its last sample, and the figures are means."""
+class TimePoint:
+    """Holds the means of some samples' figures, and the time and step of the last."""
 
     time: float
     global_step: int
@@ -19,29 +19,29 @@ class Point:
     values: Mapping[str, float]
 
 
-class History:
-    """When it is full, neighbours merge, and each later point takes twice as many samples."""
+class TimeSeries:
+    """Collects samples. When it is full, neighbours merge, and later points take twice as many."""
 
     def __init__(self) -> None:
-        self._points: list[Point] = []
-        self._pending: list[Point] = []
-        self._samples_a_point = 1
+        self._points: list[TimePoint] = []
+        self._pending: list[TimePoint] = []
+        self._samples_per_point = 1
 
-    def add(self, sample: Point) -> None:
+    def add(self, sample: TimePoint) -> None:
         self._pending.append(sample)
-        if len(self._pending) == self._samples_a_point:
+        if len(self._pending) == self._samples_per_point:
             self._points.append(_merge(self._pending))
             self._pending = []
         if len(self._points) == MAX_POINTS:
             self._points = [_merge(self._points[at : at + 2]) for at in range(0, MAX_POINTS, 2)]
-            self._samples_a_point *= 2
+            self._samples_per_point *= 2
 
-    def list_points(self) -> list[Point]:
+    def list_points(self) -> list[TimePoint]:
         return [*self._points, _merge(self._pending)] if self._pending else list(self._points)
 
 
-def _merge(points: list[Point]) -> Point:
-    return Point(
+def _merge(points: list[TimePoint]) -> TimePoint:
+    return TimePoint(
         time=points[-1].time,
         global_step=points[-1].global_step,
         throughput=means_by_name(point.throughput for point in points),

@@ -1,13 +1,13 @@
-"""The folder in which the monitor keeps one run's latest checkpoints."""
+"""The monitor keeps one run's latest checkpoints in a folder of its own."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from peergrad.optim import list_checkpoints
 from peergrad.utils import UsageError, read_text_file
 
 # It marks the folder as the monitor's, since old checkpoints in it get deleted.
@@ -15,8 +15,8 @@ OWNER_FILE = "run-id.txt"
 LOCK_FILE = ".lock"
 
 
-class Shelf:
-    """It holds the folder's lock until it is closed, or its process ends."""
+class CheckpointStore:
+    """Claims the folder, and holds its lock until it is closed or its process ends."""
 
     def __init__(self, folder: Path, run_id: str, *, seconds_between: float, keep: int) -> None:
         self.folder = Path(os.path.expanduser(folder)).absolute()
@@ -59,18 +59,12 @@ class Shelf:
 
     def _mark(self) -> None:
         marker = self.folder / OWNER_FILE
-        if not checkpoints_in(self.folder):
+        if not list_checkpoints(self.folder):
             marker.write_text(f"{self._run_id}\n", encoding="utf-8")
         elif not marker.exists():
             raise UsageError(f"{self.folder} has checkpoints that no monitor saved; choose another")
         elif (owner := read_text_file("file", marker)) != self._run_id.strip():
             raise UsageError(f"{self.folder} has checkpoints of the run {owner!r}; choose another")
-
-
-def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, the earliest first."""
-    matches = (re.fullmatch("step-([0-9]+)", each.name) for each in folder.glob("step-*"))
-    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def protect(checkpoints: Iterable[Path]) -> None:

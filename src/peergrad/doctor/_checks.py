@@ -1,4 +1,4 @@
-"""Trying the seeds, then joining through them as a trainer would."""
+"""The doctor tries each seed, and then joins through them as a trainer would."""
 
 import asyncio
 import contextlib
@@ -15,8 +15,8 @@ VERDICT_SECONDS = 15.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
-    """From a seed that answered, and admitted us."""
+class SeedAnswer:
+    """Describes a seed that answered and admitted us."""
 
     addresses: Sequence[Address]
     peer_id: PeerId
@@ -26,19 +26,21 @@ class Answer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
+class SeedFailure:
+    """Says why a seed could not be reached, or why one side refused the other."""
+
     addresses: Sequence[Address]
     error: PeergradError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
-    """Ours in the swarm."""
+class JoinedNode:
+    """Describes our own node, once it has joined the swarm."""
 
     reachability: Reachability
     addresses: Sequence[Address]
     bandwidth: Bandwidth | PeergradError
-    """To the nearest seed."""
+    """It is measured to the nearest seed."""
 
     @property
     def is_reachable(self) -> bool:
@@ -47,32 +49,34 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    seeds: Sequence[Answer | Failure]
-    place: Place | None = None
+    """Holds all that the checks found. `joined` is None if the node could not join."""
+
+    seeds: Sequence[SeedAnswer | SeedFailure]
+    joined: JoinedNode | None = None
     join_error: PeergradError | None = None
 
 
 async def examine(seeds: Sequence[Address], options: NodeOptions) -> Findings:
-    async with AsyncNode(**(options | NodeOptions(listen=(), announce=(), relays=()))) as scout:
+    async with AsyncNode(**(options | NodeOptions(listen=(), announce=(), relays=()))) as probe:
         groups = Address.group_by_peer(seeds)
-        results = await asyncio.gather(*(_try(scout, addresses) for addresses in groups))
-    useful = [each for each in results if isinstance(each, Answer) and each.runs_dht]
+        results = await asyncio.gather(*(_try(probe, addresses) for addresses in groups))
+    useful = [each for each in results if isinstance(each, SeedAnswer) and each.runs_dht]
     if not useful:
         return Findings(seeds=results)
     try:
-        return Findings(seeds=results, place=await _join(useful, options))
+        return Findings(seeds=results, joined=await _join(useful, options))
     except (NetworkError, PeerError) as error:
         return Findings(seeds=results, join_error=error)
 
 
-async def _try(scout: AsyncNode, addresses: Sequence[Address]) -> Answer | Failure:
+async def _try(probe: AsyncNode, addresses: Sequence[Address]) -> SeedAnswer | SeedFailure:
     try:
-        peer_id = await scout.connect(addresses)
-        round_trip = min([await scout.ping(peer_id) for _ in range(PINGS)])
-        info = await scout.identify(peer_id)
+        peer_id = await probe.connect(addresses)
+        round_trip = min([await probe.ping(peer_id) for _ in range(PINGS)])
+        info = await probe.identify(peer_id)
     except (NetworkError, PeerError) as error:
-        return Failure(addresses=addresses, error=error)
-    return Answer(
+        return SeedFailure(addresses=addresses, error=error)
+    return SeedAnswer(
         addresses=addresses,
         peer_id=peer_id,
         round_trip=round_trip,
@@ -81,7 +85,7 @@ async def _try(scout: AsyncNode, addresses: Sequence[Address]) -> Answer | Failu
     )
 
 
-async def _join(seeds: Sequence[Answer], options: NodeOptions) -> Place:
+async def _join(seeds: Sequence[SeedAnswer], options: NodeOptions) -> JoinedNode:
     async with AsyncDHT([each for seed in seeds for each in seed.addresses], **options) as dht:
         node, nearest = dht.node, min(seeds, key=lambda seed: seed.round_trip)
         await _wait_for_verdict(node)
@@ -90,7 +94,9 @@ async def _join(seeds: Sequence[Answer], options: NodeOptions) -> Place:
             bandwidth = await node.measure_bandwidth(await node.connect(nearest.addresses))
         except (NetworkError, PeerError) as error:
             bandwidth = error
-        return Place(reachability=node.reachability, addresses=node.addresses, bandwidth=bandwidth)
+        return JoinedNode(
+            reachability=node.reachability, addresses=node.addresses, bandwidth=bandwidth
+        )
 
 
 async def _wait_for_verdict(node: AsyncNode) -> None:

@@ -1,4 +1,4 @@
-"""The demo's peers from start to end: it starts, follows and replaces them, and leaves none."""
+"""The supervisor starts, follows and replaces the demo's peers, and leaves none behind."""
 
 import asyncio
 import signal
@@ -7,23 +7,34 @@ from dataclasses import replace
 from typing import Self
 
 from peergrad.demo._chaos import Chaos
-from peergrad.demo._display import Display
-from peergrad.demo._messages import Job, Joined, Logged, Message, Outcome, Progress
+from peergrad.demo._display import ProgressDisplay
+from peergrad.demo._messages import (
+    Message,
+    PeerJob,
+    PeerJoined,
+    PeerLogged,
+    PeerOutcome,
+    PeerProgress,
+)
 from peergrad.demo._processes import PeerProcess
 from peergrad.utils import PeerError
 
 
-class Swarm:
-    def __init__(self, job: Job, text: bytes, display: Display, chaos: Chaos | None) -> None:
+class PeerSupervisor:
+    """Handles the messages of all the peer processes, and the kills of `--chaos`, in one queue."""
+
+    def __init__(
+        self, job: PeerJob, text: bytes, display: ProgressDisplay, chaos: Chaos | None
+    ) -> None:
         """Every peer gets `job`, with a number of its own."""
         self._job = job
         self._text = text
         self._display = display
         self._chaos = chaos
-        self._inbox: asyncio.Queue[tuple[int, Message | None]] = asyncio.Queue()
+        self._events: asyncio.Queue[tuple[int, Message | None]] = asyncio.Queue()
         self._peers: dict[int, PeerProcess] = {}
         self._holders: set[int] = set()
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, PeerOutcome] = {}
         self._has_begun = False
         self._kill_at: float | None = None
         self.kills = 0
@@ -47,7 +58,7 @@ class Swarm:
         while len(self._holders) < self._job.peers:
             await self._take_next_event()
 
-    async def train(self) -> Mapping[int, Outcome]:
+    async def train(self) -> Mapping[int, PeerOutcome]:
         """Returns when all the peers have reported. If one ends on its own, it raises."""
         self._has_begun = True
         for peer in self._peers.values():
@@ -60,14 +71,14 @@ class Swarm:
         self._peers[number] = await PeerProcess.start(
             replace(self._job, number=number),
             self._text,
-            on_message=lambda message: self._inbox.put_nowait((number, message)),
+            on_message=lambda message: self._events.put_nowait((number, message)),
         )
 
     async def _take_next_event(self) -> None:
         self._plan_kill()
         try:
             async with asyncio.timeout_at(self._kill_at):
-                number, message = await self._inbox.get()
+                number, message = await self._events.get()
         except TimeoutError:
             await self._replace_a_peer()
         else:
@@ -76,18 +87,18 @@ class Swarm:
 
     async def _receive(self, number: int, message: Message | None) -> None:
         match message:
-            case Joined():
+            case PeerJoined():
                 self._admit(number, message)
-            case Progress():
+            case PeerProgress():
                 self._display.show_progress(number, message)
-            case Outcome():
+            case PeerOutcome():
                 self._outcomes[number] = message
-            case Logged():
+            case PeerLogged():
                 self._display.show_log(number, message)
             case None:
                 raise _ended_early(number, await self._peers[number].wait())
 
-    def _admit(self, number: int, joined: Joined) -> None:
+    def _admit(self, number: int, joined: PeerJoined) -> None:
         self._holders.add(number)
         if self._has_begun:
             self._display.show_join(number, joined)

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(900)]
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 USER_ENVIRONMENT = {
     name: value
     for name, value in os.environ.items()

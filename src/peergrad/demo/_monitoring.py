@@ -1,33 +1,24 @@
-"""The demo's `--monitor`."""
+"""The demo's `--monitor` runs a monitor on the demo's own node."""
 
 import os
 import socket
 import sys
 import threading
 import webbrowser
-from typing import TYPE_CHECKING
 
 from peergrad.dht import AsyncDHT
-
-if TYPE_CHECKING:
-    from peergrad.monitor._monitor import Monitor
+from peergrad.monitor import import_monitor
 
 
 async def start_monitor(dht: AsyncDHT, run_id: str, listener: socket.socket) -> None:
-    """It closes with `dht`."""
+    """Starts a monitor that closes with `dht`."""
     # In a thread, since importing torch would keep the node from answering for seconds.
-    monitor = await dht.node.runtime.offload(_import_monitor)
+    monitor = await dht.node.runtime.offload(import_monitor)
     url = (await monitor(dht, run_id, listener).start()).url
     print(f"The monitor is at {url}", flush=True)
     if sys.stdout.isatty() and _has_a_desktop():
         # Some browsers' commands return only when they are closed.
         threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-
-
-def _import_monitor() -> "type[Monitor]":
-    from peergrad.monitor._monitor import Monitor
-
-    return Monitor
 
 
 def _has_a_desktop() -> bool:
