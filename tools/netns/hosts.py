@@ -28,7 +28,7 @@ _NAT_RULES = """table ip home {
 }"""
 
 
-class _Site:
+class Site:
     """One link to the router. At its far end, the `edge`, is either a host or a NAT."""
 
     def __init__(self, number: int, router: Namespace, stack: ExitStack) -> None:
@@ -114,42 +114,42 @@ class Host:
     """A machine from `Internet.add_host`. Its interface is `eth0`."""
 
     def __init__(
-        self, site: _Site, namespace: Namespace, lan_ip: str | None, stack: ExitStack
+        self, site: Site, namespace: Namespace, lan_ip: str | None, stack: ExitStack
     ) -> None:
-        self._site = site
+        self.site = site
         self._namespace = namespace
         self._lan_ip = lan_ip
         self._stack = stack
 
     @property
     def ip(self) -> str:
-        return self._lan_ip or self._site.ip
+        return self._lan_ip or self.site.ip
 
     @property
     def public_ip(self) -> str:
-        return self._site.ip
+        return self.site.ip
 
     @property
     def ipv6(self) -> str:
-        if self._site.has_nat:
+        if self.site.has_nat:
             raise ValueError("a host behind a NAT has no IPv6 address")
-        return self._site.ipv6
+        return self.site.ipv6
 
     def run(self, command: str | Sequence[str]) -> str:
         """Returns the output, or raises if it fails. A string is split at its spaces."""
         return self._namespace.run(command)
 
     def start(self, command: Sequence[str]) -> Worker:
-        """The worker ends with the laboratory, at the latest."""
+        """The worker ends with the `Internet`, at the latest."""
         return self._stack.enter_context(Worker(self._namespace.command(command)))
 
     def renumber(self) -> None:
         """Gives the host, or its NAT, new public addresses. The old ones fall silent."""
-        self._site.renumber()
+        self.site.renumber()
 
 
 class Internet:
-    """The laboratory. `round_trip` is added between any two sites, in seconds."""
+    """The `Internet`. `round_trip` is added between any two sites, in seconds."""
 
     def __init__(self, *, round_trip: float = 0.0) -> None:
         self._round_trip = round_trip
@@ -183,12 +183,12 @@ class Internet:
         A host `beside` another shares that one's NAT and link.
         """
         if beside is None:
-            site = _Site(next(self._site_numbers), self._router, self._stack)
+            site = Site(next(self._site_numbers), self._router, self._stack)
             if megabits is not None:
                 site.limit(megabits, queue_seconds)
             if nat is not None:
                 site.start_nat(nat)
-        elif not (site := beside._site).has_nat or nat is not None or megabits is not None:
+        elif not (site := beside.site).has_nat or nat is not None or megabits is not None:
             raise ValueError("`beside` takes a host behind a NAT, and neither `nat` nor `megabits`")
         route_options = f"congctl {congestion_control}" if congestion_control else ""
         if not site.has_nat:
@@ -199,7 +199,7 @@ class Internet:
 
     def partition(self, one_side: Iterable[Host], other_side: Iterable[Host]) -> None:
         """Drops all packets between the sides until `heal`. A host takes its whole site along."""
-        ones, others = ({host._site.number for host in side} for side in (one_side, other_side))
+        ones, others = ({host.site.number for host in side} for side in (one_side, other_side))
         if ones & others:
             raise ValueError("a site cannot be on both sides of a partition")
         pairs = [*itertools.product(ones, others), *itertools.product(others, ones)]

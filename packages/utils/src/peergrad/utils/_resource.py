@@ -42,12 +42,13 @@ class AsyncResource(ABC):
         if self._started or self.closed:
             raise UsageError(f"this {self._kind} can be started only once; make a new one")
         if self._parent is not None:
-            self._parent._require_open()
-            self._parent._children.append(self)
+            self._parent._require_open()  # noqa: SLF001
+            self._parent._children.append(self)  # noqa: SLF001
         self._loop = asyncio.get_running_loop()
         # Work belongs to whoever started the first resource, not to the caller that set it off.
         parent = self._parent
-        self._starters_context: Context = parent._starters_context if parent else copy_context()
+        context = parent._starters_context if parent else copy_context()  # noqa: SLF001
+        self._starters_context: Context = context
         self._tasks.use_context(self._starters_context)
         try:
             await self._call(self._open())
@@ -115,5 +116,6 @@ class AsyncResource(ABC):
             # Raising would keep the parent from closing, and hide why the caller is closing.
             logger.exception("closing the %s failed", self._kind)
         finally:
-            if self._parent is not None and self in self._parent._children:
-                self._parent._children.remove(self)
+            siblings = [] if self._parent is None else self._parent._children  # noqa: SLF001
+            if self in siblings:
+                siblings.remove(self)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class StateAssembler:
             if chunk.tensor in copied:
                 self._stored[index] = self._matches(index, chunk.within(self._memory))
 
-    def inherit(self, earlier: "StateAssembler") -> None:
+    def inherit(self, earlier: Self) -> None:
         """Takes the chunks of another manifest that are in this one too."""
         known = earlier._by_hash()
         for index in self.missing:

@@ -263,7 +263,7 @@ class OptimizerPort:
 
 
 def port_of(optimizer: Optimizer) -> OptimizerPort:
-    return optimizer._port
+    return optimizer._port  # noqa: SLF001
 
 
 def _require_batch_size(batch_size: int | None) -> int | None:

@@ -82,7 +82,7 @@ def decode_token(signed: Signed) -> Token:
 
 
 def encode_token(token: Token) -> Signed:
-    return Signed.FromString(token._encoded)
+    return Signed.FromString(token._encoded)  # noqa: SLF001
 
 
 def sign(organiser: Identity, purpose: str, content: bytes) -> Signed:

@@ -189,7 +189,7 @@ def parse_addresses(
 
 
 def socket_address(host: str, port: int) -> Address:
-    return Address._of(host.partition("%")[0], port)
+    return Address._of(host.partition("%")[0], port)  # noqa: SLF001
 
 
 def is_dialable(address: Address) -> bool:
@@ -198,7 +198,7 @@ def is_dialable(address: Address) -> bool:
 
 def is_from_peer(address: Address) -> bool:
     """Tells whether a peer named the address, and not the user."""
-    return address._is_from_peer
+    return address._is_from_peer  # noqa: SLF001
 
 
 def direct_only(addresses: Iterable[Address]) -> list[Address]:
@@ -222,7 +222,7 @@ def _parse_text(text: str) -> list[Address]:
     addresses = []
     for word in _words(text):
         try:
-            addresses.append(Address._parse(word))
+            addresses.append(Address._parse(word))  # noqa: SLF001
         except UsageError as error:
             # A short word may be part of a secret, so all of the text decides what is quoted.
             is_plain = addresses or _MULTIADDR.match(word) or redact(text) == text
@@ -261,7 +261,7 @@ def _parse_file(path: str | os.PathLike[str]) -> list[Address]:
     for line in read_text_file("address file", path).splitlines():
         for word in _words(line.partition("#")[0]):
             try:
-                addresses.append(Address._parse(word))
+                addresses.append(Address._parse(word))  # noqa: SLF001
             except UsageError as error:
                 # It is not quoted, since this may be the secret's file, named by mistake.
                 raise UsageError(

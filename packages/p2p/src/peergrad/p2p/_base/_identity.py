@@ -48,7 +48,7 @@ class Identity:
             )
         try:
             if not path.exists():
-                _create_once(path, cls()._encode())
+                _create_once(path, cls()._encode())  # noqa: SLF001
             with path.open("rb") as file:
                 data = file.read(_MAX_FILE_BYTES)
         except OSError as error:

@@ -92,17 +92,17 @@ class Service:
 
 def handler_for(service: Service, limits: RpcLimits) -> Callable[[YamuxStream], Awaitable[None]]:
     """Returns what answers one call of `service` on a stream."""
-    return partial(answer_call, service, service._rpc_methods, limits)
+    return partial(answer_call, service, service._rpc_methods, limits)  # noqa: SLF001
 
 
 def protocol_id(service: type[Service], namespace: str | None) -> str:
     if not issubclass(service, Service):
         raise UsageError(f"expected an instance of a Service, not of {service.__name__}")
-    if service._rpc_protocol is None:
+    if (protocol := service._rpc_protocol) is None:  # noqa: SLF001
         raise UsageError(
             f"{service.__name__} has no protocol id; declare it as "
             f'`class {service.__name__}(Service, protocol="/name/1")`'
         )
     if namespace is None:
-        return service._rpc_protocol
-    return f"{service._rpc_protocol}/{quote(require_name('namespace', namespace), safe='')}"
+        return protocol
+    return f"{protocol}/{quote(require_name('namespace', namespace), safe='')}"

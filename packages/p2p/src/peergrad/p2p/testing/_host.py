@@ -218,7 +218,8 @@ class Host(SimulatedNetwork):
         )
 
     def _can_dial(self, target: "Host") -> bool:
-        return (target is self or not target._behind_nat) and self._has_path_to(target)
+        is_exposed = target is self or not target._behind_nat  # noqa: SLF001
+        return is_exposed and self._has_path_to(target)
 
     def _seen_as(self, port: int) -> Port:
         ip = _nat_address(self.ip) if self._behind_nat else self.ip
@@ -235,8 +236,9 @@ class Host(SimulatedNetwork):
             await asyncio.sleep(2 * (self.delay + target.delay))
             if dial.is_connected.is_set():
                 return
-            make_protocol = target._listeners.get(theirs[1])
-            if make_protocol is None or self._crashed or theirs[1] in target._loopback_ports:
+            make_protocol = target._listeners.get(theirs[1])  # noqa: SLF001
+            is_local = theirs[1] in target._loopback_ports  # noqa: SLF001
+            if make_protocol is None or self._crashed or is_local:
                 raise ConnectionRefusedError(errno.ECONNREFUSED, "connection refused")
             _connect(dial, ours, _Dial(target, make_protocol(), theirs[1]), theirs)
 

@@ -40,7 +40,7 @@ class Link:
         self.endpoints: dict[Endpoint, None] = {}
         self._random = random
         self._blocked: set[Link] = set()
-        self._uplink_free_at = self._downlink_free_at = 0.0
+        self._uplink_free_at = self.downlink_free_at = 0.0
 
     def reaches(self, other: "Link") -> bool:
         return other not in self._blocked
@@ -56,8 +56,8 @@ class Link:
         now, ours, theirs = asyncio.get_running_loop().time(), self.settings, target.settings
         ours.bytes_sent += size
         self._uplink_free_at = max(now, self._uplink_free_at) + size / ours.bandwidth
-        target._downlink_free_at = max(now, target._downlink_free_at) + size / theirs.bandwidth
-        sent_at = max(self._uplink_free_at, target._downlink_free_at)
+        target.downlink_free_at = max(now, target.downlink_free_at) + size / theirs.bandwidth
+        sent_at = max(self._uplink_free_at, target.downlink_free_at)
         jitter = self._random.uniform(0, ours.jitter + theirs.jitter)
         return sent_at, sent_at + ours.delay + theirs.delay + jitter
 
@@ -101,7 +101,7 @@ class Endpoint(asyncio.Transport):
         self._protocol = protocol
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[bytes | Signal] = deque()
-        self._unsent_bytes = self._in_flight_bytes = 0
+        self._unsent_bytes = self.in_flight_bytes = 0
         self._written_bytes = self._assured_bytes = 0
         self._transmitting = False
         self._travelling: deque[bytes | Signal] = deque()
@@ -124,14 +124,14 @@ class Endpoint(asyncio.Transport):
             self._unsent.append(bytes(view[start : start + size]))
         self._unsent_bytes += len(view)
         self._written_bytes += len(view)
-        self._transmit()
+        self.transmit()
         if not self._writing_paused and self._unsent_bytes > self._high_water:
             self._writing_paused = True
             self._protocol.pause_writing()
 
     def write_eof(self) -> None:
         self._unsent.append(Signal.END)
-        self._transmit()
+        self.transmit()
 
     def close(self) -> None:
         if not self._closed:
@@ -147,7 +147,7 @@ class Endpoint(asyncio.Transport):
                 self._unsent.clear()
                 self._unsent_bytes = 0
             self._unsent.append(Signal.RESET)
-            self._transmit()
+            self.transmit()
             self._lose(error)
 
     def is_closing(self) -> bool:
@@ -167,6 +167,11 @@ class Endpoint(asyncio.Transport):
             self._reading_paused = False
             self.retry_delivery()
 
+    def arrive(self, item: bytes | Signal) -> None:
+        """Takes a segment from the other end."""
+        self._arrived.append(item)
+        self._deliver()
+
     def retry_delivery(self) -> None:
         self._loop.call_soon(self._deliver, context=Context())
 
@@ -181,20 +186,20 @@ class Endpoint(asyncio.Transport):
             self._assured_bytes = before
 
     @property
-    def _gets_through(self) -> bool:
-        delivered = self._written_bytes - self._unsent_bytes - self._in_flight_bytes
+    def gets_through(self) -> bool:
+        delivered = self._written_bytes - self._unsent_bytes - self.in_flight_bytes
         return delivered < self._assured_bytes or self.link.reaches(self.other.link)
 
-    def _transmit(self) -> None:
+    def transmit(self) -> None:
         """Puts the next segment on our host's uplink, if the last one has left."""
         if self._transmitting or not self._unsent:
             return
         size = _size(self._unsent[0])
-        if size and self._in_flight_bytes >= MAX_IN_FLIGHT_BYTES:
+        if size and self.in_flight_bytes >= MAX_IN_FLIGHT_BYTES:
             return
         self._travelling.append(self._unsent.popleft())
         self._unsent_bytes -= size
-        self._in_flight_bytes += size
+        self.in_flight_bytes += size
         self._transmitting = True
         sent_at, arrival = self.link.carry(size, self.other.link)
         self._last_arrival = max(self._last_arrival, arrival)
@@ -204,7 +209,7 @@ class Endpoint(asyncio.Transport):
 
     def _segment_left(self) -> None:
         self._transmitting = False
-        self._transmit()
+        self.transmit()
         if self._writing_paused and self._unsent_bytes <= self._high_water // 4:
             self._writing_paused = False
             self.link.process.call_soon(self._resume_writing)
@@ -214,16 +219,15 @@ class Endpoint(asyncio.Transport):
             self._protocol.resume_writing()
 
     def _segment_arrived(self) -> None:
-        self.other._arrived.append(self._travelling.popleft())
-        self.other._deliver()
+        self.other.arrive(self._travelling.popleft())
 
     def _deliver(self) -> None:
-        while self._arrived and not self.is_stranded and self.other._gets_through:
+        while self._arrived and not self.is_stranded and self.other.gets_through:
             if not self._closed and (self._reading_paused or self.link.process.frozen):
                 return
             item = self._arrived.popleft()
-            self.other._in_flight_bytes -= _size(item)
-            self.other._transmit()
+            self.other.in_flight_bytes -= _size(item)
+            self.other.transmit()
             if not self._closed:
                 self.link.process.new_context().run(self._receive, item)
 
@@ -239,7 +243,7 @@ class Endpoint(asyncio.Transport):
             space[:size] = item[:size]
             if size < len(item):
                 self._arrived.appendleft(item[size:])
-                self.other._in_flight_bytes += len(item) - size
+                self.other.in_flight_bytes += len(item) - size
             self._protocol.buffer_updated(size)
 
     def _lose(self, error: OSError | None) -> None:
