@@ -18,7 +18,7 @@ MAX_REASON_CHARACTERS = 1000
 
 @dataclass(frozen=True, kw_only=True)
 class RoundReport:
-    """A peer gives this account of a round that it was in. From `own_samples` on, members differ."""
+    """A peer gives this account of one of its rounds. From `own_samples` on, members differ."""
 
     step: int
     """The round led to this step."""
