@@ -23,6 +23,8 @@ ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "tests" / "api"
 DOCS = "README.md", "docs/*.md", "packages/*/README.md", "examples/*.md", "examples/*.py"
 SLOW_TO_IMPORT = {"peergrad.optim.lightning", "peergrad.optim.transformers"}
+# The contract with strategies is private, but its words are so common that pages have them.
+STRATEGY_CONTRACT = {"config", "name", "start", "version"}
 
 
 def words_of(path):
@@ -111,7 +113,8 @@ def describe_class(name, cls):
     # Users only receive some classes, and the docs give a blocking class's call for its async twin.
     if is_shown(name.removeprefix("Async") + "(") and inspect.isfunction(cls.__init__):
         yield "    " + describe_call("__init__", cls.__init__, name)
-    for member in sorted(set(members_of(cls))):
+    is_strategy = any(base.__name__ == "Strategy" for base in cls.__mro__)
+    for member in sorted(set(members_of(cls)) - (STRATEGY_CONTRACT if is_strategy else set())):
         if not member.startswith("_") and is_shown(name, member):
             value = getattr(cls, member, None)
             is_method = inspect.isfunction(value) or inspect.ismethod(value)
