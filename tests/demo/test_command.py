@@ -49,8 +49,11 @@ def start_demo():
         yield start_demo
 
 
-def test_four_peers_train_and_agree():
-    run = run_demo("--steps 30")
+@pytest.mark.parametrize(
+    ("flags", "peers"), [("--peers 2", 2), pytest.param("", 4, marks=pytest.mark.large)]
+)
+def test_the_peers_train_and_agree(flags, peers):
+    run = run_demo(f"--steps 30 {flags}")
     assert run.stderr == ""
     assert run.stdout.count("step 30/30") == 1
     assert "\x1b" not in run.stdout
@@ -58,7 +61,7 @@ def test_four_peers_train_and_agree():
     before, after = losses_in(run.stdout)
     assert after < 3.5 < 5 < before
     ids, digests = zip(*re.findall(r"peer \d  (12D3\w+)  (\w+)", run.stdout), strict=True)
-    assert (len(set(ids)), len(set(digests))) == (4, 1)
+    assert (len(set(ids)), len(set(digests))) == (peers, 1)
 
 
 @pytest.mark.large

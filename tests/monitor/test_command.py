@@ -118,7 +118,8 @@ sys.exit(main(sys.argv[2:]))
 """
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGINT", marks=pytest.mark.large)])
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_a_signal_ends_it_while_torch_loads(run, name):
     command = [sys.executable, "-c", SIGNAL_WHILE_TORCH_LOADS, name, "monitor", "--run-id", "r"]
     command += ["--port", "0", "--initial-peers", str(run.seed.addresses[0])]
