@@ -28,6 +28,8 @@ LOOKUPS_PER_SIZE = 200
 
 
 class Swarm:
+    """Grows and shrinks a swarm of simulated nodes, and counts what their reads find."""
+
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
         self._random = simulation.random
@@ -65,7 +67,7 @@ class Swarm:
 
         return sum(await self._call_for_each(keys, is_hit))
 
-    async def requests_a_lookup(self) -> float:
+    async def requests_per_lookup(self) -> float:
         self._value_queries = 0
         await self.count_hits([self._random.getrandbits(60) for _ in range(LOOKUPS_PER_SIZE)])
         return self._value_queries / LOOKUPS_PER_SIZE
@@ -106,7 +108,7 @@ async def measure_lookups(swarm: Swarm, nodes: int) -> bool:
     ratios = []
     for size in (nodes // 2**halvings for halvings in reversed(range(5))):
         await swarm.grow_to(size)
-        requests = await swarm.requests_a_lookup()
+        requests = await swarm.requests_per_lookup()
         ratios.append(requests / math.log2(size))
         print(f"| {size:,} | {requests:.1f} | {ratios[-1]:.2f} |", flush=True)
     return ratios[-1] < 1.25 * statistics.mean(ratios[1:])

@@ -17,6 +17,8 @@ IN_FLIGHT = 32
 
 @dataclass(frozen=True)
 class Table:
+    """Gives the timed work one interface to either system's DHT."""
+
     address: str
     store: Callable[[str, bytes], bool]
     get: Callable[[str], Any]

@@ -33,6 +33,8 @@ MAX_MEMORY_BYTES = 60e6
 
 
 class Swarm:
+    """Starts one system's nodes, and collects the times of their turns."""
+
     def __init__(self, system: str, nodes: int, stack: ExitStack) -> None:
         self._workers: list[Worker] = []
         self.start_times: list[float] = []

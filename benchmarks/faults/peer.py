@@ -21,6 +21,8 @@ MID_TRANSFER_SECONDS = 0.02
 
 
 class Peer:
+    """Averages one tensor, abandons rounds and measures itself, as the parent commands."""
+
     def __init__(self, address: str, values: int) -> None:
         self._dht = DHT(address)
         if not address:

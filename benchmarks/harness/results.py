@@ -11,7 +11,7 @@ DOCS = ROOT / "docs" / "internals"
 
 
 class KeptResults:
-    """The JSON file of `--resume`. With no path, they last only as long as this run."""
+    """Keeps results in the JSON file of `--resume`, or with no path only for this run."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path

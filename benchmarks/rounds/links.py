@@ -19,6 +19,8 @@ from tools.netns.hosts import Internet
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
+    """Describes the links of one measurement, and its target."""
+
     megabits: tuple[float, ...]
     round_trip: float = 0.0
     values: int

@@ -41,7 +41,7 @@ class Job:
 
 
 class LoopWatch:
-    """How late a timer has been on the loop that also sends the heartbeats."""
+    """Measures how late a timer has been on the loop that also sends the heartbeats."""
 
     worst = 0.0
 

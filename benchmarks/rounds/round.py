@@ -28,6 +28,8 @@ SECONDS_BETWEEN_TURNS = 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
+    """Says what the peers average in each round, and what else they do."""
+
     peers: int = 4
     shapes: tuple[tuple[int, ...], ...]
     """Of each peer's fp32 tensors."""
@@ -44,6 +46,8 @@ class Work:
 
 @dataclass
 class Rounds:
+    """Collects what the rounds of one kind cost, and how many were wrong."""
+
     seconds: list[float] = field(default_factory=list)
     """The first is a warm-up."""
     stalls: list[float] = field(default_factory=list)

@@ -27,7 +27,7 @@ TINY = Work(shapes=equal_shapes(1000))
 
 
 class WrongResultError(Exception):
-    pass
+    """A round or a download gave a wrong result, so its time means nothing."""
 
 
 def transformer_layer(hidden: int) -> tuple[tuple[int, ...], ...]:

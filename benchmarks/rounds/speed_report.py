@@ -11,6 +11,8 @@ from benchmarks.rounds.round import Rounds
 
 @dataclass(frozen=True)
 class Row:
+    """Compares one figure of ours with another, and their ratio with its target."""
+
     HEADINGS: ClassVar = ["Work", "peergrad", "Against", "Ratio"]
 
     name: str

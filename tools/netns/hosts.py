@@ -29,7 +29,7 @@ _NAT_RULES = """table ip home {
 
 
 class Site:
-    """One link to the router. At its far end, the `edge`, is either a host or a NAT."""
+    """A site is one link to the router. At its far end, the `edge`, is either a host or a NAT."""
 
     def __init__(self, number: int, router: Namespace, stack: ExitStack) -> None:
         self.number = number
@@ -111,7 +111,7 @@ class Site:
 
 
 class Host:
-    """A machine from `Internet.add_host`. Its interface is `eth0`."""
+    """`Internet.add_host` makes this machine. Its interface is `eth0`."""
 
     def __init__(
         self, site: Site, namespace: Namespace, lan_ip: str | None, stack: ExitStack
@@ -149,7 +149,7 @@ class Host:
 
 
 class Internet:
-    """The `Internet`. `round_trip` is added between any two sites, in seconds."""
+    """Joins hosts by a router. `round_trip` is added between any two sites, in seconds."""
 
     def __init__(self, *, round_trip: float = 0.0) -> None:
         self._round_trip = round_trip

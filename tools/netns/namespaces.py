@@ -10,7 +10,7 @@ COMMAND_SECONDS = 60
 
 
 class Namespace:
-    """The one that the process `pid` is in."""
+    """Runs commands in the network namespace of the process `pid`."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid

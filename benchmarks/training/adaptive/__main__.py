@@ -21,6 +21,8 @@ MAX_EXTRA_TIME = 0.15
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
+    """Names a link's speed, and the batch sizes that are compared on it."""
+
     name: str
     megabits: float
     batch_sizes: tuple[int, ...]

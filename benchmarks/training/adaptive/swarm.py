@@ -29,6 +29,8 @@ NEAR_LOSS, STEPS_RATIO = 2.2, 1.04
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """Holds the settings of one run."""
+
     batch_size: int | None
     """None is adaptive."""
     megabits: float
@@ -37,7 +39,7 @@ class Job:
 
 @dataclass
 class Trace:
-    """For each step, from step 0."""
+    """Holds a run's figures for each step, from step 0."""
 
     seconds: list[float] = field(default_factory=lambda: [0.0])
     samples: list[int] = field(default_factory=lambda: [0])
@@ -55,6 +57,8 @@ class Trace:
 
 
 class Peer:
+    """Trains one simulated peer's model, a batch at a time."""
+
     def __init__(self, job: Job, host: Host, dht: AsyncDHT) -> None:
         torch.manual_seed(job.seed)
         self.model = ByteTransformer()

@@ -21,6 +21,8 @@ INNER_STEPS = 60
 
 @dataclass(frozen=True)
 class Run:
+    """Holds a strategy to measure, and whether its rounds overlap with training."""
+
     strategy: DiLoCo
     overlap: bool = False
 

@@ -33,6 +33,8 @@ SAMPLES_TOLERANCE = 0.02
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """Holds one run's loss against its traffic, and whether its peers agreed."""
+
     curve: list[tuple[float, float]]
     """The mean bytes that a peer has sent, and the held-out loss by then."""
     samples: int

@@ -62,7 +62,7 @@ def main(name: str, seed: int, number: int) -> None:
     wait_for_command()
     points = []
     for steps in range(STEPS_PER_POINT, STEPS + 1, STEPS_PER_POINT):
-        while optimizer.global_step * run.steps_a_round < steps:
+        while optimizer.global_step * run.steps_per_round < steps:
             torch.autograd.backward(
                 model.loss(rows[torch.randint(len(rows), (BATCH_SIZE,))].long())
             )

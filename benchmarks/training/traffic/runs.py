@@ -17,12 +17,14 @@ _BATCH = PEERS * BATCH_SIZE
 
 @dataclass(frozen=True)
 class Run:
+    """Holds a strategy to measure, and how to run and plot it."""
+
     strategy: Strategy
     overlap: bool = False
     is_plotted: bool = True
 
     @property
-    def steps_a_round(self) -> int:
+    def steps_per_round(self) -> int:
         match self.strategy:
             case DiLoCo(inner_steps=steps, fragments=fragments):
                 return steps // fragments

@@ -43,7 +43,7 @@ MAX_SECONDS = 600
 
 
 class Peer:
-    """A process that does its imports at once, and then waits to be called."""
+    """Directs a process that does its imports at once, and then waits to be called."""
 
     def __init__(self, job: Job, stack: ExitStack) -> None:
         command = [python_for(LIBRARIES[job.system]), "-m", PEER, json.dumps(vars(job))]

@@ -23,6 +23,8 @@ SETTLING_SECONDS = 120.0
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """Tells one process which system to run, and where to log."""
+
     system: str
     seconds: float
     processes: int
@@ -42,6 +44,8 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
+    """Records one batch that a peer has computed."""
+
     id: int
     step: int
     """What the peer's step counter showed."""
@@ -50,7 +54,7 @@ class Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class State:
-    """A peer's weights after a step. The last two fields cost time, so the timed part has none."""
+    """Records the weights after a step. The timed part leaves out the last two, costly fields."""
 
     step: int
     batch_ids: list[int]
@@ -66,6 +70,8 @@ def encode(entry: Batch | State) -> str:
 
 @dataclass(frozen=True)
 class Log:
+    """Holds all the batches and states that one peer has recorded."""
+
     batches: list[Batch] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
 

@@ -66,10 +66,12 @@ class MarkedModel:
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
+    """Gives the training loop one interface to either system's optimizer."""
+
     step: Callable[[], object]
     global_step: Callable[[], int]
     samples: Callable[[], int | None]
-    batches_a_call: int = 1
+    batches_per_call: int = 1
     """How many batches the loop accumulates for one call of `step`."""
 
 
@@ -93,7 +95,7 @@ def join_peergrad(address: str, weights: torch.Tensor, **settings: Any) -> Membe
 
 
 def join_hivemind(
-    address: str, weights: torch.Tensor, batches_a_call: int = 1, **settings: Any
+    address: str, weights: torch.Tensor, batches_per_call: int = 1, **settings: Any
 ) -> Member:
     import hivemind
 
@@ -101,7 +103,7 @@ def join_hivemind(
         dht=start_quiet_hivemind_dht(address),
         run_id="benchmark",
         target_batch_size=TARGET_BATCH_SIZE,
-        batch_size_per_step=BATCH_SIZE * batches_a_call,
+        batch_size_per_step=BATCH_SIZE * batches_per_call,
         params=[weights],
         optimizer=make_inner,
         **settings,
@@ -112,7 +114,7 @@ def join_hivemind(
         step=optimizer.step,
         global_step=lambda: optimizer.local_epoch,
         samples=lambda: None,
-        batches_a_call=batches_a_call,
+        batches_per_call=batches_per_call,
     )
 
 
@@ -125,7 +127,7 @@ def join_tuned_hivemind(address: str, weights: torch.Tensor) -> Member:
         address,
         weights,
         # Each step() writes a signed record to the DHT, and one a batch overloads a small machine.
-        batches_a_call=10,
+        batches_per_call=10,
         delay_grad_averaging=True,
         delay_optimizer_step=True,
         average_state_every=10,
@@ -167,7 +169,7 @@ def train(job: Job, model: MarkedModel, member: Member, ends_at: float, log: Tex
             if late_steps == SETTLING_STEPS:
                 say(settled=True)
         accumulated.append(batch_id)
-        if is_call_due := len(accumulated) == member.batches_a_call:
+        if is_call_due := len(accumulated) == member.batches_per_call:
             model.set_gradient(accumulated)
             accumulated.clear()
         time.sleep(max(started_at + BATCH_SECONDS - time.monotonic(), 0))

@@ -8,7 +8,7 @@ from benchmarks.training.utilisation.job import BATCH_SECONDS, BATCH_SIZE, Log
 
 @dataclass(frozen=True, kw_only=True)
 class Life:
-    """One peer's part in a run."""
+    """Describes one peer's part in a run."""
 
     log: Log
     called_at: float | None
@@ -20,6 +20,8 @@ class Life:
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
+    """Holds the figures and the checks of one run."""
+
     utilisation: float
     batches: int
     counted_batches: int
