@@ -71,6 +71,17 @@ async def test_attributes_and_messages_keep_their_order_and_a_loss_comes_last(jo
     assert reader.membership.unheard == {writer.id}
 
 
+async def test_a_burst_of_values_skips_to_the_latest_and_keeps_the_link(join):
+    reader, writer = await join(load=b""), await join(load=b"")
+    reader.log.clear()
+    for count in range(5000):
+        writer.publish("load", b"%d" % count)
+        if count == 2:
+            writer.membership.send(reader.id, "chat", b"message")
+    await asyncio.sleep(1)
+    assert reader.log == [b"2", b"message", b"4999"]
+
+
 async def test_a_report_is_parsed_once_and_replaces_one_entry_in_place(join):
     reader, *others = [await join(load=b"0") for _ in range(5)]
     table, parsed = reader.attributes["load"].values, reader.parsed

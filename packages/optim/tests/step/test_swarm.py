@@ -1,6 +1,9 @@
 """Several trainers on the simulated network."""
 
 import asyncio
+import gc
+import signal
+import weakref
 
 import pytest
 import torch
@@ -241,7 +244,69 @@ async def test_a_pause_is_not_waited_out_for_as_long_as_a_slow_peers_batches(sim
     await asyncio.gather(*(peer.train(2, seconds=s) for peer, s in zip(peers, paces, strict=True)))
     began_at = sim.now
     await asyncio.gather(active[0].train(3), active[1].train(3, seconds=10))
-    assert sim.now - began_at < 11
+    # If the slow peer leads, it gives the paused one 5 s from its own call.
+    assert sim.now - began_at < (11 if active[0].id < active[1].id else 16)
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+async def test_peers_that_evaluate_while_one_waits_all_take_the_step(sim, join, gap):
+    peers = [
+        await join(seed, target_batch_size=16, min_peers=fewest, host=sim.add_host(delay=0.05))
+        for seed, fewest in enumerate([3, 1, 1])
+    ]
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+
+    async def train_after(peer, seconds):
+        await asyncio.sleep(seconds)
+        await peer.train(3)
+
+    await asyncio.gather(*map(train_after, peers, [0, 10, 10 + gap]))
+    assert [len(peer.rounds[-1].weights) for peer in peers] == [3] * 3
+
+
+async def test_ctrl_c_just_as_a_step_is_handed_to_the_loop_skips_no_step(join, assert_one_state):
+    interrupted, other = peers = [await join(seed, target_batch_size=16) for seed in range(2)]
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    submit, interruptions = interrupted.driver._submit, []
+
+    def submit_and_interrupt(call):
+        interrupted.driver._submit, future = submit, submit(call)
+        signal.raise_signal(signal.SIGINT)
+        return future
+
+    async def train():
+        while interrupted.step < 6:
+            try:
+                await interrupted.take_batch()
+            except KeyboardInterrupt as error:
+                interruptions.append(error)
+
+    interrupted.driver._submit = submit_and_interrupt
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # In place of asyncio's.
+    try:
+        await asyncio.gather(interrupted.host.spawn(train()), other.train(6))
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(interruptions) == 1
+    assert_one_state(peers)
+
+
+async def test_a_call_that_is_given_up_frees_its_gradients_without_the_collector(join):
+    leader, left_out = await join(0), await join(1, min_peers=3)
+    contribute, contributions = left_out.local.contribute, weakref.WeakSet()
+
+    def note_contribution():
+        contributions.add(contribution := contribute())
+        return contribution
+
+    left_out.local.contribute = note_contribution
+    gc.disable()
+    try:
+        await asyncio.gather(leader.train(3), left_out.train(3))
+        await asyncio.sleep(5)
+        assert (left_out.replays, len(contributions)) == (3, 0)
+    finally:
+        gc.enable()
 
 
 async def test_with_min_peers_above_half_a_minority_waits_and_nothing_forks(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from peergrad.averaging import ByName, BySize, Int8
+from peergrad.averaging import ByName, BySize, Int8, Lossless
 from peergrad.optim import Synchronous
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
@@ -122,6 +122,35 @@ def test_it_does_what_a_plain_loop_does_and_resumes_from_a_checkpoint(learner, w
         plain.inner.step()
         plain.scheduler.step()
     second.assert_equals(plain)
+
+
+class TakingTurns(Algorithm):
+    """The weights and the biases take turns, so a round's plan depends on its step."""
+
+    def __init__(self, model, trigger):
+        super().__init__(trigger)
+        self.specs = model.specs(Lossless(), "gradient")
+
+    def plan(self, step):
+        indices = step.trainable[step.after_step % 2 :: 2]
+        return RoundPlan(parameters=indices, tensors=[self.specs[index] for index in indices])
+
+    def apply(self, outcome):
+        assert [each.shape for each in outcome.means] == [s.shape for s in outcome.plan.tensors]
+        return ModelUpdate(tensors=zip(outcome.plan.parameters, outcome.means, strict=True))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_round_is_sent_and_applied_by_the_plan_of_one_step(
+    join, overlap, assert_one_shared_state
+):
+    options = {"strategy": signum_with(TakingTurns), "overlap": overlap}
+    peers = [await join(0, **options)]
+    await peers[0].train(3)
+    peers.append(await join(1, **options))
+    await asyncio.gather(*(peer.train(8) for peer in peers))
+    assert_one_shared_state(peers)
+    assert [each.means[0].dim() for each in peers[0].applied_rounds] == [2, 1] * 4
 
 
 class Silent(MajorityVote):

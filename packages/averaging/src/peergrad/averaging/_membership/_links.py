@@ -13,6 +13,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
 from google.protobuf.message import DecodeError
@@ -38,20 +39,33 @@ class LinkListener(Protocol):
     def link_down(self, peer: PeerId, *, was_up: bool) -> None: ...
 
 
+@dataclass
+class _QueuedFrame:
+    """It waits in an outbox. If it holds only an attribute's value, it names that attribute."""
+
+    data: bytes
+    attribute: str | None
+
+
 class _Link:
     """It is greeting, then up, and then down. A failure may leave the second out."""
 
     def __init__(self, stream: Stream, max_queued_frames: int) -> None:
         self.stream = stream
-        self.outbox: asyncio.Queue[bytes] = asyncio.Queue(max_queued_frames)
+        self.outbox: asyncio.Queue[_QueuedFrame] = asyncio.Queue(max_queued_frames)
         self.is_up = False
         self.down = asyncio.Event()
+        self._last = _QueuedFrame(b"", None)
 
-    def queue(self, data: bytes) -> None:
-        if self.outbox.full():
+    def queue(self, data: bytes, attribute: str | None = None) -> None:
+        """A slow reader skips to an attribute's latest value, where that keeps the order."""
+        if attribute is not None and attribute == self._last.attribute and not self.outbox.empty():
+            self._last.data = data
+        elif self.outbox.full():
             self.stream.reset()
         else:
-            self.outbox.put_nowait(data)
+            self._last = _QueuedFrame(data, attribute)
+            self.outbox.put_nowait(self._last)
 
 
 class Links:
@@ -102,10 +116,10 @@ class Links:
         if link := self._links.get(peer):
             link.queue(frame.SerializeToString())
 
-    def broadcast(self, frame: Frame) -> None:
-        data = frame.SerializeToString()
+    def publish(self, attribute: str, value: bytes) -> None:
+        data = Frame(attributes={attribute: value}).SerializeToString()
         for link in self._links.values():
-            link.queue(data)
+            link.queue(data, attribute)
 
     async def _attempt(self, peer: PeerId) -> None:
         try:
@@ -186,7 +200,7 @@ class Links:
         # The reader sees a failure too, after what had already arrived.
         with contextlib.suppress(PeergradError):
             while True:
-                await link.stream.write_message(await link.outbox.get())
+                await link.stream.write_message((await link.outbox.get()).data)
                 link.outbox.task_done()
 
     @contextlib.contextmanager

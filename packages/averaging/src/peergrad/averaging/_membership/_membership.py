@@ -132,7 +132,7 @@ class Membership:
         assert self._owner.is_current()
         if ours != self._ours[attribute.name]:
             self._ours[attribute.name] = ours
-            self._links.broadcast(Frame(attributes={attribute.name: ours}))
+            self._links.publish(attribute.name, ours)
             self.changes.notify()
 
     def send(self, peer: PeerId, channel: str, message: bytes) -> None:

@@ -196,7 +196,8 @@ class LocalState:
         return self.replica.hyperparameters.propose(), digest
 
     def _next_step(self, trainable: bytes) -> StepSpec:
-        return StepSpec.of(trainable, self.history.step)
+        """With overlap, the next step may follow a round that we have yet to apply."""
+        return StepSpec.of(trainable, (self._expected or self.history).step)
 
     def _contribution(
         self,
@@ -259,7 +260,8 @@ class LocalState:
 
     def _prepare_step(self, update: Round) -> partial[None]:
         """Decodes the round, which changes nothing and so needs no lock."""
-        result, step = update.result, self._next_step(update.trainable)
+        assert update.parent == self.history, "rounds are applied in their order"
+        result, step = update.result, StepSpec.of(update.trainable, update.parent.step)
         plan, peers = self._algorithm.plan(step), sorted(result.weights)
         metadata = [RoundMetadata.of(result, peer) for peer in peers]
         earlier, means = restore(plan, update.means, [result.weights[peer] for peer in peers])
@@ -270,7 +272,8 @@ class LocalState:
         return partial(self._step, update, step, outcome, [each.used for each in metadata])
 
     def _step(self, update: Round, step: StepSpec, outcome: RoundOutcome, masks: list[Any]) -> None:
-        if update.history != self._expected:
+        expected, self._expected = self._expected, None
+        if update.history != expected:
             self._take_in(update)
         self._trained_a_step_ago = self.replica.trainable
         overruled = self._loop.apply(step, outcome, masks, majority(update.result, "settings")[0])

@@ -6,6 +6,7 @@ back into the training thread.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Coroutine
 from typing import Any, NoReturn, TypeAlias, assert_never
@@ -243,6 +244,9 @@ class RunClient(AsyncResource):
             operation.cancel()
             # If we are cancelled meanwhile, `gather` still waits until the operation has ended.
             await asyncio.gather(operation, return_exceptions=True)
+            # Until it is asked, the task keeps its traceback, and so the tensors, in a cycle.
+            with contextlib.suppress(asyncio.CancelledError):
+                operation.exception()
 
     async def _download(self, action: m.Replay | m.Load | m.Compare) -> _Result:
         limits = self._options.limits.recovery

@@ -25,7 +25,7 @@ from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._trigger import Counts, Timing
 from peergrad.optim._telemetry._publisher import BulletinDraft
 from peergrad.optim._telemetry._step_logger import StepLogger
-from peergrad.utils import AsyncResource
+from peergrad.utils import AsyncResource, deferring_signals
 
 ClientCall: TypeAlias = Coroutine[Any, Any, list[Update]]
 Waits: TypeAlias = Iterator[Future[Any]]
@@ -120,9 +120,9 @@ class StepDriver:
 
     def load(self, snapshot: Snapshot) -> Waits:
         self._local.drop_batches()
-        if self._request is not None:
-            self._request.future.cancel()
         try:
+            if self._request is not None:
+                self._request.future.cancel()
             self._local.apply(snapshot)
         finally:
             self._restart(is_restored=self._local.history is snapshot.history)
@@ -206,7 +206,8 @@ class StepDriver:
 
     def _start(self, call: ClientCall, samples: int | None = None) -> None:
         head = self._head  # Once the call is submitted, the loop may move it.
-        self._request = _OpenRequest(self._submit(call), head, samples)
+        with deferring_signals():  # A request that we had lost track of would skip a step.
+            self._request = _OpenRequest(self._submit(call), head, samples)
 
     def _finish_request(self) -> Waits:
         request = self._request

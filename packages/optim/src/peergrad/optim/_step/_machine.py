@@ -355,30 +355,29 @@ class StepMachine:
 
     def _deadlines(self, grace: float) -> Mapping[PeerId, float]:
         """Returns the peers that our call waits for, and until when."""
-        # A peer's time runs from the first call, or each caller would wait out a pause anew.
-        callers = self._view.callers(self.position.head)
-        called_at = min([self._since, *(each.since for each in callers)])
         deadlines = {
-            peer: self._deadline_for(report, called_at, grace)
+            peer: self._deadline_for(report, grace)
             for peer, report in self._view.compatible.items()
             if self._members is None or peer in self._members
         }
         return {peer: deadline for peer, deadline in deadlines.items() if deadline > self._since}
 
-    def _deadline_for(self, report: Report, called_at: float, grace: float) -> float:
+    def _deadline_for(self, report: Report, grace: float) -> float:
         head, limits = self.position.head, self._limits
-        is_replaying = report.phase is Phase.REPLAYING
+        # Its time runs from our own call. From an earlier one's, two late peers would each find
+        # that the other's had run out.
+        since, is_replaying = max(self._since, report.since), report.phase is Phase.REPLAYING
         if not report.can_make_step_after(head):
             # It would never catch up with steps that come faster than it can ask for them.
             is_catching_up = is_replaying and report.history.step < head.step
             return report.since + limits.min_patience_seconds if is_catching_up else -math.inf
         if not (report.phase.has_called_step and report.history == head):
             replay = limits.replay_exchanges * self._exchange_seconds if is_replaying else 0
-            return max(called_at, report.since) + self._patience_for(report) + grace + replay
+            return since + self._patience_for(report) + grace + replay
         # To go on without a peer that is further into the step would fork the run.
         if report.phase is Phase.AVERAGING or (is_in_step(report) and self._members is None):
             return math.inf
-        return max(self._since, report.since) + limits.min_patience_seconds + grace
+        return since + limits.min_patience_seconds + grace
 
     def _patience_for(self, report: Report) -> float:
         pace, limits = report.pace, self._limits
