@@ -109,9 +109,15 @@ def test_the_blocking_tracker_follows_an_optimizer(learner, wrap):
 def test_verbose_logs_one_line_a_step(learner, wrap, caplog, verbose):
     alone = learner()
     alone.train(wrap(alone, target=8, verbose=verbose), 3)
-    line = r"step (\d): 8 samples from 1 peer, 8 of them ours; [\d,]+ samples/s; the round took"
+    line = r"step (\d): 8 samples from 1 peer, 8 of them ours; [\d,.]+ samples/s; the round took"
     steps = [re.match(line, message)[1] for message in caplog.messages]
     assert steps == (["1", "2", "3"] if verbose else [])
+
+
+async def test_a_slow_runs_rate_is_not_logged_as_zero(join, caplog):
+    caplog.set_level(logging.INFO, "peergrad.optim")
+    await (await join(target_batch_size=12)).train(1, seconds=100)
+    assert "; 0.04 samples/s;" in caplog.text
 
 
 def test_verbose_needs_no_logging_setup(learner, wrap, capsys, monkeypatch):

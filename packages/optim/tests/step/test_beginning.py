@@ -8,7 +8,7 @@ import pytest
 
 from peergrad.averaging import Attribute, Membership
 from peergrad.optim import DiLoCo
-from peergrad.optim._progress._tracker import ATTRIBUTE
+from peergrad.optim._progress._membership import ATTRIBUTE
 from peergrad.utils import MismatchError, TaskOwner
 
 seeds = pytest.mark.parametrize("sim", range(4), indirect=True)

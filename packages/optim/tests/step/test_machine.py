@@ -44,9 +44,9 @@ class Script:
         self._now, self._reports, self._ignored, self._lines = 0.0, {}, set(), []
         self._machine = None
 
-    def arrive(self, history, phase=Phase.ARRIVING, min_peers=1, counts_local_work=False):
+    def arrive(self, history, phase=Phase.ARRIVING, min_peers=1, takes_local_steps=False):
         status = Status(phase=phase, history=history, config_digest=b"ours", ticket=5)
-        options = {"min_peers": min_peers, "counts_local_work": counts_local_work}
+        options = {"min_peers": min_peers, "takes_local_steps": takes_local_steps}
         self._machine = StepMachine(PEERS["A"], "run", status, limits=StepLimits(), **options)
 
     def settled(self, history, **options):

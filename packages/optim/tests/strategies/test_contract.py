@@ -172,8 +172,11 @@ class Endless(MajorityVote):
 @pytest.mark.parametrize(
     ("algorithm", "cause"),
     [
-        (Silent, "does not yield the planned tensors for collective 2"),
-        (Misshapen, "does not yield the planned tensors for collective 1"),
+        (Silent, "does not yield the planned tensors for collective 2: it has returned"),
+        (
+            Misshapen,
+            r"does not yield .* collective 1: tensor 0 is torch.float32 \[2\], not .* \[1\]",
+        ),
         (Endless, "yields more collectives than it has planned"),
     ],
 )

@@ -14,11 +14,11 @@ from peergrad.optim._checkpoint._format import to_checkpoint
 from peergrad.optim._local._updates import Snapshot
 from peergrad.optim._progress._absentees import Absentees, Role
 from peergrad.optim._progress._fork_choice import fork_choice_key
+from peergrad.optim._progress._membership import RunMembership, name_of_run
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Report, Status
 from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
-from peergrad.optim._progress._tracker import Tracker, name_of_run
 from peergrad.optim._recovery._downloads import DownloadNotices
 from peergrad.optim._recovery._limits import RecoveryLimits
 from peergrad.optim._recovery._requests import Wanted
@@ -72,12 +72,14 @@ class AsyncProgressTracker(AsyncResource):
         )
         self._throttle = ReportThrottle(self._clock)
         self._ours = Status(phase=Phase.WATCHING, history=_history_at(0))
-        self._tracker = Tracker(dht, require_run_id(run_id), config_digest=b"")
-        self._absentees = Absentees(dht, run_id, self._tracker, Role.WATCHER)
+        self._membership = RunMembership(dht, require_run_id(run_id), config_digest=b"")
+        self._absentees = Absentees(dht, run_id, self._membership, Role.WATCHER)
         self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
         self._subscriber = None
         if on_bulletin is not None:
-            self._subscriber = Subscriber(dht.node, run_id, self._tracker, self._tasks, on_bulletin)
+            self._subscriber = Subscriber(
+                dht.node, run_id, self._membership, self._tasks, on_bulletin
+            )
 
     def status(self) -> RunStatus:
         """It never waits, and any thread may ask."""
@@ -135,16 +137,16 @@ class AsyncProgressTracker(AsyncResource):
         self._throttle.count(samples - earlier.samples if is_same_step else samples)
         is_due = not is_same_step or self._throttle.is_report_due(samples)
         if is_due:
-            self._throttle.plan_next_report(samples, self._target, self._tracker.view)
+            self._throttle.plan_next_report(samples, self._target, self._membership.view)
         pace = self._throttle.pace(toward=step + 1, samples=samples, target_samples=self._target)
         self._ours = Status(phase=Phase.REPORTING, history=history, pace=pace)
         if is_due:
-            self._loop.call_soon_threadsafe(self._tracker.publish, self._ours)
+            self._loop.call_soon_threadsafe(self._membership.publish, self._ours)
 
     async def _open(self) -> None:
         self._tasks.spawn(self._absentees.keep_recorded())
         await self._transfer.start()
-        await self._tracker.open(self._ours, self._tasks)
+        await self._membership.open(self._ours, self._tasks)
         if self._subscriber:
             self._tasks.spawn(self._subscriber.run())
         if error := await self._find_other_version():
@@ -154,7 +156,7 @@ class AsyncProgressTracker(AsyncResource):
 
     async def _find_other_version(self) -> MismatchError | None:
         """Returns who must upgrade, if the run exists only at another wire version."""
-        if any(each.phase.is_settled for each in self._tracker.view.reports.values()):
+        if any(each.phase.is_settled for each in self._membership.view.reports.values()):
             return None
         await wait_at_most(INQUIRY_SECONDS, self._absentees.inquire())
         return next(iter(self._absentees.survey().at_other_versions.values()), None)
@@ -168,11 +170,11 @@ class AsyncProgressTracker(AsyncResource):
 
     async def _close(self) -> None:
         await self._transfer.close()
-        await self._tracker.close()
+        await self._membership.close()
 
     def _survey(self) -> tuple[dict[PeerId, Report], History]:
         """Returns the peers of the commonest config, and their winning history."""
-        everyone = {self._us: Report.of(self._ours, self._clock()), **self._tracker.view.reports}
+        everyone = {self._us: Report.of(self._ours, self._clock()), **self._membership.view.reports}
         settled = (each.status for each in everyone.values() if each.phase.is_settled)
         configs = Counter(each.config_digest for each in settled)
         config = max(configs, key=configs.__getitem__, default=b"")

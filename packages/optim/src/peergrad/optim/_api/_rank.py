@@ -113,7 +113,7 @@ class OtherRank:
             self._status, self.quota = follow(self._local, self._ranks)
 
     def load(self, checkpoint: object) -> None:
-        """We get the first rank's."""
+        """Ignores `checkpoint`, since the first rank sends us the one that it was given."""
         with torch.inference_mode(False):
             self._status, self.quota = follow(self._local, self._ranks)
 

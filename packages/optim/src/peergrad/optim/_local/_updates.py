@@ -19,6 +19,7 @@ from peergrad.optim._strategy._algorithm import (
     Communication,
     RoundInputs,
 )
+from peergrad.optim._strategy._model import TensorSpec
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, UsageError, serialize
 
@@ -114,9 +115,11 @@ class Contribution:
         plan, number = self._inputs.plan, len(self._collectives)
         is_last = number == len(plan.earlier)
         specs = plan.tensors if is_last else plan.earlier[number]
-        planned = [(spec.shape, spec.dtype) for spec in specs]
-        if tensors is None or [(each.shape, each.dtype) for each in tensors] != planned:
-            raise self._misuse(f"does not yield the planned tensors for collective {number + 1}")
+        difference = "it has returned" if tensors is None else _difference(tensors, specs)
+        if tensors is None or difference:
+            raise self._misuse(
+                f"does not yield the planned tensors for collective {number + 1}: {difference}"
+            )
         options: dict[str, Any] = {"codec": [spec.codec for spec in specs]}
         if is_last:
             options |= {"keep_payloads": True, "metadata": self.metadata.to_tree(), **self._options}
@@ -129,6 +132,16 @@ class Contribution:
 
     def _misuse(self, what: str) -> UsageError:
         return UsageError(f"{type(self._algorithm).__name__}.communicate {what}")
+
+
+def _difference(tensors: Sequence[torch.Tensor], specs: Sequence[TensorSpec]) -> str | None:
+    if len(tensors) != len(specs):
+        return f"it yields {len(tensors)}, not {len(specs)}"
+    for index, (tensor, spec) in enumerate(zip(tensors, specs, strict=True)):
+        if (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
+            given, planned = (f"{each.dtype} {list(each.shape)}" for each in (tensor, spec))
+            return f"tensor {index} is {given}, not {planned}"
+    return None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -247,7 +260,7 @@ class Snapshot:
     history: History
     state: State
     trainable: bytes | None = None
-    """A checkpoint does not say."""
+    """It says which parameters are trained, and is None for a checkpoint, which lacks that."""
     is_replayed: ClassVar[bool] = True
 
     def to_tree(self) -> Any:

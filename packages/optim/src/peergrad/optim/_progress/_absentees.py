@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 from urllib.parse import unquote
 
 from peergrad.dht import AsyncDHT
-from peergrad.optim._progress._tracker import ATTRIBUTE, Tracker, name_of_run
+from peergrad.optim._progress._membership import ATTRIBUTE, RunMembership, name_of_run
 from peergrad.p2p import PeerId
 from peergrad.utils import MismatchError, NetworkError, PeerError, wait_at_most
 
@@ -60,11 +60,11 @@ class Absences:
 class Absentees:
     """It keeps our own record in the DHT, and reads those of the peers that send no status."""
 
-    def __init__(self, dht: AsyncDHT, run_id: str, tracker: Tracker, role: Role) -> None:
+    def __init__(self, dht: AsyncDHT, run_id: str, membership: RunMembership, role: Role) -> None:
         self._dht, self._node = dht, dht.node
         self._run_id = run_id
         self._key = ("peergrad/run", run_id)
-        self._tracker = tracker
+        self._membership = membership
         self._ours = _RoleRecord(role, 0)
         self._has_changed = asyncio.Event()
         self._records: dict[PeerId, _RoleRecord] = {}
@@ -100,11 +100,11 @@ class Absentees:
 
     async def inquire(self) -> None:
         """Reads the records of the peers that send no status, and asks each what it speaks."""
-        if unheard := self._tracker.unheard:
+        if unheard := self._membership.unheard:
             with contextlib.suppress(NetworkError, PeerError):
                 await self._read_records()
             await asyncio.gather(*map(self.identify, unheard))
-        self._tracker.changes.notify()
+        self._membership.changes.notify()
 
     async def identify(self, peer: PeerId) -> MismatchError | None:
         """Asks what `peer` speaks, and returns who must upgrade if that is another version."""
@@ -113,14 +113,14 @@ class Absentees:
         except (NetworkError, PeerError):
             self._versions.pop(peer, None)
         else:
-            attributes = self._tracker.membership.table.linked.get(peer, ())
+            attributes = self._membership.service.table.linked.get(peer, ())
             self._versions[peer] = self._versions_in(protocols, attributes)
-        self._tracker.changes.notify()
+        self._membership.changes.notify()
         return self._mismatch_with(peer)
 
     def survey(self) -> Absences:
         # A peer that serves none of the run's protocols has left it.
-        unheard = (peer for peer in self._tracker.unheard if self._versions.get(peer) != {})
+        unheard = (peer for peer in self._membership.unheard if self._versions.get(peer) != {})
         silent = list(filter(self._may_precede_us, unheard))
         return Absences(
             silent=silent,

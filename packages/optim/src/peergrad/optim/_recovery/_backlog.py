@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from peergrad.averaging import NoStateError
 from peergrad.optim._local._updates import Round, Update
-from peergrad.optim._progress._tracker import Tracker
+from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._recovery._downloads import Downloads
 from peergrad.optim._recovery._limits import RecoveryLimits
 from peergrad.optim._recovery._requests import MAX_ROUNDS_PER_REQUEST
@@ -20,9 +20,9 @@ class Backlog:
     """It makes one attempt to load the state, and collects the rounds that follow it."""
 
     def __init__(
-        self, tracker: Tracker, downloads: Downloads, clock: Clock, limits: RecoveryLimits
+        self, membership: RunMembership, downloads: Downloads, clock: Clock, limits: RecoveryLimits
     ) -> None:
-        self._tracker = tracker
+        self._membership = membership
         self._downloads = downloads
         self._clock = clock
         self._limits = limits
@@ -53,13 +53,13 @@ class Backlog:
 
     def _begin_at(self, base: History) -> None:
         self._base, self._began_at, self._rounds = base, self._clock(), []
-        self._tracker.changes.notify()
+        self._membership.changes.notify()
 
     async def _collect(self) -> NoReturn:
         limits = self._limits
         lag = setbacks = 0
         while True:
-            await self._tracker.changes.wait_until(lambda: self._lag > 0)
+            await self._membership.changes.wait_until(lambda: self._lag > 0)
             if not await self._fetch():
                 continue
             lag, earlier_lag = self._lag, lag
@@ -74,7 +74,7 @@ class Backlog:
         """Adds the next few rounds, and returns False if the run has no more."""
         attempts = 0
         while self._lag > 0:
-            forks, tip = self._tracker.view.forks, self._tip
+            forks, tip = self._membership.view.forks, self._tip
             assert forks.best is not None
             assert tip is not None
             try:
@@ -96,5 +96,5 @@ class Backlog:
 
     @property
     def _lag(self) -> int:
-        best, tip = self._tracker.view.forks.best, self._tip
+        best, tip = self._membership.view.forks.best, self._tip
         return 0 if best is None or tip is None else best.step - tip.step

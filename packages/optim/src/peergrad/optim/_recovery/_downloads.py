@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from peergrad.averaging import AsyncStateTransfer, DownloadedState, NoStateError
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot
-from peergrad.optim._progress._tracker import Tracker
+from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._recovery._limits import RecoveryLimits
 from peergrad.optim._recovery._requests import MAX_ROUNDS_PER_REQUEST, Wanted
 from peergrad.optim._state._description import Description
@@ -25,14 +25,14 @@ class Downloads:
     def __init__(
         self,
         transfer: AsyncStateTransfer,
-        tracker: Tracker,
+        membership: RunMembership,
         source: StateSource,
         runtime: Runtime,
         run_id: str,
         limits: RecoveryLimits,
     ) -> None:
         self._transfer = transfer
-        self._tracker = tracker
+        self._membership = membership
         self._source = source
         self._runtime = runtime
         self._run_id = run_id
@@ -40,7 +40,7 @@ class Downloads:
 
     @property
     def round_bytes(self) -> int:
-        return self._source.round_bytes(contributors=len(self._tracker.view.compatible))
+        return self._source.round_bytes(contributors=len(self._membership.view.compatible))
 
     async def require_like_ours(self, donors: Collection[PeerId]) -> None:
         """Raises `MismatchError` with what differs between their model or strategy and ours."""
@@ -113,10 +113,10 @@ class Downloads:
         """The transfer waits for donors that are cut off, which pays only if no others serve."""
 
         def are_replaceable() -> bool:
-            view = self._tracker.view
+            view = self._membership.view
             return view.reports.keys().isdisjoint(donors) and view.forks.best is not None
 
-        await self._tracker.changes.wait_until(are_replaceable)
+        await self._membership.changes.wait_until(are_replaceable)
         raise NoStateError("the donors have gone")
 
 

@@ -16,9 +16,9 @@ from peergrad.dht import AsyncDHT
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Contribution, Update
 from peergrad.optim._progress._absentees import Absentees, Role
+from peergrad.optim._progress._membership import RunMembership, name_of_run
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Pace, Status
-from peergrad.optim._progress._tracker import Tracker, name_of_run
 from peergrad.optim._progress._view import RunView
 from peergrad.optim._recovery._backlog import Backlog
 from peergrad.optim._recovery._donor import Donor, SnapshotQueue
@@ -51,26 +51,26 @@ class RunClient(AsyncResource):
         snapshots: SnapshotQueue,
         bulletin: BulletinDraft,
         *,
-        counts_local_work: bool,
+        takes_local_steps: bool,
     ) -> None:
         self._options = options
         super().__init__(parent=dht)
         self._node, self._clock = dht.node, dht.node.runtime.clock
         self._source = source
-        self._counts_local_work = counts_local_work
+        self._takes_local_steps = takes_local_steps
         self._may_begin = options.begins_run and not options.is_helper
         run_id, run, limits = options.run_id, name_of_run(options.run_id), options.limits.recovery
-        self._tracker = tracker = Tracker(dht, run_id, source.description.digest())
-        self._averager = AsyncAverager(tracker.membership, run, min_peers=options.min_peers)
+        self._membership = membership = RunMembership(dht, run_id, source.description.digest())
+        self._averager = AsyncAverager(membership.service, run, min_peers=options.min_peers)
         self._donor = Donor(source, snapshots, limits)
         self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
         self._downloads = Downloads(
-            self._transfer, tracker, source, dht.node.runtime, run_id, limits
+            self._transfer, membership, source, dht.node.runtime, run_id, limits
         )
         role = Role.NEWCOMER if self._may_begin else Role.WATCHER
-        self._absentees = Absentees(dht, run_id, tracker, role)
-        self._notices = PeerNotices(tracker, self._absentees, self._downloads, self._tasks)
-        self._publisher = Publisher(dht.node, run_id, tracker, bulletin)
+        self._absentees = Absentees(dht, run_id, membership, role)
+        self._notices = PeerNotices(membership, self._absentees, self._downloads, self._tasks)
+        self._publisher = Publisher(dht.node, run_id, membership, bulletin)
         self._one_request = asyncio.Lock()
         self._operation: asyncio.Task[_Result] | None = None
         self._owner = ThreadOwner()
@@ -81,7 +81,7 @@ class RunClient(AsyncResource):
 
     @property
     def view(self) -> RunView:
-        return self._tracker.view
+        return self._membership.view
 
     def report(self, pace: Pace, *, is_due: bool) -> None:
         if self._loop is not None and not self.closed:
@@ -119,7 +119,7 @@ class RunClient(AsyncResource):
             phase=Phase.ARRIVING if self._may_begin else Phase.WATCHING,
             history=self._source.history,
             pace=Pace(is_helper=options.is_helper),
-            config_digest=self._tracker.view.config_digest,
+            config_digest=self._membership.view.config_digest,
             ticket=await self._absentees.take_ticket(),
         )
         self._machine = StepMachine(
@@ -127,19 +127,19 @@ class RunClient(AsyncResource):
             options.run_id,
             status,
             min_peers=options.min_peers,
-            counts_local_work=self._counts_local_work,
+            takes_local_steps=self._takes_local_steps,
             limits=options.limits,
         )
         self._tasks.spawn(self._absentees.keep_recorded())
         self._publisher.open()
         await self._transfer.start()
         await self._averager.start()
-        await self._tracker.open(status, self._tasks)
+        await self._membership.open(status, self._tasks)
 
     async def _close(self) -> None:
         await self._averager.close()
         await self._transfer.close()
-        await self._tracker.close()
+        await self._membership.close()
         await self._publisher.close()
 
     async def _request(self, request: m.Request, ours: Contribution | None = None) -> list[Update]:
@@ -184,7 +184,7 @@ class RunClient(AsyncResource):
                     case m.Cancel():
                         await self._end_operation()
                     case m.Ignore(donor, seconds):
-                        self._tasks.spawn(self._tracker.ignore(donor, seconds))
+                        self._tasks.spawn(self._membership.ignore(donor, seconds))
                     case m.Warn(text):
                         logger.warning("%s", text)
                     case m.Announce():
@@ -199,7 +199,7 @@ class RunClient(AsyncResource):
                         assert_never(action)
             updates = []  # A snapshot that was not wanted must not wait for the next one.
             if self.view is view and not self._has_operation_changed(collectives):
-                await self._tracker.membership.wait_for_change(self._machine.wake_at)
+                await self._membership.service.wait_for_change(self._machine.wake_at)
             event, updates = self._next_event(collectives)
 
     def _handle(self, event: m.Event) -> list[m.Action]:
@@ -209,7 +209,7 @@ class RunClient(AsyncResource):
             self._machine.handle(m.Surveyed(self._absentees.survey()), view, now)
         actions = self._machine.handle(event, view, now)
         if actions and isinstance(first := actions[0], m.Announce):
-            self._tracker.publish(first.status)
+            self._membership.publish(first.status)
             self._donor.is_settled = first.status.phase.is_settled
             if self._machine.has_joined:
                 self._absentees.set_role(Role.HOLDER)
@@ -236,7 +236,7 @@ class RunClient(AsyncResource):
     def _start(self, operation: Coroutine[Any, Any, _Result]) -> None:
         assert self._operation is None
         self._operation = asyncio.create_task(operation)
-        self._operation.add_done_callback(lambda _: self._tracker.changes.notify())
+        self._operation.add_done_callback(lambda _: self._membership.changes.notify())
 
     async def _end_operation(self) -> None:
         if (operation := self._operation) is not None:
@@ -250,7 +250,7 @@ class RunClient(AsyncResource):
 
     async def _download(self, action: m.Replay | m.Load | m.Compare) -> _Result:
         limits = self._options.limits.recovery
-        backlog = Backlog(self._tracker, self._downloads, self._clock, limits)
+        backlog = Backlog(self._membership, self._downloads, self._clock, limits)
         updates: list[Update]
         try:
             match action:

@@ -37,7 +37,7 @@ class _OpenRequest:
 
     future: Future[list[Update]]
     head: History
-    """We were here when we made it."""
+    """This was our latest committed step when we made the request."""
     samples: int | None
     """If it is for a step, we have these in the round."""
 
@@ -62,7 +62,7 @@ class StepDriver:
         self._us, self._clock = dht.peer_id, dht.node.runtime.clock
         self._is_helper = options.is_helper
         self._overlaps = local.config.overlap and not options.is_helper
-        self._keeps_progress = local.takes_local_steps
+        self._takes_local_steps = local.takes_local_steps
         self._throttle = ReportThrottle(self._clock, is_helper=options.is_helper)
         self._logger = StepLogger(self._us, verbose=options.verbose)
         self._duplicates = DuplicateBatches(self._us)
@@ -74,7 +74,7 @@ class StepDriver:
             local.source,
             self._snapshots,
             self._bulletin,
-            counts_local_work=self._keeps_progress,
+            takes_local_steps=self._takes_local_steps,
         )
         self._request: _OpenRequest | None = None
         self._pending: list[Update] = []
@@ -97,7 +97,7 @@ class StepDriver:
             self._throttle.count(self._local.add_batch(batch))
             if self._throttle.is_report_due(self._local.counts.samples):
                 self._report()
-            elif self._keeps_progress:  # Each batch may decide which of two histories wins.
+            elif self._takes_local_steps:  # Each batch may decide which of two histories wins.
                 self._client.report(self._pace(), is_due=False)
         yield from self._keep_up()
         if self._is_due() and self._is_still_due():
@@ -248,12 +248,12 @@ class StepDriver:
         """Returns the samples that it has dropped."""
         count, dropped = len(self._pending), 0
         # All the gradients of a step are taken at one set of weights, so the latest round waits.
-        holds_back = self._overlaps and not self._keeps_progress
+        holds_back = self._overlaps and not self._takes_local_steps
         if count and holds_back and isinstance(self._pending[-1], Round):
             count -= 1
         if not count:
             return 0
-        if not self._keeps_progress or any(each.is_replayed for each in self._pending):
+        if not self._takes_local_steps or any(each.is_replayed for each in self._pending):
             dropped = self._local.counts.samples
             self._local.drop_batches()
         self._apply(count)

@@ -76,14 +76,14 @@ class StepMachine:
         status: Status,
         *,
         min_peers: int,
-        counts_local_work: bool,
+        takes_local_steps: bool,
         limits: StepLimits,
     ) -> None:
-        """With `counts_local_work`, work that no round has counted weighs in the fork choice."""
+        """With `takes_local_steps`, work that no round has counted weighs in the fork choice."""
         assert status.phase in (Phase.ARRIVING, Phase.WATCHING)
         self._run_id = run_id
         self._min_peers = min_peers
-        self._counts_local_work = counts_local_work
+        self._takes_local_steps = takes_local_steps
         self._limits = limits
         self.position = Position(Standing(status, None))
         self.wake_at: float | None = None
@@ -210,14 +210,14 @@ class StepMachine:
                 self._actions.append(m.Ignore(donor, self._limits.ignore_donor_seconds))
 
     def _note_pace(self, event: m.Paced) -> None:
-        if self._counts_local_work:
+        if self._takes_local_steps:
             self.position = replace(self.position, standing=Standing(self._status, event.pace))
         if self._claim() or event.is_due:
             self._set_status(pace=event.pace)
 
     def _claim(self) -> bool:
         """Tells the holders of a rival history if our side has done more work than theirs."""
-        if not self._counts_local_work or self._status.phase is Phase.AVERAGING:
+        if not self._takes_local_steps or self._status.phase is Phase.AVERAGING:
             return False  # In a group, the rival may be our own result.
         rival = self._view.forks.outworked_by(self.position.standing, self._now)
         if rival is None or rival.digest == self._status.outworked:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from peergrad.averaging import NoStateError
 from peergrad.optim._progress._absentees import Absentees
-from peergrad.optim._progress._tracker import Tracker
+from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._recovery._downloads import Downloads
 from peergrad.p2p import PeerId
 from peergrad.utils import MismatchError, TaskOwner
@@ -17,9 +17,13 @@ class PeerNotices:
     """It asks about each odd peer once, in the background, so that no step waits for the answer."""
 
     def __init__(
-        self, tracker: Tracker, absentees: Absentees, downloads: Downloads, tasks: TaskOwner
+        self,
+        membership: RunMembership,
+        absentees: Absentees,
+        downloads: Downloads,
+        tasks: TaskOwner,
     ) -> None:
-        self._tracker = tracker
+        self._membership = membership
         self._absentees = absentees
         self._downloads = downloads
         self._tasks = tasks
@@ -27,7 +31,7 @@ class PeerNotices:
         self._asked_configs: set[bytes] = set()
 
     def before_step(self, step: int, *, min_peers: int) -> None:
-        view = self._tracker.view
+        view = self._membership.view
         if (count := len(view.compatible) + 1) < min_peers:
             logger.warning(
                 "step %d waits for more peers: the run has %d, and min_peers is %d",
@@ -35,10 +39,10 @@ class PeerNotices:
                 count,
                 min_peers,
             )
-        unheard = set(self._tracker.unheard)
+        unheard = set(self._membership.unheard)
         self._asked_peers &= unheard
         for peer in sorted(unheard - self._asked_peers):
-            if self._tracker.has_refused(peer):
+            if self._membership.has_refused(peer):
                 self._asked_peers.add(peer)
                 self._tasks.spawn(self._warn_of_version(peer))
         for digest, peers in view.incompatible.items():

@@ -1,10 +1,14 @@
 """A strategy says when a round is due, what is averaged in it, and what step follows from that.
 
-A round goes through an `Algorithm` in this order. Only `plan` and `apply` must be written.
+A `Strategy` holds the settings, and starts an `Algorithm` for each model. That must give its base
+class a trigger, such as `SampleTrigger` or `BatchTrigger`, and write `plan` and `apply`. The rest
+is optional. A round goes through it in this order; docs/internals/strategies.md has an example.
 
     on_batch      sees each batch, until `trigger` is reached
     plan          names the parameters that take part, and the tensors that will travel
+    on_mean       sees the mean of this peer's gradients
     prepare       may change this peer's gradients or pseudo-gradients in place
+    report        gives a little plain data for the other peers
     communicate   yields the tensors of each collective, and is sent their means
     apply         turns the means into the update of the model
 
@@ -16,6 +20,9 @@ A strategy never touches the model, and keeps three rules. In return, all peers 
    A peer may be asked to apply a round to which it brought nothing.
 3. `communicate` changes neither its inputs nor the algorithm, since it may be abandoned at a
    `yield` and called again. What it wants to remember, it returns. That is the local state.
+
+The rules also make locks needless. `plan`, `communicate`, `state_dict` and `fits` may be called at
+any time and on any thread, so they must only read what `on_batch` does not change.
 """
 
 from abc import ABC, abstractmethod

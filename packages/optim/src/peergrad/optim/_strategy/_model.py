@@ -17,6 +17,7 @@ class TensorSpec:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    """It is a floating-point type, as a mean needs. To send fewer bits, choose a codec."""
     codec: Codec = LOSSLESS
     error_feedback: bool = False
     """What the codec drops from our values is added to the next round's of these parameters."""

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
 from peergrad.optim._local._updates import MAX_SAMPLES_PER_PEER, Round
-from peergrad.optim._progress._tracker import Tracker
+from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._telemetry import _wire_pb2 as wire
 from peergrad.optim._telemetry._bulletin import MAX_ROUNDS, MAX_VALUES, sign
 from peergrad.p2p import AsyncNode, PeerId, Service, rpc
@@ -75,11 +75,11 @@ class Publisher(Service, protocol="/peergrad/bulletins/1"):
     """It signs the draft, and streams it to each observer that asks."""
 
     def __init__(
-        self, node: AsyncNode, run_id: str, tracker: Tracker, draft: BulletinDraft
+        self, node: AsyncNode, run_id: str, membership: RunMembership, draft: BulletinDraft
     ) -> None:
         self._node = node
         self._run_id = run_id
-        self._tracker = tracker
+        self._membership = membership
         self._draft = draft
         self._is_serving = False
         self._closing = asyncio.Event()
@@ -104,7 +104,7 @@ class Publisher(Service, protocol="/peergrad/bulletins/1"):
         try:
             while True:
                 is_last, rounds = self._closing.is_set(), self._draft.rounds
-                bulletin, others = self._draft.without_rounds(), self._tracker.view.compatible
+                bulletin, others = self._draft.without_rounds(), self._membership.view.compatible
                 bulletin.relayed_links = sum(map(self._node.is_relayed, others))
                 # They are compared as bytes, in which a NaN equals itself.
                 news = bulletin.SerializeToString(deterministic=True), {each.id for each in rounds}

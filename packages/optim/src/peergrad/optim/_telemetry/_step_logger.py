@@ -40,10 +40,11 @@ class StepLogger:
         if not (self._verbose or logger.isEnabledFor(logging.INFO)):
             return
         peers = "1 peer" if len(result.weights) == 1 else f"{len(result.weights)} peers"
+        rate = samples_per_second()
         self._tell(
             f"step {step}: {update.samples:,} samples from {peers}, "
             f"{result.weights.get(self._us, 0):,.0f} of them ours; "
-            f"{samples_per_second():,.0f} samples/s; {how}"
+            f"{rate:{',.0f' if rate >= 10 else '.2g'}} samples/s; {how}"
         )
 
     def fell_behind(

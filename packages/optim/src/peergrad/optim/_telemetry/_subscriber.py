@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from peergrad.optim._progress._tracker import Tracker
+from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._telemetry._bulletin import Bulletin, verify
 from peergrad.optim._telemetry._publisher import Publisher
 from peergrad.optim._telemetry._wire_pb2 import Empty
@@ -23,13 +23,13 @@ class Subscriber:
         self,
         node: AsyncNode,
         run_id: str,
-        tracker: Tracker,
+        membership: RunMembership,
         tasks: TaskOwner,
         on_bulletin: Callable[[Bulletin], None],
     ) -> None:
         self._node = node
         self._run_id = run_id
-        self._tracker = tracker
+        self._membership = membership
         self._tasks = tasks
         self._on_bulletin = on_bulletin
         self._followed: set[PeerId] = set()
@@ -38,14 +38,14 @@ class Subscriber:
 
     async def run(self) -> None:
         while True:
-            reports = self._tracker.view.reports
+            reports = self._membership.view.reports
             self._refused &= reports.keys()
             for peer, report in reports.items():
                 is_observer = not report.status.config_digest
                 if not (is_observer or peer in self._followed or peer in self._refused):
                     self._followed.add(peer)
                     self._tasks.spawn(self._follow(peer))
-            await self._tracker.changes.wait()
+            await self._membership.changes.wait()
 
     async def _follow(self, peer: PeerId) -> None:
         stub = Publisher.stub(self._node, peer, namespace=self._run_id, timeout=None)
@@ -59,7 +59,7 @@ class Subscriber:
             logger.debug("cannot follow %s: %s", peer, error)
         await asyncio.sleep(RETRY_SECONDS)
         self._followed.remove(peer)
-        self._tracker.changes.notify()
+        self._membership.changes.notify()
 
     def _deliver(self, bulletin: Bulletin) -> None:
         try:

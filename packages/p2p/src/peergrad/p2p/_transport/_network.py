@@ -28,7 +28,12 @@ class Listener:
 
 
 class Network(Protocol):
-    """Connects asyncio protocols as TCP would. Both methods fail with `OSError`."""
+    """Connects asyncio protocols as TCP would. Both methods fail with `OSError`.
+
+    Each protocol must be given a whole `asyncio.Transport`, with flow control in both directions,
+    `write_eof` and `abort`. Its extra info `peername` and `sockname` must each be a host and a
+    port, or None. The system resolves host names before a network sees an address.
+    """
 
     async def dial(
         self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
@@ -37,7 +42,8 @@ class Network(Protocol):
 
     async def listen(
         self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
-    ) -> Listener: ...
+    ) -> Listener:
+        """Connects a new protocol to each caller. With port 0, it picks a free one."""
 
 
 class SimulatedNetwork(ABC):

@@ -57,7 +57,7 @@ async def test_reports_that_nobody_asks_about_copy_no_table(join, monkeypatch):
     for samples in range(1, 11):
         for peer in others:
             ours = peer.client.position.status
-            peer.client._tracker.publish(replace(ours, pace=Pace(samples=samples)))
+            peer.client._membership.publish(replace(ours, pace=Pace(samples=samples)))
     await asyncio.sleep(1)
     assert not views
     assert [each.pace.samples for each in idle.client.view.reports.values()] == [10] * 3

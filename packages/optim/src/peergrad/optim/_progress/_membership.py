@@ -18,7 +18,7 @@ def name_of_run(run_id: str) -> str:
     return f"run/{run_id}"
 
 
-class Tracker:
+class RunMembership:
     """It publishes our status, and gives views of the others'. Observers have one too.
 
     A report only replaces one entry in the membership's table. A view is copied from that when
@@ -26,8 +26,8 @@ class Tracker:
     """
 
     def __init__(self, dht: AsyncDHT, run_id: str, config_digest: bytes) -> None:
-        self.membership = Membership(dht, name_of_run(run_id))
-        self.changes = self.membership.changes
+        self.service = Membership(dht, name_of_run(run_id))
+        self.changes = self.service.changes
         self._clock = dht.node.runtime.clock
         self._reports = Attribute(ATTRIBUTE, self._parse)
         self._ignored: frozenset[PeerId] = frozenset()
@@ -46,24 +46,24 @@ class Tracker:
     @property
     def unheard(self) -> list[PeerId]:
         """These peers are known to the membership, and have sent no status that we can read."""
-        known = self.membership.unheard | self.membership.table.linked.keys()
+        known = self.service.unheard | self.service.table.linked.keys()
         return sorted(known - self._reports.values.keys())
 
     def has_refused(self, peer: PeerId) -> bool:
         """Tells whether an unheard peer may be reachable, and so has left or speaks otherwise."""
-        table = self.membership.table
+        table = self.service.table
         return peer in table.linked or (peer in table.lost and peer not in table.unreachable)
 
     async def open(self, ours: Status, tasks: TaskOwner) -> None:
         """Returns once we have the status of each listed peer that answers soon."""
-        self.membership.add_attribute(self._reports, ours.encode())
-        await self.membership.open(tasks)
+        self.service.add_attribute(self._reports, ours.encode())
+        await self.service.open(tasks)
 
     async def close(self) -> None:
-        await self.membership.close()
+        await self.service.close()
 
     def publish(self, ours: Status) -> None:
-        self.membership.publish(self._reports, ours.encode())
+        self.service.publish(self._reports, ours.encode())
 
     async def ignore(self, peer: PeerId, seconds: float) -> None:
         """Keeps the peer's history from competing until the call returns, after `seconds`."""
