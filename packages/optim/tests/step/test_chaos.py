@@ -10,6 +10,7 @@ import torch
 
 from peergrad.optim._recovery._donor import Donor
 from peergrad.optim._state._tree import digest_of_tree
+from peergrad.optim._step._limits import StepLimits
 from peergrad.utils import NetworkError
 
 MODEL = {"width": 4, "norm": True, "optimizer": partial(torch.optim.SGD, momentum=0.9)}
@@ -39,6 +40,7 @@ class Swarm:
         # Worker threads are slow on some hosts, so that news comes while they work.
         delay = self.random.choice([0, 0.05, 1])
         host = self.sim.add_host(delay=0.005, jitter=0.005, offload_delay=delay)
+        options["limits"] = StepLimits(max_inline_bytes=0)
         peer = await self._join(next(self._seeds), host=host, **options, **model)
         peer.on_update = self.check_state
         self.check_state(peer)

@@ -36,6 +36,9 @@ async def wait_at_most(seconds: float | None, awaitable: Awaitable[object]) -> b
 
     A `TimeoutError` that `awaitable` raises by itself is passed on, like any other error.
     """
+    if seconds is None:
+        await awaitable
+        return True
     try:
         async with asyncio.timeout(seconds) as scope:
             await awaitable

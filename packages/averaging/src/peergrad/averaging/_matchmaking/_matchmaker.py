@@ -90,6 +90,7 @@ class Matchmaker:
         self._ours = wire.Availability(idle=wire.Idle())
         self._search: Search | None = None
         self._search_id = 0
+        self._offered: object = None
         self._leave_grid_at = 0.0
         self._enough_since: float | None = None
         self._banned_until: dict[PeerId, float] = {}
@@ -204,11 +205,17 @@ class Matchmaker:
         off_grid = line is not None and now >= self._leave_grid_at and self._enough_since is None
         off_grid |= self._ours.offer.off_grid and self._ours.offer.search_id == self._search_id
         self.line = None if off_grid else line
+        avoided = sorted({*self._view.unreachable, *self._banned_until})
+        # Most polls change none of this, and an offer with a large schema is slow to copy.
+        facts = self._search_id, avoided, self._view.turn, line, off_grid, grid and grid.size
+        if facts == self._offered:
+            return
+        self._offered = facts
         availability = wire.Availability(offer=search.offer)
         availability.offer.MergeFrom(
             wire.Offer(
                 search_id=self._search_id,
-                avoided=map(bytes, sorted({*self._view.unreachable, *self._banned_until})),
+                avoided=map(bytes, avoided),
                 line=f"{self._view.turn}/{line.name}" if line else "",
                 off_grid=off_grid,
                 swarm_size=grid.size if grid else 0,

@@ -112,11 +112,15 @@ def _shares(offers: Offers) -> dict[PeerId, float]:
 
 def _commonest_schema(offers: Offers) -> bytes:
     """A tie goes to the lowest id, so that peers with the same view agree."""
+    if len(schemas := {offer.schema for offer in offers.values()}) == 1:
+        return schemas.pop()
     return Counter(offers[peer].schema for peer in sorted(offers)).most_common(1)[0][0]
 
 
 def _without_conflicts(offers: Offers) -> list[PeerId]:
     """Drops whoever has the most conflicts, until there are none."""
+    if not any(offer.avoided for offer in offers.values()):
+        return list(offers)
     by_bytes = {bytes(peer): peer for peer in offers}
     conflicts: dict[PeerId, set[PeerId]] = {peer: set() for peer in offers}
     for peer, offer in offers.items():

@@ -19,7 +19,7 @@ from typing import Protocol
 from google.protobuf.message import DecodeError
 
 from peergrad.averaging._membership._limits import MembershipLimits
-from peergrad.averaging._membership._wire_pb2 import Frame
+from peergrad.averaging._membership._wire_pb2 import Frame, Greeting
 from peergrad.p2p import AsyncNode, PeerId, Stream
 from peergrad.utils import NetworkError, PeergradError, ProtocolError, TaskOwner, deadline
 
@@ -29,9 +29,10 @@ logger = logging.getLogger("peergrad.averaging")
 class LinkListener(Protocol):
     """It supplies the greeting of each new link, and hears what happens on it."""
 
-    def greeting(self) -> Frame: ...
+    def greeting(self) -> Greeting: ...
 
-    def link_up(self, peer: PeerId) -> None: ...
+    def link_up(self, peer: PeerId, greeting: Greeting) -> None:
+        """It may raise `ProtocolError`, which takes the link down."""
 
     def receive(self, sender: PeerId, frame: Frame) -> None:
         """It may raise `ProtocolError`, which takes the link down."""
@@ -117,7 +118,7 @@ class Links:
             link.queue(frame.SerializeToString())
 
     def publish(self, attribute: str, value: bytes) -> None:
-        data = Frame(attributes={attribute: value}).SerializeToString()
+        data = Frame(attribute=attribute, data=value).SerializeToString()
         for link in self._links.values():
             link.queue(data, attribute)
 
@@ -168,33 +169,28 @@ class Links:
         link = self._links[stream.peer_id] = _Link(stream, self._limits.max_queued_frames)
         return link
 
-    async def _read_greeting(self, stream: Stream) -> Frame:
-        if (greeting := await self._read(stream)) is None:
+    async def _read_greeting(self, stream: Stream) -> Greeting:
+        if await stream.at_end():
             raise NetworkError(f"{stream.peer_id} did not keep its link to us")
-        return greeting
+        data = await stream.read_message(max_bytes=self._limits.max_frame_bytes)
+        return Greeting.FromString(data)
 
-    def _take_greeting(self, link: _Link, greeting: Frame) -> None:
+    def _take_greeting(self, link: _Link, greeting: Greeting) -> None:
         link.is_up = True
-        self._listener.link_up(link.stream.peer_id)
-        self._listener.receive(link.stream.peer_id, greeting)
+        self._listener.link_up(link.stream.peer_id, greeting)
 
     async def _run(self, link: _Link) -> None:
         writing = asyncio.create_task(self._write(link))
         try:
             with _naming_faults_of(link.stream.peer_id):
-                while (frame := await self._read(link.stream)) is not None:
+                while not await link.stream.at_end():
+                    data = await link.stream.read_message(max_bytes=self._limits.max_frame_bytes)
                     if link.down.is_set():
                         return
-                    self._listener.receive(link.stream.peer_id, frame)
+                    self._listener.receive(link.stream.peer_id, Frame.FromString(data))
         finally:
             writing.cancel()
             self._remove(link)
-
-    async def _read(self, stream: Stream) -> Frame | None:
-        """Returns None if the stream has ended."""
-        if await stream.at_end():
-            return None
-        return Frame.FromString(await stream.read_message(max_bytes=self._limits.max_frame_bytes))
 
     async def _write(self, link: _Link) -> None:
         # The reader sees a failure too, after what had already arrived.

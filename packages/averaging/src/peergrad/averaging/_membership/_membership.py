@@ -20,7 +20,7 @@ from peergrad.averaging._membership._directory import DHTDirectory, Directory, F
 from peergrad.averaging._membership._limits import MembershipLimits
 from peergrad.averaging._membership._links import Links
 from peergrad.averaging._membership._table import Attribute, PeerTable
-from peergrad.averaging._membership._wire_pb2 import Frame
+from peergrad.averaging._membership._wire_pb2 import Frame, Greeting
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import Address, AsyncNode, PeerId
 from peergrad.utils import (
@@ -138,7 +138,7 @@ class Membership:
     def send(self, peer: PeerId, channel: str, message: bytes) -> None:
         """Queues `message`, or drops it if there is no link."""
         assert self._owner.is_current()
-        self._links.send(peer, Frame(channel=channel, message=message))
+        self._links.send(peer, Frame(channel=channel, data=message))
 
     async def link(self, peer: PeerId) -> None:
         """Returns once there is a link to `peer`, or raises `NetworkError` or `PeerError`."""
@@ -175,18 +175,22 @@ class Membership:
 
     # These four make it a `LinkListener`.
 
-    def greeting(self) -> Frame:
-        return Frame(attributes=self._ours)
+    def greeting(self) -> Greeting:
+        return Greeting(attributes=self._ours)
 
-    def link_up(self, peer: PeerId) -> None:
+    def link_up(self, peer: PeerId, greeting: Greeting) -> None:
         self.table.link_up(peer)
         self.keep_linked([peer])
+        for name, value in sorted(greeting.attributes.items()):
+            self.table.update(peer, name, value)
+        self.changes.notify()
 
     def receive(self, sender: PeerId, frame: Frame) -> None:
         assert self._owner.is_current()
-        self.table.update(sender, frame.attributes)
-        if receiver := self._receivers.get(frame.channel):
-            receiver(sender, frame.message)
+        if name := frame.attribute:
+            self.table.update(sender, name, frame.data)
+        elif receiver := self._receivers.get(frame.channel):
+            receiver(sender, frame.data)
         self.changes.notify()
 
     def link_down(self, peer: PeerId, *, was_up: bool) -> None:

@@ -81,17 +81,16 @@ class PeerTable:
         self.lost.discard(peer)
         self.revision += 1
 
-    def update(self, peer: PeerId, values: Mapping[str, bytes]) -> None:
-        """Raises `ProtocolError` if a value is malformed."""
-        names, limits = self.linked[peer], self._limits
-        for name in sorted(values):
+    def update(self, peer: PeerId, name: str, value: bytes) -> None:
+        """Raises `ProtocolError` if the value is malformed."""
+        if name not in (names := self.linked[peer]):
             names.add(name)
-            if len(names) > limits.max_attributes:
-                raise ProtocolError(f"it has more than {limits.max_attributes} attributes")
-            if len(name) > limits.max_attribute_name_characters:
+            if len(names) > self._limits.max_attributes:
+                raise ProtocolError(f"it has more than {self._limits.max_attributes} attributes")
+            if len(name) > self._limits.max_attribute_name_characters:
                 raise ProtocolError(f"its attribute {name!r:.80} has too long a name")
-            if attribute := self._attributes.get(name):
-                attribute.update(peer, values[name])
+        if attribute := self._attributes.get(name):
+            attribute.update(peer, value)
 
     def link_down(self, peer: PeerId) -> None:
         del self.linked[peer]

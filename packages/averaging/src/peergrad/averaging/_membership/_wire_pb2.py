@@ -14,17 +14,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*peergrad/averaging/_membership/_wire.proto\x12\x1dpeergrad.averaging.membership\"\xa6\x01\n\x05\x46rame\x12H\n\nattributes\x18\x01 \x03(\x0b\x32\x34.peergrad.averaging.membership.Frame.AttributesEntry\x12\x0f\n\x07\x63hannel\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\x0c\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*peergrad/averaging/_membership/_wire.proto\x12\x1dpeergrad.averaging.membership\"\x8a\x01\n\x08Greeting\x12K\n\nattributes\x18\x01 \x03(\x0b\x32\x37.peergrad.averaging.membership.Greeting.AttributesEntry\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"H\n\x05\x46rame\x12\x13\n\tattribute\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x63hannel\x18\x03 \x01(\tH\x00\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x42\t\n\x07subjectb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'peergrad.averaging._membership._wire_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_FRAME_ATTRIBUTESENTRY']._options = None
-  _globals['_FRAME_ATTRIBUTESENTRY']._serialized_options = b'8\001'
-  _globals['_FRAME']._serialized_start=78
-  _globals['_FRAME']._serialized_end=244
-  _globals['_FRAME_ATTRIBUTESENTRY']._serialized_start=195
-  _globals['_FRAME_ATTRIBUTESENTRY']._serialized_end=244
+  _globals['_GREETING_ATTRIBUTESENTRY']._options = None
+  _globals['_GREETING_ATTRIBUTESENTRY']._serialized_options = b'8\001'
+  _globals['_GREETING']._serialized_start=78
+  _globals['_GREETING']._serialized_end=216
+  _globals['_GREETING_ATTRIBUTESENTRY']._serialized_start=167
+  _globals['_GREETING_ATTRIBUTESENTRY']._serialized_end=216
+  _globals['_FRAME']._serialized_start=218
+  _globals['_FRAME']._serialized_end=290
 # @@protoc_insertion_point(module_scope)

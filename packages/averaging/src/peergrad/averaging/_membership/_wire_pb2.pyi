@@ -5,8 +5,8 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Frame(_message.Message):
-    __slots__ = ("attributes", "channel", "message")
+class Greeting(_message.Message):
+    __slots__ = ("attributes",)
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -15,9 +15,15 @@ class Frame(_message.Message):
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
-    CHANNEL_FIELD_NUMBER: _ClassVar[int]
-    MESSAGE_FIELD_NUMBER: _ClassVar[int]
     attributes: _containers.ScalarMap[str, bytes]
+    def __init__(self, attributes: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Frame(_message.Message):
+    __slots__ = ("attribute", "channel", "data")
+    ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    attribute: str
     channel: str
-    message: bytes
-    def __init__(self, attributes: _Optional[_Mapping[str, bytes]] = ..., channel: _Optional[str] = ..., message: _Optional[bytes] = ...) -> None: ...
+    data: bytes
+    def __init__(self, attribute: _Optional[str] = ..., channel: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...

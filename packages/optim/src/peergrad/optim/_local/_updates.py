@@ -60,6 +60,8 @@ class Contribution:
         self.trainable = trainable
         self.dense_bytes = sum(tensor.nbytes for tensor in inputs.tensors)
         """It takes a pass over this many bytes to prepare the collectives."""
+        self.nbytes = self.dense_bytes + sum(each.nbytes for each in options["buffers"])
+        """This includes the buffers."""
         self.metadata = metadata
         self._algorithm, self._inputs, self._carry_over = algorithm, inputs, carry_over
         self._options = options

@@ -149,7 +149,8 @@ class RunClient(AsyncResource):
     async def _serve(self, request: m.Request, ours: Contribution | None) -> list[Update]:
         collectives = inquiries = None
         if ours is not None:
-            collectives = Collectives(self._node, self._averager, self.position.status, ours)
+            status, limits = self.position.status, self._options.limits
+            collectives = Collectives(self._node, self._averager, status, ours, limits)
             self._notices.before_step(
                 self.position.head.step + 1, min_peers=self._options.min_peers
             )

@@ -17,6 +17,7 @@ from peergrad.optim._local._round_metadata import majority
 from peergrad.optim._local._updates import Contribution, Update
 from peergrad.optim._progress._status import Status
 from peergrad.optim._step import _messages as m
+from peergrad.optim._step._limits import StepLimits
 from peergrad.p2p import AsyncNode, PeerId
 
 T = TypeVar("T")
@@ -26,13 +27,19 @@ class Collectives:
     """It prepares each collective's tensors once, however long that collective waits."""
 
     def __init__(
-        self, node: AsyncNode, averager: AsyncAverager, ours: Status, contribution: Contribution
+        self,
+        node: AsyncNode,
+        averager: AsyncAverager,
+        ours: Status,
+        contribution: Contribution,
+        limits: StepLimits,
     ) -> None:
         self._us, self._offload = node.peer_id, node.runtime.offload
         self._averager = averager
         self._head = ours.history
         self._subject = ours.config_digest + contribution.trainable
         self._contribution = contribution
+        self._is_small = contribution.nbytes <= limits.max_inline_bytes
         self._wait_list = WaitList({})
         self._so_far: RoundResult | None = None
         """This is the result of the last collective, with the costs of all of this step's."""
@@ -80,6 +87,8 @@ class Collectives:
 
     async def _compute(self, function: Callable[[], T]) -> T:
         """A cancellation waits for the thread, so that two never use the contribution at once."""
+        if self._is_small:
+            return function()
         work = asyncio.ensure_future(self._offload(function))
         try:
             return await asyncio.shield(work)

@@ -19,6 +19,8 @@ class StepLimits:
     """The others get time to copy and encode their tensors at this rate, which suits a slow CPU."""
     replay_exchanges: int = 2
     """A peer gets the time of this many exchanges to download a round, as its link may be slow."""
+    max_inline_bytes: int = 2**18
+    """A contribution up to this size is handled on the loop, as a thread would take longer."""
 
     retry_seconds: float = 0.25
     """We pause this long after an attempt that came to nothing, so that we cannot spin."""

@@ -46,6 +46,9 @@ class PeerId:
                 f"{redact(text)!r:.140} is not a peer id; check that it was copied whole"
             ) from None
 
+    def __hash__(self) -> int:
+        return hash(self._multihash)  # The generated one builds a tuple, and ids are hashed often.
+
     def __bytes__(self) -> bytes:
         return self._multihash
 
