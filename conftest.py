@@ -22,6 +22,12 @@ def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:200", help="the seeds of the fault simulation, FROM:TO")
 
 
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("seeds"):
+        later = [pytest.param(seed, marks=pytest.mark.large) for seed in range(1, *marker.args)]
+        metafunc.parametrize("sim", [0, *later], indirect=True)
+
+
 def pytest_collection_finish():
     """Keeps the garbage collector from scanning the modules, and open connections so often."""
     gc.collect()

@@ -72,6 +72,7 @@ async def test_loops_of_the_users_own_share_their_progress(observe):
         assert status.seconds_to_next_step == pytest.approx(7, rel=0.2)
 
 
+@pytest.mark.large
 async def test_the_traffic_of_a_peer_grows_only_in_step_with_the_swarm(sim, join):
     sent = []
     sim.watch_writes(before=lambda each: sent.append(len(each.data) * (b"progress/" in each.data)))

@@ -41,6 +41,7 @@ async def running_swarm(join, until, count=3, **options):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.large
 async def test_a_joiner_contributes_after_one_download_that_outlasts_many_steps(
     sim, join, learner, assert_one_state, snapshot_requests, overlap
 ):
@@ -106,6 +107,7 @@ async def test_frozen_weights_that_a_joiner_has_already_do_not_travel(join):
     [{}, {"max_backlog_bytes": 0, "max_backlog_rounds": 2}, {"max_logged_bytes": 0}],
     ids=["its own patience", "its backlog", "the donors' logs"],
 )
+@pytest.mark.large
 async def test_a_joiner_whose_link_is_too_slow_says_what_it_needs(sim, join, limits):
     options = {"width": 2000, "target_batch_size": 4, "ballast": 2**23}
     options["limits"] = StepLimits(recovery=RecoveryLimits(**limits))
@@ -198,6 +200,7 @@ async def test_rounds_that_do_not_fit_are_never_applied(
     assert_one_state(peers)
 
 
+@pytest.mark.large
 async def test_a_peer_whose_weights_have_drifted_realigns_once(join, caplog, assert_one_state):
     *_, drifter = peers = [await join(seed, target_batch_size=12) for seed in range(3)]
     await asyncio.gather(*(peer.train(2) for peer in peers))

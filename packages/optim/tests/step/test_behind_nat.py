@@ -13,7 +13,7 @@ def hidden_host(sim):
     return hidden_host
 
 
-@pytest.mark.parametrize("sim", range(2), indirect=True)
+@pytest.mark.seeds(2)
 @pytest.mark.parametrize("keeps_ports", [True, False])
 async def test_they_start_together_and_a_late_joiner_gets_their_state(
     sim, join, hidden_host, keeps_ports, assert_one_state
@@ -30,6 +30,7 @@ async def test_they_start_together_and_a_late_joiner_gets_their_state(
 
 
 @pytest.mark.parametrize("fault", ["a relay crashes", "a relay hangs", "an address changes"])
+@pytest.mark.large
 async def test_they_go_on_as_one_swarm(
     sim, join, connect, hidden_host, until, fault, assert_one_state
 ):

@@ -164,13 +164,8 @@ async def test_32_peers_converge_after_random_faults(sim, join, learner, assert_
     assert max(Counter(history.step for history in swarm.states).values()) > 1, "it never forked"
 
 
-@pytest.mark.parametrize(
-    ("size", "overlap"),
-    [
-        (6, False),
-        *(pytest.param(*each, marks=pytest.mark.large) for each in [(6, True), (32, False)]),
-    ],
-)
+@pytest.mark.large
+@pytest.mark.parametrize(("size", "overlap"), [(6, False), (6, True), (32, False)])
 async def test_with_no_faults_unequal_peers_never_fork_and_download_nothing(
     sim, join, learner, monkeypatch, caplog, size, overlap
 ):

@@ -11,7 +11,7 @@ from peergrad.optim import DiLoCo, Synchronous
 from peergrad.utils import MismatchError
 
 
-@pytest.mark.parametrize("sim", range(2), indirect=True)
+@pytest.mark.seeds(2)
 async def test_every_gradient_is_exactly_one_step_stale(sim, join, learner, assert_one_state):
     peers = [await join(seed, overlap=True) for seed in range(3)]
     await asyncio.gather(
@@ -83,6 +83,7 @@ def test_closing_leaves_a_model_that_the_script_has_loaded_alone(learner, wrap):
 
 
 @pytest.mark.parametrize("batches", [1, 40])
+@pytest.mark.large
 async def test_the_statistics_of_unlike_peers_move_as_fast_as_without_overlap(join, batches):
     async def statistics(overlap):
         options = {"norm": True, "overlap": overlap, "target_batch_size": 8 * batches}

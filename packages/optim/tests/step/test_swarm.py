@@ -13,7 +13,7 @@ from peergrad.optim._recovery._donor import Donor
 from peergrad.utils import MismatchError, NetworkError
 
 
-@pytest.mark.parametrize("sim", range(3), indirect=True)
+@pytest.mark.seeds(3)
 async def test_unequal_peers_match_each_other_and_plain_pytorch(
     sim, join, learner, assert_one_state
 ):
@@ -29,7 +29,7 @@ async def test_unequal_peers_match_each_other_and_plain_pytorch(
         assert result.weights == {peer.id: sum(map(len, peer.batches[step])) for peer in peers}
 
 
-@pytest.mark.parametrize("sim", range(8), indirect=True)
+@pytest.mark.seeds(8)
 async def test_peers_that_start_together_take_one_set_of_weights(sim, join, assert_one_state):
     peers = await asyncio.gather(*map(join, range(5)))
     assert_one_state(peers)
@@ -38,7 +38,7 @@ async def test_peers_that_start_together_take_one_set_of_weights(sim, join, asse
     assert [peer.loads for peer in peers] == [0] * 5
 
 
-@pytest.mark.parametrize("sim", range(4), indirect=True)
+@pytest.mark.seeds(4)
 async def test_newcomers_never_replace_the_weights_that_they_find(sim, join, learner):
     first = await join(0)
     for newcomer in await asyncio.gather(join(1), join(1), join(1)):
@@ -63,6 +63,7 @@ async def test_a_slow_first_batch_does_not_spoil_the_first_step(join):
     assert peers[0].history.samples == pytest.approx(800, rel=0.1)
 
 
+@pytest.mark.large
 async def test_reports_are_paced_by_the_step_and_not_by_the_batch(join):
     peers = [await join(target_batch_size=2000) for _ in range(2)]
     sent = peers[0].host.bytes_sent
@@ -110,7 +111,7 @@ async def test_a_paused_peer_holds_the_others_up_once_and_then_catches_up(
     assert paused.id in active[0].rounds[-1].weights
 
 
-@pytest.mark.parametrize("sim", range(6), indirect=True)
+@pytest.mark.seeds(6)
 async def test_the_survivors_of_a_crash_count_each_of_their_samples_once(
     sim, join, learner, assert_one_state
 ):
@@ -237,7 +238,7 @@ async def test_a_peer_ten_times_slower_is_in_every_step(join):
     assert [len(result.weights) for result in peers[0].rounds] == [3] * 6
 
 
-@pytest.mark.parametrize("sim", range(3), indirect=True)  # The slow peer leads in some.
+@pytest.mark.seeds(3)  # The slow peer leads in some.
 async def test_a_pause_is_not_waited_out_for_as_long_as_a_slow_peers_batches(sim, join):
     *active, _ = peers = [await join(seed, target_batch_size=12) for seed in range(3)]
     paces = [0.1, 10, 0.1]
