@@ -16,5 +16,5 @@ def test_the_grid_counts_an_unlisted_peer_though_it_was_read_while_that_one_gree
     table.set_listed(listed)
     table.link_up(newcomer)
     assert view.grid.size == 3
-    table.update(newcomer, {"availability": b""})
+    table.update(newcomer, "availability", b"")
     assert view.grid.size == 4
