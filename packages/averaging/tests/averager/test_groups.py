@@ -5,7 +5,14 @@ import asyncio
 import pytest
 import torch
 
-from peergrad.averaging import AsyncAverager, FixedPeers, Group, RoundFailedError, RoundTimeoutError
+from peergrad.averaging import (
+    AsyncAverager,
+    ErrorFeedback,
+    FixedPeers,
+    Group,
+    RoundFailedError,
+    RoundTimeoutError,
+)
 from peergrad.averaging._allreduce._limits import AllReduceLimits, ChunkSizes
 from peergrad.averaging._averager._limits import AveragerLimits
 from peergrad.utils import MismatchError, UsageError
@@ -207,3 +214,30 @@ async def test_a_call_gives_up_after_its_last_attempt(swarm):
     with pytest.raises(RoundFailedError, match="5 rounds in a row"):
         await ours.average(filled(1))
     theirs.cancel()
+
+
+@pytest.mark.parametrize("codec", ["none", "int8", "topk"])
+async def test_a_member_may_leave_its_values_out_once_it_has_seen_the_group(swarm, codec):
+    peers, inputs = await swarm.of(3, min_peers=3), [filled(value, 1) for value in (1, 3, 100)]
+
+    def call(peer, tensors, colour):
+        def skip_if(group):
+            return "it is outvoted" if list(group.metadata.values()).count(colour) < 2 else None
+
+        options = {"metadata": colour, "attachment": colour.encode(), "skip_if": skip_if}
+        return peer.average(tensors, codec=codec, error_feedback=ErrorFeedback(), **options)
+
+    results = await asyncio.gather(*map(call, peers, inputs, ["red", "red", "blue"]))
+
+    assert firsts(inputs) == pytest.approx([2] * 3, rel=0.02)
+    assert results == [results[0]] * 3
+    assert results[0].excluded == {peers[2].id: "it is outvoted"}
+    assert results[0].attachments == {peers[0].id: b"red", peers[1].id: b"red"}
+
+
+async def test_an_attachment_may_be_as_large_as_its_limit(swarm):
+    peers, largest = await swarm.of(2), bytes(2 * 2**20)
+    with pytest.raises(UsageError, match="attachment has 2,097,153 bytes"):
+        await peers[0].average(filled(1), attachment=largest + b"1")
+    results = await average_all(peers, [filled(1), filled(2)], attachment=largest)
+    assert list(results[1].attachments.values()) == [largest] * 2

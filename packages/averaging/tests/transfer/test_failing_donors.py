@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from peergrad.averaging import (
+    DeclinedError,
     Lossless,
     NoStateError,
     SharedState,
@@ -357,3 +358,17 @@ async def test_whatever_the_donors_do_one_whole_state_arrives(sim, no_gc, alloca
 
     assert_same(got, offer(got.version))
     assert count_alive(allocated) == 2
+
+
+async def test_a_donor_that_declines_is_told_from_one_that_fails(sim):
+    def decline(_):
+        raise DeclinedError("it is busy\n")
+
+    joiner, offer = await Joiner.start(sim), shared(1000)
+    busy, empty, good = [await joiner.add(each) for each in (decline, None, offer)]
+
+    with pytest.raises(NoStateError, match="it is busy") as raised:
+        await joiner.download([busy, empty])
+
+    assert raised.value.declined == {busy.node.peer_id: "it is busy"}
+    assert_same(await joiner.download([busy, good]), offer)

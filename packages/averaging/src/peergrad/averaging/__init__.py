@@ -11,6 +11,7 @@ from peergrad.averaging._codecs._integers import Int4, Int8
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._codecs._top_k import TopK
 from peergrad.averaging._errors import (
+    DeclinedError,
     NoContributorsError,
     NoStateError,
     RoundFailedError,
@@ -38,6 +39,7 @@ __all__ = [
     "BySize",
     "Codec",
     "CodecChoice",
+    "DeclinedError",
     "DownloadedState",
     "ErrorFeedback",
     "FixedPeers",

@@ -1,5 +1,7 @@
 """These errors end a round or a download. After each, the tensors are as they were."""
 
+from collections.abc import Mapping
+
 from peergrad.p2p import PeerId
 from peergrad.utils import DeadlineError, NetworkError, PeerError, UsageError
 
@@ -29,7 +31,18 @@ class CodecError(UsageError):
 
 
 class NoStateError(PeerError):
-    """No donor had a state for the request, or all failed. The message says what each did."""
+    """No donor had a state for the request, or all failed. The message says what each did.
+
+    `declined` has the reason of each donor that has only declined, and is worth asking again.
+    """
+
+    def __init__(self, message: str, *, declined: Mapping[PeerId, str] | None = None) -> None:
+        super().__init__(message)
+        self.declined = dict(declined or {})
+
+
+class DeclinedError(PeerError):
+    """A donor's `provide` raises this to say why it cannot give its state just now."""
 
 
 class AllReduceError(Exception):

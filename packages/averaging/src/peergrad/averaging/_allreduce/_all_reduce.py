@@ -279,4 +279,5 @@ class AllReduce:
         for member, header in self._headers.headers.items():
             facts = header.weight, header.skip_reason, header.norm, self._digests.get(member)
             digest.update(serialize(facts) + header.changed)
+            digest.update(header.attachment)
         return digest.digest()

@@ -32,6 +32,7 @@ class HeaderExchange:
             norm=ours.norm,
             weight=ours.weight,
             skip_reason=ours.skip_reason,
+            attachment=ours.attachment,
         )
         if ours.changed:
             self.our_header.changed = encode_mask(ours.changed, len(self._buffers))

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from google.protobuf.message import DecodeError
 
+from peergrad.averaging._allreduce._input import MAX_ATTACHMENT_BYTES
 from peergrad.averaging._allreduce._limits import AllReduceLimits
 from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
 from peergrad.averaging._group._schema import MAX_SCHEMA_BYTES
@@ -14,11 +15,11 @@ from peergrad.averaging._tensors._module_buffers import MAX_MASK_BYTES
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import ChangeNotifier, ProtocolError, ThreadOwner, deadline, wait_at_most
 
-MAX_HEADER_BYTES = MAX_SCHEMA_BYTES + MAX_MASK_BYTES + 1024
+MAX_HEADER_BYTES = MAX_SCHEMA_BYTES + MAX_MASK_BYTES + MAX_ATTACHMENT_BYTES + 1024
 
 
 def protocol_id(name: str) -> str:
-    return f"/peergrad/allreduce/1/{quote(name, safe='')}"
+    return f"/peergrad/allreduce/2/{quote(name, safe='')}"
 
 
 @dataclass

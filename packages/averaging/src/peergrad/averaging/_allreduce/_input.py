@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
@@ -16,6 +16,9 @@ from peergrad.averaging._tensors._memory import PayloadPool, TensorReader
 from peergrad.averaging._tensors._module_buffers import travel_fault
 from peergrad.utils import UsageError
 
+# It goes to each member in a header, which must arrive before the stream is taken to have stalled.
+MAX_ATTACHMENT_BYTES = 2 * 2**20
+
 
 @dataclass(frozen=True, kw_only=True)
 class AllReduceInput:
@@ -24,6 +27,7 @@ class AllReduceInput:
     tensors: list[torch.Tensor]
     buffers: list[torch.Tensor]
     changed: frozenset[int]
+    attachment: bytes
     weight: float
     codec: Choices
     names: list[str] | None
@@ -48,7 +52,7 @@ class AllReduceInput:
 class PreparedInput:
     """Holds what this peer brings to a round, checked and ready to send.
 
-    If its weight is zero, it has no values, payloads, errors or changed buffers.
+    If its weight is zero, it has no values, payloads, errors, changed buffers or attachment.
     """
 
     schema: bytes
@@ -65,8 +69,23 @@ class PreparedInput:
     buffers: list[torch.Tensor]
     changed: frozenset[int]
     """We ask for these buffers to travel."""
+    attachment: bytes
     norm: float
     clip: float | None
+
+    def skipping(self, reason: str) -> Self:
+        """Returns the input for one attempt that is to leave our values out."""
+        return replace(
+            self,
+            weight=0,
+            skip_reason=reason,
+            plain=TensorReader([]),
+            flats={},
+            errors={},
+            changed=frozenset(),
+            attachment=b"",
+            norm=0,
+        )
 
     def release(self) -> None:
         """Lets go of the values at once, without waiting for the garbage collector."""
@@ -98,6 +117,7 @@ def prepare(given: AllReduceInput, settings: Mapping[str, Any], pool: PayloadPoo
         errors=encoder.errors,
         buffers=list(given.buffers),
         changed=given.changed if weight else frozenset(),
+        attachment=given.attachment if weight else b"",
         norm=math.hypot(*map(_norm, values), *encoder.norms) if given.clip else 0,
         clip=given.clip,
     )

@@ -5,7 +5,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class UploadHeader(_message.Message):
-    __slots__ = ("round_id", "plan", "schema", "weight", "skip_reason", "norm", "changed")
+    __slots__ = ("round_id", "plan", "schema", "weight", "skip_reason", "norm", "changed", "attachment")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -13,6 +13,7 @@ class UploadHeader(_message.Message):
     SKIP_REASON_FIELD_NUMBER: _ClassVar[int]
     NORM_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     round_id: str
     plan: bytes
     schema: bytes
@@ -20,7 +21,8 @@ class UploadHeader(_message.Message):
     skip_reason: str
     norm: float
     changed: bytes
-    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., schema: _Optional[bytes] = ..., weight: _Optional[float] = ..., skip_reason: _Optional[str] = ..., norm: _Optional[float] = ..., changed: _Optional[bytes] = ...) -> None: ...
+    attachment: bytes
+    def __init__(self, round_id: _Optional[str] = ..., plan: _Optional[bytes] = ..., schema: _Optional[bytes] = ..., weight: _Optional[float] = ..., skip_reason: _Optional[str] = ..., norm: _Optional[float] = ..., changed: _Optional[bytes] = ..., attachment: _Optional[bytes] = ...) -> None: ...
 
 class Confirmation(_message.Message):
     __slots__ = ("skip_reason",)

@@ -1,12 +1,12 @@
 """A call's arguments are checked on the caller's thread, and sorted by the part that needs them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict
 
 import torch
 
-from peergrad.averaging._allreduce._input import AllReduceInput
+from peergrad.averaging._allreduce._input import MAX_ATTACHMENT_BYTES, AllReduceInput
 from peergrad.averaging._averager._config import AveragerConfig
 from peergrad.averaging._codecs._buckets import CodecArgument, check_choices, check_labels
 from peergrad.averaging._codecs._feedback import ErrorFeedback
@@ -16,9 +16,16 @@ from peergrad.averaging._tensors._checks import check_tensors
 from peergrad.averaging._tensors._device import record_fences
 from peergrad.averaging._tensors._module_buffers import check_buffers, check_changed
 from peergrad.p2p import PeerId
-from peergrad.utils import UsageError, require_name, require_number, serialize
+from peergrad.utils import (
+    UsageError,
+    require_name,
+    require_number,
+    require_plain_function,
+    serialize,
+)
 
 DEFAULT_PATIENCE_SECONDS = 5.0
+MAX_SKIP_REASON_CHARACTERS = 200
 
 
 class SearchOptions(TypedDict, total=False):
@@ -44,6 +51,8 @@ class CallOptions(SearchOptions, total=False):
     retry: bool
     error_feedback: ErrorFeedback | None
     keep_payloads: bool
+    attachment: bytes
+    skip_if: Callable[[Group], str | None] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +75,7 @@ class CallArguments:
     timeout: float | None
     retry: bool
     keep_payloads: bool
+    skip_if: Callable[[Group], str | None] | None
 
     @classmethod
     def of(
@@ -78,7 +88,8 @@ class CallArguments:
         """Raises `UsageError` for a bad one. Call it on the thread that computed the tensors."""
         if (group := options.get("group")) is not None:
             options = _with_defaults_from(group, us, options)
-        timeout = options.get("timeout")
+        timeout, skip_if = options.get("timeout"), options.get("skip_if")
+        require_plain_function("skip_if", skip_if, allow_none=True)
         return cls(
             matchmaking=_check_matchmaking(options),
             input=_check_input(config, tensors, options),
@@ -86,7 +97,15 @@ class CallArguments:
             timeout=None if timeout is None else require_number("timeout", timeout),
             retry=options.get("retry", True),
             keep_payloads=options.get("keep_payloads", False),
+            skip_if=skip_if,
         )
+
+    def reason_to_skip(self, group: Group) -> str:
+        """Returns why our values must stay out of this group's mean, or nothing."""
+        reason = self.skip_if and self.skip_if(group)
+        if not isinstance(reason, str | None):
+            raise UsageError(f"skip_if must return a reason or None, not {reason!r:.80}")
+        return (reason or "")[:MAX_SKIP_REASON_CHARACTERS]
 
 
 def require_known(function: str, options: Mapping[str, object], known: frozenset[str]) -> None:
@@ -139,10 +158,15 @@ def _check_input(
     codec, weight = options.get("codec"), options.get("weight")
     if not isinstance(feedback := options.get("error_feedback"), ErrorFeedback | None):
         raise UsageError(f"error_feedback must be an ErrorFeedback, not {feedback!r:.80}")
+    if not isinstance(attachment := options.get("attachment", b""), bytes):
+        raise UsageError(f"attachment must be bytes, not {type(attachment).__name__}")
+    if (size := len(attachment)) > MAX_ATTACHMENT_BYTES:
+        raise UsageError(f"attachment has {size:,} bytes; the limit is {MAX_ATTACHMENT_BYTES:,}")
     return AllReduceInput(
         tensors=tensors,
         buffers=buffers,
         changed=check_changed(options.get("changed"), buffers),
+        attachment=attachment,
         weight=1.0 if weight is None else require_number("weight", weight, allow_zero=True),
         codec=config.codec if codec is None else check_choices(codec),
         names=check_labels("names", options.get("names"), len(tensors)),

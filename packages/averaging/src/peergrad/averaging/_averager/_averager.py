@@ -136,6 +136,9 @@ class AsyncAverager(AsyncResource):
             weight: This peer's weight in the mean. With 0, it uploads nothing and gets the mean.
                 By default it is 1, or the weight in `group`.
             metadata: A small value that every member gets in the result.
+            attachment: Up to 2 MiB that every member gets in the result, if our values count.
+            skip_if: Sees each group before the exchange, on the node's loop. If it returns a
+                reason, our values are left out of that group's mean, which we still get.
             timeout: The seconds allowed for the whole call. By default there is no limit.
             topic: Only calls with the same topic average together.
             wait_for: The peers that are worth waiting for. By default, all of `peers`.
@@ -269,7 +272,8 @@ class AsyncAverager(AsyncResource):
                     group = await self._find_group(search)
                 else:
                     await self._session.meet(group)
-            outcome = await self._session.run_round(group, ours, self._staging, costs)
+            brought = ours.skipping(reason) if (reason := call.reason_to_skip(group)) else ours
+            outcome = await self._session.run_round(group, brought, self._staging, costs)
             if isinstance(outcome, AllReduceResult):
                 return outcome
             with costs.timing("matchmaking"):

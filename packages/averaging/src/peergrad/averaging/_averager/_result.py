@@ -29,6 +29,8 @@ class RoundResult:
     """With `clip`, it names the peers whose values were scaled down, and by what factor."""
     changed: tuple[int, ...] = ()
     """These are the indices of the buffers that were written, in order."""
+    attachments: Mapping[PeerId, bytes] = field(default_factory=dict, repr=False)
+    """It has what each contributor passed as `attachment`, unless that was empty."""
     attempts: int = field(compare=False)
     """The call tried this many rounds."""
     bytes_sent: int = field(compare=False)
@@ -58,6 +60,7 @@ def summarize(result: AllReduceResult, costs: CostMeter, *, keep_payloads: bool)
         excluded={**group.excluded, **skipped},
         clipped={member: factor for member, factor in result.factors.items() if factor < 1},
         changed=result.changed,
+        attachments={peer: each.attachment for peer, each in headers.items() if each.attachment},
         attempts=costs.attempts,
         bytes_sent=costs.bytes_sent,
         bytes_received=costs.bytes_received,

@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from peergrad.averaging._errors import DeclinedError
 from peergrad.averaging._transfer._assembler import StateAssembler
 from peergrad.averaging._transfer._context import DownloadContext
 from peergrad.averaging._transfer._fetcher import ChunkFetcher
@@ -31,6 +32,7 @@ class DonorClient:
         self.speed = DonorSpeed(context.limits)
         self.manifest: Manifest | None = None
         """It offered this last, which stands while a broken stream is being replaced."""
+        self.has_declined = False
         self._context = context
         self._stream: Stream | None = None
         self._work: tuple[StateAssembler, ChunkPicker] | None = None
@@ -72,6 +74,7 @@ class DonorClient:
                 elif (fruitless_streams := fruitless_streams + 1) >= limits.max_fruitless_streams:
                     return str(error)
             except (NetworkError, PeerError) as error:
+                self.has_declined = isinstance(error, DeclinedError)
                 if not isinstance(error, UnreachableError):
                     self.lingers_until = None
                 return str(error)

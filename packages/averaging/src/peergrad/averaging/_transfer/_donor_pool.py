@@ -15,6 +15,7 @@ class DonorPool:
 
     def __init__(self, context: DownloadContext, donors: Iterable[PeerId]) -> None:
         self.clients: list[DonorClient] = []
+        self.declined: dict[PeerId, str] = {}
         self._context = context
         self._tasks = TaskOwner("download")
         self._spares = deque(donors)
@@ -34,6 +35,8 @@ class DonorPool:
         for client in list(self.clients):
             if (failure := client.failure) is not None:
                 self.drop(client, failure)
+                if client.has_declined:
+                    self.declined[client.peer_id] = failure
                 until = client.lingers_until
                 if until is not None and self._context.node.runtime.clock() < until:
                     self._lingering[client.peer_id] = until

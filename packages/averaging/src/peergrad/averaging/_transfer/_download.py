@@ -90,7 +90,8 @@ class Download:
         while True:
             await self._wait_until(lambda: bool(pool.offers()) or not pool.clients)
             if not pool.clients:
-                raise NoStateError(f"no donor gave its state:{pool.describe()}")
+                text = f"no donor gave its state:{pool.describe()}"
+                raise NoStateError(text, declined=pool.declined)
             patience = self._patience(max(manifest.size for manifest in pool.offers()))
             all_answered = self._wait_until(lambda: pool.offers().total() == len(pool.clients))
             await wait_at_most(patience, all_answered)

@@ -2,7 +2,7 @@
 
     downloader                      donor
     a `StateQuery`         ->
-                           <-       a manifest, or a refusal
+                           <-       a manifest, a refusal, or a reason to ask again later
     indices of chunks      ->
                            <-       those chunks, raw and in that order
     the end of the stream  ->       lets the state go
@@ -17,6 +17,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from peergrad.averaging._codecs._codec import CodecChoice
+from peergrad.averaging._errors import DeclinedError
 from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.utils import PeerError, ProtocolError, deserialize, serialize
 
@@ -74,6 +75,10 @@ def encode_refusal(reason: str) -> bytes:
     return serialize(reason)
 
 
+def encode_decline(reason: str) -> bytes:
+    return serialize({"declined": "".join(filter(str.isprintable, reason))})
+
+
 def decode_answer(data: bytes, *, max_bytes: int, codec: CodecChoice) -> Manifest:
     """A refusal raises `PeerError`, and a state that we cannot take raises `ProtocolError`."""
     match deserialize(data, max_bytes=MAX_ANSWER_BYTES):
@@ -84,6 +89,8 @@ def decode_answer(data: bytes, *, max_bytes: int, codec: CodecChoice) -> Manifes
             )
         case str(reason) if reason.isprintable():
             raise PeerError(reason[:MAX_REASON_CHARACTERS])
+        case {"declined": str(reason)} if reason.isprintable():
+            raise DeclinedError(reason[:MAX_REASON_CHARACTERS])
     raise ProtocolError("it sent a malformed manifest")
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
 from peergrad.averaging._codecs._codec import CodecChoice
+from peergrad.averaging._errors import DeclinedError
 from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._transfer._encoding import encode
 from peergrad.averaging._transfer._limits import TransferLimits
@@ -19,6 +20,7 @@ from peergrad.averaging._transfer._messages import (
     MAX_OWED_CHUNKS,
     MAX_QUERY_BYTES,
     StateQuery,
+    encode_decline,
     encode_manifest,
     encode_refusal,
 )
@@ -158,6 +160,9 @@ class StateServer:
     ) -> None:
         try:
             hashed = await self._obtain(upload, query.request)
+        except DeclinedError as error:
+            await stream.write_message(encode_decline(str(error)))
+            return
         except Exception as error:
             level = logging.WARNING if isinstance(error, PeergradError) else logging.ERROR
             logger.log(level, "could not provide a state to %s", stream.peer_id, exc_info=True)

@@ -34,8 +34,8 @@ class AsyncStateTransfer(AsyncResource):
         dht: An `AsyncDHT`, or an `AsyncNode` that knows the donors' addresses.
         name: What the transfers have in common. Several names may share a node.
         provide: Gets a downloader's `request`, and returns the state for it, or None if there is
-            none. It is cancelled after 120 s, or when the downloader leaves. Without it, this peer
-            only downloads.
+            none. It may raise `DeclinedError` instead. It is cancelled after 120 s, or when the
+            downloader leaves. Without it, this peer only downloads.
         codec: How the float tensors of our state travel, and the only lossy form in which we take
             another's: a name, a `Codec` or a `CodecChoice`. For a choice, a tensor's name is its
             dotted path in the state, and its role the first key. By default nothing is lost.
