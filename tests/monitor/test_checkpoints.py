@@ -124,6 +124,48 @@ async def test_it_deletes_nothing_of_another_lineage_and_nothing_unreadable(star
     assert names_in(tmp_path) == {"step-1", "step-2", "step-5", "step-6"}
 
 
+def damage(checkpoint):
+    """The header stays sound, so only a reading of all the bytes finds it."""
+    data = bytearray((checkpoint / "model.safetensors").read_bytes())
+    data[-1] ^= 1
+    (checkpoint / "model.safetensors").write_bytes(data)
+
+
+async def test_a_damaged_checkpoint_takes_no_whole_ones_place(start_saver, tmp_path, caplog):
+    run, _ = await start_saver()
+    await run.reach(1, 2)
+    damage(tmp_path / "step-2")
+    await run.reach(3)
+    assert names_in(tmp_path) == {"step-1", "step-2", "step-3"}
+    await run.reach(4)
+    assert names_in(tmp_path) == {"step-2", "step-3", "step-4"}
+    assert caplog.text.count("step-2 is damaged: model.safetensors") == 1
+
+
+async def test_a_run_that_resumed_before_a_damaged_step_is_saved_on(start_saver, tmp_path):
+    saved_earlier(tmp_path, [50, 60])
+    damage(tmp_path / "step-60")
+    run, saver = await start_saver()
+    await run.reach(0)
+    assert saver.state.step == 50
+    await run.reach(55, 60)
+    assert "step-60 is damaged; delete it" in saver.state.error
+    assert load_checkpoint(tmp_path)["history"]["step"] == 55
+    await run.reach(61)
+    assert names_in(tmp_path) == {"step-55", "step-60", "step-61"}
+
+
+async def test_a_folder_that_ends_in_a_newer_format_is_left_alone(
+    start_saver, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("peergrad.optim._checkpoint._contents.FORMAT", "99")
+        saved_earlier(tmp_path, [50])
+    run, _ = await start_saver()
+    await run.reach(60)
+    assert names_in(tmp_path) == {"step-50", f"lineage-{OLD}"}
+
+
 async def test_a_run_that_resumes_from_a_folder_of_an_older_format_goes_on_in_it(
     start_saver, tmp_path
 ):

@@ -1,6 +1,6 @@
 """Downloads the run's state every so often, and saves it in the store.
 
-It deletes only checkpoints of the lineage that it has just saved. A run that began again has
+It deletes only whole checkpoints of the lineage that it has just saved. A run that began again has
 another lineage, and gets a subfolder, so that neither its work nor the earlier run's is lost.
 """
 
@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from peergrad.monitor._inventory import Inventory
 from peergrad.monitor._report import CheckpointStatus
 from peergrad.monitor._store import CheckpointStore, delete_from, protect
 from peergrad.optim import (
     AsyncProgressTracker,
-    checkpoint_lineage,
     checkpoint_path,
     list_checkpoints,
     save_checkpoint,
@@ -37,8 +37,8 @@ class CheckpointSaver:
         self._tracker = tracker
         self._store = store
         self._runtime = runtime
-        latest = max(list_checkpoints(store.folder), default=None)
-        self.state = CheckpointStatus(step=latest, saved_at=None, error=None)
+        self.state = CheckpointStatus(step=None, saved_at=None, error=None)
+        self._inventory = Inventory()
         self._last_saved: tuple[str | None, int] = None, 0
 
     async def run(self) -> None:
@@ -56,7 +56,11 @@ class CheckpointSaver:
 
     async def _save(self) -> bool:
         """Returns whether the run had a step that the store lacked."""
-        status, offload = self._tracker.status(), self._runtime.offload
+        offload = self._runtime.offload
+        if self.state.step is None:
+            latest = await offload(lambda: self._inventory.latest_step(self._store.folder))
+            self.state = replace(self.state, step=latest)
+        status = self._tracker.status()
         if not status.step or (status.lineage, status.step) == self._last_saved:
             return False
         if (path := await offload(lambda: self._path_for(status.lineage, status.step))) is None:
@@ -81,11 +85,11 @@ class CheckpointSaver:
     def _write(self, checkpoint: dict[str, Any]) -> Path | None:
         # Since we began, the folder may have been deleted, or taken by another monitor.
         self._store.claim()
+        self._inventory.forget()
         lineage = checkpoint["lineage"]
         if (path := self._path_for(lineage, checkpoint["history"]["step"])) is not None:
             save_checkpoint(checkpoint, path)
-            saved = list_checkpoints(path.parent).values()
-            ours = [each for each in saved if _has_lineage(each, lineage)]
+            ours = self._inventory.of_lineage(path.parent, lineage)
             delete_from(path.parent, ours[: -self._store.keep])
         return path
 
@@ -94,7 +98,7 @@ class CheckpointSaver:
         if lineage is None:
             return None
         folder = self._folder_for(lineage)
-        latest = max(list_checkpoints(folder), default=0)
+        latest = self._inventory.latest_step(folder) or 0
         if step < latest:
             # It has resumed from an older checkpoint, so it will not descend from these.
             protect(list_checkpoints(folder).values())
@@ -102,21 +106,17 @@ class CheckpointSaver:
                 f"the run is behind the saved step {latest}; restore a trainer from {folder}, or "
                 "save to another folder"
             )
-        return checkpoint_path(folder, step) if step > latest else None
+        if step == latest:
+            return None
+        if (path := checkpoint_path(folder, step)).exists():
+            raise UsageError(f"{path} is damaged; delete it to have that step saved again")
+        return path
 
     def _folder_for(self, lineage: str) -> Path:
-        """The store's own folder belongs to the lineage of its latest checkpoint."""
+        """The store's own folder belongs to the lineage of its latest whole checkpoint."""
         top, own = self._store.folder, self._store.folder / f"lineage-{lineage}"
-        latest = list(list_checkpoints(top).values())[-1:]
-        is_ours = all(_has_lineage(each, lineage) for each in latest)
+        is_ours = self._inventory.is_open_to(top, lineage)
         return top if is_ours and not own.exists() else own
-
-
-def _has_lineage(checkpoint: Path, lineage: str) -> bool:
-    try:
-        return checkpoint_lineage(checkpoint) == lineage
-    except UsageError:  # What we cannot read, we must not delete.
-        return False
 
 
 def _memory_bytes() -> int:

@@ -2,15 +2,15 @@
 
 import asyncio
 import errno
+import math
 import os
 import re
-import shutil
 import stat
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, load_model
 
 from peergrad.averaging import NoStateError
 from peergrad.optim import DiLoCo, ProgressTracker, load_checkpoint, save_checkpoint
@@ -95,7 +95,7 @@ def test_the_weights_load_into_a_plain_model_tied_ones_too(learner, wrap, tmp_pa
     trained, plain = tied(0), tied(1)
     trained.train(opt := wrap(trained), 2)
     save_checkpoint(opt.state_dict(), tmp_path / "new folder" / "my run")
-    plain.model.load_state_dict(load_file(tmp_path / "new folder/my run/model.safetensors"))
+    load_model(plain.model, tmp_path / "new folder/my run/model.safetensors")
     torch.testing.assert_close(plain.model.state_dict(), trained.model.state_dict(), rtol=0, atol=0)
     loaded = load_checkpoint(tmp_path / "new folder" / "my run")
     assert digest_of_tree(loaded) == digest_of_tree(opt.state_dict())
@@ -103,6 +103,45 @@ def test_the_weights_load_into_a_plain_model_tied_ones_too(learner, wrap, tmp_pa
 
 def test_a_folder_of_format_1_opens_whole(checkpoint):
     assert digest_of_tree(load_checkpoint(HERE / "folder-format-1")) == digest_of_tree(checkpoint)
+
+
+def test_a_folder_of_format_2_opens_whole(checkpoint):
+    assert digest_of_tree(load_checkpoint(HERE / "folder-format-2")) == digest_of_tree(checkpoint)
+
+
+def test_extra_state_that_is_a_tensor_loads_into_a_plain_model(checkpoint, tmp_path):
+    extra = {
+        "_extra_state": torch.tensor(3),
+        "empty._extra_state": torch.ones(0, 2),
+        "nested._extra_state": {"scale": torch.ones(2)},
+        "none._extra_state": None,
+    }
+    save_checkpoint(saved := checkpoint | {"extra": extra}, tmp_path / "saved")
+    tensors = {name: extra[name] for name in ("_extra_state", "empty._extra_state")}
+    stock = load_file(tmp_path / "saved/model.safetensors")
+    torch.testing.assert_close(stock, checkpoint["weights"] | tensors, rtol=0, atol=0)
+    assert digest_of_tree(load_checkpoint(tmp_path / "saved")) == digest_of_tree(saved)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental")
+def test_it_holds_every_dtype_shape_and_layout_that_a_state_can(checkpoint, tmp_path):
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    noise = torch.randint(2, (96,), dtype=torch.uint8)
+    odd = {
+        f"{dtype} {shape}": noise.view(dtype)[: math.prod(shape)].view(shape)
+        for dtype in dtypes
+        for shape in [(), (0,), (2, 0), (1,), (2, 3)]
+        if not str(dtype).startswith("torch.q")
+    } | {
+        "turned": torch.randn(2, 3, dtype=torch.complex128).T,
+        "conjugate": torch.randn(2, dtype=torch.complex64).conj(),
+        "negated": torch.randn(1, dtype=torch.complex64).conj().imag,
+        "expanded": torch.randn(1).expand(3),
+        "sparse": torch.eye(2).to_sparse(),
+    }
+    saved = checkpoint | {"weights": checkpoint["weights"] | odd, "strategy": odd}
+    save_checkpoint(saved, tmp_path / "saved")
+    assert digest_of_tree(load_checkpoint(tmp_path / "saved")) == digest_of_tree(saved)
 
 
 def test_of_several_it_reads_the_latest_step(checkpoint, tmp_path):
@@ -126,9 +165,6 @@ def test_a_save_that_fails_leaves_nothing_and_replaces_nothing(checkpoint, tmp_p
         save_checkpoint(checkpoint | {"aliases": {"tied": "gone"}}, tmp_path / "second")
     with pytest.raises(UsageError, match="a weight's name is not a string"):
         save_checkpoint(checkpoint | {"aliases": {"tied": []}}, tmp_path / "second")
-    odd = checkpoint["weights"] | {"odd": torch.ones(1, dtype=torch.complex128)}
-    with pytest.raises(UsageError, match="complex128"):
-        save_checkpoint(checkpoint | {"weights": odd}, tmp_path / "second")
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(UsageError, match=r"cannot write the checkpoint .*second: No space left"):
         save_checkpoint(checkpoint, tmp_path / "second")
@@ -165,21 +201,3 @@ def test_a_bad_path_is_named_as_such(checkpoint, path, cause, tmp_path, monkeypa
         save_checkpoint(checkpoint, path)
     with pytest.raises(UsageError, match=cause):
         load_checkpoint(path)
-
-
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (shutil.rmtree, "there is no checkpoint in"),
-        (lambda at: (at / "model.safetensors").unlink(), "No such file.*model.safetensors"),
-        (lambda at: os.truncate(at / "state.safetensors", 200), "cannot read the checkpoint"),
-        (lambda at: save_file({}, at / "model.safetensors"), "damaged: it lacks '0.weight'"),
-        (lambda at: save_file({}, at / "state.safetensors"), "damaged"),
-        (lambda at: save_file({}, at / "state.safetensors", {"peergrad_folder": "2"}), "upgrade"),
-    ],
-)
-def test_a_damaged_folder_is_named_as_such(checkpoint, tmp_path, damage, cause):
-    save_checkpoint(checkpoint, tmp_path / "saved")
-    damage(tmp_path / "saved")
-    with pytest.raises(UsageError, match=cause):
-        load_checkpoint(tmp_path / "saved")

@@ -3,6 +3,7 @@
 from peergrad.optim._api._helper import Helper
 from peergrad.optim._api._observer import AsyncProgressTracker, ProgressTracker
 from peergrad.optim._api._optimizer import Optimizer
+from peergrad.optim._checkpoint._damage import DamagedCheckpointError
 from peergrad.optim._checkpoint._folder import (
     checkpoint_lineage,
     checkpoint_path,
@@ -24,6 +25,7 @@ __all__ = [
     "AdaptiveDataLoader",
     "AsyncProgressTracker",
     "Bulletin",
+    "DamagedCheckpointError",
     "DiLoCo",
     "Helper",
     "LocalSGD",

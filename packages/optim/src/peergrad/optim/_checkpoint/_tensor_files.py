@@ -1,0 +1,76 @@
+"""Writes and reads safetensors files, with tensors of any layout and device."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save, save_file
+
+
+def has_stock_form(value: object) -> bool:
+    """Tells whether it is a tensor that the installed safetensors can hold as it is."""
+    return isinstance(value, torch.Tensor) and _is_supported(value.dtype, is_scalar=not value.dim())
+
+
+def to_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a vector of uint8, which any version of safetensors can hold."""
+    # `view` would keep the odd stride that a single element may have.
+    return _dense_on_cpu(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(data: torch.Tensor, *, like: torch.Tensor) -> torch.Tensor:
+    if (data.dtype, data.shape) != (torch.uint8, (like.nbytes,)):
+        raise ValueError("a tensor has the wrong size")
+    if not like.numel():
+        return torch.empty_like(like, device="cpu")
+    return data.view(like.dtype).view(like.shape)
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]
+) -> None:
+    own: dict[str, torch.Tensor] = {}
+    storages: set[int] = set()
+    for name, tensor in tensors.items():
+        # safetensors refuses tensors that share memory.
+        tensor = _dense_on_cpu(tensor)
+        is_shared = (storage := tensor.untyped_storage().data_ptr()) in storages
+        own[name] = tensor.clone() if is_shared else tensor
+        storages.add(storage)
+    save_file(own, path, metadata)
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    with safe_open(path, framework="pt") as file:
+        # Copies, since the monitor may delete the file that they are mapped from.
+        return {name: file.get_tensor(name).clone() for name in list(file.keys())}
+
+
+def read_tensor(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, framework="pt") as file:
+        tensor: torch.Tensor = file.get_tensor(name)
+        return tensor.clone()
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, framework="pt") as file:
+        return file.metadata() or {}
+
+
+def _dense_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+@functools.cache
+def _is_supported(dtype: torch.dtype, *, is_scalar: bool) -> bool:
+    """Each version has its own dtypes, and one that packs several values needs a dimension."""
+    try:
+        save({"probe": torch.empty(() if is_scalar else (1,), dtype=dtype, device="cpu")})
+    except (KeyError, SafetensorError):
+        return False
+    return True
