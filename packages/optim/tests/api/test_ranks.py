@@ -1,8 +1,10 @@
-"""A peer of two gloo ranks under `torchrun`, beside peers of one process."""
+"""A peer of several gloo ranks: beside peers of one process, and when a rank fails."""
 
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,6 +59,26 @@ def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tm
 @pytest.mark.large
 def test_two_ranks_do_what_one_process_does_with_every_strategy():
     assert run_two_ranks("ranks_strategies.py").count("passed") == 18
+
+
+@pytest.mark.large
+def test_what_stops_one_of_three_ranks_is_raised_on_all(tmp_path):
+    """It does without `torchrun`, which would end the other ranks when one is killed."""
+    command = [sys.executable, Path(__file__).parents[1] / "ranks_failures.py", tmp_path / "store"]
+    logs = [tmp_path / f"{rank}.log" for rank in range(3)]
+    with ExitStack() as stack:
+        ranks = []
+        for rank, log in enumerate(logs):
+            stderr = stack.enter_context(log.open("w"))
+            ranks.append(
+                stack.enter_context(subprocess.Popen([*command, str(rank)], stderr=stderr))
+            )
+            stack.callback(ranks[-1].kill)
+        with suppress(subprocess.TimeoutExpired):
+            for each in ranks:
+                each.wait(200)
+        codes = [each.poll() for each in ranks]
+    assert codes == [0, -signal.SIGKILL, 0], "\n".join(log.read_text()[-3000:] for log in logs)
 
 
 def test_a_process_group_must_be_one(learner, wrap):

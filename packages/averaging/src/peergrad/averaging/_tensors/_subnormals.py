@@ -1,5 +1,6 @@
 """Every peer must get the same bits, though some may use `torch.set_flush_denormal`."""
 
+import contextvars
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,4 +18,4 @@ def keeping_subnormals(function: Callable[[], T]) -> T:
     # The mode belongs to a thread, and torch's workers keep that of the thread that started them.
     # So switching it off here would not reach them, while a new thread gets new workers.
     with ThreadPoolExecutor(1, initializer=torch.set_flush_denormal, initargs=(False,)) as thread:
-        return thread.submit(function).result()
+        return thread.submit(contextvars.copy_context().run, function).result()

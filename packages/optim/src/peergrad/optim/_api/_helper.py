@@ -6,6 +6,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
+from peergrad.optim._api._lockstep import Lockstep
 from peergrad.optim._api._rank import FirstRank
 from peergrad.optim._arguments import random_of, require_flag, require_values
 from peergrad.optim._local._local_state import LocalState
@@ -13,8 +14,9 @@ from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import ClosedError, UsageError, require_number
+from peergrad.utils import UsageError, require_number
 
 
 class Helper:
@@ -44,16 +46,14 @@ class Helper:
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         config = RunConfig(strategy, max_grad_norm, overlap)
         self._local = LocalState(replica, config, Ranks(), random_of(dht))
-        self._rank = FirstRank(
-            self._local,
-            Ranks(),
-            dht,
+        options = MemberOptions(
             run_id=run_id,
             name=name,
             min_peers=min_peers,
-            verbose=require_flag("verbose", verbose),
             is_helper=True,
+            verbose=require_flag("verbose", verbose),
         )
+        self._rank = FirstRank(self._local, Lockstep(Ranks()), dht, options)
 
     @property
     def global_step(self) -> int:
@@ -66,7 +66,7 @@ class Helper:
         """
         if timeout is not None:
             timeout = require_number("timeout", timeout)
-        self._require_open()
+        self._rank.require_open("Helper")
         with self._local.owner.take_over("Helper"):
             before = self._local.history
             self._rank.help(timeout)
@@ -87,7 +87,7 @@ class Helper:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """See `Optimizer.load_state_dict`."""
-        self._require_open()
+        self._rank.require_open("Helper")
         with self._local.owner.take_over("Helper"):
             self._rank.load(state_dict)
 
@@ -99,7 +99,3 @@ class Helper:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _require_open(self) -> None:
-        if self._rank.closed:
-            raise ClosedError("the Helper is closed")

@@ -3,140 +3,155 @@
 In each call that the user makes on all ranks, the first sends commands and then an ending.
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from random import Random
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from peergrad import utils
-from peergrad.averaging import NoContributorsError
-from peergrad.optim._local._local_state import LocalState
+from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._run_config import RunConfig
-from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
+from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.p2p import PeerId
+from peergrad.utils import MismatchError
 
-# The others raise the first of these that fits the first rank's error, or else `RuntimeError`.
-_ERRORS: list[type[BaseException]] = [
-    NoContributorsError,
-    utils.MismatchError,
-    utils.ClosedError,
-    utils.UsageError,
-    utils.NetworkError,
-    utils.PeerError,
-    KeyboardInterrupt,
-]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Lockstep:
+    """This carries the first rank's commands to the others. With one rank it does nothing."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.is_in_command = False
+        """An error in a command leaves this True, since the ranks' states may differ then."""
+        self._is_leading = False
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """The others `follow` during this block, and until `finish`."""
+        was_leading, self._is_leading = self._is_leading, True
+        try:
+            yield
+        finally:
+            self._is_leading = was_leading
+
+    def tell(self, *command: Any) -> None:
+        """Sends a command, unless the others are running this very code."""
+        if self._is_leading and not self.is_in_command:
+            self.ranks.send(list(command))
+
+    @contextmanager
+    def command(self, name: str, *arguments: Any, **options: Any) -> Iterator[None]:
+        """The others call this method of their `LocalState` while we run the block."""
+        if self.is_in_command or not self._is_leading:
+            yield
+            return
+        self.is_in_command = True
+        self.ranks.send(["call", name, list(map(_pack, arguments)), options])
+        yield
+        self.ranks.barrier(f"the end of {name}")
+        self.is_in_command = False
+
+    def finish(self, status: RunStatus, quota: Quota) -> None:
+        peers = {bytes(peer): asdict(each) for peer, each in status.peers.items()}
+        plain = asdict(replace(status, peers={}, last_round=None)) | {"peers": peers}
+        self.ranks.send(["done", plain, asdict(quota)])
+
+    def follow(self, local: LocalState, batch: Batch | None = None) -> tuple[RunStatus, Quota]:
+        """Obeys the first rank until its call ends."""
+        while True:
+            match self.ranks.receive():
+                case ["call", name, arguments, options]:
+                    getattr(local, name)(*(_unpack(each, batch) for each in arguments), **options)
+                    self.ranks.barrier(f"the end of {name}")
+                case ["snapshot"]:
+                    local.source.snapshot()
+                case ["waiting"]:
+                    pass
+                case ["done", status, quota]:
+                    peers = status["peers"].items()
+                    status["peers"] = {PeerId(raw): PeerStatus(**each) for raw, each in peers}
+                    quota["owner"] += self.ranks.index.to_bytes(4)
+                    return RunStatus(**status), Quota(**quota)
+
+
+def _repeated(
+    method: Callable[Concatenate[LocalState, P], T],
+) -> Callable[Concatenate["_LeadingState", P], T]:
+    """Its arguments must be plain data, or be positional and known to `_pack`.
+
+    An error in it ends the call on all ranks, so the caller must not catch one and go on.
+    """
+
+    def repeat(self: "_LeadingState", /, *arguments: P.args, **options: P.kwargs) -> T:
+        with self.lockstep.command(method.__name__, *arguments, **options):
+            return method(self, *arguments, **options)
+
+    return repeat
 
 
 class _LeadingState(LocalState):
-    """The first rank's state has the others repeat its calls, but for `add_batch` and saving."""
+    """The first rank's state has the others repeat these calls."""
 
-    def drop_batches(self) -> None:
-        self._ranks.send(["drop_batches"])
-        super().drop_batches()
+    lockstep: Lockstep
 
-    def check_batches(self) -> None:
-        self._ranks.send(["check_batches"])
-        super().check_batches()
-
-    def contribute(self) -> Contribution:
-        self._ranks.send(["contribute"])
-        return super().contribute()
-
-    def vote(self, trainable: bytes) -> tuple[bytes, bytes | None]:
-        self._ranks.send(["vote", trainable])
-        return super().vote(trainable)
+    add_batch = _repeated(LocalState.add_batch)
+    drop_batches = _repeated(LocalState.drop_batches)
+    check_batches = _repeated(LocalState.check_batches)
+    contribute = _repeated(LocalState.contribute)
+    vote = _repeated(LocalState.vote)
+    apply = _repeated(LocalState.apply)
 
     def expect(self, held: Round) -> None:
-        self._ranks.send(["expect", replace(held, means=[]).to_tree(), held.is_replayed])
-        super().expect(held)
+        with self.lockstep.command("expect", replace(held, means=[])):
+            super().expect(held)
 
-    def apply(self, update: Update) -> None:
-        command = "step" if isinstance(update, Round) else "load"
-        self._ranks.send([command, update.to_tree(), update.is_replayed])
-        super().apply(update)
+
+def _pack(argument: Any) -> list[Any]:
+    match argument:
+        case Batch():
+            return ["batch"]
+        case Round():
+            return ["round", argument.to_tree(), argument.is_replayed]
+        case Snapshot():
+            return ["snapshot", argument.to_tree()]
+    return ["plain", argument]
+
+
+def _unpack(packed: list[Any], own_batch: Batch | None) -> Any:
+    match packed:
+        case ["batch"]:
+            return own_batch
+        case ["round", tree, is_replayed]:
+            return Round.from_tree(tree, is_replayed=is_replayed)
+        case ["snapshot", tree]:
+            return Snapshot.from_tree(tree)
+    return packed[1]
 
 
 def start_local_state(
-    replica: Replica, config: RunConfig, ranks: Ranks, random: Random
+    replica: Replica, config: RunConfig, lockstep: Lockstep, random: Random
 ) -> LocalState:
     """Ranks that begin with different states all take the first's."""
+    ranks = lockstep.ranks
     if ranks.count == 1:
         return LocalState(replica, config, ranks, random)
+    # Ranks whose step is cut short at the same point must still have one history.
+    random = Random(ranks.broadcast(random.randbytes(16)))
     local = (_LeadingState if ranks.is_first else LocalState)(replica, config, ranks, random)
-    kind, history = local.source.description.digest(), local.history.digest
-    first_kind, first_history = ranks.broadcast([kind, history])
-    odd_kinds, odd_histories = ranks.add_up([kind != first_kind, history != first_history])
-    if odd_kinds:
-        raise utils.MismatchError("the ranks differ in their model, optimizer or strategy")
-    if odd_histories:
+    if len(set(ranks.collect("their models", local.source.description.digest()))) > 1:
+        raise MismatchError("the ranks differ in their model, optimizer or strategy")
+    if len(set(ranks.collect("their states", local.history.digest))) > 1:
         snapshot = Snapshot.from_tree(ranks.broadcast(local.source.snapshot().to_tree()))
         if not ranks.is_first:
             local.apply(snapshot)
-    if ranks.is_first:
-        local.source.before_gathering = lambda: ranks.send(["snapshot"])
+    if isinstance(local, _LeadingState):
+        local.lockstep = lockstep
+        local.source.before_gathering = lambda: lockstep.tell("snapshot")
     return local
-
-
-@contextlib.contextmanager
-def failing_together(ranks: Ranks) -> Iterator[None]:
-    """Passes the first rank's error on to the others. Without one, `finish` must follow."""
-    try:
-        yield
-    except BaseException as error:
-        kind = next((i for i, each in enumerate(_ERRORS) if isinstance(error, each)), None)
-        with contextlib.suppress(RuntimeError):  # The others' death may be the error.
-            ranks.send(["failed", kind, str(error) or type(error).__name__])
-        raise
-
-
-def finish(ranks: Ranks, status: RunStatus, quota: Quota) -> None:
-    peers = {bytes(peer): asdict(each) for peer, each in status.peers.items()}
-    plain = asdict(replace(status, peers={}, last_round=None)) | {"peers": peers}
-    ranks.send(["done", plain, asdict(quota)])
-
-
-def follow(local: LocalState, ranks: Ranks) -> tuple[RunStatus, Quota]:
-    """Obeys the first rank until its call ends. After an error of our own we go on, as it does."""
-    errors: list[BaseException] = []
-    while True:
-        match ranks.receive():
-            case ["done", status, quota] if not errors:
-                peers = {PeerId(raw): PeerStatus(**each) for raw, each in status["peers"].items()}
-                status |= {"peers": peers, "last_round": local.last_round}
-                quota["owner"] += ranks.index.to_bytes(4)
-                return RunStatus(**status), Quota(**quota)
-            case ["done" | "failed", *_] if errors:
-                raise errors[0]
-            case ["failed", kind, message]:
-                error = RuntimeError if kind is None else _ERRORS[kind]
-                raise error(f"on the first rank, {message}")
-            case command:
-                try:
-                    _obey(local, command)
-                except Exception as error:
-                    errors.append(error)
-
-
-def _obey(local: LocalState, command: Any) -> None:
-    match command:
-        case ["drop_batches"]:
-            local.drop_batches()
-        case ["check_batches"]:
-            local.check_batches()
-        case ["contribute"]:
-            local.contribute()
-        case ["vote", trainable]:
-            local.vote(trainable)
-        case ["expect", tree, is_replayed]:
-            local.expect(Round.from_tree(tree, is_replayed=is_replayed))
-        case ["step", tree, is_replayed]:
-            local.apply(Round.from_tree(tree, is_replayed=is_replayed))
-        case ["load", tree, _]:
-            local.apply(Snapshot.from_tree(tree))
-        case ["snapshot"]:
-            local.source.snapshot()

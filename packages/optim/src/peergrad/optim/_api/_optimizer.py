@@ -1,7 +1,7 @@
 """Defines the `torch.optim.Optimizer` that users hold."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
@@ -10,8 +10,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
-from peergrad.optim._api._lockstep import start_local_state
-from peergrad.optim._api._rank import FirstRank, OtherRank
+from peergrad.optim._api._join_guard import JoinGuard
+from peergrad.optim._api._lockstep import Lockstep, start_local_state
+from peergrad.optim._api._rank import FirstRank, OtherRank, start_rank
 from peergrad.optim._arguments import random_of, require_flag, require_values
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._local_state import Batch, LocalState
@@ -21,8 +22,9 @@ from peergrad.optim._local._scheduler_guard import SchedulerGuard
 from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import ClosedError, UsageError, require_int
+from peergrad.utils import UsageError, require_int
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -80,37 +82,37 @@ class Optimizer(torch.optim.Optimizer):
         name: str | None = None,
         verbose: bool = False,
     ) -> None:
-        self._batch_size = _require_batch_size(batch_size)
         self._has_closed = False
-        require_flag("begins_run", begins_run)
-        require_flag("verbose", verbose)
-        config = RunConfig(strategy, max_grad_norm, overlap)
-        replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
-        if process_group is None and (replica.is_sharded or _spans_ranks(model)):
-            raise UsageError(
-                "the model spans several ranks, which must be one peer; pass "
-                "process_group=torch.distributed.group.WORLD on all of them"
-            )
-        super().__init__(optimizer.param_groups, optimizer.defaults)
-        ranks = Ranks(process_group)
-        self._local = local = start_local_state(replica, config, ranks, random_of(dht))
-        self._rank = (
-            FirstRank(
-                local,
-                ranks,
-                dht,
-                run_id=run_id,
-                name=name,
-                min_peers=min_peers,
-                verbose=verbose,
-                begins_run=begins_run,
-            )
-            if ranks.is_first
-            else OtherRank(local, ranks)
-        )
-        self._port = OptimizerPort(local, self._rank)
-        self._share_containers()
-        self._scheduler_guard = SchedulerGuard(replica, per_batch=local.takes_local_steps)
+        self._ranks = ranks = Ranks(process_group)
+        with ExitStack() as on_error:
+            on_error.callback(ranks.close, "could not build its Optimizer")
+            with ranks.call("Optimizer()"):
+                self._batch_size = _require_batch_size(batch_size)
+                options = MemberOptions(
+                    run_id=run_id,
+                    name=name,
+                    min_peers=min_peers,
+                    begins_run=require_flag("begins_run", begins_run),
+                    verbose=require_flag("verbose", verbose),
+                )
+                config = RunConfig(strategy, max_grad_norm, overlap)
+                require_flag("offload", offload)
+                replica = Replica(optimizer, model, scheduler, offload=offload)
+                if process_group is None:
+                    _require_one_rank(replica, model)
+                super().__init__(optimizer.param_groups, optimizer.defaults)
+                lockstep = Lockstep(ranks)
+                self._local = local = start_local_state(replica, config, lockstep, random_of(dht))
+                self._rank = start_rank(local, lockstep, dht, options)
+                on_error.callback(self._rank.close)
+                self._port = OptimizerPort(local, self._rank)
+                self._share_containers()
+                self._scheduler_guard = SchedulerGuard(replica, per_batch=local.takes_local_steps)
+                self._join_guard = JoinGuard()
+                self._user_group = process_group
+                with self._changing_state():  # It comes last, since replayed steps may call us.
+                    self._rank.arrive()
+            on_error.pop_all()
 
     @property
     def global_step(self) -> int:
@@ -135,7 +137,7 @@ class Optimizer(torch.optim.Optimizer):
         step. If the swarm has moved on without us, it catches up and drops our samples. After
         Ctrl-C the round goes on, and the next call finishes it.
         """
-        with self._local.owner.take_over("Optimizer"):
+        with self._local.owner.take_over("Optimizer"), self._rank.call("step()"):
             try:
                 return self._step(closure, self._samples(_require_batch_size(batch_size)))
             except BaseException:
@@ -165,7 +167,8 @@ class Optimizer(torch.optim.Optimizer):
         As in torch, it shares its tensors with them. It loads with `weights_only=True`. Under
         FSDP2, all ranks must call it.
         """
-        return self._local.checkpoint()
+        with self._gathering("state_dict()"):
+            return self._local.checkpoint()
 
     def agreed_weights(self) -> AbstractContextManager[None]:
         """Within the block, the model holds the weights and buffers that `state_dict()` gives.
@@ -173,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
         Evaluate or export the model there. With local steps, this peer's own weights wait on the
         CPU meanwhile, and come back afterwards. Under FSDP2, all ranks must enter the block.
         """
-        return self._local.agreed_model.hold()
+        return self._holding_agreed_weights()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes back to a saved step, weights included. One that does not fit changes nothing.
@@ -181,7 +184,11 @@ class Optimizer(torch.optim.Optimizer):
         The history with the most samples wins, so peers that are behind it follow this one. To go
         back from a later step while its peers are alive, use a new `run_id`.
         """
-        with self._local.owner.take_over("Optimizer"), self._changing_state():
+        with (
+            self._local.owner.take_over("Optimizer"),
+            self._rank.call("load_state_dict()"),
+            self._changing_state(),
+        ):
             self._rank.load(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -195,7 +202,10 @@ class Optimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Leaves the run. The model keeps its weights."""
         has_closed_before, self._has_closed = self._has_closed, True
-        self._rank.close()
+        try:
+            self._rank.close()
+        finally:
+            self._ranks.close()
         # With overlap, the buffers are a step ahead of the weights.
         if not has_closed_before and self._local.config.overlap:
             self._local.agreed_model.keep(over_local_steps=False)
@@ -217,7 +227,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, closure: Callable[[], Any] | None, samples: int) -> Any:
         self._scheduler_guard.check(self, self.global_step)
+        if self._ranks.count > 1:
+            self._join_guard.check()
         with self._changing_state():
+            if closure is not None:  # Its own collectives would wait for a rank that has failed.
+                self._ranks.barrier("the closure")
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             scale = getattr(self, "grad_scale", None)
@@ -227,8 +241,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
-        if self._rank.closed:
-            raise ClosedError("the Optimizer is closed")
+        self._rank.require_open("Optimizer")
         if self._local.agreed_model.is_held:
             raise UsageError("step() and load_state_dict() cannot be called in agreed_weights()")
         try:
@@ -236,6 +249,31 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self._share_containers()
             self._scheduler_guard.accept()
+
+    @contextmanager
+    def _gathering(self, call: str) -> Iterator[None]:
+        """The block reads the state. If that is sharded, it does so on all ranks or on none."""
+        if self._ranks.count == 1 or not self._local.replica.is_sharded:
+            yield
+        elif self._has_closed:  # Only the user's group is left.
+            digests: list[bytes] = [b""] * self._ranks.count
+            torch.distributed.all_gather_object(
+                digests, self._local.history.digest, self._user_group
+            )
+            _require_one_step(digests)
+            yield
+        else:
+            with self._rank.call(call):
+                _require_one_step(self._ranks.collect(call, self._local.history.digest))
+                yield
+                self._ranks.barrier(f"the end of {call}")
+
+    @contextmanager
+    def _holding_agreed_weights(self) -> Iterator[None]:
+        with ExitStack() as block:
+            with self._gathering("agreed_weights()"):
+                block.enter_context(self._local.agreed_model.hold())
+            yield
 
     def _share_containers(self) -> None:
         """Loading a state gives the inner optimizer a new `state`."""
@@ -270,7 +308,19 @@ def _require_batch_size(batch_size: int | None) -> int | None:
     return None if batch_size is None else require_int("batch_size", batch_size, minimum=1)
 
 
-def _spans_ranks(model: torch.nn.Module | None) -> bool:
+def _require_one_rank(replica: Replica, model: torch.nn.Module | None) -> None:
     modules = () if model is None else model.modules()
     wrappers = (each for each in modules if isinstance(each, DistributedDataParallel))
-    return any(wrapper.process_group.size() > 1 for wrapper in wrappers)
+    if replica.is_sharded or any(wrapper.process_group.size() > 1 for wrapper in wrappers):
+        raise UsageError(
+            "the model spans several ranks, which must be one peer; pass "
+            "process_group=torch.distributed.group.WORLD on all of them"
+        )
+
+
+def _require_one_step(digests: list[bytes]) -> None:
+    if len(set(digests)) > 1:
+        raise UsageError(
+            "a step was cut short on some of the ranks, so their shards are not of one step; "
+            "save another peer's state"
+        )

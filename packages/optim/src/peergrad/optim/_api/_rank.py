@@ -3,21 +3,24 @@
 import concurrent.futures
 import math
 import time
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
 import torch
 
 from peergrad.dht import DHT
-from peergrad.optim._api._lockstep import failing_together, finish, follow
+from peergrad.optim._api._lockstep import Lockstep
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._progress._summary import RunStatus
-from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._step._driver import StepDriver, Waits
 from peergrad.optim._step._options import MemberOptions
-from peergrad.utils import UsageError
+from peergrad.utils import ClosedError, UsageError
 
-# A wait that never woke would miss Ctrl-C, and the joiners that need a sharded snapshot.
+# A wait that never woke would miss Ctrl-C, the failure of another rank, and the joiners that need
+# a sharded snapshot.
 WAKE_SECONDS = 0.1
 
 
@@ -28,47 +31,50 @@ class FirstRank:
     """It is as of the last call, so that it is the same on all ranks."""
 
     def __init__(
-        self,
-        local: LocalState,
-        ranks: Ranks,
-        dht: DHT | None,
-        *,
-        run_id: str,
-        name: str | None,
-        min_peers: int,
-        verbose: bool,
-        is_helper: bool = False,
-        begins_run: bool = True,
+        self, local: LocalState, lockstep: Lockstep, dht: DHT | None, options: MemberOptions
     ) -> None:
+        if not isinstance(dht, DHT):
+            raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
         self._local = local
-        self._ranks = ranks
-        with failing_together(ranks):
-            if not isinstance(dht, DHT):
-                raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
-            options = MemberOptions(
-                run_id=run_id,
-                name=name,
-                min_peers=min_peers,
-                is_helper=is_helper,
-                begins_run=begins_run,
-                verbose=verbose,
-            )
-            self._driver = StepDriver(local, dht.core, dht.node.submit, options)
-            self.close = dht.node.adopt(self._driver.service, owner=self)
-        if not is_helper:
-            try:
-                self._drive(self._driver.arrive)
-            except BaseException:
-                self.close()
-                raise
-
-    @property
-    def closed(self) -> bool:
-        return self._driver.service.closed
+        self._lockstep = lockstep
+        self._ranks = lockstep.ranks
+        self._why_left: str | None = None
+        self._driver = StepDriver(local, dht.core, dht.node.submit, options)
+        self.close = dht.node.adopt(self._driver.service, owner=self)
+        try:
+            self._finish()
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def has_joined(self) -> bool:
         return self._driver.has_joined
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """An error in the block is raised on all ranks. If it sets them apart, we leave the run."""
+        is_outermost = not self._ranks.is_in_call
+        try:
+            with self._ranks.call(name):
+                yield
+        except BaseException as error:
+            if is_outermost and self._ranks.count > 1:
+                self._recover_or_leave(error)
+            raise
+
+    def require_open(self, what: str) -> None:
+        if self._why_left is not None:
+            raise ClosedError(
+                f"this peer has left the run, since its ranks failed apart ({self._why_left}); "
+                "build a new Optimizer on all of them"
+            )
+        if self._driver.service.closed:
+            raise ClosedError(f"the {what} is closed")
+
+    def arrive(self) -> None:
+        """Joins the run, and returns once we have its state."""
+        self._drive(self._driver.arrive)
 
     def step(self, batch: Batch) -> None:
         self._drive(lambda: self._driver.step(batch))
@@ -88,40 +94,75 @@ class FirstRank:
     def _drive(self, call: Callable[[], Waits], timeout: float = math.inf) -> None:
         give_up_at = time.monotonic() + timeout
         # Tensors that are made in inference mode could never be stepped outside it.
-        with failing_together(self._ranks), torch.inference_mode(False):
+        with self._lockstep.leading(), torch.inference_mode(False):
             for future in call():
                 if (seconds := give_up_at - time.monotonic()) <= 0:
                     break
-                concurrent.futures.wait([future], min(seconds, WAKE_SECONDS))
+                if not concurrent.futures.wait([future], min(seconds, WAKE_SECONDS)).done:
+                    self._lockstep.tell("waiting")
+        self._finish()
+
+    def _finish(self) -> None:
         self.quota = self._driver.quota(self._ranks.count)
         if self._ranks.count > 1:
-            finish(self._ranks, self.status(), self.quota)
+            self._lockstep.finish(self.status(), self.quota)
+
+    def _recover_or_leave(self, error: BaseException) -> None:
+        was_in_command, self._lockstep.is_in_command = self._lockstep.is_in_command, False
+        if self._ranks.is_cut_off or (was_in_command and not self._ranks.failed_alike):
+            self._why_left = self._why_left or str(error) or type(error).__name__
+            self.close()
 
 
 class OtherRank:
     """A rank other than the first does what the first tells it to, until each call has ended."""
 
-    def __init__(self, local: LocalState, ranks: Ranks) -> None:
+    def __init__(self, local: LocalState, lockstep: Lockstep) -> None:
         self._local = local
-        self._ranks = ranks
-        self._status, self.quota = follow(local, ranks)
-        self.closed = False
+        self._lockstep = lockstep
+        self._is_closed = False
+        self._follow()
+
+    def call(self, name: str) -> AbstractContextManager[None]:
+        return self._lockstep.ranks.call(name)
+
+    def require_open(self, what: str) -> None:
+        if self._is_closed:
+            raise ClosedError(f"the {what} is closed")
+
+    def arrive(self) -> None:
+        self._follow()
 
     def step(self, batch: Batch) -> None:
-        with torch.inference_mode(False):
-            self._local.add_batch(batch)
-            self._status, self.quota = follow(self._local, self._ranks)
+        self._follow(batch)
 
     def load(self, checkpoint: object) -> None:
         """Ignores `checkpoint`, since the first rank sends us the one that it was given."""
-        with torch.inference_mode(False):
-            self._status, self.quota = follow(self._local, self._ranks)
+        self._follow()
 
     def publish(self, values: Mapping[str, float]) -> None:
         """The first rank speaks for the peer."""
 
     def status(self) -> RunStatus:
-        return self._status
+        local = self._local
+        return replace(self._status, step=local.history.step, last_round=local.last_round)
 
     def close(self) -> None:
-        self.closed = True
+        self._is_closed = True
+
+    def _follow(self, batch: Batch | None = None) -> None:
+        with torch.inference_mode(False):
+            self._status, self.quota = self._lockstep.follow(self._local, batch)
+
+
+def start_rank(
+    local: LocalState, lockstep: Lockstep, dht: DHT | None, options: MemberOptions
+) -> FirstRank | OtherRank:
+    """The other ranks are told if it is dropped, or if the process ends without closing it."""
+    ranks = lockstep.ranks
+    rank = (
+        FirstRank(local, lockstep, dht, options) if ranks.is_first else OtherRank(local, lockstep)
+    )
+    if ranks.count > 1:
+        weakref.finalize(rank, ranks.close, "has exited, or dropped its Optimizer", lingers=False)
+    return rank

@@ -1,22 +1,29 @@
 """Connects the processes of one peer. With just one, nothing here needs `torch.distributed`."""
 
-from collections.abc import Sequence
-from datetime import timedelta
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from peergrad.averaging import PackedState
+from peergrad.optim._replica._rank_channel import MAX_PAYLOAD_BYTES, RankChannel
+from peergrad.optim._replica._rank_group import RankGroup
+from peergrad.optim._state._shards import calling_ranks
 from peergrad.optim._state._tree import UNLIMITED_BYTES
 from peergrad.utils import UsageError
 
-# The others wait for as long as the first rank waits for peers. Its death still ends their wait.
-TIMEOUT = timedelta(days=20)
+_INLINE, _FOLLOWS = b"i", b"f"
 
 
 class Ranks:
-    """All make the same calls in the same order, but the others `receive` for a `send`."""
+    """All make the same calls in the same order, but the others `receive` for a `send`.
+
+    They do so inside `call`. Each method raises if another rank has failed there, has come to
+    another method, or has gone.
+    """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
         self.count, self.index = 1, 0
@@ -27,48 +34,105 @@ class Ranks:
                 "process_group must be a torch.distributed group that this rank is in, such as "
                 f"torch.distributed.group.WORLD, not {group!r:.80}"
             )
-        members = dist.get_process_group_ranks(group)
-        self.count, self.index = len(members), members.index(dist.get_rank())
-        self._first = members[0]
-        # Our own group: the user's may be NCCL, which takes no CPU tensors and gives up in minutes.
-        self._group = dist.new_group(
-            members,
-            timeout=TIMEOUT,
-            backend="gloo",
-            use_local_synchronization=self.count < dist.get_world_size(),
-        )
+        self.members = dist.get_process_group_ranks(group)
+        self.count, self.index = len(self.members), self.members.index(dist.get_rank())
+        if self.count > 1:
+            self._group = RankGroup(group)
+            self._channel = RankChannel(self._group)
 
     @property
     def is_first(self) -> bool:
         return self.index == 0
 
+    @property
+    def is_in_call(self) -> bool:
+        return calling_ranks.get() is self
+
+    @property
+    def is_cut_off(self) -> bool:
+        """If so, some rank has closed or gone, and no call can succeed any more."""
+        return self.count > 1 and self._group.end is not None
+
+    @property
+    def failed_alike(self) -> bool:
+        """If so, all ranks raised the latest error themselves, at the same point of the call."""
+        return self.count == 1 or self._channel.failed_alike
+
+    @contextmanager
+    def call(self, name: str) -> Iterator[None]:
+        """An error that leaves the outermost such block is raised on all ranks."""
+        if self.count == 1 or self.is_in_call:
+            yield
+            return
+        outer = calling_ranks.get()
+        with self._channel.call(name):
+            try:
+                calling_ranks.set(self)
+                yield
+            finally:
+                calling_ranks.set(outer)
+
+    def close(self, reason: str = "has closed its Optimizer", *, lingers: bool = True) -> None:
+        if self.count > 1:
+            self._channel.close(reason, lingers=lingers)
+
+    def barrier(self, point: str) -> None:
+        if self.count > 1:
+            self._channel.exchange(point)
+
+    def committed(self, action: str) -> AbstractContextManager[None]:
+        """All ranks run the block or none does, so it may hold a collective of another group."""
+        return self._channel.committed(action) if self.count > 1 else nullcontext()
+
+    def collect(self, action: str, value: bytes) -> list[bytes]:
+        """Returns each rank's `value`, which must be short."""
+        return self._channel.exchange(action, value) if self.count > 1 else [value]
+
     def add_up(self, counts: Sequence[int]) -> list[int]:
         if self.count == 1:
             return list(counts)
+        action, ours = f"a sum of {len(counts)} counts", array("q", counts).tobytes()
+        if len(ours) <= MAX_PAYLOAD_BYTES:
+            rows = (array("q", each) for each in self.collect(action, ours))
+            return list(map(sum, zip(*rows, strict=True)))
         totals = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        dist.all_reduce(totals, group=self._group)
+        self._channel.transfer(action, [lambda gloo: gloo.allreduce([totals])])
         return totals.tolist()
 
     def average(self, tensor: torch.Tensor) -> None:
         """Averages it in place. Only the first rank is left with the mean."""
         if self.count > 1:
-            dist.reduce(tensor.div_(self.count), self._first, group=self._group)
+            tensor.div_(self.count)
+            values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            action = f"a mean of {tensor.numel()} values of {tensor.dtype}"
+            self._channel.transfer(action, [lambda gloo: gloo.reduce(values, 0)])
+
+    def share(self, action: str, parts: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Fills each contiguous CPU tensor with its values on the rank that is given with it."""
+        sends = [_broadcast(self.members.index(rank), part) for rank, part in parts if part.numel()]
+        self._channel.transfer(action, sends)
 
     def send(self, tree: Any) -> None:
         """Sends it from the first rank to the others."""
-        if self.count > 1:
-            packed = PackedState.of(tree)
-            self._transfer(memoryview(bytearray(len(packed.outline).to_bytes(8))))
-            self._transfer(memoryview(bytearray(packed.outline)))
-            for memory in packed.raw():
-                self._transfer(memory)
+        if self.count == 1:
+            return
+        packed = PackedState.of(tree)
+        outline, memories = packed.outline, list(packed.raw())
+        if len(outline) < MAX_PAYLOAD_BYTES:
+            self.collect("a broadcast", _INLINE + outline)
+        else:
+            self.collect("a broadcast", _FOLLOWS + len(outline).to_bytes(8))
+            self._transfer([memoryview(bytearray(outline))])
+        self._transfer(memories)
 
     def receive(self) -> Any:
-        self._transfer(memoryview(size := bytearray(8)))
-        self._transfer(memoryview(outline := bytearray(int.from_bytes(size))))
+        payload = self.collect("a broadcast", b"")[0]
+        outline: bytes | bytearray = payload[1:]
+        if payload.startswith(_FOLLOWS):
+            outline = bytearray(int.from_bytes(outline))
+            self._transfer([memoryview(outline)])
         packed = PackedState.empty(bytes(outline), max_bytes=UNLIMITED_BYTES)
-        for memory in packed.raw():
-            self._transfer(memory)
+        self._transfer(packed.raw())
         return packed.unpack()
 
     def broadcast(self, tree: Any) -> Any:
@@ -78,7 +142,12 @@ class Ranks:
         self.send(tree)
         return tree
 
-    def _transfer(self, memory: memoryview) -> None:
-        if memory.nbytes:
-            tensor = torch.frombuffer(memory, dtype=torch.uint8)
-            dist.broadcast(tensor, self._first, group=self._group)
+    def _transfer(self, memories: Iterable[memoryview]) -> None:
+        parts = [torch.frombuffer(each, dtype=torch.uint8) for each in memories if each.nbytes]
+        if parts:
+            self.share("a broadcast of tensors", [(self.members[0], each) for each in parts])
+
+
+def _broadcast(root: int, tensor: torch.Tensor) -> Callable[[Any], Any]:
+    raw = tensor.view(-1).view(torch.uint8)
+    return lambda gloo: gloo.broadcast(raw, root)
