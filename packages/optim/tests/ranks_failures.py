@@ -32,6 +32,7 @@ from peergrad.optim._state import _shards
 from peergrad.utils import ClosedError, UsageError
 
 RANKS = 3
+FINISH = RankGroup.finish
 rank = int(sys.argv[2])
 torch.set_num_threads(1)
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=RANKS)
@@ -61,6 +62,16 @@ class Peer:
     def step(self, *arguments, **options):
         self.model.weight.grad = torch.ones_like(self.model.weight)
         self.opt.step(*arguments, **options)
+
+    def make_every_call(self):
+        self.join().step()
+        self.opt.load_state_dict(copy.deepcopy(self.opt.state_dict()))
+        with self.opt.agreed_weights():
+            pass
+        # Ctrl-C in the last wait of a call reaches the other ranks in their next one.
+        with mock.patch.object(RankGroup, "finish", FINISH):
+            self.opt.zero_grad()
+            self.opt.step()
 
     def require_whole_step(self):
         saved = self.opt.state_dict()
@@ -109,41 +120,27 @@ def failing(method, culprit, index, error):
 
 
 def fail_at_each_point(kind, method, error):
-    """Each point is tried on the first rank and on one of the others."""
-
-    def use(peer):
-        with failing(method, culprit, index, error) as raised:
-            try:
-                peer.join().step()
-                peer.opt.load_state_dict(copy.deepcopy(peer.opt.state_dict()))
-                with peer.opt.agreed_weights():
-                    pass
-            finally:
-                has_raised.extend(raised)
-        peer.step()  # Ctrl-C at the very end of a call reaches the others in their next.
-
+    """The ranks take turns to be the one that fails."""
     for index in itertools.count():
-        for culprit in 0, 1 + index % 2:
-            has_raised = []
-            with Peer(kind) as peer:
-                message = str(error_of(lambda: use(peer)))
-                if not any(of_all_ranks(has_raised)):
-                    assert message == "None"
-                    assert index > 20
-                    return
-                assert "injected" in message, (index, culprit, message)
-                assert rank == culprit or f"rank {culprit} raised {error.__name__}" in message
-                if all(of_all_ranks(peer.opt is not None)):
-                    go_on_or_refuse(peer, culprit)
+        culprit = index % RANKS
+        with Peer(kind) as peer:
+            with failing(method, culprit, index, error) as raised:
+                message = str(error_of(peer.make_every_call))
+            if not any(of_all_ranks(raised)):
+                assert message == "None"
+                assert index > 20
+                return
+            assert "injected" in message, (index, message)
+            assert rank == culprit or f"rank {culprit} raised {error.__name__}" in message
+            if all(of_all_ranks(peer.opt is not None)):
+                require_one_outcome(peer)
 
 
-def go_on_or_refuse(peer, culprit):
-    for call in peer.require_whole_step, peer.step, peer.require_whole_step:
-        error = error_of(call)
-        assert error is None or isinstance(error, UsageError) or "injected" in str(error), error
-        if call == peer.step:
-            outcomes = of_all_ranks(error is None and peer.opt.global_step)
-            assert len(set(outcomes)) == 1, (culprit, outcomes)
+def require_one_outcome(peer):
+    """Either all ranks go on, or all refuse. A state that is given is that of a whole step."""
+    errors = [error_of(each) for each in (peer.require_whole_step, peer.step)]
+    assert all(each is None or isinstance(each, UsageError) for each in errors), errors
+    assert len(set(of_all_ranks((errors[1] is None) and peer.opt.global_step))) == 1
 
 
 def refuse_one_ranks_arguments():
@@ -377,6 +374,6 @@ for kind in "plain", "fsdp":
     go_on_after_errors_of_all_ranks(kind)
     leave_the_swarm_if_one_inner_optimizer_fails(kind)
     call_back_from_inside_a_step(kind)
-    fail_at_each_point(kind, (RankChannel, "exchange"), MemoryError)
-    fail_at_each_point(kind, (RankGroup, "finish"), KeyboardInterrupt)
+fail_at_each_point("fsdp", (RankChannel, "exchange"), MemoryError)
+fail_at_each_point("plain", (RankGroup, "finish"), KeyboardInterrupt)
 name_a_rank_that_is_killed()

@@ -126,7 +126,7 @@ class RankChannel:
         )
         ours = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
         result = bytearray(_HEADER.size * len(self._group.members))
-        rows = torch.frombuffer(result, dtype=torch.uint8).split(_HEADER.size)
+        rows = torch.frombuffer(result, dtype=torch.uint8).view(-1, _HEADER.size)
         self._group.start(lambda gloo: gloo.allgather([list(rows)], [ours]), result)
 
     def _receive(self) -> list[_Header]:

@@ -52,7 +52,7 @@ class RankGroup:
         """These collectives have yet to be waited for. Each comes with its result."""
         self._finished = 0
         self._gloo: Any = None
-        self._store: dist.Store | None = _new_store(group)
+        self._store: Any = _new_store(group)
         try:
             self._write(f"reached/{self.rank}", b"0")
             self._wait(self._have_all_come, lambda: None)
@@ -201,7 +201,7 @@ class RankGroup:
             return None
 
 
-def _new_store(group: "dist.ProcessGroup") -> "dist.Store":
+def _new_store(group: "dist.ProcessGroup") -> Any:
     """Returns a part of the group's store, which is the same for each rank's nth call."""
     from torch.distributed.distributed_c10d import _get_process_group_store
 
@@ -209,4 +209,4 @@ def _new_store(group: "dist.ProcessGroup") -> "dist.Store":
     prefix = f"peergrad/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
     store = _get_process_group_store(group)
     number = store.add(f"{prefix}/groups/{dist.get_rank()}", 1)
-    return dist.PrefixStore(f"{prefix}/{number}", store)
+    return dist.PrefixStore(f"{prefix}/{number}", store)  # type: ignore[attr-defined]
