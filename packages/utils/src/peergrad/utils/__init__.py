@@ -12,6 +12,7 @@ from peergrad.utils._concurrency import ChangeNotifier, race, wait_at_most
 from peergrad.utils._errors import (
     ClosedError,
     DeadlineError,
+    InternalError,
     MismatchError,
     NetworkError,
     PeerError,
@@ -22,16 +23,16 @@ from peergrad.utils._errors import (
 from peergrad.utils._expiring import ExpiringStore
 from peergrad.utils._files import read_text_file
 from peergrad.utils._off_loop import enter_off_loop
-from peergrad.utils._ownership import ThreadOwner
+from peergrad.utils._ownership import ProcessOwner, ThreadOwner
 from peergrad.utils._performance import PerformanceEMA
 from peergrad.utils._redaction import MIN_SECRET_BYTES, looks_like_path, redact
 from peergrad.utils._resource import AsyncResource
 from peergrad.utils._runtime import Clock, Offload, Runtime
 from peergrad.utils._serialization import deserialize, serialize
 from peergrad.utils._signals import deferring_signals
-from peergrad.utils._tasks import TaskOwner, deadline
+from peergrad.utils._tasks import TaskOwner, deadline, wait_for_cancelled
 from peergrad.utils._trees import map_leaves
-from peergrad.utils._waiting import wait_interruptibly
+from peergrad.utils._waiting import WaitNotice, wait_interruptibly
 
 __all__ = [
     "MIN_SECRET_BYTES",
@@ -41,17 +42,20 @@ __all__ = [
     "ClosedError",
     "DeadlineError",
     "ExpiringStore",
+    "InternalError",
     "MismatchError",
     "NetworkError",
     "Offload",
     "PeerError",
     "PeergradError",
     "PerformanceEMA",
+    "ProcessOwner",
     "ProtocolError",
     "Runtime",
     "TaskOwner",
     "ThreadOwner",
     "UsageError",
+    "WaitNotice",
     "deadline",
     "deferring_signals",
     "deserialize",
@@ -69,5 +73,6 @@ __all__ = [
     "run_command",
     "serialize",
     "wait_at_most",
+    "wait_for_cancelled",
     "wait_interruptibly",
 ]

@@ -17,6 +17,10 @@ class MismatchError(UsageError):
     """What the caller brought differs from what the other peers have."""
 
 
+class InternalError(PeergradError):
+    """A thread or task that the object needs has died, so the object has closed itself."""
+
+
 class PeerError(PeergradError):
     """Another peer is at fault."""
 

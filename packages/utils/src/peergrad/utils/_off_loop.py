@@ -2,13 +2,18 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from peergrad.utils._waiting import WaitNotice
+
 T = TypeVar("T")
+
+logger = logging.getLogger("peergrad.utils")
 
 
 @contextlib.asynccontextmanager
@@ -43,7 +48,8 @@ async def enter_off_loop(manager: AbstractContextManager[T]) -> AsyncIterator[T]
     # waiters that filled a shared pool would keep the holder from releasing.
     threading.Thread(target=hold, name="peergrad-enter", daemon=True).start()
     try:
-        value = await asyncio.wrap_future(entered)
+        with WaitNotice(logger, lambda: f"still waiting to enter {manager!r:.80}"):
+            value = await asyncio.wrap_future(entered)
     except asyncio.CancelledError:
         block_ended.set_result(asyncio.CancelledError())
         raise
@@ -53,5 +59,7 @@ async def enter_off_loop(manager: AbstractContextManager[T]) -> AsyncIterator[T]
         block_ended.set_result(error)
     else:
         block_ended.set_result(None)
-    if (unsuppressed := await asyncio.wrap_future(exited)) is not None:
+    with WaitNotice(logger, lambda: f"still waiting to exit {manager!r:.80}"):
+        unsuppressed = await asyncio.wrap_future(exited)
+    if unsuppressed is not None:
         raise unsuppressed
