@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 
 from peergrad.dht import DHT
-from peergrad.dht._command import _invite, _relay_limits
+from peergrad.dht._command import _invite, _relay_limits, _report_for_ever
 from peergrad.p2p import Address, Identity, Node, RefusedError, Token, TokenAdmission
+from peergrad.utils import InternalError
 
 SECRET = "correct horse battery staple"
 
@@ -107,3 +108,13 @@ def test_the_invitation_leaves_out_loopback_and_says_how_far_it_reaches(capsys, 
     output, remarks = capsys.readouterr()
     assert Address.parse(output).host == host
     assert ("local network only" in remarks) == is_local
+
+
+def test_a_seed_whose_table_has_failed_does_not_go_on():
+    async def fail():
+        dht.core.fail(InternalError("a bug"))
+
+    with DHT() as dht:
+        dht.node.run(fail())
+        with pytest.raises(InternalError, match="a bug"):
+            _report_for_ever(dht)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from peergrad.p2p import Node, UnreachableError, verify_signature
+from peergrad.p2p._node import _loop_thread
 from peergrad.utils import ClosedError, UsageError
 
 
@@ -150,3 +151,13 @@ def test_a_session_refuses_a_thread_that_does_not_own_it():
         with pytest.raises(AssertionError):
             session.retire()
         assert not session.retired
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_both_ends_of_a_connection_send_small_writes_at_once(library, monkeypatch):
+    monkeypatch.setattr(_loop_thread, "new_event_loop", pytest.importorskip(library).new_event_loop)
+    with Node() as server, Node(server.addresses) as client:
+        for node, peer in (server, client), (client, server):
+            transport = node.core._connections.pool.usable(peer.peer_id).socket._transport
+            raw = transport.get_extra_info("socket")
+            assert raw.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

@@ -270,3 +270,30 @@ def test_mypy_checks_calls_through_a_stub(tmp_path):
     flagged = {int(line.split(":")[1]) for line in output.splitlines() if ": error:" in line}
     wrong = {at for at, line in enumerate(program.splitlines(), 1) if line.endswith("# wrong")}
     assert flagged == wrong, output
+
+
+async def test_a_call_with_no_deadline_says_what_it_waits_for(sim, caplog):
+    server = await sim.add_host().start_node()
+    server.serve(Calculator())
+    client = await sim.add_host().start_node(server.addresses)
+    call = asyncio.create_task(
+        Calculator.stub(client, server.peer_id, timeout=None).hang(Int64Value())
+    )
+    await asyncio.sleep(70)
+    assert caplog.messages == [f"still waiting for {server.peer_id} to finish hang"] * 2
+    call.cancel()
+
+
+async def test_whatever_the_requests_raise_ends_the_call(sim):
+    class Fatal(BaseException):
+        pass
+
+    async def requests():
+        yield Int64Value()
+        raise Fatal
+
+    server = await sim.add_host().start_node()
+    server.serve(Calculator())
+    client = await sim.add_host().start_node(server.addresses)
+    with pytest.raises(Fatal):
+        await Calculator.stub(client, server.peer_id, timeout=None).total(requests())

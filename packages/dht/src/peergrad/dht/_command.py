@@ -123,6 +123,7 @@ def _report_for_ever(dht: DHT) -> None:
         # The sleeps are short, since a signal that goes to another thread does not end one.
         for _ in range(int(STATUS_SECONDS / SIGNAL_CHECK_SECONDS)):
             time.sleep(SIGNAL_CHECK_SECONDS)
+            dht.core.raise_if_unusable()
         usage = dht.node.relay_usage
         status = len(dht.node.peers), usage.reservations, usage.bytes_relayed // 10**6
         if status != reported:

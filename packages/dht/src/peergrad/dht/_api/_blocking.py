@@ -58,6 +58,7 @@ class DHT:
 
     @property
     def is_client(self) -> bool:
+        self._core.raise_if_unusable()
         return self._core.is_client
 
     def add_validator(self, validator: Validator) -> None:

@@ -1,8 +1,9 @@
 """Builds a node of the table from its parts, and offers it to users."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
-from typing import Any, Unpack
+import logging
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any, TypeVar, Unpack
 
 from peergrad.dht._limits import DHTLimits
 from peergrad.dht._maintenance._replication import Replicator
@@ -36,10 +37,15 @@ from peergrad.utils import (
     ClosedError,
     TaskOwner,
     UsageError,
+    WaitNotice,
     require_int,
     require_number,
     serialize,
 )
+
+T = TypeVar("T")
+
+logger = logging.getLogger("peergrad.dht")
 
 DEFAULT_TTL_SECONDS = 60.0
 # If 30% of the nodes vanish at once, a record is lost with a chance of 0.3^8, or 1 in 15,000.
@@ -228,10 +234,11 @@ class AsyncDHT(AsyncResource):
         self._node.serve(self._service)
         self._serving = True
         if self._owns_node:
+            self._depend_on(self._node)
             await self._node.start()
         await self._maintenance.join()
-        self._replicator.start()
-        self._tasks.spawn(self._follow_node())
+        self._replicator.start(self._tasks)
+        self._tasks.spawn_vital(self._follow_node())
         self._node.set_peer_finder(self._find_for_node)
 
     async def _close(self) -> None:
@@ -247,6 +254,11 @@ class AsyncDHT(AsyncResource):
         super()._require_open()
         if self._owns_node and self._node.closed:
             raise ClosedError("the DHT's node is closed")
+
+    async def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Each request has a deadline, but a call may make hundreds of them."""
+        with WaitNotice(logger, "still waiting for the DHT's nodes to answer"):
+            return await super()._call(coroutine)
 
     async def _follow_node(self) -> None:
         async with contextlib.aclosing(self._node.watch_addresses()) as changes:

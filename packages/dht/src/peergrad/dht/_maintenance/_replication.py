@@ -43,10 +43,11 @@ class Replicator:
         self._unplaced: dict[int, None] = {}
         self._has_changes, self._has_unplaced = asyncio.Event(), asyncio.Event()
 
-    def start(self) -> None:
+    def start(self, dependant: TaskOwner) -> None:
         """Call it once joined. With half a table, it would send records to the wrong nodes."""
+        dependant.depend_on(self._tasks)
         for loop in self._follow_table, self._forward_writes, self._check_replicas:
-            self._tasks.spawn(loop())
+            self._tasks.spawn_vital(loop())
 
     async def close(self, connected: Collection[PeerId]) -> None:
         """Hands our keys on and says that we are leaving, so that nobody has to find that out."""

@@ -59,8 +59,8 @@ class TableMaintenance:
                 f"none of the initial peers runs a DHT that can be joined: {why}"
             )
         self._seeds = Seeds(self._node, self._neighbours, self._limits)
-        self._tasks.spawn(self._keep_fresh())
-        self._tasks.spawn(self._keep_reconnecting())
+        self._tasks.spawn_vital(self._keep_fresh())
+        self._tasks.spawn_vital(self._keep_reconnecting())
 
     def follow_node(self) -> None:
         if self._neighbours.follow_node():

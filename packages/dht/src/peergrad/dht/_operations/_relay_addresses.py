@@ -36,10 +36,10 @@ class RelayAddressRecords:
 
     def follow_node(self) -> None:
         if self._publishing is not None:
-            self._publishing.cancel()
+            self._tasks.cancel(self._publishing)
         addresses = self._node.addresses
         if self._node.reachability != Reachability.DIRECT and any(a.relay for a in addresses):
-            self._publishing = self._tasks.spawn(self._keep_published(addresses))
+            self._publishing = self._tasks.spawn_vital(self._keep_published(addresses))
 
     async def find(self, peer_id: PeerId) -> tuple[Address, ...]:
         how = ReadOptions(Query.VALUE, owner=peer_id, first_answer=False, max_age=0)

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 
 from peergrad.p2p._admission._limits import AdmissionLimits
@@ -118,7 +119,8 @@ class AdmissionEnforcer:
         if self._rule is not None and not state.is_relay_only:
             self._watched[session] = state
             for loop in self._keep_checking, self._keep_showing:
-                state.tasks.append(self._tasks.spawn(loop(session, state)))
+                state.tasks.append(task := self._tasks.spawn(loop(session, state)))
+                task.add_done_callback(partial(self._drop_if_dead, session))
             if state.rule_version != self._rule_version:
                 state.needs_check.set()
                 state.needs_update.set()
@@ -136,6 +138,13 @@ class AdmissionEnforcer:
             state.needs_check.set()
             # The sender may be about to leave, and the rule must see what it brought before then.
             await self.check(state)
+
+    def _drop_if_dead(self, session: YamuxSession, task: asyncio.Task[None]) -> None:
+        """A peer that nobody checks any more must not stay admitted."""
+        is_needed = session in self._watched and not self._tasks.closed
+        if is_needed and (task.cancelled() or task.exception()):
+            cause = "a cancellation" if task.cancelled() else repr(task.exception())
+            session.abort(f"the checks of its admission ended with {cause}")
 
     async def _keep_checking(self, session: YamuxSession, state: AdmissionState) -> None:
         try:
@@ -174,7 +183,7 @@ class AdmissionEnforcer:
 
     def _hear_change(self) -> None:
         with contextlib.suppress(RuntimeError):  # The loop was closed in the meantime.
-            self._loop.call_soon_threadsafe(self._recheck_all)
+            self._loop.call_soon_threadsafe(self._tasks.call_vital, self._recheck_all)
 
     def _recheck_all(self) -> None:
         assert self._owner.is_current()

@@ -10,6 +10,7 @@ import copy
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from peergrad.p2p._base._address import Address, direct_only, relay_of
@@ -127,7 +128,8 @@ class Dialler:
         while (connection := self._find(target)) is None:
             if (outcome := self._dials.get(target)) is None:
                 outcome = asyncio.get_running_loop().create_future()
-                self._tasks.spawn(self._dial_known(target, outcome))
+                dial = self._tasks.spawn(self._dial_known(target, outcome))
+                dial.add_done_callback(partial(self._end_wait, target, outcome))
                 self._dials[target] = outcome
             if error := await asyncio.shield(outcome):
                 raise copy.copy(error)
@@ -187,11 +189,22 @@ class Dialler:
             raise UnreachableError("the peer named no address to punch a hole to")
         await _dial_first(addresses, connect, shake_hands, self._limits)
 
-    def close(self) -> None:
-        """The owner of `tasks` has closed them by now."""
-        for outcome in self._dials.values():
-            outcome.set_result(ClosedError("the node was closed during the call"))
-        self._dials.clear()
+    def _end_wait(
+        self,
+        target: _DialTarget,
+        outcome: asyncio.Future[Exception | None],
+        dial: asyncio.Task[None],
+    ) -> None:
+        """Answers those who wait for a dial that was cut short."""
+        if outcome.done():
+            return
+        del self._dials[target]
+        if self._tasks.closed:
+            error = self._tasks.failure or ClosedError("the node was closed during the call")
+        else:
+            cause = "a cancellation" if dial.cancelled() else repr(dial.exception())
+            error = UnreachableError(f"the dial to {target.peer_id} ended with {cause}")
+        outcome.set_result(error)
 
     def _find(self, target: _DialTarget) -> Connection | None:
         pool = self._connections.pool

@@ -157,12 +157,13 @@ class ConnectionManager:
         await self._close_sockets(lambda _: True)
 
     async def _close_sockets(self, is_meant: Callable[[Socket], bool]) -> None:
+        reason = str(self._tasks.failure or "this node was closed")
         for connection in self.pool.connections:
             if is_meant(connection.socket):
-                connection.session.close("this node was closed")
+                connection.session.close(reason)
         for socket in list(filter(is_meant, self._sockets)):
             if not socket.is_finishing:
-                socket.abort("this node was closed")
+                socket.abort(reason)
         while any(map(is_meant, self._sockets)):
             self._socket_gone.clear()
             await self._socket_gone.wait()

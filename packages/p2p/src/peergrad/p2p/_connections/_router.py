@@ -10,7 +10,14 @@ from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._muxer._yamux_stream import YamuxStream
-from peergrad.utils import ClosedError, TaskOwner, ThreadOwner, UsageError, deadline
+from peergrad.utils import (
+    ClosedError,
+    TaskOwner,
+    ThreadOwner,
+    UsageError,
+    deadline,
+    wait_for_cancelled,
+)
 
 StreamHandler: TypeAlias = Callable[[Stream], Awaitable[None]]
 ConnectionHandler: TypeAlias = Callable[[YamuxStream, Connection], Awaitable[None]]
@@ -35,7 +42,7 @@ class Router:
         self._routes: dict[str, _Route] = {}
         self._by_opening: dict[bytes, _Route] = {}
         self._for_relay_only: list[str] = []
-        self._tasks = TaskOwner()
+        self._tasks = TaskOwner("node's handlers")
 
     @property
     def protocols(self) -> tuple[str, ...]:
@@ -70,10 +77,10 @@ class Router:
         assert self._owner.is_current()
         if route := self._routes.pop(protocol, None):
             del self._by_opening[_multistream.opening(protocol)]
-            if tasks := [task for task in route.running if task is not asyncio.current_task()]:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
+            tasks = [task for task in route.running if task is not asyncio.current_task()]
+            for task in tasks:
+                task.cancel()
+            await wait_for_cancelled(tasks, f"removing the handler of {protocol}")
 
     def route(self, connection: Connection, stream: YamuxStream) -> None:
         assert self._owner.is_current()

@@ -97,7 +97,10 @@ class Watchdog:
         if self._timer is None:
             self._received, self._sent = self._socket.bytes_received, self._socket.bytes_sent
             self._timer = asyncio.get_running_loop().call_later(
-                self._limits.tick_seconds, self._tick, context=self._context
+                self._limits.tick_seconds,
+                self._socket.call_or_abort,
+                self._tick,
+                context=self._context,
             )
 
     def stop(self) -> None:

@@ -7,7 +7,9 @@ However the channel ends, every stream that is left fails.
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, runtime_checkable
 
@@ -20,7 +22,17 @@ from peergrad.p2p._muxer._receive_buffer import NO_SPACE, WindowBudget
 from peergrad.p2p._muxer._writer import FrameWriter
 from peergrad.p2p._muxer._yamux_stream import StreamContext, YamuxStream
 from peergrad.p2p._security._secure_channel import SecureChannel
-from peergrad.utils import Clock, ClosedError, ProtocolError, ThreadOwner, wait_at_most
+from peergrad.utils import (
+    Clock,
+    ClosedError,
+    ProcessOwner,
+    ProtocolError,
+    ThreadOwner,
+    WaitNotice,
+    wait_at_most,
+)
+
+logger = logging.getLogger("peergrad.p2p")
 
 StreamFactory: TypeAlias = Callable[[StreamContext, int, bool], YamuxStream]
 
@@ -73,11 +85,16 @@ class YamuxSession:
             budget=context.budget,
             clock=context.clock,
             limits=context.limits,
+            process=ProcessOwner(),
             on_released=self._forget,
         )
         self._streams: dict[int, YamuxStream] = {}
         self._next_stream_id = 1 if outbound else 2
         self._outbound_slots = asyncio.Semaphore(context.limits.max_outbound_streams)
+        self._slot_notice = WaitNotice(logger, lambda: _describe_full(peer_id, context.limits))
+        self._acceptance_notice = WaitNotice(
+            logger, lambda: f"still waiting for {peer_id} to accept a stream"
+        )
         self._urgent_ids: set[int] = set()
         self._inbound_count = 0
         self._accepted_protocols: set[str] = set()
@@ -122,7 +139,8 @@ class YamuxSession:
                 return None
             self._urgent_ids.add(self._next_stream_id)
         else:
-            await self._outbound_slots.acquire()
+            with self._slot_notice if self._outbound_slots.locked() else nullcontext():
+                await self._outbound_slots.acquire()
             if self.retired:
                 self._outbound_slots.release()
                 return None
@@ -134,7 +152,8 @@ class YamuxSession:
         # Once the peer has accepted a protocol, later streams save the round trip.
         if protocol not in self._accepted_protocols:
             try:
-                await stream.wait_until_accepted()
+                with self._acceptance_notice:
+                    await stream.wait_until_accepted()
             except BaseException:
                 stream.reset()
                 raise
@@ -276,3 +295,10 @@ class YamuxSession:
         assert not self._streams, "no stream outlives its session"
         assert not self._inbound_count
         self._on_closed()
+
+
+def _describe_full(peer_id: PeerId, limits: MuxerLimits) -> str:
+    return (
+        f"still waiting to open a stream to {peer_id}, since {limits.max_outbound_streams} are "
+        "open already; close those that are no longer used"
+    )

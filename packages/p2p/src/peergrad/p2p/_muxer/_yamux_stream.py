@@ -21,7 +21,15 @@ from peergrad.p2p._muxer._liveness import Pinger
 from peergrad.p2p._muxer._receive_buffer import NO_SPACE, ReceiveBuffer, WindowBudget
 from peergrad.p2p._muxer._stream import DEFAULT_MAX_MESSAGE_BYTES, PIECE_BYTES, Bytes, Stream
 from peergrad.p2p._muxer._writer import FrameWriter
-from peergrad.utils import Clock, ClosedError, PeergradError, ProtocolError, UsageError, require_int
+from peergrad.utils import (
+    Clock,
+    ClosedError,
+    PeergradError,
+    ProcessOwner,
+    ProtocolError,
+    UsageError,
+    require_int,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,7 @@ class StreamContext:
     budget: WindowBudget
     clock: Clock
     limits: MuxerLimits
+    process: ProcessOwner
     on_released: Callable[[int], None]
     """It gets the id of a stream that will send and take no more frames."""
 
@@ -135,6 +144,7 @@ class YamuxStream(Stream):
             return await read_frame(self, max_bytes)
 
     async def write(self, data: Bytes) -> None:
+        self._context.process.require("stream")
         whole = rest = _as_bytes(data)
         if self._can_send_now(len(whole)):
             self._send_data(whole)
@@ -154,6 +164,7 @@ class YamuxStream(Stream):
                 raise
 
     def close_write(self) -> None:
+        self._context.process.require("stream")
         if self._write_lock.locked():
             self.reset()  # The peer must not take half of a write for the whole.
         elif not self._sent_fin and not self._released:
@@ -163,6 +174,8 @@ class YamuxStream(Stream):
                 self._release()
 
     def close(self) -> None:
+        if not self._context.process.is_current():
+            return
         self.close_write()
         if self._buffer.buffered:
             self.reset()  # The peer may be waiting for a window that will never open.
@@ -176,7 +189,7 @@ class YamuxStream(Stream):
         self._fail(ClosedError("the stream is closed"))
 
     def reset(self) -> None:
-        if self._linger_timer is None:
+        if self._linger_timer is None and self._context.process.is_current():
             self._abort(ClosedError("the stream was reset, or a read or write on it was cancelled"))
 
     # These serve the router and remote calls.
@@ -354,6 +367,7 @@ class YamuxStream(Stream):
             raise
 
     def _require_readable(self) -> None:
+        self._context.process.require("stream")
         if isinstance(self._error, ClosedError):
             self._raise_if_broken()
         if self._reader is not None:

@@ -68,7 +68,7 @@ class ReachabilityTracker:
         self.reservations.vouched_for |= {seed.relay for seed in seeds if seed.relay}
         self._update()
         if self._listens:
-            self._tasks.spawn(self.probe.run())
+            self._tasks.spawn_vital(self.probe.run())
             await self._wait_while(
                 lambda: self.reachability == Reachability.UNKNOWN, self._limits.doubt_seconds
             )

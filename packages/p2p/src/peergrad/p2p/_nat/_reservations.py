@@ -93,10 +93,14 @@ class Reservations:
             if (failure := self._failures.get(relay)) and failure.retry_at > now:
                 retries.append(failure.retry_at - now)
             else:
-                self._holders[relay] = self._tasks.spawn(self._hold(relay))
-                self._holders[relay].add_done_callback(partial(self._let_go, relay))
+                holder = self._holders[relay] = self._tasks.spawn(self._hold(relay))
+                holder.add_done_callback(
+                    partial(self._tasks.call_vital, partial(self._let_go, relay))
+                )
         if retries:
-            self._timer = asyncio.get_running_loop().call_later(max(min(retries), 0.001), self.fill)
+            self._timer = asyncio.get_running_loop().call_later(
+                max(min(retries), 0.001), self._tasks.call_vital, self.fill
+            )
 
     def close(self) -> None:
         if self._timer is not None:

@@ -18,7 +18,7 @@ from peergrad.p2p._node._options import NodeOptions
 from peergrad.p2p._protocols._identify import PeerInfo
 from peergrad.p2p._protocols._perf import Bandwidth
 from peergrad.p2p._rpc._service import Service
-from peergrad.utils import AsyncResource, ClosedError
+from peergrad.utils import AsyncResource, ClosedError, InternalError
 
 T = TypeVar("T")
 
@@ -27,11 +27,14 @@ class Node:
     """Starts an `AsyncNode` on a thread of its own, and lets any other thread call it.
 
     It takes the same arguments. A node that is still open when the program ends is closed then.
+
+    A forked child holds none of its sockets. There it gives only its `peer_id`, `identity` and
+    `addresses`, `close` does nothing, and all else raises `UsageError`, as do its services.
     """
 
     def __init__(self, initial_peers: Addresses = (), **options: Unpack[NodeOptions]) -> None:
         self._core = AsyncNode(initial_peers, **options)
-        self._thread = LoopThread()
+        self._thread = LoopThread(self._core)
         atexit.register(self.close)
         try:
             self.run(self._core.start())
@@ -58,10 +61,12 @@ class Node:
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
+        self._core.raise_if_unusable()
         return self._core.peers
 
     @property
     def reachability(self) -> Reachability:
+        self._core.raise_if_unusable()
         return self._core.reachability
 
     @property
@@ -72,6 +77,7 @@ class Node:
         return self.run(read())
 
     def is_relayed(self, peer_id: PeerId) -> bool:
+        self._core.raise_if_unusable()
         return self._core.is_relayed(peer_id)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -81,6 +87,13 @@ class Node:
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         """Starts `coroutine` on the node's thread."""
         return self._thread.submit(coroutine)
+
+    def create_future(self) -> concurrent.futures.Future[Any]:
+        """Returns a future for a coroutine to complete, of the kind that `submit` returns.
+
+        It raises in a forked child, and a wait for it warns while the node's thread is blocked.
+        """
+        return self._thread.create_future()
 
     def connect(self, addresses: Addresses | PeerId) -> PeerId:
         return self.run(self._core.connect(addresses))
@@ -113,12 +126,14 @@ class Node:
         """
 
         def close() -> None:
-            with contextlib.suppress(ClosedError):  # The node has closed it already.
-                self.run(core.close())
+            if self._thread.is_in_this_process:
+                with contextlib.suppress(ClosedError, InternalError):  # It is closed already.
+                    self.run(core.close())
 
         def close_soon() -> None:
-            with contextlib.suppress(ClosedError):
-                self.submit(core.close())
+            if self._thread.is_in_this_process:
+                with contextlib.suppress(ClosedError, InternalError):
+                    self.submit(core.close())
 
         self.run(core.start())
         if owner is not None:
@@ -127,8 +142,9 @@ class Node:
 
     def close(self) -> None:
         """Closes what was built on the node, then its connections, and ends its thread."""
-        self._thread.stop(self._core.close())
-        atexit.unregister(self.close)
+        if self._thread.is_in_this_process:
+            self._thread.stop()
+            atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self

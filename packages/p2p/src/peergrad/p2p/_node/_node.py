@@ -352,7 +352,6 @@ class AsyncNode(AsyncResource):
 
     async def _close(self) -> None:
         self._reachability.close()
-        self._dialler.close()
         await self._enforcer.close()
         await self._connections.close_circuits()
         await self._router.close()

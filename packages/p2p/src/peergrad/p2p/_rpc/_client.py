@@ -5,8 +5,9 @@ the replies. Resetting the stream is how the handler hears of cancellation.
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,8 +26,11 @@ from peergrad.utils import (
     ProtocolError,
     Runtime,
     UsageError,
+    WaitNotice,
     deadline,
 )
+
+logger = logging.getLogger("peergrad.p2p")
 
 
 class StreamOpener(Protocol):
@@ -65,7 +69,7 @@ class RemoteMethod:
         """Sends one request and reads one reply, which needs no second task."""
         data = self._header() + frame(self.method.encode(request, self.method.request_type))
         async with deadline(self.timeout, self._describe_lateness):
-            with await self.node.open_stream(self.peer_id, self.protocol) as stream:
+            with await self.node.open_stream(self.peer_id, self.protocol) as stream, self._notice():
                 await _write(stream, data)
                 stream.close_write()
                 reply = await self._read_reply(stream)
@@ -75,9 +79,10 @@ class RemoteMethod:
 
     async def _reply(self, request: Any) -> Message:
         async with aclosing(self._replies(request)) as replies:
-            first = await anext(replies, None)
-            if first is None or await anext(replies, None) is not None:
-                raise self._not_one_reply()
+            with self._notice():
+                first = await anext(replies, None)
+                if first is None or await anext(replies, None) is not None:
+                    raise self._not_one_reply()
             return first
 
     async def _replies(self, request: Any) -> AsyncGenerator[Message, None]:
@@ -116,7 +121,7 @@ class RemoteMethod:
 
     async def _send(
         self, stream: Stream, request: bytes | AsyncIterable[Message]
-    ) -> Exception | None:
+    ) -> BaseException | None:
         """Returns the caller's own error, if there was one. The reader reports any other."""
         header = self._header()
         if isinstance(request, bytes):
@@ -127,14 +132,19 @@ class RemoteMethod:
                     data = self.method.encode(message, self.method.request_type)
                     if not await _write(stream, frame(data)):
                         break
-            except Exception as error:
-                stream.reset()
-                return error
             except asyncio.CancelledError:  # It may come from the iterator, and not from the call.
                 stream.reset()
                 raise
+            except BaseException as error:
+                stream.reset()
+                return error
         stream.close_write()
         return None
+
+    def _notice(self) -> AbstractContextManager[None]:
+        if self.timeout is not None:
+            return nullcontext()
+        return WaitNotice(logger, f"still waiting for {self.peer_id} to finish {self.method.name}")
 
     def _header(self) -> bytes:
         return frame(Call(method=self.method.name, timeout=self.timeout).SerializeToString())

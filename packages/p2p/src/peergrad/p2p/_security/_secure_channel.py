@@ -93,7 +93,7 @@ class SecureChannel(ByteChannel):
             self.flush()
         if body is None:
             if not self._gathered:
-                asyncio.get_running_loop().call_soon(self.flush)
+                asyncio.get_running_loop().call_soon(self.socket.call_or_abort, self.flush)
             self._gathered += head
             return
         self._gathered += head

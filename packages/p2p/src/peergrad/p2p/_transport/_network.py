@@ -8,11 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from typing import Protocol
+from typing import Any, Protocol
 
 import ifaddr
 
 from peergrad.p2p._base._address import Address, is_wildcard, socket_address
+from peergrad.p2p._transport._descriptors import private_descriptors
 
 _BACKLOG = 1024
 # The kernel's probes keep a NAT's mapping of an idle connection alive, and end a dead one.
@@ -60,39 +61,36 @@ class SimulatedNetwork(ABC):
 
 
 class TcpNetwork:
-    """Dials and listens through the running event loop."""
+    """Dials and listens through the running event loop.
+
+    It makes each socket itself, since a fork must find them all, even one that is still dialling.
+    It keeps off uvloop's resolver: once libuv has started threads for that, a forked child crashes
+    as it exits.
+    """
 
     async def dial(
         self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
     ) -> None:
-        loop = asyncio.get_running_loop()
-        if source is None:
-            transport, _ = await loop.create_connection(
-                lambda: protocol, address.host, address.port, family=_family(address)
-            )
-            if not transport.is_closing():
-                _share_port(transport.get_extra_info("socket"))
-            return
-        raw = socket.socket(_family(address), proto=socket.IPPROTO_TCP)
-        try:
-            raw.setblocking(False)
-            _share_port(raw)
-            raw.bind((source.host, source.port))
-            await loop.sock_connect(raw, (address.host, address.port))
-        except BaseException:
-            raw.close()
-            raise
-        await loop.create_connection(lambda: protocol, sock=raw)
+        *others, last = await _look_up(address)
+        for family, target in others:
+            with contextlib.suppress(OSError):
+                return await _connect(family, target, protocol, source)
+        return await _connect(*last, protocol, source)
 
     async def listen(
         self, address: Address, make_protocol: Callable[[], asyncio.BufferedProtocol]
     ) -> Listener:
-        server = await asyncio.get_running_loop().create_server(
-            make_protocol, address.host, address.port, family=_family(address), backlog=_BACKLOG
-        )
-        bound = [socket_address(*sock.getsockname()[:2]) for sock in server.sockets]
-        addresses = tuple(each for one in bound for each in _expand(one))
-        return Listener(addresses=addresses, close=server.close)
+        loop, bound = asyncio.get_running_loop(), []
+        with contextlib.ExitStack() as opened:
+            for family, local in await _look_up(address):
+                raw = private_descriptors.new_socket(family, is_listener=True)
+                opened.enter_context(raw)
+                _bind_listener(raw, local)
+                bound.append(socket_address(*raw.getsockname()[:2]))
+                server = await loop.create_server(make_protocol, sock=raw, backlog=_BACKLOG)
+                opened.callback(server.close)
+            addresses = tuple(each for one in bound for each in _expand(one))
+            return Listener(addresses=addresses, close=opened.pop_all().close)
 
 
 def needs_admission(network: Network) -> bool:
@@ -139,6 +137,59 @@ def tune(raw: socket.socket) -> None:
 
 def limit_unsent(raw: socket.socket, size: int) -> None:
     _set(raw, socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT=size)
+
+
+async def _look_up(address: Address) -> list[tuple[int, tuple[Any, ...]]]:
+    """Returns each family and socket address that `address` stands for."""
+    if not address.kind.startswith("dns"):
+        return [(_family(address), (address.host, address.port))]
+    answers = await asyncio.to_thread(
+        socket.getaddrinfo, address.host, address.port, _family(address), socket.SOCK_STREAM
+    )
+    return list(dict.fromkeys((family, found) for family, *_, found in answers))
+
+
+async def _connect(
+    family: int, target: tuple[Any, ...], protocol: asyncio.BufferedProtocol, source: Address | None
+) -> None:
+    loop, raw = asyncio.get_running_loop(), private_descriptors.new_socket(family)
+    try:
+        if source is not None:
+            _share_port(raw)
+            raw.bind((source.host, source.port))
+        await _sock_connect(loop, raw, target)
+        _share_port(raw)
+    except BaseException:
+        raw.close()
+        raise
+    await loop.create_connection(lambda: protocol, sock=raw)
+
+
+async def _sock_connect(
+    loop: asyncio.AbstractEventLoop, raw: socket.socket, target: tuple[Any, ...]
+) -> None:
+    """uvloop's own `sock_connect` gives even an IP address to its resolver."""
+    if isinstance(loop, asyncio.BaseEventLoop):
+        await loop.sock_connect(raw, target)
+        return
+    with contextlib.suppress(BlockingIOError):
+        raw.connect(target)
+    is_settled = asyncio.Event()
+    loop.add_writer(raw, is_settled.set)
+    try:
+        await is_settled.wait()
+    finally:
+        loop.remove_writer(raw)
+    if number := raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        raise OSError(number, os.strerror(number))
+
+
+def _bind_listener(raw: socket.socket, local: tuple[Any, ...]) -> None:
+    if os.name == "posix":  # On Windows, it would let a second node take the port.
+        _set(raw, socket.SOL_SOCKET, SO_REUSEADDR=1)
+    if raw.family == socket.AF_INET6:
+        _set(raw, socket.IPPROTO_IPV6, IPV6_V6ONLY=1)
+    raw.bind(local)
 
 
 def _share_port(raw: socket.socket) -> None:

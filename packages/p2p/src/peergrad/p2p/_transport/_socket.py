@@ -12,6 +12,7 @@ from peergrad.p2p._base._address import Address, socket_address
 from peergrad.p2p._base._errors import BrokenStreamError
 from peergrad.p2p._base._framing import ByteChannel
 from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._transport._descriptors import private_descriptors
 from peergrad.p2p._transport._network import limit_unsent, tune
 from peergrad.utils import ProtocolError, ThreadOwner
 
@@ -85,7 +86,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
             return False
         self._is_held = True
         self._transport.pause_reading()
-        asyncio.get_running_loop().call_soon(self._end_hold)
+        asyncio.get_running_loop().call_soon(self.call_or_abort, self._end_hold)
         return True
 
     async def read_exactly(self, size: int) -> bytes:
@@ -149,9 +150,19 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._fail(reason)
 
     def abort(self, reason: str) -> None:
-        self._fail(reason)
-        if self._transport is not None:
-            self._transport.abort()
+        try:
+            self._fail(reason)
+        finally:
+            if self._transport is not None:
+                self._transport.abort()
+
+    def call_or_abort(self, callback: Callable[[], None]) -> None:
+        """Runs a callback that the connection needs. The loop would only log its failure."""
+        try:
+            callback()
+        except BaseException as error:
+            logger.exception("dropping the connection with %s", self.remote_address)
+            self.abort(f"this node failed with {error!r}")
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert self._owner.is_current()
@@ -162,6 +173,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         if local := transport.get_extra_info("sockname"):
             self.local_address = socket_address(*local[:2])
         if raw := transport.get_extra_info("socket"):
+            private_descriptors.add([raw.fileno()])
             tune(raw)
         self.limit_unsent(UNSENT_BYTES)
         if self._failure is not None:
@@ -199,11 +211,13 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
-        self._push_what_is_held()
+        self.call_or_abort(self._push_what_is_held)
         if self._linger_timer is not None:
             self._linger_timer.cancel()
-        self._fail(f"the connection was lost ({exc})" if exc else "the connection was closed")
-        self._on_gone(self)
+        try:
+            self._fail(f"the connection was lost ({exc})" if exc else "the connection was closed")
+        finally:
+            self._on_gone(self)
 
     def pause_writing(self) -> None:
         if self._failure is None:
