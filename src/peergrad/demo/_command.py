@@ -18,7 +18,7 @@ from peergrad.demo._verdict import DemoResult, conclude
 from peergrad.demo.text import name_of_text, read_text
 from peergrad.monitor import DEFAULT_PORT, open_socket
 from peergrad.p2p import Address, node_options_from
-from peergrad.utils import UsageError, require_int, require_number
+from peergrad.utils import UsageError, race, require_int, require_number
 
 MAX_PEERS = 64
 CHAOS_SECONDS = 4.0
@@ -146,7 +146,7 @@ async def _train(flags: argparse.Namespace, chaos: Chaos | None) -> DemoResult:
                 if page:
                     await start_monitor(side.dht, RUN_ID, page)
                 await supervisor.assemble()
-                await side.wait_to_begin()
+                await race(side.wait_to_begin(), side.dht.wait_closed())
                 outcomes = await supervisor.train()
                 # Our peers stay meanwhile, for a late guest to load the state from.
                 others = await side.exchange_digests(outcomes[min(outcomes)].digest)

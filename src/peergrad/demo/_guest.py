@@ -1,13 +1,16 @@
 """A guest demo adds its peers to the run that another demo began."""
 
 import asyncio
+import logging
 
 from peergrad.demo._invitation import DemoAccess
 from peergrad.demo._link import LINGER_SECONDS, PROTOCOL, receive, send
 from peergrad.demo._messages import BeginTraining, DemoConfig, DemoFinished, GuestReady
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import Address, Stream
-from peergrad.utils import NetworkError, PeerError, PeergradError
+from peergrad.utils import NetworkError, PeerError, PeergradError, WaitNotice
+
+logger = logging.getLogger("peergrad.demo")
 
 
 class GuestDemo:
@@ -28,12 +31,14 @@ class GuestDemo:
     async def share_config(self) -> DemoConfig:
         host = await self.dht.node.connect(self._addresses)
         self._stream = await self.dht.node.open_stream(host, PROTOCOL)
-        return await receive(self._stream, DemoConfig)
+        with WaitNotice(logger, "still waiting for the other demo's settings"):
+            return await receive(self._stream, DemoConfig)
 
     async def wait_to_begin(self) -> None:
         try:
             await send(self._stream, GuestReady())
-            await receive(self._stream, BeginTraining)
+            with WaitNotice(logger, "still waiting for the other demo to begin"):
+                await receive(self._stream, BeginTraining)
         except NetworkError:
             raise PeerError("the other demo ended before this one could begin") from None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from dataclasses import replace
 from ipaddress import ip_address
 
@@ -10,7 +11,9 @@ from peergrad.demo._link import LINGER_SECONDS, PROTOCOL, receive, send
 from peergrad.demo._messages import BeginTraining, DemoConfig, DemoFinished, GuestReady
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import Address, NodeOptions, Stream
-from peergrad.utils import PeergradError, UsageError
+from peergrad.utils import PeergradError, UsageError, WaitNotice
+
+logger = logging.getLogger("peergrad.demo")
 
 
 class HostDemo:
@@ -63,9 +66,10 @@ class HostDemo:
 
     async def wait_to_begin(self) -> None:
         if len(self._ready) < self._expected:
-            print(f"Waiting for guests: {len(self._ready)} of {self._expected} ready", flush=True)
-        while len(self._ready) < self._expected:
-            await self._wait_for_change()
+            print(self._describe_guests(), flush=True)
+        with WaitNotice(logger, self._describe_guests):
+            while len(self._ready) < self._expected:
+                await self._wait_for_change()
         self._has_begun.set()
 
     async def exchange_digests(self, digest: str) -> dict[str, str]:
@@ -76,6 +80,9 @@ class HostDemo:
                 while self._present:
                     await self._wait_for_change()
         return self._digests
+
+    def _describe_guests(self) -> str:
+        return f"Waiting for guests: {len(self._ready)} of {self._expected} ready"
 
     async def _wait_for_change(self) -> None:
         self._changed.clear()

@@ -1,6 +1,7 @@
 """The supervisor starts, follows and replaces the demo's peers, and leaves none behind."""
 
 import asyncio
+import logging
 import signal
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +18,9 @@ from peergrad.demo._messages import (
     PeerProgress,
 )
 from peergrad.demo._processes import PeerProcess
-from peergrad.utils import PeerError
+from peergrad.utils import PeerError, WaitNotice
+
+logger = logging.getLogger("peergrad.demo")
 
 
 class PeerSupervisor:
@@ -78,12 +81,18 @@ class PeerSupervisor:
         self._plan_kill()
         try:
             async with asyncio.timeout_at(self._kill_at):
-                number, message = await self._events.get()
+                with WaitNotice(logger, self._describe_wait):
+                    number, message = await self._events.get()
         except TimeoutError:
             await self._replace_a_peer()
         else:
             if number in self._peers:  # A killed peer's last words no longer hold.
                 await self._receive(number, message)
+
+    def _describe_wait(self) -> str:
+        done, verb = (self._outcomes, "finish") if self._has_begun else (self._holders, "join")
+        late = ", ".join(f"peer {number}" for number in self._peers if number not in done)
+        return f"still waiting for {late} to {verb}"
 
     async def _receive(self, number: int, message: Message | None) -> None:
         match message:

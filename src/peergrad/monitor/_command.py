@@ -1,7 +1,6 @@
 """This module reads the monitor's flags, and runs it until it is stopped."""
 
 import argparse
-import asyncio
 import contextlib
 import logging
 import signal
@@ -108,4 +107,4 @@ def _claim_store(folder: Path, run_id: str, seconds_between: float, keep: int) -
 async def _serve(monitor: "Monitor") -> None:
     async with monitor:
         print(f"The monitor is at {monitor.url}", flush=True)
-        await asyncio.Event().wait()
+        await monitor.wait_closed()

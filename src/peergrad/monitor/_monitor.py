@@ -34,11 +34,12 @@ class Monitor(AsyncResource):
         self.url = self._server.url
 
     async def _open(self) -> None:
+        self._depend_on(self._tracker)
         await self._tracker.start()
         await self._server.open()
-        self._tasks.spawn(self._sample_for_ever())
+        self._tasks.spawn_vital(self._sample_for_ever())
         if self._saver:
-            self._tasks.spawn(self._saver.run())
+            self._tasks.spawn_vital(self._saver.run())
 
     async def _close(self) -> None:
         await self._server.close()

@@ -214,3 +214,14 @@ async def test_a_small_state_that_is_all_reused_does_not_travel(sim):
     assert_same(got, donor.offer)
     assert got.state["weights"].data_ptr() != local.data_ptr()
     assert donor.host.bytes_sent < 5000
+
+
+@pytest.mark.parametrize("on_progress", [None, lambda *_: None])
+async def test_a_slow_download_says_what_its_caller_does_not_hear(sim, caplog, on_progress):
+    joiner = await Joiner.start(sim)
+    donor = await joiner.add(shared(MB), seconds=35, bandwidth=30_000)
+    await joiner.download([donor], on_progress=on_progress)
+    assert "it has not answered" in caplog.messages[0]
+    assert ["it has sent" in each for each in caplog.messages[1:]] == (
+        [] if on_progress else [True]
+    )

@@ -49,7 +49,7 @@ async def test_an_early_end_leaves_nothing_behind(sim, no_gc, allocated, ending,
         await download
     await asyncio.sleep(0.5)
 
-    assert asyncio.all_tasks() == tasks
+    assert asyncio.all_tasks() <= tasks
     assert not states.held
     assert count_alive(allocated) == 0
     pool = joiner.node._connections.pool

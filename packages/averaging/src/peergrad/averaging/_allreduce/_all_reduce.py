@@ -141,6 +141,11 @@ class AllReduce:
             rates_down=[prefetcher.rate for prefetcher in prefetchers],
         )
 
+    def describe_wait(self) -> str:
+        if self._phase < _AllReducePhase.CHUNKS:
+            return "the members are agreeing on who contributes"
+        return f"the exchange {self._streams.describe()}"
+
     # The main task moves through the phases.
 
     async def _settle_contributors(self) -> dict[PeerId, float]:

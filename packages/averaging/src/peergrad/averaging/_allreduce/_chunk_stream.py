@@ -105,6 +105,14 @@ class RoundStreams:
         # Means are late whenever values for their reducer are, so they get longer.
         return self._add(self.outbound, stream, 2 * self._stall_seconds)
 
+    def describe(self) -> str:
+        """Says how much has travelled, and who owes us data."""
+        streams = (*self.inbound.values(), *self.outbound.values())
+        owing = ", ".join(sorted({str(each.stream.peer_id) for each in streams if each.is_owed}))
+        sent, received = self._costs.bytes_sent, self._costs.bytes_received
+        progress = f"has sent {sent:,} bytes and received {received:,}"
+        return f"{progress}, and more is due from {owing}" if owing else progress
+
     async def watch_for_stalls(self) -> None:
         """Raises `AllReduceError` for the first member that stalls. Streams may still be added."""
         while True:

@@ -6,7 +6,7 @@ The caller's tensors are written only in the last step, which cannot be cancelle
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Unpack, cast
 
@@ -38,9 +38,11 @@ from peergrad.averaging._membership._membership import Membership
 from peergrad.averaging._tensors._memory import PayloadPool, Staging
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import PeerId, Reachability
-from peergrad.utils import AsyncResource, require_name
+from peergrad.utils import AsyncResource, WaitNotice, require_name
 
 logger = logging.getLogger("peergrad.averaging")
+
+_EARLIER_CALL = "an earlier call on this averager is still running"
 
 
 class AsyncAverager(AsyncResource):
@@ -111,7 +113,9 @@ class AsyncAverager(AsyncResource):
 
     async def was_committed(self, round_id: str) -> bool:
         """Waits for the verdict on a recent round of ours, such as `round_in_doubt`."""
-        return await self._call(self._session.was_committed(round_id))
+        self._require_open()
+        with self._notice(partial(self._session.describe_verdict, round_id)):
+            return await self._call(self._session.was_committed(round_id))
 
     async def average(
         self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
@@ -164,7 +168,7 @@ class AsyncAverager(AsyncResource):
         async with self._one_at_a_time(call):
             schema = call.input.encode_schema(call.input.plan_buckets(), self._config.shared)
             search = self._search_for(call.matchmaking, schema, call.input.weight)
-            group = await self._call(self._find_group(search))
+            group = await self._call(self._session.form_group(search))
             self._session.hold_group()
             return group
 
@@ -197,7 +201,7 @@ class AsyncAverager(AsyncResource):
 
     async def wait_for_last_call(self) -> None:
         """Returns once the calls so far have ended, including any that were cancelled."""
-        async with self._one_call:
+        async with self._turn():
             pass
 
     async def _open(self) -> None:
@@ -213,16 +217,26 @@ class AsyncAverager(AsyncResource):
             self._staging = StagingAreas()
 
     @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        with self._notice(lambda: _EARLIER_CALL) if self._one_call.locked() else nullcontext():
+            await self._one_call.acquire()
+        try:
+            yield
+        finally:
+            self._one_call.release()
+
+    @asynccontextmanager
     async def _one_at_a_time(self, call: CallArguments) -> AsyncIterator[asyncio.Timeout]:
         """Gives one call at a time the session, within its timeout, and tidies up if it fails."""
         self._require_open()
-        waiting_for, round_id = "an earlier call on this averager is still running", None
+        waiting_for, round_id = _EARLIER_CALL, None
         try:
-            async with asyncio.timeout(call.timeout) as time_limit, self._one_call:
+            async with asyncio.timeout(call.timeout) as time_limit, self._turn():
                 try:
                     self._round_in_doubt = None
                     self._session.begin_call(call.group)
-                    yield time_limit
+                    with self._notice(self._session.describe_wait):
+                        yield time_limit
                 except BaseException as error:
                     waiting_for = self._session.describe_wait()
                     if not isinstance(error, NoContributorsError):
@@ -269,7 +283,7 @@ class AsyncAverager(AsyncResource):
             costs.attempts += 1
             with costs.timing("matchmaking"):
                 if group is None:
-                    group = await self._find_group(search)
+                    group = await self._session.form_group(search)
                 else:
                     await self._session.meet(group)
             brought = ours.skipping(reason) if (reason := call.reason_to_skip(group)) else ours
@@ -295,17 +309,11 @@ class AsyncAverager(AsyncResource):
         )
         return Search(offer=offer, patience=wanted.patience, wait_for=wanted.wait_for)
 
-    async def _find_group(self, search: Search) -> Group:
-        async def explain() -> None:
-            while True:
-                await asyncio.sleep(self._config.limits.wait_notice_seconds)
-                logger.warning("%r is waiting: %s", self._name, self._session.describe_wait())
-
-        notices = self._tasks.spawn(explain())
-        try:
-            return await self._session.form_group(search)
-        finally:
-            notices.cancel()
+    def _notice(self, describe: Callable[[], str]) -> WaitNotice:
+        seconds = self._config.limits.wait_notice_seconds
+        return WaitNotice(
+            logger, lambda: f"{self._name!r} is waiting: {describe()}", seconds=seconds
+        )
 
     async def _pause_before_retry(self, call: CallArguments, attempts: int, reason: str) -> None:
         logger.info("a round of %r was aborted: %s", self._name, reason)

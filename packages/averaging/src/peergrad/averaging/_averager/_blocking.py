@@ -1,11 +1,11 @@
 """`Averager` is the blocking twin of `AsyncAverager`."""
 
 import asyncio
-import concurrent.futures
+import contextlib
 import functools
 import threading
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Self, Unpack
 
 import torch
@@ -18,7 +18,7 @@ from peergrad.averaging._group._group import Group
 from peergrad.averaging._membership._directory import FixedPeers
 from peergrad.dht import DHT
 from peergrad.p2p import Node, PeerId
-from peergrad.utils import ClosedError, UsageError, wait_interruptibly
+from peergrad.utils import ClosedError, PeergradError, UsageError
 
 
 class Averager:
@@ -43,18 +43,22 @@ class Averager:
 
     @property
     def peers(self) -> tuple[PeerId, ...]:
+        self._core.raise_if_unusable()
         return self._core.peers
 
     @property
     def listed_peers(self) -> tuple[PeerId, ...]:
+        self._core.raise_if_unusable()
         return self._core.listed_peers
 
     @property
     def busy_peers(self) -> tuple[PeerId, ...]:
+        self._core.raise_if_unusable()
         return self._core.busy_peers
 
     @property
     def in_round(self) -> bool:
+        self._core.raise_if_unusable()
         return self._core.in_round
 
     @property
@@ -71,20 +75,19 @@ class Averager:
         """See `AsyncAverager.average`. Ctrl-C leaves the tensors untouched, or wholly averaged."""
         if threading.current_thread() is self._node_thread:
             raise UsageError("on the node's own thread, await `averager.core.average` instead")
-        future: Future[RoundResult] = Future()
+        future: Future[RoundResult] = self._create_future()
         try:  # It begins before the call starts, so that no Ctrl-C can leave it running.
             self._start(future, tensors, options)
-            wait_interruptibly(future)
             return future.result()
         finally:
             if not future.cancel():
-                concurrent.futures.wait([future])
+                future.exception()
 
     def submit(
         self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
     ) -> Future[RoundResult]:
         """Starts `average`. If the future's `cancel()` returns True, the tensors stay untouched."""
-        future: Future[RoundResult] = Future()
+        future: Future[RoundResult] = self._create_future()
         self._start(future, tensors, options)
         return future
 
@@ -105,10 +108,29 @@ class Averager:
         await self._core.wait_for_last_call()
         return self._core.round_in_doubt
 
+    def _create_future(self) -> Future[RoundResult]:
+        self._core.raise_if_unusable()
+        return self._node.create_future()
+
     def _start(
         self, future: Future[RoundResult], tensors: Iterable[torch.Tensor], options: CallOptions
     ) -> None:
-        self._node.submit(self._complete(self._core.check_call(tensors, options), future))
+        running = self._node.submit(self._complete(self._core.check_call(tensors, options), future))
+        running.add_done_callback(functools.partial(self._end_if_pending, future))
+
+    def _end_if_pending(self, future: Future[RoundResult], running: Future[None]) -> None:
+        """The node may end before `_complete` has begun, or before it can finish."""
+        if not future.done():
+            error = None if running.cancelled() else running.exception()
+            with contextlib.suppress(InvalidStateError):  # It has been cancelled meanwhile.
+                future.set_exception(error or self._why_cut_short())
+
+    def _why_cut_short(self) -> PeergradError:
+        try:
+            self._core.raise_if_unusable()
+        except PeergradError as error:
+            return error
+        return ClosedError("the node was closed during the call")
 
     async def _complete(self, call: CallArguments, future: Future[RoundResult]) -> None:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
@@ -126,8 +148,8 @@ class Averager:
             future.set_result(await self._core.run_checked(call, may_apply=claim))
         except asyncio.CancelledError:
             if claim():
-                future.set_exception(ClosedError("the node was closed during the call"))
-        except Exception as error:
+                future.set_exception(self._why_cut_short())
+        except BaseException as error:
             if claim():
                 future.set_exception(error)
 

@@ -19,7 +19,7 @@ class AveragerLimits:
     max_pause_seconds: float = 2.0
     """Later attempts wait a random time that grows to this, so that leaders stop colliding."""
     wait_notice_seconds: float = 30.0
-    """A search that lasts this long logs what it is waiting for, and then does so again."""
+    """A call that lasts this long logs what it is waiting for, and then does so again."""
     hold_group_seconds: float = 120.0
     """A group that was formed ahead keeps its members from other rounds, so it must end."""
     meet_seconds: float = 30.0

@@ -71,6 +71,7 @@ class Session:
             open_stream=self._open_stream,
         )
         self._holding: asyncio.Task[None] | None = None
+        self._all_reduce: AllReduce | None = None
         self._is_open = False
         self.group: Group | None = None
         """We are in this group. Any thread may read it."""
@@ -106,13 +107,23 @@ class Session:
         return (await self._commits.verdict(round_id)).committed
 
     def describe_wait(self) -> str:
-        return "a round is under way" if self.group else self._rendezvous.describe_wait()
+        if self.group is None:
+            return self._rendezvous.describe_wait()
+        if self._all_reduce is not None:
+            return f"a round is under way: {self._all_reduce.describe_wait()}"
+        return f"a round is under way: {self.describe_verdict(self.group.id)}"
+
+    def describe_verdict(self, round_id: str) -> str:
+        commit = self._commits.commit_of(round_id)
+        if commit is None or commit.verdict is not None:
+            return "this peer is working on its tensors"
+        return f"the verdict needs a word from {', '.join(map(str, commit.awaited))}"
 
     def begin_call(self, group: Group | None) -> None:
         """Begins a call that brings `group`, or none. Any other group that we hold is given up."""
         assert self._owner.is_current()
         if self._holding is not None:
-            self._holding.cancel()
+            self._tasks.cancel(self._holding)
             self._holding = None
         if group is None or self.group is None or group.id != self.group.id:
             self.end_call()
@@ -142,7 +153,7 @@ class Session:
 
         assert self.group is not None
         assert self._holding is None
-        self._holding = self._tasks.spawn(hold(self.group))
+        self._holding = self._tasks.spawn_vital(hold(self.group))
 
     async def meet(self, group: Group) -> None:
         """Waits a while for the members of a group that matchmaking did not form."""
@@ -188,12 +199,15 @@ class Session:
     async def _take_part(
         self, round_id: str, all_reduce: AllReduce, costs: CostMeter
     ) -> AllReduceResult | None:
+        self._all_reduce = all_reduce
         try:
             with costs.timing("exchange"):
                 result = await all_reduce.run()
         except AllReduceError as error:
             self._commits.veto(round_id, str(error), error.culprit)
             return None
+        finally:
+            self._all_reduce = None
         with costs.timing("commit"):
             self._commits.finish(round_id, result.digest)
             await self._commits.verdict(round_id)

@@ -69,6 +69,15 @@ class Commit:
     def may_take_effect(self) -> bool:
         return self.verdict.committed if self.verdict else self.in_doubt
 
+    @property
+    def awaited(self) -> list[PeerId]:
+        """The verdict waits for a message from these members, once we have finished."""
+        if self._leading:
+            return [each for each in self._others() if self._proposed or each not in self._digests]
+        if self._coordinator != self._us:
+            return [self._coordinator]
+        return [each for each in self._successors() if each not in self._answers]
+
     def finish(self, digest: bytes) -> None:
         """Notes that we hold the whole result."""
         if self.verdict is None:

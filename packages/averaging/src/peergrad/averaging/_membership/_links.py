@@ -193,11 +193,15 @@ class Links:
             self._remove(link)
 
     async def _write(self, link: _Link) -> None:
-        # The reader sees a failure too, after what had already arrived.
-        with contextlib.suppress(PeergradError):
+        try:
             while True:
                 await link.stream.write_message((await link.outbox.get()).data)
                 link.outbox.task_done()
+        except PeergradError:
+            pass  # The reader sees it too, after what had already arrived.
+        except BaseException:
+            link.stream.reset()  # A link that sends nothing must not stay up.
+            raise
 
     @contextlib.contextmanager
     def _removing_on_error(self, link: _Link) -> Iterator[None]:

@@ -118,8 +118,8 @@ class Membership:
         for peer, addresses in self._listing.items():  # Here, a refusal still reaches the user.
             self.node.add_addresses(peer, addresses)
         await self._link_to_all(tasks)
-        tasks.spawn(self._keep_fresh())
-        tasks.spawn(self._follow_addresses(announced))
+        tasks.spawn_vital(self._keep_fresh())
+        tasks.spawn_vital(self._follow_addresses(announced))
 
     async def close(self) -> None:
         """Call it once the tasks that `open` was given have ended."""

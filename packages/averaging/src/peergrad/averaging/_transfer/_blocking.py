@@ -16,7 +16,7 @@ from peergrad.averaging._transfer._service import AsyncStateTransfer
 from peergrad.averaging._transfer._states import DownloadedState, SharedState
 from peergrad.dht import DHT
 from peergrad.p2p import Node, PeerId
-from peergrad.utils import UsageError, require_plain_function
+from peergrad.utils import ProcessOwner, UsageError, require_plain_function
 
 BlockingProvide: TypeAlias = Callable[[Any], SharedState | None]
 
@@ -40,6 +40,7 @@ class StateTransfer:
             raise UsageError(f"dht must be a DHT or a Node, not {type(dht).__name__}")
         require_plain_function("provide", provide, allow_none=True)
         self._node = dht.node if isinstance(dht, DHT) else dht
+        self._process = ProcessOwner()
         limits = limits or TransferLimits()
         # It has its own threads, since calls that wait for a lock could take all of the node's.
         self._threads = ThreadPoolExecutor(
@@ -84,8 +85,9 @@ class StateTransfer:
 
     def close(self) -> None:
         """A call of `provide` that has begun is not waited for."""
-        self._close_core()
-        self._threads.shutdown(wait=False)
+        if self._process.is_current():
+            self._close_core()
+            self._threads.shutdown(wait=False)
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,6 @@
 """A download chooses a manifest, fetches its chunks, and chooses again if its donors give out."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -16,7 +17,9 @@ from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.averaging._transfer._picker import ChunkPicker
 from peergrad.averaging._transfer._states import DownloadedState
 from peergrad.p2p import PeerId
-from peergrad.utils import ProtocolError, deadline, wait_at_most
+from peergrad.utils import ProtocolError, WaitNotice, deadline, wait_at_most
+
+logger = logging.getLogger("peergrad.averaging")
 
 OnOutline: TypeAlias = Callable[[Any, int], None]
 OnProgress: TypeAlias = Callable[[int, int], None]
@@ -41,12 +44,22 @@ class Download:
         self._on_outline = on_outline
         self._on_progress = on_progress
         self._assembler: StateAssembler | None = None
+        self._received_at_last_notice = 0
 
     async def run(self, timeout: float | None) -> DownloadedState:
         try:
-            return await self._run(timeout)
+            with WaitNotice(logger, self._describe_wait):
+                return await self._run(timeout)
         finally:
             self._hold(None)
+
+    def _describe_wait(self) -> str | None:
+        """While chunks arrive, a caller that has `on_progress` tells its user by itself."""
+        before = self._received_at_last_notice
+        self._received_at_last_notice = received = self._context.received.total()
+        if self._on_progress is not None and received > before:
+            return None
+        return f"still waiting for the state:{self._pool.describe()}"
 
     async def _run(self, timeout: float | None) -> DownloadedState:
         def explain() -> str:
