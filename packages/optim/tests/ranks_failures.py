@@ -143,6 +143,19 @@ def require_one_outcome(peer):
     assert len(set(of_all_ranks((errors[1] is None) and peer.opt.global_step))) == 1
 
 
+def give_up_before_the_others_come():
+    if rank == 1:
+        with (
+            mock.patch.object(RankGroup, "_late_ranks", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            Peer().join()
+    dist.barrier()
+    if rank != 1:
+        with pytest.raises(KeyboardInterrupt, match="rank 1 raised"):
+            Peer().join()
+
+
 def refuse_one_ranks_arguments():
     with pytest.raises(UsageError, match="batch_size must be"):
         Peer().join(batch_size=int(rank != 2))
@@ -361,6 +374,7 @@ early_ranks = dist.new_group([0, 1])
 gc.freeze()  # Each Optimizer has the collector search all other objects.
 leave_no_threads()
 split_and_gather_as_torch_does()
+give_up_before_the_others_come()
 refuse_one_ranks_arguments()
 refuse_different_calls()
 refuse_uneven_inputs()

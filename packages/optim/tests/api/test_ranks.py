@@ -76,7 +76,7 @@ def test_what_stops_one_of_three_ranks_is_raised_on_all(tmp_path):
             stack.callback(ranks[-1].kill)
         with suppress(subprocess.TimeoutExpired):
             for each in ranks:
-                each.wait(280)
+                each.wait(220)
         codes = [each.poll() for each in ranks]
     assert codes == [0, -signal.SIGKILL, 0], "\n".join(log.read_text()[-3000:] for log in logs)
 

@@ -174,7 +174,11 @@ class RankChannel:
         self._send(_FAILED, failure.encode())
 
     def _end_epoch(self, error: BaseException) -> None:
-        if self._failure is None and self._group.end is None:
+        if (end := self._group.end) is not None:
+            if end.kind is not ClosedError:  # Later calls must not seem to meet it anew.
+                message = f"the ranks are no longer connected, since {end.message}"
+                self._group.end = RankFailure(ClosedError, message)
+        elif self._failure is None:
             failure = RankFailure.of(error, self._group.rank)
             self._group.post_failure(failure)
             self._announce(failure)

@@ -54,11 +54,13 @@ class RankGroup:
         self._gloo: Any = None
         self._store: Any = _new_store(group)
         try:
-            self._write(f"reached/{self.rank}", b"0")
-            self._wait(self._have_all_come, lambda: None)
+            # Nothing can end gloo's own wait, and a rank may have given up during our first one.
+            for _ in range(2):
+                self._write(f"reached/{self.rank}", b"%d" % self._finished)
+                self._wait(self._have_all_come, lambda: None)
+                self._finished += 1
             index = self.members.index(self.rank)
             self._gloo = dist.ProcessGroupGloo(self._store, index, len(self.members), NO_TIMEOUT)
-            self._finished += 1
         except BaseException as error:
             self.close(RankFailure.of(error, self.rank))
             raise
@@ -120,7 +122,7 @@ class RankGroup:
         time.sleep(STORE_POLL_SECONDS)
         if self._store is None:
             raise self._lose_contact()
-        return all(self._read(f"reached/{each}") for each in self._others)
+        return not self._late_ranks()
 
     def _has_finished(self) -> bool:
         # `close` on another thread may empty the queue.
@@ -147,13 +149,12 @@ class RankGroup:
                     "rank %d has waited %d s for %s; all ranks must make the same calls",
                     self.rank,
                     seconds,
-                    self._name_the_late(),
+                    name_ranks(self._late_ranks()) or name_ranks(self._others, "or"),
                 )
 
-    def _name_the_late(self) -> str:
+    def _late_ranks(self) -> list[int]:
         reached = {each: int(self._read(f"reached/{each}") or -1) for each in self._others}
-        late = [each for each, count in reached.items() if count < self._finished]
-        return name_ranks(late) or name_ranks(self._others, "or")
+        return [each for each, count in reached.items() if count < self._finished]
 
     def _lose_contact(self) -> BaseException:
         """Closes the group, and returns an error that names the rank which has gone."""
