@@ -92,6 +92,11 @@ def test_the_number_of_containers_is_limited_both_ways():
         deserialize(msgpack.packb([{}] * 250_000))
 
 
+def test_a_caller_may_allow_more_containers():
+    data = serialize([[]] * 250_000, max_containers=250_001)
+    assert len(deserialize(data, max_containers=250_001)) == 250_000
+
+
 def test_size_is_limited_both_ways():
     data = serialize(b"12345678", max_bytes=10)
     assert deserialize(data, max_bytes=10) == b"12345678"

@@ -2,7 +2,12 @@ import pytest
 import torch
 
 from peergrad.averaging import PackedState
-from peergrad.utils import ProtocolError, UsageError, serialize
+from peergrad.averaging._tensors._packed_state import (
+    MAX_OUTLINE_BYTES,
+    MAX_OUTLINE_CONTAINERS,
+    MAX_TENSORS,
+)
+from peergrad.utils import ProtocolError, UsageError, deserialize, serialize
 
 TENSOR = "<peergrad: tensor>"
 DTYPES = [torch.bool, torch.int64, torch.bfloat16, torch.float8_e4m3fn, torch.complex64]
@@ -63,3 +68,25 @@ def test_a_bad_outline_is_refused(description):
 def test_what_cannot_travel_is_refused(state):
     with pytest.raises(UsageError):
         PackedState.of(state)
+
+
+def test_an_outline_has_room_for_a_rich_state_of_100_000_weights():
+    """A 500th of that state must fit in a 500th of each limit."""
+    tensor = torch.empty(4096, 14336, dtype=torch.bfloat16, device="meta")
+    moments = dict.fromkeys([f"running_moment_{index}" for index in range(8)], tensor)
+    indices = range(99_800, 100_000)
+    names = [f"model.layers.{index}.mlp.experts.0.down_proj.weight" for index in indices]
+    packed = PackedState.of([dict.fromkeys(names, tensor), dict.fromkeys(indices, moments)])
+    assert len(packed.tensors) <= MAX_TENSORS // 500
+    deserialize(
+        packed.outline,
+        max_bytes=MAX_OUTLINE_BYTES // 500,
+        max_containers=MAX_OUTLINE_CONTAINERS // 500,
+    )
+
+
+def test_a_state_of_too_many_tensors_is_refused_by_their_number(monkeypatch):
+    monkeypatch.setattr("peergrad.averaging._tensors._packed_state.MAX_TENSORS", 2)
+    PackedState.of([torch.ones(1)] * 2)
+    with pytest.raises(UsageError, match="the state has 3 tensors, and the limit is 2"):
+        PackedState.of([torch.ones(1)] * 3)

@@ -15,19 +15,24 @@ DEFAULT_MAX_BYTES = 16 * 2**20
 # Far deeper than real data, and far from Python's recursion limit.
 MAX_DEPTH = 32
 # An empty one takes a byte to send, and sixty times that to hold.
-MAX_CONTAINERS = 250_000
+DEFAULT_MAX_CONTAINERS = 250_000
 
 _TUPLE_MARK = msgpack.ExtType(0, b"")
 _SCALARS = (type(None), bool, int, float, str, bytes, bytearray)
 
 
-def serialize(value: object, *, max_bytes: int = DEFAULT_MAX_BYTES) -> bytes:
+def serialize(
+    value: object,
+    *,
+    max_bytes: int = DEFAULT_MAX_BYTES,
+    max_containers: int = DEFAULT_MAX_CONTAINERS,
+) -> bytes:
     """Encodes None, bools, 64-bit ints, floats, str, bytes, and lists, tuples and dicts of those.
 
     A subclass is encoded as its base type. Anything else raises `UsageError`.
     """
     try:
-        _check(value)
+        _check(value, max_containers)
         data: bytes = msgpack.packb(value, strict_types=True, default=_to_plain)
     except OverflowError:
         raise UsageError("cannot serialise the value: an integer exceeds 64 bits") from None
@@ -38,14 +43,16 @@ def serialize(value: object, *, max_bytes: int = DEFAULT_MAX_BYTES) -> bytes:
     return data
 
 
-def deserialize(data: bytes, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Any:
+def deserialize(
+    data: bytes, *, max_bytes: int = DEFAULT_MAX_BYTES, max_containers: int = DEFAULT_MAX_CONTAINERS
+) -> Any:
     """Decodes what `serialize` wrote. Any other input raises `ProtocolError`."""
     if len(data) > max_bytes:
         raise ProtocolError(f"the value takes {len(data):,} bytes, and the limit is {max_bytes:,}")
     counter = itertools.count(1)
 
     def finish_container(items: list[Any] | dict[Any, Any]) -> object:
-        _count_containers(next(counter))
+        _count_containers(next(counter), max_containers)
         marked = isinstance(items, list) and items and type(items[0]) is msgpack.ExtType
         return tuple(items[1:]) if marked and items[0] == _TUPLE_MARK else items
 
@@ -57,13 +64,13 @@ def deserialize(data: bytes, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Any:
         value = msgpack.unpackb(
             data, strict_map_key=False, list_hook=finish_container, object_hook=finish_container
         )
-        _check(value)
+        _check(value, max_containers)
     except (ValueError, TypeError, RecursionError, msgpack.UnpackException) as error:
         raise ProtocolError(f"malformed value: {str(error) or type(error).__name__}") from None
     return value
 
 
-def _check(value: object) -> None:
+def _check(value: object, max_containers: int) -> None:
     """Walks the value a level at a time, so that long runs of scalars cost little."""
     level, containers = [value], 0
     for _ in range(MAX_DEPTH + 1):
@@ -77,16 +84,16 @@ def _check(value: object) -> None:
                     "or lists, tuples and dicts of those"
                 )
         nested: list[Any] = [item for item in level if type(item) in kinds]
-        containers = _count_containers(containers + len(nested))
+        containers = _count_containers(containers + len(nested), max_containers)
         level = []
         for item in nested:
             level += (*item, *item.values()) if isinstance(item, dict) else item
     raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
 
 
-def _count_containers(count: int) -> int:
-    if count > MAX_CONTAINERS:
-        raise ValueError(f"it holds more than {MAX_CONTAINERS:,} lists, tuples and dicts")
+def _count_containers(count: int, limit: int) -> int:
+    if count > limit:
+        raise ValueError(f"it holds more than {limit:,} lists, tuples and dicts")
     return count
 
 

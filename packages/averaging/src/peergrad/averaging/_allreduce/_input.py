@@ -10,7 +10,7 @@ import torch
 from peergrad.averaging._codecs._bound import BoundCodec, NotFiniteError
 from peergrad.averaging._codecs._buckets import Bucket, BucketPlan, Choices, choose_codecs
 from peergrad.averaging._codecs._feedback import ErrorFeedback, error_of
-from peergrad.averaging._group._schema import BufferSchema, Schema
+from peergrad.averaging._group._schema import Schema
 from peergrad.averaging._tensors._checks import describe, is_finite
 from peergrad.averaging._tensors._memory import PayloadPool, TensorReader
 from peergrad.averaging._tensors._module_buffers import travel_fault
@@ -44,8 +44,7 @@ class AllReduceInput:
     def encode_schema(self, plan: BucketPlan, settings: Mapping[str, Any]) -> bytes:
         """`settings` are whatever else the members of a group must agree on."""
         shared = {"codec": plan.description, **settings, "clip": self.clip}
-        buffers = BufferSchema.of(describe(self.buffers))
-        return Schema(shared, describe(self.tensors), buffers).encode()
+        return Schema.of(shared, describe(self.tensors), describe(self.buffers)).encode()
 
 
 @dataclass(frozen=True, kw_only=True)

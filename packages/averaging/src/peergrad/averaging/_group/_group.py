@@ -11,7 +11,8 @@ from peergrad.p2p import Address, PeerId
 from peergrad.utils import ProtocolError, UsageError, deserialize, require_name, require_number
 
 MAX_GROUP_SIZE = 256
-MAX_METADATA_BYTES = 16 * 2**10
+# It has room for a bit for each of 100,000 tensors, and more than as much again.
+MAX_METADATA_BYTES = 32 * 2**10
 # It bounds the text that says why a peer was excluded or refused, or a round aborted.
 MAX_REASON_CHARACTERS = 500
 # It is for one member. With their metadata, the largest group's still fit in an invitation.

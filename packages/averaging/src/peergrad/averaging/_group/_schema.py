@@ -8,29 +8,31 @@ import xxhash
 
 from peergrad.utils import ProtocolError, deserialize, serialize
 
-# It has room for about 100,000 tensors.
 MAX_SCHEMA_BYTES = 2 * 2**20
-# A schema travels in every round and most buffers never do, so any more are hashed, in ranges.
-MAX_BUFFER_RANGES = 32
+# A schema travels to each member in every round, so any more tensors are summarised.
+MAX_LISTED_TENSORS = 4096
+MAX_RANGES = 32
+
+_MALFORMED = "the schema of an offer is malformed"
 
 TensorDescription: TypeAlias = tuple[str, tuple[int, ...]]
 """It is a dtype and a shape."""
 
 
-class BufferSchema(NamedTuple):
-    """Describes any number of buffers in a bounded size."""
+class TensorSummary(NamedTuple):
+    """Describes any number of tensors in a bounded size."""
 
     total: int = 0
     ranges: tuple[str, ...] = ()
-    """Each is the digest of a range of buffers, or the description if a range has only one."""
+    """Each is the digest of a range of tensors, or the description if a range has only one."""
 
     @classmethod
-    def of(cls, buffers: Sequence[TensorDescription]) -> Self:
-        texts, length = list(map(_as_text, buffers)), _range_length(len(buffers))
+    def of(cls, tensors: Sequence[TensorDescription]) -> Self:
+        texts, length = list(map(_as_text, tensors)), _range_length(len(tensors))
         if length > 1:
             ranges = (texts[start : start + length] for start in range(0, len(texts), length))
             texts = [xxhash.xxh3_64_hexdigest("".join(each).encode()) for each in ranges]
-        return cls(len(buffers), tuple(texts))
+        return cls(len(tensors), tuple(texts))
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,21 @@ class Schema:
     """Peers compare its encoding, and decode that only to say where they differ."""
 
     settings: dict[str, Any]
-    tensors: list[TensorDescription]
-    buffers: BufferSchema
+    tensors: list[TensorDescription] | TensorSummary
+    buffers: TensorSummary
+    """They are always summarised, since most of them never travel."""
+
+    @classmethod
+    def of(
+        cls,
+        settings: dict[str, Any],
+        tensors: list[TensorDescription],
+        buffers: list[TensorDescription],
+    ) -> Self:
+        are_few = len(tensors) <= MAX_LISTED_TENSORS
+        return cls(
+            settings, tensors if are_few else TensorSummary.of(tensors), TensorSummary.of(buffers)
+        )
 
     def encode(self) -> bytes:
         buffers = self.buffers if self.buffers.total else ()
@@ -48,10 +63,12 @@ class Schema:
     @classmethod
     def decode(cls, data: bytes) -> Self:
         match deserialize(data, max_bytes=MAX_SCHEMA_BYTES):
-            case [dict(settings), list(tensors), *buffers] if all(map(_is_description, tensors)):
-                if [type(part) for part in buffers] in ([], [int, tuple]):
-                    return cls(settings, tensors, BufferSchema(*buffers))
-        raise ProtocolError("the schema of an offer is malformed")
+            case [dict(settings), tensors, *buffers] if not buffers or _is_summary(buffers):
+                if isinstance(tensors, list) and all(map(_is_description, tensors)):
+                    return cls(settings, tensors, TensorSummary(*buffers))
+                if isinstance(tensors, tuple) and _is_summary(tensors):
+                    return cls(settings, TensorSummary(*tensors), TensorSummary(*buffers))
+        raise ProtocolError(_MALFORMED)
 
 
 def describe_difference(first: bytes, second: bytes) -> str:
@@ -63,29 +80,40 @@ def describe_difference(first: bytes, second: bytes) -> str:
     for name in one.settings | other.settings:
         if one.settings.get(name) != other.settings.get(name):
             return f"{name} is {one.settings.get(name)!r}, not {other.settings.get(name)!r}"
-    for index, (ours, theirs) in enumerate(zip(one.tensors, other.tensors, strict=False)):
-        if ours != theirs:
-            return f"tensor {index} is {_as_text(ours)}, not {_as_text(theirs)}"
-    if len(one.tensors) != len(other.tensors):
-        return f"the number of tensors is {len(one.tensors)}, not {len(other.tensors)}"
-    return _describe_buffer_difference(one.buffers, other.buffers)
+    if isinstance(one.tensors, list) and isinstance(other.tensors, list):
+        for index, (ours, theirs) in enumerate(zip(one.tensors, other.tensors, strict=False)):
+            if ours != theirs:
+                return f"tensor {index} is {_as_text(ours)}, not {_as_text(theirs)}"
+    return (
+        _difference("tensor", _summary_of(one.tensors), _summary_of(other.tensors))
+        or _difference("buffer", one.buffers, other.buffers)
+        or _MALFORMED
+    )
 
 
-def _describe_buffer_difference(one: BufferSchema, other: BufferSchema) -> str:
+def _difference(noun: str, one: TensorSummary, other: TensorSummary) -> str | None:
     if one.total != other.total:
-        return f"the number of buffers is {one.total}, not {other.total}"
+        return f"the number of {noun}s is {one.total}, not {other.total}"
     length = _range_length(one.total)
     for index, (ours, theirs) in enumerate(zip(one.ranges, other.ranges, strict=False)):
         if ours != theirs:
             if length == 1:
-                return f"buffer {index} is {ours}, not {theirs}"
+                return f"{noun} {index} is {ours}, not {theirs}"
             first, last = index * length, min((index + 1) * length, one.total) - 1
-            return f"one of the buffers {first} to {last} has another shape or dtype"
-    return "the schema of an offer is malformed"
+            return f"one of the {noun}s {first} to {last} has another shape or dtype"
+    return None
+
+
+def _summary_of(tensors: list[TensorDescription] | TensorSummary) -> TensorSummary:
+    return TensorSummary.of(tensors) if isinstance(tensors, list) else tensors
 
 
 def _range_length(total: int) -> int:
-    return -(-total // MAX_BUFFER_RANGES)
+    return -(-total // MAX_RANGES)
+
+
+def _is_summary(parts: Sequence[object]) -> bool:
+    return [type(part) for part in parts] == [int, tuple]
 
 
 def _as_text(description: TensorDescription) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class MembershipLimits:
     """These bound what the membership keeps, and how long it waits."""
 
-    max_frame_bytes: int = 8 * 2**20
+    max_frame_bytes: int = 12 * 2**20
     """An invitation holds the metadata of the largest group."""
     max_queued_frames: int = 1024
     """A link that falls this far behind is taken down, since no frame may be dropped."""

@@ -15,7 +15,13 @@ DEFAULT_MAX_STATE_BYTES = 2**36
 MAX_DIMENSIONS = 64
 # Strides must fit in 64 bits, even those of a tensor with no elements.
 MAX_EXTENT_BYTES = 2**60
+# A safetensors file's header has room for a little more.
+MAX_TENSORS = 1_000_000
+# A tensor takes three containers and some 50 bytes, apart from its key and the dict that it is in.
+MAX_OUTLINE_CONTAINERS = 4 * MAX_TENSORS
+MAX_OUTLINE_BYTES = 2**27
 
+_OUTLINE_LIMITS = {"max_bytes": MAX_OUTLINE_BYTES, "max_containers": MAX_OUTLINE_CONTAINERS}
 _TENSOR = "<peergrad: tensor>"
 
 
@@ -40,7 +46,12 @@ class PackedState:
             tensors.append(leaf)
             return {_TENSOR: describe([leaf])[0]}
 
-        return cls(serialize(map_leaves(state, take, is_leaf=_is_description)), tensors)
+        outline = map_leaves(state, take, is_leaf=_is_description)
+        if len(tensors) > MAX_TENSORS:
+            raise UsageError(
+                f"the state has {len(tensors):,} tensors, and the limit is {MAX_TENSORS:,}"
+            )
+        return cls(serialize(outline, **_OUTLINE_LIMITS), tensors)
 
     @classmethod
     def empty(
@@ -60,7 +71,7 @@ class PackedState:
             if _is_description(leaf):
                 layouts.append(_parse(leaf[_TENSOR]))
 
-        map_leaves(deserialize(outline), note, is_leaf=_is_description)
+        map_leaves(deserialize(outline, **_OUTLINE_LIMITS), note, is_leaf=_is_description)
         size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layouts)
         if size > max_bytes:
             raise ProtocolError(f"the state takes {size:,} bytes, and the limit is {max_bytes:,}")
@@ -70,7 +81,7 @@ class PackedState:
         """Returns the state, with `tensors` in their places."""
         tensors = iter(self.tensors)
         return map_leaves(
-            deserialize(self.outline),
+            deserialize(self.outline, **_OUTLINE_LIMITS),
             lambda leaf: next(tensors) if _is_description(leaf) else leaf,
             is_leaf=_is_description,
         )

@@ -18,12 +18,13 @@ from urllib.parse import quote
 
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._errors import DeclinedError
+from peergrad.averaging._tensors._packed_state import MAX_OUTLINE_BYTES
 from peergrad.averaging._transfer._manifest import Manifest
 from peergrad.utils import PeerError, ProtocolError, deserialize, serialize
 
 MAX_QUERY_BYTES = 2**16
-# It fits the largest outline, and as much again for hashes, which is enough for a terabyte.
-MAX_ANSWER_BYTES = 32 * 2**20
+# It fits the largest outline, and as much again for hashes, which is enough for terabytes.
+MAX_ANSWER_BYTES = 2 * MAX_OUTLINE_BYTES
 MAX_REASON_CHARACTERS = 200
 # It fits in a new stream's window, so it takes no second round trip.
 SMALL_STATE_BYTES = 192 * 2**10
