@@ -232,7 +232,7 @@ async def test_a_closed_averager_withdraws_its_announcement(swarm):
         ({"weight": "1"}, "weight must be"),
         ({"timeout": 0}, "timeout must be"),
         ({"metadata": object()}, "bad metadata"),
-        ({"metadata": bytes(20_000)}, "bad metadata"),
+        ({"metadata": bytes(40_000)}, "bad metadata"),
         ({"topic": 5}, "topic must be"),
         ({"wait_for": ["12D3KooW"]}, "wait_for must be"),
     ],

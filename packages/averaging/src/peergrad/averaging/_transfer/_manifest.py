@@ -34,14 +34,22 @@ class Manifest:
     """Donors with equal manifests hold the same bytes, so any of them can send any chunk."""
 
     version: int
-    outline: bytes
-    hashes: bytes
-    encodings: Mapping[int, TensorEncoding] = field(hash=False)
+    outline: bytes = field(compare=False)
+    hashes: bytes = field(compare=False)
+    encodings: Mapping[int, TensorEncoding] = field(compare=False)
     """It goes by position, and has the tensors whose chunks hold a codec's payload."""
     size: int = field(compare=False)
     """It counts the bytes of all the chunks."""
     decoded_size: int = field(compare=False)
     chunks: Sequence[StateChunk] = field(compare=False)
+    digest: bytes = field(init=False)
+    """Manifests are compared by it, since a download compares them again after every chunk."""
+
+    def __post_init__(self) -> None:
+        signatures = sorted((at, each.signature) for at, each in self.encodings.items())
+        parts = self.outline, self.hashes, repr(signatures).encode()
+        digest = xxhash.xxh3_128_digest(b"".join(map(xxhash.xxh3_128_digest, parts)))
+        object.__setattr__(self, "digest", digest)
 
     @classmethod
     def of(
