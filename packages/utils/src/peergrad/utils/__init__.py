@@ -8,7 +8,13 @@ from peergrad.utils._arguments import (
     require_plain_function,
 )
 from peergrad.utils._commands import run_command
-from peergrad.utils._concurrency import ChangeNotifier, race, wait_at_most
+from peergrad.utils._concurrency import (
+    AcyclicTaskGroup,
+    ChangeNotifier,
+    drop_tracebacks,
+    race,
+    wait_at_most,
+)
 from peergrad.utils._errors import (
     ClosedError,
     DeadlineError,
@@ -36,6 +42,7 @@ from peergrad.utils._waiting import WaitNotice, wait_interruptibly
 
 __all__ = [
     "MIN_SECRET_BYTES",
+    "AcyclicTaskGroup",
     "AsyncResource",
     "ChangeNotifier",
     "Clock",
@@ -59,6 +66,7 @@ __all__ = [
     "deadline",
     "deferring_signals",
     "deserialize",
+    "drop_tracebacks",
     "enter_off_loop",
     "goodput",
     "looks_like_path",

@@ -31,6 +31,43 @@ class ChangeNotifier:
             await self._event.wait()
 
 
+class AcyclicTaskGroup(asyncio.TaskGroup):
+    """It is a task group whose cancellation or failure leaves no frames in a reference cycle."""
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        task = super().create_task(coro, **options)
+        task.add_done_callback(forget_cancellation)
+        return task
+
+    async def __aexit__(self, *outcome: Any) -> None:
+        try:
+            await super().__aexit__(*outcome)
+        except (asyncio.CancelledError, BaseExceptionGroup) as error:
+            # asyncio's frame refers to the error. Those in a group keep their own tracebacks.
+            error.__traceback__ = None
+            raise
+        finally:
+            del outcome
+
+
+def forget_cancellation(task: asyncio.Task[Any]) -> None:
+    """Frees the locals of a cancelled task, whose traceback often refers back to the task."""
+    if task.cancelled():
+        with contextlib.suppress(asyncio.CancelledError):
+            task.result()  # It gives its traceback up when it is asked for its result.
+
+
+def drop_tracebacks(error: BaseException) -> None:
+    """Frees the locals that a handled error holds, and those of the errors that led to it."""
+    pending, seen = [error], set()
+    while pending:
+        if id(each := pending.pop()) not in seen:
+            seen.add(id(each))
+            each.__traceback__ = None
+            pending += [other for other in (each.__cause__, each.__context__) if other is not None]
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+
+
 async def wait_at_most(seconds: float | None, awaitable: Awaitable[object]) -> bool:
     """Awaits `awaitable`, cancels it after `seconds`, and tells whether it finished in time.
 

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from contextvars import Context
 from typing import Any, TypeVar, TypeVarTuple
 
+from peergrad.utils._concurrency import forget_cancellation
 from peergrad.utils._errors import ClosedError, DeadlineError, InternalError, PeergradError
 from peergrad.utils._waiting import WaitNotice
 
@@ -94,13 +95,11 @@ class TaskOwner:
         if self._failure is not None:
             coroutine.close()
             raise self._why_ended()
-        caller = asyncio.current_task()
-        assert caller is not None
-        cancellations = caller.cancelling()
+        cancellations = _cancellations()
         try:
             return await self._start(coroutine, self._calls)
         except asyncio.CancelledError:
-            if not (self._closed or self._failure) or caller.cancelling() > cancellations:
+            if not (self._closed or self._failure) or _cancellations() > cancellations:
                 raise
         raise self._why_ended()
 
@@ -142,6 +141,7 @@ class TaskOwner:
         task = asyncio.create_task(coroutine, context=context)
         table[task] = None
         task.add_done_callback(table.pop)
+        task.add_done_callback(forget_cancellation)
         return task
 
     def _why_ended(self) -> PeergradError:
@@ -181,6 +181,13 @@ async def wait_for_cancelled(tasks: Collection[asyncio.Task[Any]], activity: str
 
 def _name_of(work: object) -> str:
     return getattr(work, "__qualname__", None) or repr(work)
+
+
+def _cancellations() -> int:
+    """A caller that kept its task in a local would be in a cycle with it once it is cancelled."""
+    task = asyncio.current_task()
+    assert task is not None
+    return task.cancelling()
 
 
 def _log_failure(task: asyncio.Task[Any]) -> None:

@@ -38,7 +38,14 @@ from peergrad.averaging._group._group import Group
 from peergrad.averaging._tensors._memory import TensorReader, bytes_of
 from peergrad.averaging._tensors._reductions import clipping_factors
 from peergrad.p2p import PeerId, Stream
-from peergrad.utils import ChangeNotifier, Runtime, UsageError, deadline, serialize
+from peergrad.utils import (
+    AcyclicTaskGroup,
+    ChangeNotifier,
+    Runtime,
+    UsageError,
+    deadline,
+    serialize,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +126,7 @@ class AllReduce:
         """
         try:
             with self._cleanup:
-                async with asyncio.TaskGroup() as supervision:
+                async with AcyclicTaskGroup() as supervision:
                     watching = supervision.create_task(self._watch_for_stalls())
                     async with self._tasks:
                         factors = await self._settle_contributors()

@@ -6,10 +6,10 @@ from typing import Any
 
 from peergrad.averaging._errors import AllReduceError, CodecError
 from peergrad.p2p import PeerId
-from peergrad.utils import DeadlineError, PeergradError, ProtocolError, UsageError
+from peergrad.utils import AcyclicTaskGroup, DeadlineError, PeergradError, ProtocolError, UsageError
 
 
-class MemberTasks(asyncio.TaskGroup):
+class MemberTasks(AcyclicTaskGroup):
     """It is a task group that turns a member's faults into `AllReduceError`."""
 
     def spawn(self, member: PeerId, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -22,7 +22,14 @@ from peergrad.averaging._matchmaking._matchmaker import Search
 from peergrad.averaging._matchmaking._rendezvous import Rendezvous
 from peergrad.averaging._membership._membership import Membership
 from peergrad.p2p import PeerId, Stream
-from peergrad.utils import TaskOwner, ThreadOwner, UsageError, wait_at_most
+from peergrad.utils import (
+    AcyclicTaskGroup,
+    TaskOwner,
+    ThreadOwner,
+    UsageError,
+    drop_tracebacks,
+    wait_at_most,
+)
 
 COMMIT_CHANNEL = "commit"
 
@@ -187,7 +194,7 @@ class Session:
     ) -> AllReduceResult | None:
         """Returns None if the round aborts, which also stops the all-reduce."""
         try:
-            async with asyncio.TaskGroup() as tasks:
+            async with AcyclicTaskGroup() as tasks:
                 taking_part = tasks.create_task(self._take_part(round_id, all_reduce, costs))
                 if (await self._commits.verdict(round_id)).committed:
                     return await taking_part
@@ -205,6 +212,7 @@ class Session:
                 result = await all_reduce.run()
         except AllReduceError as error:
             self._commits.veto(round_id, str(error), error.culprit)
+            drop_tracebacks(error)  # They hold the round's tensors, and are in reference cycles.
             return None
         finally:
             self._all_reduce = None

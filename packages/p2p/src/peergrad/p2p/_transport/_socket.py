@@ -217,6 +217,9 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         try:
             self._fail(f"the connection was lost ({exc})" if exc else "the connection was closed")
         finally:
+            if self._consume is not None:  # Before `attach`, the handshake may still read from it.
+                # A dead connection's objects refer to each other, and wait for the collector.
+                self._buffer = memoryview(bytearray())
             self._on_gone(self)
 
     def pause_writing(self) -> None:
