@@ -18,7 +18,8 @@ from peergrad.utils import serialize
 @pytest.mark.large
 async def test_a_model_of_20_000_tensors_is_joined_and_saved(sim, connect, tmp_path):
     async def start():
-        host, model = sim.add_host(delay=0.05), torch.nn.ParameterList(torch.randn(20_000, 4))
+        host = sim.add_host(delay=0.05)
+        model = torch.nn.ParameterList(torch.randn(4) for _ in range(20_000))
         peer = SimulatedPeer(
             torch.optim.AdamW(model.parameters()),
             await connect(host),

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -34,7 +34,9 @@ class ChangeNotifier:
 class AcyclicTaskGroup(asyncio.TaskGroup):
     """It is a task group whose cancellation or failure leaves no frames in a reference cycle."""
 
-    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+    def create_task(
+        self, coro: Generator[Any, None, T] | Coroutine[Any, Any, T], **options: Any
+    ) -> asyncio.Task[T]:
         task = super().create_task(coro, **options)
         task.add_done_callback(forget_cancellation)
         return task
