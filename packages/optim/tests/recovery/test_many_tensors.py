@@ -35,6 +35,7 @@ async def test_a_model_of_20_000_tensors_is_joined_and_saved(sim, connect, tmp_p
     async def step(peer):
         for weight in peers[peer].parameters():
             weight.grad = torch.ones(4)
+        await asyncio.sleep(1)  # A batch takes no virtual time by itself.
         await peer.step(batch_size=1)
 
     peers = {}
