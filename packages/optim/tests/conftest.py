@@ -327,11 +327,14 @@ def join(sim, connect):
         host=None,
         name=None,
         limits=None,
+        on_step=None,
+        prepare=lambda peer: None,
         **options,
     ):
         host = host or sim.add_host(delay=0.005, jitter=0.005)
         strategy = strategy or Synchronous(target_batch_size=target_batch_size)
         peer, dht = SimulatedLearner(*args, **options), await connect(host)
+        prepare(peer)
         seed = peer.generator.initial_seed()
         # Peers that share a seed have the same weights, but each needs batches of its own.
         twins = [each for each in started[seed] if not each.has_left]
@@ -350,6 +353,7 @@ def join(sim, connect):
                 is_helper=is_helper,
                 begins_run=begins_run,
                 offload=offload,
+                on_step=on_step and (lambda _: on_step(peer)),
             )
         )
 

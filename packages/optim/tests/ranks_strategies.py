@@ -8,13 +8,16 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from conftest import STRATEGIES, Learner
+from peergrad.averaging import NoContributorsError
 from peergrad.dht import DHT
 from peergrad.optim import Adaptive, Optimizer, Synchronous
 from peergrad.optim._state._shards import gather, local_part
+from peergrad.utils import UsageError
 
 dist.init_process_group("gloo")
 is_first = dist.get_rank() == 0
@@ -125,6 +128,41 @@ def hold_the_agreed_weights(run, kind):
     assert not torch.equal(own[0], agreed[0])
 
 
+def meet_edits(run, kind):
+    """An edit is refused or accepted on all ranks, though only one of them may have made it."""
+    ranks, saved = Learner(dist.get_rank()).over_ranks(kind), []
+    weight, bias = [local_part(each.data) for each in ranks.model.parameters()][:2]
+
+    def on_step(opt):
+        weight.clamp_(-0.1, 0.1)
+        saved.append(opt.state_dict()["state_digest"])
+
+    opt = run.join(ranks, "edits", process_group=dist.group.WORLD, on_step=on_step)
+    ranks.train(opt, 1)
+    assert saved == [opt.state_dict()["state_digest"]]
+    if is_first:
+        bias.add_(50)
+    if is_first or kind == "fsdp":
+        with pytest.raises(UsageError, match=r"0\.bias changed outside step"):
+            opt.state_dict()
+    ranks.train(opt, 2)
+    assert opt.state_dict()["weights"]["0.bias"][0] > 49
+    assert len(set(gather_objects(saved[-1]))) == 1
+    if not is_first:
+        bias[0] = torch.nan
+    if kind == "ddp":  # The first rank still has the sound weights.
+        ranks.train(opt, 3)
+        assert len(set(gather_objects(saved[-1]))) == 1
+    else:
+        with pytest.raises(NoContributorsError, match=r"in 0\.bias, and no other peer"):
+            ranks.train(opt, 3)
+
+
+def gather_objects(ours):
+    dist.all_gather_object(everyones := [None, None], ours)
+    return everyones
+
+
 for kind, (name, strategy) in itertools.product(["ddp", "fsdp"], STRATEGIES.items()):
     with Run(strategy) as run:
         ranks = Learner(10 + dist.get_rank(), width=5).over_ranks(kind)
@@ -140,6 +178,7 @@ with Run(STRATEGIES["adaptive"]) as run:
 for kind in "ddp", "fsdp":
     with Run(Synchronous(target_batch_size=16)) as run:
         drop_a_batch_of_one_rank(run, kind)
+        meet_edits(run, kind)
     with Run(STRATEGIES["diloco"]) as run:
         hold_the_agreed_weights(run, kind)
 dist.barrier()

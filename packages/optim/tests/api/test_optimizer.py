@@ -1,6 +1,5 @@
 """The public `Optimizer`, on real sockets."""
 
-import concurrent.futures
 import copy
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from torch.optim import lr_scheduler
 
 from peergrad.dht import DHT
 from peergrad.optim import Optimizer, Synchronous
+from peergrad.optim._api._lockstep import Lockstep
 from peergrad.utils import ClosedError, MismatchError, UsageError
 
 
@@ -172,8 +172,6 @@ def test_ordinary_misuse_of_a_running_optimizer_is_named(learner, wrap):
         copy.deepcopy(opt)
     with pytest.raises(UsageError, match="must be a torch optimizer"):
         wrap(learner(), optimizer=opt, scheduler=None)
-    with pytest.raises(UsageError, match="cannot be added"):
-        opt.add_param_group({"params": [torch.ones(1)]})
 
 
 def test_threads_may_take_turns_but_only_one_may_be_in_a_call(learner, wrap):
@@ -200,14 +198,12 @@ def test_threads_may_take_turns_but_only_one_may_be_in_a_call(learner, wrap):
 def test_after_ctrl_c_the_next_step_finishes_the_round(learner, wrap, monkeypatch):
     learners = [learner(0), learner(1)]
     first, second = (wrap(each, min_peers=2, batch_size=4) for each in learners)
-    wait = concurrent.futures.wait
 
-    def press_ctrl_c(*args):
+    def press_ctrl_c(*_):
         monkeypatch.undo()
         signal.raise_signal(signal.SIGINT)
-        wait(*args)
 
-    monkeypatch.setattr(concurrent.futures, "wait", press_ctrl_c)
+    monkeypatch.setattr(Lockstep, "tell", press_ctrl_c)  # It is called while a step waits.
     with pytest.raises(KeyboardInterrupt):
         learners[0].train(first, 1)
     learners[1].train(second, 1)

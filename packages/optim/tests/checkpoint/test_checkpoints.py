@@ -41,6 +41,11 @@ def stored(version):
     return torch.load(path, weights_only=True)
 
 
+def as_before_format_5(saved):
+    assert saved["extra"] == saved["requires_grad"] == {}
+    return {key: each for key, each in saved.items() if key not in ("extra", "requires_grad")}
+
+
 def test_a_checkpoint_of_format_1_opens(learner, wrap):
     checkpoint, restored = stored(1), learner(width=2)
     opt = wrap(restored)
@@ -85,9 +90,9 @@ def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
     checkpoint, opt = stored(3), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
     saved = opt.state_dict()
-    assert (saved["peergrad_format"], saved["kinds"]) == (4, KINDS)
+    assert (saved["peergrad_format"], saved["kinds"]) == (5, KINDS)
     renamed = {key: checkpoint[key] for key in ("peergrad_format", "kinds", "state_digest")}
-    assert digest_of_tree(saved | renamed) == digest_of_tree(checkpoint)
+    assert digest_of_tree(as_before_format_5(saved) | renamed) == digest_of_tree(checkpoint)
     opt.load_state_dict(copy.deepcopy(saved))
     assert digest_of_tree(opt.state_dict()) == digest_of_tree(saved)
 
@@ -95,7 +100,41 @@ def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
 def test_a_checkpoint_of_format_4_opens_whole(learner, wrap):
     checkpoint, opt = stored(4), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
+    saved = as_before_format_5(opt.state_dict()) | {"peergrad_format": 4}
+    assert digest_of_tree(saved) == digest_of_tree(checkpoint)
+
+
+class Scaled(torch.nn.Identity):
+    def __init__(self, state):
+        super().__init__()
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+def with_extra_states(learner, scale):
+    made = learner(width=2, norm=True)
+    made.model.extend([Scaled(torch.tensor(scale)), Scaled({"scale": scale})])
+    return made
+
+
+def test_a_checkpoint_of_format_5_opens_whole(learner, wrap):
+    checkpoint, opt = stored(5), wrap(restored := with_extra_states(learner, 1.0))
+    opt.load_state_dict(checkpoint)
     assert digest_of_tree(opt.state_dict()) == digest_of_tree(checkpoint)
+    assert (restored.model[4].state, restored.model[5].state) == (4.0, {"scale": 4.0})
+    assert not restored.model[1].bias.requires_grad
+
+
+def test_extra_state_that_an_older_format_kept_among_the_weights_opens(learner, wrap):
+    checkpoint, opt = stored("2-extra-state"), wrap(restored := with_extra_states(learner, 1.0))
+    opt.load_state_dict(checkpoint)
+    assert opt.state_dict()["history"] == checkpoint["history"]
+    assert (restored.model[4].state, restored.model[5].state) == (4.0, {"scale": 1.0})
 
 
 @pytest.mark.parametrize("version", [1, 3, 4])

@@ -80,8 +80,8 @@ async def test_nothing_changes_until_all_of_the_state_has_arrived(sim, join, unt
     peers = [await join(0, ballast=BALLAST, host=sim.add_host(bandwidth=1e6)) for _ in range(2)]
     winner, loser = peers
     sim.partition([loser.host], [winner.host])
-    await asyncio.gather(winner.train(5), loser.train(2))
     winner.model.ballast.data.neg_()  # So that it must travel.
+    await asyncio.gather(winner.train(20), loser.train(2))
     sim.heal()
     await until(loser.is_behind)
     before, sent, loading = loser.state(), winner.host.bytes_sent, loser.train(3)

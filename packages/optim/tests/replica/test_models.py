@@ -64,12 +64,12 @@ def test_a_buffer_that_an_overflow_has_spoiled_is_put_back(learner, wrap, caplog
     assert "the buffer 0.running_var is not finite" in caplog.text
 
 
-def test_a_buffer_that_changes_its_shape_is_named(learner, wrap):
+def test_a_buffer_that_disappears_is_named(learner, wrap):
     alone = learner()
     alone.model.register_buffer("cache", torch.zeros(1))
     opt = wrap(alone)
-    alone.model.cache = torch.zeros(2)
-    with pytest.raises(UsageError, match="the buffer cache has changed its shape"):
+    alone.model.cache = None
+    with pytest.raises(UsageError, match="the model no longer has cache"):
         alone.train(opt, 1)
 
 

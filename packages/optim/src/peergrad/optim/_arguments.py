@@ -1,15 +1,19 @@
 """Checks what users pass, with errors that say what to pass instead."""
 
 import inspect
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from numbers import Real
 from random import Random
+from typing import TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from peergrad.dht import DHT
-from peergrad.utils import Runtime, UsageError, require_name
+from peergrad.utils import Runtime, UsageError, require_name, require_plain_function
+
+T = TypeVar("T")
 
 MAX_RUN_ID_BYTES = 200
 # Their optimizers are wrappers, whose `step()` follows the framework's own loop.
@@ -48,6 +52,21 @@ def require_flag(name: str, value: bool) -> bool:
     return value
 
 
+def bind_on_step(on_step: Callable[[T], object] | None, peer: T) -> Callable[[], object] | None:
+    """It holds the peer weakly, since dropping the last reference to that must close it."""
+    require_plain_function("on_step", on_step, allow_none=True)
+    if on_step is None:
+        return None
+    try:
+        inspect.signature(on_step).bind(peer)
+    except TypeError:
+        raise UsageError("on_step must take one argument, which is the optimizer") from None
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+    reference = weakref.ref(peer)
+    return lambda: (alive := reference()) is not None and on_step(alive)
+
+
 def require_training_objects(optimizer: object, model: object, scheduler: object) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "global_step"):
         raise UsageError(
@@ -76,11 +95,14 @@ def require_training_objects(optimizer: object, model: object, scheduler: object
         raise UsageError("ReduceLROnPlateau needs a metric at each step, so it cannot be shared")
 
 
-def require_weight(name: str, weight: torch.Tensor) -> None:
+def require_weight(name: str, weight: torch.Tensor, *, is_wrapper: bool) -> None:
     if weight.is_meta or torch.nn.parameter.is_lazy(weight):
         raise UsageError(f"{name} has no values yet; initialise the model first")
-    if weight.requires_grad and not weight.is_floating_point():
-        raise UsageError(f"{name} is {weight.dtype}; only real floats can be trained")
+    if is_wrapper or weight.is_quantized:
+        raise UsageError(
+            f"{name} is quantised, or wraps other tensors, so it can be neither sent nor saved; "
+            "pass as `model` only the part without such weights, or pass none"
+        )
     if weight.layout != torch.strided:
         raise UsageError(f"{name} is sparse; make it dense, or a buffer with persistent=False")
     dimensions = zip(weight.stride(), weight.shape, strict=True)

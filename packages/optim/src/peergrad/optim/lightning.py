@@ -1,7 +1,7 @@
 """Makes a Lightning `Trainer` a peer. It needs `peergrad-optim[lightning]`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -55,6 +55,7 @@ class PeerCallback(Callback):
         min_peers: int = 1,
         overlap: bool = False,
         offload: bool = False,
+        on_step: Callable[[Optimizer], object] | None = None,
         verbose: bool = False,
         keep_order: bool = False,
     ) -> None:
@@ -68,6 +69,7 @@ class PeerCallback(Callback):
             overlap=overlap,
             offload=offload,
             verbose=verbose,
+            on_step=on_step,
         )
         self._keeps_order = require_flag("keep_order", keep_order)
         self._order: PeerOrder | None = None
@@ -178,7 +180,7 @@ class PeerCallback(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The agreed weights stay until training goes on, after any other callback's swap."""
         if self._optimizer is not None:
-            self._validation.enter_context(self._optimizer.exporting())
+            self._validation.enter_context(self._optimizer.exporting(only_evaluates=True))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validation.close()

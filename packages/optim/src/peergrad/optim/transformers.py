@@ -1,6 +1,7 @@
 """Makes the Hugging Face `Trainer` a peer. It needs `peergrad-optim[transformers]`."""
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -66,6 +67,7 @@ class PeerTrainer(Trainer):
         min_peers: int = 1,
         overlap: bool = False,
         offload: bool = False,
+        on_step: Callable[[Optimizer], object] | None = None,
         verbose: bool = False,
         keep_order: bool = False,
         **kwargs: Any,
@@ -82,6 +84,7 @@ class PeerTrainer(Trainer):
             overlap=overlap,
             offload=offload,
             verbose=verbose,
+            on_step=on_step,
         )
         self._peer_optimizer: PeerOptimizer | None = None
         self._peer_metrics = TrainingMetrics()
@@ -180,7 +183,7 @@ class PeerTrainer(Trainer):
         super().log(logs, start_time)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._exporting():
+        with self._exporting(only_evaluates=True):
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -189,12 +192,13 @@ class PeerTrainer(Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Callbacks may export the model too, in `on_save` and `on_evaluate`."""
-        is_exporting = self.control.should_save or self.control.should_evaluate
-        with self._exporting() if is_exporting else nullcontext():
+        saves, evaluates = self.control.should_save, self.control.should_evaluate
+        with self._exporting(only_evaluates=not saves) if saves or evaluates else nullcontext():
             super()._maybe_log_save_evaluate(*args, **kwargs)
 
-    def _exporting(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._peer_optimizer is None else self._peer_optimizer.exporting()
+    def _exporting(self, *, only_evaluates: bool = False) -> AbstractContextManager[None]:
+        peer = self._peer_optimizer
+        return nullcontext() if peer is None else peer.exporting(only_evaluates=only_evaluates)
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The peer clips the averaged gradient instead."""

@@ -1,5 +1,6 @@
 """Defines `Helper`, a peer that does not train."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -8,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import Lockstep
 from peergrad.optim._api._rank import FirstRank
-from peergrad.optim._arguments import random_of, require_flag, require_values
+from peergrad.optim._arguments import bind_on_step, random_of, require_flag, require_values
 from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
@@ -16,7 +17,7 @@ from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import UsageError, require_number
+from peergrad.utils import ProcessOwner, UsageError, require_number
 
 
 class Helper:
@@ -40,12 +41,15 @@ class Helper:
         max_grad_norm: float | None = None,
         overlap: bool = False,
         offload: bool = False,
+        on_step: Callable[[Self], object] | None = None,
         name: str | None = None,
         verbose: bool = False,
     ) -> None:
+        self._process = ProcessOwner()
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         config = RunConfig(strategy, max_grad_norm, overlap)
         self._local = LocalState(replica, config, Ranks(), random_of(dht))
+        self._local.on_step = bind_on_step(on_step, self)
         options = MemberOptions(
             run_id=run_id,
             name=name,
@@ -81,6 +85,7 @@ class Helper:
 
     def state_dict(self) -> dict[str, Any]:
         """See `Optimizer.state_dict`."""
+        self._process.require("Helper")
         if not self._rank.has_joined:
             raise UsageError("this helper has yet to get the state of a run; call step() first")
         return self._local.checkpoint()

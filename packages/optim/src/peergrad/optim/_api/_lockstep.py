@@ -4,11 +4,13 @@ In each call that the user makes on all ranks, the first sends commands and then
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from random import Random
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from peergrad.averaging import DeclinedError
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._run_config import RunConfig
@@ -16,6 +18,7 @@ from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._tree import digest_of_tree
 from peergrad.p2p import PeerId
 from peergrad.utils import MismatchError
 
@@ -70,8 +73,9 @@ class Lockstep:
                 case ["call", name, arguments, options]:
                     getattr(local, name)(*(_unpack(each, batch) for each in arguments), **options)
                     self.ranks.barrier(f"the end of {name}")
-                case ["snapshot"]:
-                    local.source.snapshot()
+                case ["snapshot", with_edits]:
+                    with suppress(DeclinedError):  # The first rank declines too.
+                        local.source.snapshot(with_edits=with_edits)
                 case ["waiting"]:
                     pass
                 case ["done", status, quota]:
@@ -105,6 +109,7 @@ class _LeadingState(LocalState):
     drop_batches = _repeated(LocalState.drop_batches)
     check_batches = _repeated(LocalState.check_batches)
     contribute = _repeated(LocalState.contribute)
+    inspect = _repeated(LocalState.inspect)
     vote = _repeated(LocalState.vote)
     apply = _repeated(LocalState.apply)
 
@@ -145,7 +150,9 @@ def start_local_state(
     # Ranks whose step is cut short at the same point must still have one history.
     random = Random(ranks.broadcast(random.randbytes(16)))
     local = (_LeadingState if ranks.is_first else LocalState)(replica, config, ranks, random)
-    if len(set(ranks.collect("their models", local.source.description.digest()))) > 1:
+    description = local.source.description
+    model = description.digest() + digest_of_tree([description.groups, description.run.codecs])
+    if len(set(ranks.collect("their models", model))) > 1:
         raise MismatchError("the ranks differ in their model, optimizer or strategy")
     if len(set(ranks.collect("their states", local.history.digest))) > 1:
         snapshot = Snapshot.from_tree(ranks.broadcast(local.source.snapshot().to_tree()))
@@ -153,5 +160,5 @@ def start_local_state(
             local.apply(snapshot)
     if isinstance(local, _LeadingState):
         local.lockstep = lockstep
-        local.source.before_gathering = lambda: lockstep.tell("snapshot")
+        local.source.before_gathering = partial(lockstep.tell, "snapshot")
     return local

@@ -19,7 +19,7 @@ from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Report, Status
 from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
-from peergrad.optim._recovery._downloads import DownloadNotices
+from peergrad.optim._recovery._downloads import DownloadNotices, verified
 from peergrad.optim._recovery._limits import RecoveryLimits
 from peergrad.optim._recovery._requests import Wanted
 from peergrad.optim._state._history import DIGEST_BYTES, History
@@ -40,6 +40,8 @@ logger = logging.getLogger("peergrad.optim")
 
 VERSION_CHECK_SECONDS = 30.0
 INQUIRY_SECONDS = 2.0
+# A donor that has declined is asked again, and the user hears of the wait, at these intervals.
+RETRY_SECONDS, FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 0.5, 5.0, 30.0
 MAX_COUNT = 2**62
 DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
 
@@ -83,6 +85,7 @@ class AsyncProgressTracker(AsyncResource):
 
     def status(self) -> RunStatus:
         """It never waits, and any thread may ask."""
+        self.raise_if_unusable()
         reports, head = self._survey()
         status = summarize(reports, head, self._clock(), step=head.step)
         return replace(status, total_samples=0) if head == _history_at(head.step) else status
@@ -93,32 +96,20 @@ class AsyncProgressTracker(AsyncResource):
         """The run's latest step, as `Optimizer.state_dict` gives it. It needs no model.
 
         With local steps it lacks the inner moments, which are each peer's own. It raises
-        `NoStateError` if no peer delivers a state of at most `max_bytes`.
+        `NoStateError` if no peer delivers a state of at most `max_bytes`. While the peers' weights
+        are edited, it waits for their next `step()`, and says so.
         """
         self._require_open()
         max_bytes = require_int("max_bytes", max_bytes, minimum=0)
-        reports, head = self._survey()
-        donors = [
-            peer for peer, each in reports.items() if each.phase.is_settled and each.history == head
-        ]
-        if not donors:
-            raise NoStateError("no peer of the run holds its state")
-        self._runtime.random.shuffle(donors)
-
-        def check(tree: Any, _: int) -> None:
-            Snapshot.from_tree(tree)
-
-        answer = await self._transfer.download(
-            donors,
-            request=Wanted.SNAPSHOT.value,
-            on_outline=check,
-            on_progress=DownloadNotices(self._clock, RecoveryLimits()),
-            background=True,
-            max_bytes=max_bytes,
-        )
-        snapshot = Snapshot.from_tree(answer.state)
+        notice_at = self._clock() + FIRST_NOTICE_SECONDS
+        while not isinstance(snapshot := await self._download(max_bytes), Snapshot):
+            if self._clock() >= notice_at:
+                logger.warning("the download of a checkpoint waits: %s", snapshot)
+                notice_at = self._clock() + NOTICE_SECONDS
+            await asyncio.sleep(RETRY_SECONDS)
+        history, state, toggled = snapshot.history, snapshot.state, snapshot.toggled
         return await self._runtime.offload(
-            lambda: to_checkpoint(snapshot.history, snapshot.state, shares_moments=True)
+            lambda: to_checkpoint(history, state, toggled, shares_moments=True)
         )
 
     def report(self, *, step: int, samples: int) -> None:
@@ -126,6 +117,7 @@ class AsyncProgressTracker(AsyncResource):
 
         Call it after each batch, from one thread. It never waits, and sends a few times a step.
         """
+        self.raise_if_unusable()
         if self._target is None:
             raise UsageError("to report progress, give the tracker a target_samples")
         if self._loop is None or self.closed:
@@ -141,17 +133,54 @@ class AsyncProgressTracker(AsyncResource):
         pace = self._throttle.pace(toward=step + 1, samples=samples, target_samples=self._target)
         self._ours = Status(phase=Phase.REPORTING, history=history, pace=pace)
         if is_due:
-            self._loop.call_soon_threadsafe(self._membership.publish, self._ours)
+            self._loop.call_soon_threadsafe(
+                self._tasks.call_vital, self._membership.publish, self._ours
+            )
+
+    async def _download(self, max_bytes: int) -> Snapshot | str:
+        """Returns why it is worth asking again, if the donors have declined."""
+        reports, head = self._survey()
+        donors = [
+            peer for peer, each in reports.items() if each.phase.is_settled and each.history == head
+        ]
+        if not donors:
+            raise NoStateError("no peer of the run holds its state")
+        self._runtime.random.shuffle(donors)
+
+        def check(tree: Any, _: int) -> None:
+            Snapshot.from_tree(tree)
+
+        try:
+            answer = await self._transfer.download(
+                donors,
+                request=Wanted.SNAPSHOT.value,
+                on_outline=check,
+                on_progress=DownloadNotices(self._clock, RecoveryLimits()),
+                background=True,
+                max_bytes=max_bytes,
+            )
+            snapshot = await verified(answer, self._runtime)
+        except NoStateError as error:
+            if not error.declined:
+                raise
+            donor, reason = min(error.declined.items())
+            return f"{donor} cannot give its state yet, since {reason}"
+        return (
+            "the weights hold an edit that no round has accepted"
+            if snapshot.open_edits
+            else snapshot
+        )
 
     async def _open(self) -> None:
-        self._tasks.spawn(self._absentees.keep_recorded())
+        self._tasks.spawn_vital(self._absentees.keep_recorded())
         await self._transfer.start()
+        self._depend_on(self._transfer)
         await self._membership.open(self._ours, self._tasks)
         if self._subscriber:
-            self._tasks.spawn(self._subscriber.run())
+            self._tasks.spawn_vital(self._subscriber.run())
         if error := await self._find_other_version():
             raise error
-        self._tasks.spawn(self._warn_of_other_versions())
+        self._tasks.spawn_vital(self._warn_of_other_versions())
         self._throttle.count(0)
 
     async def _find_other_version(self) -> MismatchError | None:

@@ -13,7 +13,8 @@ from peergrad.dht import DHT
 from peergrad.optim._api._join_guard import JoinGuard
 from peergrad.optim._api._lockstep import Lockstep, start_local_state
 from peergrad.optim._api._rank import FirstRank, OtherRank, start_rank
-from peergrad.optim._arguments import random_of, require_flag, require_values
+from peergrad.optim._arguments import bind_on_step, random_of, require_flag, require_values
+from peergrad.optim._edits._watch import EditedError
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
@@ -24,7 +25,7 @@ from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import UsageError, require_int
+from peergrad.utils import ProcessOwner, UsageError, require_int
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -53,6 +54,9 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm: Clips the gradient of each inner step, as `clip_grad_norm_` would.
         overlap: Runs each round during the next batches. Mean gradients are then one step stale.
         offload: Keeps the inner optimizer's state, and fp32 master weights, on the CPU.
+        on_step: Gets this object after each global step, replayed ones too, under `no_grad`. The
+            model then holds the agreed weights, and what it does to them is part of the step. It
+            must do the same on every peer.
         process_group: The `torch.distributed` ranks that make up this peer, under DDP or FSDP2.
             They must all make the same calls.
         name: What monitors call this peer.
@@ -78,11 +82,13 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         overlap: bool = False,
         offload: bool = False,
+        on_step: Callable[[Self], object] | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
         name: str | None = None,
         verbose: bool = False,
     ) -> None:
         self._has_closed = False
+        self._process = ProcessOwner()
         self._ranks = ranks = Ranks(process_group)
         with ExitStack() as on_error:
             on_error.callback(ranks.close, "could not build its Optimizer")
@@ -95,6 +101,7 @@ class Optimizer(torch.optim.Optimizer):
                     begins_run=require_flag("begins_run", begins_run),
                     verbose=require_flag("verbose", verbose),
                 )
+                hook = bind_on_step(on_step, self)
                 config = RunConfig(strategy, max_grad_norm, overlap)
                 require_flag("offload", offload)
                 replica = Replica(optimizer, model, scheduler, offload=offload)
@@ -103,6 +110,7 @@ class Optimizer(torch.optim.Optimizer):
                 super().__init__(optimizer.param_groups, optimizer.defaults)
                 lockstep = Lockstep(ranks)
                 self._local = local = start_local_state(replica, config, lockstep, random_of(dht))
+                local.on_step = hook
                 self._rank = start_rank(local, lockstep, dht, options)
                 on_error.callback(self._rank.close)
                 self._port = OptimizerPort(local, self._rank)
@@ -165,8 +173,10 @@ class Optimizer(torch.optim.Optimizer):
         """Returns the weights, inner optimizer, scheduler and history of the latest step.
 
         As in torch, it shares its tensors with them. It loads with `weights_only=True`. Under
-        FSDP2, all ranks must call it.
+        FSDP2, all ranks must call it. It raises `UsageError` while the model holds other weights
+        than the step left, such as an EMA's.
         """
+        self._process.require("Optimizer")
         with self._gathering("state_dict()"):
             return self._local.checkpoint()
 
@@ -174,8 +184,10 @@ class Optimizer(torch.optim.Optimizer):
         """Within the block, the model holds the weights and buffers that `state_dict()` gives.
 
         Evaluate or export the model there. With local steps, this peer's own weights wait on the
-        CPU meanwhile, and come back afterwards. Under FSDP2, all ranks must enter the block.
+        CPU meanwhile, and come back afterwards. Under FSDP2, all ranks must enter the block. Like
+        `state_dict`, it raises while the weights are edited.
         """
+        self._process.require("Optimizer")
         return self._holding_agreed_weights()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -192,15 +204,20 @@ class Optimizer(torch.optim.Optimizer):
             self._rank.load(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Raises `UsageError`, since groups cannot be added once the peer has joined."""
-        if hasattr(self, "_local"):
-            raise UsageError(
-                "parameters cannot be added to a run; give them to the inner optimizer first"
-            )
-        super().add_param_group(param_group)
+        """Trains more of `model`'s parameters. Call it at the same `global_step` on all peers.
+
+        It does nothing if this peer has loaded that very group with the run's state.
+        """
+        if not hasattr(self, "_local"):  # torch's constructor calls it.
+            super().add_param_group(param_group)
+            return
+        with self._local.owner.take_over("Optimizer"):
+            self._local.add_group(param_group)
 
     def close(self) -> None:
         """Leaves the run. The model keeps its weights."""
+        if not self._process.is_current():
+            return
         has_closed_before, self._has_closed = self._has_closed, True
         try:
             self._rank.close()
@@ -226,6 +243,7 @@ class Optimizer(torch.optim.Optimizer):
         return samples
 
     def _step(self, closure: Callable[[], Any] | None, samples: int) -> Any:
+        self._require_changeable()
         self._scheduler_guard.check(self, self.global_step)
         if self._ranks.count > 1:
             self._join_guard.check()
@@ -239,11 +257,16 @@ class Optimizer(torch.optim.Optimizer):
             self._rank.step(Batch(samples, 1.0 if scale is None else float(scale), has_overflowed))
         return loss
 
-    @contextmanager
-    def _changing_state(self) -> Iterator[None]:
+    def _require_changeable(self) -> None:
         self._rank.require_open("Optimizer")
         if self._local.agreed_model.is_held:
-            raise UsageError("step() and load_state_dict() cannot be called in agreed_weights()")
+            raise UsageError(
+                "step() and load_state_dict() cannot be called in agreed_weights() or on_step"
+            )
+
+    @contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        self._require_changeable()
         try:
             yield
         finally:
@@ -256,11 +279,12 @@ class Optimizer(torch.optim.Optimizer):
         if self._ranks.count == 1 or not self._local.replica.is_sharded:
             yield
         elif self._has_closed:  # Only the user's group is left.
-            digests: list[bytes] = [b""] * self._ranks.count
-            torch.distributed.all_gather_object(
-                digests, self._local.history.digest, self._user_group
-            )
-            _require_one_step(digests)
+            ours = self._local.history.digest, self._local.watch.why_not_sealed()
+            states: list[Any] = [ours] * self._ranks.count
+            torch.distributed.all_gather_object(states, ours, self._user_group)
+            _require_one_step([digest for digest, _ in states])
+            if causes := [cause for _, cause in states if cause]:
+                raise EditedError(causes[0])
             yield
         else:
             with self._rank.call(call):
@@ -269,14 +293,14 @@ class Optimizer(torch.optim.Optimizer):
                 self._ranks.barrier(f"the end of {call}")
 
     @contextmanager
-    def _holding_agreed_weights(self) -> Iterator[None]:
+    def _holding_agreed_weights(self, *, allow_edits: bool = False) -> Iterator[None]:
         with ExitStack() as block:
             with self._gathering("agreed_weights()"):
-                block.enter_context(self._local.agreed_model.hold())
+                block.enter_context(self._local.agreed_model.hold(allow_edits=allow_edits))
             yield
 
     def _share_containers(self) -> None:
-        """Loading a state gives the inner optimizer a new `state`."""
+        """The inner optimizer's own `load_state_dict` gives it new ones."""
         inner = self._local.replica.optimizer
         self.param_groups, self.state = inner.param_groups, inner.state
 

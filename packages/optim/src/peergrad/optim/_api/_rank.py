@@ -1,27 +1,31 @@
 """Makes the blocking calls behind `Optimizer` and `Helper`, on each of a peer's ranks."""
 
-import concurrent.futures
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 
 import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import Lockstep
+from peergrad.optim._api._siblings import note_step, should_give_way
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._progress._summary import RunStatus
+from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._step._driver import StepDriver, Waits
 from peergrad.optim._step._options import MemberOptions
-from peergrad.utils import ClosedError, UsageError
+from peergrad.utils import ClosedError, ProcessOwner, UsageError
 
 # A wait that never woke would miss Ctrl-C, the failure of another rank, and the joiners that need
 # a sharded snapshot.
 WAKE_SECONDS = 0.1
+# Two runs in one loop may cross at every step, and each time the other peer waits for this.
+WAKE_FOR_SIBLINGS_SECONDS = 0.01
 
 
 class FirstRank:
@@ -63,7 +67,12 @@ class FirstRank:
                 self._recover_or_leave(error)
             raise
 
+    def require_usable(self) -> None:
+        """Raises in a forked child, and once a task that we need has died."""
+        self._driver.service.raise_if_unusable()
+
     def require_open(self, what: str) -> None:
+        self.require_usable()
         if self._why_left is not None:
             raise ClosedError(
                 f"this peer has left the run, since its ranks failed apart ({self._why_left}); "
@@ -77,7 +86,7 @@ class FirstRank:
         self._drive(self._driver.arrive)
 
     def step(self, batch: Batch) -> None:
-        self._drive(lambda: self._driver.step(batch))
+        self._drive(lambda: self._driver.step(batch), siblings=note_step(self._driver))
 
     def help(self, timeout: float | None) -> None:
         self._drive(self._driver.help, math.inf if timeout is None else timeout)
@@ -86,19 +95,32 @@ class FirstRank:
         self._drive(lambda: self._driver.load(self._local.read_checkpoint(checkpoint)))
 
     def publish(self, values: Mapping[str, float]) -> None:
+        self.require_usable()
         self._driver.publish(values)
 
     def status(self) -> RunStatus:
+        self.require_usable()
         return self._driver.status()
 
-    def _drive(self, call: Callable[[], Waits], timeout: float = math.inf) -> None:
+    def _drive(
+        self,
+        call: Callable[[], Waits],
+        timeout: float = math.inf,
+        siblings: Sequence[StepDriver] = (),
+    ) -> None:
         give_up_at = time.monotonic() + timeout
+        wake = WAKE_FOR_SIBLINGS_SECONDS if siblings else WAKE_SECONDS
         # Tensors that are made in inference mode could never be stepped outside it.
         with self._lockstep.leading(), torch.inference_mode(False):
             for future in call():
                 if (seconds := give_up_at - time.monotonic()) <= 0:
                     break
-                if not concurrent.futures.wait([future], min(seconds, WAKE_SECONDS)).done:
+                # Unlike `concurrent.futures.wait`, this reports a node's thread that is blocked.
+                with suppress(TimeoutError, CancelledError):
+                    future.exception(min(seconds, wake))
+                if not future.done():
+                    if any(should_give_way(self._driver, each) for each in siblings):
+                        break
                     self._lockstep.tell("waiting")
         self._finish()
 
@@ -120,6 +142,7 @@ class OtherRank:
     def __init__(self, local: LocalState, lockstep: Lockstep) -> None:
         self._local = local
         self._lockstep = lockstep
+        self._process = ProcessOwner()
         self._is_closed = False
         self._follow()
 
@@ -127,6 +150,7 @@ class OtherRank:
         return self._lockstep.ranks.call(name)
 
     def require_open(self, what: str) -> None:
+        self._process.require(what)
         if self._is_closed:
             raise ClosedError(f"the {what} is closed")
 
@@ -142,8 +166,10 @@ class OtherRank:
 
     def publish(self, values: Mapping[str, float]) -> None:
         """The first rank speaks for the peer."""
+        self._process.require("Optimizer")
 
     def status(self) -> RunStatus:
+        self._process.require("Optimizer")
         local = self._local
         return replace(self._status, step=local.history.step, last_round=local.last_round)
 
@@ -164,5 +190,10 @@ def start_rank(
         FirstRank(local, lockstep, dht, options) if ranks.is_first else OtherRank(local, lockstep)
     )
     if ranks.count > 1:
-        weakref.finalize(rank, ranks.close, "has exited, or dropped its Optimizer", lingers=False)
+        weakref.finalize(rank, _leave, ranks, ProcessOwner())
     return rank
+
+
+def _leave(ranks: Ranks, process: ProcessOwner) -> None:
+    if process.is_current():
+        ranks.close("has exited, or dropped its Optimizer", lingers=False)

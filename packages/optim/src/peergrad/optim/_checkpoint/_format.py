@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any, TypeGuard
 
 from peergrad.optim._state._history import DIGEST_BYTES, LINEAGE_BYTES, History
-from peergrad.optim._state._state import STATE_KEYS, State, digest_of, is_state
+from peergrad.optim._state._names import is_extra_state
+from peergrad.optim._state._state import STATE_KEYS, State, are_flags, digest_of, is_state
 from peergrad.utils import UsageError
 
-FORMAT = 4
+FORMAT = 5
 # Formats 1 to 3 have these phrases for the keys of `kinds`.
 _KEYS_OF_PHRASES = {
     "the optimizer": "optimizer",
@@ -18,7 +19,9 @@ _KEYS_OF_PHRASES = {
 }
 
 
-def to_checkpoint(history: History, state: State, *, shares_moments: bool) -> dict[str, Any]:
+def to_checkpoint(
+    history: History, state: State, toggled: dict[int, bool], *, shares_moments: bool
+) -> dict[str, Any]:
     return {
         "peergrad_format": FORMAT,
         "history": {
@@ -29,12 +32,13 @@ def to_checkpoint(history: History, state: State, *, shares_moments: bool) -> di
         "lineage": history.lineage.hex() or None,
         "state_digest": digest_of(state).hex(),
         "has_own_moments": not shares_moments,
+        "requires_grad": toggled,
         **state,
     }
 
 
 def require_checkpoint(checkpoint: object) -> dict[str, Any]:
-    """Returns it in its own format, but with all the keys of a state."""
+    """Returns it in its own format, but with the keys that format 2 has."""
     if not isinstance(checkpoint, dict) or "peergrad_format" not in checkpoint:
         raise UsageError(
             "this is not the state_dict() of a peergrad Optimizer; load a plain optimizer's "
@@ -46,14 +50,16 @@ def require_checkpoint(checkpoint: object) -> dict[str, Any]:
         checkpoint = checkpoint | {"masters": {}, "strategy": {}}
     elif not 1 < version <= FORMAT:
         raise UsageError(f"the checkpoint has format {version!r}; upgrade peergrad-optim for it")
-    if history_of(checkpoint) is None or not is_state(checkpoint):
+    later = _with_later_keys(checkpoint)
+    is_whole = is_state(later) and are_flags(later.get("requires_grad"), later)
+    if history_of(checkpoint) is None or not is_whole:
         raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
     return checkpoint
 
 
 def from_checkpoint(given: object, *, shares_moments: bool) -> tuple[History, State, bool]:
     """Returns its history, its state in the present format, and whether it has been edited."""
-    checkpoint = require_checkpoint(given)
+    checkpoint = _with_later_keys(require_checkpoint(given))
     history = history_of(checkpoint)
     assert history is not None
     state: State = {key: checkpoint[key] for key in STATE_KEYS}
@@ -66,6 +72,10 @@ def from_checkpoint(given: object, *, shares_moments: bool) -> tuple[History, St
         history = history.branch(digest)
     if checkpoint["peergrad_format"] < 4:
         state["kinds"] = {_KEYS_OF_PHRASES.get(k, k): each for k, each in state["kinds"].items()}
+    if checkpoint["peergrad_format"] < 5:  # Extra state that is a tensor was among the weights.
+        weights = state["weights"].items()
+        state["extra"] = {name: each for name, each in weights if is_extra_state(str(name))}
+        state["weights"] = {name: each for name, each in weights if name not in state["extra"]}
     return history, state, is_edited
 
 
@@ -83,6 +93,11 @@ def history_of(checkpoint: dict[str, Any]) -> History | None:
     if not _is_hex(lineage := checkpoint.get("lineage"), LINEAGE_BYTES):
         return None
     return replace(history, lineage=bytes.fromhex(lineage))
+
+
+def _with_later_keys(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    is_old = checkpoint["peergrad_format"] < 5
+    return checkpoint | {"extra": {}, "requires_grad": {}} if is_old else checkpoint
 
 
 def _is_hex(text: object, size: int) -> TypeGuard[str]:

@@ -15,9 +15,11 @@ from peergrad.utils import MismatchError
 def require_fit(saved: State, ours: State) -> None:
     """They must be of one model."""
     groups = [list(map(shared_settings, s["optimizer"]["param_groups"])) for s in (saved, ours)]
-    _require_like(groups[0], groups[1], "param_groups")
-    _require_like(saved["scheduler"], ours["scheduler"], "scheduler")
-    for index, (name, weight) in enumerate(ours["weights"].items()):
+    count = min(map(len, groups))  # A run may add groups, and the schedule then grows too.
+    _require_like(groups[0][:count], groups[1][:count], "param_groups")
+    if len(groups[0]) == len(groups[1]):
+        _require_like(saved["scheduler"], ours["scheduler"], "scheduler")
+    for index, (name, weight) in enumerate(saved["weights"].items()):
         moments, our_moments = (each["optimizer"]["state"].get(index) for each in (saved, ours))
         if moments and our_moments:
             _require_like(moments, our_moments, f"the optimizer's state of {name}")

@@ -27,6 +27,7 @@ class PeerOptions:
     overlap: bool
     offload: bool
     verbose: bool
+    on_step: Callable[[Optimizer], object] | None
 
 
 class PeerOptimizer(Optimizer):
@@ -98,9 +99,14 @@ class PeerOptimizer(Optimizer):
     def agreed_state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
         return self._internals.agreed_model.state_dict_of(model)
 
-    def exporting(self) -> AbstractContextManager[None]:
-        """Holds the agreed weights, until `close()`. After it the script may load another model."""
-        return nullcontext() if self._has_left else self.agreed_weights()
+    def exporting(self, *, only_evaluates: bool = False) -> AbstractContextManager[None]:
+        """Holds the agreed weights, until `close()`. After it the script may load another model.
+
+        An edit is no reason to stop an evaluation, which may well be of an EMA's weights.
+        """
+        if self._has_left:
+            return nullcontext()
+        return self._holding_agreed_weights(allow_edits=only_evaluates)
 
     def close(self) -> None:
         """However training has ended, the agreed model is the one that the script will export."""

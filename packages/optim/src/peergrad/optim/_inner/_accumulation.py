@@ -51,7 +51,7 @@ class AccumulatingLoop(InnerLoop):
             is_first=self.counts.batches == 1,
             is_finite=is_finite,
         )
-        self._algorithm.on_batch(batch)
+        self.algorithm.on_batch(batch)
         return are_finite
 
     def check_batches(self) -> list[bool]:
@@ -61,7 +61,7 @@ class AccumulatingLoop(InnerLoop):
 
     def take(self, step: StepSpec, plan: RoundPlan) -> tuple[list[torch.Tensor], bytes]:
         if self.counts.batches:
-            self._algorithm.on_mean(self._gradient.means)
+            self.algorithm.on_mean(self._gradient.means)
         self.counts = Counts()
         gradients, used = self._gradient.take(plan.parameters)
         return gradients, np.packbits(np.array(used, dtype=bool)).tobytes()
@@ -69,7 +69,7 @@ class AccumulatingLoop(InnerLoop):
     def apply(
         self, step: StepSpec, outcome: RoundOutcome, masks: Sequence[object], settings: bytes | None
     ) -> Overruled:
-        update, replica = self._algorithm.apply(outcome), self._replica
+        update, replica = self.algorithm.apply(outcome), self._replica
         # As in one process, a parameter that got no gradient is not stepped, and does not decay.
         unused = _unused_by_all(masks, outcome.plan.parameters)
         gradients = {index: each for index, each in update.tensors if index not in unused}
@@ -89,7 +89,7 @@ class AccumulatingLoop(InnerLoop):
 
     def load(self, state: State, *, is_checkpoint: bool) -> None:
         self._replica.load(state)
-        self._algorithm.load_state_dict(state["strategy"])
+        self.algorithm.load_state_dict(state["strategy"])
 
 
 def _unused_by_all(masks: Sequence[object], indices: Sequence[int]) -> set[int]:

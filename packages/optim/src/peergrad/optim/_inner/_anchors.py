@@ -1,11 +1,12 @@
 """Keeps the trained weights as of the last round, from which each peer's own drift."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 import torch
 
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._state import State
+from peergrad.optim._state._tree import as_real
 
 
 class Anchors:
@@ -20,9 +21,19 @@ class Anchors:
     def __getitem__(self, index: int) -> torch.Tensor:
         return self._anchors[index]
 
+    def __contains__(self, index: int) -> bool:
+        return index in self._anchors
+
     @property
-    def by_index(self) -> Mapping[int, torch.Tensor]:
-        return dict(sorted(self._anchors.items()))
+    def indices(self) -> list[int]:
+        return sorted(self._anchors)
+
+    def as_weight(self, index: int) -> torch.Tensor:
+        """Returns an anchor in the dtype of its parameter."""
+        anchor, parameter = self._anchors[index], self._replica.parameters[index]
+        return (
+            torch.view_as_complex(anchor) if parameter.is_complex() else anchor.to(parameter.dtype)
+        )
 
     def cover(self, indices: Iterable[int]) -> None:
         """Call it before these parameters can move. Frozen ones need no anchor."""
@@ -42,11 +53,19 @@ class Anchors:
         return anchor.to(self._replica.precision_of(index)).to(anchor.dtype)
 
     def subtract(self, index: int, update: torch.Tensor) -> None:
-        anchor, dtype = self._anchors[index], self._replica.parameters[index].dtype
+        anchor, dtype = self._anchors[index], as_real(self._replica.parameters[index]).dtype
         # A new tensor, since a checkpoint may share the old one.
         self._anchors[index] = anchor - update
         if anchor.dtype != dtype:
             self._refined.add(index)
+
+    def accept_edit(self, index: int) -> bool:
+        """Takes over each value in which the parameter differs, and tells if there was any."""
+        edited, anchor = self._replica.read(index, rounded=True), self._anchors[index]
+        if (is_same := edited == as_real(self.as_weight(index))).all():
+            return False
+        self._anchors[index] = torch.where(is_same, anchor, edited)
+        return True
 
     def rewind(self) -> None:
         """Puts our own weights back."""
@@ -56,7 +75,7 @@ class Anchors:
     def put_in(self, state: State) -> State:
         """Returns `state` with the anchors in the place of our own weights."""
         weights = {
-            name: self._anchors[index].to(weight.dtype) if index in self._anchors else weight
+            name: self.as_weight(index) if index in self._anchors else weight
             for index, (name, weight) in enumerate(state["weights"].items())
         }
         masters = {index: self._anchors[index] for index in sorted(self._refined)}

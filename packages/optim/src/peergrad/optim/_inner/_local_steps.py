@@ -2,19 +2,19 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from peergrad.optim._inner._anchors import Anchors
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._inner._scheduler_sync import SchedulerSync
-from peergrad.optim._replica._norms import total_norm
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
-from peergrad.optim._state._shards import assign, gather, is_sharded
+from peergrad.optim._state._shards import assign, gather, is_sharded, norm_over_shards
 from peergrad.optim._state._state import State
+from peergrad.optim._state._tree import as_real
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
     BatchGradients,
@@ -42,7 +42,7 @@ class LocalStepLoop(InnerLoop):
         max_grad_norm: float | None,
         *,
         local_steps: LocalSteps,
-        lock: threading.Lock,
+        lock: "threading.RLock",
     ) -> None:
         """Snapshots hold `lock`. Local steps change what those read the shared state from."""
         super().__init__(algorithm, replica, ranks, max_grad_norm)
@@ -52,11 +52,13 @@ class LocalStepLoop(InnerLoop):
         self._schedule = SchedulerSync(replica, local_steps.per_round)
         self._sent: dict[int, torch.Tensor] = {}
         """These were our own weights when we went to the round that is under way."""
+        self._edited_from: dict[int, torch.Tensor] = {}
+        """These anchors have been edited, and our own weights have yet to follow."""
 
     def add_batch(
         self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
     ) -> list[bool]:
-        norm = total_norm(gradients.values()) / scale
+        norm = norm_over_shards(gradients.values()) / scale
         is_finite = not any(self._ranks.add_up([not math.isfinite(norm)]))
         batch = BatchGradients(
             gradients=gradients,
@@ -65,23 +67,24 @@ class LocalStepLoop(InnerLoop):
             is_first=not self.counts.batches,
             is_finite=lambda: is_finite,
         )
-        self._algorithm.on_batch(batch)
+        self.algorithm.on_batch(batch)
         if not is_finite:
             return [False]
-        trainable = StepSpec.of(self._replica.trainable, 0).trainable
         clipping = min((self._max_grad_norm or math.inf) / (norm + 1e-6), 1)
         with self._lock:
-            self._anchors.cover(trainable)
+            self.anchor_trainable()
+            self._replica.absorb_edits()
             self._replica.step(gradients, clipping / scale)
             self._schedule.advance()
         self.counts = self.counts.plus_batch(samples)
         if batch.is_first:
-            self._moments(trainable)  # A wrong name should not wait for the round.
+            self._moments(self._anchors.indices)  # A wrong name should not wait for the round.
         return [True]
 
     def take(self, step: StepSpec, plan: RoundPlan) -> tuple[list[torch.Tensor], None]:
         with self._lock:
             self._anchors.cover(step.trainable)
+            self._replica.absorb_edits()
             self._schedule.top_up()
             self.counts = Counts()
             tensors = self._take_pseudo_gradients(plan.parameters)
@@ -97,7 +100,7 @@ class LocalStepLoop(InnerLoop):
     def apply(
         self, step: StepSpec, outcome: RoundOutcome, masks: Sequence[object], settings: bytes | None
     ) -> Overruled:
-        update = self._algorithm.apply(outcome)
+        update = self.algorithm.apply(outcome)
         self._anchors.keep_only(step.trainable)
         self._anchors.cover(step.trainable)
         for index, tensor in update.tensors:
@@ -115,11 +118,41 @@ class LocalStepLoop(InnerLoop):
             self._schedule.rewind()
         self.counts, self._sent = Counts(), {}
 
-    def agreed_weights(self, step: StepSpec) -> Iterator[torch.Tensor]:
-        return (self._anchors[index] for index in step.trainable)
+    def anchored(self) -> Sequence[int]:
+        return self._anchors.indices
 
-    def anchors(self) -> Mapping[int, torch.Tensor]:
-        return self._anchors.by_index
+    def agreed_weight(self, index: int) -> torch.Tensor:
+        is_anchored = index in self._anchors
+        return self._anchors.as_weight(index) if is_anchored else super().agreed_weight(index)
+
+    def anchor_trainable(self) -> None:
+        self._anchors.cover(StepSpec.of(self._replica.trainable, 0).trainable)
+
+    def restore_spoilt(self, find: Callable[[Mapping[str, torch.Tensor]], list[str]]) -> list[str]:
+        indices = {n: i for i, n in enumerate(self._replica.weights) if i in self._anchors}
+        names = find({name: self._replica.weights[name] for name in indices})
+        for index in map(indices.__getitem__, names):
+            self._replica.write(index, self._anchors[index])
+            self._sent.pop(index, None)
+        return names
+
+    def accept_edits(self, indices: Sequence[int] | None = None) -> None:
+        for index in range(len(self._replica.parameters)) if indices is None else indices:
+            if index not in self._anchors:
+                self._replica.absorb_edits([index])
+                continue
+            start = self._anchors.start_of(index)
+            if self._anchors.accept_edit(index):
+                self._edited_from.setdefault(index, start)
+
+    def follow_edits(self) -> None:
+        while self._edited_from:
+            index, old = self._edited_from.popitem()
+            ours, new = self._replica.read(index), self._anchors.start_of(index)
+            self._replica.write(index, torch.where(ours == old, new, ours + (new - old)))
+
+    def add_groups(self) -> None:
+        self._schedule.add_groups()
 
     def state(self) -> State:
         return self._schedule.put_in(self._anchors.put_in(super().state()))
@@ -131,7 +164,7 @@ class LocalStepLoop(InnerLoop):
     def load(self, state: State, *, is_checkpoint: bool) -> None:
         self._replica.load(state, keep_moments=not is_checkpoint)
         self._anchors.load(state)
-        self._algorithm.load_state_dict(state["strategy"])
+        self.algorithm.load_state_dict(state["strategy"])
         self._schedule.reset()
 
     def _take_pseudo_gradients(self, indices: Sequence[int]) -> list[torch.Tensor]:
@@ -177,4 +210,4 @@ def _moment(replica: Replica, key: str, index: int) -> torch.Tensor | None:
             f"{type(optimizer).__name__} keeps no statistic {key!r} with a value for each "
             f"weight; it has {', '.join(map(repr, usable)) or 'none'}"
         )
-    return usable[key]
+    return as_real(usable[key])

@@ -1,7 +1,7 @@
 """Defines what the two inner loops have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -9,9 +9,8 @@ import torch
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
-from peergrad.optim._state._shards import gather
 from peergrad.optim._state._state import State
-from peergrad.optim._state._tree import at_least_float32
+from peergrad.optim._state._tree import as_real, at_least_float32
 from peergrad.optim._strategy._algorithm import Algorithm, RoundOutcome, RoundPlan, StepSpec
 from peergrad.optim._strategy._trigger import Counts
 
@@ -25,7 +24,7 @@ class InnerLoop(ABC):
     def __init__(
         self, algorithm: Algorithm, replica: Replica, ranks: Ranks, max_grad_norm: float | None
     ) -> None:
-        self._algorithm = algorithm
+        self.algorithm = algorithm
         self._replica = replica
         self._ranks = ranks
         self._max_grad_norm = max_grad_norm
@@ -67,17 +66,34 @@ class InnerLoop(ABC):
     def clear(self) -> None:
         """Forgets the work."""
 
-    def agreed_weights(self, step: StepSpec) -> Iterator[torch.Tensor]:
-        """Yields the whole of each trained parameter, as the last round left it."""
-        return (gather(self._replica.parameters[index]) for index in step.trainable)
+    def anchored(self) -> Sequence[int]:
+        """Returns the parameters that may have moved since the last round."""
+        return ()
 
-    def anchors(self) -> Mapping[int, torch.Tensor]:
-        """Returns the agreed values of the parameters that may have moved since the last round."""
-        return {}
+    def agreed_weight(self, index: int) -> torch.Tensor:
+        """Returns the anchor of a parameter, in its dtype, or else the parameter itself."""
+        return self._replica.parameters[index]
+
+    def anchor_trainable(self) -> None:  # noqa: B027
+        """Call it before the user's code can get at the weights of a new step."""
+
+    def restore_spoilt(self, find: Callable[[Mapping[str, torch.Tensor]], list[str]]) -> list[str]:
+        """Puts back the anchors of those of our own weights that `find` names, and returns them."""
+        return []
+
+    def accept_edits(self, indices: Sequence[int] | None = None) -> None:
+        """Makes what the user has put in these parameters, or in any, part of the agreed state."""
+        self._replica.absorb_edits(indices)
+
+    def follow_edits(self) -> None:  # noqa: B027
+        """Moves our own weights as `accept_edits` has moved the agreed ones, once they are back."""
+
+    def add_groups(self) -> None:  # noqa: B027
+        """Call it when the replica has taken in more parameter groups."""
 
     def state(self) -> State:
         """Returns the state for a checkpoint, in the form of `Replica.state`."""
-        return self._replica.state() | {"strategy": self._algorithm.state_dict()}
+        return self._replica.state() | {"strategy": self.algorithm.state_dict()}
 
     def shared_state(self) -> State:
         """Returns the part of `state` that is equal on peers with equal histories."""
@@ -88,5 +104,5 @@ class InnerLoop(ABC):
         """Takes over what `state` or `shared_state` gave, with its tensors."""
 
     def _zeros(self, index: int) -> torch.Tensor:
-        parameter = self._replica.parameters[index]
+        parameter = as_real(self._replica.parameters[index])
         return torch.zeros(parameter.shape, dtype=at_least_float32(parameter.dtype), device="cpu")

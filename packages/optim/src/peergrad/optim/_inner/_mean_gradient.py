@@ -8,7 +8,7 @@ import torch
 
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._state._shards import gather, is_sharded, local_part, sums_by_place
-from peergrad.optim._state._tree import at_least_float32
+from peergrad.optim._state._tree import as_real, at_least_float32
 from peergrad.optim._strategy._trigger import Counts
 
 
@@ -113,6 +113,7 @@ class MeanGradient:
 
 
 def _zeros_for(parameter: torch.Tensor) -> torch.Tensor:
+    parameter = as_real(parameter)
     dtype = at_least_float32(parameter.dtype)
     return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
 

@@ -9,7 +9,7 @@ import torch
 from peergrad.averaging import Codec, CodecChoice, TensorInfo
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._tree import at_least_float32
+from peergrad.optim._state._tree import as_real, at_least_float32
 from peergrad.optim._strategy._model import ModelView, ParameterInfo, TensorSpec
 from peergrad.utils import UsageError
 
@@ -30,24 +30,26 @@ class ReplicaView(ModelView):
                 name=name,
                 shape=tuple(parameter.shape),
                 dtype=at_least_float32(parameter.dtype),
-                is_trainable=parameter.requires_grad,
+                is_trainable=replica.weights[name].requires_grad,
             )
-            for name, parameter in zip(replica.weights, replica.parameters, strict=False)
+            for name, parameter in zip(
+                replica.weights, map(as_real, replica.parameters), strict=False
+            )
         ]
-        self.codecs: list[Codec] = []
-        """`specs` has chosen these, in this order."""
+        self.codecs: list[list[Codec]] = [[] for _ in self.parameters]
+        """`specs` has chosen these for each parameter."""
 
     def specs(
         self, choice: CodecChoice, role: str, *, suffix: str = "", error_feedback: bool = False
     ) -> list[TensorSpec]:
         specs = []
-        for each in self.parameters:
+        for each, codecs in zip(self.parameters, self.codecs, strict=True):
             info = TensorInfo(
                 name=each.name + suffix, role=role, shape=each.shape, dtype=each.dtype
             )
             if not isinstance(codec := choice.codec_for(info), Codec):
                 raise UsageError(f"{choice!r}.codec_for must return a Codec, not {codec!r:.80}")
-            self.codecs.append(codec)
+            codecs.append(codec)
             specs.append(TensorSpec(each.shape, each.dtype, codec, error_feedback))
         return specs
 

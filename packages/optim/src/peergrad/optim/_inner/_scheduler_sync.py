@@ -15,8 +15,9 @@ from peergrad.optim._state._hyperparameters import (
     decode,
     shared_settings,
 )
+from peergrad.optim._state._portable import from_portable, to_portable
 from peergrad.optim._state._state import State
-from peergrad.optim._state._tree import copy_to_cpu, from_portable, to_portable
+from peergrad.optim._state._tree import copy_to_cpu
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,12 @@ class SchedulerSync:
         """Ours are this many steps ahead."""
         self._proposed: Values | None = None
         """These were ours at the end of the round that is under way."""
+
+    def add_groups(self) -> None:
+        """Takes the settings of the groups that are new for their shared ones."""
+        ours, agreed = self._capture(), self._agreed
+        groups = agreed.groups + ours.groups[len(agreed.groups) :]
+        self._agreed = _SchedulePoint(ours.values | agreed.values, groups, agreed.scheduler)
 
     def advance(self) -> None:
         rounds = 1 if self._proposed is None else 2
@@ -98,4 +105,5 @@ class SchedulerSync:
         if (scheduler := self._replica.scheduler) is not None:
             saved = from_portable(copy_to_cpu(point.scheduler), scheduler.state_dict())
             scheduler.load_state_dict(saved)
+            self._replica.groups.fit_scheduler()
         self._replica.hyperparameters.assign(point.values)

@@ -1,13 +1,16 @@
 """Gives the model as the last step left it, which this peer's own may have moved away from."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
+from peergrad.optim._edits._watch import EditWatch
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._names import is_extra_state, plain_naming
+from peergrad.optim._state._portable import from_portable
 from peergrad.optim._state._shards import assign, gather
 from peergrad.optim._state._tree import copy_to_cpu
 from peergrad.utils import ThreadOwner, UsageError, deferring_signals
@@ -16,29 +19,51 @@ from peergrad.utils import ThreadOwner, UsageError, deferring_signals
 class AgreedModel:
     """This puts the agreed weights and buffers into the model, for a while or for good."""
 
-    def __init__(self, replica: Replica, loop: InnerLoop, owner: ThreadOwner) -> None:
+    def __init__(
+        self, replica: Replica, loop: InnerLoop, watch: EditWatch, owner: ThreadOwner
+    ) -> None:
         self._replica = replica
         self._loop = loop
+        self._watch = watch
         self._owner = owner
         self.is_held = False
-        """It is True inside `hold`."""
+        """It is True inside `hold` and `edit`."""
+        self.is_editing = False
+        self._own_buffers: dict[str, Any] = {}
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
-        """Gives the model the agreed values for the block, and then its own again."""
+    def hold(self, *, allow_edits: bool = False) -> Iterator[None]:
+        """Gives the model the agreed values for the block, and then its own again.
+
+        It raises if an edit has put them out of reach. With `allow_edits`, that edit just stays.
+        """
         with self._owner.take_over("Optimizer"):
+            if not (allow_edits or self.is_editing):
+                self._watch.require_sealed(self._watch.seal)
             if self.is_held:
                 yield
                 return
-            own = [copy_to_cpu(gather(tensor)) for tensor in self._tensors()]
-            try:
-                self.is_held = True
-                self._assign(self._agreed_values())
+            with self._holding(self._anchors() | self._watch.seal.copies):
                 yield
-            finally:
-                with deferring_signals():
-                    self.is_held = False
-                    self._assign(own)
+
+    @contextmanager
+    def edit(self) -> Iterator[None]:
+        """Gives the model the step just taken, and makes the block's changes part of that step."""
+        try:
+            with self._holding(self._anchors()):
+                try:
+                    self.is_editing = True
+                    yield
+                finally:
+                    self.is_editing = False
+                    self.accept_edits()
+        finally:
+            self._loop.follow_edits()
+
+    def accept_edits(self) -> None:
+        """Only inside `edit`, it takes in the changes so far."""
+        self._loop.accept_edits()
+        self._own_buffers |= self._replica.buffers.accept_edits()
 
     def keep(self, *, over_local_steps: bool) -> None:
         """Gives the model the agreed values for good, unless its own are worth more.
@@ -49,26 +74,41 @@ class AgreedModel:
         with suppress(UsageError), self._owner.take_over("Optimizer"):
             is_local = self._loop.takes_local_steps
             if over_local_steps if is_local else self._replica.buffers.are_untouched():
-                self._assign(self._agreed_values())
+                self._assign(self._anchors(), self._replica.buffers.agreed)
 
     def state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
         """Returns what `model.state_dict()` would inside `hold`, but it stays valid outside."""
-        agreed = dict(zip(map(id, self._tensors()), self._agreed_values(), strict=True))
-        state = model.state_dict()
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            state[name] = agreed.get(id(tensor), state[name])
+        self._watch.require_sealed(seal := self._watch.seal)
+        agreed = self._anchors() | seal.copies | self._replica.buffers.agreed
+        state, plain, aliases = (
+            model.state_dict(),
+            plain_naming(model),
+            self._replica.groups.aliases,
+        )
+        for key in state:
+            if (name := aliases.get(plain(key), plain(key))) in agreed:
+                state[key] = from_portable(agreed[name]) if is_extra_state(name) else agreed[name]
         return state
 
-    def _tensors(self) -> list[torch.Tensor]:
-        """Returns the model's tensors that may differ from the agreed ones."""
-        parameters = [self._replica.parameters[index] for index in self._loop.anchors()]
-        return [*parameters, *self._replica.buffers.live().values()]
+    @contextmanager
+    def _holding(self, agreed: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        replica = self._replica
+        own = {name: copy_to_cpu(gather(replica.weights[name])) for name in agreed}
+        self._own_buffers = replica.buffers.in_model.read()
+        try:
+            self.is_held = True
+            self._assign(agreed, replica.buffers.agreed)
+            yield
+        finally:
+            with deferring_signals():
+                self.is_held, buffers, self._own_buffers = False, self._own_buffers, {}
+                self._assign(own, buffers)
 
-    def _agreed_values(self) -> Iterator[torch.Tensor]:
-        for index, anchor in self._loop.anchors().items():
-            yield anchor.to(self._replica.parameters[index].dtype)
-        yield from self._replica.buffers.agreed.values()
+    def _anchors(self) -> dict[str, torch.Tensor]:
+        names = list(self._replica.weights)
+        return {names[index]: self._loop.agreed_weight(index) for index in self._loop.anchored()}
 
-    def _assign(self, values: Iterable[torch.Tensor]) -> None:
-        for tensor, value in zip(self._tensors(), values, strict=True):
-            assign(tensor, value)
+    def _assign(self, weights: Mapping[str, torch.Tensor], buffers: Mapping[str, Any]) -> None:
+        for name, value in weights.items():
+            assign(self._replica.weights[name], value)
+        self._replica.buffers.in_model.write(buffers)

@@ -4,6 +4,7 @@ from typing import Any
 
 from peergrad.optim._checkpoint._format import from_checkpoint, to_checkpoint
 from peergrad.optim._checkpoint._validate import require_fit
+from peergrad.optim._edits._watch import EditWatch
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Snapshot
@@ -11,7 +12,6 @@ from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._state import outline, whole
 from peergrad.optim._state._tree import copy_to_cpu
-from peergrad.optim._strategy._algorithm import Algorithm
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -19,11 +19,11 @@ class LocalCheckpoints:
     """This changes nothing and takes no lock, so a hook or a signal handler may use it."""
 
     def __init__(
-        self, replica: Replica, algorithm: Algorithm, loop: InnerLoop, source: StateSource
+        self, replica: Replica, loop: InnerLoop, watch: EditWatch, source: StateSource
     ) -> None:
         self._replica = replica
-        self._algorithm = algorithm
         self._loop = loop
+        self._watch = watch
         self._source = source
         self._shares_moments = not loop.takes_local_steps
 
@@ -35,16 +35,23 @@ class LocalCheckpoints:
                 "a step was cut short by an error, so the state is part of the way through it; "
                 "save another peer's, or go on with step(), which loads theirs if there is one"
             )
-        history, state = self._source.history, whole(self._loop.state())
-        return to_checkpoint(history, state, shares_moments=self._shares_moments)
+        self._replica.require_portable()
+        self._watch.require_sealed(seal := self._watch.seal)
+        history, state, toggled = self._source.history, self._loop.state(), self._replica.toggled
+        state["weights"] |= seal.copies
+        return to_checkpoint(history, whole(state), toggled, shares_moments=self._shares_moments)
 
-    def read(self, checkpoint: object) -> Snapshot:
+    def read(self, checkpoint: Any) -> Snapshot:
         history, state, is_edited = from_checkpoint(checkpoint, shares_moments=self._shares_moments)
-        ours = self._source.description
-        ours.require_like(Description.of(state, ours.run), "the checkpoint")
+        ours = self._replica.state()
+        if len(state["extra"]) < len(ours["extra"]) and checkpoint["peergrad_format"] < 5:
+            state["extra"] = {n: state["extra"].get(n, each) for n, each in ours["extra"].items()}
+        run = self._source.description.run
+        self._source.require_like(Description.of(state, run), "the checkpoint")
         if is_edited:
-            require_fit(state, outline(self._replica.state()))
-        if not self._algorithm.fits(state["strategy"]):
+            require_fit(state, outline(ours))
+        if not self._source.can_load_strategy(state):
             raise MismatchError("in the checkpoint, the strategy's state does not fit the model")
         self._replica.require_loadable(state)
-        return Snapshot(history, copy_to_cpu(state))
+        toggled = checkpoint["requires_grad"] if checkpoint["peergrad_format"] >= 5 else {}
+        return Snapshot(history=history, state=copy_to_cpu(state), toggled=toggled)

@@ -7,6 +7,7 @@ whose values are immutable.
 
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
@@ -15,6 +16,9 @@ from typing import Any
 import torch
 
 from peergrad.averaging import RoundResult, keeping_subnormals
+from peergrad.optim._edits._patches import Patches, apply_patches, can_apply, make_patches
+from peergrad.optim._edits._vote import EditVote
+from peergrad.optim._edits._watch import EditWatch
 from peergrad.optim._inner._accumulation import AccumulatingLoop
 from peergrad.optim._inner._local_steps import LocalStepLoop
 from peergrad.optim._inner._loop import InnerLoop
@@ -30,13 +34,15 @@ from peergrad.optim._local._round_metadata import RoundMetadata, majority
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
+from peergrad.optim._replica._groups import Groups
+from peergrad.optim._replica._module_buffers import BufferChanges
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
-from peergrad.optim._state._tree import (
-    copy_to_cpu,
-    digest_of_tree,
-)
+from peergrad.optim._state._names import list_names
+from peergrad.optim._state._shards import gather
+from peergrad.optim._state._tree import digest_of_tree, encode_tree
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
     RoundInputs,
@@ -44,12 +50,8 @@ from peergrad.optim._strategy._algorithm import (
     RoundPlan,
     StepSpec,
 )
-from peergrad.optim._strategy._trigger import (
-    Counts,
-    Timing,
-    Trigger,
-)
-from peergrad.utils import ThreadOwner, deferring_signals
+from peergrad.optim._strategy._trigger import Counts, Timing, Trigger
+from peergrad.utils import MismatchError, ThreadOwner, UsageError, deferring_signals
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -79,17 +81,24 @@ class LocalState:
         self.owner = ThreadOwner()
         self._ranks = ranks
         self._limits = limits
-        model, lock = ReplicaView(replica, ranks), threading.Lock()
-        self._algorithm = algorithm = config.strategy.start(model)
+        self._lock = lock = threading.RLock()
+        algorithm = config.strategy.start(model := ReplicaView(replica, ranks))
         self._loop = loop = _start_loop(algorithm, replica, ranks, config.max_grad_norm, lock)
+        loop.anchor_trainable()
+        self.watch = watch = EditWatch(replica, loop, ranks)
         run = config.identity(model.codecs)
         self.source = StateSource(
-            replica, algorithm, loop, run, lock=lock, random=random, limits=limits
+            replica, loop, watch, run, lock=lock, random=random, limits=limits
         )
-        self.agreed_model = AgreedModel(replica, loop, self.owner)
+        self.agreed_model = AgreedModel(replica, loop, watch, self.owner)
         self.idle_batches = IdleBatches(limits.max_idle_batches)
         self.last_round: RoundResult | None = None
-        self._checkpoints = LocalCheckpoints(replica, algorithm, loop, self.source)
+        self.on_step: Callable[[], object] | None = None
+        self._stepped: tuple[int, ...] | None = None
+        """While `on_step` runs, these are the parameters that its step has trained."""
+        self._bad_batches = 0
+        self._is_portable = False
+        self._checkpoints = LocalCheckpoints(replica, loop, watch, self.source)
         self._fingerprinter = Fingerprinter()
         self._carry_over = CarryOver()
         self._expected: History | None = None
@@ -118,17 +127,57 @@ class LocalState:
         """The shared schedule has advanced by this many steps."""
         return self._algorithm.scheduler_steps(self.history.step)
 
+    @property
+    def _algorithm(self) -> Algorithm:
+        return self._loop.algorithm
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        """Leaves the optimizer as it was if the group cannot join the run."""
+        optimizer, count = self.replica.optimizer, len(self.replica.optimizer.param_groups)
+        with deferring_signals(), self._lock:
+            if (new := self.replica.groups.unless_present(group)) is not None:
+                optimizer.add_param_group(new)
+            try:
+                self.take_in_groups()
+            except UsageError:
+                del optimizer.param_groups[count:]
+                raise
+
+    def take_in_groups(self) -> None:
+        """Trains any parameter groups that the user has added. It asks nothing of other ranks."""
+        if self.replica.groups.have_grown:
+            self._regroup(self.replica.groups.require_valid())
+
+    def require_portable(self) -> None:
+        """Raises if the last step has left a state that could be neither sent nor saved."""
+        if not self._is_portable:
+            self.replica.require_portable()
+            self._is_portable = bool(self.replica.optimizer.state) or bool(self.history.step)
+
+    def _regroup(self, groups: Groups) -> None:
+        with deferring_signals(), self._lock:
+            self.replica.regroup(groups)
+            algorithm = self.config.strategy.start(model := ReplicaView(self.replica, self._ranks))
+            algorithm.load_state_dict(self._algorithm.state_dict())
+            self._loop.algorithm = algorithm
+            self.source.description = self.replica.describe(self.config.identity(model.codecs))
+            self._loop.add_groups()
+
     # Batches come in.
 
     def add_batch(self, batch: Batch) -> int:
         """Returns the samples that it counted, over all ranks, as far as the host knows."""
         assert self.owner.is_current()
+        self.watch.note_user_code()
+        self.take_in_groups()
         gradients = self.replica.gradients()
         samples, ranks_with_gradients, overflows = self._ranks.add_up(
             [batch.samples, bool(gradients), batch.has_overflowed]
         )
         self.idle_batches.note(IdleCause.NO_GRADIENTS, not ranks_with_gradients)
         self.idle_batches.note(IdleCause.OVERFLOW, bool(overflows))
+        if overflows:
+            self._look_for_nan()
         if overflows or not ranks_with_gradients:
             return 0
         self._fingerprinter.add(gradients.values(), batch.scale, index=self.counts.batches)
@@ -153,21 +202,41 @@ class LocalState:
         if count := are_finite.count(False):
             which = "a batch is" if count == 1 else f"{count} batches are"
             logger.warning("%s left out, since the gradients are not finite", which)
+            self._look_for_nan()
+
+    def _look_for_nan(self) -> None:
+        """The weights may be why a batch was not finite. We look ever less often within a step."""
+        self._bad_batches += 1
+        if self._bad_batches.bit_count() > 1:
+            return
+        self.watch.look_for_nan()
+        # A model that diverges again and again must end in an error, so restoring has a limit.
+        if self._bad_batches <= self._limits.max_restored_batches and (
+            names := self._loop.restore_spoilt(self.watch.find_not_finite)
+        ):
+            text = "there are NaNs or infinities in %s, so we go back to the agreed values there"
+            logger.warning(text, list_names(names))
+
+    def inspect(self, trainable: bytes) -> None:
+        """Looks for edits. Call it before contributing, and before a round is applied."""
+        assert self.owner.is_current()
+        with deferring_signals():
+            self.watch.look(StepSpec.of(trainable[: len(self.replica.parameters)], 0).trainable)
 
     # Contributions go out.
 
     def contribute(self) -> Contribution:
         """Hands the batches so far over to a round. Later ones count toward the next."""
         assert self.owner.is_current()
-        self.replica.require_same_parameters()
-        self.replica.outside_parameters.require_unchanged(self._ranks)
+        self.replica.groups.require_valid()
+        self.watch.require_acceptable()
         samples, trainable = self.counts.samples, self.replica.trainable
-        buffers, changed = self.replica.buffers.take(overlaps=self.config.overlap)
+        buffers = self.replica.buffers.take(overlaps=self.config.overlap)
         fingerprint = self._fingerprinter.take(samples=samples)
         plan = self._algorithm.plan(step := self._next_step(trainable))
         tensors, used = self._loop.take(step, plan)
         metadata = RoundMetadata(used=used, fingerprint=fingerprint)
-        return self._contribution(trainable, plan, tensors, samples, buffers, changed, metadata)
+        return self._contribution(trainable, plan, tensors, samples, buffers, metadata)
 
     def abstain(self) -> Contribution:
         """Brings nothing to an overlapped round that the others called from a step before ours."""
@@ -175,25 +244,47 @@ class LocalState:
         trainable = self._trained_a_step_ago
         plan = self._algorithm.plan(self._next_step(trainable))
         tensors = self._loop.blank(plan)
-        buffers = copy_to_cpu(list(self.replica.buffers.agreed.values()))
-        return self._contribution(trainable, plan, tensors, 0, buffers, [], RoundMetadata())
+        buffers, metadata = self.replica.buffers.unchanged(), RoundMetadata()
+        return self._contribution(trainable, plan, tensors, 0, buffers, metadata)
 
-    def add_metadata(self, contribution: Contribution, timing: Timing) -> None:
-        """Completes a contribution. Call it after any pending step has been applied."""
-        settings, digest = self.vote(contribution.trainable)
-        report = self._algorithm.report(timing)
+    def add_metadata(
+        self, contribution: Contribution, timing: Timing, *, is_early: bool, is_helper: bool
+    ) -> None:
+        """Completes a contribution. Call it after any pending step has been applied.
+
+        If we are early, our weights are a step newer than those that the others vote on.
+        """
+        settings, digest, edit, patches = self.vote(contribution.trainable, not is_early)
+        edit = edit._replace(counts=False) if is_helper else edit
+        contribution.voter.vote, contribution.patches = edit, patches
         contribution.metadata = replace(
-            contribution.metadata, settings=settings, weights_digest=digest, report=report
+            contribution.metadata,
+            settings=settings,
+            weights_digest=digest,
+            edit=edit,
+            report=self._algorithm.report(timing),
         )
 
-    def vote(self, trainable: bytes) -> tuple[bytes, bytes | None]:
-        """Returns our settings for the next round, and at some steps the digest of our weights."""
+    def vote(
+        self, trainable: bytes, on_edits: bool
+    ) -> tuple[bytes, bytes | None, EditVote, Patches]:
+        """Returns our settings, at some steps the digest of our weights, and our open edits."""
         assert self.owner.is_current()
-        digest = None
+        digest, watch = None, self.watch
         if self.history.step % self._limits.steps_per_comparison == 0:
-            weights = self._loop.agreed_weights(self._next_step(trainable))
+            indices = self._next_step(trainable).trainable
+            weights = (gather(self._loop.agreed_weight(index)) for index in indices)
             digest = digest_of_tree(list(map(digest_of_tree, weights)))
-        return self.replica.hyperparameters.propose(), digest
+        edited = watch.edits if on_edits else {}
+        patches = make_patches(
+            self.replica,
+            self._loop,
+            edited,
+            may_copy=watch.may_copy(edited),
+            stepped_on=bool(watch.seal.open_edits),
+        )
+        edit = watch.vote() if on_edits else EditVote(counts=False)
+        return self.replica.hyperparameters.propose(), digest, edit, patches
 
     def _next_step(self, trainable: bytes) -> StepSpec:
         """With overlap, the next step may follow a round that we have yet to apply."""
@@ -205,8 +296,7 @@ class LocalState:
         plan: RoundPlan,
         tensors: list[torch.Tensor],
         samples: int,
-        buffers: list[torch.Tensor],
-        changed: list[int],
+        buffers: BufferChanges,
         metadata: RoundMetadata,
     ) -> Contribution:
         carry_over = self._carry_over
@@ -215,17 +305,40 @@ class LocalState:
         )
         self._algorithm.prepare(inputs)
         feedback = carry_over.feedback_for(self._next_step(trainable), plan)
-        options = {"buffers": buffers, "changed": changed, "error_feedback": feedback}
+        options = {
+            "buffers": buffers.tensors,
+            "changed": buffers.changed,
+            "attachment": encode_tree(buffers.replacements) if buffers.replacements else b"",
+            "error_feedback": feedback,
+        }
         return Contribution(
-            self._algorithm, inputs, carry_over, options, trainable=trainable, metadata=metadata
+            self._algorithm,
+            inputs,
+            carry_over,
+            options,
+            trainable=trainable,
+            metadata=metadata,
+            can_take=self.replica.buffers.can_take,
         )
 
     # Updates come in.
 
+    def can_take(self, update: Round) -> bool:
+        """Tells whether it leads from our weights to the run's. If not, we need a snapshot."""
+        if update.is_replayed and update.history != self._expected:
+            if not self.watch.edits.keys() <= set(self.names_in(update.patches)):
+                self.watch.reject()
+            if not (self.source.has_means_of(update) and can_apply(self.replica, update.patches)):
+                return False
+        return self.watch.fault is None
+
+    def names_in(self, patches: Patches) -> list[str]:
+        return [name for index, name in enumerate(self.replica.weights) if index in patches]
+
     def expect(self, held: Round) -> None:
         """Notes a round that will be applied only once we have contributed to the next."""
         assert self.owner.is_current()
-        with deferring_signals():
+        with deferring_signals(), self._lock:
             self._take_in(held)
             self._expected = held.history
 
@@ -237,15 +350,23 @@ class LocalState:
             change = partial(self._load, update)
         else:
             change = self._prepare_step(update)
-        with self.source.changing(update.history):
-            # It may use another thread, which would not be in step with a device's stream.
-            if all(weight.is_cpu for weight in self.replica.weights.values()):
-                keeping_subnormals(change)
-            else:
-                change()
+        with deferring_signals(), self._lock:
+            with self.source.changing(update.history):
+                # It may use another thread, which would not be in step with a device's stream.
+                if all(weight.is_cpu for weight in self.replica.weights.values()):
+                    keeping_subnormals(change)
+                else:
+                    change()
+            if isinstance(update, Round):
+                self._finish_step(update)
 
     def checkpoint(self) -> dict[str, Any]:
         """Returns the state of the latest step, and raises in the middle of one."""
+        if not self.source.is_changing:
+            self.take_in_groups()
+        if self._stepped is not None:
+            self.agreed_model.accept_edits()
+            self.watch.close_step(self.history.step, stepped=self._stepped)
         return self._checkpoints.save()
 
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
@@ -253,10 +374,23 @@ class LocalState:
         return self._checkpoints.read(checkpoint)
 
     def _load(self, snapshot: Snapshot) -> None:
-        self._loop.load(snapshot.state, is_checkpoint=snapshot.trainable is None)
-        self._follow_missed_round(snapshot.trainable or self.replica.trainable)
+        state, replica = snapshot.state, self.replica
+        groups = replica.groups_like(Description.of(state, self.source.description.run))
+        if replica.groups.have_grown or not replica.groups.are(groups):
+            if len(groups) < len(replica.optimizer.param_groups):
+                logger.warning("the loaded step lacks a parameter group of ours, which is dropped")
+            self._regroup(groups)
+            if not self._algorithm.fits(state["strategy"]):
+                raise MismatchError("the strategy's state does not fit the model")
+        self._loop.load(state, is_checkpoint=snapshot.trainable is None)
+        replica.train_only(snapshot.toggled.items())
+        self._follow_missed_round(snapshot.trainable or b"")
+        self._loop.anchor_trainable()
+        names = list(replica.weights)
+        edits = {names[index]: before for index, before in snapshot.open_edits.items()}
+        self.watch.reset(step=snapshot.history.step, open_edits=edits)
         self.last_round, self._expected = None, None
-        self._trained_a_step_ago = self.replica.trainable
+        self._trained_a_step_ago = replica.trainable
 
     def _prepare_step(self, update: Round) -> partial[None]:
         """Decodes the round, which changes nothing and so needs no lock."""
@@ -276,9 +410,11 @@ class LocalState:
         if update.history != expected:
             self._take_in(update)
         self._trained_a_step_ago = self.replica.trainable
+        self.replica.absorb_edits(self.watch.recently_edited())
         overruled = self._loop.apply(step, outcome, masks, majority(update.result, "settings")[0])
         self.replica.buffers.agree_on(update.buffers)
         self.idle_batches.note_global_step()
+        self._bad_batches, self._is_portable = 0, False
         self.last_round = update.result
         is_outvoted = bool(overruled) and not update.is_replayed
         if is_outvoted and not self._was_outvoted:
@@ -289,15 +425,37 @@ class LocalState:
             )
         self._was_outvoted = is_outvoted
 
+    def _finish_step(self, update: Round) -> None:
+        """Runs `on_step`, and seals what it leaves."""
+        stepped = StepSpec.of(update.trainable, 0).trainable
+        try:
+            if self.on_step is not None:
+                self._stepped = stepped
+                with self.agreed_model.edit(), torch.no_grad():
+                    self.on_step()
+                self.take_in_groups()
+        except BaseException:
+            # Without this step's samples, it gives way to any peer whose `on_step` has finished.
+            self.source.branch_off(samples=update.parent.samples)
+            raise
+        finally:
+            self._stepped = None
+            self.watch.close_step(update.history.step, stepped=stepped)
+
     def _take_in(self, update: Round) -> None:
         """Applies the part of a round that the batches after it need, even before its step."""
         if update.is_replayed:
             self._follow_missed_round(update.trainable)
+        if update.patches and update.is_replayed:
+            apply_patches(self.replica, self._loop, update.patches)
+            self.watch.accept_theirs(self.names_in(update.patches))
+        elif update.patches:
+            self.watch.accept_ours(self.names_in(update.patches))
         self.replica.buffers.merge(update.buffers, is_ours=not update.is_replayed)
 
     def _follow_missed_round(self, trainable: bytes) -> None:
         """The user's code, which may freeze parameters, has not run at the steps that we missed."""
-        self.replica.train_only(trainable)
+        self.replica.train_only(enumerate(trainable))
         self._carry_over = CarryOver()
 
 
@@ -306,7 +464,7 @@ def _start_loop(
     replica: Replica,
     ranks: Ranks,
     max_grad_norm: float | None,
-    lock: threading.Lock,
+    lock: "threading.RLock",
 ) -> InnerLoop:
     """This is the only place where the core asks what kind of algorithm it has."""
     if (local_steps := algorithm.local_steps) is None:

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from peergrad.averaging import RoundResult
+from peergrad.averaging import Group, RoundResult
+from peergrad.optim._edits._vote import UNEDITED, EditVote, winning_edit
 from peergrad.p2p import PeerId
 
 
@@ -17,22 +18,40 @@ class RoundMetadata:
     settings: bytes | None = None
     """They are its learning rate and the like, on which the members vote."""
     weights_digest: bytes | None = None
-    """Only some rounds have it, since it costs a pass over the weights."""
+    """Only some rounds have it, since realigning costs a download."""
     report: Any = None
     """It comes from `Algorithm.report`."""
     fingerprint: Any = None
     """Peers notice by it that they compute the same batches."""
+    edit: EditVote = UNEDITED
 
     def to_tree(self) -> Any:
-        return [self.used, self.settings, self.weights_digest, self.report, self.fingerprint]
+        votes = [self.settings, self.weights_digest, self.edit.to_tree()]
+        return [self.used, *votes, self.report, self.fingerprint]
 
     @classmethod
-    def of(cls, result: RoundResult, member: PeerId) -> Self:
+    def of(cls, result: RoundResult | Group, member: PeerId) -> Self:
         """Malformed metadata is blank. Every member reads the same, so they still agree."""
         match result.metadata.get(member):
-            case [used, bytes(settings), bytes() | None as weights_digest, report, fingerprint]:
-                return cls(used, settings, weights_digest, report, fingerprint)
+            case [used, bytes() | None as settings, bytes() | None as digest, edit, report, mark]:
+                return cls(used, settings, digest, report, mark, EditVote.from_tree(edit))
         return cls()
+
+
+class Voter:
+    """This takes our vote on edits to each group of a step, and learns how it has gone."""
+
+    def __init__(self, vote: EditVote, *, has_samples: bool) -> None:
+        self.vote = vote
+        self.is_outvoted = False
+        """In the latest group, the run's weights were not ours, and so neither is its round."""
+        self._has_samples = has_samples
+
+    def reason_to_skip(self, group: Group) -> str | None:
+        votes = {peer: RoundMetadata.of(group, peer).edit for peer in group.members}
+        self.is_outvoted = not winning_edit(votes, group.weights).agrees_with(self.vote)
+        is_left_out = self.is_outvoted and self._has_samples
+        return "its weights differ from most peers'" if is_left_out else None
 
 
 def majority(

@@ -41,8 +41,8 @@ class RunConfig:
             normalize(self, max_grad_norm=require_number("max_grad_norm", self.max_grad_norm))
         require_flag("overlap", self.overlap)
 
-    def identity(self, codecs: Sequence[Codec]) -> RunIdentity:
-        """Returns what peers compare, given the codec that the strategy chose for each tensor."""
+    def identity(self, codecs: Sequence[Sequence[Codec]]) -> RunIdentity:
+        """Returns what peers compare, given the strategy's codecs for each parameter."""
         return RunIdentity(
             name=self.strategy.name,
             version=self.strategy.version,
@@ -51,7 +51,7 @@ class RunConfig:
                 "max_grad_norm": self.max_grad_norm,
                 "overlap": self.overlap,
             },
-            codecs=list(map(_identify, codecs)),
+            codecs=[" and ".join(str(_identify(each)) for each in chosen) for chosen in codecs],
             text=self._text(),
         )
 

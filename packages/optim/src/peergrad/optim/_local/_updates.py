@@ -1,19 +1,23 @@
 """Defines what passes between the training thread and the swarm: contributions and updates."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import torch
 
-from peergrad.averaging import RoundResult, keeping_subnormals
+from peergrad.averaging import DeclinedError, RoundResult, keeping_subnormals
+from peergrad.optim._edits._fingerprints import abridge, fingerprints
+from peergrad.optim._edits._patches import Patches
+from peergrad.optim._edits._vote import digest_of_indices
 from peergrad.optim._local._carry_over import CarryOver
 from peergrad.optim._local._kept_means import keep
-from peergrad.optim._local._round_metadata import RoundMetadata
+from peergrad.optim._local._round_metadata import RoundMetadata, Voter
 from peergrad.optim._state._history import History
-from peergrad.optim._state._state import State, is_state
-from peergrad.optim._state._tree import digest_of_tree
+from peergrad.optim._state._state import State, are_flags, is_state
+from peergrad.optim._state._tree import decode_tree, digest_of_tree, tensors_in
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
     Communication,
@@ -54,8 +58,12 @@ class Contribution:
         *,
         trainable: bytes,
         metadata: RoundMetadata,
+        can_take: Callable[[object, object], bool],
     ) -> None:
-        """The last collective gets `options`: the buffers, and the error feedback."""
+        """The last collective gets `options`: the buffers, and the error feedback.
+
+        `can_take` tells whether another member's replacement of a buffer is well formed.
+        """
         self.samples = inputs.samples
         self.trainable = trainable
         self.dense_bytes = sum(tensor.nbytes for tensor in inputs.tensors)
@@ -63,6 +71,9 @@ class Contribution:
         self.nbytes = self.dense_bytes + sum(each.nbytes for each in options["buffers"])
         """This includes the buffers."""
         self.metadata = metadata
+        self.patches: Patches = {}
+        self.voter = Voter(metadata.edit, has_samples=bool(self.samples))
+        self._can_take = can_take
         self._algorithm, self._inputs, self._carry_over = algorithm, inputs, carry_over
         self._options = options
         self._communication: Communication | None = None
@@ -94,6 +105,7 @@ class Contribution:
             raise self._misuse("yields more collectives than it has planned")
         if result.weights.get(us):
             self._carry_over.local_state = local_state
+        means = {index: self._options["buffers"][index] for index in result.changed}
         return Round.after(
             parent,
             result,
@@ -102,8 +114,18 @@ class Contribution:
                 *(mean for each in earlier for mean in each.tensors),
                 *keep(last.tensors, result),
             ],
-            buffers={index: self._options["buffers"][index] for index in result.changed},
+            buffers=dict(sorted((means | self._replacements_in(result)).items())),
+            patches=self.patches,
         )
+
+    def _replacements_in(self, result: RoundResult) -> dict[int, Any]:
+        """Those of the contributor with the most samples win. All peers ignore malformed ones."""
+        found: dict[int, Any] = {}
+        for peer in sorted(result.attachments, key=lambda p: (result.weights.get(p, 0), p)):
+            with suppress(ProtocolError):
+                if isinstance(theirs := decode_tree(result.attachments[peer]), dict):
+                    found |= {i: each for i, each in theirs.items() if self._can_take(i, each)}
+        return found
 
     def _send_means(self) -> tuple[list[torch.Tensor] | None, Any]:
         """Returns what the algorithm yields next, or else what it returns."""
@@ -127,6 +149,8 @@ class Contribution:
             options |= {"keep_payloads": True, "metadata": self.metadata.to_tree(), **self._options}
         else:  # They may be the inputs themselves, which must last in case we start over.
             tensors = [each.clone() for each in tensors]
+            options["metadata"] = RoundMetadata(edit=self.metadata.edit).to_tree()
+        options["skip_if"] = self.voter.reason_to_skip
         self._collectives.append(
             Collective(tensors=list(tensors), options=options, is_last=is_last)
         )
@@ -160,7 +184,9 @@ class Round:
     trainable: bytes
     means: list[torch.Tensor]
     """`_kept_means` gives their form."""
-    buffers: dict[int, torch.Tensor]
+    buffers: dict[int, Any]
+    patches: Patches = field(default_factory=dict)
+    """They come before the step. Unlike hardware may differ in them, so the history omits them."""
     is_replayed: bool = False
     """It is True if the round came from a donor, and we took no part in it."""
 
@@ -172,23 +198,26 @@ class Round:
         *,
         trainable: bytes,
         means: list[torch.Tensor],
-        buffers: dict[int, torch.Tensor],
+        buffers: dict[int, Any],
+        patches: Patches,
     ) -> Self:
         """Returns the round that we have just taken part in. It reads every tensor."""
         contributors = {peer: weight for peer, weight in result.weights.items() if weight}
         unnamed = cls(
             parent=parent,
             history=parent,
-            result=replace(result, weights=contributors, payloads={}),
+            result=replace(result, weights=contributors, payloads={}, attachments={}),
             trainable=trainable,
             means=means,
             buffers=buffers,
+            patches=patches,
         )
         return replace(unnamed, history=unnamed._true_history())
 
     def verify(self) -> None:
         """Raises `ProtocolError` unless the content leads to `history`. It reads every tensor."""
-        if self._true_history() != self.history:
+        edit = RoundMetadata.of(self.result, min(self.result.weights)).edit
+        if self._true_history() != self.history or edit.tensors != digest_of_indices(self.patches):
             raise ProtocolError(
                 f"the round of step {self.history.step} is not the one that its history names"
             )
@@ -199,13 +228,18 @@ class Round:
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in [*self.means, *self.buffers.values()])
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self.means + tensors_in([self.buffers, self.patches])
 
     def to_tree(self) -> Any:
-        """Returns plain data and tensors, which are the same on every peer."""
+        """Returns plain data and tensors, which on like hardware are the same on every peer."""
         result, histories = self.result, [self.parent.to_tree(), self.history.to_tree()]
         by_peer = [_to_tree(each) for each in (result.weights, result.metadata, result.excluded)]
-        return [histories, result.id, by_peer, self.trainable, self.means, self.buffers]
+        content = [self.trainable, self.means, self.buffers, dict(self.patches)]
+        return [histories, result.id, by_peer, *content]
 
     @classmethod
     def from_tree(cls, tree: object, *, is_replayed: bool = True) -> Self:
@@ -218,10 +252,11 @@ class Round:
                 bytes(trainable),
                 list(means),
                 dict(buffers),
+                dict(patches),
             ] if (
-                all(isinstance(each, torch.Tensor) for each in [*means, *buffers.values()])
+                all(isinstance(each, torch.Tensor) for each in means)
                 and weights
-                and all(type(index) is int for index in buffers)
+                and all(type(index) is int and abs(index) < 2**31 for index in [*buffers, *patches])
                 and all(type(each) is float and 0 < each < torch.inf for each in weights.values())
             ):
                 result = RoundResult(
@@ -243,6 +278,7 @@ class Round:
                     trainable=trainable,
                     means=means,
                     buffers=buffers,
+                    patches=patches,
                     is_replayed=is_replayed,
                 )
         raise ProtocolError("a replayed round is malformed")
@@ -255,24 +291,68 @@ class Round:
         return self.parent.extend(self.samples, digest)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Snapshot:
-    """A snapshot is the whole shared state of one step."""
+    """A snapshot is the whole shared state of one step. It knows its weights by their index."""
 
     history: History
     state: State
     trainable: bytes | None = None
     """It says which parameters are trained, and is None for a checkpoint, which lacks that."""
+    toggled: dict[int, bool] = field(default_factory=dict)
+    """These parameters have been frozen or unfrozen in the course of the run."""
+    codecs: list[str] = field(default_factory=list)
+    uncopied: dict[int, bytes] = field(default_factory=dict)
+    """The donor shares these frozen weights with its model, so here are their fingerprints."""
+    open_edits: dict[int, bytes] = field(default_factory=dict)
+    """No round has accepted the edits of these weights, which had these fingerprints before."""
     is_replayed: ClassVar[bool] = True
 
+    def verify(self) -> None:
+        """Raises `DeclinedError` if the donor's model was edited after the snapshot was taken."""
+        weights = list(self.state["weights"].items())
+        found = fingerprints(dict(weights[index] for index in self.uncopied))
+        for (name, fingerprint), expected in zip(
+            found.items(), self.uncopied.values(), strict=True
+        ):
+            if abridge(fingerprint) != expected:
+                raise DeclinedError(f"{name} changed outside step()")
+
     def to_tree(self) -> Any:
-        return [self.history.to_tree(), self.state, self.trainable]
+        marks = [self.toggled, self.codecs, self.uncopied, self.open_edits]
+        return [self.history.to_tree(), self.state, self.trainable, *marks]
 
     @classmethod
     def from_tree(cls, tree: object) -> Self:
         match tree:
-            case [history, dict(state), bytes() | None as trainable] if is_state(state):
-                return cls(History.from_tree(history), state, trainable)
+            case [
+                history,
+                dict(state),
+                bytes() | None as trainable,
+                dict(toggled),
+                list(codecs),
+                dict(uncopied),
+                dict(open_edits),
+            ] if (
+                is_state(state)
+                and are_flags(toggled, state)
+                and all(isinstance(each, str) for each in codecs)
+                and all(
+                    type(index) is int
+                    and 0 <= index < len(state["weights"])
+                    and type(mark) is bytes
+                    for index, mark in [*uncopied.items(), *open_edits.items()]
+                )
+            ):
+                return cls(
+                    history=History.from_tree(history),
+                    state=state,
+                    trainable=trainable,
+                    toggled=toggled,
+                    codecs=codecs,
+                    uncopied=uncopied,
+                    open_edits=open_edits,
+                )
         raise ProtocolError("a snapshot holds something other than a training state")
 
 

@@ -10,7 +10,7 @@ class Phase(IntEnum):
     ARRIVING = 0
     """It has just started, and may begin the run with its own weights."""
     WATCHING = 1
-    """It holds no state of the run, and will not begin the run."""
+    """It holds no state of the run, or no sound one, and will not begin the run."""
     LOADING = 2
     """It is downloading a snapshot."""
     REPLAYING = 3
@@ -40,8 +40,8 @@ SUCCESSORS: Mapping[Phase, frozenset[Phase]] = {
     Phase.LOADING: frozenset(
         {Phase.ARRIVING, Phase.WATCHING, Phase.REPLAYING, Phase.ACCUMULATING, Phase.READY}
     ),
-    Phase.REPLAYING: frozenset({Phase.LOADING, Phase.ACCUMULATING, Phase.READY}),
-    Phase.ACCUMULATING: frozenset({Phase.LOADING, Phase.REPLAYING, Phase.READY}),
+    Phase.REPLAYING: frozenset({Phase.WATCHING, Phase.LOADING, Phase.ACCUMULATING, Phase.READY}),
+    Phase.ACCUMULATING: frozenset({Phase.WATCHING, Phase.LOADING, Phase.REPLAYING, Phase.READY}),
     Phase.READY: frozenset({Phase.LOADING, Phase.REPLAYING, Phase.ACCUMULATING, Phase.AVERAGING}),
     # A peer never leaves a group for another history, since that may be the group's own result.
     Phase.AVERAGING: frozenset({Phase.ACCUMULATING, Phase.READY}),

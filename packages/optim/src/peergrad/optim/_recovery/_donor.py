@@ -2,42 +2,23 @@
 
 import asyncio
 from collections import deque
-from concurrent.futures import Future
-from itertools import dropwhile
+from itertools import accumulate, dropwhile
 from typing import Any
 from weakref import WeakValueDictionary
 
-from peergrad.averaging import PackedState, SharedState
+from peergrad.averaging import DeclinedError, SharedState
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._recovery._limits import RecoveryLimits
-from peergrad.optim._recovery._requests import MAX_ROUNDS_PER_REQUEST, Wanted
+from peergrad.optim._recovery._requests import (
+    MAX_ROUNDS_PER_REQUEST,
+    MAX_TENSORS_PER_REQUEST,
+    Wanted,
+)
+from peergrad.optim._recovery._snapshots import SnapshotTaker
 from peergrad.optim._state._history import History
+from peergrad.optim._state._tree import tensor_bytes
 from peergrad.utils import Offload, ThreadOwner
-
-
-class SnapshotQueue:
-    """It takes each snapshot on a thread that may: a worker's, or else the training thread."""
-
-    def __init__(self, source: StateSource, offload: Offload) -> None:
-        self._source = source
-        self._offload = offload
-        self._waiting: deque[Future[Snapshot]] = deque()
-
-    async def take(self) -> Snapshot:
-        """The node's loop calls this."""
-        if not self._source.is_sharded:
-            return await self._offload(self._source.snapshot)
-        self._waiting.append(future := Future[Snapshot]())
-        return await asyncio.wrap_future(future)
-
-    def serve(self) -> None:
-        """The training thread calls this whenever its ranks could gather their shards."""
-        if waiting := [self._waiting.popleft() for _ in range(len(self._waiting))]:
-            snapshot = self._source.snapshot()
-            for future in waiting:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(snapshot)
 
 
 class RoundLog:
@@ -70,10 +51,11 @@ class Donor:
     """It answers the requests of the run's state transfer."""
 
     def __init__(
-        self, source: StateSource, snapshots: SnapshotQueue, limits: RecoveryLimits
+        self, source: StateSource, taker: SnapshotTaker, offload: Offload, limits: RecoveryLimits
     ) -> None:
         self._source = source
-        self._queue = snapshots
+        self._taker = taker
+        self._offload = offload
         self._limits = limits
         self._round_log = RoundLog(limits)
         # A snapshot lives for as long as an upload holds it.
@@ -89,11 +71,12 @@ class Donor:
         if isinstance(update, Snapshot):
             self.forget()
         else:
-            self._round_log.add(update, has_joiner=bool(self._snapshots))
+            self._round_log.add(update, has_joiner=bool(self._snapshots) or self._taker.has_one)
 
     def forget(self) -> None:
         self._round_log.clear()
         self._snapshots.clear()
+        self._taker.forget()
 
     async def provide(self, request: Any) -> SharedState | None:
         assert self._owner.is_current()
@@ -105,7 +88,9 @@ class Donor:
                     return await self._snapshot()
             case [Wanted.ROUNDS, parent]:
                 rounds = self._round_log.after(History.from_tree(parent))
-                trees = [each.to_tree() for each in rounds[:MAX_ROUNDS_PER_REQUEST]]
+                totals = accumulate(len(each.tensors) for each in rounds[:MAX_ROUNDS_PER_REQUEST])
+                count = max(sum(total <= MAX_TENSORS_PER_REQUEST for total in totals), 1)
+                trees = [each.to_tree() for each in rounds[:count]]
                 return SharedState(state=trees, version=len(trees)) if trees else None
         return None
 
@@ -113,20 +98,34 @@ class Donor:
         limits = self._limits
         while self.is_settled and not self._source.is_torn:
             if (shared := self._snapshots.get(self._source.history)) is not None:
-                return shared
+                return await self._unless_edited(shared)
             count = len(self._snapshots) + 1
             if count <= limits.max_snapshots or (
                 count * self._snapshot_bytes <= limits.max_snapshot_bytes
             ):
-                snapshot = await self._queue.take()
-                if self._source.is_torn:
-                    break
+                snapshot = await self._taker.take(is_of_use=self._leads_to_ours)
                 # With no version, a joiner takes the step that most donors offer.
-                shared = self._snapshots[snapshot.history] = SharedState(state=snapshot.to_tree())
-                self._snapshot_bytes = sum(t.nbytes for t in PackedState.of(shared.state).tensors)
+                shared = SharedState(state=snapshot.to_tree())
+                if not snapshot.open_edits:
+                    self._snapshots[snapshot.history] = shared
+                self._snapshot_bytes = tensor_bytes(shared.state)
                 return shared
             newest = max(self._snapshots, key=lambda history: history.step)
-            if self._round_log.after(newest):
-                return self._snapshots.get(newest)
+            if self._round_log.after(newest) and (shared := self._snapshots.get(newest)):
+                return await self._unless_edited(shared)
             await asyncio.sleep(limits.snapshot_wait_seconds)
         return None
+
+    def _leads_to_ours(self, history: History) -> bool:
+        return history == self._source.history or bool(self._round_log.after(history))
+
+    async def _unless_edited(self, shared: SharedState) -> SharedState:
+        """A snapshot shares the frozen weights with the model, so it may have spoilt since."""
+        snapshot = Snapshot.from_tree(shared.state)
+        try:
+            if snapshot.uncopied:
+                await self._offload(snapshot.verify)
+        except DeclinedError:
+            self._snapshots.pop(snapshot.history, None)
+            raise
+        return shared

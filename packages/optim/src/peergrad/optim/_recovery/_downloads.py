@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
-from peergrad.averaging import AsyncStateTransfer, DownloadedState, NoStateError
+from peergrad.averaging import AsyncStateTransfer, DeclinedError, DownloadedState, NoStateError
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress._membership import RunMembership
@@ -51,7 +51,7 @@ class Downloads:
         request = Wanted.DESCRIPTION.value
         answer = await self._download(donors, request=request, on_outline=check, max_bytes=0)
         theirs = Description.from_tree(answer.state)
-        self._source.description.require_like(theirs, f"the peers of {self._run_id!r}")
+        self._source.require_like(theirs, f"the peers of {self._run_id!r}")
 
     async def rounds(self, donors: Collection[PeerId], *, after: History) -> list[Round]:
         """Returns at least one, and perhaps not all that there are."""
@@ -102,7 +102,7 @@ class Downloads:
             background=True,
             max_bytes=UNLIMITED_BYTES,
         )
-        return Snapshot.from_tree(answer.state)
+        return await verified(answer, self._runtime)
 
     async def _download(self, donors: Collection[PeerId], **options: Any) -> DownloadedState:
         shuffled = sorted(donors)
@@ -118,6 +118,18 @@ class Downloads:
 
         await self._membership.changes.wait_until(are_replaceable)
         raise NoStateError("the donors have gone")
+
+
+async def verified(answer: DownloadedState, runtime: Runtime) -> Snapshot:
+    """Returns the snapshot, unless its donors' frozen weights were edited before they were sent."""
+    snapshot = Snapshot.from_tree(answer.state)
+    try:
+        if snapshot.uncopied:
+            await runtime.offload(snapshot.verify)
+    except DeclinedError as error:
+        declined = dict.fromkeys(answer.donors, str(error))
+        raise NoStateError(f"on the donor, {error}", declined=declined) from None
+    return snapshot
 
 
 class DownloadNotices:

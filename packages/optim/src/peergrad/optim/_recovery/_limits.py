@@ -17,6 +17,10 @@ class RecoveryLimits:
     max_snapshot_bytes: int = 2**31
     snapshot_wait_seconds: float = 1.0
     """A joiner that must wait for an upload to end looks again this often."""
+    asking_seconds: float = 5.0
+    """A declined joiner that has not asked again for this long has been served, or has gone."""
+    holding_seconds: float = 10.0
+    """A snapshot that was taken inside `step()` waits this long for its joiner."""
 
     max_backlog_rounds: int = 16
     """A backlog is too long once it is past both this and the next."""

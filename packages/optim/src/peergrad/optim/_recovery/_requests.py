@@ -3,6 +3,8 @@
 from enum import StrEnum
 
 MAX_ROUNDS_PER_REQUEST = 16
+# It is half of what a transfer can carry.
+MAX_TENSORS_PER_REQUEST = 500_000
 
 
 class Wanted(StrEnum):

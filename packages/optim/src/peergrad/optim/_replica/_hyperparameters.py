@@ -17,7 +17,7 @@ from peergrad.optim._state._hyperparameters import (
     encode,
     shared_settings,
 )
-from peergrad.optim._state._tree import from_portable, to_portable
+from peergrad.optim._state._portable import from_portable, to_portable
 from peergrad.utils import UsageError, map_leaves
 
 

@@ -31,10 +31,13 @@ class MasterWeights:
         copies = sorted(self._copies.items())
         return {index: copy for index, copy in copies if _is_narrow(self._parameters[index])}
 
+    def forget(self) -> None:
+        self._copies = {}
+
     @torch.no_grad()
     def load(self, state: Mapping[int, torch.Tensor]) -> None:
         """Call it once the weights and the optimizer have been loaded."""
-        self._copies = {}
+        self.forget()
         self._make_copies(state)
         for index, copy in self._copies.items():
             copy.copy_(state[index])
@@ -64,6 +67,13 @@ class MasterWeights:
             parameter = self._parameters[index]
             # Rounded here, so that peers with any device get the same bits.
             parameter.copy_(self._copies[index].to(parameter.dtype))
+
+    @torch.no_grad()
+    def absorb_edits(self, indices: Iterable[int]) -> None:
+        """Takes over each value of these parameters that is no longer what we wrote there."""
+        for index in filter(self._copies.__contains__, indices if self._copies else ()):
+            master, weight = self._copies[index], self._parameters[index].cpu()
+            torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
     def _make_copies(self, needed: Iterable[int]) -> None:
         """A parameter is copied only when it is first stepped, so that frozen ones cost nothing."""

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils import get_total_norm
 
-from peergrad.optim._state._shards import gather, is_sharded, spread_like
-from peergrad.optim._state._tree import at_least_float32
+from peergrad.optim._state._shards import norm_over_shards, spread_like, sums_by_place
+from peergrad.optim._state._tree import as_real, at_least_float32
 
 SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 # A second moment is floored at this part of its tensor's mean. Otherwise the first gradient of a
@@ -17,13 +16,6 @@ SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 MOMENT_FLOOR = 0.01
 # Until then the moments are missing or rough, and norms cannot be compared with later ones.
 SETTLING_STEPS = 5
-
-
-def total_norm(gradients: Iterable[torch.Tensor]) -> float:
-    """Returns their norm over all shards. It is float32 or wider, since fp16 would overflow."""
-    norms = [torch.linalg.vector_norm(g, dtype=at_least_float32(g.dtype)) for g in gradients]
-    kinds = ([each for each in norms if is_sharded(each) is kind] for kind in (True, False))
-    return math.hypot(*(gather(get_total_norm(each)).item() for each in kinds if each))
 
 
 def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
@@ -53,7 +45,7 @@ class PreconditionedNorms:
     @torch.no_grad()
     def square_norm(self, gradients: Mapping[int, torch.Tensor]) -> float:
         """They may be whole or sharded, and on any device."""
-        norm = total_norm(self._scaled(gradients))
+        norm = norm_over_shards(self._scaled(gradients))
         return norm * norm
 
     def has_settled(self) -> bool:
@@ -82,15 +74,18 @@ class PreconditionedNorms:
         pairs = zip(self._parameters, groups, strict=True)
         for index, (parameter, group) in enumerate(pairs):
             moment = _second_moment(optimizer.state.get(parameter, {}), group)
-            if moment is not None and moment.shape == parameter.shape and parameter.requires_grad:
-                scale = moment.add_(MOMENT_FLOOR * moment.mean()).rsqrt_().nan_to_num_(0, 0, 0)
+            shape = as_real(parameter).shape
+            if moment is not None and moment.shape == shape and parameter.requires_grad:
+                [total] = sums_by_place([moment])
+                floor = MOMENT_FLOOR * total / max(moment.numel(), 1)
+                scale = moment.add_(floor).rsqrt_().nan_to_num_(0, 0, 0)
                 yield index, scale.to(parameter.device, torch.bfloat16)
 
 
 def _second_moment(state: dict[str, Any], group: dict[str, Any]) -> torch.Tensor | None:
     """Returns a new tensor, with no bias toward its start at zero."""
     moment = next((state[key] for key in SECOND_MOMENTS if key in state), None)
-    if not (isinstance(moment, torch.Tensor) and moment.is_floating_point()):
+    if not (isinstance(moment, torch.Tensor) and (moment := as_real(moment)).is_floating_point()):
         return None
     decay = float(group["betas"][1] if "betas" in group else group.get("alpha", 0))
     bias = decay ** float(state["step"]) if state.get("step") else 0

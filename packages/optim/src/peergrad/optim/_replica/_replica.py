@@ -1,27 +1,35 @@
 """Holds this rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 from peergrad.optim._arguments import require_training_objects, require_weight
+from peergrad.optim._replica._groups import Groups, ParameterGroups
 from peergrad.optim._replica._hyperparameters import Hyperparameters
 from peergrad.optim._replica._masters import MasterWeights
 from peergrad.optim._replica._module_buffers import ModuleBuffers
 from peergrad.optim._replica._norms import PreconditionedNorms
-from peergrad.optim._replica._outside_parameters import OutsideParameters
-from peergrad.optim._state._hyperparameters import MACHINE_OPTIONS
-from peergrad.optim._state._names import named_tensors
-from peergrad.optim._state._shards import assign, gather, is_sharded, spread_like
+from peergrad.optim._replica._optimizer_state import OptimizerState
+from peergrad.optim._state._description import Description, RunIdentity
+from peergrad.optim._state._names import is_extra_state, named_values
+from peergrad.optim._state._portable import from_portable, is_wrapper, to_portable
+from peergrad.optim._state._shards import assign, gather, is_sharded
 from peergrad.optim._state._state import State, outline
-from peergrad.optim._state._tree import at_least_float32, copy_to_cpu, from_portable
+from peergrad.optim._state._tree import as_real, at_least_float32, copy_to_cpu, layout_of
 from peergrad.utils import UsageError, map_leaves
+
+# With an optimizer's few for each, their state stays within what a transfer or a file can hold.
+MAX_WEIGHTS = 100_000
 
 
 class Replica:
-    """A replica holds the user's model, optimizer and scheduler, and steps and loads them."""
+    """A replica holds the user's model, optimizer and scheduler, and steps and loads them.
+
+    The gradients and values that pass through it are real. A complex one is a pair of reals.
+    """
 
     def __init__(
         self,
@@ -34,45 +42,64 @@ class Replica:
         require_training_objects(optimizer, model, scheduler)
         self.optimizer = optimizer
         self.scheduler = scheduler
-        self.parameters = _parameters_of(optimizer)
-        self.weights, self._aliases = _name_weights(self.parameters, model)
+        in_model = named_values(model)
+        self._extra_names = list(filter(is_extra_state, in_model))
+        tensors = {name: each for name, each in in_model.items() if not is_extra_state(name)}
+        self.groups = ParameterGroups(optimizer, scheduler, tensors)
+        self.parameters = [each for group in self.groups.current for each in group]
+        self.weights = self.groups.weights(self.groups.current)
         """The optimizer's parameters come first, and then the rest of the model."""
+        if (count := len(self.weights)) > MAX_WEIGHTS:
+            raise UsageError(
+                f"the model has {count:,} parameters and buffers, and the limit is "
+                f"{MAX_WEIGHTS:,}; stack the small ones, such as those of its experts"
+            )
         for name, weight in self.weights.items():
-            require_weight(name, weight)
+            require_weight(name, weight, is_wrapper=is_wrapper(weight))
         self.is_sharded = any(map(is_sharded, self.weights.values()))
         if offload and self.is_sharded:
             raise UsageError("offload=True cannot be used with FSDP2, which has its own policy")
         others = list(self.weights.items())[len(self.parameters) :]
-        self.outside_parameters = OutsideParameters(
-            {name: each for name, each in others if isinstance(each, torch.nn.Parameter)}
-        )
-        self.buffers = ModuleBuffers(
-            model, {name: each for name, each in others if not isinstance(each, torch.nn.Parameter)}
-        )
+        self._buffer_names = [n for n, each in others if not isinstance(each, torch.nn.Parameter)]
+        self.buffers = ModuleBuffers(model, self._buffer_names + self._extra_names)
         self.hyperparameters = Hyperparameters(optimizer)
         self.norms = PreconditionedNorms(optimizer, self.parameters)
         self._masters = MasterWeights(optimizer, self.parameters, offload=offload)
+        self._optimizer_state = OptimizerState(optimizer, scheduler, self._masters)
+        self._first_flags = {each: each.requires_grad for each in self.parameters}
+        self.require_portable()
 
     @property
     def trainable(self) -> bytes:
         """It has a byte for each parameter."""
         return bytes(parameter.requires_grad for parameter in self.parameters)
 
+    @property
+    def toggled(self) -> dict[int, bool]:
+        """It says whether each parameter is trained now, unless it was built that way."""
+        flags = ((each, each.requires_grad) for each in self.parameters)
+        return {i: now for i, (p, now) in enumerate(flags) if now != self._first_flags.get(p)}
+
     def gradients(self) -> dict[int, torch.Tensor]:
         """Returns them by index, and dense. A frozen parameter may still hold one from before."""
         return {
-            index: parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
-            for index, parameter in enumerate(self.parameters)
-            if parameter.grad is not None and parameter.requires_grad
+            index: as_real(each.grad.to_dense() if each.grad.is_sparse else each.grad)
+            for index, each in enumerate(self.parameters)
+            if each.grad is not None and each.requires_grad
         }
 
-    def train_only(self, trainable: bytes) -> None:
-        for parameter, is_trainable in zip(self.parameters, trainable, strict=True):
-            parameter.requires_grad_(bool(is_trainable) and parameter.is_floating_point())
+    def train_only(self, flags: Iterable[tuple[int, int]]) -> None:
+        """Freezes or unfreezes the parameters with these indices."""
+        for index, is_trainable in flags:
+            parameter = self.parameters[index]
+            parameter.requires_grad_(bool(is_trainable) and as_real(parameter).is_floating_point())
 
-    def require_same_parameters(self) -> None:
-        if list(map(id, _parameters_of(self.optimizer))) != list(map(id, self.parameters)):
-            raise UsageError("the inner optimizer's parameters cannot change once it is in a run")
+    def regroup(self, groups: Groups) -> None:
+        """Trains these groups from now on. The parameters of the first ones keep their indices."""
+        self.groups.replace(groups)
+        self.parameters[:] = [each for group in groups for each in group]
+        self.weights = self.groups.weights(groups)
+        self.norms.forget_scales()
 
     def step(self, gradients: Mapping[int, torch.Tensor], factor: float = 1.0) -> None:
         """Steps these parameters with `factor` times these gradients.
@@ -102,107 +129,120 @@ class Replica:
             vars(self.optimizer)["_opt_called"] = True
             scheduler.step()
 
+    # One parameter is read and written through these.
+
     def precision_of(self, index: int) -> torch.dtype:
         """Returns the dtype in which a parameter is stepped."""
-        return self._masters.of(index).dtype
+        return as_real(self._masters.of(index)).dtype
 
     def read(self, index: int, *, rounded: bool = False) -> torch.Tensor:
         """Returns a whole copy on the CPU, in float32 or wider. `rounded` ignores its master."""
-        weight = gather(self.parameters[index] if rounded else self._masters.of(index)).detach()
+        weight = as_real(gather(self.parameters[index] if rounded else self._masters.of(index)))
         dtype = at_least_float32(weight.dtype)
-        return torch.empty(weight.shape, dtype=dtype, device="cpu").copy_(weight)
+        return torch.empty(weight.shape, dtype=dtype, device="cpu").copy_(weight.detach())
 
     def write(self, index: int, whole: torch.Tensor) -> None:
-        master = self._masters.of(index)
+        master = as_real(self._masters.of(index))
         assign(master, whole.to(master.dtype))
         self._masters.write_back([index])
 
+    def absorb_edits(self, indices: Iterable[int] | None = None) -> None:
+        """With `offload`, has the next step start from what the user has put in the parameters."""
+        self._masters.absorb_edits(range(len(self.parameters)) if indices is None else indices)
+
+    def training_state_of(self, indices: Collection[int]) -> dict[int, Any]:
+        """Returns a portable copy of the master and the moments of each of these parameters."""
+        masters, moments = self._masters.state(), self._optimizer_state.read()["optimizer"]["state"]
+        states = {index: [masters.get(index), moments.get(index, {})] for index in indices}
+        return dict(_copy_whole(to_portable(states)))
+
+    def load_training_states(self, states: Mapping[int, Any]) -> None:
+        for index, (master, _) in states.items():
+            if master is not None:
+                self.write(index, master)
+        self._optimizer_state.load_moments({i: copy_to_cpu(each[1]) for i, each in states.items()})
+        self.norms.forget_scales()
+
+    # The rest is about the whole state.
+
     def state(self) -> State:
         """It holds the very tensors of the model and the optimizer, and their local values."""
-        kinds = {
-            "optimizer": type(self.optimizer).__name__,
-            "scheduler": self.scheduler and type(self.scheduler).__name__,
-            "group_sizes": [len(group["params"]) for group in self.optimizer.param_groups],
-        }
-        if self._masters.add_precision:
-            kinds["master_dtype"] = "float32"
+        agreed, own = self.buffers.agreed, self._optimizer_state.read()
+        # The user may have added a group that we have yet to take in.
+        del own["optimizer"]["param_groups"][len(self.groups.current) :]
         return {
-            "kinds": kinds,
-            "weights": self.weights | self.buffers.agreed,
-            "aliases": self._aliases,
+            "kinds": self._kinds(self.groups.current),
+            "weights": self.weights | {name: agreed[name] for name in self._buffer_names},
+            "aliases": self.groups.aliases,
             "masters": self._masters.state(),
-            **self._own_states(),
+            **own,
             "strategy": {},
+            "extra": {name: agreed[name] for name in self._extra_names},
         }
 
-    def lasting(self, state: State) -> State:
-        """Returns a copy that later steps leave alone. It shares the frozen weights, often most."""
-        constant = {id(each) for each in self.weights.values() if not each.requires_grad}
-        constant |= set(map(id, self.buffers.agreed.values()))
+    def describe(self, run: RunIdentity, like: Description | None = None) -> Description:
+        """With `like`, describes the replica as it would be with the groups that that one has."""
+        groups = self.groups.current if like is None else self.groups_like(like)
+        weights = {name: layout_of(each) for name, each in self.groups.weights(groups).items()}
+        indices = iter(range(len(weights)))
+        return Description(
+            weights=weights,
+            buffers=self._buffer_names,
+            extra_states=len(self._extra_names),
+            kinds=self._kinds(groups),
+            groups=[[next(indices) for _ in group] for group in groups],
+            run=run,
+        )
 
-        def keep(leaf: Any) -> Any:
-            return gather(leaf) if is_sharded(leaf) or id(leaf) in constant else copy_to_cpu(leaf)
+    def groups_like(self, other: Description) -> Groups:
+        return self.groups.like(list(other.weights), list(map(len, other.groups)))
 
-        return outline(map_leaves(state, keep))
+    def lasting(self, state: State, *, shared: Collection[str]) -> State:
+        """Returns a portable copy that later steps leave alone, but for the `shared` weights."""
+        uncopied = {*shared, *self._buffer_names}
+        weights = {
+            name: gather(each).detach() if name in uncopied else _copy_whole(each)
+            for name, each in state["weights"].items()
+        }
+        return dict(_copy_whole(outline(state | {"weights": {}}))) | {"weights": weights}
+
+    def require_portable(self) -> None:
+        self._optimizer_state.require_portable(list(self.weights))
 
     def require_loadable(self, state: State) -> None:
-        self._with_local_values(state)
+        self._optimizer_state.with_local_values(state)
+        from_portable(state["extra"])
 
     def load(self, state: State, *, keep_moments: bool = False) -> None:
-        """Takes `state` over, with its tensors."""
-        own, agreed = self._with_local_values(state), self.buffers.agreed
+        """Takes `state` over, with its tensors. It must have the groups that we have."""
+        own, agreed = self._optimizer_state.with_local_values(state), self.buffers.agreed
         values = dict(zip(self.weights, state["weights"].values(), strict=True))
         for name, weight in self.weights.items():
             if name not in agreed:
                 assign(weight, values[name])
-        self.buffers.load(values)
-        self.outside_parameters.accept()
+        self.buffers.load(
+            values | dict(zip(self._extra_names, state["extra"].values(), strict=True))
+        )
         self.norms.forget_scales()
         if keep_moments:
             own["optimizer"]["state"] = self.optimizer.state_dict()["state"]
-        self._load_optimizer(own["optimizer"])
+        self._masters.forget()
+        self._optimizer_state.load(own)
         self._masters.load(state["masters"])
-        if self.scheduler is not None:
-            self.scheduler.load_state_dict(own["scheduler"])
+        self.groups.fit_scheduler()
         self.hyperparameters.forget_changes()
 
-    def _load_optimizer(self, saved: dict[str, Any]) -> None:
-        for new, old in zip(saved["param_groups"], self.optimizer.param_groups, strict=True):
-            new.update({key: old[key] for key in MACHINE_OPTIONS if key in old})
-        indices = [index for index in range(len(self.parameters)) if saved["state"].get(index)]
-        with self._masters.in_optimizer(indices) as masters:
-            for index in indices:
-                moments = saved["state"][index]
-                for key, value in _tensors_of(moments):
-                    moments[key] = spread_like(masters[index], value)
-            _load_in_place(self.optimizer, saved)
-            for index in indices:
-                loaded = self.optimizer.state[masters[index]]
-                for key, value in _tensors_of(saved["state"][index]):
-                    loaded[key] = _exactly(value, loaded[key], masters[index])
-
-    def _own_states(self) -> dict[str, Any]:
-        optimizer = self.optimizer.state_dict()
-        # In one order on all peers, so that any of them can serve a part of one snapshot.
-        optimizer["state"] = dict(sorted(optimizer["state"].items(), key=lambda at: repr(at[0])))
-        scheduler = None if self.scheduler is None else self.scheduler.state_dict()
-        return {"optimizer": optimizer, "scheduler": scheduler}
-
-    def _with_local_values(self, state: State) -> dict[str, Any]:
-        return {key: from_portable(state[key], ours) for key, ours in self._own_states().items()}
+    def _kinds(self, groups: Groups) -> dict[str, Any]:
+        kinds = {
+            "optimizer": type(self.optimizer).__name__,
+            "scheduler": self.scheduler and type(self.scheduler).__name__,
+            "group_sizes": list(map(len, groups)),
+        }
+        return kinds | {"master_dtype": "float32"} if self._masters.add_precision else kinds
 
 
-def _load_in_place(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """torch would replace the groups, and settings that are tensors, which the user may hold."""
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(saved)
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        for key, value in _tensors_of(group):
-            if not value.dim() and isinstance(loaded.get(key), torch.Tensor | float):
-                loaded[key] = value.fill_(float(loaded[key]))
-        group.clear()
-        group.update(loaded)
-    optimizer.param_groups = groups
+def _copy_whole(tree: Any) -> Any:
+    return map_leaves(tree, lambda leaf: gather(leaf) if is_sharded(leaf) else copy_to_cpu(leaf))
 
 
 def _as_gradient_of(
@@ -214,40 +254,5 @@ def _as_gradient_of(
         return gradient if factor == 1 else gradient.mul_(factor)
     if factor != 1:
         gradient = gradient.to(at_least_float32(gradient.dtype)) * factor
-    return assign(torch.empty_like(master), gradient)
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _name_weights(
-    parameters: Iterable[torch.Tensor], model: torch.nn.Module | None
-) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Returns each weight under its first name, and that name for each alias of a tied one."""
-    tensors = named_tensors(model)
-    names: dict[torch.Tensor, str] = {}
-    for name, tensor in tensors.items():
-        names.setdefault(tensor, name)
-    ordered = dict.fromkeys([*parameters, *names])
-    return (
-        {names.get(each, f"parameter {index}"): each for index, each in enumerate(ordered)},
-        {name: names[each] for name, each in tensors.items() if names[each] != name},
-    )
-
-
-def _tensors_of(values: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
-    return [(key, value) for key, value in values.items() if isinstance(value, torch.Tensor)]
-
-
-def _exactly(saved: torch.Tensor, loaded: Any, parameter: torch.Tensor) -> Any:
-    """torch casts loaded state to the parameter's dtype, which would set us apart.
-
-    It also keeps the state's memory layout, which fused kernels take to be the parameter's.
-    """
-    if not isinstance(loaded, torch.Tensor):
-        return loaded
-    like = parameter if saved.shape == parameter.shape else loaded
-    if (loaded.dtype, loaded.stride()) == (saved.dtype, like.stride()):
-        return loaded
-    return torch.empty_like(like, dtype=saved.dtype, device=loaded.device).copy_(saved)
+    assign(as_real(result := torch.empty_like(master)), gradient)
+    return result

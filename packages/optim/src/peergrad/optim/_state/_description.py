@@ -22,16 +22,19 @@ class RunIdentity(NamedTuple):
     name: str
     version: int
     config: dict[str, Any]
-    codecs: list[Any]
-    """Each tensor's codec is here, as its name, version and config."""
+    codecs: list[str]
+    """Each parameter's codecs are here, with their names, versions and configs."""
     text: str
     """It shows the same in messages, and is never compared."""
 
     def digest(self) -> bytes:
-        return digest_of_tree([self.name, self.version, self.config, self.codecs])
+        """The codecs are left out, since there are more once a parameter group has been added."""
+        return digest_of_tree([self.name, self.version, self.config])
 
     def difference(self, other: Self) -> str | None:
-        if self.digest() == other.digest():
+        pairs = zip(self.codecs, other.codecs, strict=False)
+        odd_codecs = next((pair for pair in pairs if pair[0] != pair[1]), None)
+        if self.digest() == other.digest() and odd_codecs is None:
             return None
         if self.name == other.name and self.version != other.version:
             return (
@@ -40,49 +43,74 @@ class RunIdentity(NamedTuple):
             )
         if self.text != other.text:
             return f"the strategy is {self.text}, not {other.text}"
-        for ours, theirs in zip(self.codecs, other.codecs, strict=False):
-            if ours != theirs:
-                return f"the strategy, {self.text}, gives a tensor the codec {ours}, not {theirs}"
+        if odd_codecs is not None:
+            ours, theirs = odd_codecs
+            return f"the strategy, {self.text}, gives a tensor the codec {ours}, not {theirs}"
         return (
             f"the strategy is {self.name} with {self.config}, not {other.name} with {other.config}"
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Description:
     """A description has all that must match before two peers can train together."""
 
     weights: dict[str, Layout]
+    buffers: list[str]
+    """These of the weights may have any shape, since modules resize them. A state names none."""
+    extra_states: int
     kinds: dict[str, Any]
-    groups: list[Any]
+    groups: list[list[Any]]
     """It has the indices of the weights in each parameter group."""
     run: RunIdentity
 
     @classmethod
     def of(cls, state: State, run: RunIdentity) -> Self:
-        weights = {name: layout_of(weight) for name, weight in state["weights"].items()}
-        groups = [group["params"] for group in state["optimizer"]["param_groups"]]
-        return cls(weights, state["kinds"], groups, run)
+        return cls(
+            weights={name: layout_of(weight) for name, weight in state["weights"].items()},
+            buffers=[],
+            extra_states=len(state["extra"]),
+            kinds=state["kinds"],
+            groups=[group["params"] for group in state["optimizer"]["param_groups"]],
+            run=run,
+        )
 
     def to_tree(self) -> Any:
-        return [self.weights, self.kinds, self.groups, list(self.run)]
+        return [self.weights, self.extra_states, self.kinds, self.groups, list(self.run)]
 
     @classmethod
     def from_tree(cls, tree: object) -> Self:
         match tree:
             case [
                 dict(weights),
+                int(extra_states),
                 dict(kinds),
                 list(groups),
                 [str(name), int(version), dict(config), list(codecs), str(text)],
-            ] if is_plain(tree) and all(map(_is_layout, weights.values())):
-                return cls(weights, kinds, groups, RunIdentity(name, version, config, codecs, text))
+            ] if (
+                is_plain(tree)
+                and all(map(_is_layout, weights.values()))
+                and all(isinstance(each, list) for each in groups)
+            ):
+                return cls(
+                    weights=weights,
+                    buffers=[],
+                    extra_states=extra_states,
+                    kinds=kinds,
+                    groups=groups,
+                    run=RunIdentity(name, version, config, codecs, text),
+                )
         raise ProtocolError("a peer describes its model wrongly")
 
     def digest(self) -> bytes:
-        """Names are left out, since peers may hold the same weights in different containers."""
-        layouts = list(self.weights.values())
-        return digest_of_tree([layouts, self.kinds, self.groups, self.run.digest()])
+        """Covers what stays the same for a whole run, and so not the groups or their order.
+
+        Names are left out too, since peers may hold the same weights in different containers.
+        """
+        buffers = set(self.buffers)
+        layouts = sorted(each for name, each in self.weights.items() if name not in buffers)
+        kinds = {key: each for key, each in self.kinds.items() if key != "group_sizes"}
+        return digest_of_tree([layouts, len(buffers), self.extra_states, kinds, self.run.digest()])
 
     def require_like(self, other: Self, source: str) -> None:
         """Raises `MismatchError` unless the state of `other`, from `source`, can replace ours."""
@@ -90,11 +118,13 @@ class Description:
             raise MismatchError(f"this peer differs from {source}: {difference}")
 
     def _difference(self, other: Self) -> str | None:
-        ours, theirs = self.weights, other.weights
+        ours, theirs, buffers = self.weights, other.weights, set(self.buffers)
+        if len(self.groups) != len(other.groups):
+            return f"the optimizer has {len(self.groups)} parameter groups, not {len(other.groups)}"
         for name, their_name in zip(ours, theirs, strict=False):
             if name != their_name and name in theirs and their_name in ours:
                 return f"the optimizer has {name} in the place of {their_name}; use the same order"
-            if ours[name] != theirs[their_name]:
+            if ours[name] != theirs[their_name] and name not in buffers:
                 return f"{name} is {_show(ours[name])}, not {_show(theirs[their_name])}"
         for key in self.kinds | other.kinds:
             if (our_kind := self.kinds.get(key)) != (their_kind := other.kinds.get(key)):
@@ -103,6 +133,8 @@ class Description:
             return (
                 f"it has {len(ours)} weights and buffers, not {len(theirs)}; is `model` the same?"
             )
+        if self.extra_states != other.extra_states:
+            return f"it has {self.extra_states} modules with extra state, not {other.extra_states}"
         if self.groups != other.groups:
             return "the optimizer's parameter groups hold other parameters"
         return self.run.difference(other.run)

@@ -5,12 +5,16 @@ from typing import Any, TypeAlias
 import torch
 
 from peergrad.optim._state._hyperparameters import shared_settings
+from peergrad.optim._state._portable import to_portable
 from peergrad.optim._state._shards import gather
-from peergrad.optim._state._tree import digest_of_tree, is_plain, to_portable
+from peergrad.optim._state._tree import digest_of_tree, is_plain
 from peergrad.utils import map_leaves
 
 State: TypeAlias = dict[str, Any]
-STATE_KEYS = ("kinds", "weights", "aliases", "masters", "optimizer", "scheduler", "strategy")
+STATE_KEYS = (
+    *("kinds", "weights", "aliases", "masters"),
+    *("optimizer", "scheduler", "strategy", "extra"),
+)
 """docs/internals/formats.md describes them."""
 
 
@@ -24,22 +28,36 @@ def is_state(state: object) -> bool:
             "optimizer": {"state": dict(moments), "param_groups": list(groups)},
             "scheduler": dict() | None,
             "strategy": dict(),
+            "extra": dict(),
         }:
             tensors = [*weights.values(), *masters.values()]
             shapes = dict(enumerate(getattr(each, "shape", None) for each in weights.values()))
             return (
                 all(isinstance(each, torch.Tensor) for each in tensors)
                 and all(each.shape == shapes.get(index) for index, each in masters.items())
-                and all(isinstance(each, dict) for each in moments.values())
-                and all(isinstance(each, dict) and "params" in each for each in groups)
+                and all(isinstance(each, dict) for key, each in moments.items() if type(key) is int)
+                and all(
+                    isinstance(each, dict) and type(each.get("params")) is list for each in groups
+                )
                 and is_plain([kinds, [each["params"] for each in groups]])
             )
     return False
 
 
+def are_flags(flags: object, state: State) -> bool:
+    """Tells whether it is a dict with True or False for some of the state's parameters."""
+    count = sum(len(group["params"]) for group in state["optimizer"]["param_groups"])
+    return isinstance(flags, dict) and all(
+        type(index) is int and 0 <= index < count and isinstance(flag, bool)
+        for index, flag in flags.items()
+    )
+
+
 def outline(state: State) -> State:
     """Returns it for its shapes and plain values. Shards stay so, and no other rank need ask."""
-    return dict(to_portable(state))
+    # A weight's class is the model's business, so only its values are part of a state.
+    weights = {name: weight.detach() for name, weight in state["weights"].items()}
+    return dict(to_portable(state | {"weights": {}})) | {"weights": weights}
 
 
 def whole(state: State) -> State:
@@ -55,4 +73,5 @@ def digest_of(state: State) -> bytes:
     parts = [state["kinds"], list(state["weights"].values()), moments, state["scheduler"]]
     # Left out when empty, so that a checkpoint of format 1 keeps its digest.
     later_parts = [(key, state[key]) for key in ("masters", "strategy") if state[key]]
+    later_parts += [("extra", list(state["extra"].values()))] if state.get("extra") else []
     return digest_of_tree([*parts, digest_of_tree(settings), *later_parts])

@@ -1,53 +1,19 @@
-"""Puts what `state_dict()` gives into forms that can be saved and sent without pickle."""
+"""Copies, compares and hashes trees of tensors and plain data."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 import xxhash
 
 from peergrad.averaging import PackedState
-from peergrad.utils import MismatchError, map_leaves
+from peergrad.utils import ProtocolError, deserialize, map_leaves, serialize
 
 Layout: TypeAlias = tuple[str, tuple[int, ...]]
 """A layout is the dtype and the shape of a tensor."""
 
 # The `max_bytes` of a state that we trust, or whose outline we check against our own model.
 UNLIMITED_BYTES = 2**60
-
-# Stands for a value that cannot travel, such as a function. Each peer keeps its own.
-_LOCAL = "<peergrad: local value>"
-
-
-def to_portable(tree: Any) -> Any:
-    """Keeps tensors and plain data, and marks whatever else is there as local."""
-
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, np.generic):
-            leaf = leaf.item()
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach()
-        return leaf if isinstance(leaf, bool | int | float | str | bytes | None) else _LOCAL
-
-    return map_leaves(tree, convert)
-
-
-def from_portable(tree: Any, ours: Any) -> Any:
-    """Undoes `to_portable`, with the local values of `ours`, our own state of the same kind."""
-    if isinstance(tree, dict):
-        known = ours if isinstance(ours, dict) else {}
-        restored = {key: from_portable(each, known.get(key, _LOCAL)) for key, each in tree.items()}
-        return Counter(restored) if isinstance(ours, Counter) else restored
-    if isinstance(tree, list | tuple):
-        known = dict(enumerate(ours)) if isinstance(ours, list | tuple) else {}
-        return type(tree)(from_portable(each, known.get(i, _LOCAL)) for i, each in enumerate(tree))
-    if isinstance(tree, str) and tree == _LOCAL:
-        if ours is _LOCAL:
-            raise MismatchError("the state holds a value that is neither a tensor nor plain data")
-        return ours
-    return tree
 
 
 def is_plain(tree: Any) -> bool:
@@ -67,6 +33,11 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a view of a complex tensor as pairs of reals, and any other tensor as it is."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
+
+
 def copy_to_cpu(tree: Any) -> Any:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -82,3 +53,47 @@ def digest_of_tree(tree: Any) -> bytes:
     for memory in packed.raw():
         digest.update(memory)
     return digest.digest()
+
+
+def have_same_bits(one: Any, other: Any) -> bool:
+    """Unlike `torch.equal`, it takes a constant NaN for unchanged."""
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)):
+        return digest_of_tree(one) == digest_of_tree(other)
+    if layout_of(one) != layout_of(other):
+        return False
+    flat = (
+        each.detach().cpu().contiguous().as_strided((each.numel(),), (1,)) for each in (one, other)
+    )
+    return not one.numel() or torch.equal(*(each.view(torch.uint8) for each in flat))
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return [each for each in leaves if isinstance(each, torch.Tensor)]
+
+
+def tensor_bytes(tree: Any) -> int:
+    return sum(each.nbytes for each in tensors_in(tree))
+
+
+def size_of_tree(tree: Any) -> int:
+    packed = PackedState.of(tree)
+    return len(packed.outline) + sum(each.nbytes for each in packed.tensors)
+
+
+def encode_tree(tree: Any) -> bytes:
+    packed = PackedState.of(tree)
+    return serialize([packed.outline, b"".join(packed.raw())])
+
+
+def decode_tree(data: bytes) -> Any:
+    """Raises `ProtocolError` if it is malformed."""
+    match deserialize(data):
+        case [bytes(outline), bytes(values)]:
+            packed, start = PackedState.empty(outline, max_bytes=len(values)), 0
+            for memory in packed.raw():
+                memory[:] = values[start : start + memory.nbytes]
+                start += memory.nbytes
+            return packed.unpack()
+    raise ProtocolError("a tree of tensors is malformed")

@@ -21,8 +21,9 @@ from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Pace, Status
 from peergrad.optim._progress._view import RunView
 from peergrad.optim._recovery._backlog import Backlog
-from peergrad.optim._recovery._donor import Donor, SnapshotQueue
+from peergrad.optim._recovery._donor import Donor
 from peergrad.optim._recovery._downloads import Downloads
+from peergrad.optim._recovery._snapshots import SnapshotTaker
 from peergrad.optim._state._history import History
 from peergrad.optim._step import _messages as m
 from peergrad.optim._step._collectives import Collectives
@@ -48,7 +49,7 @@ class RunClient(AsyncResource):
         dht: AsyncDHT,
         options: MemberOptions,
         source: StateSource,
-        snapshots: SnapshotQueue,
+        snapshots: SnapshotTaker,
         bulletin: BulletinDraft,
         *,
         takes_local_steps: bool,
@@ -62,7 +63,7 @@ class RunClient(AsyncResource):
         run_id, run, limits = options.run_id, name_of_run(options.run_id), options.limits.recovery
         self._membership = membership = RunMembership(dht, run_id, source.description.digest())
         self._averager = AsyncAverager(membership.service, run, min_peers=options.min_peers)
-        self._donor = Donor(source, snapshots, limits)
+        self._donor = Donor(source, snapshots, dht.node.runtime.offload, limits)
         self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
         self._downloads = Downloads(
             self._transfer, membership, source, dht.node.runtime, run_id, limits
@@ -85,7 +86,9 @@ class RunClient(AsyncResource):
 
     def report(self, pace: Pace, *, is_due: bool) -> None:
         if self._loop is not None and not self.closed:
-            self._loop.call_soon_threadsafe(self._handle, m.Paced(pace, is_due))
+            self._loop.call_soon_threadsafe(
+                self._tasks.call_vital, self._handle, m.Paced(pace, is_due)
+            )
 
     async def catch_up(self) -> list[Update]:
         """Gets closer to the run's latest step. Call it again while `must_catch_up`."""
@@ -103,6 +106,10 @@ class RunClient(AsyncResource):
 
     async def wait_until_needed(self) -> list[Update]:
         return await self._request(m.WaitUntilNeeded())
+
+    async def heal(self) -> list[Update]:
+        """Returns another peer's state, or nothing if no peer holds one of our run."""
+        return await self._request(m.Heal())
 
     async def restart_from(self, history: History, *, is_restored: bool) -> list[Update]:
         """Call it when the model has got to `history` by other means than our updates."""
@@ -130,10 +137,12 @@ class RunClient(AsyncResource):
             takes_local_steps=self._takes_local_steps,
             limits=options.limits,
         )
-        self._tasks.spawn(self._absentees.keep_recorded())
+        self._tasks.spawn_vital(self._absentees.keep_recorded())
         self._publisher.open()
         await self._transfer.start()
         await self._averager.start()
+        self._depend_on(self._transfer)
+        self._depend_on(self._averager)
         await self._membership.open(status, self._tasks)
 
     async def _close(self) -> None:
@@ -154,10 +163,10 @@ class RunClient(AsyncResource):
             self._notices.before_step(
                 self.position.head.step + 1, min_peers=self._options.min_peers
             )
-        elif isinstance(request, m.Restart):
+        elif isinstance(request, m.Restart | m.Heal):
             self._donor.forget()
         elif not self._machine.has_joined:
-            inquiries = self._tasks.spawn(self._keep_inquiring())
+            inquiries = self._tasks.spawn_vital(self._keep_inquiring())
         try:
             return await self._run_machine(request, collectives)
         except BaseException:
@@ -166,7 +175,7 @@ class RunClient(AsyncResource):
             raise
         finally:
             if inquiries is not None:
-                inquiries.cancel()
+                self._tasks.cancel(inquiries)
 
     async def _run_machine(self, event: m.Event, collectives: Collectives | None) -> list[Update]:
         updates: list[Update] = []
@@ -265,7 +274,7 @@ class RunClient(AsyncResource):
         except NoStateError as error:
             logger.info("a download from the run has failed: %s", error)
             too_slow = backlog.too_slow() if backlog.has_broken_off else None
-            return m.DownloadFailed(str(error), too_slow), []
+            return m.DownloadFailed(str(error), too_slow, error.declined), []
         return m.Downloaded(updates[-1].history), updates
 
     async def _keep_inquiring(self) -> NoReturn:

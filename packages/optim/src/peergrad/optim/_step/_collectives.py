@@ -75,10 +75,12 @@ class Collectives:
         except RoundFailedError as error:
             return m.RoundFailed(str(error)), []
         except NoContributorsError as error:
-            return m.NothingToAverage(error), []
+            return m.Outvoted() if ours.voter.is_outvoted else m.NothingToAverage(error), []
         self._so_far = result = _with_costs_of(earlier, result) if earlier else result
         if not collective.is_last:
             return m.Reduced(result.id, frozenset(result.metadata)), []
+        if ours.voter.is_outvoted:
+            return m.Outvoted(), []
         self._is_concluding = True
         update = await self._compute(partial(ours.conclude, self._head, result, self._us))
         digest, holders = majority(result, "weights_digest")

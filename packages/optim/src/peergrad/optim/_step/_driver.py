@@ -14,13 +14,16 @@ from peergrad.dht import AsyncDHT
 from peergrad.optim._local._duplicates import DuplicateBatches
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
+from peergrad.optim._local._round_metadata import Voter
 from peergrad.optim._local._updates import Round, Snapshot, Update
+from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Pace, Report
 from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
-from peergrad.optim._recovery._donor import SnapshotQueue
+from peergrad.optim._recovery._snapshots import SnapshotTaker
 from peergrad.optim._state._history import History
 from peergrad.optim._step._client import RunClient
+from peergrad.optim._step._healing import Healing
 from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._trigger import Counts, Timing
 from peergrad.optim._telemetry._publisher import BulletinDraft
@@ -38,8 +41,10 @@ class _OpenRequest:
     future: Future[list[Update]]
     head: History
     """This was our latest committed step when we made the request."""
-    samples: int | None
+    samples: int | None = None
     """If it is for a step, we have these in the round."""
+    voter: Voter | None = None
+    is_healing: bool = False
 
     @property
     def is_round_under_way(self) -> bool:
@@ -59,6 +64,7 @@ class StepDriver:
         """`submit` runs a coroutine on the node's loop."""
         self._local = local
         self._submit = submit
+        self.run_id = options.run_id
         self._us, self._clock = dht.peer_id, dht.node.runtime.clock
         self._is_helper = options.is_helper
         self._overlaps = local.config.overlap and not options.is_helper
@@ -67,7 +73,9 @@ class StepDriver:
         self._logger = StepLogger(self._us, verbose=options.verbose)
         self._duplicates = DuplicateBatches(self._us)
         self._bulletin = BulletinDraft(self._us, options.name)
-        self._snapshots = SnapshotQueue(local.source, dht.node.runtime.offload)
+        self._snapshots = SnapshotTaker(local.source, dht.node.runtime, options.limits.recovery)
+        self._healing = Healing(local, is_helper=options.is_helper)
+        self._min_peers = options.min_peers
         self._client = RunClient(
             dht,
             options,
@@ -88,25 +96,52 @@ class StepDriver:
         """The caller starts this before any other call, and closes it to leave the run."""
         return self._client
 
+    @property
+    def is_waiting_for_group(self) -> bool:
+        request, phase = self._request, self._client.position.status.phase
+        return request is not None and request.is_round_under_way and phase is Phase.READY
+
+    @property
+    def has_work_waiting(self) -> bool:
+        """Tells whether the next `step` has a finished round to apply, or a snapshot to take."""
+        request = self._request
+        is_finished = request is not None and request.future.done() and not self._overlaps
+        return is_finished or self._snapshots.is_wanted
+
+    @property
+    def is_called(self) -> bool:
+        """Tells whether another peer waits for us to call a step."""
+        if self._request is not None and self._request.is_round_under_way:
+            return False
+        reports, step = self._client.view.compatible.values(), self._head.step
+        return any(each.phase is Phase.READY and each.history.step >= step for each in reports)
+
     def arrive(self) -> Waits:
         return self._keep_up()
 
     def step(self, batch: Batch | None) -> Waits:
         before = self._local.history
-        if batch is not None:
+        if batch is None:
+            self._local.watch.note_user_code()
+        else:
             self._throttle.count(self._local.add_batch(batch))
             if self._throttle.is_report_due(self._local.counts.samples):
                 self._report()
             elif self._takes_local_steps:  # Each batch may decide which of two histories wins.
                 self._client.report(self._pace(), is_due=False)
+        if self._local.watch.fault is not None:  # The user may have put the weights right since.
+            self._local.inspect(self._local.replica.trainable)
         yield from self._keep_up()
         if self._is_due() and self._is_still_due():
             yield from self._keep_up(finish_round=True)
             # At new weights, the others will wait for a batch of ours.
-            if self._local.history is before or (self._local.counts.samples and self._is_due()):
+            has_batches = self._overlaps and self._local.counts.samples
+            if self._local.history is before or (has_batches and self._is_due()):
                 self._call_step()
                 yield from self._keep_up()
         # They come last, so that the step is whole and the others are not left waiting.
+        self._local.require_portable()
+        self._healing.require_few_conflicts()
         self._duplicates.require_none()
         self._local.idle_batches.require_progress()
 
@@ -169,7 +204,7 @@ class StepDriver:
         """Only here does a call wait for the device, to learn which batches were finite."""
         hoped_for = self._local.counts
         self._local.check_batches()
-        if self._local.counts == hoped_for:
+        if self._local.counts == hoped_for or self._local.watch.fault is not None:
             return True
         self._report()
         return self._is_due()
@@ -183,48 +218,70 @@ class StepDriver:
         callers = self._client.view.callers(self._head)
         # We have joined with weights a step newer than theirs, so our batches are for the next.
         is_early = not is_stale and any(each.status.is_stale for each in callers)
+        if not is_early:
+            local.inspect(local.replica.trainable)
+        if self._healing.is_needed:
+            return
         contribution = local.abstain() if is_early else local.contribute()
         self._apply(len(self._pending))
+        if self._healing.is_needed:
+            return
         timing = Timing(self._throttle.rate, self._overhead, self._overlaps)
-        local.add_metadata(contribution, timing)
-        self._start(self._client.take_step(contribution, is_stale=is_stale), contribution.samples)
+        local.add_metadata(contribution, timing, is_early=is_early, is_helper=self._is_helper)
+        call = self._client.take_step(contribution, is_stale=is_stale)
+        self._start(call, samples=contribution.samples, voter=contribution.voter)
         self._throttle.count(0)
         self._report(will_wait=not self._overlaps)
 
     def _keep_up(self, *, finish_round: bool = False) -> Waits:
         """Returns with no open request, or with a round that may overlap with the next batches."""
         while True:
-            self._snapshots.serve()
             if self._request is None:
                 self._apply_what_is_due()
-                if not self._client.position.must_catch_up(self._client.view, self._clock()):
+            self._snapshots.serve()
+            if self._request is None:
+                position = self._client.position
+                if self._healing.is_needed:
+                    self._heal()
+                elif position.needs_healing:  # Our state has turned out to be of use after all.
+                    self._restart()
+                elif position.must_catch_up(self._client.view, self._clock()):
+                    self._start(self._client.catch_up())
+                else:
                     return
-                self._start(self._client.catch_up())
             elif self._overlaps and self._request.is_round_under_way and not finish_round:
                 return
             yield from self._finish_request()
 
-    def _start(self, call: ClientCall, samples: int | None = None) -> None:
+    def _heal(self) -> None:
+        self._healing.begin(is_first_attempt=not self._client.position.needs_healing)
+        self._local.drop_batches()
+        self._pending = []
+        self._start(self._client.heal(), is_healing=True)
+
+    def _start(self, call: ClientCall, **about: Any) -> None:
         head = self._head  # Once the call is submitted, the loop may move it.
         with deferring_signals():  # A request that we had lost track of would skip a step.
-            self._request = _OpenRequest(self._submit(call), head, samples)
+            self._request = _OpenRequest(self._submit(call), head, **about)
 
     def _finish_request(self) -> Waits:
         request = self._request
         assert request is not None
         while not request.future.done():
             yield request.future
-            self._snapshots.serve()
+            self._snapshots.serve(needs_joiner=self._needs_joiner())
             self._throttle.count(0)
         if request.future.cancelled() or request.future.exception():
             self._request = None
             self._report()
         updates = request.future.result()
+        earlier = [] if updates and isinstance(updates[0], Snapshot) else self._pending
         # It is one statement, so that Ctrl-C cannot split it.
-        self._request, self._pending = None, self._pending + updates
+        self._request, self._pending = None, earlier + updates
         assert not updates or updates[-1].history == self._head
         dropped = self._apply_what_is_due()
-        if updates and self._pending and isinstance(held := self._pending[-1], Round):
+        held = self._pending[-1] if updates and self._pending else None
+        if isinstance(held, Round) and not self._healing.is_needed and self._healing.can_take(held):
             self._local.expect(held)
         were_downloaded = any(update.is_replayed for update in updates)
         if request.samples is not None:
@@ -232,10 +289,24 @@ class StepDriver:
         if not self.has_joined:
             self.has_joined = True
             self._logger.joined(self._head, has_company=bool(updates))
-        elif were_downloaded:
+        elif were_downloaded and not request.is_healing:
             offered = request.samples or 0
             self._logger.fell_behind(request.head, updates, offered=offered, dropped=dropped)
         self._report()
+        if request.is_healing:
+            self._healing.end(has_loaded=bool(updates))
+        elif request.voter is not None and not were_downloaded:
+            self._healing.note_vote(request.voter)
+            if request.voter.is_outvoted and not self._healing.is_needed:
+                # The others have made an edit that we lack, and their round has it.
+                self._start(self._client.catch_up())
+                yield from self._finish_request()
+
+    def _needs_joiner(self) -> bool:
+        if not (self._snapshots.is_wanted and self.is_waiting_for_group):
+            return False
+        reports = self._client.view.compatible.values()
+        return 1 + sum(each.phase.is_settled for each in reports) < self._min_peers
 
     def _overhead_of(self, updates: list[Update]) -> float:
         match updates:
@@ -263,6 +334,10 @@ class StepDriver:
     def _apply(self, count: int) -> None:
         for update in self._pending[:count]:
             before = self._local.history
+            if isinstance(update, Round):
+                self._local.inspect(update.trainable)
+                if not self._healing.can_take(update):
+                    return
             try:
                 self._local.apply(update)
             finally:
@@ -277,6 +352,7 @@ class StepDriver:
 
     def _restart(self, *, is_restored: bool = False) -> None:
         self._pending = []
+        self._healing.cancel()
         self._start(self._client.restart_from(self._local.history, is_restored=is_restored))
 
     def _report(self, *, will_wait: bool = False) -> None:

@@ -24,6 +24,8 @@ class StepLimits:
 
     retry_seconds: float = 0.25
     """We pause this long after an attempt that came to nothing, so that we cannot spin."""
+    declined_retry_seconds: float = 0.5
+    """A donor that has declined is asked again this often, which tells it that we still wait."""
     attempts_per_donor: int = 3
     """A history competes only while it is served, so a donor that fails this often is ignored."""
     ignore_donor_seconds: float = 30.0
@@ -31,7 +33,7 @@ class StepLimits:
     """A joiner gives up once the run has outrun this many of its downloads in a row."""
 
     first_notice_seconds: float = 5.0
-    """A newcomer says why it waits after this long, and then at the next interval."""
+    """A peer that waits for a state says why after this long, and then at the next interval."""
     notice_seconds: float = 30.0
     inquiry_seconds: float = 2.0
     """A newcomer asks this often after the listed peers that do not answer."""

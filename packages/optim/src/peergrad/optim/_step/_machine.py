@@ -11,6 +11,7 @@ a fork takes two groups for the same step, and these rules prevent that:
 4. It never gives up a group that it is in, since the better history may be that group's result.
 5. A newcomer's weights never compete. It adopts any history that it finds, and begins the run only
    as `Beginning` allows.
+6. A peer whose weights have left the run's holds no history until it has loaded another's.
 
 It assumes that each peer's statuses arrive in order, and that a peer whose link is down leaves the
 view. Peers that cannot hear each other may fork, and `ForkChoice` picks the winner once they can.
@@ -44,6 +45,7 @@ class Position:
     standing: Standing
     realign_with: Sequence[PeerId] = ()
     """Our weights have left those of these peers, whose state we have yet to load."""
+    needs_healing: bool = False
 
     @property
     def status(self) -> Status:
@@ -92,7 +94,8 @@ class StepMachine:
         self._first_phase = status.phase
         self._request: m.Request | None = None
         self._operation: m.Operation | None = None
-        self._since = self._retry_at = self._notice_at = -math.inf
+        self._since = self._retry_at = -math.inf
+        self._noticed_at: float | None = None
         self._members: frozenset[PeerId] | None = None
         """Between the collectives of a step, only these were in the one before."""
         self._exchange_seconds = 0.0
@@ -128,11 +131,11 @@ class StepMachine:
 
     def _take(self, event: m.Request | m.Withdrawn | m.News | m.GroupChange | m.Outcome) -> None:
         match event:
-            case m.CatchUp() | m.TakeStep() | m.WaitUntilNeeded() | m.Restart():
+            case m.CatchUp() | m.TakeStep() | m.WaitUntilNeeded() | m.Restart() | m.Heal():
                 assert self._request is None, "requests come one at a time"
                 assert self.has_joined or isinstance(event, m.CatchUp | m.Restart)
                 self._request, self._since = event, self._now
-                self._notice_at = self._now + self._limits.first_notice_seconds
+                self._noticed_at = None
             case m.Withdrawn():
                 self._end_request()
             case m.News():
@@ -157,11 +160,13 @@ class StepMachine:
                 if realign_with:
                     self._warn(
                         f"our weights at step {history.step - 1} differ from most peers', so we "
-                        "load theirs; other hardware may round differently, or something other "
-                        "than step() has changed them"
+                        "load theirs; other hardware may round differently, or `on_step` may not "
+                        "do the same on all peers"
                     )
                 self.position = replace(self.position, realign_with=realign_with)
                 self._move_to(history, Phase.ACCUMULATING)
+            case m.Outvoted():
+                self._finish()
             case m.RoundFailed(reason):
                 step = self.position.head.step + 1
                 self._warn(f"step {step} has failed, and is tried again: {reason}")
@@ -180,6 +185,8 @@ class StepMachine:
             case m.DownloadFailed() if isinstance(operation, m.Replay):
                 self._has_replay_failed = True  # We have missed too many, or we have forked.
             case m.DownloadFailed():
+                if self._is_realigning:
+                    self.position = replace(self.position, realign_with=list(outcome.declined))
                 self._is_realigning = False
                 self._pause()
                 if isinstance(operation, m.Load):
@@ -191,9 +198,16 @@ class StepMachine:
         """The run may have changed while the snapshot was on its way, so we compare again."""
         if not self.has_joined:
             return True
+        if self.position.needs_healing:
+            return self._can_heal_with(history)
         if self._is_realigning:
             return history.samples >= self.position.head.samples
         return self._view.forks.wins_over(history, self.position.standing, self._now)
+
+    def _can_heal_with(self, history: History) -> bool:
+        """An earlier step of our run will do, but not a run that a newcomer has begun afresh."""
+        head = self.position.head
+        return history.lineage == head.lineage or history.samples >= head.samples
 
     def _note_failed_load(self, donors: Sequence[PeerId], failure: m.DownloadFailed) -> None:
         self._last_failure = failure.reason
@@ -203,7 +217,11 @@ class StepMachine:
                 self._lost_races = 0
                 self._fail(failure.too_slow)
             return
-        for donor in donors:
+        if failure.declined:
+            self._retry_at = self._now + self._limits.declined_retry_seconds
+            donor, reason = min(failure.declined.items())
+            self._say_why(f"{donor} cannot give its state yet, since {reason}")
+        for donor in (each for each in donors if each not in failure.declined):
             self._failures[donor] += 1
             if self._failures[donor] == self._limits.attempts_per_donor:
                 del self._failures[donor]
@@ -243,14 +261,35 @@ class StepMachine:
             case m.TakeStep() as request:
                 self._take_step(request)
             case m.WaitUntilNeeded():
-                is_behind = self.position.is_behind(self._view, self._now)
-                if is_behind or self._view.callers(self.position.head):
-                    self._finish()
+                self._wait_until_needed()
+            case m.Heal():
+                self._heal()
+
+    def _wait_until_needed(self) -> None:
+        view = self._view
+        if self.position.is_behind(view, self._now) or view.callers(self.position.head):
+            self._finish()
+        elif all(each.pace.is_helper for each in view.compatible.values()):
+            self._say_why("it has no trainer", after=self._limits.notice_seconds)
+        else:
+            limit = self._limits.max_patience_seconds
+            self._say_why("no trainer has called the next step", after=limit, every=limit)
+
+    def _heal(self) -> None:
+        self.position = replace(self.position, realign_with=(), needs_healing=True)
+        view = self._view
+        self._enter(Phase.WATCHING)
+        if (best := view.forks.best) is not None and self._can_heal_with(best):
+            self._start(m.Load(view.forks.holders_of(best)), Phase.LOADING)
+        elif any(each.phase is Phase.REPLAYING for each in view.compatible.values()):
+            self._say_why("the peers that may hold a sound state are still catching up")
+        else:
+            self._finish()
 
     def _restart(self, history: History, *, is_restored: bool) -> None:
         # Frameworks reload the state that we have, which makes it no more than it was.
         is_new = history != self.position.head or not self.has_joined
-        self._beginning, self.position = None, replace(self.position, realign_with=())
+        self._beginning, self.position = None, Position(self.position.standing)
         self._set_history(history)
         if is_restored and is_new:
             self._set_status(is_restored=True)
@@ -277,10 +316,7 @@ class StepMachine:
         if (reason := beginning.reason_to_wait(self._status, view, now)) is None:
             self._begin()
             return
-        if now >= self._notice_at:
-            self._warn(f"this peer waits to join the run {self._run_id!r}: {reason}")
-            self._notice_at = now + self._limits.notice_seconds
-        self._wake_by(self._notice_at)
+        self._say_why(reason)
         if view.incompatible:
             self._start(m.Compare(max(view.incompatible.values(), key=len)), self._first_phase)
 
@@ -298,6 +334,9 @@ class StepMachine:
         # A batch begun during a step would be for one that is gone by the time it is done.
         elif not self._view.is_under_way(self.position.head):
             self._finish()
+        else:
+            why = f"the others are taking step {self.position.head.step + 1} without it"
+            self._say_why(why, after=self._limits.notice_seconds)
 
     def _switch_to(self, better: History) -> None:
         donors = self._view.forks.holders_of(better)
@@ -411,7 +450,7 @@ class StepMachine:
             self._set_status(history=history, is_restored=False, outworked=b"")
 
     def _move_to(self, history: History, phase: Phase) -> None:
-        self._beginning = None
+        self._beginning, self.position = None, replace(self.position, needs_healing=False)
         self._set_history(history)
         self._end_request(phase)
         self._actions.append(m.Finish(has_moved=True))
@@ -440,7 +479,9 @@ class StepMachine:
         self._request = self._operation = self._members = self.wake_at = None
         self._is_realigning = self._has_replay_failed = False
         self._retry_at = -math.inf
-        self._enter(phase if self.has_joined else self._first_phase)
+        if not self.has_joined:
+            phase = self._first_phase
+        self._enter(Phase.WATCHING if self.position.needs_healing else phase)
 
     def _pause(self) -> None:
         self._retry_at = self._now + self._limits.retry_seconds
@@ -448,6 +489,20 @@ class StepMachine:
     def _wake_by(self, time: float) -> None:
         if time < (math.inf if self.wake_at is None else self.wake_at):
             self.wake_at = time
+
+    def _say_why(self, reason: str, after: float | None = None, every: float | None = None) -> None:
+        """Tells the user at intervals what the request is waiting for."""
+        every, last = every or self._limits.notice_seconds, self._noticed_at
+        due = (
+            self._since + (after or self._limits.first_notice_seconds)
+            if last is None
+            else last + every
+        )
+        if self._now >= due:
+            wait = "waits in" if self.has_joined else "waits to join"
+            self._warn(f"this peer {wait} the run {self._run_id!r}: {reason}")
+            self._noticed_at, due = self._now, self._now + every
+        self._wake_by(due)
 
     def _warn(self, text: str) -> None:
         self._actions.append(m.Warn(text))

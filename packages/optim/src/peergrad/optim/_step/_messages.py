@@ -1,7 +1,7 @@
 """Defines what goes into `StepMachine`, and what comes out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from peergrad.optim._progress._absentees import Absences
@@ -41,7 +41,12 @@ class Restart:
     is_restored: bool = False
 
 
-Request: TypeAlias = CatchUp | TakeStep | WaitUntilNeeded | Restart
+@dataclass(frozen=True)
+class Heal:
+    """Our state is of no more use, so load another peer's. Until we have, we hold no state."""
+
+
+Request: TypeAlias = CatchUp | TakeStep | WaitUntilNeeded | Restart | Heal
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,11 @@ class Committed:
 
 
 @dataclass(frozen=True)
+class Outvoted:
+    """The group has found that the run's weights are not ours, so its round is not ours either."""
+
+
+@dataclass(frozen=True)
 class RoundFailed:
     """The averager has given up after many aborted rounds."""
 
@@ -128,10 +138,12 @@ class DownloadFailed:
     reason: str
     too_slow: PeergradError | None = None
     """If the run outran the download, this says what link it would take."""
+    declined: Mapping[PeerId, str] = field(default_factory=dict)
+    """These donors have not failed, but cannot give the state just now."""
 
 
 Outcome: TypeAlias = (
-    Reduced | Committed | RoundFailed | NothingToAverage | Downloaded | DownloadFailed
+    Reduced | Committed | Outvoted | RoundFailed | NothingToAverage | Downloaded | DownloadFailed
 )
 GroupChange: TypeAlias = GroupFormed | GroupAborted
 Event: TypeAlias = Request | Withdrawn | Paced | Surveyed | News | GroupChange | Outcome

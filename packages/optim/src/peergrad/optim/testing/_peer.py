@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import AsyncDHT
-from peergrad.optim._arguments import require_flag, require_values
+from peergrad.optim._arguments import bind_on_step, require_flag, require_values
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
@@ -22,6 +22,9 @@ from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.p2p.testing import Host
 from peergrad.utils import ClosedError, UsageError, require_int
+
+# A peer that waits must still take the snapshots that joiners ask for.
+WAKE_SECONDS = 1.0
 
 
 class SimulatedPeer:
@@ -54,6 +57,7 @@ class SimulatedPeer:
         max_grad_norm: float | None = None,
         overlap: bool = False,
         offload: bool = False,
+        on_step: Callable[[Self], object] | None = None,
         name: str | None = None,
         is_helper: bool = False,
         _limits: StepLimits | None = None,
@@ -65,6 +69,7 @@ class SimulatedPeer:
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         config = RunConfig(strategy, max_grad_norm, overlap)
         self._local = LocalState(replica, config, Ranks(), host.runtime.random)
+        self._local.on_step = bind_on_step(on_step, self)
         options = MemberOptions(
             run_id=run_id,
             name=name,
@@ -142,7 +147,7 @@ class SimulatedPeer:
             raise ClosedError("the SimulatedPeer is closed")
         waits: Any = call()  # They are the tasks of `_submit`.
         for task in waits:
-            await asyncio.wait([task])
+            await asyncio.wait([task], timeout=WAKE_SECONDS)
 
     def _submit(self, call: ClientCall) -> Any:
         task = self._host.spawn(call)
