@@ -72,6 +72,22 @@ async def test_under_local_steps_it_sees_the_agreed_weights_and_ours_keep_their_
     assert 1e-4 < abs(alone.model[2].bias.item() - agreed) < 0.1
 
 
+@pytest.mark.parametrize("loads", [False, True])
+async def test_what_it_freezes_stays_frozen_though_an_overlapped_round_is_from_before(join, loads):
+    def freeze(peer):
+        if peer.step == 2:
+            peer.model[0].requires_grad_(False)
+
+    options = {"on_step": freeze, "overlap": True}
+    first = await join(0, **options)
+    late = None if loads else await join(0, **options)
+    await first.train(2)
+    await asyncio.sleep(60)  # The round of step 3 commits, with the flags of step 1.
+    late = late or await join(0, **options)
+    await late.take_batch()
+    assert (late.step, late.model[0].weight.requires_grad) == (2, False)
+
+
 async def test_after_its_error_the_peer_can_save_and_gives_way_to_the_others(
     join, assert_one_state
 ):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.nn.utils import prune
 
 from peergrad.optim import DiLoCo, Synchronous, load_checkpoint, save_checkpoint
 from peergrad.optim._replica import _module_buffers
@@ -116,6 +117,24 @@ async def test_an_observer_can_still_resize_after_a_download(join):
     peers = [await join(seed, prepare=observe) for seed in range(2)]
     await asyncio.gather(*(peer.train(1) for peer in peers))
     assert peers[1].model[1].scale.shape == (16,)
+
+
+@pytest.mark.parametrize("in_on_step", [False, True])
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        (lambda model: model.register_buffer("late", torch.ones(1)), "gained late"),
+        (lambda model: prune.identity(model[0], "bias"), "gained 0.bias_orig, 0.bias_mask"),
+        (lambda model: setattr(model, "ballast", copy.deepcopy(model.ballast)), "replaced ballast"),
+    ],
+)
+def test_state_that_is_added_or_replaced_is_named(learner, wrap, change, text, in_on_step):
+    alone = learner(ballast=1)
+    opt = wrap(alone, on_step=(lambda _: change(alone.model)) if in_on_step else None)
+    if not in_on_step:
+        change(alone.model)
+    with pytest.raises(UsageError, match=f"the model has {text} since it joined"):
+        alone.train(opt, 1)
 
 
 def test_too_many_tensors_are_refused(learner, wrap, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from peergrad.optim import PowerSGD
-from peergrad.optim._local._updates import Contribution
+from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
 from peergrad.p2p.testing._loop import current_process
 

@@ -11,8 +11,6 @@ class LocalLimits:
     """Peers compare their weights this often. Realigning then adds little to the traffic."""
     max_idle_batches: int = 100
     """So many in a row may add nothing. A loss scale that halves each time has settled by then."""
-    max_restored_batches: int = 16
-    """Under local steps, spoilt weights are put back only up to this many bad batches a step."""
     max_state_bytes_per_weight_byte: int = 64
     """A snapshot may be this large, since optimizers keep a few wide values for each weight."""
     state_allowance_bytes: int = 2**28

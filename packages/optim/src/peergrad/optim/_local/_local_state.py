@@ -26,21 +26,22 @@ from peergrad.optim._inner._model_view import ReplicaView
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._carry_over import CarryOver
 from peergrad.optim._local._checkpoints import LocalCheckpoints
+from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._duplicates import Fingerprinter
 from peergrad.optim._local._idle_batches import IdleBatches, IdleCause
 from peergrad.optim._local._kept_means import restore
 from peergrad.optim._local._limits import LocalLimits
+from peergrad.optim._local._nan_search import NanSearch
 from peergrad.optim._local._round_metadata import RoundMetadata, majority
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._source import StateSource
-from peergrad.optim._local._updates import Contribution, Round, Snapshot, Update
+from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._replica._groups import Groups
 from peergrad.optim._replica._module_buffers import BufferChanges
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
-from peergrad.optim._state._names import list_names
 from peergrad.optim._state._shards import gather
 from peergrad.optim._state._tree import digest_of_tree, encode_tree
 from peergrad.optim._strategy._algorithm import (
@@ -96,13 +97,15 @@ class LocalState:
         self.on_step: Callable[[], object] | None = None
         self._stepped: tuple[int, ...] | None = None
         """While `on_step` runs, these are the parameters that its step has trained."""
-        self._bad_batches = 0
+        self._nan_search = NanSearch(watch, loop)
         self._is_portable = False
         self._checkpoints = LocalCheckpoints(replica, loop, watch, self.source)
         self._fingerprinter = Fingerprinter()
         self._carry_over = CarryOver()
         self._expected: History | None = None
         self._trained_a_step_ago = replica.trainable
+        self._newer_flags: dict[int, int] = {}
+        """A load or `on_step` has set these. An overlapped round may have the flags from before."""
         self._was_outvoted = False
 
     @property
@@ -177,7 +180,7 @@ class LocalState:
         self.idle_batches.note(IdleCause.NO_GRADIENTS, not ranks_with_gradients)
         self.idle_batches.note(IdleCause.OVERFLOW, bool(overflows))
         if overflows:
-            self._look_for_nan()
+            self._nan_search.note_bad_batch()
         if overflows or not ranks_with_gradients:
             return 0
         self._fingerprinter.add(gradients.values(), batch.scale, index=self.counts.batches)
@@ -202,20 +205,7 @@ class LocalState:
         if count := are_finite.count(False):
             which = "a batch is" if count == 1 else f"{count} batches are"
             logger.warning("%s left out, since the gradients are not finite", which)
-            self._look_for_nan()
-
-    def _look_for_nan(self) -> None:
-        """The weights may be why a batch was not finite. We look ever less often within a step."""
-        self._bad_batches += 1
-        if self._bad_batches.bit_count() > 1:
-            return
-        self.watch.look_for_nan()
-        # A model that diverges again and again must end in an error, so restoring has a limit.
-        if self._bad_batches <= self._limits.max_restored_batches and (
-            names := self._loop.restore_spoilt(self.watch.find_not_finite)
-        ):
-            text = "there are NaNs or infinities in %s, so we go back to the agreed values there"
-            logger.warning(text, list_names(names))
+            self._nan_search.note_bad_batch()
 
     def inspect(self, trainable: bytes) -> None:
         """Looks for edits. Call it before contributing, and before a round is applied."""
@@ -229,6 +219,7 @@ class LocalState:
         """Hands the batches so far over to a round. Later ones count toward the next."""
         assert self.owner.is_current()
         self.replica.groups.require_valid()
+        self.replica.layout.require_same()
         self.watch.require_acceptable()
         samples, trainable = self.counts.samples, self.replica.trainable
         buffers = self.replica.buffers.take(overlaps=self.config.overlap)
@@ -384,6 +375,7 @@ class LocalState:
                 raise MismatchError("the strategy's state does not fit the model")
         self._loop.load(state, is_checkpoint=snapshot.trainable is None)
         replica.train_only(snapshot.toggled.items())
+        self._newer_flags = dict(enumerate(snapshot.trainable or b""))
         self._follow_missed_round(snapshot.trainable or b"")
         self._loop.anchor_trainable()
         names = list(replica.weights)
@@ -414,7 +406,8 @@ class LocalState:
         overruled = self._loop.apply(step, outcome, masks, majority(update.result, "settings")[0])
         self.replica.buffers.agree_on(update.buffers)
         self.idle_batches.note_global_step()
-        self._bad_batches, self._is_portable = 0, False
+        self._nan_search.note_global_step()
+        self._is_portable = False
         self.last_round = update.result
         is_outvoted = bool(overruled) and not update.is_replayed
         if is_outvoted and not self._was_outvoted:
@@ -427,13 +420,17 @@ class LocalState:
 
     def _finish_step(self, update: Round) -> None:
         """Runs `on_step`, and seals what it leaves."""
-        stepped = StepSpec.of(update.trainable, 0).trainable
+        stepped, flags = StepSpec.of(update.trainable, 0).trainable, self.replica.trainable
+        self._newer_flags = {}
         try:
             if self.on_step is not None:
                 self._stepped = stepped
                 with self.agreed_model.edit(), torch.no_grad():
                     self.on_step()
+                self.replica.layout.require_same()
                 self.take_in_groups()
+                pairs = enumerate(zip(flags, self.replica.trainable, strict=False))
+                self._newer_flags = {index: new for index, (old, new) in pairs if new != old}
         except BaseException:
             # Without this step's samples, it gives way to any peer whose `on_step` has finished.
             self.source.branch_off(samples=update.parent.samples)
@@ -456,6 +453,8 @@ class LocalState:
     def _follow_missed_round(self, trainable: bytes) -> None:
         """The user's code, which may freeze parameters, has not run at the steps that we missed."""
         self.replica.train_only(enumerate(trainable))
+        if self.config.overlap and not self.takes_local_steps:
+            self.replica.train_only(self._newer_flags.items())
         self._carry_over = CarryOver()
 
 

@@ -5,9 +5,15 @@ from typing import Any
 
 import torch
 
-from peergrad.optim._state._names import EXTRA_STATE, is_extra_state, named_values, plain_naming
+from peergrad.optim._state._names import (
+    EXTRA_STATE,
+    is_extra_state,
+    list_names,
+    named_values,
+    plain_naming,
+)
 from peergrad.optim._state._portable import from_portable, local_values, to_portable
-from peergrad.optim._state._shards import assign, gather
+from peergrad.optim._state._shards import assign, gather, is_sharded
 from peergrad.optim._state._tree import copy_to_cpu, have_same_bits, layout_of, tensors_in
 from peergrad.utils import UsageError, map_leaves
 
@@ -48,6 +54,31 @@ class ModuleState:
                 "register it with persistent=False"
             )
         return {name: in_model[name] for name in self._names}
+
+
+class ModelLayout:
+    """This remembers the parts of the model's state when it joined, since only those travel."""
+
+    def __init__(self, model: torch.nn.Module | None, values: Mapping[str, Any]) -> None:
+        self._model = model
+        self._names = set(values)
+        # FSDP2 swaps its parameters by itself.
+        whole = ((name, each) for name, each in values.items() if not is_sharded(each))
+        self._parameters = {n: each for n, each in whole if isinstance(each, torch.nn.Parameter)}
+
+    def require_same(self) -> None:
+        values = named_values(self._model)
+        if new := [name for name in values if name not in self._names]:
+            raise UsageError(
+                f"the model has gained {list_names(new)} since it joined the run, which no peer or "
+                "checkpoint would get; create it before you wrap the optimizer, or register a "
+                "cache with persistent=False"
+            )
+        if gone := [n for n, each in self._parameters.items() if values.get(n) is not each]:
+            raise UsageError(
+                f"the model has replaced {list_names(gone)} since it joined the run, which no peer "
+                "or checkpoint would get; change the values in place, as load_state_dict() does"
+            )
 
 
 def _copy(name: str, value: Any) -> Any:

@@ -11,6 +11,7 @@ from peergrad.optim._replica._groups import Groups, ParameterGroups
 from peergrad.optim._replica._hyperparameters import Hyperparameters
 from peergrad.optim._replica._masters import MasterWeights
 from peergrad.optim._replica._module_buffers import ModuleBuffers
+from peergrad.optim._replica._module_state import ModelLayout
 from peergrad.optim._replica._norms import PreconditionedNorms
 from peergrad.optim._replica._optimizer_state import OptimizerState
 from peergrad.optim._state._description import Description, RunIdentity
@@ -43,6 +44,7 @@ class Replica:
         self.optimizer = optimizer
         self.scheduler = scheduler
         in_model = named_values(model)
+        self.layout = ModelLayout(model, in_model)
         self._extra_names = list(filter(is_extra_state, in_model))
         tensors = {name: each for name, each in in_model.items() if not is_extra_state(name)}
         self.groups = ParameterGroups(optimizer, scheduler, tensors)

@@ -13,8 +13,9 @@ from typing import Any, NoReturn, TypeAlias, assert_never
 
 from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
 from peergrad.dht import AsyncDHT
+from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._source import StateSource
-from peergrad.optim._local._updates import Contribution, Update
+from peergrad.optim._local._updates import Update
 from peergrad.optim._progress._absentees import Absentees, Role
 from peergrad.optim._progress._membership import RunMembership, name_of_run
 from peergrad.optim._progress._phases import Phase

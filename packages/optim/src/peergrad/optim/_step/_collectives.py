@@ -13,8 +13,9 @@ from peergrad.averaging import (
     RoundResult,
     WaitList,
 )
+from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._round_metadata import majority
-from peergrad.optim._local._updates import Contribution, Update
+from peergrad.optim._local._updates import Update
 from peergrad.optim._progress._status import Status
 from peergrad.optim._step import _messages as m
 from peergrad.optim._step._limits import StepLimits

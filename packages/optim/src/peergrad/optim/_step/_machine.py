@@ -499,8 +499,8 @@ class StepMachine:
             else last + every
         )
         if self._now >= due:
-            wait = "waits in" if self.has_joined else "waits to join"
-            self._warn(f"this peer {wait} the run {self._run_id!r}: {reason}")
+            what = "this peer waits in" if self.has_joined else "this peer waits to join"
+            self._warn(f"{what} the run {self._run_id!r}: {reason}")
             self._noticed_at, due = self._now, self._now + every
         self._wake_by(due)
 
