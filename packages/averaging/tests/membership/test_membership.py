@@ -112,3 +112,14 @@ async def test_a_peer_with_a_malformed_greeting_is_named_and_not_linked(
     assert sound.membership.table.linked == {}
     assert f"dropping the link to {broken.id}" in caplog.text
     assert cause in caplog.text
+
+
+async def test_a_replica_that_refuses_our_listing_does_not_fail_the_membership(sim):
+    seed = await AsyncDHT(node=await sim.add_host().start_node()).start()
+    host = sim.add_host()
+    dht = await AsyncDHT(node=await host.start_node(seed.addresses, listen=())).start()
+    member = Member(host, dht, {})
+    await host.spawn(member.membership.open(member.tasks))
+    seed.add_validator(lambda _: False)
+    await asyncio.sleep(300)
+    assert member.tasks.failure is None

@@ -21,7 +21,7 @@ from peergrad.averaging._membership._limits import MembershipLimits
 from peergrad.averaging._membership._links import Links
 from peergrad.averaging._membership._table import Attribute, PeerTable
 from peergrad.averaging._membership._wire_pb2 import Frame, Greeting
-from peergrad.dht import AsyncDHT
+from peergrad.dht import AsyncDHT, InvalidRecordError
 from peergrad.p2p import Address, AsyncNode, PeerId
 from peergrad.utils import (
     AsyncResource,
@@ -159,7 +159,7 @@ class Membership:
         """Reads the list again. If that fails, the old one stays."""
         try:
             if announce:
-                await self._directory.announce()
+                await self._announce_again()
             await self._read_listing()
         except (NetworkError, PeerError) as error:
             logger.info("cannot refresh the list of averagers: %s", error)
@@ -225,6 +225,13 @@ class Membership:
                 if addresses != announced:
                     announced = addresses
                     self.refresh_soon()
+
+    async def _announce_again(self) -> None:
+        """Any replica can refuse a record, and that must not end those who are linked."""
+        try:
+            await self._directory.announce()
+        except InvalidRecordError as error:
+            logger.warning("newcomers may not find this peer, since %s", error)
 
     async def _read_listing(self) -> None:
         listing = await self._directory.read()
