@@ -96,6 +96,11 @@ def test_of_several_it_takes_the_latest_whole_one_and_logs_the_others(tmp_path, 
     assert checkpoint_lineage(tmp_path) == f"{9:016}"
 
 
+def test_a_model_that_was_exported_beside_the_steps_does_not_hide_them(tmp_path):
+    shutil.copy(save_step(tmp_path, 1) / "model.safetensors", tmp_path)
+    assert load_checkpoint(tmp_path)["history"]["step"] == 1
+
+
 def test_if_none_is_whole_it_names_the_damage_of_each(tmp_path):
     with pytest.raises(UsageError, match="there is no checkpoint in"):
         load_checkpoint(tmp_path)

@@ -14,7 +14,13 @@ from typing import Any, TypeAlias
 from safetensors import SafetensorError
 
 from peergrad.optim._arguments import require_flag
-from peergrad.optim._checkpoint._contents import FILES, read_files, read_outline, write_files
+from peergrad.optim._checkpoint._contents import (
+    FILES,
+    STATE_FILE,
+    read_files,
+    read_outline,
+    write_files,
+)
 from peergrad.optim._checkpoint._damage import DamagedCheckpointError
 from peergrad.optim._checkpoint._format import history_of, require_checkpoint
 from peergrad.utils import UsageError
@@ -85,14 +91,16 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
 def _read(path: object, read: Reader) -> dict[str, Any]:
     folder = _require_path(path)
     try:
-        if any((folder / name).exists() for name in FILES):
+        # The other files prove nothing, since a user may export a model beside the steps.
+        if (folder / STATE_FILE).exists():
             return read(folder)
         if saved := list_checkpoints(folder):
             step, checkpoint = _read_latest_whole(saved, read)
             _require_no_lineage_further_on(saved[step], step)
             return checkpoint
-        if _STEP_NAME.fullmatch(folder.name) and folder.is_dir():
-            return read(folder)  # It has lost all its files, which is damage.
+        is_step = _STEP_NAME.fullmatch(folder.name) and folder.is_dir()
+        if is_step or any((folder / name).exists() for name in FILES):
+            return read(folder)  # It has lost files, which is damage.
         if folder.is_file():
             raise UsageError(f"{folder} is a file; pass a checkpoint's folder, or use torch.load")
     except OSError as error:
