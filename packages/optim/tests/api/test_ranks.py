@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from subprocess import PIPE
 from types import SimpleNamespace
 
 import pytest
@@ -79,6 +80,24 @@ def test_what_stops_one_of_three_ranks_is_raised_on_all(tmp_path):
                 each.wait(220)
         codes = [each.poll() for each in ranks]
     assert codes == [0, -signal.SIGKILL, 0], "\n".join(log.read_text()[-3000:] for log in logs)
+
+
+@pytest.mark.large
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("frozen", "s for rank 0;"), ("killed, with a forked child", "rank 0 has exited")],
+)
+def test_a_rank_is_named_if_it_is_lost_while_its_sockets_stay_open(how, message):
+    def start(port, rank):
+        command = [sys.executable, Path(__file__).parents[1] / "ranks_lost.py", how, port, rank]
+        process = stack.enter_context(subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True))
+        stack.callback(process.kill)
+        return process.stdout
+
+    with ExitStack() as stack:
+        port = start("0", "0").readline()
+        assert message in start(port, "1").readline()
 
 
 def test_a_process_group_must_be_one(learner, wrap):

@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 
 from peergrad.optim._replica._rank_failure import RankFailure, name_ranks
+from peergrad.optim._replica._rank_notes import RankNotes
+from peergrad.optim._replica._rank_sockets import keeping_out_of_forks
 from peergrad.utils import ClosedError
 
 logger = logging.getLogger("peergrad.optim")
@@ -52,15 +54,16 @@ class RankGroup:
         """These collectives have yet to be waited for. Each comes with its result."""
         self._finished = 0
         self._gloo: Any = None
-        self._store: Any = _new_store(group)
+        self._notes = RankNotes(group)
         try:
             # Nothing can end gloo's own wait, and a rank may have given up during our first one.
             for _ in range(2):
-                self._write(f"reached/{self.rank}", b"%d" % self._finished)
+                self._notes.write(f"reached/{self.rank}", b"%d" % self._finished)
                 self._wait(self._have_all_come, lambda: None)
                 self._finished += 1
-            index = self.members.index(self.rank)
-            self._gloo = dist.ProcessGroupGloo(self._store, index, len(self.members), NO_TIMEOUT)
+            index, size = self.members.index(self.rank), len(self.members)
+            with keeping_out_of_forks():
+                self._gloo = dist.ProcessGroupGloo(self._notes.store, index, size, NO_TIMEOUT)
         except BaseException as error:
             self.close(RankFailure.of(error, self.rank))
             raise
@@ -97,7 +100,7 @@ class RankGroup:
         return None
 
     def post_failure(self, failure: RankFailure) -> None:
-        self._write(f"failure/{self.epoch}", failure.encode())
+        self._notes.write(f"failure/{self.epoch}", failure.encode())
 
     def posted_failure(self) -> RankFailure | None:
         """Returns what has ended this epoch on some rank."""
@@ -111,16 +114,16 @@ class RankGroup:
         """Ends the waits of all the ranks, which then raise `why`."""
         if self.end is None:
             self.end = why
-            if self._read("end") is None:
-                self._write("end", why.encode())
+            if self._notes.read("end") is None:
+                self._notes.write("end", why.encode())
             if (cause := self.posted_failure()) is not None:  # Its rank has gone before we came.
                 self.end = why._replace(message=f"{why.message}, after {cause.message}")
         self._disconnect()
-        self._store = None
+        self._notes.close()
 
     def _have_all_come(self) -> bool:
         time.sleep(STORE_POLL_SECONDS)
-        if self._store is None:
+        if self._notes.store is None:
             raise self._lose_contact()
         return not self._late_ranks()
 
@@ -142,28 +145,29 @@ class RankGroup:
             on_delay()
             end = self._read_failure("end")
             if (polls := polls + 1) == 1:
-                self._write(f"reached/{self.rank}", b"%d" % self._finished)
+                self._notes.write(f"reached/{self.rank}", b"%d" % self._finished)
             if (seconds := time.monotonic() - began) >= warn_after:
                 warn_after = seconds + WARNING_SECONDS
+                late = [] if self._notes.is_stuck else self._late_ranks()
                 logger.warning(
                     "rank %d has waited %d s for %s; all ranks must make the same calls",
                     self.rank,
                     seconds,
-                    name_ranks(self._late_ranks()) or name_ranks(self._others, "or"),
+                    name_ranks(late) or name_ranks(self._others, "or"),
                 )
 
     def _late_ranks(self) -> list[int]:
-        reached = {each: int(self._read(f"reached/{each}") or -1) for each in self._others}
+        reached = {each: int(self._notes.read(f"reached/{each}") or -1) for each in self._others}
         return [each for each, count in reached.items() if count < self._finished]
 
     def _lose_contact(self) -> BaseException:
         """Closes the group, and returns an error that names the rank which has gone."""
         self.require_open()
-        self._write(f"alive/{self.rank}", b"1")
+        self._notes.write(f"alive/{self.rank}", b"1")
         self._disconnect()  # Only the neighbours of a rank see it go.
         give_up_at = time.monotonic() + ROLL_CALL_SECONDS
         while (end := self._read_failure("end")) is None:
-            silent = [each for each in self._others if not self._read(f"alive/{each}")]
+            silent = [each for each in self._others if not self._notes.read(f"alive/{each}")]
             if len(silent) <= 1 or time.monotonic() > give_up_at:
                 who = name_ranks(silent or self._others, "or")
                 end = RankFailure(ClosedError, f"{who} has exited, or cannot be reached")
@@ -183,31 +187,6 @@ class RankGroup:
         self._gloo = None
         self._pending.clear()
 
-    def _write(self, key: str, value: bytes) -> None:
-        self._use_store(lambda store: store.set(key, value))
-
-    def _read(self, key: str) -> bytes | None:
-        return self._use_store(lambda store: store.get(key) if store.check([key]) else None)
-
     def _read_failure(self, key: str) -> RankFailure | None:
-        data = self._read(key)
+        data = self._notes.read(key)
         return None if data is None else RankFailure.decode(data)
-
-    def _use_store(self, use: Callable[[Any], bytes | None]) -> bytes | None:
-        """The store may have ended with the process that held it. We then do without the notes."""
-        try:
-            return None if self._store is None else use(self._store)
-        except RuntimeError:
-            self._store = None
-            return None
-
-
-def _new_store(group: "dist.ProcessGroup") -> Any:
-    """Returns a part of the group's store, which is the same for each rank's nth call."""
-    from torch.distributed.distributed_c10d import _get_process_group_store
-
-    # The store of `torchrun` outlives the ranks that it restarts.
-    prefix = f"peergrad/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    store = _get_process_group_store(group)
-    number = store.add(f"{prefix}/groups/{dist.get_rank()}", 1)
-    return dist.PrefixStore(f"{prefix}/{number}", store)  # type: ignore[attr-defined]
