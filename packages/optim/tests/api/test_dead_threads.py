@@ -17,6 +17,7 @@ def test_in_a_forked_child_every_call_raises_and_closing_harms_nobody(learner, w
     helper = wrap(learner(), wrapper=Helper, run_id="other")
     tracker = ProgressTracker(wrap.connect(), "run", target_samples=1)
     calls = [opt.step, opt.status, opt.state_dict, opt.agreed_weights, opt.publish]
+    calls += [lambda: opt.global_step, lambda: opt.last_round]
     calls += [helper.step, helper.status, helper.state_dict, helper.publish]
     calls += [
         tracker.status,

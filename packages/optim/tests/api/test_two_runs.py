@@ -9,7 +9,7 @@ import pytest
 from peergrad.optim import DiLoCo, Synchronous
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 @pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=4), DiLoCo(inner_steps=1)])
 def test_peers_that_wait_in_different_runs_come_together(learner, wrap, strategy, overlap):
     """Each batch calls a step, and the peers take the runs in opposite orders, so they cross."""
@@ -23,8 +23,6 @@ def test_peers_that_wait_in_different_runs_come_together(learner, wrap, strategy
             options = {"dht": dht, "run_id": name, "strategy": strategy, "batch_size": 4}
             runs[name] = each, wrap(each, min_peers=2, overlap=overlap, **options)
         both_have_joined.wait()
-        for _, opt in runs.values():
-            opt.step()  # With no gradients it calls no round, but shows what this loop steps.
         for each, opt in itertools.cycle([runs[name] for name in order]):
             each.compute_batch(4, opt.global_step)
             opt.step()

@@ -133,6 +133,18 @@ def test_a_newer_format_is_not_passed_over(tmp_path, monkeypatch, newer):
             read(tmp_path)
 
 
+def test_a_damaged_step_can_be_saved_again_and_is_kept(tmp_path):
+    flip(save_step(tmp_path, 1) / "model.safetensors", -1)
+    assert load_checkpoint(save_step(tmp_path, 1))["history"]["step"] == 1
+    [aside] = tmp_path.glob("step-1.damaged-*")
+    assert_refused(aside / "model.safetensors")
+    (tmp_path / "step-2").mkdir()
+    (tmp_path / "step-2/model.safetensors").touch()
+    for step in 1, 2:
+        with pytest.raises(UsageError, match="exists already"):
+            save_step(tmp_path, step)
+
+
 def test_a_bad_sector_is_damage_and_being_denied_access_is_not(tmp_path, monkeypatch):
     def open_or_fail(path, mode):
         if path == file:

@@ -145,10 +145,10 @@ async def test_an_edit_that_all_make_alike_is_as_in_one_process(
     ("edit", "options"),
     [
         (shrink, MODES["plain"]),
-        (shrink, MODES["powersgd"]),
-        (clamp, MODES["overlap"]),
-        (update_teacher, MODES["plain"]),
-        (update_teacher, {"strategy": DILOCO}),
+        pytest.param(shrink, MODES["powersgd"], marks=pytest.mark.large),
+        pytest.param(clamp, MODES["overlap"], marks=pytest.mark.large),
+        pytest.param(update_teacher, MODES["plain"], marks=pytest.mark.large),
+        pytest.param(update_teacher, {"strategy": DILOCO}, marks=pytest.mark.large),
     ],
 )
 async def test_a_slow_joiner_and_a_helper_end_up_equal_to_peers_that_edit_alike(
@@ -187,14 +187,24 @@ async def test_an_edit_too_large_to_log_reaches_a_late_peer_as_a_snapshot(
     assert [peer.loads for peer in peers] == [0, 0, 1]
 
 
-async def test_a_layer_that_edits_its_weights_in_each_forward_pass_is_named(join):
+def round_otherwise(peer):
+    def hook(*_):
+        weight = peer.model[0].weight.data
+        weight.copy_(weight.nextafter(weight + 1))
+
+    peer.inner.register_step_post_hook(hook)
+
+
+@pytest.mark.parametrize("hardware", [lambda peer: None, round_otherwise])
+async def test_a_layer_that_edits_its_weights_in_each_forward_pass_is_named(join, hardware):
     def renormalise(peer):
         def hook(layer, inputs):
-            layer.weight.data.mul_(1 - inputs[0].abs().mean() / 100)
+            layer.weight.data.mul_(1 - inputs[0].abs().mean() / 10)
 
         peer.model[0].register_forward_pre_hook(hook)
 
     peers = [await join(0, prepare=renormalise) for _ in range(2)]
+    hardware(peers[0])
     outcomes = await asyncio.gather(*(p.train(30) for p in peers), return_exceptions=True)
     [error] = filter(None, outcomes)
     assert isinstance(error, UsageError)
@@ -206,13 +216,6 @@ async def test_a_layer_that_edits_its_weights_in_each_forward_pass_is_named(join
 
 @pytest.mark.parametrize("edit", [lambda peer: None, shrink])
 async def test_other_rounding_is_never_an_edit(join, caplog, edit):
-    def round_otherwise(peer):
-        def hook(*_):
-            weight = peer.model[0].weight.data
-            weight.copy_(weight.nextafter(weight + 1))
-
-        peer.inner.register_step_post_hook(hook)
-
     peers = [await join(0), await join(0, prepare=round_otherwise)]
     await asyncio.gather(*(train_editing(peer, 10, edit) for peer in peers))
     assert (sum(peer.loads for peer in peers), caplog.text) == (0, "")

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from peergrad.optim import DiLoCo, Helper, Optimizer, Synchronous
-from peergrad.utils import UsageError
+from peergrad.utils import MismatchError, UsageError
 
 
 def edit(peer):
@@ -26,7 +26,7 @@ def prepare(peer):
     peer.model.register_buffer("steps", torch.zeros((), dtype=torch.int64))
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 async def test_its_edits_are_the_same_on_peers_that_train_replay_join_and_help(
     join, caplog, assert_one_shared_state, strategy, overlap
 ):
@@ -86,6 +86,37 @@ async def test_what_it_freezes_stays_frozen_though_an_overlapped_round_is_from_b
     late = late or await join(0, **options)
     await late.take_batch()
     assert (late.step, late.model[0].weight.requires_grad) == (2, False)
+
+
+async def test_one_value_that_it_changes_in_a_large_frozen_weight_is_part_of_the_step(join):
+    def note(peer):
+        peer.model.ballast.data[-1] = peer.step
+
+    first = await join(0, ballast=2**20, on_step=note)
+    await first.train(2)
+    assert (await join(1, ballast=2**20, on_step=note)).model.ballast[-1] == 2
+
+
+async def test_a_peer_that_lacks_one_which_edits_is_told_but_one_that_logs_may_differ(join):
+    def shrink_later(peer):
+        if peer.step > 3:
+            peer.model[0].weight.mul_(0.9)
+
+    training = (await join(0, on_step=shrink_later)).train(10)
+    helper = await join(1, is_helper=True)
+    with pytest.raises(MismatchError, match="change the weights in `on_step`, and this one has"):
+        await helper.help(10)
+    assert helper.step == 4
+    await helper.close()
+    await training
+
+
+async def test_under_local_steps_its_nan_never_reaches_an_anchor(join):
+    strategy = DiLoCo(inner_steps=2)
+    alone = await join(0, strategy=strategy, on_step=lambda p: p.model[0].bias.fill_(torch.nan))
+    with pytest.raises(UsageError, match=r"on_step has put NaNs or infinities in 0\.bias"):
+        await alone.train(1)
+    assert alone.peer.state_dict()["weights"]["0.bias"].isfinite().all()
 
 
 async def test_after_its_error_the_peer_can_save_and_gives_way_to_the_others(

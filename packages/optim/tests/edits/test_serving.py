@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 
+from peergrad.averaging import DeclinedError
 from peergrad.optim import DiLoCo
 from peergrad.optim._edits import _watch
 from peergrad.utils import UsageError
@@ -138,6 +139,46 @@ async def test_weights_that_are_edited_at_every_step_can_still_be_saved_and_serv
     assert torch.equal(donor.model[0].weight, own)
 
 
+async def test_with_overlap_an_edit_is_not_served_before_its_vote(join):
+    def clamp(peer):
+        peer.model[0].weight.data.clamp_(-0.05, 0.05)
+
+    async def train(peer, until):
+        while peer.step < until:
+            await peer.take_batch()
+            clamp(peer)
+
+    sick, sound = peers = [await join(0, overlap=True) for _ in range(2)]
+    other = await join(0, overlap=True)
+    await asyncio.gather(*(train(peer, 5) for peer in [*peers, other]))
+    sick.model[0].weight.data.fill_(0.04)
+    await asyncio.gather(*(train(peer, 6) for peer in [*peers, other]))
+    histories = [peer.peer.state_dict()["history"] for peer in (sick, sound, other)]
+    assert histories[0] != histories[1] == histories[2]
+    await asyncio.sleep(5)
+    with pytest.raises(DeclinedError, match=r"yet to accept an edit of 0\.weight"):
+        sick.local.source.snapshot()
+    late = await join(1, overlap=True)  # The others are idle, and their round has committed.
+    torch.testing.assert_close(weights_of(late), weights_of(sound), rtol=0, atol=0)
+
+
+async def test_what_a_loop_switches_between_two_calls_is_served_as_it_was_in_them(join):
+    def with_mode(peer):
+        peer.inner.param_groups[0]["train_mode"] = True
+
+    donor = await join(0, prepare=with_mode)
+    await donor.train(1)
+    donor.model.requires_grad_(False)
+    donor.inner.param_groups[0]["train_mode"] = False
+    late, saved = await join(1, prepare=with_mode), donor.peer.state_dict()
+    assert all(each.requires_grad for each in late.model.parameters())
+    assert late.inner.param_groups[0]["train_mode"] is True
+    assert (saved["requires_grad"], saved["optimizer"]["param_groups"][0]["train_mode"]) == (
+        {},
+        True,
+    )
+
+
 async def test_a_step_that_needs_the_joiner_does_not_wait_for_it_in_vain(join, assert_one_state):
     """So it is when a script loads its pretrained weights only after it has wrapped them."""
     first = await join(0, min_peers=2)
@@ -157,7 +198,7 @@ def test_an_export_refuses_edited_weights(learner, wrap):
         pass
 
 
-async def test_fingerprints_cost_two_passes_a_step_and_two_slices_of_the_frozen(join, monkeypatch):
+async def test_fingerprints_cost_two_passes_a_step_and_one_slice_of_the_frozen(join, monkeypatch):
     alone, passes, take = await join(0, ballast=BALLAST), [], _watch.fingerprints
 
     def count(tensors, **options):
@@ -167,4 +208,4 @@ async def test_fingerprints_cost_two_passes_a_step_and_two_slices_of_the_frozen(
     monkeypatch.setattr(_watch, "fingerprints", count)
     await alone.train(3)
     assert passes.count(("0.weight", 8)) == 6
-    assert [size for name, size in passes if name == "ballast"] == [BALLAST * 4 // 2**12 // 16] * 6
+    assert [size for name, size in passes if name == "ballast"] == [BALLAST * 4 // 2**12 // 16] * 3

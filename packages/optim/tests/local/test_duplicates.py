@@ -6,7 +6,8 @@ import itertools
 import pytest
 import torch
 
-from peergrad.optim._local._duplicates import _FORMAT, Fingerprinter, _Fingerprint
+from peergrad.optim._local._duplicates import Fingerprinter, _Fingerprint
+from peergrad.optim._state._sketch import SKETCH
 from peergrad.utils import UsageError
 
 
@@ -63,7 +64,7 @@ def test_gradients_that_differ_only_in_where_their_values_are_do_not_match():
         gradients.view(-1)[place] = 1 + noise
         fingerprinter.add(list(gradients), 1.0, index=0)
         [[packed], _] = fingerprinter.take(samples=4)
-        return _Fingerprint([_FORMAT.unpack(packed)], True, 4)
+        return _Fingerprint([SKETCH.unpack(packed)], True, 4)
 
     pairs = itertools.combinations(map(fingerprint, range(200)), 2)
     assert not any(one.matches(other) for one, other in pairs)

@@ -7,11 +7,14 @@ from dataclasses import replace
 import pytest
 
 from peergrad.averaging import AsyncAverager
+from peergrad.dht import AsyncDHT
+from peergrad.optim import Synchronous
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Pace, Status
 from peergrad.optim._progress._view import RunView
 from peergrad.optim._progress._wire_pb2 import StatusMessage
 from peergrad.optim._state._history import History
+from peergrad.optim.testing import SimulatedPeer
 from peergrad.utils import ProtocolError
 
 FULL = Status(
@@ -88,3 +91,16 @@ async def test_a_step_calls_the_averager_once_whoever_comes_and_goes(sim, join, 
     await asyncio.gather(*training, late.train(1, seconds=5))
     assert caller.rounds[0].weights.keys() == {caller.id, slow.id, late.id}
     assert sum(calls) == 1
+
+
+async def test_a_replica_that_refuses_our_records_does_not_stop_the_peer(sim, learner):
+    seed = await AsyncDHT(node=await sim.add_host().start_node()).start()
+    host, alone = sim.add_host(), learner()
+    dht = await AsyncDHT(node=await host.start_node(seed.addresses, listen=())).start()
+    options = {"host": host, "run_id": "run", "strategy": Synchronous(target_batch_size=4)}
+    peer = await SimulatedPeer(alone.inner, dht, **options).start()
+    seed.add_validator(lambda _: False)
+    await asyncio.sleep(300)
+    alone.compute_batch(4, 0)
+    await peer.step(batch_size=4)
+    assert peer.global_step == 1

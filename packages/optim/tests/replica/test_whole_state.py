@@ -74,7 +74,7 @@ class Remembering(nn.Identity):
 
 
 @both_loops
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 async def test_extra_state_that_changes_with_each_batch(go_through_a_run, strategy, overlap):
     peers = await go_through_a_run(
         prepare=lambda peer: peer.model.append(Remembering()), strategy=strategy, overlap=overlap
@@ -93,7 +93,7 @@ def test_extra_state_that_cannot_travel_is_named(learner, wrap):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 async def test_quantisation_observers(go_through_a_run, overlap):
     def observe(peer):
         per_channel = quantization.MovingAveragePerChannelMinMaxObserver
@@ -213,7 +213,7 @@ def add_body(peer):
     peer.inner.add_param_group({"params": peer.model[0].parameters(), "lr": 0.02})
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 async def test_a_group_that_is_added_in_mid_run(go_through_a_run, learner, strategy, overlap):
     peers = await go_through_a_run(
         prepare=train_head,

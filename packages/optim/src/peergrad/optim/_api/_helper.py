@@ -49,7 +49,7 @@ class Helper:
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         config = RunConfig(strategy, max_grad_norm, overlap)
         self._local = LocalState(replica, config, Ranks(), random_of(dht))
-        self._local.on_step = bind_on_step(on_step, self)
+        self._local.set_hook(bind_on_step(on_step, self))
         options = MemberOptions(
             run_id=run_id,
             name=name,

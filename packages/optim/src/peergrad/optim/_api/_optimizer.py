@@ -110,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
                 super().__init__(optimizer.param_groups, optimizer.defaults)
                 lockstep = Lockstep(ranks)
                 self._local = local = start_local_state(replica, config, lockstep, random_of(dht))
-                local.on_step = hook
+                local.set_hook(hook)
                 self._rank = start_rank(local, lockstep, dht, options)
                 on_error.callback(self._rank.close)
                 self._port = OptimizerPort(local, self._rank)
@@ -125,6 +125,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def global_step(self) -> int:
         """The swarm has had this many rounds, as far as this peer's weights go."""
+        self._process.require("Optimizer")  # A worker's copy would stay at the step of its fork.
         return self._local.history.step
 
     @property
@@ -133,6 +134,7 @@ class Optimizer(torch.optim.Optimizer):
 
         It is None before the first step, and if the state was loaded and not stepped to.
         """
+        self._process.require("Optimizer")
         return self._local.last_round
 
     def step(

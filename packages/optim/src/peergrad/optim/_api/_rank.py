@@ -12,7 +12,7 @@ import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import Lockstep
-from peergrad.optim._api._siblings import note_step, should_give_way
+from peergrad.optim._api._siblings import should_give_way, siblings_of
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._progress._summary import RunStatus
@@ -83,10 +83,10 @@ class FirstRank:
 
     def arrive(self) -> None:
         """Joins the run, and returns once we have its state."""
-        self._drive(self._driver.arrive)
+        self._drive(self._driver.arrive, siblings=siblings_of(self._driver))
 
     def step(self, batch: Batch) -> None:
-        self._drive(lambda: self._driver.step(batch), siblings=note_step(self._driver))
+        self._drive(lambda: self._driver.step(batch), siblings=siblings_of(self._driver))
 
     def help(self, timeout: float | None) -> None:
         self._drive(self._driver.help, math.inf if timeout is None else timeout)

@@ -10,33 +10,31 @@ import weakref
 
 from peergrad.optim._step._driver import StepDriver
 
-# An optimizer is no longer part of a loop that has made this many other calls without it.
-MAX_CALLS_APART = 100
+# After this long we give way whatever the runs are called, since the other peer has not.
+PATIENCE_SECONDS = 1.0
 
 
 class _Loop(threading.local):
-    """This has the optimizers that one thread steps, each with the number of its latest call."""
+    """This has the drivers of the optimizers that one thread has built or stepped."""
 
     def __init__(self) -> None:
-        self.calls = 0
-        self.latest: weakref.WeakKeyDictionary[StepDriver, int] = weakref.WeakKeyDictionary()
+        self.drivers: weakref.WeakSet[StepDriver] = weakref.WeakSet()
 
 
 _loop = _Loop()
 
 
-def note_step(driver: StepDriver) -> list[StepDriver]:
-    """Returns the drivers of other runs that this thread has stepped of late."""
-    _loop.latest[driver] = _loop.calls = _loop.calls + 1
-    return [
-        each
-        for each, call in _loop.latest.items()
-        if each.run_id != driver.run_id and _loop.calls - call <= MAX_CALLS_APART
-    ]
+def siblings_of(driver: StepDriver) -> list[StepDriver]:
+    """Notes that this thread uses `driver`, and returns those that it uses in other runs."""
+    _loop.drivers.add(driver)
+    others = (each for each in _loop.drivers if each.run_id != driver.run_id)
+    return [each for each in others if each.is_on_this_thread and not each.service.closed]
 
 
 def should_give_way(driver: StepDriver, sibling: StepDriver) -> bool:
-    """Of two peers that wait for each other, the one in the run with the later name gives way."""
-    if sibling.service.closed or not driver.is_waiting_for_group:
+    """Of two peers that wait for each other, the one in the run with the later name goes first."""
+    if (waited := driver.seconds_without_group) is None:
         return False
-    return sibling.has_work_waiting or (sibling.run_id < driver.run_id and sibling.is_called)
+    if waited < PATIENCE_SECONDS:
+        return sibling.run_id < driver.run_id and sibling.is_awaited
+    return sibling.is_awaited or sibling.has_finished_round

@@ -21,7 +21,7 @@ from peergrad.optim._checkpoint._contents import (
     read_outline,
     write_files,
 )
-from peergrad.optim._checkpoint._damage import DamagedCheckpointError
+from peergrad.optim._checkpoint._damage import CHECKSUMS_FILE, DamagedCheckpointError
 from peergrad.optim._checkpoint._format import history_of, require_checkpoint
 from peergrad.utils import UsageError
 
@@ -35,10 +35,11 @@ _STEP_NAME = re.compile("step-([0-9]+)")
 def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) -> None:
     """Writes an `Optimizer.state_dict()` as the new folder `path`, whole or not at all.
 
-    `safetensors.torch.load_model` reads its `model.safetensors` into the plain model.
+    `safetensors.torch.load_model` reads its `model.safetensors` into the plain model. It replaces
+    nothing, but a damaged checkpoint at `path` is renamed, so that a resumed run can go past it.
     """
     checkpoint, folder = require_checkpoint(state_dict), _require_path(path)
-    if os.path.lexists(folder):
+    if (is_taken := os.path.lexists(folder)) and not _is_damaged(folder):
         raise UsageError(f"{folder} exists already; give each checkpoint a name of its own")
     draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -47,6 +48,9 @@ def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) ->
         for name in FILES:
             _flush_file(draft / name)
         _flush_folder(draft)
+        if is_taken:
+            aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{secrets.token_hex(4)}"))
+            logger.warning("%s was damaged, and is now called %s", folder, aside.name)
         draft.rename(folder)
         _flush_folder(folder.parent)
     except (OSError, SafetensorError) as error:
@@ -86,6 +90,18 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
     entries = folder.iterdir() if folder.is_dir() else ()
     matches = (_STEP_NAME.fullmatch(each.name) for each in entries)
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def _is_damaged(folder: Path) -> bool:
+    """A folder with neither of our own two files may be any model's, and is not ours to move."""
+    try:
+        if any((folder / name).exists() for name in (STATE_FILE, CHECKSUMS_FILE)):
+            read_outline(folder)
+    except DamagedCheckpointError:
+        return True
+    except (OSError, UsageError):
+        pass
+    return False
 
 
 def _read(path: object, read: Reader) -> dict[str, Any]:

@@ -6,7 +6,7 @@ Each is a sum of the block's words times fixed odd numbers, which wraps, and so 
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
@@ -19,29 +19,23 @@ from peergrad.optim._state._tree import as_real
 BLOCK_BYTES = 2**15
 SLICES = 16
 _WORD_BYTES = 8
-# A piece's temporary should stay in the CPU's cache, and be worth a kernel on any other device.
+# A piece should stay in the CPU's cache, and be worth a kernel on any other device.
 _CPU_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2**20, 2**26
 
 
+@torch.no_grad()
 def fingerprints(
     tensors: Mapping[str, torch.Tensor], *, turn: int | None = None
 ) -> dict[str, bytes]:
     """With `turn`, it covers one slice of each. It waits once for each device."""
-    sums: defaultdict[torch.device, list[torch.Tensor]] = defaultdict(list)
-    places = {}
-    ends: defaultdict[torch.device, int] = defaultdict(int)
-    with torch.no_grad():
-        for name, tensor in tensors.items():
-            memory = _bytes_of(tensor)
-            if turn is not None:
-                start, stop = _slice(_count_blocks(memory), turn)
-                memory = memory[start * BLOCK_BYTES : stop * BLOCK_BYTES]
-            device, start = memory.device, ends[memory.device]
-            sums[device] += _sum_blocks(memory)
-            ends[device] += _count_blocks(memory) * _WORD_BYTES
-            places[name] = device, slice(start, ends[device])
-        data = {at: torch.cat(each).cpu().numpy().tobytes() for at, each in sums.items() if each}
-    return {name: data.get(device, b"")[part] for name, (device, part) in places.items()}
+    by_device: defaultdict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        values = local_part(tensor.detach())
+        by_device[values.device][name] = values
+    found: dict[str, bytes] = {}
+    for device, values_by_name in by_device.items():
+        found |= _fingerprints_on(device, values_by_name, turn)
+    return {name: found[name] for name in tensors}
 
 
 def slice_of(fingerprint: bytes, turn: int) -> bytes:
@@ -76,28 +70,41 @@ def _slice(blocks: int, turn: int) -> tuple[int, int]:
     return start, start + length
 
 
-def _count_blocks(memory: torch.Tensor) -> int:
-    return -(-memory.numel() // BLOCK_BYTES)
+def _fingerprints_on(
+    device: torch.device, tensors: Mapping[str, torch.Tensor], turn: int | None
+) -> dict[str, bytes]:
+    spans = {}
+    for name, tensor in tensors.items():
+        count = -(-tensor.nbytes // BLOCK_BYTES)
+        spans[name] = range(count)[slice(None) if turn is None else slice(*_slice(count, turn))]
+    # Small results among large temporaries would fragment the heap by as much as the model takes.
+    sums = torch.empty(sum(map(len, spans.values())), dtype=torch.int64, device=device)
+    piece_bytes = _CPU_PIECE_BYTES if device.type == "cpu" else _DEVICE_PIECE_BYTES
+    blocks = min(piece_bytes // BLOCK_BYTES, max(map(len, spans.values())))
+    scratch, start, places = sums.new_empty(blocks, BLOCK_BYTES // _WORD_BYTES), 0, {}
+    for name, span in spans.items():
+        memory = _bytes_of(tensors[name])[span.start * BLOCK_BYTES : span.stop * BLOCK_BYTES]
+        _sum_blocks(memory, scratch, out=sums[start : start + len(span)])
+        places[name], start = slice(start, start + len(span)), start + len(span)
+    values = sums.cpu().numpy()
+    return {name: values[place].tobytes() for name, place in places.items()}
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    values = local_part(tensor.detach()).resolve_conj().resolve_neg().contiguous()
+    values = tensor.resolve_conj().resolve_neg().contiguous()
     # `view` would keep the odd stride that a single element may have.
     return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
 
 
-def _sum_blocks(memory: torch.Tensor) -> Iterator[torch.Tensor]:
-    size, multipliers = memory.numel(), _multipliers(memory.device)
-    whole, step = (
-        size - size % BLOCK_BYTES,
-        _CPU_PIECE_BYTES if memory.is_cpu else _DEVICE_PIECE_BYTES,
-    )
-    for start in range(0, whole, step):
-        words = _words_of(memory[start : min(start + step, whole)])
-        yield _weighted_sums(words.view(-1, len(multipliers)), multipliers)
-    if whole < size:
-        words = _words_of(memory[whole:])
-        yield _weighted_sums(words[None], multipliers[: words.numel()])
+def _sum_blocks(memory: torch.Tensor, scratch: torch.Tensor, *, out: torch.Tensor) -> None:
+    (whole, rest), (step, width) = divmod(memory.numel(), BLOCK_BYTES), scratch.shape
+    for start in range(0, whole, step or 1):
+        stop = min(start + step, whole)
+        words = _words_of(memory[start * BLOCK_BYTES : stop * BLOCK_BYTES]).view(-1, width)
+        _sum_rows(words, scratch[: stop - start], out=out[start:stop])
+    if rest:
+        words = _words_of(memory[-rest:])[None]
+        _sum_rows(words, scratch[:1, : words.numel()], out=out[whole:])
 
 
 def _words_of(memory: torch.Tensor) -> torch.Tensor:
@@ -107,9 +114,10 @@ def _words_of(memory: torch.Tensor) -> torch.Tensor:
     return memory.view(torch.int64)
 
 
-def _weighted_sums(words: torch.Tensor, multipliers: torch.Tensor) -> torch.Tensor:
+def _sum_rows(words: torch.Tensor, scratch: torch.Tensor, *, out: torch.Tensor) -> None:
     """The high half is added to the low, or two changes of sign would cancel as the sum wraps."""
-    return words.bitwise_right_shift(32).add_(words).mul_(multipliers).sum(1)
+    torch.bitwise_right_shift(words, 32, out=scratch).add_(words)
+    torch.sum(scratch.mul_(_multipliers(words.device)[: words.shape[1]]), 1, out=out)
 
 
 @cache

@@ -11,11 +11,13 @@ import torch
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._shards import assign, gather
-from peergrad.optim._state._tree import copy_to_cpu, layout_of
+from peergrad.optim._state._sketch import SKETCH, project
+from peergrad.optim._state._tree import as_real, copy_to_cpu, layout_of
 
 Patches: TypeAlias = Mapping[int, Any]
-"""For the index of each edited weight, it has a list of that weight, and perhaps of its training
-state. It has None instead if the edits were too large to keep, and the round cannot be replayed."""
+"""For the index of each edited weight, it has a list of that weight, its training state if that is
+needed, and whether a step has followed the edit. It has None instead if the edits were too large to
+keep, and the round cannot be replayed."""
 
 
 def make_patches(
@@ -29,8 +31,15 @@ def make_patches(
     weights |= {index: loop.agreed_weight(index) for index in trained}
     states = replica.training_state_of(trained if stepped_on else ())
     return {
-        index: [copy_to_cpu(gather(each)), states.get(index)] for index, each in weights.items()
+        index: [copy_to_cpu(gather(each)), states.get(index), stepped_on]
+        for index, each in weights.items()
     }
+
+
+def sketch_of(patches: Patches) -> bytes:
+    """Returns a few sums of the edited weights, which differ only a little if those do."""
+    weights = [as_real(each[0]) for each in patches.values() if each is not None]
+    return SKETCH.pack(*project(weights).tolist()) if weights else b""
 
 
 def can_apply(replica: Replica, patches: Patches) -> bool:
@@ -38,7 +47,7 @@ def can_apply(replica: Replica, patches: Patches) -> bool:
     for index, patch in patches.items():
         name, weight = weights[index]
         match patch:
-            case [torch.Tensor() as value, None | [torch.Tensor() | None, dict()]] if (
+            case [torch.Tensor() as value, None | [torch.Tensor() | None, dict()], bool()] if (
                 layout_of(value) == layout_of(weight) and name not in replica.buffers.agreed
             ):
                 continue
@@ -46,12 +55,15 @@ def can_apply(replica: Replica, patches: Patches) -> bool:
     return True
 
 
-def apply_patches(replica: Replica, loop: InnerLoop, patches: Patches) -> None:
+def apply_patches(replica: Replica, loop: InnerLoop, patches: Patches) -> bool:
+    """Returns whether they belong to the last step, and not to the time since."""
     weights = list(replica.weights.values())
-    for index, (value, _) in patches.items():
+    for index, (value, *_) in patches.items():
         assign(weights[index], value)
     trained = [index for index in patches if index < len(replica.parameters)]
-    loop.accept_edits(trained)
-    loop.follow_edits()
+    if loop.takes_local_steps:
+        loop.accept_edits(trained)
+        loop.follow_edits()
     if states := {index: patches[index][1] for index in trained if patches[index][1] is not None}:
         replica.load_training_states(states)
+    return any(stepped_on for *_, stepped_on in patches.values())

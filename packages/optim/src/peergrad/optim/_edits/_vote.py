@@ -8,7 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from peergrad.optim._edits._fingerprints import abridge
+from peergrad.optim._state._sketch import SKETCH, are_close
 from peergrad.p2p import PeerId
+
+# Rounding sets peers far less apart than this in the hundred steps between two comparisons.
+TOLERANCE = 1e-3
 
 
 class EditVote(NamedTuple):
@@ -18,6 +22,8 @@ class EditVote(NamedTuple):
     """It is a digest of the indices of the edited weights."""
     before: bytes = b""
     after: bytes = b""
+    sketch: bytes = b""
+    """It stands for the edited weights, unless they were too large to copy."""
     is_habit: bool = False
     """An earlier round has accepted an edit of one of them."""
     is_new: bool = False
@@ -26,9 +32,14 @@ class EditVote(NamedTuple):
     """A helper has no say, since it has no loop that could edit."""
 
     def agrees_with(self, other: "EditVote") -> bool:
-        """Unlike hardware starts from other bits, so only the choice of tensors can be compared."""
-        is_comparable = self.before == other.before
-        return self.tensors == other.tensors and (self.after == other.after or not is_comparable)
+        """Unlike hardware starts from other bits, so its results need only be close."""
+        if self.tensors != other.tensors or self.after == other.after:
+            return self.tensors == other.tensors
+        if self.before == other.before:
+            return False
+        if not len(self.sketch) == len(other.sketch) == SKETCH.size:
+            return True
+        return are_close(SKETCH.unpack(self.sketch), SKETCH.unpack(other.sketch), TOLERANCE)
 
     def to_tree(self) -> Any:
         return None if self == UNEDITED else tuple(self)
@@ -37,8 +48,8 @@ class EditVote(NamedTuple):
     def from_tree(cls, tree: object) -> Self:
         """A malformed vote stands for no edit. Every member reads the same, so they still agree."""
         match tree:
-            case [bytes(tensors), bytes(before), bytes(after), bool(a), bool(b), bool(c)]:
-                return cls(tensors, before, after, a, b, c)
+            case [bytes(a), bytes(b), bytes(c), bytes(d), bool(e), bool(f), bool(g)]:
+                return cls(a, b, c, d, e, f, g)
         return cls()
 
 

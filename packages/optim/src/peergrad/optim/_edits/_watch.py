@@ -36,10 +36,14 @@ class EditedError(UsageError):
 
     def __init__(self, cause: str) -> None:
         super().__init__(
-            f"the state of the last step cannot be given, since {cause}; undo any edit first, or "
-            "make it in `on_step`, where it is part of the step"
+            f"the state of the last step cannot be given, since {cause}; undo any edit to the bit, "
+            "which unmerging an adapter does not, or make it in `on_step`, or take a step first"
         )
         self.cause = cause
+
+
+def awaiting_vote(names: Collection[str]) -> str:
+    return f"the other peers have yet to accept an edit of {list_names(sorted(names))}"
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class EditWatch:
         self._changed_at: dict[str, int] = {}
         self._accepted_at: dict[str, int] = {}
         self._ever_trainable: set[str] = set()
+        self.compares_all = False
+        """With `on_step`, a slice could not tell its edits of a frozen weight from later ones."""
         self._layouts = {name: layout_of(replica.weights[name]) for name in self._indices()}
         self.reset(step=0)
 
@@ -81,7 +87,6 @@ class EditWatch:
         self._step, self._is_rejected, self._is_new = step, False, True
         self.edits = dict(open_edits or {})
         """It has a short fingerprint of each weight from before its open edit."""
-        self._turn = step
         self._has_inherited = bool(self.edits)
         self._voted: dict[str, bytes] = {}
         self._suspects: frozenset[str] = frozenset()
@@ -96,9 +101,7 @@ class EditWatch:
         """Seals the weights, with all that has changed since `look`. It asks nothing of others."""
         self._step, indices, anchored = step, self._indices(), set(self._loop.anchored())
         names = [name for name, index in indices.items() if index not in anchored]
-        whole = self._watched(stepped) | (set(names) - self._seen.keys())
-        # `look` has just seen this very slice, so only `on_step` can have changed it.
-        whole |= self._changed_slices(name for name in names if name not in whole)
+        whole = self._compared_whole(stepped) | (set(names) - self._seen.keys())
         changes = self._changes(name for name in names if name in whole)
         trained = set(stepped) | anchored
         for name in changes.keys() & self._seen.keys():
@@ -120,9 +123,9 @@ class EditWatch:
 
     def look(self, stepped: Iterable[int] = ()) -> None:
         """Call it before these parameters are stepped. It brings `edits` and `fault` up to date."""
-        whole, unchecked = self._watched(stepped), self._unchecked
+        whole, unchecked = self._compared_whole(stepped), self._unchecked
         if unchecked is None:
-            unchecked, self._turn = set(self._seen), self._step
+            unchecked = set(self._seen)
             if self._changed_slices(unchecked - whole):  # An edit of one is seldom the only one.
                 whole = unchecked
         changes = self._same_on_all_ranks(self._changes(sorted(whole & unchecked)))
@@ -167,7 +170,7 @@ class EditWatch:
 
     # A round votes on them.
 
-    def vote(self) -> EditVote:
+    def vote(self, sketch: bytes) -> EditVote:
         indices, is_new, self._is_new = self._indices(), self._is_new, False
         self._voted = {
             name: abridge(self._seen[name]) for name in sorted(self.edits, key=indices.__getitem__)
@@ -178,6 +181,7 @@ class EditWatch:
             tensors=digest_of_indices(map(indices.__getitem__, self._voted)),
             before=self._digest_over_ranks(map(self.edits.__getitem__, self._voted)),
             after=self._digest_over_ranks(self._voted.values()),
+            sketch=sketch,
             is_habit=not self._habits().isdisjoint(self._voted),
             counts=not (is_new and self._has_inherited),
         )
@@ -191,15 +195,19 @@ class EditWatch:
             self.seal.fingerprints, self.seal.copies, self.seal.open_edits - set(names)
         )
 
-    def accept_theirs(self, names: Collection[str]) -> None:
-        """Call it once these weights hold the values from a round that we missed."""
+    def accept_theirs(self, names: Collection[str], *, reseal: bool) -> None:
+        """Call it once these weights hold the values from a round that we missed.
+
+        With `reseal`, the others made the edit before our latest step, so it is part of that.
+        """
         names = [name for name in names if name in self._seen]
         taken, seal = fingerprints(self._tensors(names)), self.seal
         self.edits = {name: each for name, each in self.edits.items() if name not in taken}
         self._seen = self._seen | taken
         self._note_accepted(names)
-        copies = {**seal.copies, **self._copy(seal.copies.keys() & taken.keys())}
-        self.seal = Seal({**seal.fingerprints, **taken}, copies, seal.open_edits - taken.keys())
+        if reseal:
+            copies = seal.copies | self._copy(self._habits() & taken.keys())
+            self.seal = Seal({**seal.fingerprints, **taken}, copies, seal.open_edits - taken.keys())
 
     def reject(self) -> None:
         self._is_rejected = True
@@ -226,8 +234,8 @@ class EditWatch:
         """Raises `EditedError` unless these weights, or else all the model's, are the seal's."""
         if (fault := self.fault) is not None:
             raise EditedError(fault)
-        if names := sorted(seal.open_edits - seal.copies.keys()):
-            raise EditedError(f"the other peers have yet to accept an edit of {list_names(names)}")
+        if unsettled := seal.open_edits - seal.copies.keys():
+            raise EditedError(awaiting_vote(unsettled))
         names = [name for name in seal.fingerprints if name not in seal.copies]
         given = (
             self._tensors(names)
@@ -273,8 +281,11 @@ class EditWatch:
             for name in names
         }
 
+    def _compared_whole(self, stepped: Iterable[int]) -> set[str]:
+        return self._watched(stepped).union(self._seen if self.compares_all else ())
+
     def _watched(self, stepped: Iterable[int]) -> set[str]:
-        """Returns the weights that are compared whole."""
+        """Returns the weights that are likely to change."""
         weights, listed = self._replica.weights, list(self._replica.weights)
         trainable = {
             n for n, each in weights.items() if each.requires_grad or each.grad is not None
@@ -291,8 +302,8 @@ class EditWatch:
         return {name: each for name, each in found.items() if each != self._seen.get(name)}
 
     def _changed_slices(self, names: Iterable[str]) -> set[str]:
-        found = fingerprints(self._tensors(names), turn=self._turn)
-        return {n for n, each in found.items() if each != slice_of(self._seen[n], self._turn)}
+        found = fingerprints(self._tensors(names), turn=self._step)
+        return {n for n, each in found.items() if each != slice_of(self._seen[n], self._step)}
 
     def _same_on_all_ranks(self, changes: dict[str, bytes]) -> dict[str, bytes]:
         """Gives every rank the first one's values of the weights that all of them hold whole."""

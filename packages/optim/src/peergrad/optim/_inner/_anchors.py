@@ -7,6 +7,7 @@ import torch
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import as_real
+from peergrad.utils import UsageError
 
 
 class Anchors:
@@ -64,6 +65,9 @@ class Anchors:
         edited, anchor = self._replica.read(index, rounded=True), self._anchors[index]
         if (is_same := edited == as_real(self.as_weight(index))).all():
             return False
+        if not edited[~is_same].isfinite().all():
+            name = list(self._replica.weights)[index]
+            raise UsageError(f"on_step has put NaNs or infinities in {name}, so its edit is undone")
         self._anchors[index] = torch.where(is_same, anchor, edited)
         return True
 

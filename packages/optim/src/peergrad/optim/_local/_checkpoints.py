@@ -39,6 +39,10 @@ class LocalCheckpoints:
         self._watch.require_sealed(seal := self._watch.seal)
         history, state, toggled = self._source.history, self._loop.state(), self._replica.toggled
         state["weights"] |= seal.copies
+        if seal.open_edits:  # The round may yet reject them, so this must not pass for its step.
+            history = history.branch(
+                b"".join(seal.fingerprints[n] for n in sorted(seal.open_edits))
+            )
         return to_checkpoint(history, whole(state), toggled, shares_moments=self._shares_moments)
 
     def read(self, checkpoint: Any) -> Snapshot:

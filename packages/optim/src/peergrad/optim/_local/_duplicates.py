@@ -5,8 +5,6 @@ the same weights, so equal fingerprints mean equal data, whatever the seeds are.
 in their own ways may still draw one batch together by chance, so that alone is not always enough.
 """
 
-import math
-import struct
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,19 +14,15 @@ import torch
 from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._local._updates import Round
 from peergrad.optim._state._shards import local_part
+from peergrad.optim._state._sketch import SKETCH, are_close, project
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError
 
-SUMS = 12
 # Enough for fp32 sums in another order. Different batches are thousands of times further apart.
 TOLERANCE = 1e-5
 ROUNDS_IN_A_ROW = 3
 # Peers of unequal speed drift apart in their data, so their first round must be enough to tell.
 BATCHES_IN_FIRST_ROUND = 2
-
-_FORMAT = struct.Struct(f"<{SUMS}f")
-# Products of these fit in 64 bits, so every device gets the same weights.
-_MULTIPLIER, _MODULUS = 950_706_376, 2**31 - 1
 
 
 class Fingerprinter:
@@ -47,7 +41,7 @@ class Fingerprinter:
         by_device = defaultdict(list)
         for gradient in map(local_part, gradients):
             by_device[gradient.device].append(gradient)
-        self._batches[index:] = [[_project(each) / scale for each in by_device.values()]]
+        self._batches[index:] = [[project(each) / scale for each in by_device.values()]]
 
     def take(self, *, samples: int) -> Any:
         """Returns our fingerprint, or None if we bring no samples to the round."""
@@ -56,22 +50,7 @@ class Fingerprinter:
             return None
         is_first, self._is_first_round = self._is_first_round, False
         sums = (torch.stack([part.cpu() for part in parts]).sum(0) for parts in batches)
-        return [[_FORMAT.pack(*each.tolist()) for each in sums], is_first]
-
-
-def _project(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Returns sums of their values with pseudo-random weights, so that each one's place matters."""
-    count = max(each.numel() for each in tensors) // SUMS + 1
-    places = torch.arange(1, count + 1, device=tensors[0].device)
-    places.mul_(_MULTIPLIER).remainder_(_MODULUS).square_().remainder_(_MODULUS)
-    weights = places.float().div_(_MODULUS).sub_(0.5)
-    sums = weights.new_zeros(SUMS)
-    for number, tensor in enumerate(tensors, start=1):
-        factor = 1 + number * _MULTIPLIER % _MODULUS / _MODULUS
-        values, (length, rest) = tensor.reshape(-1).float(), divmod(tensor.numel(), SUMS)
-        sums.addmv_(values[rest:].view(SUMS, length), weights[1 : length + 1], alpha=factor)
-        sums[:rest].add_(values[:rest] * weights[:1], alpha=factor)
-    return sums
+        return [[SKETCH.pack(*each.tolist()) for each in sums], is_first]
 
 
 class _Fingerprint(NamedTuple):
@@ -84,8 +63,7 @@ class _Fingerprint(NamedTuple):
 
     def matches(self, other: "_Fingerprint") -> bool:
         return all(
-            0 < (size := math.hypot(*ours)) < math.inf
-            and math.dist(ours, theirs) <= TOLERANCE * size
+            are_close(ours, theirs, TOLERANCE)
             for ours, theirs in zip(self.batches, other.batches, strict=False)
         )
 
@@ -126,8 +104,8 @@ class DuplicateBatches:
 def _fingerprint_in(update: Round, peer: PeerId) -> _Fingerprint | None:
     match RoundMetadata.of(update.result, peer).fingerprint:
         case [[*batches], bool(is_first_round)] if batches and all(
-            isinstance(each, bytes) and len(each) == _FORMAT.size for each in batches
+            isinstance(each, bytes) and len(each) == SKETCH.size for each in batches
         ):
-            sums = list(map(_FORMAT.unpack, batches))
+            sums = list(map(SKETCH.unpack, batches))
             return _Fingerprint(sums, is_first_round, update.result.weights[peer])
     return None

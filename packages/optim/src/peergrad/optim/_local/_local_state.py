@@ -16,7 +16,13 @@ from typing import Any
 import torch
 
 from peergrad.averaging import RoundResult, keeping_subnormals
-from peergrad.optim._edits._patches import Patches, apply_patches, can_apply, make_patches
+from peergrad.optim._edits._patches import (
+    Patches,
+    apply_patches,
+    can_apply,
+    make_patches,
+    sketch_of,
+)
 from peergrad.optim._edits._vote import EditVote
 from peergrad.optim._edits._watch import EditWatch
 from peergrad.optim._inner._accumulation import AccumulatingLoop
@@ -28,6 +34,7 @@ from peergrad.optim._local._carry_over import CarryOver
 from peergrad.optim._local._checkpoints import LocalCheckpoints
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._duplicates import Fingerprinter
+from peergrad.optim._local._hook import StepHook
 from peergrad.optim._local._idle_batches import IdleBatches, IdleCause
 from peergrad.optim._local._kept_means import restore
 from peergrad.optim._local._limits import LocalLimits
@@ -94,7 +101,7 @@ class LocalState:
         self.agreed_model = AgreedModel(replica, loop, watch, self.owner)
         self.idle_batches = IdleBatches(limits.max_idle_batches)
         self.last_round: RoundResult | None = None
-        self.on_step: Callable[[], object] | None = None
+        self._hook = StepHook(None, replica, self.agreed_model)
         self._stepped: tuple[int, ...] | None = None
         """While `on_step` runs, these are the parameters that its step has trained."""
         self._nan_search = NanSearch(watch, loop)
@@ -133,6 +140,10 @@ class LocalState:
     @property
     def _algorithm(self) -> Algorithm:
         return self._loop.algorithm
+
+    def set_hook(self, on_step: Callable[[], object] | None) -> None:
+        self._hook = StepHook(on_step, self.replica, self.agreed_model)
+        self.watch.compares_all = self._hook.is_given
 
     def add_group(self, group: dict[str, Any]) -> None:
         """Leaves the optimizer as it was if the group cannot join the run."""
@@ -173,6 +184,7 @@ class LocalState:
         assert self.owner.is_current()
         self.watch.note_user_code()
         self.take_in_groups()
+        self.replica.note_modes()
         gradients = self.replica.gradients()
         samples, ranks_with_gradients, overflows = self._ranks.add_up(
             [batch.samples, bool(gradients), batch.has_overflowed]
@@ -253,6 +265,7 @@ class LocalState:
             settings=settings,
             weights_digest=digest,
             edit=edit,
+            hook_edits=self._hook.edits_weights,
             report=self._algorithm.report(timing),
         )
 
@@ -274,7 +287,7 @@ class LocalState:
             may_copy=watch.may_copy(edited),
             stepped_on=bool(watch.seal.open_edits),
         )
-        edit = watch.vote() if on_edits else EditVote(counts=False)
+        edit = watch.vote(sketch_of(patches)) if on_edits else EditVote(counts=False)
         return self.replica.hyperparameters.propose(), digest, edit, patches
 
     def _next_step(self, trainable: bytes) -> StepSpec:
@@ -357,7 +370,7 @@ class LocalState:
             self.take_in_groups()
         if self._stepped is not None:
             self.agreed_model.accept_edits()
-            self.watch.close_step(self.history.step, stepped=self._stepped)
+            self._seal(self._stepped)
         return self._checkpoints.save()
 
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
@@ -378,6 +391,7 @@ class LocalState:
         self._newer_flags = dict(enumerate(snapshot.trainable or b""))
         self._follow_missed_round(snapshot.trainable or b"")
         self._loop.anchor_trainable()
+        replica.note_modes()
         names = list(replica.weights)
         edits = {names[index]: before for index, before in snapshot.open_edits.items()}
         self.watch.reset(step=snapshot.history.step, open_edits=edits)
@@ -387,6 +401,7 @@ class LocalState:
     def _prepare_step(self, update: Round) -> partial[None]:
         """Decodes the round, which changes nothing and so needs no lock."""
         assert update.parent == self.history, "rounds are applied in their order"
+        self._hook.require_unless_needless(update.result)
         result, step = update.result, StepSpec.of(update.trainable, update.parent.step)
         plan, peers = self._algorithm.plan(step), sorted(result.weights)
         metadata = [RoundMetadata.of(result, peer) for peer in peers]
@@ -423,11 +438,9 @@ class LocalState:
         stepped, flags = StepSpec.of(update.trainable, 0).trainable, self.replica.trainable
         self._newer_flags = {}
         try:
-            if self.on_step is not None:
+            if self._hook.is_given:
                 self._stepped = stepped
-                with self.agreed_model.edit(), torch.no_grad():
-                    self.on_step()
-                self.replica.layout.require_same()
+                self._hook.run(update.history.step)
                 self.take_in_groups()
                 pairs = enumerate(zip(flags, self.replica.trainable, strict=False))
                 self._newer_flags = {index: new for index, (old, new) in pairs if new != old}
@@ -437,15 +450,19 @@ class LocalState:
             raise
         finally:
             self._stepped = None
-            self.watch.close_step(update.history.step, stepped=stepped)
+            self._seal(stepped)
+
+    def _seal(self, stepped: tuple[int, ...]) -> None:
+        self.replica.note_modes()
+        self.watch.close_step(self.history.step, stepped=stepped)
 
     def _take_in(self, update: Round) -> None:
         """Applies the part of a round that the batches after it need, even before its step."""
         if update.is_replayed:
             self._follow_missed_round(update.trainable)
         if update.patches and update.is_replayed:
-            apply_patches(self.replica, self._loop, update.patches)
-            self.watch.accept_theirs(self.names_in(update.patches))
+            were_stepped_on = apply_patches(self.replica, self._loop, update.patches)
+            self.watch.accept_theirs(self.names_in(update.patches), reseal=were_stepped_on)
         elif update.patches:
             self.watch.accept_ours(self.names_in(update.patches))
         self.replica.buffers.merge(update.buffers, is_ours=not update.is_replayed)

@@ -24,17 +24,27 @@ class RoundMetadata:
     fingerprint: Any = None
     """Peers notice by it that they compute the same batches."""
     edit: EditVote = UNEDITED
+    hook_edits: bool = False
+    """Its `on_step` changes the weights."""
 
     def to_tree(self) -> Any:
         votes = [self.settings, self.weights_digest, self.edit.to_tree()]
-        return [self.used, *votes, self.report, self.fingerprint]
+        return [self.used, *votes, self.report, self.fingerprint, self.hook_edits]
 
     @classmethod
     def of(cls, result: RoundResult | Group, member: PeerId) -> Self:
         """Malformed metadata is blank. Every member reads the same, so they still agree."""
         match result.metadata.get(member):
-            case [used, bytes() | None as settings, bytes() | None as digest, edit, report, mark]:
-                return cls(used, settings, digest, report, mark, EditVote.from_tree(edit))
+            case [
+                used,
+                bytes() | None as settings,
+                bytes() | None as digest,
+                edit,
+                report,
+                mark,
+                bool(hook),
+            ]:
+                return cls(used, settings, digest, report, mark, EditVote.from_tree(edit), hook)
         return cls()
 
 

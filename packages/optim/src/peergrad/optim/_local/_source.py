@@ -17,7 +17,7 @@ import torch
 
 from peergrad.averaging import DeclinedError
 from peergrad.optim._edits._fingerprints import abridge
-from peergrad.optim._edits._watch import EditedError, EditWatch
+from peergrad.optim._edits._watch import EditedError, EditWatch, awaiting_vote
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._local._kept_means import kept_forms
 from peergrad.optim._local._limits import LocalLimits
@@ -56,10 +56,17 @@ class StateSource:
         start = digest_of_tree([run.digest(), run.codecs, replica.trainable])
         self.history = History(digest=digest_of(whole(loop.state()))).branch(start)
         self.is_changing = self.is_torn = False
+        self.edits_accepted_after: History | None = None
+        """The round after this has accepted our edits. The training thread may not know yet."""
         self.is_sharded = replica.is_sharded
         """If so, only the training thread may take a snapshot, since all ranks must gather it."""
         self.before_gathering: Callable[[bool], None] = lambda with_edits: None
         """The first rank calls on the others with it."""
+
+    @property
+    def version(self) -> object:
+        """A snapshot that was declined is worth another try once this has changed."""
+        return self.history, self._watch.seal.open_edits, self.edits_accepted_after
 
     @contextmanager
     def changing(self, history: History) -> Iterator[None]:
@@ -85,6 +92,8 @@ class StateSource:
         Only the training thread may ask for one `with_edits`, which has our open edits in it.
         """
         if self.is_sharded:
+            if self._watch.seal.open_edits and not with_edits:  # Only this rank hears of rounds.
+                raise DeclinedError(awaiting_vote(self._watch.seal.open_edits))
             self.before_gathering(with_edits)
         try:
             return self._snapshot(with_edits=with_edits)
@@ -167,6 +176,8 @@ class StateSource:
             if self.is_torn:
                 raise DeclinedError("an error has cut its last step short")
             seal = watch.seal_with_edits() if with_edits else watch.seal
+            if seal.open_edits and self.edits_accepted_after != self.history:
+                raise DeclinedError(awaiting_vote(seal.open_edits))
             if self.is_sharded:
                 watch.require_sealed_on_all_ranks(seal)
             else:
@@ -181,7 +192,7 @@ class StateSource:
             snapshot = Snapshot(
                 history=self.history,
                 state=replica.lasting(state, shared=[*constant, *seal.copies]),
-                trainable=replica.trainable,
+                trainable=replica.usual_trainable,
                 toggled=replica.toggled,
                 codecs=self.description.run.codecs,
                 uncopied={indices[name]: abridge(seal.fingerprints[name]) for name in constant},

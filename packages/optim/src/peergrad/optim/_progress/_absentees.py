@@ -13,7 +13,7 @@ from enum import StrEnum
 from typing import NamedTuple, NoReturn
 from urllib.parse import unquote
 
-from peergrad.dht import AsyncDHT
+from peergrad.dht import AsyncDHT, InvalidRecordError
 from peergrad.optim._progress._membership import ATTRIBUTE, RunMembership, name_of_run
 from peergrad.p2p import PeerId
 from peergrad.utils import MismatchError, NetworkError, PeerError, wait_at_most
@@ -92,7 +92,8 @@ class Absentees:
         while True:
             self._has_changed.clear()
             value, subkey = [str(self._ours.role), self._ours.ticket], bytes(self._node.peer_id)
-            with contextlib.suppress(NetworkError, PeerError):  # The next renewal tries again.
+            # Any replica can refuse a record. The next renewal tries again.
+            with contextlib.suppress(NetworkError, PeerError, InvalidRecordError):
                 await self._dht.store(
                     self._key, value, subkey=subkey, ttl=RECORD_SECONDS, owned=True
                 )

@@ -71,6 +71,8 @@ class Donor:
         if isinstance(update, Snapshot):
             self.forget()
         else:
+            if update.patches and not update.is_replayed:
+                self._source.edits_accepted_after = update.parent
             self._round_log.add(update, has_joiner=bool(self._snapshots) or self._taker.has_one)
 
     def forget(self) -> None:

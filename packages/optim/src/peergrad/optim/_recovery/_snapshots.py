@@ -25,7 +25,7 @@ class SnapshotTaker:
         self._asked = -math.inf, -math.inf
         """A joiner has been declined from the first of these times to the second."""
         self._held: tuple[Snapshot, float] | None = None
-        self._failed_at: tuple[History, bool] | None = None
+        self._failed_at: object = None
 
     @property
     def is_wanted(self) -> bool:
@@ -62,7 +62,7 @@ class SnapshotTaker:
         if held is not None or not self.is_wanted:
             return
         with_edits = needs_joiner and last - first >= self._limits.asking_seconds
-        if (attempt := (self._source.history, with_edits)) != self._failed_at:
+        if (attempt := (self._source.version, with_edits)) != self._failed_at:
             self._failed_at = attempt
             with suppress(DeclinedError):
                 self._held = self._source.snapshot(with_edits=with_edits), self._clock()

@@ -69,6 +69,7 @@ class Replica:
         self._masters = MasterWeights(optimizer, self.parameters, offload=offload)
         self._optimizer_state = OptimizerState(optimizer, scheduler, self._masters)
         self._first_flags = {each: each.requires_grad for each in self.parameters}
+        self.note_modes()
         self.require_portable()
 
     @property
@@ -79,8 +80,20 @@ class Replica:
     @property
     def toggled(self) -> dict[int, bool]:
         """It says whether each parameter is trained now, unless it was built that way."""
-        flags = ((each, each.requires_grad) for each in self.parameters)
+        flags = zip(self.parameters, map(bool, self.usual_trainable), strict=False)
         return {i: now for i, (p, now) in enumerate(flags) if now != self._first_flags.get(p)}
+
+    def note_modes(self) -> None:
+        """Call it inside `step()`, since a loop may switch these for a while between two calls.
+
+        A GAN freezes its critic for the generator's turn, and a schedule-free optimizer has a
+        setting that says whether it is being evaluated. A state has them as they were last noted.
+        """
+        self.usual_trainable = self.trainable
+        self._switches = [
+            {key: each for key, each in group.items() if isinstance(each, bool)}
+            for group in self.optimizer.param_groups
+        ]
 
     def gradients(self) -> dict[int, torch.Tensor]:
         """Returns them by index, and dense. A frozen parameter may still hold one from before."""
@@ -101,6 +114,7 @@ class Replica:
         self.groups.replace(groups)
         self.parameters[:] = [each for group in groups for each in group]
         self.weights = self.groups.weights(groups)
+        self.note_modes()
         self.norms.forget_scales()
 
     def step(self, gradients: Mapping[int, torch.Tensor], factor: float = 1.0) -> None:
@@ -171,7 +185,9 @@ class Replica:
         """It holds the very tensors of the model and the optimizer, and their local values."""
         agreed, own = self.buffers.agreed, self._optimizer_state.read()
         # The user may have added a group that we have yet to take in.
-        del own["optimizer"]["param_groups"][len(self.groups.current) :]
+        groups = own["optimizer"]["param_groups"][: len(self.groups.current)]
+        pairs = zip(groups, self._switches, strict=False)
+        own["optimizer"]["param_groups"] = [group | switches for group, switches in pairs]
         return {
             "kinds": self._kinds(self.groups.current),
             "weights": self.weights | {name: agreed[name] for name in self._buffer_names},

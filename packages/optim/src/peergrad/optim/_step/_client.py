@@ -273,7 +273,8 @@ class RunClient(AsyncResource):
                     await self._downloads.require_like_ours(donors)
                     return m.DownloadFailed("they describe the model that we have"), []
         except NoStateError as error:
-            logger.info("a download from the run has failed: %s", error)
+            level = logging.DEBUG if error.declined else logging.INFO
+            logger.log(level, "a download from the run has failed: %s", error)
             too_slow = backlog.too_slow() if backlog.has_broken_off else None
             return m.DownloadFailed(str(error), too_slow, error.declined), []
         return m.Downloaded(updates[-1].history), updates

@@ -97,20 +97,26 @@ class StepDriver:
         return self._client
 
     @property
-    def is_waiting_for_group(self) -> bool:
+    def seconds_without_group(self) -> float | None:
+        """If we have called a step and wait for the others to come, it says since how long."""
         request, phase = self._request, self._client.position.status.phase
-        return request is not None and request.is_round_under_way and phase is Phase.READY
+        is_waiting = request is not None and request.is_round_under_way and phase is Phase.READY
+        return self._clock() - self._called_at if is_waiting else None
 
     @property
-    def has_work_waiting(self) -> bool:
-        """Tells whether the next `step` has a finished round to apply, or a snapshot to take."""
+    def is_on_this_thread(self) -> bool:
+        return self._local.owner.is_current()
+
+    @property
+    def has_finished_round(self) -> bool:
         request = self._request
-        is_finished = request is not None and request.future.done() and not self._overlaps
-        return is_finished or self._snapshots.is_wanted
+        return request is not None and request.future.done() and not self._overlaps
 
     @property
-    def is_called(self) -> bool:
-        """Tells whether another peer waits for us to call a step."""
+    def is_awaited(self) -> bool:
+        """Tells whether another peer waits for our next `step`, for a round or for a snapshot."""
+        if self._snapshots.is_wanted:
+            return True
         if self._request is not None and self._request.is_round_under_way:
             return False
         reports, step = self._client.view.compatible.values(), self._head.step
@@ -303,7 +309,7 @@ class StepDriver:
                 yield from self._finish_request()
 
     def _needs_joiner(self) -> bool:
-        if not (self._snapshots.is_wanted and self.is_waiting_for_group):
+        if not self._snapshots.is_wanted or self.seconds_without_group is None:
             return False
         reports = self._client.view.compatible.values()
         return 1 + sum(each.phase.is_settled for each in reports) < self._min_peers

@@ -27,6 +27,8 @@ class Healing:
         self._conflicts: deque[bool] = deque(maxlen=ROUNDS)
         """It says of each of our latest rounds whether our weights were not the run's."""
         self._names: Collection[str] = ()
+        self._known: set[str] = set()
+        """Rounds have accepted edits of these weights before."""
 
     @property
     def is_needed(self) -> bool:
@@ -36,6 +38,10 @@ class Healing:
         """Tells whether the round leads from our weights to the run's. If not, we must heal."""
         if update.patches:
             self._names = self._local.names_in(update.patches)
+            if update.is_replayed and not self._known.issuperset(self._names):
+                text = "other peers have changed %s outside step(), and this one takes their values"
+                logger.warning(text, list_names(self._names))
+            self._known.update(self._names)
         self._needs_snapshot = not self._local.can_take(update)
         return not self._needs_snapshot
 
@@ -53,6 +59,7 @@ class Healing:
 
     def end(self, *, has_loaded: bool) -> None:
         if has_loaded:
+            logger.info("this peer has the run's state again, at step %d", self._local.history.step)
             self._conflicts.append(True)
         elif (fault := self._watch.fault) is not None:
             error = NoContributorsError if self._watch.spoilt else UsageError

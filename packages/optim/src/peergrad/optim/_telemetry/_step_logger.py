@@ -32,7 +32,7 @@ class StepLogger:
             if reason := result.excluded.get(self._us):
                 logger.warning("step %d is taken without our samples: %s", step, reason)
             if len(result.metadata) == 1 and (self._had_company or result.excluded):
-                reasons = sorted(set(result.excluded.values())) or ["they have gone"]
+                reasons = sorted(set(result.excluded.values())) or ["they have gone, or are behind"]
                 logger.warning(
                     "step %d is taken without any other peer: %s", step, "; ".join(reasons)
                 )

@@ -69,7 +69,7 @@ class SimulatedPeer:
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         config = RunConfig(strategy, max_grad_norm, overlap)
         self._local = LocalState(replica, config, Ranks(), host.runtime.random)
-        self._local.on_step = bind_on_step(on_step, self)
+        self._local.set_hook(bind_on_step(on_step, self))
         options = MemberOptions(
             run_id=run_id,
             name=name,
