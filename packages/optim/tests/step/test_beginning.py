@@ -11,7 +11,7 @@ from peergrad.optim import DiLoCo
 from peergrad.optim._progress._membership import ATTRIBUTE
 from peergrad.utils import MismatchError, TaskOwner
 
-seeds = pytest.mark.parametrize("sim", range(4), indirect=True)
+seeds = pytest.mark.seeds(4)
 
 
 def with_clock(host, seconds):

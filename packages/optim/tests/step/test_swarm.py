@@ -227,7 +227,8 @@ async def test_a_peer_that_is_left_alone_says_so_once(join, caplog):
     await asyncio.gather(*(peer.train(1) for peer in peers))
     victim.host.crash()
     await survivor.train(4)
-    assert caplog.messages == ["step 2 is taken without any other peer: they have gone"]
+    [message] = caplog.messages
+    assert message == "step 2 is taken without any other peer: they have gone, or are behind"
 
 
 async def test_a_peer_ten_times_slower_is_in_every_step(join):

@@ -107,9 +107,10 @@ class EditWatch:
         for name in changes.keys() & self._seen.keys():
             if indices[name] not in trained:
                 self._changed_at[name] = step
-        self._finite |= set(new := changes.keys() - self._seen.keys())
-        self._finite -= (not_finite := self._not_finite(changes)) & new
-        self.spoilt = [name for name in names if name in not_finite and name in self._finite]
+        # A weight that we first see with infinities, such as a mask, may keep them.
+        unbounded, new = self._not_finite(changes), changes.keys() - self._seen.keys()
+        self._finite = (self._finite - new) | (new - unbounded)
+        self.spoilt = [name for name in names if name in unbounded and name in self._finite]
         self._seen = {name: changes.get(name, self._seen.get(name, b"")) for name in names}
         self.edits = {name: each for name, each in self.edits.items() if name in self._seen}
         self.seal = Seal(self._seen, self._copy(self._habits()), frozenset(self.edits))
@@ -128,7 +129,8 @@ class EditWatch:
             unchecked = set(self._seen)
             if self._changed_slices(unchecked - whole):  # An edit of one is seldom the only one.
                 whole = unchecked
-        changes = self._same_on_all_ranks(self._changes(sorted(whole & unchecked)))
+        names = (name for name in self._seen if name in whole and name in unchecked)
+        changes = self._same_on_all_ranks(self._changes(names))
         self._unchecked = unchecked - whole
         self._suspects = frozenset()
         for name in changes:
@@ -150,18 +152,13 @@ class EditWatch:
 
     def require_acceptable(self) -> None:
         """Raises for an open edit that no round could make the same on all peers."""
-        weights, indices, count = (
-            self._replica.weights,
-            self._indices(),
-            len(self._replica.parameters),
-        )
-        if names := [
-            name for name in self.edits if layout_of(weights[name]) != self._layouts[name]
-        ]:
+        weights, layouts = self._replica.weights, self._layouts
+        if names := [name for name in self.edits if layout_of(weights[name]) != layouts[name]]:
             raise UsageError(
                 f"{list_names(names)} changed in shape or dtype; convert the model before it joins"
             )
-        if names := [n for n in self.edits if indices[n] >= count and n in self._ever_trainable]:
+        outside = self._ever_trainable.intersection(list(weights)[len(self._replica.parameters) :])
+        if names := [name for name in self.edits if name in outside]:
             raise UsageError(
                 f"parameters that the inner optimizer lacks have changed, so peers would drift "
                 f"apart: {list_names(names)}; give them to the inner optimizer, freeze them with "
@@ -237,11 +234,8 @@ class EditWatch:
         if unsettled := seal.open_edits - seal.copies.keys():
             raise EditedError(awaiting_vote(unsettled))
         names = [name for name in seal.fingerprints if name not in seal.copies]
-        given = (
-            self._tensors(names)
-            if weights is None
-            else {n: weights[n] for n in names if n in weights}
-        )
+        weights = self._tensors(names) if weights is None else weights
+        given = {name: weights[name] for name in names if name in weights}
         edited = [n for n, each in fingerprints(given).items() if each != seal.fingerprints[n]]
         if edited:
             self._suspects = self._suspects.union(edited)
