@@ -171,7 +171,7 @@ def go_on_after_errors_of_all_ranks(kind):
             peer.step(fail)
         peer.step()
         peer.inner.param_groups[0]["params"].append(torch.zeros(1))
-        with pytest.raises(UsageError, match=r"^the inner optimizer's parameters cannot change"):
+        with pytest.raises(UsageError, match=r"^the inner optimizer's parameter groups cannot"):
             peer.step()
         peer.inner.param_groups[0]["params"].pop()
         peer.step()

@@ -18,7 +18,13 @@ MODES = {
     "powersgd": {"strategy": PowerSGD(target_batch_size=32, rank=1)},
     "min_peers": {"strategy": SYNCHRONOUS, "min_peers": 2},
 }
-each_mode = pytest.mark.parametrize("options", MODES.values(), ids=MODES)
+each_mode = pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(MODES[name], id=name, marks=[pytest.mark.large] * (name != "plain"))
+        for name in MODES
+    ],
+)
 
 
 def train_all(peers, until):
@@ -69,7 +75,10 @@ async def test_a_peer_that_is_edited_is_healed_before_it_counts(
 
 
 @pytest.mark.parametrize("strategy", [SYNCHRONOUS, DILOCO])
-@pytest.mark.parametrize(("part", "steps"), [(slice(None), 1), (slice(-1, None), 17)])
+@pytest.mark.parametrize(
+    ("part", "steps"),
+    [(slice(None), 1), pytest.param(slice(-1, None), 17, marks=pytest.mark.large)],
+)
 async def test_a_frozen_weight_is_healed_too(join, caplog, strategy, part, steps):
     """A dense edit shows in any slice, and a sparse one within a turn of them all."""
     sick, sound = peers = [await join(0, ballast=2**18, strategy=strategy) for _ in range(2)]
@@ -195,7 +204,9 @@ def round_otherwise(peer):
     peer.inner.register_step_post_hook(hook)
 
 
-@pytest.mark.parametrize("hardware", [lambda peer: None, round_otherwise])
+@pytest.mark.parametrize(
+    "hardware", [lambda peer: None, pytest.param(round_otherwise, marks=pytest.mark.large)]
+)
 async def test_a_layer_that_edits_its_weights_in_each_forward_pass_is_named(join, hardware):
     def renormalise(peer):
         def hook(layer, inputs):

@@ -40,6 +40,7 @@ async def test_a_joiner_waits_out_a_swap_and_says_why(join, caplog, name):
     torch.testing.assert_close(weights_of(await joining), agreed, rtol=0, atol=0)
 
 
+@pytest.mark.large
 async def test_a_joiner_asks_another_donor(join, caplog):
     *edited, sound = peers = [await join(0) for _ in range(6)]
     await asyncio.gather(*(peer.train(2) for peer in peers))
@@ -139,6 +140,7 @@ async def test_weights_that_are_edited_at_every_step_can_still_be_saved_and_serv
     assert torch.equal(donor.model[0].weight, own)
 
 
+@pytest.mark.large
 async def test_with_overlap_an_edit_is_not_served_before_its_vote(join):
     def clamp(peer):
         peer.model[0].weight.data.clamp_(-0.05, 0.05)

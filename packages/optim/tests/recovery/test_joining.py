@@ -43,11 +43,14 @@ async def running_swarm(join, until, count=3, **options):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.large
 async def test_a_joiner_contributes_after_one_download_that_outlasts_many_steps(
-    sim, join, learner, assert_one_state, snapshot_requests, overlap
+    sim, join, until, learner, assert_one_state, snapshot_requests, overlap
 ):
     options = {"ballast": BALLAST, "norm": True, "overlap": overlap, "target_batch_size": 120}
     early, training = await running_swarm(join, 45, **options)
-    sent, began_at = [peer.host.bytes_sent for peer in early], early[0].step
+    # A donor that is asked just as a step ends may offer another step than the rest, and sit out.
+    began_at = early[0].step + 1
+    await until(lambda: all(peer.step == began_at for peer in early))
+    sent = [peer.host.bytes_sent for peer in early]
     late = await join(9, host=sim.add_host(bandwidth=3e5), **options)
     assert late.step > began_at + 20
     assert all(peer.host.bytes_sent - n > 2**20 for peer, n in zip(early, sent, strict=True))
@@ -204,7 +207,12 @@ async def test_rounds_that_do_not_fit_are_never_applied(
 async def test_a_peer_whose_weights_have_drifted_realigns_once(join, caplog, assert_one_state):
     *_, drifter = peers = [await join(seed, target_batch_size=12) for seed in range(3)]
     await asyncio.gather(*(peer.train(2) for peer in peers))
-    drifter.model[0].bias.data.add_(1e-6)
+
+    def round_otherwise(*_):
+        hook.remove()
+        drifter.model[0].bias.data.add_(1e-6)
+
+    hook = drifter.inner.register_step_post_hook(round_otherwise)
     await asyncio.gather(*(peer.train(105) for peer in peers))
     assert_one_state(peers)
     assert [peer.loads for peer in peers] == [0, 0, 1]

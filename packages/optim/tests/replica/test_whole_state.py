@@ -190,6 +190,7 @@ def add_filter(peer, dtype=torch.complex64):
     peer.optimize_with(torch.optim.AdamW)
 
 
+@pytest.mark.large
 async def test_complex_weights(go_through_a_run, strategy):
     await go_through_a_run(prepare=add_filter, strategy=strategy)
 
