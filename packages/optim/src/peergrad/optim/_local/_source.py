@@ -125,9 +125,8 @@ class StateSource:
         state = snapshot.state
         theirs = Description.of(state, self.description.run._replace(codecs=snapshot.codecs))
         ours = self._replica.describe(theirs.run, like=theirs)
-        buffers = [
-            b for a, b in zip(ours.weights, theirs.weights, strict=False) if a in ours.buffers
-        ]
+        their_names = dict(zip(ours.weights, theirs.weights, strict=False))
+        buffers = [their_names[name] for name in ours.buffers if name in their_names]
         if (
             ours.kinds == theirs.kinds
             and replace(theirs, buffers=buffers).digest() != ours.digest()
