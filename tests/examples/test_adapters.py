@@ -754,4 +754,6 @@ if __name__ == "__main__":
         for result in whole, resumed:
             torch.testing.assert_close(weights(result.model), weights(expected))
             assert (result.step, result.optimizer.status().total_samples) == (4, 4 * 32)
-        print(adapter.__name__, "matches plain torch")
+        print(adapter.__name__, "matches plain torch", flush=True)
+    # torch aborts if a gloo thread frees a collective's tensors while the interpreter shuts down.
+    os._exit(0)

@@ -524,4 +524,6 @@ if __name__ == "__main__":
     with contextlib.ExitStack() as stack:
         rank = int(os.environ["RANK"])
         check_two_ranks([None if rank else stack.enter_context(DHT()) for _ in range(2)], rank)
-    print("has its own orders")
+    print("has its own orders", flush=True)
+    # torch aborts if a gloo thread frees a collective's tensors while the interpreter shuts down.
+    os._exit(0)

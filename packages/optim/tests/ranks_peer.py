@@ -4,6 +4,7 @@ It joins a run, trains with a peer of one process, and then alone while another 
 """
 
 import contextlib
+import os
 import sys
 from pathlib import Path
 
@@ -50,4 +51,5 @@ with contextlib.nullcontext() if rank else DHT(address) as dht:
         opt.load_state_dict(checkpoint if rank == 0 else None)
         assert opt.state_dict()["state_digest"] == checkpoint["state_digest"]
 dist.barrier()
-dist.destroy_process_group()
+# torch aborts if a gloo thread frees a collective's tensors while the interpreter shuts down.
+os._exit(0)

@@ -5,6 +5,7 @@ The first rank also runs the peers of one process that the two ranks are compare
 
 import copy
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 
@@ -182,4 +183,5 @@ for kind in "ddp", "fsdp":
     with Run(STRATEGIES["diloco"]) as run:
         hold_the_agreed_weights(run, kind)
 dist.barrier()
-dist.destroy_process_group()
+# torch aborts if a gloo thread frees a collective's tensors while the interpreter shuts down.
+os._exit(0)
