@@ -5,6 +5,7 @@ import gc
 import inspect
 import logging
 import signal
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import settings
@@ -38,6 +39,35 @@ def pytest_collection_finish():
 @pytest.fixture
 def sim(request):
     return Simulation(seed=getattr(request, "param", 0))
+
+
+@pytest.fixture
+def device(request):
+    """An accelerator, on a stream that is not the default one, so that a missing fence shows."""
+    import torch
+
+    from peergrad.averaging import Device
+    from tools.devices import choose_device
+
+    # The stand-in changes torch for good, so these tests have a process to themselves.
+    assert request.node.get_closest_marker("devices")
+    ours = Device.of(choose_device())
+    with ours.using(type(ours.stream)(ours.place)) if ours.has_streams else nullcontext():
+        yield ours.place
+        torch.accelerator.synchronize()
+
+
+@pytest.fixture
+def standin(device):
+    """For tests of what only the stand-in can be made to do, or can count."""
+    from tools.devices import standin
+
+    if device.type != standin.NAME:
+        pytest.skip("it needs the stand-in; set PEERGRAD_STANDIN=1")
+    gc.collect()
+    with standin.having():
+        yield standin
+    standin.Memory.limit = None
 
 
 @pytest.fixture(autouse=True)

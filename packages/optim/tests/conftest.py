@@ -47,15 +47,23 @@ class Learner:
     """A small model with its optimizer, its scheduler and a stream of batches."""
 
     def __init__(
-        self, seed=0, width=16, optimizer=torch.optim.AdamW, norm=False, ballast=0, dtype=None
+        self,
+        seed=0,
+        width=16,
+        optimizer=torch.optim.AdamW,
+        norm=False,
+        ballast=0,
+        dtype=None,
+        device="cpu",
     ):
         """`ballast` values of frozen weights make a snapshot large, and a round no larger."""
         torch.manual_seed(seed)
         layers = [torch.nn.Linear(8, width), torch.nn.Tanh(), torch.nn.Linear(width, 1)]
         self.model = torch.nn.Sequential(*[torch.nn.BatchNorm1d(8)] * norm, *layers).to(dtype)
-        self.dtype = dtype
+        self.dtype, self.device = dtype, device
         if ballast:
             self.model.ballast = torch.nn.Parameter(torch.randn(ballast), requires_grad=False)
+        self.model.to(device)
         self.optimize_with(optimizer)
         self.generator = torch.Generator().manual_seed(seed)
         self.batches = defaultdict(list)
@@ -77,7 +85,7 @@ class Learner:
         return self
 
     def loss(self, inputs):
-        inputs = inputs.to(self.dtype)
+        inputs = inputs.to(self.device, self.dtype)
         return (self.model(inputs).squeeze(1) - inputs.sum(1).sin()).square().mean()
 
     def backward(self, inputs):
@@ -136,7 +144,7 @@ class Learner:
         return self
 
     def state(self, *, buffers=True):
-        weights = dict(self.model.named_parameters())
+        weights = {name: each.detach() for name, each in self.model.named_parameters()}
         weights |= self.shared_buffers() if buffers else {}
         moments = self.inner.state_dict()["state"]
         return copy.deepcopy([weights, moments, self.inner.param_groups[0]["lr"]])
@@ -146,7 +154,7 @@ class Learner:
 
     def assert_equals(self, other, tolerance=0, **options):
         ours, theirs = self.state(**options), other.state(**options)
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance, check_device=False)
 
 
 class SimulatedLearner(Learner):

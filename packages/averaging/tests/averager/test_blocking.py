@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -118,41 +117,6 @@ def test_a_fixed_list_forms_a_group_and_averages_with_no_dht():
         inputs = [torch.zeros(3), torch.ones(3)]
         assert all(pool.map(take_part, averagers, inputs))
     assert [tensor.tolist() for tensor in inputs] == [[0.5] * 3] * 2
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_tensors_are_read_only_after_the_kernels_of_the_callers_stream(pair):
-    on_cpu = [torch.ones(300, 700).t(), torch.ones(5, dtype=torch.bfloat16)]
-    on_device, stream = [tensor.cuda() for tensor in on_cpu], torch.cuda.Stream()
-    # Allocating memory and loading a kernel may wait for the device, so the first round does that.
-    for mean in 2, 4:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(2**31)  # These cycles take about a second, and a round far less.
-            for tensor in on_device:
-                tensor.mul_(3)
-            future = pair[0].submit(on_device)
-        assert mean == 2 or not stream.query()
-        pair[1].average(on_cpu)
-        future.result()
-        for ours, theirs in zip(on_device, on_cpu, strict=True):
-            assert torch.equal(ours.cpu(), theirs)
-            assert theirs.eq(mean).all()
-
-
-def test_fences_are_recorded_by_the_caller_and_awaited_before_any_value_is_read(pair, monkeypatch):
-    recorders = []
-
-    def record_fences(tensors):
-        recorders.append(threading.current_thread())
-        return [SimpleNamespace(synchronize=lambda: tensors[0].fill_(3))]
-
-    monkeypatch.setattr("peergrad.averaging._averager._arguments.record_fences", record_fences)
-    inputs = [torch.full((2,), torch.nan) for _ in pair]
-    future = pair[0].submit(inputs[:1])
-    assert pair[1].average(inputs[1:]) == future.result()
-    assert [tensor.tolist() for tensor in inputs] == [[3, 3]] * 2
-    assert recorders == [threading.current_thread()] * 2
 
 
 @pytest.mark.parametrize("part", ["_membership", "_session"])

@@ -20,7 +20,7 @@ from peergrad.averaging import (
     TopK,
     as_codec,
 )
-from peergrad.averaging._codecs._bound import CPU_SLAB_VALUES
+from peergrad.averaging._tensors._device import CPU_PIECE_VALUES
 from peergrad.utils import ProtocolError, UsageError
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -130,7 +130,7 @@ def test_the_stated_bound_holds(codec, tensor):
 
 @pytest.mark.parametrize("name", ALL)
 def test_a_tensor_of_several_slabs_is_encoded_like_its_parts(name):
-    codec, tensor = as_codec(name), noise(CPU_SLAB_VALUES + 5000)
+    codec, tensor = as_codec(name), noise(CPU_PIECE_VALUES + 5000)
     parts = tensor.split([4096, len(tensor) - 4096])
     assert torch.equal(codec.encode(tensor), torch.cat(list(map(codec.encode, parts))))
     assert_within_bound(codec, tensor)
@@ -320,7 +320,7 @@ def test_a_subclass_of_a_built_in_codec_has_its_own_methods_used():
 
 @pytest.mark.parametrize("name", ["fp16", "int4"])
 def test_more_threads_give_the_same_bytes(name):
-    codec, tensor, before = as_codec(name), noise(3 * CPU_SLAB_VALUES + 7), torch.get_num_threads()
+    codec, tensor, before = as_codec(name), noise(3 * CPU_PIECE_VALUES + 7), torch.get_num_threads()
     results = []
     try:
         for threads in 1, 2:

@@ -1,5 +1,7 @@
 """A list of tensors is read as one vector."""
 
+import asyncio
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,5 +14,7 @@ def test_a_chunk_reads_across_tensors(sizes, data):
     whole = torch.arange(float(sum(sizes)))
     start = data.draw(st.integers(0, len(whole) - 1))
     stop = data.draw(st.integers(start + 1, len(whole)))
-    read = TensorReader(whole.split(sizes)).read(Chunk(torch.float32, start, stop))
-    assert torch.equal(read, whole[start:stop])
+    reading = TensorReader(whole.split(sizes)).read(Chunk(torch.float32, start, stop), None)
+    assert torch.equal(
+        torch.frombuffer(asyncio.run(reading), dtype=torch.float32), whole[start:stop]
+    )

@@ -8,6 +8,9 @@ from functools import partial
 import pytest
 import torch
 
+from peergrad.averaging import ExactNorm
+from peergrad.optim import DiLoCo, Synchronous
+from peergrad.optim._local._local_state import Batch
 from peergrad.optim._replica._norms import clipping_factor
 from peergrad.utils import MismatchError, UsageError
 
@@ -123,7 +126,8 @@ def test_clipping_gives_the_same_bits_with_any_number_of_threads():
     try:
         for count in 1, 3:
             torch.set_num_threads(count)
-            factors.append(clipping_factor([gradient], 1))
+            (norm := ExactNorm()).add(gradient)
+            factors.append(clipping_factor(norm.read(), 1))
     finally:
         torch.set_num_threads(threads)
     assert factors[0] == factors[1] == pytest.approx(1 / gradient.double().norm().item())
@@ -135,3 +139,13 @@ def test_a_peer_that_clips_differently_is_told(learner, wrap):
         wrap(learner(), max_grad_norm=2)
     with pytest.raises(UsageError, match="max_grad_norm must be"):
         wrap(learner(), max_grad_norm=0)
+
+
+@pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=4), DiLoCo(inner_steps=1)])
+async def test_a_loss_scale_may_grow_until_one_gradient_would_overflow(join, strategy):
+    """Under bf16 a `GradScaler` gets there, since nothing overflows before."""
+    peer = await join(strategy=strategy)
+    for each in peer.model.parameters():
+        each.grad = torch.full_like(each, 2.0**127)
+    await peer.drive(peer.driver.step(Batch(4, 2.0**127)))
+    assert peer.step == 1

@@ -197,11 +197,9 @@ async def test_errors_that_a_missed_round_may_have_counted_are_not_sent_again(jo
     paused, contribute = peers[2], peers[2].local.contribute
 
     def spy():
-        contribution = contribute()
-        had_errors[paused.client.position.head.step + 1] = bool(
-            contribution.begin().options["error_feedback"].errors
-        )
-        return contribution
+        carried = paused.local._carry_over._errors.values()
+        had_errors[paused.client.position.head.step + 1] = any(each.tensors for each in carried)
+        return contribute()
 
     paused.local.contribute = spy
     await asyncio.gather(*(peer.train(2) for peer in peers))

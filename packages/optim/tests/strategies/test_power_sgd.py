@@ -107,6 +107,6 @@ def test_a_basis_is_orthonormal_but_for_its_dependent_columns(scale):
 @pytest.mark.parametrize("rank", [1, 4, 100])
 def test_a_product_does_not_depend_on_the_order_of_its_sums(rank):
     left, right = torch.randn(2, 50, rank, dtype=torch.float64) * torch.logspace(-9, 9, 50)[:, None]
-    product = exact_product(left, right)
-    assert torch.equal(product, exact_product(left.flip(1), right.flip(1)))
+    product = exact_product(left, right, left.device)
+    assert torch.equal(product, exact_product(left.flip(1), right.flip(1), left.device))
     assert ((product - left @ right.T).abs() <= 1e-5 * (left.abs() @ right.abs().T)).all()

@@ -1,5 +1,6 @@
 """All-or-nothing, bit-identical averaging of PyTorch tensors, with no coordinator."""
 
+from peergrad.averaging._allreduce._encoded import EncodedTensors
 from peergrad.averaging._averager._averager import AsyncAverager
 from peergrad.averaging._averager._blocking import Averager
 from peergrad.averaging._averager._result import RoundResult
@@ -22,6 +23,9 @@ from peergrad.averaging._matchmaking._wait_list import WaitList
 from peergrad.averaging._membership._directory import FixedPeers
 from peergrad.averaging._membership._membership import Membership
 from peergrad.averaging._membership._table import Attribute
+from peergrad.averaging._tensors._bus import copy_across, copy_to_host, move
+from peergrad.averaging._tensors._device import Device, Fence, is_out_of_memory
+from peergrad.averaging._tensors._exact_norm import ExactNorm
 from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._tensors._subnormals import keeping_subnormals
 from peergrad.averaging._transfer._blocking import StateTransfer
@@ -40,8 +44,12 @@ __all__ = [
     "Codec",
     "CodecChoice",
     "DeclinedError",
+    "Device",
     "DownloadedState",
+    "EncodedTensors",
     "ErrorFeedback",
+    "ExactNorm",
+    "Fence",
     "FixedPeers",
     "Float16",
     "Group",
@@ -61,5 +69,9 @@ __all__ = [
     "TopK",
     "WaitList",
     "as_codec",
+    "copy_across",
+    "copy_to_host",
+    "is_out_of_memory",
     "keeping_subnormals",
+    "move",
 ]

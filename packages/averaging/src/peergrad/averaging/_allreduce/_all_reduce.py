@@ -35,7 +35,7 @@ from peergrad.averaging._allreduce._segments import SegmentLayout, StagingAreas
 from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
 from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._group._group import Group
-from peergrad.averaging._tensors._memory import TensorReader, bytes_of
+from peergrad.averaging._tensors._memory import Staging, TensorReader, bytes_of
 from peergrad.averaging._tensors._reductions import clipping_factors
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import (
@@ -178,16 +178,19 @@ class AllReduce:
     async def _check_buffers(self) -> None:
         ours, offload = self._ours, self._context.runtime.offload
         new = {i: ours.buffers[i] for i in self._headers.travelling if i not in ours.changed}
-        if new and (reason := await offload(lambda: check_changed_by_others(new, ours.weight))):
+        if new and (reason := await offload(lambda: check_changed_by_others(ours, new))):
             assert self._context.us in self._confirmers, "the others would not hear of our skip"
             self._headers.skip(self._context.us, reason)
 
     async def _load_buffers(self) -> None:
         if buffers := [self._ours.buffers[i].detach() for i in self._headers.travelling]:
             values, earlier = buffers if self._contributes else [], self._staging.buffers
-            reader, self._staging.buffers = await self._context.runtime.offload(
-                lambda: (TensorReader(values), earlier.reused_for(buffers))
-            )
+
+            def load() -> tuple[TensorReader, Staging]:
+                with self._ours.fence.in_order():
+                    return TensorReader(values), earlier.reused_for(buffers)
+
+            reader, self._staging.buffers = await self._context.runtime.offload(load)
             self._cleanup.callback(reader.release)
             self._layout.add_buffers(reader, self._staging.buffers)
 
@@ -200,7 +203,7 @@ class AllReduce:
             member: ChunkPrefetcher(inbound[member], shard, limits, senders=len(senders))
             for member in senders
         }
-        reducer = ShardReducer(us, self._layout, prefetchers)
+        reducer = ShardReducer(us, self._layout, prefetchers, self._context.runtime.offload)
         for member, target in inbound.items():
             sending = reducer.send_results(target, keepalive_seconds=limits.stall_seconds / 3)
             self._tasks.spawn(member, sending)
@@ -247,7 +250,7 @@ class AllReduce:
         """Sends as far as the segments are known, and returns the index of the next chunk."""
         shard = self._layout.shard_of(reducer)
         for index, (segment, chunk) in enumerate(shard[start:], start):
-            await target.send(index, segment.ours.read_bytes(chunk))
+            await target.send(index, await segment.ours.read(chunk, self._context.runtime.offload))
         return len(shard)
 
     async def _download(self, reducer: PeerId, source: ChunkStream) -> None:

@@ -8,22 +8,27 @@ import xxhash
 
 from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._allreduce._prefetcher import ChunkPrefetcher
-from peergrad.averaging._allreduce._segments import SegmentLayout
+from peergrad.averaging._allreduce._segments import ReducedSegment, SegmentLayout
 from peergrad.averaging._errors import AllReduceError
-from peergrad.averaging._tensors._memory import bytes_of
+from peergrad.averaging._tensors._memory import Chunk, bytes_of
 from peergrad.averaging._tensors._reductions import WeightedMean
 from peergrad.p2p import PeerId
-from peergrad.utils import ChangeNotifier, wait_at_most
+from peergrad.utils import ChangeNotifier, Offload, wait_at_most
 
 
 class ShardReducer:
     """Does our end of the reduce-scatter in `reduce`, and of the all-gather in `send_results`."""
 
     def __init__(
-        self, us: PeerId, layout: SegmentLayout, prefetchers: Mapping[PeerId, ChunkPrefetcher]
+        self,
+        us: PeerId,
+        layout: SegmentLayout,
+        prefetchers: Mapping[PeerId, ChunkPrefetcher],
+        offload: Offload,
     ) -> None:
         """There is a prefetcher for each contributor but us."""
         self._us = us
+        self._offload = offload
         self._layout = layout
         self._prefetchers = prefetchers
         self._result_count = len(layout.results_of(us))
@@ -43,10 +48,7 @@ class ShardReducer:
         for gathered, chunk in self._layout.gathered_from(self._us):
             self._add_result(gathered.staged(self._us, chunk))
         for segment, chunk in self._layout.shard_of(self._us):
-            parts = [
-                await prefetchers[peer].next() if peer in prefetchers else segment.ours.read(chunk)
-                for peer in contributors
-            ]
+            parts = [await self._part_of(peer, segment, chunk) for peer in contributors]
             staged = segment.staged(self._us, chunk)
             mean = clipped_mean if segment.is_clipped else plain_mean
             if (bad := segment.reduce(parts, mean, staged)) is not None:
@@ -68,6 +70,11 @@ class ShardReducer:
         prefetcher = self._prefetchers.get(target.stream.peer_id)
         await target.send_rate(prefetcher.rate if prefetcher else 0)
         target.stream.close_write()
+
+    async def _part_of(self, peer: PeerId, segment: ReducedSegment, chunk: Chunk) -> torch.Tensor:
+        if peer != self._us:
+            return await self._prefetchers[peer].next()
+        return torch.frombuffer(await segment.ours.read(chunk, self._offload), dtype=chunk.dtype)
 
     def _add_result(self, staged: torch.Tensor) -> None:
         self._results.append(data := bytes_of(staged))

@@ -92,10 +92,10 @@ class EncodedSegment(ReducedSegment):
     """The owner of a chunk encodes its mean once. Everyone decodes those bytes, and so does it."""
 
     def __init__(
-        self, planner: ChunkPlanner, bucket: Bucket, ours: torch.Tensor | None, pool: PayloadPool
+        self, planner: ChunkPlanner, bucket: Bucket, ours: TensorReader, pool: PayloadPool
     ) -> None:
         self._bound = bucket.bound
-        self.ours = TensorReader([] if ours is None else [ours])
+        self.ours = ours
         self.shards = planner.shard_records(bucket)
         self.flat = pool.take(bucket.nbytes)
 
@@ -134,8 +134,9 @@ class SegmentLayout:
     def __init__(self, planner: ChunkPlanner, ours: PreparedInput, staging: StagingAreas) -> None:
         self._planner = planner
         self._ours = ours
+        readers = {bucket: TensorReader([]) for bucket in ours.plan.buckets} | ours.payloads
         self._encoded = {
-            bucket: EncodedSegment(planner, bucket, ours.flats.get(bucket), staging.payloads)
+            bucket: EncodedSegment(planner, bucket, readers[bucket], staging.payloads)
             for bucket in ours.plan.buckets
             if not bucket.is_sparse
         }

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict
+from typing import Any, Self, TypeAlias, TypedDict
 
 import torch
 
+from peergrad.averaging._allreduce._encoded import EncodedTensors
 from peergrad.averaging._allreduce._input import MAX_ATTACHMENT_BYTES, AllReduceInput
 from peergrad.averaging._averager._config import AveragerConfig
 from peergrad.averaging._codecs._buckets import CodecArgument, check_choices, check_labels
@@ -13,7 +14,7 @@ from peergrad.averaging._codecs._feedback import ErrorFeedback
 from peergrad.averaging._group._group import MAX_METADATA_BYTES, Group
 from peergrad.averaging._matchmaking._wait_list import WaitList
 from peergrad.averaging._tensors._checks import check_tensors
-from peergrad.averaging._tensors._device import record_fences
+from peergrad.averaging._tensors._device import Fence
 from peergrad.averaging._tensors._module_buffers import check_buffers, check_changed
 from peergrad.p2p import PeerId
 from peergrad.utils import (
@@ -26,6 +27,8 @@ from peergrad.utils import (
 
 DEFAULT_PATIENCE_SECONDS = 5.0
 MAX_SKIP_REASON_CHARACTERS = 200
+
+Tensors: TypeAlias = Iterable[torch.Tensor] | EncodedTensors
 
 
 class SearchOptions(TypedDict, total=False):
@@ -82,7 +85,7 @@ class CallArguments:
         cls,
         us: PeerId,
         config: AveragerConfig,
-        tensors: Iterable[torch.Tensor],
+        tensors: Tensors,
         options: CallOptions,
     ) -> Self:
         """Raises `UsageError` for a bad one. Call it on the thread that computed the tensors."""
@@ -96,7 +99,8 @@ class CallArguments:
             group=group,
             timeout=None if timeout is None else require_number("timeout", timeout),
             retry=options.get("retry", True),
-            keep_payloads=options.get("keep_payloads", False),
+            keep_payloads=options.get("keep_payloads", False)
+            or isinstance(tensors, EncodedTensors),
             skip_if=skip_if,
         )
 
@@ -151,11 +155,22 @@ def _check_matchmaking(options: CallOptions) -> MatchmakingArguments:
     )
 
 
-def _check_input(
-    config: AveragerConfig, tensors: Iterable[torch.Tensor], options: CallOptions
-) -> AllReduceInput:
-    tensors, buffers = check_tensors(tensors), check_buffers(options.get("buffers", ()))
+def _require_ready(encoded: EncodedTensors, weight: float, options: Mapping[str, object]) -> None:
+    for name in "codec", "names", "roles", "error_feedback", "clip":
+        if options.get(name) is not None:
+            raise UsageError(f"{name} cannot be used with tensors that have been encoded already")
+    if weight and (encoded.fence is None or encoded.count < len(encoded.like)):
+        raise UsageError("add every tensor to the EncodedTensors, and then call its finish()")
+
+
+def _check_input(config: AveragerConfig, given: Tensors, options: CallOptions) -> AllReduceInput:
+    encoded = given if isinstance(given, EncodedTensors) else None
+    tensors = check_tensors(given) if encoded is None else encoded.like
+    buffers = check_buffers(options.get("buffers", ()))
     codec, weight = options.get("codec"), options.get("weight")
+    weight = 1.0 if weight is None else require_number("weight", weight, allow_zero=True)
+    if encoded is not None:
+        _require_ready(encoded, weight, {**options, "clip": config.clip})
     if not isinstance(feedback := options.get("error_feedback"), ErrorFeedback | None):
         raise UsageError(f"error_feedback must be an ErrorFeedback, not {feedback!r:.80}")
     if not isinstance(attachment := options.get("attachment", b""), bytes):
@@ -164,14 +179,15 @@ def _check_input(
         raise UsageError(f"attachment has {size:,} bytes; the limit is {MAX_ATTACHMENT_BYTES:,}")
     return AllReduceInput(
         tensors=tensors,
+        encoded=encoded,
         buffers=buffers,
         changed=check_changed(options.get("changed"), buffers),
         attachment=attachment,
-        weight=1.0 if weight is None else require_number("weight", weight, allow_zero=True),
+        weight=weight,
         codec=config.codec if codec is None else check_choices(codec),
         names=check_labels("names", options.get("names"), len(tensors)),
         roles=check_labels("roles", options.get("roles"), len(tensors)),
         error_feedback=feedback,
         clip=config.clip,
-        fences=record_fences([*tensors, *buffers]),
+        fence=Fence([*tensors, *buffers]),
     )

@@ -23,6 +23,7 @@ from peergrad.averaging._averager._arguments import (
     CallOptions,
     MatchmakingArguments,
     SearchOptions,
+    Tensors,
     require_known,
 )
 from peergrad.averaging._averager._cancellation import finish_despite_cancellation
@@ -117,9 +118,7 @@ class AsyncAverager(AsyncResource):
         with self._notice(partial(self._session.describe_verdict, round_id)):
             return await self._call(self._session.was_committed(round_id))
 
-    async def average(
-        self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
-    ) -> RoundResult:
+    async def average(self, tensors: Tensors, **options: Unpack[CallOptions]) -> RoundResult:
         """Replaces `tensors`, in place, with their weighted mean over a group of peers.
 
         It returns with the whole mean, or raises and leaves the tensors as they were. They must
@@ -127,7 +126,8 @@ class AsyncAverager(AsyncResource):
         that comes while the mean is being copied in takes effect after the call has returned.
 
         Args:
-            tensors: Floating-point tensors, with the same shapes and dtypes on every peer.
+            tensors: Floating-point tensors, with the same shapes and dtypes on every peer, on
+                any device. With `EncodedTensors`, the means are in the result instead.
             buffers: Tensors that travel only if a contributor changed them, with the same shapes
                 and dtypes on every peer. Floats then take the weighted mean, never clipped, and
                 integers and bools the maximum, as part of the same round.
@@ -174,7 +174,7 @@ class AsyncAverager(AsyncResource):
 
     # The blocking twin does the two halves of `average` on two threads, through these three.
 
-    def check_call(self, tensors: Iterable[torch.Tensor], options: CallOptions) -> CallArguments:
+    def check_call(self, tensors: Tensors, options: CallOptions) -> CallArguments:
         """Checks the arguments of `average`, on the thread that computed the tensors."""
         require_known("average", options, CallOptions.__optional_keys__)
         return CallArguments.of(self._node.peer_id, self._config, tensors, options)
@@ -193,11 +193,12 @@ class AsyncAverager(AsyncResource):
                     await finish_despite_cancellation(self._node.runtime.offload(write))
                 flats = [] if call.keep_payloads else [*ours.flats.values(), *result.flats]
                 self._staging.payloads = PayloadPool(flats)
+                payloads = self._payloads(call, ours, result)
             finally:
                 ours.release()
             # Nothing suspends from here on, so the caller has the result once `in_round` is False.
             self._session.end_call()
-        return summarize(result, costs, keep_payloads=call.keep_payloads)
+        return summarize(result, costs, payloads)
 
     async def wait_for_last_call(self) -> None:
         """Returns once the calls so far have ended, including any that were cancelled."""
@@ -268,12 +269,23 @@ class AsyncAverager(AsyncResource):
 
     def _prepare(self, given: AllReduceInput) -> tuple[PreparedInput, Staging, Staging]:
         """It runs on a worker thread, perhaps after its call has ended, so it assigns nothing."""
-        ours, tensors = prepare(given, self._config.shared, self._staging.payloads), given.tensors
+        with given.fence.in_order():
+            ours = prepare(given, self._config.shared, self._staging.payloads)
+            staged = [] if given.encoded else ours.plan.staged(given.tensors)
         return (
             ours,
-            self._staging.plain.reused_for([tensors[index] for index in ours.plan.plain]),
-            self._staging.decoded.reused_for([tensors[index] for index in ours.plan.staged]),
+            self._staging.plain.reused_for([given.tensors[index] for index in ours.plan.plain]),
+            self._staging.decoded.reused_for([given.tensors[index] for index in staged]),
         )
+
+    def _payloads(
+        self, call: CallArguments, ours: PreparedInput, result: AllReduceResult
+    ) -> dict[int, list[torch.Tensor]]:
+        if not call.input.encoded:
+            return result.payloads if call.keep_payloads else {}
+        indices = ours.plan.plain
+        means = self._staging.plain.hand_over([call.input.tensors[index] for index in indices])
+        return result.payloads | {i: [mean] for i, mean in zip(indices, means, strict=True)}
 
     async def _attempt_rounds(
         self, call: CallArguments, ours: PreparedInput, costs: CostMeter

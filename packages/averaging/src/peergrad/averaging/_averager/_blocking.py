@@ -10,7 +10,12 @@ from typing import Self, Unpack
 
 import torch
 
-from peergrad.averaging._averager._arguments import CallArguments, CallOptions, SearchOptions
+from peergrad.averaging._averager._arguments import (
+    CallArguments,
+    CallOptions,
+    SearchOptions,
+    Tensors,
+)
 from peergrad.averaging._averager._averager import AsyncAverager
 from peergrad.averaging._averager._config import AveragerOptions
 from peergrad.averaging._averager._result import RoundResult
@@ -69,9 +74,7 @@ class Averager:
     def was_committed(self, round_id: str) -> bool:
         return self._node.run(self._core.was_committed(round_id))
 
-    def average(
-        self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
-    ) -> RoundResult:
+    def average(self, tensors: Tensors, **options: Unpack[CallOptions]) -> RoundResult:
         """See `AsyncAverager.average`. Ctrl-C leaves the tensors untouched, or wholly averaged."""
         if threading.current_thread() is self._node_thread:
             raise UsageError("on the node's own thread, await `averager.core.average` instead")
@@ -83,9 +86,7 @@ class Averager:
             if not future.cancel():
                 future.exception()
 
-    def submit(
-        self, tensors: Iterable[torch.Tensor], **options: Unpack[CallOptions]
-    ) -> Future[RoundResult]:
+    def submit(self, tensors: Tensors, **options: Unpack[CallOptions]) -> Future[RoundResult]:
         """Starts `average`. If the future's `cancel()` returns True, the tensors stay untouched."""
         future: Future[RoundResult] = self._create_future()
         self._start(future, tensors, options)
@@ -112,9 +113,7 @@ class Averager:
         self._core.raise_if_unusable()
         return self._node.create_future()
 
-    def _start(
-        self, future: Future[RoundResult], tensors: Iterable[torch.Tensor], options: CallOptions
-    ) -> None:
+    def _start(self, future: Future[RoundResult], tensors: Tensors, options: CallOptions) -> None:
         running = self._node.submit(self._complete(self._core.check_call(tensors, options), future))
         running.add_done_callback(functools.partial(self._end_if_pending, future))
 

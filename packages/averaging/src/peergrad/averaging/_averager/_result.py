@@ -44,11 +44,14 @@ class RoundResult:
     """With `keep_payloads`, it has what the mean of each tensor with a lossy codec came from.
 
     That is one payload, or for a sparse codec one for each peer with a positive weight, in the
-    order of their ids. `Codec.decode_mean` gives the very bits that the call wrote.
+    order of their ids. `Codec.decode_mean` gives the very bits that the call wrote. With
+    `EncodedTensors`, each other tensor has its mean itself here. All are on the CPU.
     """
 
 
-def summarize(result: AllReduceResult, costs: CostMeter, *, keep_payloads: bool) -> RoundResult:
+def summarize(
+    result: AllReduceResult, costs: CostMeter, payloads: Mapping[int, Sequence[torch.Tensor]]
+) -> RoundResult:
     group, headers = result.group, result.headers
     skipped = {
         member: header.skip_reason for member, header in headers.items() if header.skip_reason
@@ -65,5 +68,5 @@ def summarize(result: AllReduceResult, costs: CostMeter, *, keep_payloads: bool)
         bytes_sent=costs.bytes_sent,
         bytes_received=costs.bytes_received,
         seconds=dict(costs.seconds),
-        payloads=result.payloads if keep_payloads else {},
+        payloads=payloads,
     )

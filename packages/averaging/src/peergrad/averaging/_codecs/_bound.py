@@ -1,22 +1,28 @@
 """A codec is bound to one dtype, and then run on whole tensors. All that it does is checked."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import torch
 
 from peergrad.averaging._errors import CodecError
-from peergrad.averaging._tensors._checks import FLOAT_DTYPES, is_finite
+from peergrad.averaging._tensors._bus import copy_across, copy_to_host, move
+from peergrad.averaging._tensors._checks import FLOAT_DTYPES, is_flat_on_cpu, require_finite
+from peergrad.averaging._tensors._device import Device, is_out_of_memory
 from peergrad.averaging._tensors._reductions import WeightedMean
+from peergrad.averaging._tensors._subnormals import keeping_subnormals
 from peergrad.utils import ProtocolError, UsageError, require_int
 
-# A tensor is worked on in slabs of about this many values, which bounds the temporaries. On the CPU
-# that is for each of torch's threads: few enough for the cache, and enough to hide Python's cost.
-CPU_SLAB_VALUES = 2**19
-DEVICE_SLAB_VALUES = 2**24
+logger = logging.getLogger("peergrad.averaging")
+
 MAX_BLOCK_SIZE = 2**20
+_TRIAL_BLOCKS = 8
+
+Check: TypeAlias = Callable[[torch.Tensor], None]
+"""It raises if the tensor is not finite, or for one on a device may note that for later."""
 
 
 class BlockCodec(Protocol):
@@ -34,23 +40,17 @@ class BlockCodec(Protocol):
     def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool: ...
 
 
-class NotFiniteError(UsageError):
-    """A tensor that was to be encoded holds NaN or infinity."""
-
-    def __init__(
-        self, message: str = "a tensor that holds NaN or infinity cannot be encoded"
-    ) -> None:
-        super().__init__(message)
-
-
 class BoundCodec:
     """Runs a codec on tensors of one dtype, and raises `CodecError` if the codec fails.
 
     A payload is a flat vector of records, one for each block.
     """
 
-    def __init__(self, codec: BlockCodec, dtype: torch.dtype) -> None:
-        self.codec, self.dtype = codec, working_dtype(dtype)
+    _verdicts: ClassVar[dict[object, bool]] = {}
+
+    def __init__(self, codec: BlockCodec, dtype: torch.dtype, *, is_ours: bool = False) -> None:
+        """One that `is_ours` can fail only for want of memory, and needs no checks of its own."""
+        self.codec, self.dtype, self._is_ours = codec, working_dtype(dtype), is_ours
         with blaming_codec(codec, "block_size"):
             self.block_size = require_block_size(codec.block_size)
         with blaming_codec(codec, "block_bytes"):
@@ -59,37 +59,55 @@ class BoundCodec:
     def payload_bytes(self, shape: Sequence[int]) -> int:
         return -(-count_values(shape) // self.block_size) * self.record_bytes
 
-    def new_payload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.new_empty(self.payload_bytes(tensor.shape), dtype=torch.uint8)
+    def runs_on(self, place: torch.device) -> bool:
+        """Tells whether that device can encode, and decodes to the very bits that the CPU does."""
+        if place.type == "cpu":
+            return True
+        if (key := (type(self.codec), repr(self.codec), self.dtype, place)) not in self._verdicts:
+            if fault := self._try_out(place):
+                logger.warning("the CPU runs %r for %s, since %s", self.codec, place, fault)
+            self._verdicts[key] = not fault
+        return self._verdicts[key]
 
-    def encode(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Returns the payload, in `out` if that is given. It is on the tensor's device."""
-        flat = tensor.detach().reshape(-1)
-        payload = self.new_payload(flat) if out is None else out
-        for values, records in self.slabs(flat, [payload]):
-            if not is_finite(values):
-                raise NotFiniteError
-            # It gets a copy, so that no codec can change the caller's tensor.
-            blocks = flat.new_empty((len(records), self.block_size), dtype=self.dtype)
-            records.copy_(self.encode_blocks(pad_into(blocks, values)))
-        return payload
+    def encode(
+        self,
+        tensor: torch.Tensor,
+        out: torch.Tensor | None = None,
+        *,
+        check: Check = require_finite,
+        leave_error: bool = False,
+    ) -> torch.Tensor:
+        """Returns the payload, in `out` if that is given. It is on the device that has run it.
+
+        With `leave_error`, a contiguous tensor is left with what the payload lacks of it.
+        """
+        flat = tensor.detach().view(-1) if leave_error else tensor.detach().reshape(-1)
+        values = flat if self.runs_on(flat.device) else copy_to_host([flat])[0]
+        if out is None:
+            out = values.new_empty(self.payload_bytes(flat.shape), dtype=torch.uint8)
+        self._encode_slabs(values, out, check)
+        if leave_error:
+            for slab, records in self.slabs(values, [out]):
+                sent = slab.new_empty(slab.shape)
+                self._decode_slabs([records.view(-1)], [1.0], sent)
+                slab.sub_(sent).nan_to_num_()
+            if values is not flat:
+                copy_across([(flat, values)])
+        return out
 
     def decode_sum(
         self, payloads: Sequence[torch.Tensor], factors: Sequence[float], out: torch.Tensor
     ) -> torch.Tensor:
-        """Sums payloads that have been checked into `out`, which is contiguous, on any device."""
-        largest = torch.finfo(out.dtype).max
-        for values, first, *others in self.slabs(out.view(-1), payloads):
-            total = self.decode_blocks(first) * factors[0]
-            for records, factor in zip(others, factors[1:], strict=True):
-                # They are multiplied and added apart, since only some hardware would fuse the two.
-                total += self.decode_blocks(records) * factor
-            values.copy_(total.clamp_(-largest, largest).reshape(-1)[: len(values)])
-        return out
+        """Sums payloads that have been checked into `out`, on a device that this `runs_on`."""
+        values = out if out.is_contiguous() else out.new_empty(out.shape)
+        self._decode_slabs([move(each, out.device) for each in payloads], factors, values.view(-1))
+        return out if values is out else out.copy_(values)
 
     def can_decode_into(self, tensor: torch.Tensor) -> bool:
         """Tells whether `decode_sum` can write to it, and fail only for want of memory."""
-        return False
+        if tensor.is_cpu:
+            return self._is_ours and is_flat_on_cpu(tensor)
+        return self._is_ours and self.runs_on(tensor.device)
 
     def encode_mean(
         self, payloads: Sequence[torch.Tensor], mean: WeightedMean, out: torch.Tensor
@@ -123,7 +141,7 @@ class BoundCodec:
         with blaming_codec(self.codec, "encode_blocks"):
             records = _require_layout(self.codec.encode_blocks(blocks), shape, torch.uint8)
             # Our peers would refuse them, and with no peers nobody would.
-            if not self.is_finite(records):
+            if not (self._is_ours or self.is_finite(records)):
                 raise UsageError("it turned finite values into NaN or infinity")
         return records
 
@@ -142,8 +160,52 @@ class BoundCodec:
             yield [values, *(table[first : first + step] for table in tables)]
 
     def slab_blocks(self, payload: torch.Tensor) -> int:
-        values = CPU_SLAB_VALUES * torch.get_num_threads() if payload.is_cpu else DEVICE_SLAB_VALUES
-        return max(values // self.block_size, 1)
+        return max(Device.of(payload.device).piece_values // self.block_size, 1)
+
+    def _encode_slabs(self, flat: torch.Tensor, payload: torch.Tensor, check: Check) -> None:
+        for values, records in self.slabs(flat, [payload]):
+            check(values)
+            # It gets a copy, so that no codec can change the caller's tensor.
+            blocks = flat.new_empty((len(records), self.block_size), dtype=self.dtype)
+            pad_into(blocks, values)
+            records.copy_(self.encode_blocks(blocks if blocks.is_cpu else blocks.nan_to_num_()))
+
+    def _decode_slabs(
+        self, payloads: Sequence[torch.Tensor], factors: Sequence[float], flat: torch.Tensor
+    ) -> None:
+        largest = torch.finfo(flat.dtype).max
+        for values, first, *others in self.slabs(flat, payloads):
+            total = self.decode_blocks(first) * factors[0]
+            for records, factor in zip(others, factors[1:], strict=True):
+                # They are multiplied and added apart, since only some hardware would fuse the two.
+                total += self.decode_blocks(records) * factor
+            values.copy_(total.clamp_(-largest, largest).reshape(-1)[: len(values)])
+
+    def _try_out(self, place: torch.device) -> str | None:
+        """Returns what is wrong with that device, if anything is."""
+        values = keeping_subnormals(lambda: _trial_values(self.block_size, self.dtype))
+
+        def encode(values: torch.Tensor) -> torch.Tensor:
+            payload = values.new_empty(self.payload_bytes(values.shape), dtype=torch.uint8)
+            self._encode_slabs(values, payload, lambda _: None)
+            return payload
+
+        def decode(payload: torch.Tensor) -> torch.Tensor:
+            alone, mean = both = payload.new_empty((2, len(values)), dtype=self.dtype)
+            self.decode_sum([payload], [1.0], alone)
+            self.decode_sum([payload, payload], [1 / 3, 0.6], mean)
+            return copy_to_host([both])[0].view(torch.uint8)
+
+        payload = keeping_subnormals(lambda: encode(values))
+        ours = keeping_subnormals(lambda: decode(payload))
+        try:
+            encode(move(values, place))
+            theirs = decode(move(payload, place))
+        except (CodecError, RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):
+                raise
+            return f"it fails there: {error}"
+        return None if torch.equal(ours, theirs) else "that device rounds in another way"
 
 
 _FAST_PATHS: dict[type, Callable[[Any, torch.dtype], BoundCodec]] = {}
@@ -167,6 +229,8 @@ def blaming_codec(owner: object, method: str) -> Iterator[None]:
     except CodecError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         cause = str(error) if isinstance(error, UsageError) else repr(error)
         raise CodecError(f"{owner!r}.{method} failed: {cause}") from error
 
@@ -190,6 +254,15 @@ def count_values(shape: Sequence[int]) -> int:
 
 def require_block_size(size: int) -> int:
     return require_int("block_size", size, minimum=1, maximum=MAX_BLOCK_SIZE)
+
+
+def _trial_values(block_size: int, dtype: torch.dtype) -> torch.Tensor:
+    """Returns blocks of many sizes, from subnormal ones up."""
+    generator, smallest = torch.Generator().manual_seed(0), torch.finfo(dtype).tiny
+    shape = _TRIAL_BLOCKS, block_size
+    blocks = torch.randn(shape, dtype=dtype, device="cpu", generator=generator)
+    scales = blocks.new_tensor([smallest / 8, smallest * 8, 1e-20, 1e-8, 1e-3, 0.1, 1, 1e3])
+    return blocks.mul_(scales[:, None]).view(-1)
 
 
 def _require_layout(result: object, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:

@@ -47,8 +47,6 @@ class BucketPlan:
     """These tensors travel as they are."""
     buckets: list[Bucket]
     """These hold all the other tensors."""
-    staged: list[int]
-    """These tensors are in a bucket, and cannot be decoded in place."""
     description: str
     """It is equal only for equal codecs, and short, since it travels in each round."""
 
@@ -57,7 +55,6 @@ class BucketPlan:
         distinct = {id(codec): codec for codec in codecs}  # A user's codec need not be hashable.
         signatures = {key: signature(codec) for key, codec in distinct.items()}
         plain: list[int] = []
-        staged: list[int] = []
         buckets: dict[tuple[str, torch.dtype], Bucket] = {}
         for index, (codec, tensor) in enumerate(zip(codecs, tensors, strict=True)):
             if isinstance(codec, Lossless):
@@ -66,10 +63,13 @@ class BucketPlan:
             if (key := (signatures[id(codec)], working_dtype(tensor.dtype))) not in buckets:
                 buckets[key] = Bucket(bind(codec, tensor.dtype))
             buckets[key].sizes[index] = buckets[key].bound.payload_bytes(tensor.shape)
-            if not buckets[key].bound.can_decode_into(tensor):
-                staged.append(index)
         description = _describe([signatures[id(codec)] for codec in codecs])
-        return cls(plain, list(buckets.values()), staged, description)
+        return cls(plain, list(buckets.values()), description)
+
+    def staged(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """Returns those of the tensors that are in a bucket, and cannot be decoded in place."""
+        places = ((index, each.bound) for each in self.buckets for index in each.sizes)
+        return sorted(i for i, bound in places if not bound.can_decode_into(tensors[i]))
 
 
 def check_choices(codec: CodecArgument) -> Choices:

@@ -9,6 +9,7 @@ import torch
 
 from peergrad.averaging._codecs._bound import BoundCodec, bind
 from peergrad.averaging._codecs._repr import repr_of
+from peergrad.averaging._tensors._bus import move
 from peergrad.averaging._tensors._checks import is_finite
 from peergrad.averaging._tensors._subnormals import keeping_subnormals
 from peergrad.utils import ProtocolError, UsageError, require_number
@@ -43,7 +44,8 @@ class Codec(CodecChoice):
 
     To write one, implement `block_bytes`, `encode_blocks` and `decode_blocks`.
     They see only float32, or float64 for tensors of that dtype, and run on several threads. A block
-    never spans two tensors, and a tensor's last one is padded with zeros.
+    never spans two tensors, and a tensor's last one is padded with zeros. They are tried once on
+    each device, and the CPU takes over if they fail there or decode to other bits.
     """
 
     block_size: int = 256
@@ -78,7 +80,7 @@ class Codec(CodecChoice):
     def encode(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a flat uint8 payload, on the tensor's device. The values must be finite."""
         require_dense(tensor)
-        return bind(self, tensor.dtype).encode(tensor)
+        return move(bind(self, tensor.dtype).encode(tensor), tensor.device)
 
     def decode(
         self, payload: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
@@ -94,10 +96,12 @@ class Codec(CodecChoice):
         dtype: torch.dtype,
         *,
         scales: Sequence[float] | None = None,
+        device: torch.device | None = None,
     ) -> torch.Tensor:
         """Returns the weighted mean of several payloads, summed in their order.
 
-        Each is first multiplied by its scale, such as its sender's in `RoundResult.clipped`.
+        Each is first multiplied by its scale, such as its sender's in `RoundResult.clipped`. The
+        mean is made on `device`, or else on that of the payloads.
         """
         scales = [1.0] * len(payloads) if scales is None else scales
         if not 0 < len(payloads) == len(weights) == len(scales):
@@ -112,11 +116,14 @@ class Codec(CodecChoice):
             require_payload(payload, bound.payload_bytes(shape))
             bound.require_finite(payload)
 
+        device = device or payloads[0].device
+        place = device if bound.runs_on(device) else torch.device("cpu")
+
         def decode() -> torch.Tensor:
-            out = payloads[0].new_empty(tuple(shape), dtype=dtype)
+            out = torch.empty(tuple(shape), dtype=dtype, device=place)
             return bound.decode_sum(payloads, mean_factors(weights, scales), out)
 
-        return keeping_subnormals(decode) if payloads[0].is_cpu else decode()
+        return move(keeping_subnormals(decode) if place.type == "cpu" else decode(), device)
 
 
 def mean_factors(weights: Sequence[float], scales: Sequence[float]) -> list[float]:

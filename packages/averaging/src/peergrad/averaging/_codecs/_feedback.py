@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from peergrad.averaging._codecs._bound import BoundCodec, working_dtype
+from peergrad.averaging._codecs._bound import working_dtype
 from peergrad.utils import UsageError, require_int, require_number
 
 
@@ -50,19 +50,14 @@ class ErrorFeedback:
         return index not in self._skip
 
     def add_error_to(self, index: int, tensor: torch.Tensor, weight: float) -> torch.Tensor:
-        """Returns the tensor with its carried error added, and changes neither."""
+        """Returns a contiguous copy of the tensor, with its carried error added."""
+        dtype = working_dtype(tensor.dtype)
         if (carried := self._carried.get(index)) is None:
-            return tensor
-        (error, its_weight), dtype = carried, working_dtype(tensor.dtype)
+            return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+        error, its_weight = carried
         factor = min(self._decay * its_weight / weight, torch.finfo(dtype).max)
         return error.to(tensor.device, dtype).mul(factor).add_(tensor).nan_to_num_()
 
     def carry_errors(self, errors: Mapping[int, torch.Tensor], weight: float) -> None:
         """Keeps the errors of a round that committed, in which our values had `weight`."""
         self._carried = self._carried | {index: (error, weight) for index, error in errors.items()}
-
-
-def error_of(bound: BoundCodec, values: torch.Tensor, payload: torch.Tensor) -> torch.Tensor:
-    """Returns what `payload` lacks of `values`."""
-    sent = bound.decode_sum([payload], [1.0], values.new_empty(values.shape, dtype=bound.dtype))
-    return sent.neg_().add_(values).nan_to_num_()

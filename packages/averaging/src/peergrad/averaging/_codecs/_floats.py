@@ -29,8 +29,9 @@ class _HalfFloatKernel(ScaledKernel):
     ) -> None:
         dtype, largest = blocks.dtype, torch.finfo(self._dtype).max
         integers, bias, mantissa_bits = _LAYOUTS[dtype]
-        exponents = torch.frexp(peaks).exponent.to(integers)
-        biased = exponents.add_(bias - self._top_exponent).clamp_(min=1)
+        # Not every device has `frexp`, so we read the exponent's bits.
+        exponents = torch.where(peaks == 0, bias, (peaks.view(integers) >> mantissa_bits) + 1)
+        biased = exponents.sub_(self._top_exponent).clamp_(min=1)
         scales = (biased << mantissa_bits).view(dtype)
         set_field(out, 0, scales, dtype)
         codes = torch.div(blocks, scales, out=spare).clamp_(-largest, largest)

@@ -28,7 +28,7 @@ class _IntegerKernel(ScaledKernel):
 
     def decode_into(self, records: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         steps = self.read_codes(records, out).clamp_(min=-self.unit)
-        # The divisor is a tensor, since CUDA divides by a number through its rounded reciprocal.
+        # The divisor is a tensor, since a GPU may divide by a number through its reciprocal.
         return steps.div_(out.new_full((1, 1), self.unit)).mul_(field(records, 0, 1, out.dtype))
 
     def are_finite(self, records: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -48,7 +48,9 @@ class Lossless(Codec):
         dtype: torch.dtype,
         *,
         scales: Sequence[float] | None = None,
+        device: torch.device | None = None,
     ) -> torch.Tensor:
         if (working := working_dtype(dtype)) != dtype:  # Blocks are never of half precision.
             payloads = [self.encode(self.decode(p, shape, dtype).to(working)) for p in payloads]
-        return super().decode_mean(payloads, weights, shape, working, scales=scales).to(dtype)
+        mean = super().decode_mean(payloads, weights, shape, working, scales=scales, device=device)
+        return mean.to(dtype)

@@ -15,13 +15,13 @@ import torch
 
 from peergrad.averaging._codecs._bound import (
     BoundCodec,
-    NotFiniteError,
+    Check,
     pad_into,
     register_fast_path,
 )
 from peergrad.averaging._codecs._codec import Codec
 from peergrad.averaging._codecs._records import field
-from peergrad.averaging._tensors._checks import is_finite, is_flat_on_cpu
+from peergrad.averaging._tensors._checks import is_finite
 from peergrad.averaging._tensors._memory import empty
 from peergrad.averaging._tensors._reductions import WeightedMean
 
@@ -86,40 +86,8 @@ class BoundScaledCodec(BoundCodec):
     """It is kept from one chunk's mean to the next."""
 
     def __init__(self, codec: ScaledCodec, dtype: torch.dtype, *, kernel: ScaledKernel) -> None:
-        super().__init__(codec, dtype)
+        super().__init__(codec, dtype, is_ours=True)
         self._kernel = kernel
-
-    def encode(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        flat = tensor.detach().reshape(-1)
-        payload = self.new_payload(flat) if out is None else out
-        scratch = self._scratch_for(payload)
-        for values, records in self.slabs(flat, [payload]):
-            spare = scratch[: len(records)]
-            if self._is_blocks(values):
-                blocks = values.view(spare.shape)
-            else:
-                blocks = pad_into(torch.empty_like(spare), values)
-            if not is_finite(peaks := _peaks_of(blocks, spare)):
-                raise NotFiniteError
-            self._kernel.encode_into(blocks, peaks, spare, records)
-        return payload
-
-    def decode_sum(
-        self, payloads: Sequence[torch.Tensor], factors: Sequence[float], out: torch.Tensor
-    ) -> torch.Tensor:
-        if list(factors) != [1]:
-            return super().decode_sum(payloads, factors, out)
-        largest, scratch = torch.finfo(out.dtype).max, self._scratch_for(payloads[0])
-        for values, records in self.slabs(out.view(-1), payloads):
-            if values.device == records.device and self._is_blocks(values):
-                self._kernel.decode_into(records, values.view(-1, self.block_size))
-            else:
-                blocks = self._kernel.decode_into(records, scratch[: len(records)])
-                values.copy_(blocks.clamp_(-largest, largest).view(-1)[: len(values)])
-        return out
-
-    def can_decode_into(self, tensor: torch.Tensor) -> bool:
-        return is_flat_on_cpu(tensor)
 
     def encode_mean(
         self, payloads: Sequence[torch.Tensor], mean: WeightedMean, out: torch.Tensor
@@ -141,6 +109,31 @@ class BoundScaledCodec(BoundCodec):
             return super().encode_mean(payloads, mean, out)
         kernel.encode_into(total, peaks, total, records)
         return None
+
+    def _encode_slabs(self, flat: torch.Tensor, payload: torch.Tensor, check: Check) -> None:
+        scratch = self._scratch_for(payload)
+        for values, records in self.slabs(flat, [payload]):
+            spare = scratch[: len(records)]
+            if self._is_blocks(values):
+                blocks = values.view(spare.shape)
+            else:
+                blocks = pad_into(torch.empty_like(spare), values)
+            check(peaks := _peaks_of(blocks, spare))
+            self._kernel.encode_into(blocks, peaks, spare, records)
+
+    def _decode_slabs(
+        self, payloads: Sequence[torch.Tensor], factors: Sequence[float], flat: torch.Tensor
+    ) -> None:
+        if list(factors) != [1]:
+            super()._decode_slabs(payloads, factors, flat)
+            return
+        largest = torch.finfo(flat.dtype).max
+        for values, records in self.slabs(flat, payloads):
+            if self._is_blocks(values):
+                self._kernel.decode_into(records, values.view(-1, self.block_size))
+            else:
+                blocks = self._kernel.decode_into(records, self._scratch_for(records.view(-1)))
+                values.copy_(blocks.clamp_(-largest, largest).view(-1)[: len(values)])
 
     def _scratch_for(self, payload: torch.Tensor) -> torch.Tensor:
         count = min(self.slab_blocks(payload), len(payload) // self.record_bytes)

@@ -1,10 +1,11 @@
 """The codec `"topk"` sends only the largest values of each block."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from peergrad.averaging._codecs._bound import require_block_size
+from peergrad.averaging._codecs._bound import BoundCodec, register_fast_path, require_block_size
 from peergrad.averaging._codecs._codec import Codec
 from peergrad.averaging._codecs._records import field, join, pack_bits, unpack_bits
 from peergrad.averaging._tensors._checks import is_finite
@@ -61,6 +62,9 @@ class TopK(Codec):
     @property
     def _code_bits(self) -> int:
         return (self.block_size - 1).bit_length() + 2
+
+
+register_fast_path(TopK, partial(BoundCodec, is_ours=True))
 
 
 def _mean(values: torch.Tensor, where: torch.Tensor) -> torch.Tensor:

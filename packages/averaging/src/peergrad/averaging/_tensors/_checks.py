@@ -1,11 +1,13 @@
 """These functions say what a tensor is, and whether it can be averaged. None changes one."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from peergrad.averaging._tensors._bus import copy_to_host
 from peergrad.utils import UsageError
 
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -16,6 +18,41 @@ DTYPES = (
     *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
     torch.bool,
 )
+
+
+class NotFiniteError(UsageError):
+    """A tensor that was to be encoded holds NaN or infinity."""
+
+    def __init__(
+        self, message: str = "a tensor that holds NaN or infinity cannot be encoded"
+    ) -> None:
+        super().__init__(message)
+
+
+class FiniteChecks:
+    """Checks numbered tensors for NaN and infinity, with one wait for their device at the end."""
+
+    def __init__(self) -> None:
+        self._ends: defaultdict[object, list[tuple[int, torch.Tensor]]] = defaultdict(list)
+        """It has the least and the greatest value of each, by their device and dtype."""
+
+    def add(self, index: int, tensor: torch.Tensor) -> None:
+        """The CPU has its answer at once, and raises `NotFiniteError`."""
+        if tensor.is_cpu:
+            require_finite(tensor)
+        elif tensor.numel():
+            self._ends[tensor.device, tensor.dtype] += [(index, e) for e in torch.aminmax(tensor)]
+
+    def first_failure(self) -> int | None:
+        groups, self._ends = list(self._ends.values()), defaultdict(list)
+        values = copy_to_host([torch.stack([end for _, end in each]) for each in groups])
+        failures = (
+            index
+            for group, ends in zip(groups, values, strict=True)
+            for (index, _), end in zip(group, ends.tolist(), strict=True)
+            if not math.isfinite(end)
+        )
+        return min(failures, default=None)
 
 
 def list_of(name: str, tensors: object) -> list[Any]:
@@ -67,6 +104,11 @@ def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype != torch.float16 and math.isfinite(tensor.sum().item()):
         return True
     return not tensor.numel() or all(math.isfinite(end.item()) for end in torch.aminmax(tensor))
+
+
+def require_finite(tensor: torch.Tensor) -> None:
+    if not is_finite(tensor):
+        raise NotFiniteError
 
 
 def _fault_of(tensor: object) -> str | None:

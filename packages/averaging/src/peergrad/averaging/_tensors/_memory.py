@@ -1,15 +1,18 @@
-"""A round sees a list of tensors as one flat vector for each dtype, in the host's memory."""
+"""A round sees a list of tensors as one flat vector for each dtype."""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from peergrad.averaging._tensors._bus import copy_across
 from peergrad.averaging._tensors._checks import DTYPES, is_flat_on_cpu
-from peergrad.averaging._tensors._device import needs_pinned_memory
+from peergrad.averaging._tensors._device import Fence
+from peergrad.utils import Offload
 
 HUGE_PAGES_FROM_BYTES = 2**22
 CACHE_LINE_BYTES = 64
@@ -46,52 +49,78 @@ class _ArrayView:
 
 
 class TensorReader:
-    """Reads our own values by chunk: a contiguous CPU tensor where it lies, others from a copy."""
+    """Reads our own values by chunk. Those on a device cross only when the network is ready."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        """They must be detached, so that the caller cannot swap their memory for another."""
-        self._memory: dict[torch.dtype, list[memoryview]] = {}
-        for tensor in tensors:
-            if tensor.numel():
+    def __init__(self, tensors: Sequence[torch.Tensor], fence: Fence | None = None) -> None:
+        """They must be detached, so that the caller cannot swap their memory for another.
+
+        With `fence`, those on a device must be contiguous. Without, they are copied at once.
+        """
+        self._fence = fence
+        self._parts: dict[torch.dtype, list[memoryview | torch.Tensor]] = {}
+        for tensor in filter(torch.Tensor.numel, tensors):
+            parts = self._parts.setdefault(tensor.dtype, [])
+            if fence is not None and not tensor.is_cpu:
+                parts.append(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+            else:
                 view = _ArrayView(tensor if is_flat_on_cpu(tensor) else _flat_copy(tensor))
-                self._memory.setdefault(tensor.dtype, []).append(np.asarray(view).data)
+                parts.append(np.asarray(view).data)
         self._starts = {
-            dtype: [0, *itertools.accumulate(map(len, memory))]
-            for dtype, memory in self._memory.items()
+            dtype: [0, *itertools.accumulate(map(len, parts))]
+            for dtype, parts in self._parts.items()
         }
 
     def release(self) -> None:
         """Lets go of the values now, without waiting for the garbage collector."""
-        self._memory.clear()
+        self._parts.clear()
 
-    def read_bytes(self, chunk: Chunk) -> memoryview:
-        memory, starts = self._memory[chunk.dtype], self._starts[chunk.dtype]
+    async def read(self, chunk: Chunk, offload: Offload) -> memoryview:
+        parts, starts = self._parts[chunk.dtype], self._starts[chunk.dtype]
         start, stop = chunk.start * chunk.dtype.itemsize, chunk.stop * chunk.dtype.itemsize
         first = bisect.bisect_right(starts, start) - 1
         last = bisect.bisect_left(starts, stop) - 1
-        pieces = memory[first : last + 1]
+        pieces = parts[first : last + 1]
         pieces[-1] = pieces[-1][: stop - starts[last]]
         pieces[0] = pieces[0][start - starts[first] :]
-        return pieces[0] if len(pieces) == 1 else memoryview(bytearray().join(pieces))
+        on_host = [each for each in pieces if isinstance(each, memoryview)]
+        if len(on_host) < len(pieces):
+            return await offload(partial(self._download, pieces))
+        return on_host[0] if len(on_host) == 1 else memoryview(bytearray().join(on_host))
 
-    def read(self, chunk: Chunk) -> torch.Tensor:
-        return torch.frombuffer(self.read_bytes(chunk), dtype=chunk.dtype)
+    def _download(self, pieces: list[memoryview | torch.Tensor]) -> memoryview:
+        assert self._fence is not None
+        sources = [
+            torch.frombuffer(each, dtype=torch.uint8) if isinstance(each, memoryview) else each
+            for each in pieces
+        ]
+        sizes = list(map(len, sources))
+        joined = empty(sum(sizes), torch.uint8)
+        with self._fence.aside():
+            copy_across(zip(joined.split_with_sizes(sizes), sources, strict=True))
+        return bytes_of(joined)
 
 
 class Staging:
-    """Holds a round's result until the commit. Reusing it saves the page faults."""
+    """Holds a round's result on the host until the commit. Reusing it saves the page faults."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.counts, self._pinned = _count_elements(tensors), needs_pinned_memory(tensors)
+        self.counts = _count_elements(tensors)
         self._scratch: dict[int, torch.Tensor] = {}
-        self._vectors = {
-            dtype: empty(count, dtype, pinned=self._pinned) for dtype, count in self.counts.items()
-        }
+        self._vectors = {dtype: empty(count, dtype) for dtype, count in self.counts.items()}
 
     def reused_for(self, tensors: Sequence[torch.Tensor]) -> "Staging":
         """Returns itself if it fits `tensors`, and otherwise a new area that does."""
-        needs = _count_elements(tensors), needs_pinned_memory(tensors)
-        return self if needs == (self.counts, self._pinned) else Staging(tensors)
+        if _count_elements(tensors) == self.counts:
+            return self
+        staging = Staging(tensors)
+        staging._scratch = self._scratch
+        return staging
+
+    def hand_over(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns where these tensors are staged, and never uses that memory again."""
+        places = list(self.places_of(tensors))
+        self.counts, self._vectors = {}, {}
+        return places
 
     def scratch(self, index: int, size: int) -> torch.Tensor:
         """Returns bytes for chunks on their way in, which are reused too.
@@ -122,8 +151,7 @@ class Staging:
     def copy_to(self, tensors: Sequence[torch.Tensor]) -> None:
         # Inference mode may write to any tensor: one that requires grad, or an inference tensor.
         with torch.inference_mode():
-            for tensor, staged in zip(tensors, self.places_of(tensors), strict=True):
-                tensor.copy_(staged)
+            copy_across(zip(tensors, self.places_of(tensors), strict=True))
 
 
 class PayloadPool:
@@ -144,11 +172,11 @@ class PayloadPool:
             return empty(size, torch.uint8)
 
 
-def empty(count: int, dtype: torch.dtype, *, pinned: bool = False) -> torch.Tensor:
+def empty(count: int, dtype: torch.dtype) -> torch.Tensor:
     """Returns an uninitialised vector in the host's memory."""
     with torch.inference_mode(False):  # Or a later round, outside that mode, could not write to it.
-        if pinned or (size := count * dtype.itemsize) < HUGE_PAGES_FROM_BYTES:
-            return torch.empty(count, dtype=dtype, device="cpu", pin_memory=pinned)
+        if (size := count * dtype.itemsize) < HUGE_PAGES_FROM_BYTES:
+            return torch.empty(count, dtype=dtype, device="cpu")
         # numpy asks Linux for huge pages, which are several times as quick to touch first.
         memory = np.empty(size + CACHE_LINE_BYTES, np.uint8)
         start = -memory.ctypes.data % CACHE_LINE_BYTES
@@ -163,6 +191,6 @@ def _count_elements(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, int]:
 
 
 def _flat_copy(tensor: torch.Tensor) -> torch.Tensor:
-    flat = empty(tensor.numel(), tensor.dtype, pinned=needs_pinned_memory([tensor]))
-    flat.view(tensor.shape).copy_(tensor)
+    flat = empty(tensor.numel(), tensor.dtype)
+    copy_across([(flat.view(tensor.shape), tensor)])
     return flat

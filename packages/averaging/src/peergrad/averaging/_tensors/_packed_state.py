@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from peergrad.averaging._tensors._bus import copy_to_host
 from peergrad.averaging._tensors._checks import describe
 from peergrad.averaging._tensors._memory import bytes_of
 from peergrad.utils import ProtocolError, UsageError, deserialize, map_leaves, serialize
@@ -113,6 +114,6 @@ def _memory_of(tensor: torch.Tensor) -> memoryview:
         return memoryview(bytearray())
     tensor = tensor.detach().to_dense()
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        tensor = copy_to_host([tensor])[0]
     # `view` would keep the odd stride that a single element may have.
     return bytes_of(tensor.as_strided((tensor.numel(),), (1,)))

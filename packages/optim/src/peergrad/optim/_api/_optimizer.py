@@ -255,8 +255,8 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             scale = getattr(self, "grad_scale", None)
-            has_overflowed = bool(getattr(self, "found_inf", False))
-            self._rank.step(Batch(samples, 1.0 if scale is None else float(scale), has_overflowed))
+            has_overflowed = getattr(self, "found_inf", False)
+            self._rank.step(Batch(samples, 1.0 if scale is None else scale, has_overflowed))
         return loss
 
     def _require_changeable(self) -> None:

@@ -7,7 +7,7 @@ the exchange, so all find the same winner, and those who differ from it leave th
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
-from peergrad.optim._edits._fingerprints import abridge
+from peergrad.optim._state._fingerprints import abridge
 from peergrad.optim._state._sketch import SKETCH, are_close
 from peergrad.p2p import PeerId
 

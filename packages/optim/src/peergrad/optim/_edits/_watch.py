@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from peergrad.optim._edits._fingerprints import abridge, fingerprints, not_finite, slice_of
 from peergrad.optim._edits._vote import EditVote, digest_of_indices
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._fingerprints import abridge, fingerprints, not_finite, slice_of
 from peergrad.optim._state._names import list_names
 from peergrad.optim._state._shards import assign, is_sharded
 from peergrad.optim._state._tree import copy_to_cpu, layout_of

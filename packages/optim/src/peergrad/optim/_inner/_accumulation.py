@@ -1,16 +1,19 @@
 """Batches add up to a mean gradient, and the inner optimizer steps once in each round."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from peergrad.averaging import ExactNorm
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._inner._mean_gradient import MeanGradient
 from peergrad.optim._replica._norms import clipping_factor
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
+from peergrad.optim._state._lazy import LazyTensors
+from peergrad.optim._state._shards import gather
 from peergrad.optim._state._state import State
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
@@ -34,7 +37,7 @@ class AccumulatingLoop(InnerLoop):
         self._gradient = MeanGradient(replica.parameters, ranks)
 
     def add_batch(
-        self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
+        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
     ) -> list[bool]:
         are_finite: list[bool] = []
 
@@ -59,7 +62,7 @@ class AccumulatingLoop(InnerLoop):
         self.counts = self._gradient.counts
         return are_finite
 
-    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[list[torch.Tensor], bytes]:
+    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[LazyTensors, bytes]:
         if self.counts.batches:
             self.algorithm.on_mean(self._gradient.means)
         self.counts = Counts()
@@ -72,16 +75,33 @@ class AccumulatingLoop(InnerLoop):
         update, replica = self.algorithm.apply(outcome), self._replica
         # As in one process, a parameter that got no gradient is not stepped, and does not decay.
         unused = _unused_by_all(masks, outcome.plan.parameters)
-        gradients = {index: each for index, each in update.tensors if index not in unused}
-        factor = 1.0
-        if self._max_grad_norm is not None:
-            factor = clipping_factor(gradients.values(), self._max_grad_norm)
+        gradients, norm, max_norm = {}, ExactNorm(), self._max_grad_norm
+        for index, gradient in update.tensors:
+            if index not in unused:
+                if max_norm is not None:
+                    norm.add(gather(gradient))
+                # It is a copy, since the optimizer may write to it and the round must stay whole.
+                gradients[index] = replica.place(index, gradient, copy=True)
+        factor = 1.0 if max_norm is None else clipping_factor(norm.read(), max_norm)
         with replica.hyperparameters.agreed_on(settings) as overruled:
             with replica.hyperparameters.lr_times(update.lr_factor):
-                replica.step(gradients, factor)
+                replica.step(gradients, factor, takes_over=True)
             for _ in range(update.scheduler_steps):
                 replica.step_scheduler()
         return overruled
+
+    def _copies_in_step(self, index: int) -> int:
+        """They are its gradient, a temporary of the optimizer's, and at first two moments."""
+        return 2 if self._replica.optimizer.state.get(self._replica.parameters[index]) else 4
+
+    def prepare_undo(self, indices: Sequence[int], *, may_copy: bool) -> Callable[[], bool]:
+        backup, shared = self._replica.backup(indices, copies=may_copy), self.algorithm.state_dict()
+
+        def undo() -> bool:
+            self.algorithm.load_state_dict(shared)
+            return backup.restore()
+
+        return undo
 
     def clear(self) -> None:
         self._gradient.clear()

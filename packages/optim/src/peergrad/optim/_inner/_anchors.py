@@ -1,17 +1,19 @@
 """Keeps the trained weights as of the last round, from which each peer's own drift."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
+from peergrad.averaging import copy_across
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._shards import local_part
 from peergrad.optim._state._state import State
-from peergrad.optim._state._tree import as_real
+from peergrad.optim._state._tree import as_real, copy_to_cpu
 from peergrad.utils import UsageError
 
 
 class Anchors:
-    """Anchors are the agreed weights. They are whole, on the CPU, and float32 or wider."""
+    """Anchors are the agreed weights. They are float32 or wider, and placed as they are stepped."""
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
@@ -50,26 +52,40 @@ class Anchors:
 
     def start_of(self, index: int) -> torch.Tensor:
         """Returns an anchor as our weights hold it, since its rounding is no pseudo-gradient."""
-        anchor = self._anchors[index]
+        anchor = self._replica.place(index, self._anchors[index])  # The model may have moved.
         return anchor.to(self._replica.precision_of(index)).to(anchor.dtype)
 
     def subtract(self, index: int, update: torch.Tensor) -> None:
-        anchor, dtype = self._anchors[index], as_real(self._replica.parameters[index]).dtype
+        replica = self._replica
+        anchor = replica.place(index, self._anchors[index])
         # A new tensor, since a checkpoint may share the old one.
-        self._anchors[index] = anchor - update
-        if anchor.dtype != dtype:
+        self._anchors[index] = anchor - replica.place(index, update)
+        if anchor.dtype != as_real(replica.parameters[index]).dtype:
             self._refined.add(index)
 
     def accept_edit(self, index: int) -> bool:
         """Takes over each value in which the parameter differs, and tells if there was any."""
-        edited, anchor = self._replica.read(index, rounded=True), self._anchors[index]
-        if (is_same := edited == as_real(self.as_weight(index))).all():
+        replica = self._replica
+        edited, anchor = replica.read(index, rounded=True), replica.place(index, self[index])
+        is_same = edited == anchor.to(as_real(replica.parameters[index]).dtype)
+        if local_part(is_same).all():
             return False
-        if not edited[~is_same].isfinite().all():
+        if not local_part(is_same | edited.isfinite()).all():
             name = list(self._replica.weights)[index]
             raise UsageError(f"on_step has put NaNs or infinities in {name}, so its edit is undone")
         self._anchors[index] = torch.where(is_same, anchor, edited)
         return True
+
+    def save(self, indices: Iterable[int]) -> Callable[[], None]:
+        """Copies these anchors to the host, and returns what puts them back."""
+        saved = copy_to_cpu({i: local_part(self._anchors[i]) for i in indices if i in self})
+        refined = set(self._refined)
+
+        def restore() -> None:
+            copy_across((local_part(self._anchors[i]), each) for i, each in saved.items())
+            self._refined &= refined
+
+        return restore
 
     def rewind(self) -> None:
         """Puts our own weights back."""
@@ -87,5 +103,6 @@ class Anchors:
 
     def load(self, state: State) -> None:
         """Call it once the replica has loaded `state`."""
-        self._anchors = {index: each.float() for index, each in state["masters"].items()}
+        place, self._anchors = self._replica.place, {}
+        self._anchors = {i: place(i, each.float()) for i, each in state["masters"].items()}
         self._refined = set(self._anchors)

@@ -9,12 +9,14 @@ import torch
 from peergrad.optim._inner._anchors import Anchors
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._inner._scheduler_sync import SchedulerSync
+from peergrad.optim._replica._norms import are_finite, norm_of
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
+from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._shards import assign, gather, is_sharded, norm_over_shards
 from peergrad.optim._state._state import State
-from peergrad.optim._state._tree import as_real
+from peergrad.optim._state._tree import as_real, copy_to_cpu
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
     BatchGradients,
@@ -42,23 +44,34 @@ class LocalStepLoop(InnerLoop):
         max_grad_norm: float | None,
         *,
         local_steps: LocalSteps,
+        overlaps: bool,
         lock: "threading.RLock",
     ) -> None:
         """Snapshots hold `lock`. Local steps change what those read the shared state from."""
         super().__init__(algorithm, replica, ranks, max_grad_norm)
         self._local_steps = local_steps
+        self._overlaps = overlaps
         self._lock = lock
         self._anchors = Anchors(replica)
         self._schedule = SchedulerSync(replica, local_steps.per_round)
-        self._sent: dict[int, torch.Tensor] = {}
-        """These were our own weights when we went to the round that is under way."""
+        self._sent: dict[int, torch.Tensor | None] = {}
+        """These were our own weights when we went to the round that is under way. A copy is made
+        only if we go on stepping meanwhile."""
+        self._outer_stepped: set[int] = set()
         self._edited_from: dict[int, torch.Tensor] = {}
         """These anchors have been edited, and our own weights have yet to follow."""
 
+    def measure(self, gradients: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
+        return [] if self._replica.is_sharded else [norm_of(gradients.values())]
+
     def add_batch(
-        self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
+        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
     ) -> list[bool]:
-        norm = norm_over_shards(gradients.values()) / scale
+        norm = (measures[0] if measures else norm_over_shards(gradients.values())) / scale
+        if (
+            math.isinf(norm) and scale > 1
+        ):  # Outside fp16, a loss scale grows until squares overflow.
+            norm = norm_over_shards(each / scale for each in gradients.values())
         is_finite = not any(self._ranks.add_up([not math.isfinite(norm)]))
         batch = BatchGradients(
             gradients=gradients,
@@ -73,6 +86,7 @@ class LocalStepLoop(InnerLoop):
         clipping = min((self._max_grad_norm or math.inf) / (norm + 1e-6), 1)
         with self._lock:
             self.anchor_trainable()
+            self._copy_sent()
             self._replica.absorb_edits()
             self._replica.step(gradients, clipping / scale)
             self._schedule.advance()
@@ -81,21 +95,31 @@ class LocalStepLoop(InnerLoop):
             self._moments(self._anchors.indices)  # A wrong name should not wait for the round.
         return [True]
 
-    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[list[torch.Tensor], None]:
+    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[LazyTensors, None]:
+        indices, replica = plan.parameters, self._replica
         with self._lock:
             self._anchors.cover(step.trainable)
-            self._replica.absorb_edits()
+            replica.absorb_edits()
             self._schedule.top_up()
             self.counts = Counts()
-            tensors = self._take_pseudo_gradients(plan.parameters)
-        for index, moment in self._moments(plan.parameters):
-            zeros = self._zeros(index)
-            tensors.append(zeros if moment is None else zeros.copy_(gather(moment)))
-        return tensors, None
+            is_finite = are_finite(list(map(replica.master, indices)), replica.device_of(0))
+            if has_diverged := any(self._ranks.add_up([not is_finite])):
+                self._anchors.rewind()  # We go on from the last sound weights.
+            self._sent = {} if has_diverged else dict.fromkeys(indices)
+            if self._overlaps:
+                self._copy_sent()
+        moments = self._moments(indices)
 
-    def blank(self, plan: RoundPlan) -> list[torch.Tensor]:
-        kinds = 1 + len(self._local_steps.moments)
-        return [self._zeros(index) for _ in range(kinds) for index in plan.parameters]
+        def make(position: int) -> torch.Tensor:
+            if position >= len(indices):
+                index, moment = moments[position - len(indices)]
+                zeros = self._zeros(index)
+                return zeros if moment is None else zeros.copy_(gather(moment))
+            if has_diverged:  # The round leaves these values out, and says so.
+                return self._zeros(indices[position]).fill_(math.nan)
+            return self._pseudo_gradient(indices[position])
+
+        return LazyTensors(len(indices) + len(moments), make, keeps=True), None
 
     def apply(
         self, step: StepSpec, outcome: RoundOutcome, masks: Sequence[object], settings: bytes | None
@@ -105,12 +129,35 @@ class LocalStepLoop(InnerLoop):
         self._anchors.cover(step.trainable)
         for index, tensor in update.tensors:
             self._anchors.subtract(index, tensor)
+            del tensor  # Or it would stay while the next is made.
             self._replica.write(index, self._merged(index))
         moments = self._moments(outcome.plan.parameters)
         for (_, moment), mean in zip(moments, update.moments, strict=True):
             if moment is not None:
                 assign(moment, mean)
+        self._outer_stepped.update(outcome.plan.parameters)
         return self._schedule.agree_on(settings)
+
+    def _copies_in_step(self, index: int) -> int:
+        """The outer optimizer's momentum is new in a parameter's first round."""
+        return int(index not in self._outer_stepped)
+
+    def prepare_undo(self, indices: Sequence[int], *, may_copy: bool) -> Callable[[], bool]:
+        if not may_copy or self._replica.is_sharded:
+            return lambda: False
+        restore_anchors, shared = (
+            self._anchors.save(indices),
+            copy_to_cpu(self.algorithm.state_dict()),
+        )
+
+        def undo() -> bool:
+            self.algorithm.load_state_dict({})  # This makes room.
+            self.algorithm.load_state_dict(shared)
+            restore_anchors()
+            self.clear()
+            return True
+
+        return undo
 
     def clear(self) -> None:
         with self._lock:
@@ -167,27 +214,33 @@ class LocalStepLoop(InnerLoop):
         self.algorithm.load_state_dict(state["strategy"])
         self._schedule.reset()
 
-    def _take_pseudo_gradients(self, indices: Sequence[int]) -> list[torch.Tensor]:
-        self._sent = {index: self._replica.read(index) for index in indices}
-        tensors = [self._anchors.start_of(index) - self._sent[index] for index in indices]
-        if any(self._ranks.add_up([not all(each.isfinite().all() for each in tensors)])):
-            # The round leaves these values out and says so. We go on from the last sound weights.
-            self._anchors.rewind()
-            self._sent = {}
-        for index, tensor in zip(indices, tensors, strict=True):
-            # Under DDP's `no_sync`, each rank has moved in its own way.
-            if not is_sharded(self._replica.parameters[index]):
-                self._ranks.average(tensor)
-        return tensors
+    def _pseudo_gradient(self, index: int) -> torch.Tensor:
+        difference = self._anchors.start_of(index) - self._replica.master(index)
+        if self._ranks.count == 1:
+            return difference.contiguous()
+        whole: torch.Tensor = gather(difference).cpu().contiguous()
+        if not is_sharded(difference):  # Under DDP's `no_sync`, each rank has moved in its own way.
+            self._ranks.average(whole)
+        return whole
+
+    def _copy_sent(self) -> None:
+        for index, sent in self._sent.items() if self._local_steps.mixing is None else ():
+            if sent is None:
+                self._sent[index] = self._replica.read(index)
 
     def _merged(self, index: int) -> torch.Tensor:
         """Returns our own weights from now on, given the new anchor."""
-        if (sent := self._sent.pop(index, None)) is None:
+        was_sent, sent, mixing = (
+            index in self._sent,
+            self._sent.pop(index, None),
+            self._local_steps.mixing,
+        )
+        if was_sent and mixing is not None:
+            return torch.lerp(self._anchors.start_of(index), self._replica.read(index), mixing)
+        if sent is None:
             return self._anchors[index]
-        ours, anchor = self._replica.read(index), self._anchors.start_of(index)
-        if self._local_steps.mixing is None:
-            return ours.sub_(sent).add_(anchor)
-        return torch.lerp(anchor, ours, self._local_steps.mixing)
+        ours = self._replica.read(index).sub_(self._replica.place(index, sent))
+        return ours.add_(self._anchors.start_of(index))
 
     def _moments(self, indices: Sequence[int]) -> list[tuple[int, torch.Tensor | None]]:
         """Returns the moments that take part in rounds, each with its parameter."""

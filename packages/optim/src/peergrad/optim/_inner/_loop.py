@@ -1,6 +1,7 @@
 """Defines what the two inner loops have in common."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
@@ -9,10 +10,15 @@ import torch
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
+from peergrad.optim._state._lazy import LazyTensors
+from peergrad.optim._state._shards import local_part
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import as_real, at_least_float32
 from peergrad.optim._strategy._algorithm import Algorithm, RoundOutcome, RoundPlan, StepSpec
 from peergrad.optim._strategy._trigger import Counts
+
+# Decoding a mean and stepping with it takes up to this many temporaries of its size.
+_TENSORS_IN_FLIGHT = 4
 
 
 class InnerLoop(ABC):
@@ -31,9 +37,13 @@ class InnerLoop(ABC):
         self.counts = Counts()
         """Its samples are our weight in the next round."""
 
+    def measure(self, gradients: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
+        """Returns numbers that `add_batch` needs from the device. It asks no other rank."""
+        return []
+
     @abstractmethod
     def add_batch(
-        self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float
+        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
     ) -> list[bool]:
         """Takes in the gradients of a loss times `scale`, if they are finite.
 
@@ -46,12 +56,19 @@ class InnerLoop(ABC):
         return []
 
     @abstractmethod
-    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[list[torch.Tensor], bytes | None]:
-        """Hands the work over as `RoundInputs.tensors`, with a mask of the parameters it used."""
+    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[LazyTensors, bytes | None]:
+        """Hands the work over as `RoundInputs.tensors`, with a mask of the parameters it used.
 
-    def blank(self, plan: RoundPlan) -> list[torch.Tensor]:
+        All ranks must then ask for the same ones in the same order, before the next batch.
+        """
+
+    def blank(self, plan: RoundPlan) -> LazyTensors:
         """Returns the tensors of a peer that brings no work. Other ranks need not call it."""
-        return [self._zeros(index) for index in plan.parameters]
+        local_steps = self.algorithm.local_steps
+        indices = list(plan.parameters) * (1 + (len(local_steps.moments) if local_steps else 0))
+        return LazyTensors(
+            len(indices), lambda position: self._zeros(indices[position]), keeps=True
+        )
 
     @abstractmethod
     def apply(
@@ -61,6 +78,30 @@ class InnerLoop(ABC):
 
         The contributors' masks and the settings may be malformed. All peers then still act alike.
         """
+
+    def memory_needs(self, indices: Sequence[int]) -> dict[torch.device, list[int]]:
+        """Returns the bytes of what `apply` may allocate on each accelerator, largest first."""
+        needs = defaultdict(list)
+        for index in indices:
+            if (place := self._replica.device_of(index)).type != "cpu":
+                weight = local_part(self._replica.master(index))
+                size = weight.numel() * at_least_float32(weight.dtype).itemsize
+                needs[place].append((size, self._copies_in_step(index)))
+        return {
+            place: sorted(
+                [max(pairs)[0]] * _TENSORS_IN_FLIGHT + [s for s, n in pairs for _ in range(n)],
+                reverse=True,
+            )
+            for place, pairs in needs.items()
+        }
+
+    @abstractmethod
+    def _copies_in_step(self, index: int) -> int:
+        """Returns how many new tensors like this parameter `apply` may hold at its end."""
+
+    @abstractmethod
+    def prepare_undo(self, indices: Sequence[int], *, may_copy: bool) -> Callable[[], bool]:
+        """Returns what undoes a failed `apply` for these parameters, and says if it could."""
 
     @abstractmethod
     def clear(self) -> None:
@@ -105,4 +146,17 @@ class InnerLoop(ABC):
 
     def _zeros(self, index: int) -> torch.Tensor:
         parameter = as_real(self._replica.parameters[index])
-        return torch.zeros(parameter.shape, dtype=at_least_float32(parameter.dtype), device="cpu")
+        return torch.zeros(
+            parameter.shape,
+            dtype=at_least_float32(parameter.dtype),
+            device=self._work_device(index),
+        )
+
+    def _work_device(self, index: int) -> torch.device:
+        """Returns where `take` leaves the tensors of a parameter."""
+        if self._ranks.count > 1:
+            return torch.device("cpu")
+        replica = self._replica
+        return (
+            replica.device_of(index) if self.takes_local_steps else replica.parameters[index].device
+        )

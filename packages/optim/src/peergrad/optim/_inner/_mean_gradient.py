@@ -1,14 +1,17 @@
 """Keeps the mean of this peer's gradients over several batches and ranks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
+from peergrad.averaging import copy_to_host
+from peergrad.optim._replica._norms import are_finite
 from peergrad.optim._replica._ranks import Ranks
-from peergrad.optim._state._shards import gather, is_sharded, local_part, sums_by_place
-from peergrad.optim._state._tree import as_real, at_least_float32
+from peergrad.optim._state._lazy import LazyTensors
+from peergrad.optim._state._shards import gather, is_sharded, local_part
+from peergrad.optim._state._tree import as_real, at_least_float32, in_pieces
 from peergrad.optim._strategy._trigger import Counts
 
 
@@ -52,9 +55,10 @@ class MeanGradient:
     @torch.no_grad()
     def add(self, gradients: Mapping[int, torch.Tensor], samples: int, scale: float) -> None:
         """Adds `gradients` over `scale`. A parameter that has none counts as zero."""
-        is_finite = _are_finite(gradients.values(), self._parameters[0].device)
+        # A scaler has checked each value, and may scale them so far that their sum would overflow.
+        is_finite = are_finite(gradients.values() if scale == 1 else (), self._parameters[0].device)
         # The CPU has the answer at once, which saves it a copy of each gradient.
-        is_known_finite = is_finite.is_cpu and bool(is_finite.numpy())
+        is_known_finite = scale != 1 or (is_finite.is_cpu and bool(is_finite.numpy()))
         weight = is_finite * samples
         self._weight = total = self._weight + weight
 
@@ -70,10 +74,11 @@ class MeanGradient:
             if index not in gradients:
                 mean.mul_(1 - part)
                 continue
-            gradient = local_part(gradients[index]).to(mean.dtype)
-            if not is_known_finite:  # A weight of zero would not cancel a NaN.
-                gradient = gradient.nan_to_num(0, 0, 0)
-            mean.lerp_(gradient if scale == 1 else gradient / scale, part)
+            for piece, values in in_pieces(mean, local_part(gradients[index])):
+                gradient = values.to(mean.dtype)
+                if not is_known_finite:  # A weight of zero would not cancel a NaN.
+                    gradient = gradient.nan_to_num(0, 0, 0)
+                piece.lerp_(gradient if scale == 1 else gradient / scale, part)
         used = frozenset(gradients)
         if self._unchecked and self._unchecked[-1].used == used:
             used = self._unchecked[-1].used  # A step may have thousands of batches.
@@ -84,7 +89,7 @@ class MeanGradient:
         batches, self._unchecked = self._unchecked, []
         if not batches:
             return []
-        ours = torch.stack([each.is_finite for each in batches]).cpu().tolist()
+        ours = copy_to_host([torch.stack([each.is_finite for each in batches])])[0].tolist()
         # Under DDP's `no_sync`, a batch may be finite on only some of the ranks.
         counts = self._ranks.add_up(ours)
         for batch, is_finite, ranks in zip(batches, ours, counts, strict=True):
@@ -94,31 +99,29 @@ class MeanGradient:
             self._used |= batch.used if is_finite else set()
         return [count == self._ranks.count for count in counts]
 
-    def take(self, indices: Sequence[int]) -> tuple[list[torch.Tensor], list[bool]]:
-        """Hands over these parameters' means, whole and on the CPU, and whether each was used."""
+    def take(self, indices: Sequence[int]) -> tuple[LazyTensors, list[bool]]:
+        """Hands over these parameters' means, each whole, and whether each was used."""
         assert not self._unchecked
         means, ranks = self._means, self._ranks
         used = [count > 0 for count in ranks.add_up([index in self._used for index in indices])]
         weight = self._samples * ranks.count / (self._samples_of_all_ranks or 1)
         self.clear()
-        wholes = []
-        for index, is_used in zip(indices, used, strict=True):
-            if (mean := means.pop(index, None)) is None:
-                mean = _zeros_for(self._parameters[index])
-            wholes.append(whole := gather(mean).cpu())
+
+        def make(position: int) -> torch.Tensor:
+            if (mean := means.pop(indices[position], None)) is None:
+                mean = _zeros_for(self._parameters[indices[position]])
+            if ranks.count == 1:
+                return mean
+            whole: torch.Tensor = gather(mean).cpu()
             # DDP has done this too, unless its batches ran under `no_sync`.
-            if is_used and not is_sharded(mean):
+            if used[position] and not is_sharded(mean):
                 ranks.average(whole if weight == 1 else whole.mul_(weight))
-        return wholes, used
+            return whole
+
+        return LazyTensors(len(indices), make, keeps=True), used
 
 
 def _zeros_for(parameter: torch.Tensor) -> torch.Tensor:
     parameter = as_real(parameter)
     dtype = at_least_float32(parameter.dtype)
     return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def _are_finite(gradients: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """Goes by their sum, which takes one pass and no copy. One that overflows is useless too."""
-    flags = [each.isfinite().to(device) for each in sums_by_place(gradients)]
-    return torch.stack(flags).all() if flags else torch.ones((), dtype=torch.bool, device=device)

@@ -20,7 +20,7 @@ class ReplicaView(ModelView):
     """This view makes a replica, however it is split over ranks, look like one plain model."""
 
     def __init__(self, replica: Replica, ranks: Ranks) -> None:
-        self._norms = replica.norms
+        self._replica, self._norms = replica, replica.norms
         self._ranks = ranks
         self._has_warned = False
         self.optimizer_type = type(replica.optimizer)
@@ -43,18 +43,24 @@ class ReplicaView(ModelView):
         self, choice: CodecChoice, role: str, *, suffix: str = "", error_feedback: bool = False
     ) -> list[TensorSpec]:
         specs = []
-        for each, codecs in zip(self.parameters, self.codecs, strict=True):
+        for index, (each, codecs) in enumerate(zip(self.parameters, self.codecs, strict=True)):
             info = TensorInfo(
                 name=each.name + suffix, role=role, shape=each.shape, dtype=each.dtype
             )
             if not isinstance(codec := choice.codec_for(info), Codec):
                 raise UsageError(f"{choice!r}.codec_for must return a Codec, not {codec!r:.80}")
             codecs.append(codec)
-            specs.append(TensorSpec(each.shape, each.dtype, codec, error_feedback))
+            specs.append(TensorSpec(each.shape, each.dtype, codec, error_feedback, like=index))
         return specs
 
-    def square_norm(self, gradients: Mapping[int, torch.Tensor]) -> float:
-        return self._norms.square_norm(gradients)
+    def place(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        return self._replica.place(index, tensor)
+
+    def device_of(self, index: int) -> torch.device:
+        return self._replica.device_of(index)
+
+    def norm(self, gradients: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        return self._norms.norm(gradients)
 
     def is_comparable(self, square_norms: float) -> bool:
         return self._norms.has_settled() and self._do_ranks_agree(square_norms)

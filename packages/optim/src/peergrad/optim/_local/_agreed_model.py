@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from peergrad.averaging import copy_across
 from peergrad.optim._edits._watch import EditWatch
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._fingerprints import fingerprints
 from peergrad.optim._state._names import is_extra_state, plain_naming
 from peergrad.optim._state._portable import from_portable
-from peergrad.optim._state._shards import assign, gather
+from peergrad.optim._state._shards import assign, local_part
 from peergrad.optim._state._tree import copy_to_cpu
 from peergrad.utils import ThreadOwner, UsageError, deferring_signals
 
@@ -93,8 +95,12 @@ class AgreedModel:
     @contextmanager
     def _holding(self, agreed: Mapping[str, torch.Tensor]) -> Iterator[None]:
         replica = self._replica
-        own = {name: copy_to_cpu(gather(replica.weights[name])) for name in agreed}
-        self._own_buffers = replica.buffers.in_model.read()
+        # Just after a round, our own weights are the agreed ones, and need no copy.
+        parts = {name: local_part(replica.weights[name].detach()) for name in agreed}
+        ours, theirs = fingerprints(parts), fingerprints(agreed)
+        same = {n: local_part(each) for n, each in agreed.items() if ours[n] == theirs[n]}
+        own = same | copy_to_cpu({n: each for n, each in parts.items() if n not in same})
+        self._own_buffers = replica.buffers.read()
         try:
             self.is_held = True
             self._assign(agreed, replica.buffers.agreed)
@@ -102,7 +108,10 @@ class AgreedModel:
         finally:
             with deferring_signals():
                 self.is_held, buffers, self._own_buffers = False, self._own_buffers, {}
-                self._assign(own, buffers)
+                copy_across(
+                    (local_part(replica.weights[n].detach()), each) for n, each in own.items()
+                )
+                replica.buffers.in_model.write(buffers)
 
     def _anchors(self) -> dict[str, torch.Tensor]:
         names = list(self._replica.weights)

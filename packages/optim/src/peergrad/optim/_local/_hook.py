@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 
 from peergrad.averaging import RoundResult
-from peergrad.optim._edits._fingerprints import fingerprints
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._fingerprints import fingerprints
 from peergrad.utils import MismatchError
 
 logger = logging.getLogger("peergrad.optim")

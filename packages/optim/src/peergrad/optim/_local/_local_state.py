@@ -7,7 +7,9 @@ whose values are immutable.
 
 import logging
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
@@ -15,7 +17,8 @@ from typing import Any
 
 import torch
 
-from peergrad.averaging import RoundResult, keeping_subnormals
+from peergrad.averaging import RoundResult, is_out_of_memory, keeping_subnormals
+from peergrad.optim._edits._drift import WeightSummary, summarize_weights
 from peergrad.optim._edits._patches import (
     Patches,
     apply_patches,
@@ -25,18 +28,20 @@ from peergrad.optim._edits._patches import (
 )
 from peergrad.optim._edits._vote import EditVote
 from peergrad.optim._edits._watch import EditWatch
+from peergrad.optim._exchange._carry_over import CarryOver
+from peergrad.optim._exchange._kept_means import restore
+from peergrad.optim._exchange._outgoing import Outgoing
 from peergrad.optim._inner._accumulation import AccumulatingLoop
 from peergrad.optim._inner._local_steps import LocalStepLoop
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._inner._model_view import ReplicaView
+from peergrad.optim._inner._rollback import Rollback
 from peergrad.optim._local._agreed_model import AgreedModel
-from peergrad.optim._local._carry_over import CarryOver
 from peergrad.optim._local._checkpoints import LocalCheckpoints
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._duplicates import Fingerprinter
 from peergrad.optim._local._hook import StepHook
 from peergrad.optim._local._idle_batches import IdleBatches, IdleCause
-from peergrad.optim._local._kept_means import restore
 from peergrad.optim._local._limits import LocalLimits
 from peergrad.optim._local._nan_search import NanSearch
 from peergrad.optim._local._round_metadata import RoundMetadata, majority
@@ -50,7 +55,7 @@ from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
 from peergrad.optim._state._shards import gather
-from peergrad.optim._state._tree import digest_of_tree, encode_tree
+from peergrad.optim._state._tree import at_least_float32, read_numbers
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
     RoundInputs,
@@ -69,8 +74,8 @@ class Batch:
     """A batch is what lies behind the gradients that the parameters hold."""
 
     samples: int
-    scale: float = 1.0
-    has_overflowed: bool = False
+    scale: float | torch.Tensor = 1.0
+    has_overflowed: bool | torch.Tensor = False
 
 
 class LocalState:
@@ -91,7 +96,7 @@ class LocalState:
         self._limits = limits
         self._lock = lock = threading.RLock()
         algorithm = config.strategy.start(model := ReplicaView(replica, ranks))
-        self._loop = loop = _start_loop(algorithm, replica, ranks, config.max_grad_norm, lock)
+        self._loop = loop = _start_loop(algorithm, replica, ranks, config, lock)
         loop.anchor_trainable()
         self.watch = watch = EditWatch(replica, loop, ranks)
         run = config.identity(model.codecs)
@@ -109,6 +114,7 @@ class LocalState:
         self._checkpoints = LocalCheckpoints(replica, loop, watch, self.source)
         self._fingerprinter = Fingerprinter()
         self._carry_over = CarryOver()
+        self._rollback = Rollback(loop)
         self._expected: History | None = None
         self._trained_a_step_ago = replica.trainable
         self._newer_flags: dict[int, int] = {}
@@ -185,9 +191,16 @@ class LocalState:
         self.watch.note_user_code()
         self.take_in_groups()
         self.replica.note_modes()
-        gradients = self.replica.gradients()
+        with self._dropping_batches_if_out_of_memory():
+            return self._add_gradients(self.replica.gradients(), batch)
+
+    def _add_gradients(self, gradients: dict[int, torch.Tensor], batch: Batch) -> int:
+        # They are read together, so that we wait for the device once, if at all.
+        scale, has_overflowed, *measures = read_numbers(
+            [batch.scale, batch.has_overflowed, *self._loop.measure(gradients)]
+        )
         samples, ranks_with_gradients, overflows = self._ranks.add_up(
-            [batch.samples, bool(gradients), batch.has_overflowed]
+            [batch.samples, bool(gradients), bool(has_overflowed)]
         )
         self.idle_batches.note(IdleCause.NO_GRADIENTS, not ranks_with_gradients)
         self.idle_batches.note(IdleCause.OVERFLOW, bool(overflows))
@@ -195,9 +208,9 @@ class LocalState:
             self._nan_search.note_bad_batch()
         if overflows or not ranks_with_gradients:
             return 0
-        self._fingerprinter.add(gradients.values(), batch.scale, index=self.counts.batches)
+        self._fingerprinter.add(gradients.values(), scale, index=self.counts.batches)
         with deferring_signals():
-            are_finite = self._loop.add_batch(gradients, samples, batch.scale)
+            are_finite = self._loop.add_batch(gradients, samples, scale, measures)
         self._note_batches(are_finite)
         return samples if all(are_finite[-1:]) else 0
 
@@ -210,6 +223,17 @@ class LocalState:
     def drop_batches(self) -> None:
         assert self.owner.is_current()
         self._loop.clear()
+
+    @contextmanager
+    def _dropping_batches_if_out_of_memory(self) -> Iterator[None]:
+        """The block changes only our own work, which it may leave half done."""
+        try:
+            yield
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # They hold its temporaries.
+                self._loop.clear()
+            raise
 
     def _note_batches(self, are_finite: list[bool]) -> None:
         for is_finite in are_finite:
@@ -237,9 +261,10 @@ class LocalState:
         buffers = self.replica.buffers.take(overlaps=self.config.overlap)
         fingerprint = self._fingerprinter.take(samples=samples)
         plan = self._algorithm.plan(step := self._next_step(trainable))
-        tensors, used = self._loop.take(step, plan)
-        metadata = RoundMetadata(used=used, fingerprint=fingerprint)
-        return self._contribution(trainable, plan, tensors, samples, buffers, metadata)
+        with self._dropping_batches_if_out_of_memory():
+            tensors, used = self._loop.take(step, plan)
+            metadata = RoundMetadata(used=used, fingerprint=fingerprint)
+            return self._contribution(trainable, plan, tensors, samples, buffers, metadata)
 
     def abstain(self) -> Contribution:
         """Brings nothing to an overlapped round that the others called from a step before ours."""
@@ -257,13 +282,14 @@ class LocalState:
 
         If we are early, our weights are a step newer than those that the others vote on.
         """
-        settings, digest, edit, patches = self.vote(contribution.trainable, not is_early)
+        settings, summary, edit, patches = self.vote(contribution.trainable, not is_early)
         edit = edit._replace(counts=False) if is_helper else edit
         contribution.voter.vote, contribution.patches = edit, patches
         contribution.metadata = replace(
             contribution.metadata,
             settings=settings,
-            weights_digest=digest,
+            weights_digest=summary and summary.digest,
+            weights_sketch=summary.sketch if summary else b"",
             edit=edit,
             hook_edits=self._hook.edits_weights,
             report=self._algorithm.report(timing),
@@ -271,14 +297,13 @@ class LocalState:
 
     def vote(
         self, trainable: bytes, on_edits: bool
-    ) -> tuple[bytes, bytes | None, EditVote, Patches]:
-        """Returns our settings, at some steps the digest of our weights, and our open edits."""
+    ) -> tuple[bytes, WeightSummary | None, EditVote, Patches]:
+        """Returns our settings, at some steps a summary of our weights, and our open edits."""
         assert self.owner.is_current()
-        digest, watch = None, self.watch
+        summary, watch = None, self.watch
         if self.history.step % self._limits.steps_per_comparison == 0:
             indices = self._next_step(trainable).trainable
-            weights = (gather(self._loop.agreed_weight(index)) for index in indices)
-            digest = digest_of_tree(list(map(digest_of_tree, weights)))
+            summary = summarize_weights(gather(self._loop.agreed_weight(i)) for i in indices)
         edited = watch.edits if on_edits else {}
         patches = make_patches(
             self.replica,
@@ -288,7 +313,7 @@ class LocalState:
             stepped_on=bool(watch.seal.open_edits),
         )
         edit = watch.vote(sketch_of(patches)) if on_edits else EditVote(counts=False)
-        return self.replica.hyperparameters.propose(), digest, edit, patches
+        return self.replica.hyperparameters.propose(), summary, edit, patches
 
     def _next_step(self, trainable: bytes) -> StepSpec:
         """With overlap, the next step may follow a round that we have yet to apply."""
@@ -298,7 +323,7 @@ class LocalState:
         self,
         trainable: bytes,
         plan: RoundPlan,
-        tensors: list[torch.Tensor],
+        tensors: Sequence[torch.Tensor],
         samples: int,
         buffers: BufferChanges,
         metadata: RoundMetadata,
@@ -307,20 +332,13 @@ class LocalState:
         inputs = RoundInputs(
             plan=plan, tensors=tensors, samples=samples, local_state=carry_over.local_state
         )
-        self._algorithm.prepare(inputs)
-        feedback = carry_over.feedback_for(self._next_step(trainable), plan)
-        options = {
-            "buffers": buffers.tensors,
-            "changed": buffers.changed,
-            "attachment": encode_tree(buffers.replacements) if buffers.replacements else b"",
-            "error_feedback": feedback,
-        }
+        step, parameters = self._next_step(trainable), self.replica.parameters
+        planned = [parameters[index] for index in plan.parameters]
         return Contribution(
-            self._algorithm,
-            inputs,
-            carry_over,
-            options,
+            Outgoing(self._algorithm, step, inputs, carry_over, parameters),
+            buffers,
             trainable=trainable,
+            dense_bytes=sum(p.numel() * at_least_float32(p.dtype).itemsize for p in planned),
             metadata=metadata,
             can_take=self.replica.buffers.can_take,
         )
@@ -355,7 +373,8 @@ class LocalState:
         else:
             change = self._prepare_step(update)
         with deferring_signals(), self._lock:
-            with self.source.changing(update.history):
+            self._rollback.has_undone = False
+            with self.source.changing(update.history, is_undone=lambda: self._rollback.has_undone):
                 # It may use another thread, which would not be in step with a device's stream.
                 if all(weight.is_cpu for weight in self.replica.weights.values()):
                     keeping_subnormals(change)
@@ -399,13 +418,14 @@ class LocalState:
         self._trained_a_step_ago = replica.trainable
 
     def _prepare_step(self, update: Round) -> partial[None]:
-        """Decodes the round, which changes nothing and so needs no lock."""
+        """It changes nothing, and so needs no lock."""
         assert update.parent == self.history, "rounds are applied in their order"
         self._hook.require_unless_needless(update.result)
         result, step = update.result, StepSpec.of(update.trainable, update.parent.step)
         plan, peers = self._algorithm.plan(step), sorted(result.weights)
         metadata = [RoundMetadata.of(result, peer) for peer in peers]
-        earlier, means = restore(plan, update.means, [result.weights[peer] for peer in peers])
+        weights = [result.weights[peer] for peer in peers]
+        earlier, means = restore(plan, update.means, weights, self.replica.device_of)
         reports = [each.report for each in metadata]
         outcome = RoundOutcome(
             plan=plan, means=means, earlier=earlier, samples=update.samples, reports=reports
@@ -416,9 +436,15 @@ class LocalState:
         expected, self._expected = self._expected, None
         if update.history != expected:
             self._take_in(update)
-        self._trained_a_step_ago = self.replica.trainable
         self.replica.absorb_edits(self.watch.recently_edited())
-        overruled = self._loop.apply(step, outcome, masks, majority(update.result, "settings")[0])
+        settings, flags = majority(update.result, "settings")[0], self.replica.trainable
+        try:
+            with self._rollback.guarding(outcome.plan.parameters):
+                overruled = self._loop.apply(step, outcome, masks, settings)
+        finally:
+            if self._rollback.has_undone:  # It has been taken in, and waits for another try.
+                self._expected = update.history
+        self._trained_a_step_ago = flags
         self.replica.buffers.agree_on(update.buffers)
         self.idle_batches.note_global_step()
         self._nan_search.note_global_step()
@@ -479,12 +505,18 @@ def _start_loop(
     algorithm: Algorithm,
     replica: Replica,
     ranks: Ranks,
-    max_grad_norm: float | None,
+    config: RunConfig,
     lock: "threading.RLock",
 ) -> InnerLoop:
     """This is the only place where the core asks what kind of algorithm it has."""
     if (local_steps := algorithm.local_steps) is None:
-        return AccumulatingLoop(algorithm, replica, ranks, max_grad_norm)
+        return AccumulatingLoop(algorithm, replica, ranks, config.max_grad_norm)
     return LocalStepLoop(
-        algorithm, replica, ranks, max_grad_norm, local_steps=local_steps, lock=lock
+        algorithm,
+        replica,
+        ranks,
+        config.max_grad_norm,
+        local_steps=local_steps,
+        overlaps=config.overlap,
+        lock=lock,
     )

@@ -19,6 +19,7 @@ class RoundMetadata:
     """They are its learning rate and the like, on which the members vote."""
     weights_digest: bytes | None = None
     """Only some rounds have it, since realigning costs a download."""
+    weights_sketch: bytes = b""
     report: Any = None
     """It comes from `Algorithm.report`."""
     fingerprint: Any = None
@@ -28,7 +29,7 @@ class RoundMetadata:
     """Its `on_step` changes the weights."""
 
     def to_tree(self) -> Any:
-        votes = [self.settings, self.weights_digest, self.edit.to_tree()]
+        votes = [self.settings, self.weights_digest, self.weights_sketch, self.edit.to_tree()]
         return [self.used, *votes, self.report, self.fingerprint, self.hook_edits]
 
     @classmethod
@@ -39,12 +40,14 @@ class RoundMetadata:
                 used,
                 bytes() | None as settings,
                 bytes() | None as digest,
+                bytes(sketch),
                 edit,
                 report,
                 mark,
                 bool(hook),
             ]:
-                return cls(used, settings, digest, report, mark, EditVote.from_tree(edit), hook)
+                vote = EditVote.from_tree(edit)
+                return cls(used, settings, digest, sketch, report, mark, vote, hook)
         return cls()
 
 

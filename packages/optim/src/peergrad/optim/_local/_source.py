@@ -16,14 +16,14 @@ from random import Random
 import torch
 
 from peergrad.averaging import DeclinedError
-from peergrad.optim._edits._fingerprints import abridge
 from peergrad.optim._edits._watch import EditedError, EditWatch, awaiting_vote
+from peergrad.optim._exchange._kept_means import kept_forms
 from peergrad.optim._inner._loop import InnerLoop
-from peergrad.optim._local._kept_means import kept_forms
 from peergrad.optim._local._limits import LocalLimits
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description, RunIdentity
+from peergrad.optim._state._fingerprints import abridge
 from peergrad.optim._state._history import History
 from peergrad.optim._state._shards import is_sharded
 from peergrad.optim._state._state import State, digest_of, whole
@@ -69,15 +69,22 @@ class StateSource:
         return self.history, self._watch.seal.open_edits, self.edits_accepted_after
 
     @contextmanager
-    def changing(self, history: History) -> Iterator[None]:
-        """Only the training thread enters it. The block must take the state to `history`."""
+    def changing(
+        self, history: History, *, is_undone: Callable[[], bool] = lambda: False
+    ) -> Iterator[None]:
+        """Only the training thread enters it. The block must take the state to `history`.
+
+        If it raises, `is_undone` tells whether it has left the state as it was.
+        """
         with deferring_signals(), self._lock:
             try:
                 self.is_changing = True
                 yield
                 self.history, self.is_torn = history, False
             except BaseException:
-                self.history, self.is_torn = self.history.branch(self._random.randbytes(16)), True
+                if not is_undone():
+                    self.history = self.history.branch(self._random.randbytes(16))
+                    self.is_torn = True
                 raise
             finally:
                 self.is_changing = False

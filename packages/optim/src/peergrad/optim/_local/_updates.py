@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 import torch
 
 from peergrad.averaging import DeclinedError, RoundResult
-from peergrad.optim._edits._fingerprints import abridge, fingerprints
 from peergrad.optim._edits._patches import Patches
 from peergrad.optim._edits._vote import digest_of_indices
 from peergrad.optim._local._round_metadata import RoundMetadata
+from peergrad.optim._state._fingerprints import abridge, fingerprints
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import State, are_flags, is_state
 from peergrad.optim._state._tree import digest_of_tree, tensors_in

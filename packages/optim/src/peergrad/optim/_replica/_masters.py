@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 import torch
 
+from peergrad.averaging import copy_across, move
 from peergrad.optim._state._tree import at_least_float32
+
+_CPU = torch.device("cpu")
 
 
 class MasterWeights:
@@ -47,10 +50,17 @@ class MasterWeights:
         """Yields what the optimizer now holds in the place of each parameter."""
         self._make_copies(needed)
         masters = [self._copies.get(index, each) for index, each in enumerate(self._parameters)]
+        # torch refuses to step the CPU's tensors in a way that a device's graph could capture.
+        groups = self._optimizer.param_groups if self._offload else []
+        capturable = [group for group in groups if group.get("capturable")]
         try:
+            for group in capturable:
+                group["capturable"] = False
             self._replace(self._parameters, masters)
             yield masters
         finally:
+            for group in capturable:
+                group["capturable"] = True
             try:
                 self._replace(masters, self._parameters)
             except KeyboardInterrupt:
@@ -66,13 +76,13 @@ class MasterWeights:
         for index in filter(self._copies.__contains__, stepped):
             parameter = self._parameters[index]
             # Rounded here, so that peers with any device get the same bits.
-            parameter.copy_(self._copies[index].to(parameter.dtype))
+            copy_across([(parameter, self._copies[index].to(parameter.dtype))])
 
     @torch.no_grad()
     def absorb_edits(self, indices: Iterable[int]) -> None:
         """Takes over each value of these parameters that is no longer what we wrote there."""
         for index in filter(self._copies.__contains__, indices if self._copies else ()):
-            master, weight = self._copies[index], self._parameters[index].cpu()
+            master, weight = self._copies[index], move(self._parameters[index], _CPU)
             torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
     def _make_copies(self, needed: Iterable[int]) -> None:

@@ -64,8 +64,12 @@ class ModuleBuffers:
         self._put_off: list[str] = []
         """These replacements did not fit in the last round, and go first in the next."""
 
+    def read(self) -> dict[str, Any]:
+        """Returns copies of what the model holds now."""
+        return self.in_model.read(like=self._last_seen)
+
     def take(self, *, overlaps: bool) -> BufferChanges:
-        ours, committed = self.in_model.read(), self._committed
+        ours, committed = self.read(), self._committed
         changed, replaced, sent = [], [], dict(committed)
         # By value, since batch norm writes its statistics without touching their version counters.
         for index, name in enumerate(self._names):
@@ -102,7 +106,7 @@ class ModuleBuffers:
         by_name = self._by_name(results)
         self._committed = self._last_seen = values = self._committed | by_name
         if sent is not None:
-            ours = self.in_model.read()
+            ours = self.read()
             self._last_seen = values = {n: _merged(n, ours[n], sent[n], values[n]) for n in values}
         kept = set(self._put_off if is_ours else ()) - by_name.keys()
         self.in_model.write({name: each for name, each in values.items() if name not in kept})
@@ -113,7 +117,7 @@ class ModuleBuffers:
 
     def accept_edits(self) -> dict[str, Any]:
         """Makes part of the step what has changed since the model held `agreed`, and returns it."""
-        ours = self.in_model.read()
+        ours = self.read()
         edits = {n: each for n, each in ours.items() if not have_same_bits(each, self.agreed[n])}
         self.agreed, self._committed = self.agreed | edits, self._committed | edits
         self._last_seen = self._last_seen | edits
@@ -127,7 +131,7 @@ class ModuleBuffers:
 
     def are_untouched(self) -> bool:
         """Returns whether nothing has changed them since a round last began or ended."""
-        ours = self.in_model.read()
+        ours = self.read()
         return all(have_same_bits(each, self._last_seen[name]) for name, each in ours.items())
 
     def _those_that_fit(self, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from peergrad.optim._state._fingerprints import fingerprints
 from peergrad.optim._state._names import (
     EXTRA_STATE,
     is_extra_state,
@@ -25,17 +26,22 @@ class ModuleState:
         self._model = model
         self._names = names
 
-    def read(self) -> dict[str, Any]:
-        return {name: _copy(name, value) for name, value in self._live().items()}
+    def read(self, *, like: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """A buffer that is still as in `like` is copied from there, and stays on its device."""
+        live = self._live()
+        values = live | _unchanged_on_devices(live, like or {})
+        return dict(copy_to_cpu({name: _whole(name, value) for name, value in values.items()}))
 
     def write(self, values: Mapping[str, Any]) -> None:
         if not values or (model := self._model) is None:
             return
         live, registered = self._live(), set(map(id, model.buffers()))
-        extra, derived = {}, {}
+        extra, derived, unchanged = {}, {}, _unchanged_on_devices(live, values)
         for name, value in values.items():
+            if name in unchanged:
+                continue
             if is_extra_state(name):
-                if not have_same_bits(_copy(name, live[name]), value):
+                if not have_same_bits(_whole(name, live[name]), value):
                     extra[name] = from_portable(_on_device_of(live[name], value))
             elif id(live[name]) in registered:
                 _write_buffer(live[name], value)
@@ -81,15 +87,28 @@ class ModelLayout:
             )
 
 
-def _copy(name: str, value: Any) -> Any:
+def _unchanged_on_devices(live: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of `known` that a buffer on a device is equal to. Only fingerprints cross."""
+    alike = {
+        name: each
+        for name, each in live.items()
+        if name in known
+        and not (is_extra_state(name) or each.is_cpu or is_sharded(each))
+        and layout_of(each) == layout_of(known[name])
+    }
+    theirs = fingerprints({name: known[name] for name in alike})
+    return {name: known[name] for name, each in fingerprints(alike).items() if each == theirs[name]}
+
+
+def _whole(name: str, value: Any) -> Any:
     if not is_extra_state(name):
-        return copy_to_cpu(gather(value))
+        return gather(value)
     for path, kind in local_values(value):
         raise UsageError(
             f"{name}{path} is a {kind}, which can be neither sent nor saved; have "
             "get_extra_state() return only tensors, numbers, strings, bytes, lists and dicts"
         )
-    return copy_to_cpu(map_leaves(to_portable(value), gather))
+    return map_leaves(to_portable(value), gather)
 
 
 def _on_device_of(ours: Any, value: Any) -> Any:

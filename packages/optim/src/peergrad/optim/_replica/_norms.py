@@ -1,14 +1,15 @@
 """Measures the norms of gradients, for clipping and as the inner optimizer sees them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from peergrad.optim._state._shards import norm_over_shards, spread_like, sums_by_place
-from peergrad.optim._state._tree import as_real, at_least_float32
+from peergrad.optim._state._shards import is_sharded, norm_over_shards, spread_like, sums_by_place
+from peergrad.optim._state._tree import as_real, at_least_float32, read_numbers
 
 SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
 # A second moment is floored at this part of its tensor's mean. Otherwise the first gradient of a
@@ -18,14 +19,43 @@ MOMENT_FLOOR = 0.01
 SETTLING_STEPS = 5
 
 
-def clipping_factor(gradients: Iterable[torch.Tensor], max_norm: float) -> float:
-    """Returns what `clip_grad_norm_` would multiply by, whatever the number of threads."""
-    # In pieces, since the wider dtype costs a copy.
-    pieces = (piece for each in gradients for piece in torch.split(each.reshape(-1), 2**20))
-    norms = [torch.linalg.vector_norm(piece, dtype=torch.float64) for piece in pieces]
-    norm = math.hypot(*(each.item() for each in norms))
-    # The order of a sum changes its last bits. Rounding to fp32 all but always hides them.
+def clipping_factor(norm: float, max_norm: float) -> float:
+    """Returns what `clip_grad_norm_` would multiply by, as a float32 for all devices."""
     return float(np.float32(min(max_norm / (norm + 1e-6), 1)))
+
+
+def norm_of(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Returns their norm as one vector, on the first one's device. They must not be sharded."""
+    norms = _norms(tensors, 2)
+    if not norms:
+        return torch.zeros((), device="cpu")
+    norm: torch.Tensor = torch.linalg.vector_norm(
+        torch.stack([n.to(norms[0].device) for n in norms])
+    )
+    return norm
+
+
+def are_finite(tensors: Collection[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Goes by their sum, which takes one pass and no copy. One that overflows is useless too."""
+    if any(each.is_cpu or is_sharded(each) for each in tensors):
+        sums = sums_by_place(tensors)
+    else:  # One kernel takes the magnitudes of many tensors. On the CPU, a plain sum is quicker.
+        sums = _norms(tensors, 1)
+    if not sums:
+        return torch.ones((), dtype=torch.bool, device=device)
+    return torch.stack([each.to(device) for each in sums]).isfinite().all()
+
+
+def _norms(tensors: Iterable[torch.Tensor], order: int) -> list[torch.Tensor]:
+    """They are float32 or wider, since fp16 would overflow, and in no particular order."""
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor.detach())
+    return [
+        norm
+        for (_, dtype), group in groups.items()
+        for norm in torch._foreach_norm(group, order, at_least_float32(dtype))  # noqa: SLF001
+    ]
 
 
 class PreconditionedNorms:
@@ -36,6 +66,7 @@ class PreconditionedNorms:
     ) -> None:
         self._optimizer = optimizer
         self._parameters = parameters
+        self._is_sharded = any(map(is_sharded, parameters))
         self._scales: dict[int, torch.Tensor] | None = None
 
     def forget_scales(self) -> None:
@@ -43,10 +74,12 @@ class PreconditionedNorms:
         self._scales = None
 
     @torch.no_grad()
-    def square_norm(self, gradients: Mapping[int, torch.Tensor]) -> float:
-        """They may be whole or sharded, and on any device."""
-        norm = norm_over_shards(self._scaled(gradients))
-        return norm * norm
+    def norm(self, gradients: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        """They may be on any device. It waits for that only if the model is sharded."""
+        scaled = self._scaled(gradients)
+        if self._is_sharded:
+            return torch.tensor(norm_over_shards(scaled), dtype=torch.float64, device="cpu")
+        return norm_of(torch.linalg.vector_norm(each) for each in scaled)
 
     def has_settled(self) -> bool:
         """Returns whether norms from now on can be compared with later ones."""
@@ -54,7 +87,7 @@ class PreconditionedNorms:
         if not (states := list(filter(None, optimizer.state.values()))):
             return "eps" not in optimizer.defaults
         steps = [s.get("step", math.inf) for s in states if not s.keys().isdisjoint(SECOND_MOMENTS)]
-        return not steps or any(each >= SETTLING_STEPS for each in steps)
+        return not steps or max(read_numbers(steps)) >= SETTLING_STEPS
 
     def _scaled(self, gradients: Mapping[int, torch.Tensor]) -> Iterator[torch.Tensor]:
         """Yields them one at a time, since each is a copy."""
@@ -88,5 +121,9 @@ def _second_moment(state: dict[str, Any], group: dict[str, Any]) -> torch.Tensor
     if not (isinstance(moment, torch.Tensor) and (moment := as_real(moment)).is_floating_point()):
         return None
     decay = float(group["betas"][1] if "betas" in group else group.get("alpha", 0))
-    bias = decay ** float(state["step"]) if state.get("step") else 0
+    if isinstance(step := state.get("step"), torch.Tensor) and not step.is_cpu:
+        # Reading it would wait for the device.
+        bias: torch.Tensor | float = decay**step * (step > 0)
+    else:
+        bias = decay ** float(step) if step else 0
     return moment.to(at_least_float32(moment.dtype)) / (1 - bias)

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
+from peergrad.averaging import copy_across, is_out_of_memory, move
 from peergrad.optim._arguments import require_training_objects, require_weight
+from peergrad.optim._replica._backup import StepBackup
 from peergrad.optim._replica._groups import Groups, ParameterGroups
 from peergrad.optim._replica._hyperparameters import Hyperparameters
 from peergrad.optim._replica._masters import MasterWeights
@@ -17,7 +19,7 @@ from peergrad.optim._replica._optimizer_state import OptimizerState
 from peergrad.optim._state._description import Description, RunIdentity
 from peergrad.optim._state._names import is_extra_state, named_values
 from peergrad.optim._state._portable import from_portable, is_wrapper, to_portable
-from peergrad.optim._state._shards import assign, gather, is_sharded
+from peergrad.optim._state._shards import assign, gather, is_sharded, local_part, spread_like
 from peergrad.optim._state._state import State, outline
 from peergrad.optim._state._tree import as_real, at_least_float32, copy_to_cpu, layout_of
 from peergrad.utils import UsageError, map_leaves
@@ -58,6 +60,7 @@ class Replica:
             )
         for name, weight in self.weights.items():
             require_weight(name, weight, is_wrapper=is_wrapper(weight))
+        self._offload = offload
         self.is_sharded = any(map(is_sharded, self.weights.values()))
         if offload and self.is_sharded:
             raise UsageError("offload=True cannot be used with FSDP2, which has its own policy")
@@ -117,22 +120,35 @@ class Replica:
         self.note_modes()
         self.norms.forget_scales()
 
-    def step(self, gradients: Mapping[int, torch.Tensor], factor: float = 1.0) -> None:
+    def step(
+        self, gradients: dict[int, torch.Tensor], factor: float = 1.0, *, takes_over: bool = False
+    ) -> None:
         """Steps these parameters with `factor` times these gradients.
 
-        A parameter's own gradient is scaled in place. Any other is left unchanged.
+        A parameter's own gradient is scaled in place. Any other is left unchanged, unless this
+        `takes_over`. It then empties the dict, and the optimizer may write to the tensors.
         """
         self.norms.forget_scales()
-        with self._masters.in_optimizer(gradients) as masters:
+        stepped, state = list(gradients), self.optimizer.state
+        with self._masters.in_optimizer(stepped) as masters:
             own_grads = [master.grad for master in masters]
+            new = [masters[index] for index in stepped if not state.get(masters[index])]
             try:
-                for index, master in enumerate(masters):
-                    master.grad = _as_gradient_of(master, gradients.get(index), factor)
+                _give_gradients(masters, gradients, factor, takes_over=takes_over)
                 self.optimizer.step()
+            except RuntimeError as error:
+                for master in new if is_out_of_memory(error) else ():
+                    state.pop(master, None)  # It may have only some of its moments.
+                raise
             finally:
                 for master, grad in zip(masters, own_grads, strict=True):
                     master.grad = grad
-        self._masters.write_back(gradients)
+        self._masters.write_back(stepped)
+
+    def backup(self, indices: Iterable[int], *, copies: bool) -> StepBackup:
+        """Call it before these parameters are stepped."""
+        weights = {w: None for i in indices for w in (self.parameters[i], self._masters.of(i))}
+        return StepBackup(self.optimizer, list(weights), copies=copies)
 
     def step_scheduler(self) -> None:
         scheduler = self.scheduler
@@ -151,15 +167,34 @@ class Replica:
         """Returns the dtype in which a parameter is stepped."""
         return as_real(self._masters.of(index)).dtype
 
-    def read(self, index: int, *, rounded: bool = False) -> torch.Tensor:
-        """Returns a whole copy on the CPU, in float32 or wider. `rounded` ignores its master."""
-        weight = as_real(gather(self.parameters[index] if rounded else self._masters.of(index)))
-        dtype = at_least_float32(weight.dtype)
-        return torch.empty(weight.shape, dtype=dtype, device="cpu").copy_(weight.detach())
+    def device_of(self, index: int) -> torch.device:
+        """Returns where a parameter is stepped."""
+        return torch.device("cpu") if self._offload else self.parameters[index].device
 
-    def write(self, index: int, whole: torch.Tensor) -> None:
-        master = as_real(self._masters.of(index))
-        assign(master, whole.to(master.dtype))
+    def place(self, index: int, tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
+        """Takes a tensor of a parameter's shape to where that is stepped, and splits it alike."""
+        if is_sharded(tensor):
+            return tensor.clone() if copy else tensor
+        if is_sharded(parameter := self.parameters[index]):
+            return spread_like(parameter, tensor)
+        return move(tensor, self.device_of(index), copy=copy)
+
+    def master(self, index: int) -> torch.Tensor:
+        """Returns the very values that the optimizer steps."""
+        return as_real(self._masters.of(index).detach())
+
+    def read(self, index: int, *, rounded: bool = False) -> torch.Tensor:
+        """Returns a placed copy, in float32 or wider. `rounded` ignores its master."""
+        weight = as_real(self.parameters[index].detach()) if rounded else self.master(index)
+        dtype = at_least_float32(weight.dtype)
+        if is_sharded(weight):
+            return weight.to(dtype, copy=True)
+        copy = torch.empty(weight.shape, dtype=dtype, device=self.device_of(index))
+        copy_across([(copy, weight)])
+        return copy
+
+    def write(self, index: int, values: torch.Tensor) -> None:
+        assign(self.master(index), values)
         self._masters.write_back([index])
 
     def absorb_edits(self, indices: Iterable[int] | None = None) -> None:
@@ -263,14 +298,31 @@ def _copy_whole(tree: Any) -> Any:
     return map_leaves(tree, lambda leaf: gather(leaf) if is_sharded(leaf) else copy_to_cpu(leaf))
 
 
-def _as_gradient_of(
-    master: torch.Tensor, gradient: torch.Tensor | None, factor: float
-) -> torch.Tensor | None:
-    if gradient is None:
-        return None
-    if gradient is master.grad:
-        return gradient if factor == 1 else gradient.mul_(factor)
-    if factor != 1:
-        gradient = gradient.to(at_least_float32(gradient.dtype)) * factor
-    assign(as_real(result := torch.empty_like(master)), gradient)
-    return result
+@torch.no_grad()
+def _give_gradients(
+    masters: list[torch.Tensor],
+    gradients: dict[int, torch.Tensor],
+    factor: float,
+    *,
+    takes_over: bool,
+) -> None:
+    unscaled = []
+    for index, master in enumerate(masters):
+        gradient = gradients.pop(index, None) if takes_over else gradients.get(index)
+        if gradient is None:
+            master.grad = None
+        elif gradient is master.grad or (takes_over and _are_alike(gradient, master)):
+            master.grad = gradient
+            unscaled.append(gradient)
+        else:
+            if factor != 1:
+                gradient = gradient.to(at_least_float32(gradient.dtype)) * factor
+            master.grad = torch.empty_like(master)
+            assign(as_real(master.grad), gradient)
+    if unscaled and factor != 1:
+        torch._foreach_mul_(list(map(local_part, unscaled)), factor)
+
+
+def _are_alike(*tensors: torch.Tensor) -> bool:
+    """Fused kernels take a gradient's memory layout to be its parameter's."""
+    return len({(each.dtype, each.device, each.shape, each.stride()) for each in tensors}) == 1

@@ -19,6 +19,7 @@ from typing import Any, Protocol
 
 import torch
 
+from peergrad.averaging import copy_across
 from peergrad.optim._state._tree import at_least_float32
 
 
@@ -121,8 +122,8 @@ def spread_like(weight: Any, whole: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def assign(target: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    return target.copy_(spread_like(target, whole))
+def assign(target: torch.Tensor, whole: torch.Tensor) -> None:
+    copy_across([(target, spread_like(target, whole))])
 
 
 def _ranks_of(mesh: Any) -> ShardHolders | None:

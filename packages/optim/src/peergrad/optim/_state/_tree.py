@@ -1,12 +1,12 @@
 """Copies, compares and hashes trees of tensors and plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 import xxhash
 
-from peergrad.averaging import PackedState
+from peergrad.averaging import Device, PackedState, copy_to_host
 from peergrad.utils import ProtocolError, deserialize, map_leaves, serialize
 
 Layout: TypeAlias = tuple[str, tuple[int, ...]]
@@ -39,12 +39,23 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_to_cpu(tree: Any) -> Any:
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu").copy_(leaf.detach())
-        return leaf
+    copies = iter(copy_to_host(tensors_in(tree)))
+    return map_leaves(tree, lambda leaf: next(copies) if isinstance(leaf, torch.Tensor) else leaf)
 
-    return map_leaves(tree, copy)
+
+def read_numbers(values: Sequence[float | torch.Tensor]) -> list[float]:
+    """Waits once for each device that any of them is on."""
+    on_devices = [each for each in values if isinstance(each, torch.Tensor) and not each.is_cpu]
+    copies = dict(zip(map(id, on_devices), copy_to_host(on_devices), strict=True))
+    return [float(copies.get(id(each), each)) for each in values]
+
+
+def in_pieces(first: torch.Tensor, *others: torch.Tensor) -> Iterable[Sequence[torch.Tensor]]:
+    """Cuts tensors of one shape alike, into views of so many rows that a temporary stays small."""
+    if first.numel() <= (values := Device.of(first.device).piece_values):
+        return [(first, *others)]
+    rows = max(values * len(first) // first.numel(), 1)
+    return zip(*(torch.split(each, rows) for each in (first, *others)), strict=True)
 
 
 def digest_of_tree(tree: Any) -> bytes:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeAlias, assert_never
 
 from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
 from peergrad.dht import AsyncDHT
+from peergrad.optim._edits._drift import Drift
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Update
@@ -73,6 +74,7 @@ class RunClient(AsyncResource):
         self._absentees = Absentees(dht, run_id, membership, role)
         self._notices = PeerNotices(membership, self._absentees, self._downloads, self._tasks)
         self._publisher = Publisher(dht.node, run_id, membership, bulletin)
+        self._drift = Drift()
         self._one_request = asyncio.Lock()
         self._operation: asyncio.Task[_Result] | None = None
         self._owner = ThreadOwner()
@@ -160,7 +162,7 @@ class RunClient(AsyncResource):
         collectives = inquiries = None
         if ours is not None:
             status, limits = self.position.status, self._options.limits
-            collectives = Collectives(self._node, self._averager, status, ours, limits)
+            collectives = Collectives(self._node, self._averager, status, ours, self._drift, limits)
             self._notices.before_step(
                 self.position.head.step + 1, min_peers=self._options.min_peers
             )

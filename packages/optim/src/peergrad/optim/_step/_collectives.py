@@ -1,7 +1,7 @@
 """Runs the collectives of one step on the averager, as `StepMachine` asks for them."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -13,8 +13,9 @@ from peergrad.averaging import (
     RoundResult,
     WaitList,
 )
+from peergrad.optim._edits._drift import Drift
 from peergrad.optim._local._contribution import Contribution
-from peergrad.optim._local._round_metadata import majority
+from peergrad.optim._local._round_metadata import RoundMetadata, majority
 from peergrad.optim._local._updates import Update
 from peergrad.optim._progress._status import Status
 from peergrad.optim._step import _messages as m
@@ -33,6 +34,7 @@ class Collectives:
         averager: AsyncAverager,
         ours: Status,
         contribution: Contribution,
+        drift: Drift,
         limits: StepLimits,
     ) -> None:
         self._us, self._offload = node.peer_id, node.runtime.offload
@@ -40,7 +42,9 @@ class Collectives:
         self._head = ours.history
         self._subject = ours.config_digest + contribution.trainable
         self._contribution = contribution
-        self._is_small = contribution.nbytes <= limits.max_inline_bytes
+        self._drift = drift
+        is_small = contribution.nbytes <= limits.max_inline_bytes
+        self._is_quick = is_small and not contribution.uses_device
         self._wait_list = WaitList({})
         self._so_far: RoundResult | None = None
         """This is the result of the last collective, with the costs of all of this step's."""
@@ -62,7 +66,7 @@ class Collectives:
 
     async def _average(self, action: m.Average) -> tuple[m.Outcome, list[Update]]:
         ours, earlier = self._contribution, self._so_far
-        collective = await self._compute(partial(ours.resume, earlier) if earlier else ours.begin)
+        collective = await self._compute(ours.resume if earlier else ours.begin)
         try:
             result = await self._averager.average(
                 collective.tensors,
@@ -84,13 +88,22 @@ class Collectives:
             return m.Outvoted(), []
         self._is_concluding = True
         update = await self._compute(partial(ours.conclude, self._head, result, self._us))
-        digest, holders = majority(result, "weights_digest")
-        realign_with = () if ours.weights_digest in (None, digest) else holders
+        realign_with = self._peers_to_realign_with(result)
         return m.Committed(update.history, result.seconds["exchange"], realign_with), [update]
+
+    def _peers_to_realign_with(self, result: RoundResult) -> Sequence[PeerId]:
+        ours, trainable = self._contribution.metadata, self._contribution.trainable
+        digest, holders = majority(result, "weights_digest")
+        if digest is None or ours.weights_digest in (None, digest):
+            return ()
+        theirs = RoundMetadata.of(result, holders[0]).weights_sketch
+        return (
+            holders if self._drift.needs_realigning(ours.weights_sketch, theirs, trainable) else ()
+        )
 
     async def _compute(self, function: Callable[[], T]) -> T:
         """A cancellation waits for the thread, so that two never use the contribution at once."""
-        if self._is_small:
+        if self._is_quick:
             return function()
         work = asyncio.ensure_future(self._offload(function))
         try:

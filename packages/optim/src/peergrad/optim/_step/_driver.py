@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from peergrad.averaging import is_out_of_memory
 from peergrad.dht import AsyncDHT
 from peergrad.optim._local._duplicates import DuplicateBatches
 from peergrad.optim._local._local_state import Batch, LocalState
@@ -126,6 +127,14 @@ class StepDriver:
         return self._keep_up()
 
     def step(self, batch: Batch | None) -> Waits:
+        try:
+            yield from self._step(batch)
+        except RuntimeError as error:
+            if is_out_of_memory(error):  # The others must not count on the samples that we lost.
+                self._report()
+            raise
+
+    def _step(self, batch: Batch | None) -> Waits:
         before = self._local.history
         if batch is None:
             self._local.watch.note_user_code()

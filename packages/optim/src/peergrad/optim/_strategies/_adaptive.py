@@ -8,13 +8,14 @@ only after it, so the noise of each round is observed in the next.
 import math
 import operator
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
 
+from peergrad.averaging import copy_to_host
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
     BatchGradients,
@@ -121,12 +122,12 @@ class _LastRound:
     blind_steps: int = 0
 
 
-class _MicroBatches(NamedTuple):
-    """These are sums over our batches toward the next round."""
+class _MicroBatch(NamedTuple):
+    """This is one of our batches toward the next round. Its norm is read only then."""
 
-    samples: int = 0
-    pieces: int = 0
-    weighted_square_norms: float = 0.0
+    samples: int
+    scale: float
+    norm: torch.Tensor
 
 
 class BatchSizeController(Algorithm):
@@ -140,21 +141,28 @@ class BatchSizeController(Algorithm):
         self._model = model
         self._is_lossy = is_lossy
         self._context, self._last = self._parse(None)
-        self._batches, self._ours = _MicroBatches(), _NoiseReport()
+        self._batches: list[_MicroBatch] = []
+        self._ours = _NoiseReport()
         super().__init__(self._next_trigger())
 
     def on_batch(self, batch: BatchGradients) -> None:
         if batch.is_first:
-            self._batches = _MicroBatches()
-        if batch.is_finite():
-            samples, pieces, total = self._batches
-            total += batch.samples * self._model.square_norm(batch.gradients) / batch.scale**2
-            self._batches = _MicroBatches(samples + batch.samples, pieces + 1, total)
+            self._batches = []
+        norm = self._model.norm(batch.gradients)
+        self._batches.append(_MicroBatch(batch.samples, batch.scale, norm))
 
     def on_mean(self, gradients: Mapping[int, torch.Tensor]) -> None:
-        (samples, pieces, total), norms = self._batches, None
-        if pieces and self._model.is_comparable(total):
-            of_mean = self._model.square_norm(gradients) if pieces > 1 else total / samples
+        batches, self._batches, norms = self._batches, [], None
+        read = map(float, copy_to_host([each.norm for each in batches]))
+        sound = [
+            (each.samples, each.samples * (norm * norm) / each.scale**2)
+            for each, norm in zip(batches, read, strict=True)
+            if math.isfinite(norm)
+        ]
+        samples, pieces = sum(size for size, _ in sound), len(sound)
+        total = math.fsum(part for _, part in sound)
+        if batches and self._model.is_comparable(total) and pieces:
+            of_mean = self._square_norm(gradients) if pieces > 1 else total / samples
             norms = Norms(
                 batch_size=samples,
                 pieces=pieces,
@@ -176,7 +184,7 @@ class BatchSizeController(Algorithm):
         return self._averaging.communicate(inputs)
 
     def apply(self, outcome: RoundOutcome) -> ModelUpdate:
-        gradients = dict(self._averaging.apply(outcome).tensors)
+        tensors = self._averaging.apply(outcome).tensors
         context, reports = self._context, list(map(_NoiseReport.from_tree, outcome.reports))
         self._observe_noise(reports, outcome.samples)
         timings = [each.timing for each in reports if each.timing is not None]
@@ -190,11 +198,11 @@ class BatchSizeController(Algorithm):
         self.trigger = self._next_trigger()
 
         is_known = not self._is_lossy and len(self._last.norms) == len(reports) > 1
-        mean_square_norm = self._model.square_norm(gradients) if is_known else None
-        self._ours = replace(self._ours, last_mean_square_norm=mean_square_norm)
+        self._ours = replace(self._ours, last_mean_square_norm=None)
         whole_steps = math.floor(context.progress) - math.floor(progress)
         steps = whole_steps if self._settings.follow_progress else 1
-        return ModelUpdate(tensors=gradients.items(), lr_factor=factor, scheduler_steps=steps)
+        tensors = self._measuring(tensors) if is_known else tensors
+        return ModelUpdate(tensors=tensors, lr_factor=factor, scheduler_steps=steps)
 
     def scheduler_steps(self, rounds: int) -> int:
         return math.floor(self._context.progress) if self._settings.follow_progress else rounds
@@ -214,6 +222,21 @@ class BatchSizeController(Algorithm):
         self._averaging.load_state_dict(state)
         self._context, self._last = self._parse(state.get(STATE_KEY))
         self._ours, self.trigger = _NoiseReport(), self._next_trigger()
+
+    def _measuring(
+        self, gradients: Iterable[tuple[int, torch.Tensor]]
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Passes them on one at a time, and notes their norm for our next report."""
+        norms = []
+        for index, gradient in gradients:
+            norms.append(self._model.norm({index: gradient}))
+            yield index, gradient
+        squares = (norm * norm for norm in map(float, copy_to_host(norms)))
+        self._ours = replace(self._ours, last_mean_square_norm=math.fsum(squares))
+
+    def _square_norm(self, gradients: Mapping[int, torch.Tensor]) -> float:
+        norm = float(self._model.norm(gradients))
+        return norm * norm
 
     def _next_trigger(self) -> Trigger:
         context, target = self._context, self._context.target

@@ -198,7 +198,7 @@ class OuterOptimizer(Algorithm):
 
     def apply(self, outcome: RoundOutcome) -> ModelUpdate:
         fragment, means = outcome.plan.parameters, outcome.means
-        updates = ((i, self._update(i, mean)) for i, mean in zip(fragment, means, strict=False))
+        updates = ((index, self._update(index, means[at])) for at, index in enumerate(fragment))
         return ModelUpdate(tensors=updates, moments=means[len(fragment) :])
 
     def state_dict(self) -> dict[str, Any]:
@@ -208,16 +208,21 @@ class OuterOptimizer(Algorithm):
         return self._model.fits(state.get(STATE_KEY, {}), operator.eq)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._momenta = dict(state.get(STATE_KEY, {}))
+        self._momenta = {}  # The old ones go first, to make room.
+        self._momenta = {i: self._model.place(i, m) for i, m in state.get(STATE_KEY, {}).items()}
 
     def _update(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
         """Products and sums are separate operations, since only some hardware fuses them."""
         lr, momentum = self._rules[index]
-        if momentum:
-            last = self._momenta.get(index)
-            self._momenta[index] = gradient if last is None else last * momentum + gradient
-            gradient = self._momenta[index] * momentum + gradient
-        return gradient * lr
+        gradient = self._model.place(index, gradient)
+        if not momentum:
+            return gradient * lr
+        if index in self._momenta:
+            self._momenta[index] = self._model.place(index, self._momenta[index]) * momentum
+            self._momenta[index] += gradient
+        else:
+            self._momenta[index] = gradient.clone()
+        return (self._momenta[index] * momentum).add_(gradient).mul_(lr)
 
     def _fragment(self, step: StepSpec) -> list[int]:
         """The largest tensor left goes to the smallest fragment, so that rounds cost alike."""

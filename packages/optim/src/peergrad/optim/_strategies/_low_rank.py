@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from peergrad.averaging import Device, copy_across, move
+
 # A column with less than this part of its length left lies in the span of those before it.
 DEPENDENT = 1e-12
 FLOAT64_BITS = 53
@@ -20,10 +22,19 @@ def orthonormalized(matrix: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(columns).T.to(matrix).contiguous()
 
 
-def exact_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Returns `left @ right.T`, of factors cut to so few bits that no sum is ever rounded."""
+def exact_product(left: torch.Tensor, right: torch.Tensor, place: torch.device) -> torch.Tensor:
+    """Returns `left @ right.T` there, of factors cut to so few bits that no sum is ever rounded.
+
+    That takes float64, so the CPU does it for a device that has none.
+    """
+    device = Device.of(place if Device.of(place).has_float64 else torch.device("cpu"))
     bits = (FLOAT64_BITS - left.shape[1].bit_length()) // 2
-    return (_cut(left, bits) @ _cut(right, bits).T).to(left).nan_to_num_()
+    rows, columns = (move(_cut(each, bits), device.place) for each in (left, right))
+    product = torch.empty(len(left), len(right), dtype=left.dtype, device=place)
+    step = max(device.piece_values // len(right), 1)
+    for out, part in zip(torch.split(product, step), torch.split(rows, step), strict=True):
+        copy_across([(out, part @ columns.T)])
+    return product.nan_to_num_()
 
 
 def _cut(matrix: torch.Tensor, bits: int) -> torch.Tensor:

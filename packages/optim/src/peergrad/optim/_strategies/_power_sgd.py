@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from peergrad.averaging import move
 from peergrad.optim._strategies._adaptive import Adaptive, aiming_at, require_target
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
 from peergrad.optim._strategy._algorithm import (
@@ -88,16 +89,17 @@ class LowRankAveraging(Algorithm):
         self._model = model
         self._rank = rank
         self._rights: dict[int, torch.Tensor] = {}
-        """This is the shared state: the last round's Q of each matrix."""
+        """This is the shared state: the last round's Q of each matrix, on the CPU."""
 
     def plan(self, step: StepSpec) -> RoundPlan:
         lefts, others = [], []
-        for parameter in (self._model.parameters[index] for index in step.trainable):
-            shape = parameter.shape
+        for index in step.trainable:
+            shape, dtype = self._model.parameters[index].shape, self._model.parameters[index].dtype
             if self._is_factored(shape):
-                lefts.append(TensorSpec((shape[0], self._rank), parameter.dtype))
-                shape = math.prod(shape[1:]), self._rank
-            others.append(TensorSpec(shape, parameter.dtype))
+                lefts.append(TensorSpec((shape[0], self._rank), dtype))
+                others.append(TensorSpec((math.prod(shape[1:]), self._rank), dtype))
+            else:
+                others.append(TensorSpec(shape, dtype, like=index))
         earlier = [lefts] if lefts else []
         return RoundPlan(parameters=step.trainable, tensors=others, earlier=earlier)
 
@@ -115,20 +117,27 @@ class LowRankAveraging(Algorithm):
         if matrices := self._matrices(inputs):
             lefts = yield [each @ self._warm_start(index, each) for index, each in matrices.items()]
             for (index, matrix), left in zip(matrices.items(), lefts, strict=True):
-                left.copy_(orthonormalized(left))
-                sent[index] = _Factored(matrix, left, matrix.T @ left)
+                basis = move(left.copy_(orthonormalized(left)), matrix.device)
+                sent[index] = _Factored(matrix, basis, matrix.T @ basis)
         gradients = zip(inputs.plan.parameters, inputs.tensors, strict=True)
-        yield [sent[index].right.clone() if index in sent else each for index, each in gradients]
+        yield [sent[index].right if index in sent else each for index, each in gradients]
         return _LastSent(sent, inputs.samples)
 
     def apply(self, outcome: RoundOutcome) -> ModelUpdate:
-        gradients = dict(zip(outcome.plan.parameters, outcome.means, strict=True))
-        shapes = {index: self._model.parameters[index].shape for index in gradients}
-        self._rights = {i: mean for i, mean in gradients.items() if self._is_factored(shapes[i])}
-        lefts = outcome.earlier[0] if self._rights else ()
-        for (index, right), left in zip(self._rights.items(), lefts, strict=True):
-            gradients[index] = exact_product(left, right).view(shapes[index])
-        return ModelUpdate(tensors=gradients.items())
+        model, means, indices = self._model, outcome.means, outcome.plan.parameters
+        factored = [
+            (at, i) for at, i in enumerate(indices) if self._is_factored(model.parameters[i].shape)
+        ]
+        self._rights = rights = {index: means[at].clone() for at, index in factored}
+        lefts = dict(zip(rights, outcome.earlier[0] if rights else (), strict=True))
+
+        def gradient(position: int, index: int) -> torch.Tensor:
+            if index not in rights:
+                return means[position]
+            product = exact_product(lefts[index], rights[index], model.device_of(index))
+            return product.view(model.parameters[index].shape)
+
+        return ModelUpdate(tensors=((i, gradient(at, i)) for at, i in enumerate(indices)))
 
     def state_dict(self) -> dict[str, Any]:
         return {STATE_KEY: self._rights} if self._rights else {}
@@ -159,11 +168,11 @@ class LowRankAveraging(Algorithm):
     def _warm_start(self, index: int, matrix: torch.Tensor) -> torch.Tensor:
         """Returns Q, with columns of a safe size. Random ones replace those that are zero."""
         if (last := self._rights.get(index)) is None:
-            last = matrix.new_zeros(matrix.shape[1], self._rank)
+            last = torch.zeros(matrix.shape[1], self._rank, dtype=matrix.dtype, device="cpu")
         peaks = last.abs().amax(0)
         if peaks.all():
-            return last / peaks
+            return move(last / peaks, matrix.device)
         # Each kind of device has its own generator, and all peers need the same values.
         generator = torch.Generator().manual_seed(index)
         random = torch.randn(last.shape, dtype=last.dtype, device="cpu", generator=generator)
-        return torch.where(peaks > 0, last / peaks, random.to(last.device))
+        return move(torch.where(peaks > 0, last / peaks, random), matrix.device)

@@ -17,6 +17,7 @@ A strategy never touches the model, and keeps three rules. In return, all peers 
 1. `plan` depends only on its argument and on the settings.
 2. `apply` gives the same bits on every peer, from only its argument and the shared state. The
    shared state is what `state_dict` returns, and only `apply` and `load_state_dict` change it.
+   They replace its tensors and containers, and never write to them.
    A peer may be asked to apply a round to which it brought nothing.
 3. `communicate` changes neither its inputs nor the algorithm, since it may be abandoned at a
    `yield` and called again. What it wants to remember, it returns. That is the local state.
@@ -36,7 +37,7 @@ from peergrad.optim._strategy._model import ModelView, TensorSpec
 from peergrad.optim._strategy._trigger import Timing, Trigger
 from peergrad.utils import UsageError
 
-Communication: TypeAlias = Generator[list[torch.Tensor], list[torch.Tensor], Any]
+Communication: TypeAlias = Generator[Sequence[torch.Tensor], list[torch.Tensor], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,9 +104,10 @@ class RoundInputs:
     """This is what one peer brings to a round."""
 
     plan: RoundPlan
-    tensors: list[torch.Tensor]
+    tensors: Sequence[torch.Tensor]
     """Each planned parameter has its mean gradient here, or its pseudo-gradient. Then comes each
-    of `LocalSteps.moments` in turn, for those same parameters."""
+    of `LocalSteps.moments` in turn, for those same parameters. They may be on any device. Each is
+    made when it is first asked for, so yielding them untouched takes the memory of only one."""
     samples: int
     """They are our weight in the means, and may be 0."""
     local_state: Any
@@ -119,6 +121,7 @@ class RoundOutcome:
 
     plan: RoundPlan
     means: Sequence[torch.Tensor]
+    """Each is decoded anew whenever it is asked for, so that only one need be held."""
     earlier: Sequence[Sequence[torch.Tensor]]
     """These are the means of the earlier collectives, as `communicate` left them."""
     samples: int
@@ -170,8 +173,9 @@ class Algorithm(ABC):
     def communicate(self, inputs: RoundInputs) -> Communication:
         """Yields the tensors of each planned collective, and returns the new local state.
 
-        Each `yield` gives back the means, weighted by samples. The last one writes them into the
-        yielded tensors. Those of an earlier one may be changed in place, alike on every peer.
+        An earlier `yield` gives back the means, weighted by samples and on the CPU. They may be
+        changed in place, alike on every peer. The last one gives back nothing, and its tensors may
+        be overwritten.
         """
         yield inputs.tensors
 

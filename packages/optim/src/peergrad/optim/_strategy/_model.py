@@ -21,6 +21,9 @@ class TensorSpec:
     codec: Codec = LOSSLESS
     error_feedback: bool = False
     """What the codec drops from our values is added to the next round's of these parameters."""
+    like: int | None = None
+    """It is like this parameter. In the last collective, its mean then arrives on the device where
+    that is stepped. Any other mean arrives on the CPU."""
 
     @property
     def is_lossy(self) -> bool:
@@ -55,8 +58,22 @@ class ModelView(ABC):
         """
 
     @abstractmethod
-    def square_norm(self, gradients: Mapping[int, torch.Tensor]) -> float:
-        """Measures gradients as the inner optimizer sees them, so after Adam's scaling."""
+    def device_of(self, index: int) -> torch.device:
+        """Returns where a parameter is stepped."""
+
+    @abstractmethod
+    def place(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+        """Takes a tensor of a parameter's shape to that device, and under FSDP2 keeps our shard.
+
+        Place all that you keep. Placed tensors may be combined element by element, and be updates.
+        """
+
+    @abstractmethod
+    def norm(self, gradients: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        """Measures gradients as the inner optimizer sees them, so after Adam's scaling.
+
+        The number may be on a device, so reading it waits for that.
+        """
 
     @abstractmethod
     def is_comparable(self, square_norms: float) -> bool:

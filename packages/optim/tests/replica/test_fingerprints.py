@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from peergrad.optim._edits._fingerprints import BLOCK_BYTES, SLICES, fingerprints, slice_of
+from peergrad.optim._state._fingerprints import BLOCK_BYTES, SLICES, fingerprints, slice_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int8, torch.bool]
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
+from peergrad.averaging import Device, copy_to_host
 from peergrad.optim._state._shards import local_part
 from peergrad.optim._state._tree import as_real
 
@@ -20,7 +21,7 @@ BLOCK_BYTES = 2**15
 SLICES = 16
 _WORD_BYTES = 8
 # A piece should stay in the CPU's cache, and be worth a kernel on any other device.
-_CPU_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2**20, 2**26
+_CPU_PIECE_BYTES, _DEVICE_PIECE_BYTES = 2**20, 2**24
 
 
 @torch.no_grad()
@@ -56,11 +57,12 @@ def not_finite(tensors: Mapping[str, torch.Tensor]) -> set[str]:
         if (values := as_real(local_part(tensor))).is_floating_point() and values.itemsize > 1:
             dtype = torch.float32 if values.dtype == torch.float16 else None
             sums.setdefault(values.device, {})[name] = values.sum(dtype=dtype)
-    flags = (
-        zip(each, torch.stack(list(each.values())).isfinite().tolist(), strict=True)
-        for each in sums.values()
-    )
+    flags = (zip(each, _finite_flags(list(each.values())), strict=True) for each in sums.values())
     return {name for pairs in flags for name, is_finite in pairs if not is_finite}
+
+
+def _finite_flags(sums: list[torch.Tensor]) -> list[bool]:
+    return copy_to_host([torch.stack(sums)])[0].isfinite().tolist()
 
 
 def _slice(blocks: int, turn: int) -> tuple[int, int]:
@@ -79,14 +81,14 @@ def _fingerprints_on(
         spans[name] = range(count)[slice(None) if turn is None else slice(*_slice(count, turn))]
     # Small results among large temporaries would fragment the heap by as much as the model takes.
     sums = torch.empty(sum(map(len, spans.values())), dtype=torch.int64, device=device)
-    piece_bytes = _CPU_PIECE_BYTES if device.type == "cpu" else _DEVICE_PIECE_BYTES
+    piece_bytes = _CPU_PIECE_BYTES if Device.of(device).is_cpu else _DEVICE_PIECE_BYTES
     blocks = min(piece_bytes // BLOCK_BYTES, max(map(len, spans.values())))
     scratch, start, places = sums.new_empty(blocks, BLOCK_BYTES // _WORD_BYTES), 0, {}
     for name, span in spans.items():
         memory = _bytes_of(tensors[name])[span.start * BLOCK_BYTES : span.stop * BLOCK_BYTES]
         _sum_blocks(memory, scratch, out=sums[start : start + len(span)])
         places[name], start = slice(start, start + len(span)), start + len(span)
-    values = sums.cpu().numpy()
+    values = copy_to_host([sums])[0].numpy()
     return {name: values[place].tobytes() for name, place in places.items()}
 
 

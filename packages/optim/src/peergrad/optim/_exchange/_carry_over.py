@@ -1,0 +1,38 @@
+"""Holds what this peer carries from one round of its own to the next."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from peergrad.optim._strategy._algorithm import RoundPlan, StepSpec
+
+
+@dataclass
+class CarriedErrors:
+    """These are what lossy codecs have dropped from the tensors of a collective, by position."""
+
+    tensors: dict[int, torch.Tensor] = field(default_factory=dict)
+    samples: int = 0
+    """They had this weight. Each error counts by it, as the values did in their mean."""
+
+
+class CarryOver:
+    """This holds the algorithm's local state, and the errors that lossy codecs have left.
+
+    A round that we have missed may or may not have counted our values, so the whole object is then
+    replaced. That lets new errors take the place of the old before their round has committed.
+    """
+
+    def __init__(self) -> None:
+        self.local_state: Any = None
+        self._errors: dict[tuple[int, ...], CarriedErrors] = {}
+        """There is one for each of the sets of parameters that take turns."""
+
+    def errors_for(self, step: StepSpec, plan: RoundPlan) -> CarriedErrors:
+        if (parameters := tuple(plan.parameters)) not in self._errors:
+            # A set that overlaps with this one, or has been frozen, will have no further turn.
+            others = set(step.trainable) - set(parameters)
+            self._errors = {k: each for k, each in self._errors.items() if others >= set(k)}
+            self._errors[parameters] = CarriedErrors()
+        return self._errors[parameters]
