@@ -11,6 +11,7 @@ from peergrad.averaging._codecs._bound import BoundCodec, bind
 from peergrad.averaging._codecs._repr import repr_of
 from peergrad.averaging._tensors._bus import move
 from peergrad.averaging._tensors._checks import is_finite
+from peergrad.averaging._tensors._device import Device
 from peergrad.averaging._tensors._subnormals import keeping_subnormals
 from peergrad.utils import ProtocolError, UsageError, require_number
 
@@ -120,7 +121,7 @@ class Codec(CodecChoice):
         place = device if bound.runs_on(device) else torch.device("cpu")
 
         def decode() -> torch.Tensor:
-            out = torch.empty(tuple(shape), dtype=dtype, device=place)
+            out = Device.of(place).empty(shape, dtype)
             return bound.decode_sum(payloads, mean_factors(weights, scales), out)
 
         return move(keeping_subnormals(decode) if place.type == "cpu" else decode(), device)

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import torch
 
-from peergrad.averaging._tensors._device import Device, pinned_bytes
+from peergrad.averaging._tensors._device import HOST, Device, pinned_bytes
 
 # torch rounds pinned blocks up to a power of two. Each device has these slots in each direction.
 SLOT_BYTES = 2**22
@@ -107,14 +107,14 @@ def move(tensor: torch.Tensor, place: torch.device, *, copy: bool = False) -> to
     """Returns the tensor itself if it is there already, or else a contiguous copy."""
     if tensor.device == place and not copy:
         return tensor
-    moved = torch.empty(tensor.shape, dtype=tensor.dtype, device=place)
+    moved = Device.of(place).empty(tensor.shape, tensor.dtype)
     copy_across([(moved, tensor.detach())])
     return moved
 
 
 def copy_to_host(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Returns contiguous copies, even of those that are on the CPU."""
-    copies = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in tensors]
+    copies = [HOST.empty(each.shape, each.dtype) for each in tensors]
     copy_across(zip(copies, (each.detach() for each in tensors), strict=True))
     return copies
 

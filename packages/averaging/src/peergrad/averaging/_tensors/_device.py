@@ -5,8 +5,10 @@ keeps it in order, and suits torch's allocator, which reuses memory by stream. O
 not wait for the user's later kernels go on a stream of their own.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import math
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property
 
 import torch
@@ -17,6 +19,8 @@ SINGLE_THREADED = {"mps"}
 # threads: few enough values for the cache, and enough to hide Python's cost.
 CPU_PIECE_VALUES = 2**19
 DEVICE_PIECE_VALUES = 2**22
+# From the size of a huge page, a host tensor of ours has pages of its own.
+MAPPED_FROM_BYTES = 2**21
 
 
 class Device:
@@ -79,6 +83,21 @@ class Device:
         finally:
             torch.accelerator.set_stream(previous)
 
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Returns a tensor whose memory is really given back when it is freed.
+
+        On the host, glibc keeps freed blocks of up to 32 MiB, and torch's aligned ones seldom fit
+        there again. Replacing a model's tensors in turn would leave gaps of twice the model's size.
+        """
+        if not self.is_cpu or (size := math.prod(shape) * dtype.itemsize) < MAPPED_FROM_BYTES:
+            return torch.empty(tuple(shape), dtype=dtype, device=self.place)
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with suppress(
+            AttributeError, OSError
+        ):  # Linux's are several times as quick to touch first.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+
     def room_for(self, sizes: Iterable[int]) -> list[int]:
         """Returns those of these numbers of bytes that can be allocated together just now."""
         held = []
@@ -89,6 +108,9 @@ class Device:
                 if not is_out_of_memory(error):
                     raise
         return [len(each) for each in held]
+
+
+HOST = Device(torch.device("cpu"))
 
 
 class Fence:

@@ -11,10 +11,9 @@ import torch
 
 from peergrad.averaging._tensors._bus import copy_across
 from peergrad.averaging._tensors._checks import DTYPES, is_flat_on_cpu
-from peergrad.averaging._tensors._device import Fence
+from peergrad.averaging._tensors._device import HOST, Fence
 from peergrad.utils import Offload
 
-HUGE_PAGES_FROM_BYTES = 2**22
 CACHE_LINE_BYTES = 64
 
 
@@ -175,12 +174,7 @@ class PayloadPool:
 def empty(count: int, dtype: torch.dtype) -> torch.Tensor:
     """Returns an uninitialised vector in the host's memory."""
     with torch.inference_mode(False):  # Or a later round, outside that mode, could not write to it.
-        if (size := count * dtype.itemsize) < HUGE_PAGES_FROM_BYTES:
-            return torch.empty(count, dtype=dtype, device="cpu")
-        # numpy asks Linux for huge pages, which are several times as quick to touch first.
-        memory = np.empty(size + CACHE_LINE_BYTES, np.uint8)
-        start = -memory.ctypes.data % CACHE_LINE_BYTES
-        return torch.from_numpy(memory[start : start + size]).view(dtype)
+        return HOST.empty([count], dtype)
 
 
 def _count_elements(tensors: Sequence[torch.Tensor]) -> dict[torch.dtype, int]:

@@ -57,9 +57,9 @@ class Anchors:
 
     def subtract(self, index: int, update: torch.Tensor) -> None:
         replica = self._replica
-        anchor = replica.place(index, self._anchors[index])
         # A new tensor, since a checkpoint may share the old one.
-        self._anchors[index] = anchor - replica.place(index, update)
+        anchor = replica.place(index, self._anchors[index], copy=True)
+        self._anchors[index] = anchor.sub_(replica.place(index, update))
         if anchor.dtype != as_real(replica.parameters[index]).dtype:
             self._refined.add(index)
 

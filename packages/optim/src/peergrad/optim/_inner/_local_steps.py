@@ -215,7 +215,8 @@ class LocalStepLoop(InnerLoop):
         self._schedule.reset()
 
     def _pseudo_gradient(self, index: int) -> torch.Tensor:
-        difference = self._anchors.start_of(index) - self._replica.master(index)
+        difference = self._replica.place(index, self._anchors.start_of(index), copy=True)
+        difference -= self._replica.master(index)
         if self._ranks.count == 1:
             return difference.contiguous()
         whole: torch.Tensor = gather(difference).cpu().contiguous()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from peergrad.averaging import copy_to_host
+from peergrad.averaging import Device, copy_to_host
 from peergrad.optim._replica._norms import are_finite
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._state._lazy import LazyTensors
@@ -124,4 +124,6 @@ class MeanGradient:
 def _zeros_for(parameter: torch.Tensor) -> torch.Tensor:
     parameter = as_real(parameter)
     dtype = at_least_float32(parameter.dtype)
-    return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
+    if is_sharded(parameter):
+        return torch.zeros_like(parameter, dtype=dtype, memory_format=torch.contiguous_format)
+    return Device.of(parameter.device).empty(parameter.shape, dtype).zero_()

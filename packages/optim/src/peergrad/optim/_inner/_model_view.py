@@ -53,8 +53,8 @@ class ReplicaView(ModelView):
             specs.append(TensorSpec(each.shape, each.dtype, codec, error_feedback, like=index))
         return specs
 
-    def place(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
-        return self._replica.place(index, tensor)
+    def place(self, index: int, tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
+        return self._replica.place(index, tensor, copy=copy)
 
     def device_of(self, index: int) -> torch.device:
         return self._replica.device_of(index)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
-from peergrad.averaging import copy_across, is_out_of_memory, move
+from peergrad.averaging import Device, copy_across, is_out_of_memory, move
 from peergrad.optim._arguments import require_training_objects, require_weight
 from peergrad.optim._replica._backup import StepBackup
 from peergrad.optim._replica._groups import Groups, ParameterGroups
@@ -189,7 +189,7 @@ class Replica:
         dtype = at_least_float32(weight.dtype)
         if is_sharded(weight):
             return weight.to(dtype, copy=True)
-        copy = torch.empty(weight.shape, dtype=dtype, device=self.device_of(index))
+        copy = Device.of(self.device_of(index)).empty(weight.shape, dtype)
         copy_across([(copy, weight)])
         return copy
 

@@ -217,12 +217,10 @@ class OuterOptimizer(Algorithm):
         gradient = self._model.place(index, gradient)
         if not momentum:
             return gradient * lr
-        if index in self._momenta:
-            self._momenta[index] = self._model.place(index, self._momenta[index]) * momentum
-            self._momenta[index] += gradient
-        else:
-            self._momenta[index] = gradient.clone()
-        return (self._momenta[index] * momentum).add_(gradient).mul_(lr)
+        is_first = index not in self._momenta
+        new = self._model.place(index, self._momenta.get(index, gradient), copy=True)
+        self._momenta[index] = new if is_first else new.mul_(momentum).add_(gradient)
+        return (new * momentum).add_(gradient).mul_(lr)
 
     def _fragment(self, step: StepSpec) -> list[int]:
         """The largest tensor left goes to the smallest fragment, so that rounds cost alike."""

@@ -62,7 +62,7 @@ class ModelView(ABC):
         """Returns where a parameter is stepped."""
 
     @abstractmethod
-    def place(self, index: int, tensor: torch.Tensor) -> torch.Tensor:
+    def place(self, index: int, tensor: torch.Tensor, *, copy: bool = False) -> torch.Tensor:
         """Takes a tensor of a parameter's shape to that device, and under FSDP2 keeps our shard.
 
         Place all that you keep. Placed tensors may be combined element by element, and be updates.
