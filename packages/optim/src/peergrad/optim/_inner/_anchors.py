@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable
 
 import torch
 
-from peergrad.averaging import copy_across
+from peergrad.averaging import copy_across, move
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._shards import local_part
+from peergrad.optim._state._shards import is_sharded, local_part
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import as_real, copy_to_cpu
 from peergrad.utils import UsageError
@@ -95,7 +95,7 @@ class Anchors:
     def put_in(self, state: State) -> State:
         """Returns `state` with the anchors in the place of our own weights."""
         weights = {
-            name: self.as_weight(index) if index in self._anchors else weight
+            name: self._for_state(index) if index in self._anchors else weight
             for index, (name, weight) in enumerate(state["weights"].items())
         }
         masters = {index: self._anchors[index] for index in sorted(self._refined)}
@@ -104,5 +104,11 @@ class Anchors:
     def load(self, state: State) -> None:
         """Call it once the replica has loaded `state`."""
         place, self._anchors = self._replica.place, {}
-        self._anchors = {i: place(i, each.float()) for i, each in state["masters"].items()}
+        self._anchors = {i: place(i, t.float(), copy=True) for i, t in state["masters"].items()}
         self._refined = set(self._anchors)
+
+    def _for_state(self, index: int) -> torch.Tensor:
+        """A rounded copy goes to the host, or those of all anchors would take a device's memory."""
+        weight = self.as_weight(index)
+        is_copy = weight.dtype != self._anchors[index].dtype and not weight.is_complex()
+        return move(weight, torch.device("cpu")) if is_copy and not is_sharded(weight) else weight

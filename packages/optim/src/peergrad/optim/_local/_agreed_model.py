@@ -45,7 +45,7 @@ class AgreedModel:
             if self.is_held:
                 yield
                 return
-            with self._holding(self._anchors() | self._watch.seal.copies):
+            with self._holding(self._saved_anchors() | self._watch.seal.copies):
                 yield
 
     @contextmanager
@@ -76,12 +76,12 @@ class AgreedModel:
         with suppress(UsageError), self._owner.take_over("Optimizer"):
             is_local = self._loop.takes_local_steps
             if over_local_steps if is_local else self._replica.buffers.are_untouched():
-                self._assign(self._anchors(), self._replica.buffers.agreed)
+                self._assign(self._saved_anchors(), self._replica.buffers.agreed)
 
     def state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
         """Returns what `model.state_dict()` would inside `hold`, but it stays valid outside."""
         self._watch.require_sealed(seal := self._watch.seal)
-        agreed = self._anchors() | seal.copies | self._replica.buffers.agreed
+        agreed = self._saved_anchors() | seal.copies | self._replica.buffers.agreed
         state, plain, aliases = (
             model.state_dict(),
             plain_naming(model),
@@ -116,6 +116,12 @@ class AgreedModel:
     def _anchors(self) -> dict[str, torch.Tensor]:
         names = list(self._replica.weights)
         return {names[index]: self._loop.agreed_weight(index) for index in self._loop.anchored()}
+
+    def _saved_anchors(self) -> dict[str, torch.Tensor]:
+        """Unlike `_anchors`, it moves rounded copies to the host, which is too slow for a step."""
+        anchored = self._loop.anchored()
+        weights = list(self._loop.state()["weights"].items()) if anchored else []
+        return dict(weights[index] for index in anchored)
 
     def _assign(self, weights: Mapping[str, torch.Tensor], buffers: Mapping[str, Any]) -> None:
         for name, value in weights.items():

@@ -44,6 +44,7 @@ class Replica:
     ) -> None:
         require_training_objects(optimizer, model, scheduler)
         self.optimizer = optimizer
+        self.model = model
         self.scheduler = scheduler
         in_model = named_values(model)
         self.layout = ModelLayout(model, in_model)
@@ -271,7 +272,7 @@ class Replica:
         own, agreed = self._optimizer_state.with_local_values(state), self.buffers.agreed
         values = dict(zip(self.weights, state["weights"].values(), strict=True))
         for name, weight in self.weights.items():
-            if name not in agreed:
+            if name not in agreed and values[name].numel():  # One that is left out is empty.
                 assign(weight, values[name])
         self.buffers.load(
             values | dict(zip(self._extra_names, state["extra"].values(), strict=True))
