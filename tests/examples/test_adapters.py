@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import lightning
+import peft
 import pytest
 import torch
 import transformers
@@ -32,7 +33,7 @@ from peergrad.optim import Adaptive, DiLoCo, Optimizer, ProgressTracker, Synchro
 from peergrad.optim._step._beginning import Beginning
 from peergrad.optim.lightning import PeerCallback
 from peergrad.optim.transformers import PeerTrainer
-from peergrad.utils import ClosedError, UsageError
+from peergrad.utils import ClosedError, MismatchError, UsageError
 
 pytestmark = [
     pytest.mark.examples,
@@ -658,6 +659,80 @@ def test_a_lone_peer_trains_a_language_model_as_the_stock_trainer_does(dht, tmp_
         for key in ours.keys() & {"step", "loss", "learning_rate", "eval_loss", "train_loss"}:
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4)
     assert trainer.train().global_step == 6
+
+
+def with_lora(base, task="CAUSAL_LM"):
+    return peft.get_peft_model(base, peft.LoraConfig(task_type=task, fan_in_fan_out=True))
+
+
+def gpt2(seed=0):
+    torch.manual_seed(seed)
+    sizes = {"n_embd": 64, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=4096, **sizes))
+
+
+def test_a_lora_checkpoint_is_small_and_resumes_exactly_on_its_base_alone(dht, tmp_path):
+    def fit(name, model, kind=PeerTrainer, resume=None, **options):
+        if kind is PeerTrainer:
+            options |= {"dht": dht, "run_id": name, "strategy": EVERY_BATCH}
+        arguments = hf_arguments(tmp_path / name, max_steps=4, save_steps=2, learning_rate=0.01)
+        trainer = kind(with_lora(model), arguments, train_dataset=data, **options)
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer
+
+    def size(name):
+        return sum(each.stat().st_size for each in (tmp_path / name / "checkpoint-4").iterdir())
+
+    data = [{"input_ids": each, "labels": each} for each in torch.randint(256, (12, 8))]
+    fit("stock", gpt2(), transformers.Trainer)
+    first, saved = fit("first", gpt2()), str(tmp_path / "first/checkpoint-2")
+    resumed = fit("resumed", gpt2(), resume=saved)
+    assert torch.equal(weights(resumed.model), weights(first.model))
+    assert len({each.peer_optimizer.state_dict()["state_digest"] for each in (first, resumed)}) == 1
+    with pytest.raises(MismatchError, match=r"frozen .*wte\.weight.* from the same base"):
+        fit("other", gpt2(seed=1), resume=saved)
+    fit("whole", gpt2(), save_frozen=True)
+    assert max(size("first"), size("resumed")) <= 3 * size("stock") < size("whole")
+
+
+def test_frozen_weights_that_a_pretrained_model_lacks_are_saved(dht, tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        base = transformers.GPT2ForSequenceClassification.from_pretrained(tmp_path)
+        model = with_lora(base, task=None)  # Its head is new, and PEFT leaves it frozen.
+        inner = torch.optim.AdamW(each for each in model.parameters() if each.requires_grad)
+        return model, Optimizer(inner, dht, run_id=str(seed), strategy=EVERY_BATCH, model=model)
+
+    gpt2().save_pretrained(tmp_path)
+    (first, saver), (resumed, loader) = build(0), build(1)
+    saved = saver.state_dict()
+    assert [n for n in saved["weights"] if "lora" not in n] == ["base_model.model.score.weight"]
+    loader.load_state_dict(saved)
+    assert torch.equal(weights(resumed), weights(first))
+
+
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
+def test_lightning_holds_a_peft_base_only_where_the_module_puts_it(dht, tmp_path):
+    class Adapted(Module):
+        def __init__(self):
+            super().__init__(steps=4)
+            self.strict_loading = False
+            peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["linear"]), self)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {}
+
+    def fit(name, **options):
+        saver = ModelCheckpoint(tmp_path / name, "{step}", every_n_train_steps=2, save_top_k=-1)
+        peer = PeerCallback(dht, run_id=name, strategy=EVERY_BATCH, keep_order=True)
+        trainer = lightning_trainer([saver, peer], max_steps=4)
+        trainer.fit(module := Adapted(), DataLoader(rows(8), BATCH), **options)
+        return weights(module)
+
+    first, path = fit("first"), tmp_path / "first/step=2.ckpt"
+    [saved] = torch.load(path, weights_only=True)["optimizer_states"]
+    assert list(saved["base"]) == ["linear.base_layer.weight", "linear.base_layer.bias"]
+    assert torch.equal(fit("resumed", ckpt_path=path), first)
 
 
 @pytest.mark.parametrize(

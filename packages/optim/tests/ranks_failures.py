@@ -75,7 +75,8 @@ class Peer:
 
     def require_whole_step(self):
         saved = self.opt.state_dict()
-        assert saved["weights"]["weight"].eq(-saved["history"]["step"]).all()
+        if "partial_of_rank" not in saved:
+            assert saved["weights"]["weight"].eq(-saved["history"]["step"]).all()
 
     def __enter__(self):
         return self

@@ -49,7 +49,7 @@ with contextlib.nullcontext() if rank else DHT(address) as dht:
         with pytest.raises(UsageError, match="not the state_dict"):
             opt.load_state_dict({})
         opt.load_state_dict(checkpoint if rank == 0 else None)
-        assert opt.state_dict()["state_digest"] == checkpoint["state_digest"]
+        assert opt.state_dict().get("state_digest") == checkpoint.get("state_digest")
 dist.barrier()
 # torch aborts if a gloo thread frees a collective's tensors while the interpreter shuts down.
 os._exit(0)

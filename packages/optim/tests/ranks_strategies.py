@@ -110,7 +110,8 @@ def drop_a_batch_of_one_rank(run, kind):
     plain.inner.step()
     saved = opt.state_dict()
     assert saved["history"]["samples"] == (20 if kind == "ddp" else 16)
-    torch.testing.assert_close(saved["weights"], dict(plain.model.state_dict()))
+    if is_first or kind == "ddp":
+        torch.testing.assert_close(saved["weights"], dict(plain.model.state_dict()))
 
 
 def hold_the_agreed_weights(run, kind):
@@ -122,7 +123,7 @@ def hold_the_agreed_weights(run, kind):
     def weights():
         return [gather(each).detach().clone() for each in ranks.model.parameters()]
 
-    own, agreed = weights(), list(opt.state_dict()["weights"].values())
+    own, agreed = weights(), list(checkpoint_of(opt)["weights"].values())
     with opt.agreed_weights():
         torch.testing.assert_close(weights(), agreed, rtol=0, atol=0)
     torch.testing.assert_close(weights(), own, rtol=0, atol=0)
@@ -136,18 +137,18 @@ def meet_edits(run, kind):
 
     def on_step(opt):
         weight.clamp_(-0.1, 0.1)
-        saved.append(opt.state_dict()["state_digest"])
+        saved.append(checkpoint_of(opt)["state_digest"])
 
     opt = run.join(ranks, "edits", process_group=dist.group.WORLD, on_step=on_step)
     ranks.train(opt, 1)
-    assert saved == [opt.state_dict()["state_digest"]]
+    assert saved == [checkpoint_of(opt)["state_digest"]]
     if is_first:
         bias.add_(50)
     if is_first or kind == "fsdp":
         with pytest.raises(UsageError, match=r"0\.bias changed outside step"):
             opt.state_dict()
     ranks.train(opt, 2)
-    assert opt.state_dict()["weights"]["0.bias"][0] > 49
+    assert checkpoint_of(opt)["weights"]["0.bias"][0] > 49
     assert len(set(gather_objects(saved[-1]))) == 1
     if not is_first:
         bias[0] = torch.nan
@@ -157,6 +158,12 @@ def meet_edits(run, kind):
     else:
         with pytest.raises(NoContributorsError, match=r"in 0\.bias, and no other peer"):
             ranks.train(opt, 3)
+
+
+def checkpoint_of(opt):
+    """Under FSDP2 only the first rank gets one."""
+    saved = gather_objects(dict(opt.state_dict()))
+    return saved[0 if "partial_of_rank" in saved[1] else dist.get_rank()]
 
 
 def gather_objects(ours):

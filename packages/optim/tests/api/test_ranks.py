@@ -49,8 +49,9 @@ def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tm
     reports = [SimpleNamespace(**torch.load(tmp_path / f"{rank}.pt")) for rank in range(2)]
     for report in reports:
         assert (report.joined_at, report.step) == (2, 8)
-        for key in "history", "state_digest":
-            assert report.checkpoint[key] == successor.state_dict()[key]
+        assert report.checkpoint["history"] == successor.state_dict()["history"]
+        if report is reports[0] or kind == "ddp":
+            assert report.checkpoint["state_digest"] == successor.state_dict()["state_digest"]
         theirs = 2 * sum(map(len, report.batches[7]))
         assert report.samples == sorted([theirs, sum(map(len, last.batches[7]))])
         report.batches = {step: report.batches.get(step, []) for step in range(8)}
@@ -60,6 +61,11 @@ def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tm
 @pytest.mark.large
 def test_two_ranks_do_what_one_process_does_with_every_strategy():
     assert run_two_ranks("ranks_strategies.py").count("passed") == 18
+
+
+@pytest.mark.large
+def test_two_ranks_save_and_load_checkpoints_without_their_base(tmp_path):
+    run_two_ranks("ranks_checkpoints.py", tmp_path / "saved")
 
 
 @pytest.mark.large

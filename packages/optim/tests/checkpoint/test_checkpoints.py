@@ -41,9 +41,10 @@ def stored(version):
     return torch.load(path, weights_only=True)
 
 
-def as_before_format_5(saved):
-    assert saved["extra"] == saved["requires_grad"] == {}
-    return {key: each for key, each in saved.items() if key not in ("extra", "requires_grad")}
+def as_format(version, saved):
+    later = ["base", *["extra", "requires_grad"] * (version < 5)]
+    assert not any(saved[key] for key in later)
+    return {key: saved[key] for key in saved if key not in later} | {"peergrad_format": version}
 
 
 def test_a_checkpoint_of_format_1_opens(learner, wrap):
@@ -90,9 +91,9 @@ def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
     checkpoint, opt = stored(3), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
     saved = opt.state_dict()
-    assert (saved["peergrad_format"], saved["kinds"]) == (5, KINDS)
-    renamed = {key: checkpoint[key] for key in ("peergrad_format", "kinds", "state_digest")}
-    assert digest_of_tree(as_before_format_5(saved) | renamed) == digest_of_tree(checkpoint)
+    assert (saved["peergrad_format"], saved["kinds"]) == (6, KINDS)
+    renamed = {key: checkpoint[key] for key in ("kinds", "state_digest")}
+    assert digest_of_tree(as_format(3, saved) | renamed) == digest_of_tree(checkpoint)
     opt.load_state_dict(copy.deepcopy(saved))
     assert digest_of_tree(opt.state_dict()) == digest_of_tree(saved)
 
@@ -100,8 +101,7 @@ def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
 def test_a_checkpoint_of_format_4_opens_whole(learner, wrap):
     checkpoint, opt = stored(4), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
-    saved = as_before_format_5(opt.state_dict()) | {"peergrad_format": 4}
-    assert digest_of_tree(saved) == digest_of_tree(checkpoint)
+    assert digest_of_tree(as_format(4, opt.state_dict())) == digest_of_tree(checkpoint)
 
 
 class Scaled(torch.nn.Identity):
@@ -125,7 +125,7 @@ def with_extra_states(learner, scale):
 def test_a_checkpoint_of_format_5_opens_whole(learner, wrap):
     checkpoint, opt = stored(5), wrap(restored := with_extra_states(learner, 1.0))
     opt.load_state_dict(checkpoint)
-    assert digest_of_tree(opt.state_dict()) == digest_of_tree(checkpoint)
+    assert digest_of_tree(as_format(5, opt.state_dict())) == digest_of_tree(checkpoint)
     assert (restored.model[4].state, restored.model[5].state) == (4.0, {"scale": 4.0})
     assert not restored.model[1].bias.requires_grad
 

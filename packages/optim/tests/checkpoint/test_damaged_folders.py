@@ -77,10 +77,10 @@ def test_a_file_that_is_missing_or_from_another_step_is_refused_by_its_name(tmp_
     assert_refused(file)
 
 
-@pytest.mark.parametrize("number", [b"1", b"3"])
+@pytest.mark.parametrize("number", [b"1", b"2", b"4"])
 def test_a_damaged_number_does_not_pass_for_another_format(tmp_path, number):
     file = save_step(tmp_path, 1) / "state.safetensors"
-    file.write_bytes(file.read_bytes().replace(b'folder":"2', b'folder":"' + number))
+    file.write_bytes(file.read_bytes().replace(b'folder":"3', b'folder":"' + number))
     assert_refused(file)
 
 
@@ -126,7 +126,7 @@ def test_a_newer_format_is_not_passed_over(tmp_path, monkeypatch, newer):
             patch.setattr("peergrad.optim._checkpoint._contents.FORMAT", "99")
         else:
             patch.setattr("peergrad.optim._checkpoint._format.FORMAT", 99)
-            checkpoint |= {"peergrad_format": 99, "extra": {}, "requires_grad": {}}
+            checkpoint |= {"peergrad_format": 99, "extra": {}, "requires_grad": {}, "base": {}}
         save_checkpoint(checkpoint, tmp_path / "step-2")
     for read in load_checkpoint, checkpoint_lineage:
         with pytest.raises(UsageError, match="has format 99; upgrade"):

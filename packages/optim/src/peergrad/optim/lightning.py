@@ -41,7 +41,7 @@ class PeerCallback(Callback):
     optimizer, the scheduler and `gradient_clip_val` come from the module and the trainer as usual.
 
     Each peer goes through the training data in an order of its own, unless `keep_order` is set.
-    The other arguments are those of `Optimizer`.
+    The other arguments are those of `Optimizer` and of its `state_dict`.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class PeerCallback(Callback):
         on_step: Callable[[Optimizer], object] | None = None,
         verbose: bool = False,
         keep_order: bool = False,
+        save_frozen: bool | None = None,
     ) -> None:
         self._options = PeerOptions(
             dht=dht,
@@ -70,6 +71,7 @@ class PeerCallback(Callback):
             offload=offload,
             verbose=verbose,
             on_step=on_step,
+            save_frozen=save_frozen,
         )
         self._keeps_order = require_flag("keep_order", keep_order)
         self._order: PeerOrder | None = None

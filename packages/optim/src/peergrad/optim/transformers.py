@@ -3,7 +3,10 @@
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, cast
+
+import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
@@ -23,6 +26,7 @@ try:
     from accelerate.optimizer import AcceleratedOptimizer
     from accelerate.utils import broadcast_object_list
     from transformers import DefaultFlowCallback, Trainer
+    from transformers.trainer import OPTIMIZER_NAME
     from transformers.trainer_utils import TrainOutput, has_length
     from transformers.training_args import OptimizerNames
 except ImportError as error:
@@ -38,6 +42,7 @@ _PRIVATE_HOOKS = (
     "_clip_grad_norm",
     "_get_train_sampler",
     "_init_training_state",
+    "_load_optimizer_and_scheduler",
     "_maybe_log_save_evaluate",
     "_prepare_for_training",
     "_run_epoch",
@@ -53,7 +58,8 @@ class PeerTrainer(Trainer):
     optimizer, the scheduler and `max_grad_norm` come from the `TrainingArguments` as usual.
 
     Each peer goes through the training data in an order of its own, unless `keep_order` is set.
-    The other named arguments are those of `Optimizer`, and the rest go to `Trainer`.
+    The other named arguments are those of `Optimizer` and of its `state_dict`, and the rest go to
+    `Trainer`.
     """
 
     def __init__(
@@ -70,6 +76,7 @@ class PeerTrainer(Trainer):
         on_step: Callable[[Optimizer], object] | None = None,
         verbose: bool = False,
         keep_order: bool = False,
+        save_frozen: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -85,6 +92,7 @@ class PeerTrainer(Trainer):
             offload=offload,
             verbose=verbose,
             on_step=on_step,
+            save_frozen=save_frozen,
         )
         self._peer_optimizer: PeerOptimizer | None = None
         self._peer_metrics = TrainingMetrics()
@@ -202,6 +210,15 @@ class PeerTrainer(Trainer):
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The peer clips the averaged gradient instead."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Under DDP, `Trainer` would read the whole state onto the device of each rank."""
+        if checkpoint is None:
+            return
+        path, is_first = Path(checkpoint, OPTIMIZER_NAME), self.args.process_index == 0
+        if broadcast_object_list([path.is_file()])[0]:
+            saved = torch.load(path, map_location="cpu", weights_only=True) if is_first else {}
+            self._joined().load_state_dict(saved)
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler: Any = super()._get_train_sampler(*args, **kwargs)

@@ -83,12 +83,12 @@ class Helper:
     def status(self) -> RunStatus:
         return self._rank.status()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, save_frozen: bool | None = None) -> dict[str, Any]:
         """See `Optimizer.state_dict`."""
         self._process.require("Helper")
         if not self._rank.has_joined:
             raise UsageError("this helper has yet to get the state of a run; call step() first")
-        return self._local.checkpoint()
+        return self._local.checkpoint(save_frozen)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """See `Optimizer.load_state_dict`."""

@@ -171,16 +171,19 @@ class Optimizer(torch.optim.Optimizer):
         """Returns how the run is going. It never waits, and any thread may ask."""
         return self._rank.status()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, save_frozen: bool | None = None) -> dict[str, Any]:
         """Returns the weights, inner optimizer, scheduler and history of the latest step.
 
         As in torch, it shares its tensors with them. It loads with `weights_only=True`. Under
-        FSDP2, all ranks must call it. It raises `UsageError` while the model holds other weights
-        than the step left, such as an EMA's.
+        FSDP2, all ranks must call it, and only the first gets the sharded tensors. It raises
+        `UsageError` while the model holds other weights than the step left, such as an EMA's.
+
+        With `save_frozen=False`, which is the default for a PEFT model, it leaves out the frozen
+        weights that are still as the program built them. It then loads only on top of those.
         """
         self._process.require("Optimizer")
         with self._gathering("state_dict()"):
-            return self._local.checkpoint()
+            return self._local.checkpoint(save_frozen)
 
     def agreed_weights(self) -> AbstractContextManager[None]:
         """Within the block, the model holds the weights and buffers that `state_dict()` gives.

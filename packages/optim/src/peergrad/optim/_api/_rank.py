@@ -162,6 +162,7 @@ class OtherRank:
 
     def load(self, checkpoint: object) -> None:
         """Ignores `checkpoint`, since the first rank sends us the one that it was given."""
+        self._local.checkpoints.follow_read()
         self._follow()
 
     def publish(self, values: Mapping[str, float]) -> None:

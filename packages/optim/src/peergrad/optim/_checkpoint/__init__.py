@@ -1,4 +1,5 @@
 """The stored forms of a training state live here, with the checks of one that is loaded.
 
-These are plain functions that any thread may call. They touch files, and never the network.
+Any thread may call the functions for formats and files. What takes a `Replica` belongs to the
+training thread. Nothing here touches the network.
 """

@@ -16,6 +16,7 @@ from peergrad.optim._checkpoint._damage import (
 )
 from peergrad.optim._checkpoint._format import FORMAT as CHECKPOINT_FORMAT
 from peergrad.optim._checkpoint._format import from_checkpoint, history_of, require_checkpoint
+from peergrad.optim._checkpoint._left_out import lacking
 from peergrad.optim._checkpoint._tensor_files import (
     from_bytes,
     has_stock_form,
@@ -28,28 +29,32 @@ from peergrad.optim._checkpoint._tensor_files import (
 from peergrad.optim._state._tree import UNLIMITED_BYTES, digest_of_tree, layout_of
 from peergrad.utils import UsageError
 
-FORMAT = "2"
+FORMAT = "3"
 WEIGHTS_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
-FILES = WEIGHTS_FILE, STATE_FILE, CHECKSUMS_FILE
+# It takes the place of `WEIGHTS_FILE`, which other programs would take for a whole model.
+BASELESS_FILE = "without-base.safetensors"
+FILES = WEIGHTS_FILE, BASELESS_FILE, STATE_FILE, CHECKSUMS_FILE
 # These parts of a checkpoint go by the names in the model's own `state_dict()`.
 _MODEL_PARTS = "weights", "extra"
 
 
 def write_files(checkpoint: dict[str, Any], folder: Path) -> None:
-    _require_names(checkpoint["weights"], checkpoint["aliases"])
+    base = checkpoint["base"] if lacking(checkpoint) else {}
+    _require_names(checkpoint["weights"] | base, checkpoint["aliases"])
+    weights_file = BASELESS_FILE if base else WEIGHTS_FILE
     model: dict[str, torch.Tensor] = {}
     rest = dict(checkpoint)
     for part in filter(checkpoint.get, _MODEL_PARTS):
         stock = {name: each for name, each in checkpoint[part].items() if has_stock_form(each)}
         model |= stock
         rest[part] = checkpoint[part] | dict.fromkeys(stock)
+    write_tensors(folder / weights_file, model, {"format": "pt"})
     packed = PackedState.of(rest)
     state = {str(index): to_bytes(each) for index, each in enumerate(packed.tensors)}
     # It is no part of the metadata, since safetensors limits the size of a header.
     state["outline"] = torch.frombuffer(bytearray(packed.outline), dtype=torch.uint8)
-    write_tensors(folder / WEIGHTS_FILE, model, {"format": "pt"})
-    write_tensors(folder / STATE_FILE, state, {"peergrad_folder": FORMAT})
-    write_checksums(folder, [WEIGHTS_FILE, STATE_FILE])
+    write_tensors(folder / STATE_FILE, state, {"peergrad_folder": FORMAT, "weights": weights_file})
+    write_checksums(folder, [weights_file, STATE_FILE])
 
 
 def read_files(folder: Path, *, verify: bool = True) -> dict[str, Any]:
@@ -61,7 +66,7 @@ def read_files(folder: Path, *, verify: bool = True) -> dict[str, Any]:
         tensors = [from_bytes(stored[str(i)], like=each) for i, each in enumerate(packed.tensors)]
         checkpoint = _unpack(PackedState(packed.outline, tensors))
         parts = [checkpoint[part] for part in _MODEL_PARTS if part in checkpoint]
-    with reading(path := folder / WEIGHTS_FILE):
+    with reading(path := _weights_path(folder)):
         model = read_tensors(path)
         for part in parts:
             part |= {name: model[name] for name in part if name in model}
@@ -91,11 +96,17 @@ def _format_of(folder: Path, *, verify: bool) -> str:
         return version
     if verify and not is_verified:
         raise damaged(folder, f"it lacks {CHECKSUMS_FILE}, which {STATE_FILE} calls for")
-    if version != FORMAT:
+    if version not in ("2", FORMAT):
         raise UsageError(f"{folder} has format {version:.20}; upgrade peergrad-optim for it")
     if verify:
-        require_checksum(folder / WEIGHTS_FILE)
+        require_checksum(_weights_path(folder))
     return version
+
+
+def _weights_path(folder: Path) -> Path:
+    with reading(folder / STATE_FILE):
+        lacks_base = read_metadata(folder / STATE_FILE).get("weights") == BASELESS_FILE
+    return folder / (BASELESS_FILE if lacks_base else WEIGHTS_FILE)
 
 
 def _read_format_1(folder: Path, *, verify: bool) -> dict[str, Any]:

@@ -35,8 +35,9 @@ _STEP_NAME = re.compile("step-([0-9]+)")
 def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) -> None:
     """Writes an `Optimizer.state_dict()` as the new folder `path`, whole or not at all.
 
-    `safetensors.torch.load_model` reads its `model.safetensors` into the plain model. It replaces
-    nothing, but a damaged checkpoint at `path` is renamed, so that a resumed run can go past it.
+    `safetensors.torch.load_model` reads its `model.safetensors` into the plain model. If frozen
+    weights are left out, that file is called `without-base.safetensors`. It replaces nothing, but
+    a damaged checkpoint at `path` is renamed, so that a resumed run can go past it.
     """
     checkpoint, folder = require_checkpoint(state_dict), _require_path(path)
     if (is_taken := os.path.lexists(folder)) and not _is_damaged(folder):
@@ -45,8 +46,8 @@ def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) ->
     try:
         draft.mkdir(parents=True)
         write_files(checkpoint, draft)
-        for name in FILES:
-            _flush_file(draft / name)
+        for file in draft.iterdir():
+            _flush_file(file)
         _flush_folder(draft)
         if is_taken:
             aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{secrets.token_hex(4)}"))

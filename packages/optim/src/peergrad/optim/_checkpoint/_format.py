@@ -4,12 +4,16 @@ import re
 from dataclasses import replace
 from typing import Any, TypeGuard
 
+from peergrad.optim._checkpoint._left_out import all_weights
+from peergrad.optim._checkpoint._partial import RANK_KEY, PartialCheckpoint, why_partial
 from peergrad.optim._state._history import DIGEST_BYTES, LINEAGE_BYTES, History
 from peergrad.optim._state._names import is_extra_state
 from peergrad.optim._state._state import STATE_KEYS, State, are_flags, digest_of, is_state
 from peergrad.utils import UsageError
 
-FORMAT = 5
+FORMAT = 6
+# These keys came with these formats, and are empty in a checkpoint of an earlier one.
+_FIRST_FORMATS = {"extra": 5, "requires_grad": 5, "base": 6}
 # Formats 1 to 3 have these phrases for the keys of `kinds`.
 _KEYS_OF_PHRASES = {
     "the optimizer": "optimizer",
@@ -23,18 +27,21 @@ def to_checkpoint(
     history: History, state: State, toggled: dict[int, bool], *, shares_moments: bool
 ) -> dict[str, Any]:
     return {
-        "peergrad_format": FORMAT,
-        "history": {
-            "step": history.step,
-            "samples": history.samples,
-            "digest": history.digest.hex(),
-        },
-        "lineage": history.lineage.hex() or None,
+        **_header(history),
         "state_digest": digest_of(state).hex(),
         "has_own_moments": not shares_moments,
         "requires_grad": toggled,
         **state,
+        "base": state.get("base", {}),
     }
+
+
+def to_partial(
+    history: History, state: State, toggled: dict[int, bool], *, rank: int
+) -> PartialCheckpoint:
+    return PartialCheckpoint(
+        {**_header(history), RANK_KEY: rank, "requires_grad": toggled, **state}
+    )
 
 
 def require_checkpoint(checkpoint: object) -> dict[str, Any]:
@@ -50,7 +57,10 @@ def require_checkpoint(checkpoint: object) -> dict[str, Any]:
         checkpoint = checkpoint | {"masters": {}, "strategy": {}}
     elif not 1 < version <= FORMAT:
         raise UsageError(f"the checkpoint has format {version!r}; upgrade peergrad-optim for it")
+    if RANK_KEY in checkpoint:
+        raise UsageError(why_partial(checkpoint[RANK_KEY]))
     later = _with_later_keys(checkpoint)
+    later = later | {"weights": all_weights(later)}
     is_whole = is_state(later) and are_flags(later.get("requires_grad"), later)
     if history_of(checkpoint) is None or not is_whole:
         raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
@@ -58,12 +68,17 @@ def require_checkpoint(checkpoint: object) -> dict[str, Any]:
 
 
 def from_checkpoint(given: object, *, shares_moments: bool) -> tuple[History, State, bool]:
-    """Returns its history, its state in the present format, and whether it has been edited."""
+    """Returns its history, its state in the present format, and whether it has been edited.
+
+    The weights that it leaves out are on the meta device.
+    """
     checkpoint = _with_later_keys(require_checkpoint(given))
     history = history_of(checkpoint)
     assert history is not None
     state: State = {key: checkpoint[key] for key in STATE_KEYS}
-    digest = digest_of(state)  # It covers the keys as they were stored, so it comes first.
+    # It covers the keys as they were stored, so it comes first.
+    digest = digest_of(state | {"base": checkpoint["base"]})
+    state["weights"] = all_weights(checkpoint)
     is_edited = digest.hex() != checkpoint.get("state_digest")
     # Neither an edited state nor one peer's own moments may pass for what others hold.
     if is_edited:
@@ -95,9 +110,21 @@ def history_of(checkpoint: dict[str, Any]) -> History | None:
     return replace(history, lineage=bytes.fromhex(lineage))
 
 
+def _header(history: History) -> dict[str, Any]:
+    return {
+        "peergrad_format": FORMAT,
+        "history": {
+            "step": history.step,
+            "samples": history.samples,
+            "digest": history.digest.hex(),
+        },
+        "lineage": history.lineage.hex() or None,
+    }
+
+
 def _with_later_keys(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    is_old = checkpoint["peergrad_format"] < 5
-    return checkpoint | {"extra": {}, "requires_grad": {}} if is_old else checkpoint
+    version = checkpoint["peergrad_format"]
+    return checkpoint | {key: {} for key, since in _FIRST_FORMATS.items() if version < since}
 
 
 def _is_hex(text: object, size: int) -> TypeGuard[str]:

@@ -2,12 +2,19 @@
 
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
+
+from peergrad.averaging import move
+
+# The pages that have been read count as our memory until the file is closed.
+_MAPPED_BYTES = 2**24
+_MAX_OPENINGS = 32
 
 
 def has_stock_form(value: object) -> bool:
@@ -46,9 +53,20 @@ def write_tensors(
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Returns copies, since the monitor may delete the file that they are mapped from."""
     with safe_open(path, framework="pt") as file:
-        # Copies, since the monitor may delete the file that they are mapped from.
-        return {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        names = deque(file.keys())
+    tensors = {}
+    # Each opening parses the header, which for very many tensors takes longer than reading them.
+    batch_bytes = max(_MAPPED_BYTES, path.stat().st_size // _MAX_OPENINGS)
+    while names:
+        with safe_open(path, framework="pt") as file:
+            room = batch_bytes
+            while names and room > 0:
+                name = names.popleft()
+                tensors[name] = file.get_tensor(name).clone()
+                room -= tensors[name].nbytes
+    return tensors
 
 
 def read_tensor(path: Path, name: str) -> torch.Tensor:
@@ -63,7 +81,8 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def _dense_on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous()
+    on_cpu = move(tensor.detach().to_dense(), torch.device("cpu"))
+    return on_cpu.resolve_conj().resolve_neg().contiguous()
 
 
 @functools.cache

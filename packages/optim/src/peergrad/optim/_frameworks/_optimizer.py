@@ -10,13 +10,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer, port_of
+from peergrad.optim._arguments import require_flag
 from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.utils import UsageError, require_int
 
 
 @dataclass(frozen=True, kw_only=True)
 class PeerOptions:
-    """These are the arguments of `Optimizer` that a framework has no settings for."""
+    """A framework has no settings for these arguments of `Optimizer` and its `state_dict`."""
 
     dht: DHT | None
     run_id: str
@@ -28,6 +29,11 @@ class PeerOptions:
     offload: bool
     verbose: bool
     on_step: Callable[[Optimizer], object] | None
+    save_frozen: bool | None
+
+    def __post_init__(self) -> None:
+        if self.save_frozen is not None:  # The first checkpoint may be hours away.
+            require_flag("save_frozen", self.save_frozen)
 
 
 class PeerOptimizer(Optimizer):
@@ -44,9 +50,11 @@ class PeerOptimizer(Optimizer):
         max_steps: int,
         world_size: int,
     ) -> None:
+        arguments = dict(vars(options))
+        self._save_frozen: bool | None = arguments.pop("save_frozen")
         super().__init__(
             optimizer,
-            **vars(options),
+            **arguments,
             model=model,
             scheduler=scheduler,
             max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm > 0 else None,
@@ -95,6 +103,10 @@ class PeerOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._sizes = []
         super().zero_grad(set_to_none)
+
+    def state_dict(self, *, save_frozen: bool | None = None) -> dict[str, Any]:
+        choice = self._save_frozen if save_frozen is None else save_frozen
+        return super().state_dict(save_frozen=choice)
 
     def agreed_state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
         return self._internals.agreed_model.state_dict_of(model)

@@ -111,7 +111,7 @@ class LocalState:
         """While `on_step` runs, these are the parameters that its step has trained."""
         self._nan_search = NanSearch(watch, loop)
         self._is_portable = False
-        self._checkpoints = LocalCheckpoints(replica, loop, watch, self.source)
+        self.checkpoints = LocalCheckpoints(replica, loop, watch, self.source, ranks)
         self._fingerprinter = Fingerprinter()
         self._carry_over = CarryOver()
         self._rollback = Rollback(loop)
@@ -383,18 +383,18 @@ class LocalState:
             if isinstance(update, Round):
                 self._finish_step(update)
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self, save_frozen: bool | None = None) -> dict[str, Any]:
         """Returns the state of the latest step, and raises in the middle of one."""
         if not self.source.is_changing:
             self.take_in_groups()
         if self._stepped is not None:
             self.agreed_model.accept_edits()
             self._seal(self._stepped)
-        return self._checkpoints.save()
+        return self.checkpoints.save(save_frozen)
 
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
         """Raises unless `apply` can take it."""
-        return self._checkpoints.read(checkpoint)
+        return self.checkpoints.read(checkpoint)
 
     def _load(self, snapshot: Snapshot) -> None:
         state, replica = snapshot.state, self.replica
@@ -405,7 +405,9 @@ class LocalState:
             self._regroup(groups)
             if not self._algorithm.fits(state["strategy"]):
                 raise MismatchError("the strategy's state does not fit the model")
-        self._loop.load(state, is_checkpoint=snapshot.trainable is None)
+        if is_checkpoint := snapshot.trainable is None:
+            state = self.checkpoints.take_in(state)
+        self._loop.load(state, is_checkpoint=is_checkpoint)
         replica.train_only(snapshot.toggled.items())
         self._newer_flags = dict(enumerate(snapshot.trainable or b""))
         self._follow_missed_round(snapshot.trainable or b"")

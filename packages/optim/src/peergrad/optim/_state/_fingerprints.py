@@ -2,6 +2,7 @@
 
 A fingerprint has eight bytes for each block of a tensor's bytes, so a slice can be checked alone.
 Each is a sum of the block's words times fixed odd numbers, which wraps, and so has no rounding.
+Checkpoints name weights by them, so their definition is part of a stored format.
 """
 
 import hashlib
@@ -37,6 +38,18 @@ def fingerprints(
     for device, values_by_name in by_device.items():
         found |= _fingerprints_on(device, values_by_name, turn)
     return {name: found[name] for name in tensors}
+
+
+def fingerprint_of_part(part: torch.Tensor, start: int, total: int) -> bytes:
+    """Returns that of `total` bytes, which are zero but for those of `part` from `start` on.
+
+    The fingerprints of a tensor's parts add up to its own, as vectors of int64.
+    """
+    memory, (skipped, lead) = _bytes_of(part), divmod(start, BLOCK_BYTES)
+    cut = -start % BLOCK_BYTES
+    pieces = {"head": torch.cat([memory.new_zeros(lead), memory[:cut]]), "rest": memory[cut:]}
+    found = b"".join([bytes(skipped * _WORD_BYTES), *fingerprints(pieces).values()])
+    return found.ljust(-(-total // BLOCK_BYTES) * _WORD_BYTES, b"\0")
 
 
 def slice_of(fingerprint: bytes, turn: int) -> bytes:

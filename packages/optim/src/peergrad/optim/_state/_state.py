@@ -6,7 +6,7 @@ import torch
 
 from peergrad.optim._state._hyperparameters import shared_settings
 from peergrad.optim._state._portable import to_portable
-from peergrad.optim._state._shards import gather
+from peergrad.optim._state._shards import gather, is_sharded
 from peergrad.optim._state._tree import digest_of_tree, is_plain
 from peergrad.utils import map_leaves
 
@@ -65,6 +65,18 @@ def whole(state: State) -> State:
     return dict(map_leaves(outline(state), gather))
 
 
+def without_shards(state: State) -> State:
+    """Takes part in another rank's `whole`, and returns it with None for each sharded tensor."""
+
+    def pass_on(leaf: Any) -> Any:
+        if not is_sharded(leaf):
+            return leaf
+        gather(leaf)
+        return None
+
+    return dict(map_leaves(outline(state), pass_on))
+
+
 def digest_of(state: State) -> bytes:
     """Hashes all that decides the next step. Names and machine options do not."""
     optimizer = state["optimizer"]
@@ -73,5 +85,5 @@ def digest_of(state: State) -> bytes:
     parts = [state["kinds"], list(state["weights"].values()), moments, state["scheduler"]]
     # Left out when empty, so that a checkpoint of format 1 keeps its digest.
     later_parts = [(key, state[key]) for key in ("masters", "strategy") if state[key]]
-    later_parts += [("extra", list(state["extra"].values()))] if state.get("extra") else []
+    later_parts += [(key, list(state[key].values())) for key in ("extra", "base") if state.get(key)]
     return digest_of_tree([*parts, digest_of_tree(settings), *later_parts])

@@ -121,9 +121,9 @@ class SimulatedPeer:
         self._require_started()
         return self._driver.status()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, save_frozen: bool | None = None) -> dict[str, Any]:
         """See `Optimizer.state_dict`."""
-        return self._local.checkpoint()
+        return self._local.checkpoint(save_frozen)
 
     async def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """See `Optimizer.load_state_dict`."""
