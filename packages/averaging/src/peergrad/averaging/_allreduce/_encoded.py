@@ -24,10 +24,16 @@ class EncodedTensors:
     Args:
         like: Tensors with the shapes and dtypes of those to come, on any device, such as `"meta"`.
         codecs: One for each tensor.
+        on_host: Has each payload leave its device at once, for a model that would not fit there.
     """
 
     def __init__(
-        self, like: Sequence[torch.Tensor], codecs: Sequence[Codec], pool: PayloadPool | None = None
+        self,
+        like: Sequence[torch.Tensor],
+        codecs: Sequence[Codec],
+        pool: PayloadPool | None = None,
+        *,
+        on_host: bool = False,
     ) -> None:
         self.like = list(like)
         self.plan = BucketPlan.of(codecs, like)
@@ -42,6 +48,7 @@ class EncodedTensors:
         self.fence: Fence | None = None
         """It is None until `finish`."""
         self.count = 0
+        self._on_host = on_host
         self._pool = pool or PayloadPool()
         self._buckets = {index: each for each in self.plan.buckets for index in each.sizes}
         self._places: dict[int, torch.Tensor] = {}
@@ -81,7 +88,7 @@ class EncodedTensors:
 
     def _add_plain(self, index: int, tensor: torch.Tensor) -> None:
         self._checks.add(index, tensor)
-        if Device.of(tensor.device).is_single_threaded:
+        if not tensor.is_cpu and (self._on_host or Device.of(tensor.device).is_single_threaded):
             [tensor] = copy_to_host([tensor])
         self.plain.append(tensor if tensor.is_cpu else tensor.resolve_neg().contiguous())
 
@@ -92,7 +99,9 @@ class EncodedTensors:
         is_on_host = tensor.is_cpu or not bound.runs_on(tensor.device)
         place = self._place_of(bucket, index) if is_on_host else None
         payload = bound.encode(tensor, place, check=check, leave_error=leave_error)
-        if not is_on_host and (bucket.is_sparse or Device.of(tensor.device).is_single_threaded):
+        if not is_on_host and self._on_host:
+            copy_across([(place := self._place_of(bucket, index), payload)])
+        elif not is_on_host and (bucket.is_sparse or Device.of(tensor.device).is_single_threaded):
             self._downloads.append((place := self._place_of(bucket, index), payload))
         self.payloads[bucket].append(payload if place is None else place)
 
