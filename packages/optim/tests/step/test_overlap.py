@@ -197,7 +197,7 @@ async def test_errors_that_a_missed_round_may_have_counted_are_not_sent_again(jo
     paused, contribute = peers[2], peers[2].local.contribute
 
     def spy():
-        carried = paused.local._carry_over._errors.values()
+        carried = paused.local._contributor._carry_over._errors.values()
         had_errors[paused.client.position.head.step + 1] = any(each.tensors for each in carried)
         return contribute()
 

@@ -11,16 +11,19 @@ from random import Random
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from peergrad.averaging import DeclinedError
+from peergrad.optim._exchange._relay import decode_skeleton, encode_skeleton, send_state
+from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._local._run_config import RunConfig
-from peergrad.optim._local._updates import Round, Snapshot
+from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._tree import digest_of_tree
+from peergrad.optim._state._shards import is_sharded
+from peergrad.optim._state._tree import digest_of_tree, tensors_in
 from peergrad.p2p import PeerId
-from peergrad.utils import MismatchError
+from peergrad.utils import MismatchError, map_leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,10 +58,16 @@ class Lockstep:
         if self.is_in_command or not self._is_leading:
             yield
             return
+        with self.together():
+            self.ranks.send(["call", name, list(map(_pack, arguments)), options])
+            yield
+            self.ranks.barrier(f"the end of {name}")
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """The block is a command, though the others may run it without being told."""
         self.is_in_command = True
-        self.ranks.send(["call", name, list(map(_pack, arguments)), options])
         yield
-        self.ranks.barrier(f"the end of {name}")
         self.is_in_command = False
 
     def finish(self, status: RunStatus, quota: Quota) -> None:
@@ -66,12 +75,12 @@ class Lockstep:
         plain = asdict(replace(status, peers={}, last_round=None)) | {"peers": peers}
         self.ranks.send(["done", plain, asdict(quota)])
 
-    def follow(self, local: LocalState, batch: Batch | None = None) -> tuple[RunStatus, Quota]:
+    def follow(self, local: LocalState) -> tuple[RunStatus, Quota]:
         """Obeys the first rank until its call ends."""
         while True:
             match self.ranks.receive():
                 case ["call", name, arguments, options]:
-                    getattr(local, name)(*(_unpack(each, batch) for each in arguments), **options)
+                    getattr(local, name)(*map(_unpack, arguments), **options)
                     self.ranks.barrier(f"the end of {name}")
                 case ["snapshot", with_edits]:
                     with suppress(DeclinedError):  # The first rank declines too.
@@ -105,38 +114,57 @@ class _LeadingState(LocalState):
 
     lockstep: Lockstep
 
-    add_batch = _repeated(LocalState.add_batch)
     drop_batches = _repeated(LocalState.drop_batches)
     check_batches = _repeated(LocalState.check_batches)
-    contribute = _repeated(LocalState.contribute)
     inspect = _repeated(LocalState.inspect)
     vote = _repeated(LocalState.vote)
-    apply = _repeated(LocalState.apply)
+
+    def add_batch(self, batch: Batch) -> int:
+        with self.lockstep.together():  # Each rank begins its `step()` with this.
+            return super().add_batch(batch)
+
+    def contribute(self) -> Contribution:
+        with self.lockstep.command("assist"):
+            return super().contribute()
 
     def expect(self, held: Round) -> None:
-        with self.lockstep.command("expect", replace(held, means=[])):
+        with self.lockstep.command("expect", _for_others(replace(held, means=[]))):
             super().expect(held)
+
+    def apply(self, update: Update) -> None:
+        theirs = update
+        if isinstance(update, Round):
+            theirs = _for_others(update, relays_means=self.replica.is_sharded)
+        with self.lockstep.command("apply", theirs):
+            super().apply(update)
+
+
+def _for_others(update: Round, *, relays_means: bool = False) -> Round:
+    """Leaves out the values of edits that the ranks have made themselves."""
+    patches = update.patches if update.is_replayed else dict.fromkeys(update.patches)
+    means = [each.to("meta") for each in update.means] if relays_means else update.means
+    return replace(update, means=means, patches=patches)
 
 
 def _pack(argument: Any) -> list[Any]:
     match argument:
-        case Batch():
-            return ["batch"]
+        case Round(means=[first, *_]) if first.is_meta:
+            tree, means = replace(argument, means=[]).to_tree(), encode_skeleton(argument.means)
+            return ["round", tree, argument.is_replayed, means]
         case Round():
-            return ["round", argument.to_tree(), argument.is_replayed]
+            return ["round", argument.to_tree(), argument.is_replayed, None]
         case Snapshot():
-            return ["snapshot", argument.to_tree()]
+            return ["snapshot", encode_skeleton(argument.to_tree())]
     return ["plain", argument]
 
 
-def _unpack(packed: list[Any], own_batch: Batch | None) -> Any:
+def _unpack(packed: list[Any]) -> Any:
     match packed:
-        case ["batch"]:
-            return own_batch
-        case ["round", tree, is_replayed]:
-            return Round.from_tree(tree, is_replayed=is_replayed)
-        case ["snapshot", tree]:
-            return Snapshot.from_tree(tree)
+        case ["round", tree, is_replayed, means]:
+            update = Round.from_tree(tree, is_replayed=is_replayed)
+            return update if means is None else replace(update, means=decode_skeleton(means))
+        case ["snapshot", skeleton]:
+            return Snapshot.from_tree(decode_skeleton(skeleton))
     return packed[1]
 
 
@@ -155,10 +183,24 @@ def start_local_state(
     if len(set(ranks.collect("their models", model))) > 1:
         raise MismatchError("the ranks differ in their model, optimizer or strategy")
     if len(set(ranks.collect("their states", local.history.digest))) > 1:
-        snapshot = Snapshot.from_tree(ranks.broadcast(local.source.snapshot().to_tree()))
-        if not ranks.is_first:
-            local.apply(snapshot)
+        _take_first_state(local, ranks)
     if isinstance(local, _LeadingState):
         local.lockstep = lockstep
         local.source.before_gathering = partial(lockstep.tell, "snapshot")
     return local
+
+
+def _take_first_state(local: LocalState, ranks: Ranks) -> None:
+    """Each rank keeps its own shards, since those are the only copy."""
+    ours = local.live_snapshot()
+    shards = {at: each for at, each in enumerate(tensors_in(ours.state)) if is_sharded(each)}
+    if ranks.is_first:
+        ranks.send([_pack(ours), list(shards)])
+        send_state(ours.state, ranks)
+        return
+    packed, positions = ranks.receive()
+    theirs = _unpack(packed)
+    blanks = tensors_in(theirs.state)
+    kept = {id(blanks[at]): each for at, each in zip(positions, shards.values(), strict=True)}
+    del ours  # Our old moments must be free to go.
+    local.apply(replace(theirs, state=map_leaves(theirs.state, lambda x: kept.get(id(x), x))))

@@ -60,7 +60,7 @@ class FirstRank:
         """An error in the block is raised on all ranks. If it sets them apart, we leave the run."""
         is_outermost = not self._ranks.is_in_call
         try:
-            with self._ranks.call(name):
+            with self._ranks.call(name, lambda: self._local.history.digest):
                 yield
         except BaseException as error:
             if is_outermost and self._ranks.count > 1:
@@ -147,7 +147,7 @@ class OtherRank:
         self._follow()
 
     def call(self, name: str) -> AbstractContextManager[None]:
-        return self._lockstep.ranks.call(name)
+        return self._lockstep.ranks.call(name, lambda: self._local.history.digest)
 
     def require_open(self, what: str) -> None:
         self._process.require(what)
@@ -158,7 +158,9 @@ class OtherRank:
         self._follow()
 
     def step(self, batch: Batch) -> None:
-        self._follow(batch)
+        with torch.inference_mode(False):
+            self._local.add_batch(batch)
+        self._follow()
 
     def load(self, checkpoint: object) -> None:
         """Ignores `checkpoint`, since the first rank sends us the one that it was given."""
@@ -177,9 +179,9 @@ class OtherRank:
     def close(self) -> None:
         self._is_closed = True
 
-    def _follow(self, batch: Batch | None = None) -> None:
+    def _follow(self) -> None:
         with torch.inference_mode(False):
-            self._status, self.quota = self._lockstep.follow(self._local, batch)
+            self._status, self.quota = self._lockstep.follow(self._local)
 
 
 def start_rank(

@@ -10,9 +10,9 @@ import torch
 
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._shards import assign, gather
+from peergrad.optim._state._shards import assign, copy_to_first
 from peergrad.optim._state._sketch import SKETCH, project
-from peergrad.optim._state._tree import as_real, copy_to_cpu, layout_of
+from peergrad.optim._state._tree import as_real, layout_of
 
 Patches: TypeAlias = Mapping[int, Any]
 """For the index of each edited weight, it has a list of that weight, its training state if that is
@@ -31,7 +31,7 @@ def make_patches(
     weights |= {index: loop.agreed_weight(index) for index in trained}
     states = replica.training_state_of(trained if stepped_on else ())
     return {
-        index: [copy_to_cpu(gather(each)), states.get(index), stepped_on]
+        index: [copy_to_first(each), states.get(index), stepped_on]
         for index, each in weights.items()
     }
 

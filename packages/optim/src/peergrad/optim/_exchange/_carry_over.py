@@ -30,9 +30,11 @@ class CarryOver:
         """There is one for each of the sets of parameters that take turns."""
 
     def errors_for(self, step: StepSpec, plan: RoundPlan) -> CarriedErrors:
-        if (parameters := tuple(plan.parameters)) not in self._errors:
-            # A set that overlaps with this one, or has been frozen, will have no further turn.
-            others = set(step.trainable) - set(parameters)
-            self._errors = {k: each for k, each in self._errors.items() if others >= set(k)}
-            self._errors[parameters] = CarriedErrors()
-        return self._errors[parameters]
+        parameters, others = tuple(plan.parameters), set(step.trainable) - set(plan.parameters)
+        # A set that overlaps with this one, or has been frozen, will have no further turn.
+        self._errors = {
+            key: each
+            for key, each in self._errors.items()
+            if key == parameters or others >= set(key)
+        }
+        return self._errors.setdefault(parameters, CarriedErrors())

@@ -8,8 +8,9 @@ import torch
 
 from peergrad.averaging import Device, EncodedTensors, Fence, copy_to_host, move
 from peergrad.optim._exchange._carry_over import CarriedErrors, CarryOver
+from peergrad.optim._exchange._pool import RankPool
 from peergrad.optim._state._lazy import LazyTensors
-from peergrad.optim._state._shards import gather, spread_like
+from peergrad.optim._state._pieces import cut_into_pieces
 from peergrad.optim._strategy._algorithm import Algorithm, Communication, RoundInputs, StepSpec
 from peergrad.optim._strategy._model import TensorSpec
 from peergrad.utils import UsageError
@@ -28,22 +29,22 @@ class Outgoing:
         step: StepSpec,
         inputs: RoundInputs,
         carry_over: CarryOver,
-        parameters: Sequence[torch.Tensor],
+        pool: RankPool,
     ) -> None:
-        """The training thread makes it, on all ranks. Then any one thread at a time may use it."""
+        """The training thread of the first rank makes it. Then one thread at a time may use it."""
         self.plan, self.samples = inputs.plan, inputs.samples
         self.earlier: list[list[torch.Tensor]] = []
         """These collectives have been handed out since `begin`, and will hold their means."""
         self.uses_device = False
         """If so, `begin` and `resume` may wait for one."""
-        self._algorithm, self._carry_over, self._parameters = algorithm, carry_over, parameters
+        self._algorithm, self._carry_over, self._pool = algorithm, carry_over, pool
         self._errors = self._new_errors = carry_over.errors_for(step, self.plan)
         self._local_state: Any = None
         self._communication: Communication | None = None
         self._inputs: RoundInputs | None = None
         self._only: EncodedTensors | None = None
         if self.plan.earlier:
-            tensors = list(map(_for_worker, _drain(inputs.tensors)))
+            tensors = list(map(self._for_worker, _drain(inputs.tensors)))
             algorithm.prepare(inputs := replace(inputs, tensors=tensors))
             self._inputs, self._fence = inputs, Fence(tensors)
             self.uses_device = not all(each.is_cpu for each in tensors)
@@ -84,37 +85,55 @@ class Outgoing:
             raise self._misuse("yields more collectives than it has planned")
         self._communication = None
         like = [torch.empty(spec.shape, dtype=spec.dtype, device="meta") for spec in specs]
-        encoded = EncodedTensors(like, [spec.codec for spec in specs])
+        encoded = EncodedTensors(
+            like, [spec.codec for spec in specs], on_host=self._pool.is_sharded
+        )
         if self.samples:
             self._encode(checked, encoded)
         return encoded
 
     @torch.no_grad()
     def _encode(self, tensors: Iterator[torch.Tensor], out: EncodedTensors) -> None:
-        """With error feedback, each tensor takes in its old error and is left with its new one."""
         may_start_over, old, new = bool(self.plan.earlier), self._errors.tensors, {}
-        factor = self.plan.error_decay * self._errors.samples / self.samples
         old = dict(old) if may_start_over else old
-        for position, spec in enumerate(self.plan.tensors):
-            tensor = next(tensors)
-            if not (spec.error_feedback and spec.is_lossy):
-                out.add(tensor)
-                continue
-            tensor = tensor.detach().to(
-                torch.promote_types(tensor.dtype, torch.float32),
-                copy=may_start_over or not tensor.is_contiguous(),
-                memory_format=torch.contiguous_format,
-            )
-            if position in old:
-                tensor.add_(move(gather(old.pop(position)), tensor.device), alpha=factor)
-            out.add(tensor, leave_error=True)
-            if spec.like is not None and not may_start_over:  # A worker thread could not gather it.
-                tensor = spread_like(self._parameters[spec.like], tensor)
-            new[position] = tensor
+        for piece in cut_into_pieces(each.nbytes for each in out.like):
+            errors = self._pool.gather_errors({at: old.pop(at) for at in piece if at in old})
+            for position in piece:
+                self._add(position, next(tensors), errors, out)
+            # A worker thread cannot ask the other ranks.
+            new |= errors if may_start_over else self._pool.spread_errors(errors)
+            del errors  # Or the whole ones would stay while the next piece is made.
         out.finish()
         self._new_errors = CarriedErrors(new if out.not_finite is None else {}, self.samples)
         if not may_start_over:
             self._keep_errors()
+
+    def _add(
+        self,
+        position: int,
+        tensor: torch.Tensor,
+        errors: dict[int, torch.Tensor],
+        out: EncodedTensors,
+    ) -> None:
+        """With error feedback, the tensor takes in its old error and is left as its new one."""
+        spec = self.plan.tensors[position]
+        if not (spec.error_feedback and spec.is_lossy):
+            out.add(tensor)
+            return
+        tensor = tensor.detach().to(
+            torch.promote_types(tensor.dtype, torch.float32),
+            copy=bool(self.plan.earlier) or not tensor.is_contiguous(),
+            memory_format=torch.contiguous_format,
+        )
+        if position in errors:
+            factor = self.plan.error_decay * self._errors.samples / self.samples
+            tensor.add_(move(errors.pop(position), tensor.device), alpha=factor)
+        out.add(tensor, leave_error=True)
+        errors[position] = tensor
+
+    def _for_worker(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_for_host = self._pool.is_sharded or Device.of(tensor.device).is_single_threaded
+        return move(tensor, torch.device("cpu")) if is_for_host else tensor
 
     def _keep_errors(self) -> None:
         self._errors.tensors, self._errors.samples = self._new_errors.tensors, self.samples
@@ -152,7 +171,3 @@ class Outgoing:
 
 def _drain(tensors: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:
     return tensors.drain() if isinstance(tensors, LazyTensors) else tensors
-
-
-def _for_worker(tensor: torch.Tensor) -> torch.Tensor:
-    return copy_to_host([tensor])[0] if Device.of(tensor.device).is_single_threaded else tensor

@@ -6,13 +6,12 @@ import numpy as np
 import torch
 
 from peergrad.averaging import ExactNorm
-from peergrad.optim._inner._loop import InnerLoop
+from peergrad.optim._inner._loop import InnerLoop, Work
 from peergrad.optim._inner._mean_gradient import MeanGradient
 from peergrad.optim._replica._norms import clipping_factor
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
-from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._shards import gather
 from peergrad.optim._state._state import State
 from peergrad.optim._strategy._algorithm import (
@@ -62,15 +61,22 @@ class AccumulatingLoop(InnerLoop):
         self.counts = self._gradient.counts
         return are_finite
 
-    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[LazyTensors, bytes]:
+    def take(self, step: StepSpec, plan: RoundPlan) -> Work:
         if self.counts.batches:
             self.algorithm.on_mean(self._gradient.means)
         self.counts = Counts()
-        gradients, used = self._gradient.take(plan.parameters)
-        return gradients, np.packbits(np.array(used, dtype=bool)).tobytes()
+        do_ranks_differ = self._do_ranks_differ(self._gradient.means)
+        gradients, used, weight = self._gradient.take(plan.parameters)
+        mask = np.packbits(np.array(used, dtype=bool)).tobytes()
+        return Work(gradients, mask, weight if do_ranks_differ else None)
 
     def apply(
-        self, step: StepSpec, outcome: RoundOutcome, masks: Sequence[object], settings: bytes | None
+        self,
+        step: StepSpec,
+        outcome: RoundOutcome,
+        masks: Sequence[object],
+        settings: bytes | None,
+        confirm: Callable[[], None],
     ) -> Overruled:
         update, replica = self.algorithm.apply(outcome), self._replica
         # As in one process, a parameter that got no gradient is not stepped, and does not decay.
@@ -83,9 +89,12 @@ class AccumulatingLoop(InnerLoop):
                 # It is a copy, since the optimizer may write to it and the round must stay whole.
                 gradients[index] = replica.place(index, gradient, copy=True)
         factor = 1.0 if max_norm is None else clipping_factor(norm.read(), max_norm)
+        # So far no rank has changed a weight, and the optimizer may have collectives of its own.
+        self._ranks.barrier("the inner optimizer's step")
         with replica.hyperparameters.agreed_on(settings) as overruled:
             with replica.hyperparameters.lr_times(update.lr_factor):
                 replica.step(gradients, factor, takes_over=True)
+            confirm()
             for _ in range(update.scheduler_steps):
                 replica.step_scheduler()
         return overruled

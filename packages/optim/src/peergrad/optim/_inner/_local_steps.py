@@ -3,18 +3,20 @@
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
 from peergrad.optim._inner._anchors import Anchors
-from peergrad.optim._inner._loop import InnerLoop
+from peergrad.optim._inner._loop import InnerLoop, Work
 from peergrad.optim._inner._scheduler_sync import SchedulerSync
 from peergrad.optim._replica._norms import are_finite, norm_of
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Overruled
 from peergrad.optim._state._lazy import LazyTensors
-from peergrad.optim._state._shards import assign, gather, is_sharded, norm_over_shards
+from peergrad.optim._state._shards import assign, is_sharded, norm_over_shards
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import as_real, copy_to_cpu
 from peergrad.optim._strategy._algorithm import (
@@ -28,7 +30,7 @@ from peergrad.optim._strategy._algorithm import (
 from peergrad.optim._strategy._trigger import (
     Counts,
 )
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, map_leaves
 
 
 class LocalStepLoop(InnerLoop):
@@ -95,7 +97,7 @@ class LocalStepLoop(InnerLoop):
             self._moments(self._anchors.indices)  # A wrong name should not wait for the round.
         return [True]
 
-    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[LazyTensors, None]:
+    def take(self, step: StepSpec, plan: RoundPlan) -> Work:
         indices, replica = plan.parameters, self._replica
         with self._lock:
             self._anchors.cover(step.trainable)
@@ -113,16 +115,25 @@ class LocalStepLoop(InnerLoop):
         def make(position: int) -> torch.Tensor:
             if position >= len(indices):
                 index, moment = moments[position - len(indices)]
-                zeros = self._zeros(index)
-                return zeros if moment is None else zeros.copy_(gather(moment))
+                values = self._filled(index, 0)
+                if moment is not None:
+                    assign(values, moment)
+                return values
             if has_diverged:  # The round leaves these values out, and says so.
-                return self._zeros(indices[position]).fill_(math.nan)
+                return self._filled(indices[position], math.nan)
             return self._pseudo_gradient(indices[position])
 
-        return LazyTensors(len(indices) + len(moments), make, keeps=True), None
+        do_ranks_differ = self._do_ranks_differ({index: replica.master(index) for index in indices})
+        tensors = LazyTensors(len(indices) + len(moments), make)
+        return Work(tensors, None, 1.0 if do_ranks_differ else None)
 
     def apply(
-        self, step: StepSpec, outcome: RoundOutcome, masks: Sequence[object], settings: bytes | None
+        self,
+        step: StepSpec,
+        outcome: RoundOutcome,
+        masks: Sequence[object],
+        settings: bytes | None,
+        confirm: Callable[[], None],
     ) -> Overruled:
         update = self.algorithm.apply(outcome)
         self._anchors.keep_only(step.trainable)
@@ -135,6 +146,7 @@ class LocalStepLoop(InnerLoop):
         for (_, moment), mean in zip(moments, update.moments, strict=True):
             if moment is not None:
                 assign(moment, mean)
+        confirm()
         self._outer_stepped.update(outcome.plan.parameters)
         return self._schedule.agree_on(settings)
 
@@ -143,16 +155,14 @@ class LocalStepLoop(InnerLoop):
         return int(index not in self._outer_stepped)
 
     def prepare_undo(self, indices: Sequence[int], *, may_copy: bool) -> Callable[[], bool]:
-        if not may_copy or self._replica.is_sharded:
+        if not may_copy:
             return lambda: False
-        restore_anchors, shared = (
-            self._anchors.save(indices),
-            copy_to_cpu(self.algorithm.state_dict()),
-        )
+        restore_anchors = self._anchors.save(indices)
+        shared = map_leaves(self.algorithm.state_dict(), _set_aside)
 
         def undo() -> bool:
             self.algorithm.load_state_dict({})  # This makes room.
-            self.algorithm.load_state_dict(shared)
+            self.algorithm.load_state_dict(map_leaves(shared, lambda get: get()))
             restore_anchors()
             self.clear()
             return True
@@ -215,14 +225,10 @@ class LocalStepLoop(InnerLoop):
         self._schedule.reset()
 
     def _pseudo_gradient(self, index: int) -> torch.Tensor:
-        difference = self._replica.place(index, self._anchors.start_of(index), copy=True)
-        difference -= self._replica.master(index)
-        if self._ranks.count == 1:
-            return difference.contiguous()
-        whole: torch.Tensor = gather(difference).cpu().contiguous()
-        if not is_sharded(difference):  # Under DDP's `no_sync`, each rank has moved in its own way.
-            self._ranks.average(whole)
-        return whole
+        return (self._anchors.start_of(index) - self._replica.master(index)).contiguous()
+
+    def _filled(self, index: int, value: float) -> torch.Tensor:
+        return torch.full_like(self._anchors[index], value, memory_format=torch.contiguous_format)
 
     def _copy_sent(self) -> None:
         for index, sent in self._sent.items() if self._local_steps.mixing is None else ():
@@ -247,6 +253,14 @@ class LocalStepLoop(InnerLoop):
         """Returns the moments that take part in rounds, each with its parameter."""
         keys = self._local_steps.moments
         return [(index, _moment(self._replica, key, index)) for key in keys for index in indices]
+
+
+def _set_aside(leaf: Any) -> Callable[[], Any]:
+    """Copies it to the host, and returns what gives it back in a form that a strategy can load."""
+    if is_sharded(leaf):
+        return partial(leaf.to("cpu", copy=True).to, leaf.device)
+    copy = copy_to_cpu(leaf)
+    return lambda: copy
 
 
 def _moment(replica: Replica, key: str, index: int) -> torch.Tensor | None:

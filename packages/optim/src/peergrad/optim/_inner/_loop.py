@@ -1,17 +1,21 @@
 """Defines what the two inner loops have in common."""
 
+import traceback
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import ClassVar, NamedTuple
 
 import torch
 
+from peergrad.averaging import is_out_of_memory
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._state._fingerprints import abridge, fingerprints
 from peergrad.optim._state._hyperparameters import Overruled
 from peergrad.optim._state._lazy import LazyTensors
-from peergrad.optim._state._shards import local_part
+from peergrad.optim._state._shards import is_sharded, local_part
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import as_real, at_least_float32
 from peergrad.optim._strategy._algorithm import Algorithm, RoundOutcome, RoundPlan, StepSpec
@@ -19,6 +23,17 @@ from peergrad.optim._strategy._trigger import Counts
 
 # Decoding a mean and stepping with it takes up to this many temporaries of its size.
 _TENSORS_IN_FLIGHT = 4
+
+
+class Work(NamedTuple):
+    """This is what one rank hands over to a round."""
+
+    tensors: LazyTensors
+    """These are its part of `RoundInputs.tensors`. Each may be taken once, until the next batch."""
+    used: bytes | None
+    """It is a mask of the parameters that got a gradient on any rank."""
+    weight: float | None
+    """If the ranks differ in what each of them holds whole, ours counts by this in their mean."""
 
 
 class InnerLoop(ABC):
@@ -56,43 +71,43 @@ class InnerLoop(ABC):
         return []
 
     @abstractmethod
-    def take(self, step: StepSpec, plan: RoundPlan) -> tuple[LazyTensors, bytes | None]:
-        """Hands the work over as `RoundInputs.tensors`, with a mask of the parameters it used.
-
-        All ranks must then ask for the same ones in the same order, before the next batch.
-        """
+    def take(self, step: StepSpec, plan: RoundPlan) -> Work:
+        """Hands over the batches so far."""
 
     def blank(self, plan: RoundPlan) -> LazyTensors:
         """Returns the tensors of a peer that brings no work. Other ranks need not call it."""
         local_steps = self.algorithm.local_steps
         indices = list(plan.parameters) * (1 + (len(local_steps.moments) if local_steps else 0))
-        return LazyTensors(
-            len(indices), lambda position: self._zeros(indices[position]), keeps=True
-        )
+        return LazyTensors(len(indices), lambda position: self._zeros(indices[position]))
 
     @abstractmethod
     def apply(
-        self, step: StepSpec, outcome: RoundOutcome, masks: Sequence[object], settings: bytes | None
+        self,
+        step: StepSpec,
+        outcome: RoundOutcome,
+        masks: Sequence[object],
+        settings: bytes | None,
+        confirm: Callable[[], None],
     ) -> Overruled:
         """Takes the global step with the run's `settings`, and keeps the work since `take`.
 
         The contributors' masks and the settings may be malformed. All peers then still act alike.
+        It calls `confirm` at the last moment at which `prepare_undo` could take the step back.
         """
 
     def memory_needs(self, indices: Sequence[int]) -> dict[torch.device, list[int]]:
         """Returns the bytes of what `apply` may allocate on each accelerator, largest first."""
-        needs = defaultdict(list)
+        needs: defaultdict[torch.device, list[int]] = defaultdict(list)
+        largest: defaultdict[torch.device, int] = defaultdict(int)
         for index in indices:
             if (place := self._replica.device_of(index)).type != "cpu":
-                weight = local_part(self._replica.master(index))
-                size = weight.numel() * at_least_float32(weight.dtype).itemsize
-                needs[place].append((size, self._copies_in_step(index)))
+                weight = self._replica.master(index)
+                size = at_least_float32(weight.dtype).itemsize
+                needs[place] += [local_part(weight).numel() * size] * self._copies_in_step(index)
+                largest[place] = max(largest[place], weight.numel() * size)  # It is decoded whole.
         return {
-            place: sorted(
-                [max(pairs)[0]] * _TENSORS_IN_FLIGHT + [s for s, n in pairs for _ in range(n)],
-                reverse=True,
-            )
-            for place, pairs in needs.items()
+            place: [largest[place]] * _TENSORS_IN_FLIGHT + sorted(sizes, reverse=True)
+            for place, sizes in needs.items()
         }
 
     @abstractmethod
@@ -106,6 +121,21 @@ class InnerLoop(ABC):
     @abstractmethod
     def clear(self) -> None:
         """Forgets the work."""
+
+    @contextmanager
+    def dropping_work_if_out_of_memory(self) -> Iterator[None]:
+        """The block changes only our own work, which it may leave half done on any of the ranks."""
+        state = self._replica.optimizer.state
+        had_moments = {parameter for parameter, moments in state.items() if moments}
+        try:
+            yield
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                traceback.clear_frames(error.__traceback__)  # They hold its temporaries.
+                for parameter in state.keys() - had_moments:
+                    del state[parameter]
+                self.clear()
+            raise
 
     def anchored(self) -> Sequence[int]:
         """Returns the parameters that may have moved since the last round."""
@@ -144,19 +174,20 @@ class InnerLoop(ABC):
     def load(self, state: State, *, is_checkpoint: bool) -> None:
         """Takes over what `state` or `shared_state` gave, with its tensors."""
 
+    def _do_ranks_differ(self, tensors: Mapping[int, torch.Tensor]) -> bool:
+        """Compares those that are not sharded. DDP leaves them equal, except under `no_sync`."""
+        if self._ranks.count == 1:
+            return False
+        marks = fingerprints({str(i): each for i, each in tensors.items() if not is_sharded(each)})
+        ours = abridge(*(name.encode() + marks[name] for name in sorted(marks)))
+        return len(set(self._ranks.collect("a comparison of their work", ours))) > 1
+
     def _zeros(self, index: int) -> torch.Tensor:
-        parameter = as_real(self._replica.parameters[index])
+        """They are where a strategy would find a tensor of work that it holds on to."""
+        replica, parameter = self._replica, as_real(self._replica.parameters[index])
+        place = replica.device_of(index) if self.takes_local_steps else parameter.device
         return torch.zeros(
             parameter.shape,
             dtype=at_least_float32(parameter.dtype),
-            device=self._work_device(index),
-        )
-
-    def _work_device(self, index: int) -> torch.device:
-        """Returns where `take` leaves the tensors of a parameter."""
-        if self._ranks.count > 1:
-            return torch.device("cpu")
-        replica = self._replica
-        return (
-            replica.device_of(index) if self.takes_local_steps else replica.parameters[index].device
+            device="cpu" if replica.is_sharded else place,
         )

@@ -10,7 +10,7 @@ from peergrad.averaging import Device, copy_to_host
 from peergrad.optim._replica._norms import are_finite
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._state._lazy import LazyTensors
-from peergrad.optim._state._shards import gather, is_sharded, local_part
+from peergrad.optim._state._shards import is_sharded, local_part
 from peergrad.optim._state._tree import as_real, at_least_float32, in_pieces
 from peergrad.optim._strategy._trigger import Counts
 
@@ -99,8 +99,8 @@ class MeanGradient:
             self._used |= batch.used if is_finite else set()
         return [count == self._ranks.count for count in counts]
 
-    def take(self, indices: Sequence[int]) -> tuple[LazyTensors, list[bool]]:
-        """Hands over these parameters' means, each whole, and whether each was used."""
+    def take(self, indices: Sequence[int]) -> tuple[LazyTensors, list[bool], float]:
+        """Returns our means of these, whether any rank used each, and our weight as a rank."""
         assert not self._unchecked
         means, ranks = self._means, self._ranks
         used = [count > 0 for count in ranks.add_up([index in self._used for index in indices])]
@@ -108,17 +108,10 @@ class MeanGradient:
         self.clear()
 
         def make(position: int) -> torch.Tensor:
-            if (mean := means.pop(indices[position], None)) is None:
-                mean = _zeros_for(self._parameters[indices[position]])
-            if ranks.count == 1:
-                return mean
-            whole: torch.Tensor = gather(mean).cpu()
-            # DDP has done this too, unless its batches ran under `no_sync`.
-            if used[position] and not is_sharded(mean):
-                ranks.average(whole if weight == 1 else whole.mul_(weight))
-            return whole
+            mean = means.pop(indices[position], None)
+            return _zeros_for(self._parameters[indices[position]]) if mean is None else mean
 
-        return LazyTensors(len(indices), make, keeps=True), used
+        return LazyTensors(len(indices), make), used, weight
 
 
 def _zeros_for(parameter: torch.Tensor) -> torch.Tensor:

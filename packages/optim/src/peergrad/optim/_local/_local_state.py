@@ -7,30 +7,23 @@ whose values are immutable.
 
 import logging
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 from typing import Any
 
 import torch
 
-from peergrad.averaging import RoundResult, is_out_of_memory, keeping_subnormals
-from peergrad.optim._edits._drift import WeightSummary, summarize_weights
+from peergrad.averaging import RoundResult, keeping_subnormals
 from peergrad.optim._edits._patches import (
     Patches,
     apply_patches,
     can_apply,
-    make_patches,
-    sketch_of,
 )
-from peergrad.optim._edits._vote import EditVote
 from peergrad.optim._edits._watch import EditWatch
-from peergrad.optim._exchange._carry_over import CarryOver
 from peergrad.optim._exchange._kept_means import restore
-from peergrad.optim._exchange._outgoing import Outgoing
+from peergrad.optim._exchange._relay import receive_state, relayed, send_state
 from peergrad.optim._inner._accumulation import AccumulatingLoop
 from peergrad.optim._inner._local_steps import LocalStepLoop
 from peergrad.optim._inner._loop import InnerLoop
@@ -39,7 +32,7 @@ from peergrad.optim._inner._rollback import Rollback
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._checkpoints import LocalCheckpoints
 from peergrad.optim._local._contribution import Contribution
-from peergrad.optim._local._duplicates import Fingerprinter
+from peergrad.optim._local._contributor import Ballot, Contributor
 from peergrad.optim._local._hook import StepHook
 from peergrad.optim._local._idle_batches import IdleBatches, IdleCause
 from peergrad.optim._local._limits import LocalLimits
@@ -49,18 +42,15 @@ from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._replica._groups import Groups
-from peergrad.optim._replica._module_buffers import BufferChanges
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
-from peergrad.optim._state._shards import gather
-from peergrad.optim._state._tree import at_least_float32, read_numbers
+from peergrad.optim._state._state import outline
+from peergrad.optim._state._tree import read_numbers
 from peergrad.optim._strategy._algorithm import (
     Algorithm,
-    RoundInputs,
     RoundOutcome,
-    RoundPlan,
     StepSpec,
 )
 from peergrad.optim._strategy._trigger import Counts, Timing, Trigger
@@ -112,9 +102,8 @@ class LocalState:
         self._nan_search = NanSearch(watch, loop)
         self._is_portable = False
         self.checkpoints = LocalCheckpoints(replica, loop, watch, self.source, ranks)
-        self._fingerprinter = Fingerprinter()
-        self._carry_over = CarryOver()
-        self._rollback = Rollback(loop)
+        self._contributor = Contributor(replica, loop, watch, ranks, overlaps=config.overlap)
+        self._rollback = Rollback(loop, ranks)
         self._expected: History | None = None
         self._trained_a_step_ago = replica.trainable
         self._newer_flags: dict[int, int] = {}
@@ -191,10 +180,7 @@ class LocalState:
         self.watch.note_user_code()
         self.take_in_groups()
         self.replica.note_modes()
-        with self._dropping_batches_if_out_of_memory():
-            return self._add_gradients(self.replica.gradients(), batch)
-
-    def _add_gradients(self, gradients: dict[int, torch.Tensor], batch: Batch) -> int:
+        gradients = self.replica.gradients()
         # They are read together, so that we wait for the device once, if at all.
         scale, has_overflowed, *measures = read_numbers(
             [batch.scale, batch.has_overflowed, *self._loop.measure(gradients)]
@@ -206,13 +192,20 @@ class LocalState:
         self.idle_batches.note(IdleCause.OVERFLOW, bool(overflows))
         if overflows:
             self._nan_search.note_bad_batch()
-        if overflows or not ranks_with_gradients:
-            return 0
-        self._fingerprinter.add(gradients.values(), scale, index=self.counts.batches)
+        is_idle = overflows or not ranks_with_gradients
+        with self._loop.dropping_work_if_out_of_memory():
+            counts = not is_idle and self._add_gradients(gradients, samples, scale, measures)
+            self._ranks.barrier("the end of the batch")
+        return samples if counts else 0
+
+    def _add_gradients(
+        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
+    ) -> bool:
+        self._contributor.note_batch(gradients, scale)
         with deferring_signals():
             are_finite = self._loop.add_batch(gradients, samples, scale, measures)
         self._note_batches(are_finite)
-        return samples if all(are_finite[-1:]) else 0
+        return all(are_finite[-1:])
 
     def check_batches(self) -> None:
         """Waits for the device, and takes the batches that were not finite out of `counts`."""
@@ -223,17 +216,6 @@ class LocalState:
     def drop_batches(self) -> None:
         assert self.owner.is_current()
         self._loop.clear()
-
-    @contextmanager
-    def _dropping_batches_if_out_of_memory(self) -> Iterator[None]:
-        """The block changes only our own work, which it may leave half done."""
-        try:
-            yield
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                traceback.clear_frames(error.__traceback__)  # They hold its temporaries.
-                self._loop.clear()
-            raise
 
     def _note_batches(self, are_finite: list[bool]) -> None:
         for is_finite in are_finite:
@@ -254,26 +236,17 @@ class LocalState:
     def contribute(self) -> Contribution:
         """Hands the batches so far over to a round. Later ones count toward the next."""
         assert self.owner.is_current()
-        self.replica.groups.require_valid()
-        self.replica.layout.require_same()
-        self.watch.require_acceptable()
-        samples, trainable = self.counts.samples, self.replica.trainable
-        buffers = self.replica.buffers.take(overlaps=self.config.overlap)
-        fingerprint = self._fingerprinter.take(samples=samples)
-        plan = self._algorithm.plan(step := self._next_step(trainable))
-        with self._dropping_batches_if_out_of_memory():
-            tensors, used = self._loop.take(step, plan)
-            metadata = RoundMetadata(used=used, fingerprint=fingerprint)
-            return self._contribution(trainable, plan, tensors, samples, buffers, metadata)
+        return self._contributor.contribute(self._latest_step)
+
+    def assist(self) -> None:
+        """The other ranks call this while the first contributes."""
+        assert self.owner.is_current()
+        self._contributor.assist(self._latest_step)
 
     def abstain(self) -> Contribution:
         """Brings nothing to an overlapped round that the others called from a step before ours."""
         assert self.owner.is_current()
-        trainable = self._trained_a_step_ago
-        plan = self._algorithm.plan(self._next_step(trainable))
-        tensors = self._loop.blank(plan)
-        buffers, metadata = self.replica.buffers.unchanged(), RoundMetadata()
-        return self._contribution(trainable, plan, tensors, 0, buffers, metadata)
+        return self._contributor.abstain(self._trained_a_step_ago, self._latest_step)
 
     def add_metadata(
         self, contribution: Contribution, timing: Timing, *, is_early: bool, is_helper: bool
@@ -282,66 +255,21 @@ class LocalState:
 
         If we are early, our weights are a step newer than those that the others vote on.
         """
-        settings, summary, edit, patches = self.vote(contribution.trainable, not is_early)
-        edit = edit._replace(counts=False) if is_helper else edit
-        contribution.voter.vote, contribution.patches = edit, patches
-        contribution.metadata = replace(
-            contribution.metadata,
-            settings=settings,
-            weights_digest=summary and summary.digest,
-            weights_sketch=summary.sketch if summary else b"",
-            edit=edit,
-            hook_edits=self._hook.edits_weights,
-            report=self._algorithm.report(timing),
+        ballot = self.vote(contribution.trainable, not is_early)
+        self._contributor.complete(
+            contribution, ballot, timing, is_helper=is_helper, hook_edits=self._hook.edits_weights
         )
 
-    def vote(
-        self, trainable: bytes, on_edits: bool
-    ) -> tuple[bytes, WeightSummary | None, EditVote, Patches]:
+    def vote(self, trainable: bytes, on_edits: bool) -> Ballot:
         """Returns our settings, at some steps a summary of our weights, and our open edits."""
         assert self.owner.is_current()
-        summary, watch = None, self.watch
-        if self.history.step % self._limits.steps_per_comparison == 0:
-            indices = self._next_step(trainable).trainable
-            summary = summarize_weights(gather(self._loop.agreed_weight(i)) for i in indices)
-        edited = watch.edits if on_edits else {}
-        patches = make_patches(
-            self.replica,
-            self._loop,
-            edited,
-            may_copy=watch.may_copy(edited),
-            stepped_on=bool(watch.seal.open_edits),
-        )
-        edit = watch.vote(sketch_of(patches)) if on_edits else EditVote(counts=False)
-        return self.replica.hyperparameters.propose(), summary, edit, patches
+        on_weights = self.history.step % self._limits.steps_per_comparison == 0
+        return self._contributor.vote(trainable, on_weights=on_weights, on_edits=on_edits)
 
-    def _next_step(self, trainable: bytes) -> StepSpec:
+    @property
+    def _latest_step(self) -> int:
         """With overlap, the next step may follow a round that we have yet to apply."""
-        return StepSpec.of(trainable, (self._expected or self.history).step)
-
-    def _contribution(
-        self,
-        trainable: bytes,
-        plan: RoundPlan,
-        tensors: Sequence[torch.Tensor],
-        samples: int,
-        buffers: BufferChanges,
-        metadata: RoundMetadata,
-    ) -> Contribution:
-        carry_over = self._carry_over
-        inputs = RoundInputs(
-            plan=plan, tensors=tensors, samples=samples, local_state=carry_over.local_state
-        )
-        step, parameters = self._next_step(trainable), self.replica.parameters
-        planned = [parameters[index] for index in plan.parameters]
-        return Contribution(
-            Outgoing(self._algorithm, step, inputs, carry_over, parameters),
-            buffers,
-            trainable=trainable,
-            dense_bytes=sum(p.numel() * at_least_float32(p.dtype).itemsize for p in planned),
-            metadata=metadata,
-            can_take=self.replica.buffers.can_take,
-        )
+        return (self._expected or self.history).step
 
     # Updates come in.
 
@@ -365,7 +293,10 @@ class LocalState:
             self._expected = held.history
 
     def apply(self, update: Update) -> None:
-        """Takes the state to `update.history`. An error may leave it torn: see `StateSource`."""
+        """Takes the state to `update.history`. An error may leave it torn: see `StateSource`.
+
+        On the other ranks, a snapshot is a skeleton, and so are the means for a sharded model.
+        """
         assert self.owner.is_current()
         if isinstance(update, Snapshot):
             self.replica.require_loadable(update.state)
@@ -392,6 +323,11 @@ class LocalState:
             self._seal(self._stepped)
         return self.checkpoints.save(save_frozen)
 
+    def live_snapshot(self) -> Snapshot:
+        """Unlike the source's, it holds the very tensors of this rank, and so only its shards."""
+        state, trainable = outline(self._loop.shared_state()), self.replica.trainable
+        return Snapshot(history=self.history, state=state, trainable=trainable)
+
     def read_checkpoint(self, checkpoint: object) -> Snapshot:
         """Raises unless `apply` can take it."""
         return self.checkpoints.read(checkpoint)
@@ -405,8 +341,13 @@ class LocalState:
             self._regroup(groups)
             if not self._algorithm.fits(state["strategy"]):
                 raise MismatchError("the strategy's state does not fit the model")
-        if is_checkpoint := snapshot.trainable is None:
-            state = self.checkpoints.take_in(state)
+        is_checkpoint = snapshot.trainable is None
+        if self._ranks.is_first:
+            send_state(state, self._ranks)
+            state = self.checkpoints.take_in(state) if is_checkpoint else state
+        else:
+            self._algorithm.load_state_dict({})  # This makes room.
+            state = receive_state(state, replica, self._ranks)
         self._loop.load(state, is_checkpoint=is_checkpoint)
         replica.train_only(snapshot.toggled.items())
         self._newer_flags = dict(enumerate(snapshot.trainable or b""))
@@ -427,7 +368,9 @@ class LocalState:
         plan, peers = self._algorithm.plan(step), sorted(result.weights)
         metadata = [RoundMetadata.of(result, peer) for peer in peers]
         weights = [result.weights[peer] for peer in peers]
-        earlier, means = restore(plan, update.means, weights, self.replica.device_of)
+        is_relayed = self._ranks.count > 1 and self.replica.is_sharded
+        kept = relayed(update.means, self._ranks) if is_relayed else update.means
+        earlier, means = restore(plan, kept, weights, self.replica.device_of)
         reports = [each.report for each in metadata]
         outcome = RoundOutcome(
             plan=plan, means=means, earlier=earlier, samples=update.samples, reports=reports
@@ -441,8 +384,8 @@ class LocalState:
         self.replica.absorb_edits(self.watch.recently_edited())
         settings, flags = majority(update.result, "settings")[0], self.replica.trainable
         try:
-            with self._rollback.guarding(outcome.plan.parameters):
-                overruled = self._loop.apply(step, outcome, masks, settings)
+            with self._rollback.guarding(outcome.plan.parameters) as confirm:
+                overruled = self._loop.apply(step, outcome, masks, settings, confirm)
         finally:
             if self._rollback.has_undone:  # It has been taken in, and waits for another try.
                 self._expected = update.history
@@ -467,6 +410,8 @@ class LocalState:
         self._newer_flags = {}
         try:
             if self._hook.is_given:
+                # Its own collectives would wait for a rank that has failed.
+                self._ranks.barrier("on_step")
                 self._stepped = stepped
                 self._hook.run(update.history.step)
                 self.take_in_groups()
@@ -500,7 +445,7 @@ class LocalState:
         self.replica.train_only(enumerate(trainable))
         if self.config.overlap and not self.takes_local_steps:
             self.replica.train_only(self._newer_flags.items())
-        self._carry_over = CarryOver()
+        self._contributor.note_missed_round()
 
 
 def _start_loop(

@@ -49,8 +49,12 @@ class RankChannel:
         self._failure: RankFailure | None = None
         """All ranks will learn that this has ended the call."""
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     @contextmanager
-    def call(self, name: str) -> Iterator[None]:
+    def call(self, name: str, state: Callable[[], bytes]) -> Iterator[None]:
         if self._group.is_inherited:
             raise UsageError("an Optimizer cannot be used in a forked process")
         if self._in_call.locked():
@@ -61,7 +65,7 @@ class RankChannel:
                 yield
             except BaseException as error:
                 with deferring_signals():
-                    self._end_epoch(error)
+                    self._end_epoch(error, state())
                 raise
 
     def exchange(self, action: str, payload: bytes = b"") -> list[bytes]:
@@ -173,13 +177,13 @@ class RankChannel:
         self._failure = failure
         self._send(_FAILED, failure.encode())
 
-    def _end_epoch(self, error: BaseException) -> None:
+    def _end_epoch(self, error: BaseException, state: bytes) -> None:
         if (end := self._group.end) is not None:
             if end.kind is not ClosedError:  # Later calls must not seem to meet it anew.
                 message = f"the ranks are no longer connected, since {end.message}"
                 self._group.end = RankFailure(ClosedError, message)
         elif self._failure is None:
-            failure = RankFailure.of(error, self._group.rank)
+            failure = RankFailure.of(error, self._group.rank, state)
             self._group.post_failure(failure)
             self._announce(failure)
             headers = _unpack(self._group.peek(LINGER_SECONDS) or b"")

@@ -4,8 +4,10 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import torch
+
 from peergrad import utils
-from peergrad.averaging import NoContributorsError
+from peergrad.averaging import NoContributorsError, is_out_of_memory
 
 # The others raise the first of these that fits the error.
 _TYPES: list[type[BaseException]] = [
@@ -16,6 +18,7 @@ _TYPES: list[type[BaseException]] = [
     utils.NetworkError,
     utils.PeerError,
     KeyboardInterrupt,
+    torch.OutOfMemoryError,
     RuntimeError,
 ]
 
@@ -26,15 +29,17 @@ class RankFailure(NamedTuple):
     kind: type[BaseException]
     message: str
     origin: str = ""
-    """This line of code raised it. An error that may come at any moment, like Ctrl-C, has none."""
+    """It names the line of code that raised it, and the state that it left. An error that may come
+    at any moment, like Ctrl-C, has none."""
 
     @classmethod
-    def of(cls, error: BaseException, rank: int) -> Self:
+    def of(cls, error: BaseException, rank: int, state: bytes = b"") -> Self:
         kind = next((each for each in _TYPES if isinstance(error, each)), RuntimeError)
+        kind = torch.OutOfMemoryError if is_out_of_memory(error) else kind
         name, origin = type(error).__name__, ""
         if isinstance(error, Exception):
             *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-            origin = f"{name} in {frame.f_code.co_qualname}:{line}"
+            origin = f"{name} in {frame.f_code.co_qualname}:{line}, leaving {state.hex()}"
         return cls(kind, f"rank {rank} raised {name}: {error}".removesuffix(": "), origin)
 
     @classmethod

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from peergrad.optim._replica._rank_failure import RankFailure, name_ranks
 from peergrad.optim._replica._rank_notes import RankNotes
 from peergrad.optim._replica._rank_sockets import keeping_out_of_forks
-from peergrad.utils import ClosedError
+from peergrad.utils import ClosedError, NetworkError
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -29,6 +29,7 @@ FIRST_WARNING_SECONDS = 10.0
 WARNING_SECONDS = 30.0
 # When a rank is killed, the others have this long to say that it was not they.
 ROLL_CALL_SECONDS = 1.0
+CONNECT_SECONDS = 60.0
 NO_TIMEOUT = timedelta(days=3650)
 
 
@@ -61,9 +62,7 @@ class RankGroup:
                 self._notes.write(f"reached/{self.rank}", b"%d" % self._finished)
                 self._wait(self._have_all_come, lambda: None)
                 self._finished += 1
-            index, size = self.members.index(self.rank), len(self.members)
-            with keeping_out_of_forks():
-                self._gloo = dist.ProcessGroupGloo(self._notes.store, index, size, NO_TIMEOUT)
+            self._connect()
         except BaseException as error:
             self.close(RankFailure.of(error, self.rank))
             raise
@@ -120,6 +119,21 @@ class RankGroup:
                 self.end = why._replace(message=f"{why.message}, after {cause.message}")
         self._disconnect()
         self._notes.close()
+
+    def _connect(self) -> None:
+        """It has a timeout, since a rank that cannot be reached waits for the others to do so."""
+        index, size = self.members.index(self.rank), len(self.members)
+        timeout = timedelta(seconds=CONNECT_SECONDS)
+        try:
+            with keeping_out_of_forks():
+                self._gloo = dist.ProcessGroupGloo(self._notes.store, index, size, timeout)
+        except RuntimeError as error:
+            raise NetworkError(
+                "the ranks could not connect over gloo, which a peer uses beside its process "
+                "group; set GLOO_SOCKET_IFNAME on each machine to the network interface that "
+                f"reaches the others, such as eth0 (gloo says: {error})"
+            ) from None
+        self._gloo._set_default_timeout(NO_TIMEOUT)  # noqa: SLF001
 
     def _have_all_come(self) -> bool:
         time.sleep(STORE_POLL_SECONDS)

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ import torch.distributed as dist
 from peergrad.averaging import PackedState
 from peergrad.optim._replica._rank_channel import MAX_PAYLOAD_BYTES, RankChannel
 from peergrad.optim._replica._rank_group import RankGroup
-from peergrad.optim._state._shards import calling_ranks
+from peergrad.optim._state._pieces import Bundle, cut_into_pieces
+from peergrad.optim._state._shards import Parts, calling_ranks
 from peergrad.optim._state._tree import UNLIMITED_BYTES
 from peergrad.utils import UsageError
 
 _INLINE, _FOLLOWS = b"i", b"f"
+_CPU = torch.device("cpu")
 
 
 class Ranks:
@@ -54,18 +57,26 @@ class Ranks:
         return self.count > 1 and self._group.end is not None
 
     @property
+    def has_failed(self) -> bool:
+        """If so, we have learned that another rank has failed in this call, or has gone."""
+        return self.is_cut_off or (self.count > 1 and self._channel.has_failed)
+
+    @property
     def failed_alike(self) -> bool:
         """If so, all ranks raised the latest error themselves, at the same point of the call."""
         return self.count == 1 or self._channel.failed_alike
 
     @contextmanager
-    def call(self, name: str) -> Iterator[None]:
-        """An error that leaves the outermost such block is raised on all ranks."""
+    def call(self, name: str, state: Callable[[], bytes] = bytes) -> Iterator[None]:
+        """An error that leaves the outermost such block is raised on all ranks.
+
+        They have `failed_alike` only if it has also left them with the same `state`.
+        """
         if self.count == 1 or self.is_in_call:
             yield
             return
         outer = calling_ranks.get()
-        with self._channel.call(name):
+        with self._channel.call(name, state):
             try:
                 calling_ranks.set(self)
                 yield
@@ -99,18 +110,29 @@ class Ranks:
         self._channel.transfer(action, [lambda gloo: gloo.allreduce([totals])])
         return totals.tolist()
 
-    def average(self, tensor: torch.Tensor) -> None:
-        """Averages it in place. Only the first rank is left with the mean."""
-        if self.count > 1:
-            tensor.div_(self.count)
-            values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            action = f"a mean of {tensor.numel()} values of {tensor.dtype}"
-            self._channel.transfer(action, [lambda gloo: gloo.reduce(values, 0)])
+    def average(self, tensors: Sequence[torch.Tensor], weight: float) -> None:
+        """Leaves the first rank's with their means. The weights of all ranks must average 1."""
+        for dtype in dict.fromkeys(each.dtype for each in tensors if each.numel()):
+            bundle = Bundle([each for each in tensors if each.dtype == dtype], _CPU)
+            bundle.pack()
+            values = bundle.buffer.view(dtype).mul_(weight / self.count)
+            action = f"a mean of {len(values)} values of {dtype}"
+            self._channel.transfer(action, [partial(_reduce, values)])
+            if self.is_first:
+                bundle.unpack()
 
-    def share(self, action: str, parts: Iterable[tuple[int, torch.Tensor]]) -> None:
-        """Fills each contiguous CPU tensor with its values on the rank that is given with it."""
-        sends = [_broadcast(self.members.index(rank), part) for rank, part in parts if part.numel()]
-        self._channel.transfer(action, sends)
+    def share(self, parts: Parts) -> None:
+        """Fills the tensors, wherever they are, with their values on the rank that has them."""
+        bundles = {self.members.index(rank): Bundle(each, _CPU) for rank, each in parts.items()}
+        if self.index in bundles:
+            bundles[self.index].pack()
+        filled = {root: each.buffer for root, each in bundles.items() if len(each.buffer)}
+        self._channel.transfer(
+            f"a broadcast of {sum(map(len, filled.values()))} bytes",
+            [partial(_broadcast, buffer, root) for root, buffer in filled.items()],
+        )
+        for root in bundles.keys() - {self.index}:
+            bundles[root].unpack()
 
     def send(self, tree: Any) -> None:
         """Sends it from the first rank to the others."""
@@ -144,10 +166,13 @@ class Ranks:
 
     def _transfer(self, memories: Iterable[memoryview]) -> None:
         parts = [torch.frombuffer(each, dtype=torch.uint8) for each in memories if each.nbytes]
-        if parts:
-            self.share("a broadcast of tensors", [(self.members[0], each) for each in parts])
+        for piece in cut_into_pieces(map(len, parts)):
+            self.share({self.members[0]: [parts[position] for position in piece]})
 
 
-def _broadcast(root: int, tensor: torch.Tensor) -> Callable[[Any], Any]:
-    raw = tensor.view(-1).view(torch.uint8)
-    return lambda gloo: gloo.broadcast(raw, root)
+def _broadcast(buffer: torch.Tensor, root: int, gloo: Any) -> Any:
+    return gloo.broadcast(buffer, root)
+
+
+def _reduce(values: torch.Tensor, gloo: Any) -> Any:
+    return gloo.reduce(values, 0)

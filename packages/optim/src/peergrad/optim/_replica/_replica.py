@@ -19,10 +19,10 @@ from peergrad.optim._replica._optimizer_state import OptimizerState
 from peergrad.optim._state._description import Description, RunIdentity
 from peergrad.optim._state._names import is_extra_state, named_values
 from peergrad.optim._state._portable import from_portable, is_wrapper, to_portable
-from peergrad.optim._state._shards import assign, gather, is_sharded, local_part, spread_like
+from peergrad.optim._state._shards import assign, copy_to_first, is_sharded, local_part, spread_like
 from peergrad.optim._state._state import State, outline
 from peergrad.optim._state._tree import as_real, at_least_float32, copy_to_cpu, layout_of
-from peergrad.utils import UsageError, map_leaves
+from peergrad.utils import UsageError
 
 # With an optimizer's few for each, their state stays within what a transfer or a file can hold.
 MAX_WEIGHTS = 100_000
@@ -206,7 +206,7 @@ class Replica:
         """Returns a portable copy of the master and the moments of each of these parameters."""
         masters, moments = self._masters.state(), self._optimizer_state.read()["optimizer"]["state"]
         states = {index: [masters.get(index), moments.get(index, {})] for index in indices}
-        return dict(_copy_whole(to_portable(states)))
+        return dict(copy_to_first(to_portable(states)))
 
     def load_training_states(self, states: Mapping[int, Any]) -> None:
         for index, (master, _) in states.items():
@@ -254,11 +254,10 @@ class Replica:
     def lasting(self, state: State, *, shared: Collection[str]) -> State:
         """Returns a portable copy that later steps leave alone, but for the `shared` weights."""
         uncopied = {*shared, *self._buffer_names}
-        weights = {
-            name: gather(each).detach() if name in uncopied else _copy_whole(each)
-            for name, each in state["weights"].items()
-        }
-        return dict(_copy_whole(outline(state | {"weights": {}}))) | {"weights": weights}
+        weights = {name: each.detach() for name, each in state["weights"].items()}
+        copied = {n: each for n, each in weights.items() if n not in uncopied or is_sharded(each)}
+        copy: State = copy_to_first(outline(state | {"weights": copied}))
+        return copy | {"weights": weights | copy["weights"]}
 
     def require_portable(self) -> None:
         self._optimizer_state.require_portable(list(self.weights))
@@ -293,10 +292,6 @@ class Replica:
             "group_sizes": list(map(len, groups)),
         }
         return kinds | {"master_dtype": "float32"} if self._masters.add_precision else kinds
-
-
-def _copy_whole(tree: Any) -> Any:
-    return map_leaves(tree, lambda leaf: gather(leaf) if is_sharded(leaf) else copy_to_cpu(leaf))
 
 
 @torch.no_grad()

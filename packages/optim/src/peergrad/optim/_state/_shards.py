@@ -3,24 +3,33 @@
 For a sharded tensor most functions are collectives. For any other, none needs `torch.distributed`.
 
 Nothing can end a collective on the user's mesh if another rank fails instead of joining it. So
-within a call on an `Optimizer` they run on its own ranks. What only the mesh can do, it does once
-all ranks have said that they are ready.
+within a call on an `Optimizer`, the mesh carries only what should not leave its devices, once all
+ranks have the memory for that and have said so. It never gets a tensor from another kind of device,
+since NCCL takes none from the CPU, where `CPUOffloadPolicy` keeps the shards.
 """
 
+import inspect
 import math
 import struct
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from itertools import product
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from peergrad.averaging import copy_across
-from peergrad.optim._state._tree import at_least_float32
+from peergrad.averaging import copy_across, copy_to_host, move
+from peergrad.optim._state._pieces import Bundle, cut_into_pieces
+from peergrad.optim._state._tree import at_least_float32, tensors_in
+from peergrad.utils import map_leaves
+
+_CPU = torch.device("cpu")
+
+Parts: TypeAlias = Mapping[int, Sequence[torch.Tensor]]
+"""For each global rank, it has the tensors whose values that rank is to give to all."""
 
 
 class ShardHolders(Protocol):
@@ -28,9 +37,12 @@ class ShardHolders(Protocol):
 
     members: list[int]
 
+    @property
+    def is_first(self) -> bool: ...
+
     def collect(self, action: str, value: bytes) -> list[bytes]: ...
 
-    def share(self, action: str, parts: Iterable[tuple[int, torch.Tensor]]) -> None: ...
+    def share(self, parts: Parts) -> None: ...
 
     def committed(self, action: str) -> AbstractContextManager[None]: ...
 
@@ -47,21 +59,45 @@ def is_sharded(tensor: object) -> bool:
 
 def gather(leaf: Any) -> Any:
     """Returns the whole of a sharded tensor, on the CPU. Anything else is returned as it is."""
-    if not is_sharded(leaf):
-        return leaf
-    leaf, mesh = leaf.detach(), leaf.device_mesh
-    action = f"a gather of {leaf.numel()} values of {leaf.dtype}"
-    if (ranks := _ranks_of(mesh)) is None or not _is_in_blocks(leaf.placements):
-        with _committed(action):
-            return leaf.full_tensor().to("cpu", copy=True)
-    whole = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
-    _block(whole, leaf, mesh.get_coordinate()).copy_(leaf.to_local())
-    blocks = {int(mesh.mesh[at]): _block(whole, leaf, at) for at in _owners(leaf)}
-    buffers = {rank: block.contiguous() for rank, block in blocks.items()}
-    ranks.share(action, buffers.items())
-    for rank, block in blocks.items():
-        block.copy_(buffers[rank])  # It does nothing where the block was contiguous.
-    return whole
+    return gather_piece([leaf], _CPU)[0] if is_sharded(leaf) else leaf
+
+
+def gather_piece(tensors: Sequence[Any], device: torch.device | None = None) -> list[torch.Tensor]:
+    """Returns the whole of each sharded one, on `device` or else where its shard is."""
+    wholes: list[torch.Tensor] = []
+    routes: defaultdict[Any, defaultdict[int, list[torch.Tensor]]]
+    routes = defaultdict(lambda: defaultdict(list))
+    for tensor in tensors:
+        if not is_sharded(tensor):
+            wholes.append(tensor)
+            continue
+        mesh, place = tensor.device_mesh, device or tensor.device
+        if _ranks_of(mesh) is None or not _is_in_blocks(tensor.placements):
+            wholes.append(move(_full(tensor.detach()), place, copy=True))
+            continue
+        wholes.append(whole := torch.empty(tensor.shape, dtype=tensor.dtype, device=place))
+        copy_across([(_block(whole, tensor, mesh.get_coordinate()), tensor.detach().to_local())])
+        parts, members = routes[_route(mesh, whole)], mesh.mesh
+        for coordinate in _owners(tensor):
+            parts[int(members[coordinate])].append(_block(whole, tensor, coordinate))
+    for route, parts in routes.items():
+        _share(route, parts)
+    return wholes
+
+
+def copy_to_first(tree: Any) -> Any:
+    """Returns whole copies on the host. A rank other than the first gets them without values."""
+    ranks, tensors, copies = calling_ranks.get(), tensors_in(tree), []
+    for piece in cut_into_pieces(each.nbytes for each in tensors):
+        given = [tensors[position] for position in piece]
+        if ranks is None or ranks.is_first:
+            plain = iter(copy_to_host([each for each in given if not is_sharded(each)]))
+            pairs = zip(given, gather_piece(given, _CPU), strict=True)
+            copies += [whole if is_sharded(each) else next(plain) for each, whole in pairs]
+        else:
+            copies += map(_blank, gather_piece(given, _CPU))
+    remaining = iter(copies)
+    return map_leaves(tree, lambda x: next(remaining) if isinstance(x, torch.Tensor) else x)
 
 
 def local_part(tensor: Any) -> torch.Tensor:
@@ -106,19 +142,32 @@ def spread_like(weight: Any, whole: torch.Tensor) -> torch.Tensor:
     """
     if not is_sharded(weight) or is_sharded(whole) or not whole.dim():
         return whole
-    from torch.distributed.tensor import DTensor, distribute_tensor
+    from torch.distributed.tensor import DTensor, Replicate
 
     mesh = weight.device_mesh
     if whole.shape != weight.shape:
-        return DTensor.from_local(whole.to(weight.device, copy=True), mesh)
-    if not _is_in_blocks(weight.placements):
-        copy = whole.to(weight.device, copy=True)
-        with _committed(f"a scatter of {whole.numel()} values"):
-            return distribute_tensor(copy, mesh, weight.placements)
-    block = _block(whole, weight, mesh.get_coordinate())
-    block = block.to(weight.device, copy=True, memory_format=torch.contiguous_format)
-    stride = torch.empty(whole.shape, device="meta").stride()
-    return DTensor.from_local(block, mesh, weight.placements, shape=whole.shape, stride=stride)
+        block, placements = whole, [Replicate()] * mesh.ndim
+    elif _is_in_blocks(placements := weight.placements):
+        block = _block(whole, weight, mesh.get_coordinate())
+    else:
+        return _distribute(whole, weight)
+    # Given values, `from_local` would move them to the mesh's device.
+    blank, stride = _blank(block), _blank(whole).stride()
+    outline = DTensor.from_local(blank, mesh, placements, shape=whole.shape, stride=stride)
+    spread = torch.empty_like(outline, device=weight.device)
+    copy_across([(local_part(spread), block.detach())])
+    return spread
+
+
+def spread_from_first(pairs: Sequence[tuple[Any, torch.Tensor]]) -> list[torch.Tensor]:
+    """Is `spread_like` for weights and wholes. The others' wholes get the first rank's values."""
+    if (ranks := calling_ranks.get()) is not None:
+        routes = defaultdict(list)
+        for weight, whole in pairs:
+            routes[_route(weight.device_mesh, whole)].append(whole)
+        for route, wholes in routes.items():
+            _share(route, {ranks.members[0]: wholes})
+    return [spread_like(weight, whole) for weight, whole in pairs]
 
 
 @torch.no_grad()
@@ -135,6 +184,69 @@ def _committed(action: str) -> AbstractContextManager[None]:
     return nullcontext() if (ranks := calling_ranks.get()) is None else ranks.committed(action)
 
 
+def _route(mesh: Any, tensor: torch.Tensor) -> Any:
+    """Returns the mesh if that is to carry the tensor, and None if our own group is."""
+    is_on_mesh = not tensor.is_cpu and tensor.device.type == mesh.device_type
+    return mesh if is_on_mesh and _ranks_of(mesh) is not None else None
+
+
+def _share(mesh: Any, parts: Parts) -> None:
+    """Is `Ranks.share`, over `mesh` if there is one."""
+    ranks, us = calling_ranks.get(), torch.distributed.get_rank()
+    assert ranks is not None
+    if mesh is None:
+        ranks.share(parts)
+        return
+    bundles = {rank: Bundle(tensors, tensors[0].device) for rank, tensors in parts.items()}
+    if us in bundles:
+        bundles[us].pack()
+    filled = {rank: each.buffer for rank, each in bundles.items() if len(each.buffer)}
+    with ranks.committed(f"{sum(map(len, filled.values()))} bytes on the mesh"):
+        for rank, buffer in filled.items():
+            _broadcast(mesh, buffer, rank)
+    for rank in bundles.keys() - {us}:
+        bundles[rank].unpack()
+
+
+def _broadcast(mesh: Any, buffer: torch.Tensor, source: int) -> None:
+    """A mesh has groups only along its dimensions, so the values cross those in turn."""
+    ours, members = tuple(mesh.get_coordinate()), mesh.mesh
+    theirs = tuple((members == source).nonzero()[0].tolist())
+    for dim in range(mesh.ndim):
+        if ours[dim + 1 :] == theirs[dim + 1 :]:
+            root = int(members[ours[:dim] + theirs[dim:]])
+            torch.distributed.broadcast(buffer, root, mesh.get_group(dim))
+
+
+def _full(tensor: Any) -> torch.Tensor:
+    """Has torch gather it, where we cannot."""
+    on_mesh = _on_mesh(tensor, tensor.device_mesh)
+    with _committed(f"a gather of {tensor.numel()} values of {tensor.dtype}"):
+        whole: torch.Tensor = on_mesh.full_tensor()
+    return whole
+
+
+def _distribute(whole: torch.Tensor, weight: Any) -> torch.Tensor:
+    """Has torch split it, where we cannot. Only from 2.7 on can it do so with no collective."""
+    from torch.distributed.tensor import distribute_tensor
+
+    arguments = _on_mesh(whole, weight.device_mesh), weight.device_mesh, weight.placements
+    if "src_data_rank" in inspect.signature(distribute_tensor).parameters:
+        spread = distribute_tensor(*arguments, src_data_rank=None)
+    else:
+        with _committed(f"a scatter of {whole.numel()} values"):
+            spread = distribute_tensor(*arguments)
+    return spread.to(weight.device, copy=True)  # The shard may be a view of the whole.
+
+
+def _on_mesh(tensor: Any, mesh: Any) -> Any:
+    return tensor if tensor.device.type == mesh.device_type else tensor.to(mesh.device_type)
+
+
+def _blank(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")
+
+
 def _sum_over(place: Any, total: torch.Tensor) -> torch.Tensor:
     if isinstance(place, torch.device):
         return total
@@ -143,11 +255,11 @@ def _sum_over(place: Any, total: torch.Tensor) -> torch.Tensor:
         parts = ranks.collect("a sum over shards", struct.pack("<2d", value.real, value.imag))
         value = sum(complex(*struct.unpack("<2d", each)) for each in parts)
         return total.new_tensor(value if total.is_complex() else value.real)
-    from torch.distributed.tensor import DTensor, Partial
-
-    partial = DTensor.from_local(total, place, [Partial()] * place.ndim)
+    on_mesh = _on_mesh(total, place)
     with _committed("a sum over shards"):
-        return partial.full_tensor()
+        for dim in range(place.ndim):
+            torch.distributed.all_reduce(on_mesh, group=place.get_group(dim))
+    return move(on_mesh, total.device)
 
 
 def _is_in_blocks(placements: Sequence[Any]) -> bool:
