@@ -1,4 +1,4 @@
-"""Several threads may store chunks at once."""
+"""Several threads may store chunks at once, and a change of state takes no second copy."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ import torch
 
 from peergrad.averaging import (
     Lossless,
+    SharedState,
 )
 from peergrad.averaging._transfer._assembler import StateAssembler
 from peergrad.averaging._transfer._manifest import (
@@ -16,6 +17,8 @@ from peergrad.averaging._transfer._manifest import (
 from peergrad.averaging._transfer._server import HashedState
 
 from .donors import (
+    count_alive,
+    noise,
     shared,
 )
 
@@ -45,3 +48,16 @@ def test_a_chunk_that_is_being_written_holds_up_its_duplicate_and_no_other(monke
         assert duplicate.result() == (True, [])
     assert copied == [second, first]
     assert torch.equal(assembler.unpack()["weights"], offer.state["weights"])
+
+
+def test_an_earlier_state_goes_tensor_by_tensor_as_its_chunks_are_taken(no_gc, allocated):
+    tensors = [noise(MIN_CHUNK_BYTES, seed) for seed in range(4)]
+    old, new = (HashedState.of(SharedState(state=tensors[i:]), Lossless()) for i in (0, 1))
+    earlier, alive = StateAssembler(old.manifest), []
+    earlier.reuse(tensors)
+    storages, later = allocated[:], StateAssembler(new.manifest)
+    store = later.store
+    later.store = lambda *chunk: alive.append(count_alive(storages)) or store(*chunk)
+    later.inherit(earlier)
+    assert (alive, count_alive(storages)) == ([4, 3, 2], 0)
+    torch.testing.assert_close(later.unpack(), tensors[1:], rtol=0, atol=0)

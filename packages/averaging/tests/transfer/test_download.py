@@ -9,6 +9,7 @@ from peergrad.averaging import (
     AsyncStateTransfer,
     NoStateError,
     SharedState,
+    TensorSource,
 )
 from peergrad.averaging._transfer._manifest import (
     MAX_CHUNK_BYTES,
@@ -225,3 +226,32 @@ async def test_a_slow_download_says_what_its_caller_does_not_hear(sim, caplog, o
     assert ["it has sent" in each for each in caplog.messages[1:]] == (
         [] if on_progress else [True]
     )
+
+
+class Stored(TensorSource):
+    def __init__(self, tensor, reads_left=10**6):
+        super().__init__(tensor.dtype, tensor.shape)
+        self.data, self.reads_left, self.largest = tensor.numpy().tobytes(), reads_left, 0
+
+    def read(self, start, stop):
+        if not self.reads_left:
+            raise OSError("the disk has failed")
+        self.reads_left, self.largest = self.reads_left - 1, max(self.largest, stop - start)
+        return memoryview(self.data[start:stop])
+
+
+@pytest.mark.parametrize("codec", ["none", "int8"])
+async def test_a_tensor_source_is_read_by_chunk_and_arrives_exact(sim, codec):
+    joiner, values = await Joiner.start(sim, codec), noise(MB).view(500, -1)
+    offer = SharedState(state=[torch.arange(3), source := Stored(values)])
+    got = await joiner.download([await joiner.add(offer, codec=codec)])
+    torch.testing.assert_close(got.state, [torch.arange(3), values], rtol=0, atol=0)
+    assert source.largest == MIN_CHUNK_BYTES
+
+
+async def test_a_donor_whose_tensor_source_fails_says_so_and_is_given_up(sim, caplog):
+    joiner = await Joiner.start(sim)
+    offer = SharedState(state=Stored(noise(8 * MIN_CHUNK_BYTES), reads_left=10))
+    with pytest.raises(NoStateError):
+        await joiner.download([await joiner.add(offer)])
+    assert "could not read a part of the state that we offer: the disk has failed" in caplog.text

@@ -30,7 +30,7 @@ from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._tensors._subnormals import keeping_subnormals
 from peergrad.averaging._transfer._blocking import StateTransfer
 from peergrad.averaging._transfer._service import AsyncStateTransfer
-from peergrad.averaging._transfer._states import DownloadedState, SharedState
+from peergrad.averaging._transfer._states import DownloadedState, SharedState, TensorSource
 
 __all__ = [
     "AsyncAverager",
@@ -66,6 +66,7 @@ __all__ = [
     "SharedState",
     "StateTransfer",
     "TensorInfo",
+    "TensorSource",
     "TopK",
     "WaitList",
     "as_codec",

@@ -9,6 +9,7 @@ import torch
 
 from peergrad.averaging._tensors._bus import copy_to_host
 from peergrad.averaging._tensors._checks import describe
+from peergrad.averaging._tensors._device import Device
 from peergrad.averaging._tensors._memory import bytes_of
 from peergrad.utils import ProtocolError, UsageError, deserialize, map_leaves, serialize
 
@@ -76,7 +77,8 @@ class PackedState:
         size = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layouts)
         if size > max_bytes:
             raise ProtocolError(f"the state takes {size:,} bytes, and the limit is {max_bytes:,}")
-        return cls(outline, [torch.empty(s, dtype=dtype, device=device) for dtype, s in layouts])
+        place = Device.of(torch.device(device))
+        return cls(outline, [place.empty(shape, dtype) for dtype, shape in layouts])
 
     def unpack(self) -> Any:
         """Returns the state, with `tensors` in their places."""
@@ -89,7 +91,7 @@ class PackedState:
 
     def raw(self) -> Iterator[memoryview]:
         """Yields each tensor's bytes: its own memory if it is contiguous on the CPU, or a copy."""
-        return map(_memory_of, self.tensors)
+        return map(memory_of, self.tensors)
 
 
 def _is_description(node: object) -> bool:
@@ -109,7 +111,7 @@ def _parse(description: object) -> tuple[torch.dtype, tuple[int, ...]]:
     raise ProtocolError(f"a state describes a tensor wrongly: {description!r:.80}")
 
 
-def _memory_of(tensor: torch.Tensor) -> memoryview:
+def memory_of(tensor: torch.Tensor) -> memoryview:
     if not tensor.numel():
         return memoryview(bytearray())
     tensor = tensor.detach().to_dense()

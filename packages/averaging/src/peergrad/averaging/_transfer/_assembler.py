@@ -1,6 +1,7 @@
 """A state is put together in memory of its own, by methods that block and run on any thread."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -8,6 +9,8 @@ import numpy as np
 import torch
 
 from peergrad.averaging._errors import CodecError
+from peergrad.averaging._tensors._bus import copy_across
+from peergrad.averaging._tensors._device import Device
 from peergrad.averaging._tensors._memory import bytes_of, empty
 from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._transfer._manifest import Manifest, hash_of
@@ -35,28 +38,42 @@ class StateAssembler:
     def missing(self) -> list[int]:
         return [index for index, stored in enumerate(self._stored) if not stored]
 
+    def inherit(self, earlier: Self) -> None:
+        """Takes the chunks of another manifest that are in this one too, and releases that one.
+
+        Its tensors go one by one, and new memory counts only once it is written to. So the two
+        together take little more than one state.
+        """
+        places, stored = defaultdict(list), defaultdict(list)
+        for index in self.missing:
+            places[self.manifest.hash_at(index)].append(index)
+        for index, chunk in enumerate(earlier.manifest.chunks):
+            if earlier._stored[index]:
+                stored[chunk.tensor].append((chunk, earlier.manifest.hash_at(index)))
+        memory = list(earlier._memory)
+        earlier.release()
+        while memory:
+            for chunk, digest in stored[len(memory) - 1]:
+                for index in places.pop(digest, ()):
+                    self.store(index, chunk.within(memory))
+            memory.pop()
+
     def reuse(self, local: Sequence[torch.Tensor | None]) -> None:
-        """Takes the chunks that `local` has right. It must come before all other writing."""
-        copied = set()
+        """Takes the chunks that `local` has right, of tensors that have none yet.
+
+        No other thread may be storing.
+        """
+        chunks, copied = self.manifest.chunks, set()
+        begun = {chunk.tensor for chunk, stored in zip(chunks, self._stored, strict=True) if stored}
         for position, (ours, theirs) in enumerate(zip(self._packed.tensors, local, strict=False)):
-            if (
-                position not in self._payloads
-                and theirs is not None
-                and _can_stand_for(theirs, ours)
-            ):
-                ours.copy_(theirs.detach().to_dense())
+            is_free = position not in self._payloads and position not in begun
+            if is_free and theirs is not None and _can_stand_for(theirs, ours):
+                copy_across([(ours, theirs.detach().to_dense())])
                 copied.add(position)
-        # It is the copy that is hashed, since training may be changing the original.
-        for index, chunk in enumerate(self.manifest.chunks):
+        # It is the copy that is hashed, so the original needs no fence, and may be changing.
+        for index, chunk in enumerate(chunks):
             if chunk.tensor in copied:
                 self._stored[index] = self._matches(index, chunk.within(self._memory))
-
-    def inherit(self, earlier: Self) -> None:
-        """Takes the chunks of another manifest that are in this one too."""
-        known = earlier._by_hash()
-        for index in self.missing:
-            if data := known.get(self.manifest.hash_at(index)):
-                self.store(index, data)
 
     def store(self, index: int, data: memoryview) -> bool:
         """Tells whether `data` is that chunk."""
@@ -91,18 +108,11 @@ class StateAssembler:
         self._memory, self._payloads = [], {}
         self._packed = PackedState.of(None)  # It goes last, for a `decode` that is running.
 
-    def _by_hash(self) -> dict[bytes, memoryview]:
-        memory = self._memory
-        return {
-            self.manifest.hash_at(index): chunk.within(memory)
-            for index, chunk in enumerate(self.manifest.chunks)
-            if memory and self._stored[index]
-        }
-
     def _matches(self, index: int, data: memoryview) -> bool:
         size = self.manifest.chunks[index].size
         return len(data) == size and hash_of(data) == self.manifest.hash_at(index)
 
 
 def _can_stand_for(local: torch.Tensor, wanted: torch.Tensor) -> bool:
-    return (local.dtype, local.shape) == (wanted.dtype, wanted.shape) and not local.is_meta
+    is_readable = not (local.is_meta or Device.of(local.device).is_single_threaded)
+    return is_readable and (local.dtype, local.shape) == (wanted.dtype, wanted.shape)

@@ -135,9 +135,9 @@ class Download:
 
     def _allocate(self, manifest: Manifest, earlier: StateAssembler | None) -> StateAssembler:
         assembler = StateAssembler(manifest)
-        assembler.reuse(self._reuse)
         if earlier is not None:
             assembler.inherit(earlier)
+        assembler.reuse(self._reuse)
         return assembler
 
     async def _fetch(self, assembler: StateAssembler) -> bool:

@@ -37,7 +37,7 @@ def encode(
     for position, info in enumerate(_describe(packed)):
         if encoding := _encoding_for(info, choice):
             values = tensors[position].detach().to_dense()
-            if is_finite(values):
+            if not values.is_meta and is_finite(values):
                 tensors[position], encodings[position] = encoding.bound.encode(values), encoding
     return PackedState(packed.outline, tensors), encodings
 

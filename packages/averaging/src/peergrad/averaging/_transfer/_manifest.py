@@ -9,6 +9,7 @@ import xxhash
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.averaging._transfer._encoding import TensorEncoding, accept
+from peergrad.averaging._transfer._states import TensorSource
 from peergrad.utils import ProtocolError
 
 HASH_BYTES = 16
@@ -25,8 +26,10 @@ class StateChunk(NamedTuple):
     start: int
     size: int
 
-    def within(self, memory: Sequence[memoryview]) -> memoryview:
-        return memory[self.tensor][self.start : self.start + self.size]
+    def within(self, memory: Sequence[memoryview | TensorSource]) -> memoryview:
+        """It blocks if its tensor is a `TensorSource`."""
+        whole, start, stop = memory[self.tensor], self.start, self.start + self.size
+        return whole.read(start, stop) if isinstance(whole, TensorSource) else whole[start:stop]
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,10 @@ class Manifest:
         version: int,
         packed: PackedState,
         encodings: Mapping[int, TensorEncoding],
-        memory: Sequence[memoryview],
+        memory: Sequence[memoryview | TensorSource],
     ) -> Self:
         """Hashes `memory`, the bytes that travel for each tensor."""
-        sizes = [len(each) for each in memory]
+        sizes = [each.nbytes for each in memory]
         chunks = _cut(sizes)
         hashes = b"".join(hash_of(chunk.within(memory)) for chunk in chunks)
         return cls(version, packed.outline, hashes, encodings, sum(sizes), _size(packed), chunks)

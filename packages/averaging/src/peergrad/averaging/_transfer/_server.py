@@ -5,15 +5,18 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeAlias
 from weakref import WeakKeyDictionary
 
+import torch
+
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._errors import DeclinedError
-from peergrad.averaging._tensors._packed_state import PackedState
+from peergrad.averaging._tensors._packed_state import PackedState, memory_of
 from peergrad.averaging._transfer._encoding import encode
 from peergrad.averaging._transfer._limits import TransferLimits
-from peergrad.averaging._transfer._manifest import Manifest
+from peergrad.averaging._transfer._manifest import Manifest, StateChunk
 from peergrad.averaging._transfer._messages import (
     INDEX,
     KEEPALIVE,
@@ -24,7 +27,7 @@ from peergrad.averaging._transfer._messages import (
     encode_manifest,
     encode_refusal,
 )
-from peergrad.averaging._transfer._states import SharedState
+from peergrad.averaging._transfer._states import SharedState, TensorSource
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import (
     ClosedError,
@@ -36,6 +39,7 @@ from peergrad.utils import (
     ThreadOwner,
     UsageError,
     deadline,
+    map_leaves,
     race,
 )
 
@@ -50,14 +54,25 @@ class HashedState:
 
     manifest: Manifest
     answer: bytes
-    memory: list[memoryview]
+    memory: list[memoryview | TensorSource]
 
     @classmethod
     def of(cls, shared: SharedState, codec: CodecChoice) -> Self:
         """It reads every value, so run it off the loop."""
-        packed = PackedState.of(shared.state)
+        sources: dict[int, TensorSource] = {}
+
+        def stand_in(leaf: Any) -> Any:
+            if isinstance(source := leaf, TensorSource):
+                leaf = torch.empty(source.shape, dtype=source.dtype, device="meta")
+                sources[id(leaf)] = source
+            return leaf
+
+        packed = PackedState.of(map_leaves(shared.state, stand_in))
         travelling, encodings = encode(packed, codec)
-        memory = list(travelling.raw())
+        memory: list[memoryview | TensorSource] = [
+            sources[id(each)] if id(each) in sources else memory_of(each)
+            for each in travelling.tensors
+        ]
         manifest = Manifest.of(int(shared.version), packed, encodings, memory)
         return cls(manifest, encode_manifest(manifest), memory)
 
@@ -98,9 +113,12 @@ class _Upload:
 class StateServer:
     """Serves what `provide` returns, to a bounded number of downloads at a time."""
 
-    def __init__(self, provide: Provide, cache: HashedStateCache, limits: TransferLimits) -> None:
+    def __init__(
+        self, provide: Provide, cache: HashedStateCache, offload: Offload, limits: TransferLimits
+    ) -> None:
         self._provide = provide
         self._cache = cache
+        self._offload = offload
         self._limits = limits
         self._uploads: dict[tuple[PeerId, int], _Upload] = {}
         self._owner = ThreadOwner()
@@ -192,5 +210,15 @@ class StateServer:
         chunks = hashed.manifest.chunks
         if index >= len(chunks):
             raise ProtocolError(f"it asked for chunk {index} of {len(chunks)}")
+        data = await self._read(chunks[index], hashed)
         async with deadline(self._limits.send_seconds, "the downloader does not read"):
-            await stream.write(chunks[index].within(hashed.memory))
+            await stream.write(data)
+
+    async def _read(self, chunk: StateChunk, hashed: HashedState) -> memoryview:
+        if not isinstance(hashed.memory[chunk.tensor], TensorSource):
+            return chunk.within(hashed.memory)
+        try:
+            return await self._offload(partial(chunk.within, hashed.memory))
+        except (OSError, RuntimeError) as error:  # A disk or a device has failed.
+            logger.warning("could not read a part of the state that we offer: %s", error)
+            raise ClosedError("the state can no longer be read") from None

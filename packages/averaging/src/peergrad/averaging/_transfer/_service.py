@@ -86,7 +86,7 @@ class AsyncStateTransfer(AsyncResource):
             request: A small value for each donor's `provide`.
             reuse: Tensors that may equal the state's, in the order of `PackedState.tensors`.
                 Chunks that match are copied and not fetched, unless their tensor travels encoded.
-                They are only read.
+                They are only read, and not at all on a device that allows only one thread.
             on_outline: Gets each chosen state, with meta tensors, and its version, before any
                 memory is taken. If it raises `ProtocolError`, that state's donors are dropped.
             on_progress: Gets the bytes of the chosen state that are here, and all of them, as
@@ -126,8 +126,9 @@ class AsyncStateTransfer(AsyncResource):
 
     async def _open(self) -> None:
         if self._provide is not None:
-            cache = HashedStateCache(self._tasks, self._node.runtime.offload, self._codec)
-            server = StateServer(self._provide, cache, self._limits)
+            offload = self._node.runtime.offload
+            cache = HashedStateCache(self._tasks, offload, self._codec)
+            server = StateServer(self._provide, cache, offload, self._limits)
             self._node.add_handler(self._protocol, server.serve)
             self._is_serving = True
 

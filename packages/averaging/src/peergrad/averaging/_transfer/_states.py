@@ -1,12 +1,32 @@
 """A donor offers a `SharedState`, and a downloader gets a `DownloadedState`."""
 
-from collections.abc import Mapping
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
+import torch
+
 from peergrad.p2p import PeerId
 from peergrad.utils import UsageError
+
+
+class TensorSource(ABC):
+    """Stands in a `SharedState` for a tensor that is not in the host's memory.
+
+    A donor reads it a chunk at a time, once to hash it and again for each downloader. It arrives as
+    a tensor, and no codec applies to it.
+    """
+
+    def __init__(self, dtype: torch.dtype, shape: Sequence[int]) -> None:
+        self.dtype, self.shape = dtype, tuple(shape)
+        self.nbytes = math.prod(shape) * dtype.itemsize
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> memoryview:
+        """Returns that range of a contiguous tensor's bytes. Worker threads call it at once."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -18,7 +38,7 @@ class SharedState:
     """
 
     state: Any = field(repr=False)
-    """It nests dicts, lists, tuples, plain values and tensors, which must not change meanwhile."""
+    """It nests dicts, lists, tuples, plain values, tensors and `TensorSource`s. None may change."""
     version: int = 0
     """Downloaders prefer the highest."""
 
