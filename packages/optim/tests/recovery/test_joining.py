@@ -102,7 +102,7 @@ async def test_frozen_weights_that_a_joiner_has_already_do_not_travel(join):
     await donor.train(2)
     sent = donor.host.bytes_sent
     (await join(0, ballast=BALLAST)).assert_equals(donor)
-    assert donor.host.bytes_sent - sent < 2**20 + 50_000  # A chunk may span several tensors.
+    assert donor.host.bytes_sent - sent < 50_000
 
 
 @pytest.mark.parametrize(
@@ -158,19 +158,6 @@ async def test_a_joiner_that_does_not_train_holds_the_others_up_only_briefly(sim
     began_at = sim.now
     await first.train(4)
     assert sim.now - began_at == pytest.approx(3 * 1.6 + 5, abs=0.5)
-
-
-async def test_joiners_past_a_donors_limit_share_a_snapshot(sim, join, assert_one_state):
-    limits = StepLimits(recovery=RecoveryLimits(max_snapshots=1, max_snapshot_bytes=0))
-    options = {"ballast": 2**20, "target_batch_size": 40, "limits": limits}
-    [donor], [training] = await running_swarm(join, 30, count=1, **options)
-    first = asyncio.create_task(join(1, host=sim.add_host(bandwidth=3e5), **options))
-    await asyncio.sleep(5)
-    second = await join(2, **options)
-    joiners = [second.train(30), (first := await first).train(30)]
-    await asyncio.gather(training, *joiners)
-    assert first.updates[0].history == second.updates[0].history
-    assert_one_state([donor, first, second])
 
 
 def with_result(update, **fields):

@@ -117,6 +117,7 @@ class _LeadingState(LocalState):
     drop_batches = _repeated(LocalState.drop_batches)
     check_batches = _repeated(LocalState.check_batches)
     inspect = _repeated(LocalState.inspect)
+    holds = _repeated(LocalState.holds)
     vote = _repeated(LocalState.vote)
 
     def add_batch(self, batch: Batch) -> int:

@@ -5,6 +5,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, Self
 
 from peergrad.averaging import AsyncStateTransfer, NoStateError
@@ -19,10 +20,13 @@ from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Report, Status
 from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
-from peergrad.optim._recovery._downloads import DownloadNotices, verified
+from peergrad.optim._recovery._downloads import DownloadNotices, fetch_frozen
+from peergrad.optim._recovery._frozen_cache import FrozenCache
 from peergrad.optim._recovery._limits import RecoveryLimits
 from peergrad.optim._recovery._requests import Wanted
+from peergrad.optim._recovery._spool import Spool
 from peergrad.optim._state._history import DIGEST_BYTES, History
+from peergrad.optim._state._tree import tensor_bytes
 from peergrad.optim._telemetry._bulletin import Bulletin
 from peergrad.optim._telemetry._subscriber import Subscriber
 from peergrad.p2p import PeerId
@@ -30,6 +34,7 @@ from peergrad.utils import (
     AsyncResource,
     ClosedError,
     MismatchError,
+    ProtocolError,
     UsageError,
     require_int,
     require_plain_function,
@@ -77,6 +82,8 @@ class AsyncProgressTracker(AsyncResource):
         self._membership = RunMembership(dht, require_run_id(run_id), config_digest=b"")
         self._absentees = Absentees(dht, run_id, self._membership, Role.WATCHER)
         self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
+        self._limits = RecoveryLimits()
+        self._frozen = FrozenCache(Spool(self._limits.max_disk_bytes))
         self._subscriber = None
         if on_bulletin is not None:
             self._subscriber = Subscriber(
@@ -97,12 +104,14 @@ class AsyncProgressTracker(AsyncResource):
 
         With local steps it lacks the inner moments, which are each peer's own. It raises
         `NoStateError` if no peer delivers a state of at most `max_bytes`. While the peers' weights
-        are edited, it waits for their next `step()`, and says so.
+        are edited, it waits for their next `step()`, and says so. The tracker keeps frozen weights
+        in a temporary file, so that it downloads them only once.
         """
         self._require_open()
         max_bytes = require_int("max_bytes", max_bytes, minimum=0)
         notice_at = self._clock() + FIRST_NOTICE_SECONDS
-        while not isinstance(snapshot := await self._download(max_bytes), Snapshot):
+        step = self._survey()[1].step
+        while not isinstance(snapshot := await self._download(step, max_bytes), Snapshot):
             if self._clock() >= notice_at:
                 logger.warning("the download of a checkpoint waits: %s", snapshot)
                 notice_at = self._clock() + NOTICE_SECONDS
@@ -137,8 +146,11 @@ class AsyncProgressTracker(AsyncResource):
                 self._tasks.call_vital, self._membership.publish, self._ours
             )
 
-    async def _download(self, max_bytes: int) -> Snapshot | str:
-        """Returns why it is worth asking again, if the donors have declined."""
+    async def _download(self, step: int, max_bytes: int) -> Snapshot | str:
+        """Returns why it is worth asking again, if the donors have declined.
+
+        We name the step, since a donor may hold an earlier one for a joiner.
+        """
         reports, head = self._survey()
         donors = [
             peer for peer, each in reports.items() if each.phase.is_settled and each.history == head
@@ -148,28 +160,36 @@ class AsyncProgressTracker(AsyncResource):
         self._runtime.random.shuffle(donors)
 
         def check(tree: Any, _: int) -> None:
-            Snapshot.from_tree(tree)
+            if (size := tensor_bytes(Snapshot.from_tree(tree).state)) > max_bytes:
+                raise ProtocolError(
+                    f"the state takes {size:,} bytes, and the limit is {max_bytes:,}"
+                )
 
         try:
             answer = await self._transfer.download(
                 donors,
-                request=Wanted.SNAPSHOT.value,
+                request=[Wanted.SNAPSHOT.value, step],
                 on_outline=check,
-                on_progress=DownloadNotices(self._clock, RecoveryLimits()),
+                on_progress=DownloadNotices(self._clock, self._limits),
                 background=True,
                 max_bytes=max_bytes,
             )
-            snapshot = await verified(answer, self._runtime)
+            if (snapshot := Snapshot.from_tree(answer.state)).open_edits:
+                return "the weights hold an edit that no round has accepted"
+            return await self._with_frozen(snapshot, donors)
         except NoStateError as error:
             if not error.declined:
                 raise
             donor, reason = min(error.declined.items())
             return f"{donor} cannot give its state yet, since {reason}"
-        return (
-            "the weights hold an edit that no round has accepted"
-            if snapshot.open_edits
-            else snapshot
-        )
+
+    async def _with_frozen(self, snapshot: Snapshot, donors: list[PeerId]) -> Snapshot:
+        runtime, download = self._runtime, partial(self._transfer.download, donors)
+        snapshot = await runtime.offload(partial(self._frozen.fill, snapshot))
+        if lacking := snapshot.left_out:
+            snapshot = await fetch_frozen(snapshot, lacking, download, runtime, self._limits)
+            await runtime.offload(partial(self._frozen.keep, snapshot))
+        return snapshot
 
     async def _open(self) -> None:
         self._tasks.spawn_vital(self._absentees.keep_recorded())
@@ -198,6 +218,7 @@ class AsyncProgressTracker(AsyncResource):
                 logger.warning("%s", error)
 
     async def _close(self) -> None:
+        self._frozen.clear()
         await self._transfer.close()
         await self._membership.close()
 

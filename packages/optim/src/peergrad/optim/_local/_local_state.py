@@ -282,6 +282,10 @@ class LocalState:
                 return False
         return self.watch.fault is None
 
+    def holds(self, marks: dict[str, bytes]) -> bool:
+        """Tells whether these weights have these short fingerprints, on all ranks."""
+        return not self.source.find_wrong(marks, self._ranks)
+
     def names_in(self, patches: Patches) -> list[str]:
         return [name for index, name in enumerate(self.replica.weights) if index in patches]
 

@@ -4,32 +4,37 @@ The training thread changes the shared state only while it holds the lock that a
 a snapshot is of exactly one step. The user's code takes no lock, so each copy is compared with the
 step's seal. If a change is cut short by an error, the state is torn: it gets a history that no
 other peer has, and must not be served or saved.
+
+The lock is free once a step's kernels are queued, so other threads read a device behind `fence`.
 """
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import compress
 from random import Random
+from typing import Any
 
 import torch
 
-from peergrad.averaging import DeclinedError
-from peergrad.optim._edits._watch import EditedError, EditWatch, awaiting_vote
+from peergrad.averaging import DeclinedError, Device, Fence, is_out_of_memory
+from peergrad.optim._edits._watch import EditedError, EditWatch, Seal, awaiting_vote
 from peergrad.optim._exchange._kept_means import kept_forms
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._local._limits import LocalLimits
 from peergrad.optim._local._updates import Round, Snapshot
+from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description, RunIdentity
-from peergrad.optim._state._fingerprints import abridge
+from peergrad.optim._state._fingerprints import abridge, fingerprints
 from peergrad.optim._state._history import History
-from peergrad.optim._state._shards import is_sharded
-from peergrad.optim._state._state import State, digest_of, whole
-from peergrad.optim._state._tree import digest_of_tree, tensor_bytes
+from peergrad.optim._state._shards import gather, is_sharded
+from peergrad.optim._state._state import State, digest_of, outline
+from peergrad.optim._state._tree import digest_of_tree, layout_of, tensor_bytes, tensors_in
 from peergrad.optim._strategy._algorithm import Algorithm, StepSpec
-from peergrad.utils import ProtocolError, UsageError, deferring_signals
+from peergrad.utils import ProtocolError, UsageError, deferring_signals, map_leaves
 
 
 class StateSource:
@@ -54,7 +59,7 @@ class StateSource:
         self._limits = limits
         self.description = replica.describe(run)
         start = digest_of_tree([run.digest(), run.codecs, replica.trainable])
-        self.history = History(digest=digest_of(whole(loop.state()))).branch(start)
+        self.history = History(digest=_first_digest(loop.shared_state())).branch(start)
         self.is_changing = self.is_torn = False
         self.edits_accepted_after: History | None = None
         """The round after this has accepted our edits. The training thread may not know yet."""
@@ -62,6 +67,16 @@ class StateSource:
         """If so, only the training thread may take a snapshot, since all ranks must gather it."""
         self.before_gathering: Callable[[bool], None] = lambda with_edits: None
         """The first rank calls on the others with it."""
+        self._disproved: frozenset[str] = frozenset()
+        """Since our last step, these weights have turned out not to be what its seal says."""
+        self.note_stream()
+
+    def note_stream(self) -> None:
+        """The training thread calls this whenever it may have gone over to another stream."""
+        weights = {each.device: each for each in self._replica.weights.values()}
+        self.fence = Fence(weights.values())
+        self.is_single_threaded = any(Device.of(each).is_single_threaded for each in weights)
+        """If so, no thread but the training one may read a weight."""
 
     @property
     def version(self) -> object:
@@ -80,7 +95,7 @@ class StateSource:
             try:
                 self.is_changing = True
                 yield
-                self.history, self.is_torn = history, False
+                self.history, self.is_torn, self._disproved = history, False, frozenset()
             except BaseException:
                 if not is_undone():
                     self.history = self.history.branch(self._random.randbytes(16))
@@ -88,6 +103,7 @@ class StateSource:
                 raise
             finally:
                 self.is_changing = False
+                self.note_stream()
 
     def branch_off(self, *, samples: int) -> None:
         """Gives a state that is whole, but may differ from the others', a history of its own."""
@@ -96,18 +112,60 @@ class StateSource:
     def snapshot(self, *, with_edits: bool = False) -> Snapshot:
         """Returns a copy that later steps leave alone, or raises `DeclinedError`.
 
-        Only the training thread may ask for one `with_edits`, which has our open edits in it.
+        It shares its frozen weights with the model. Only the training thread may ask for one
+        `with_edits`, which has our open edits in it.
         """
         if self.is_sharded:
             if self._watch.seal.open_edits and not with_edits:  # Only this rank hears of rounds.
                 raise DeclinedError(awaiting_vote(self._watch.seal.open_edits))
             self.before_gathering(with_edits)
-        try:
+        with self._declining():
             return self._snapshot(with_edits=with_edits)
-        except EditedError as error:
-            raise DeclinedError(error.cause) from None
-        except UsageError as error:
-            raise DeclinedError(str(error)) from None
+
+    def sealed_marks(self, indices: Iterable[int]) -> dict[str, bytes]:
+        """Returns the short fingerprints of those of these weights that our seal covers."""
+        names, sealed = dict(enumerate(self._replica.weights)), self._watch.seal.fingerprints
+        wanted = () if self.is_sharded else (names.get(index, "") for index in indices)
+        return {name: abridge(sealed[name]) for name in wanted if name in sealed}
+
+    def sealed_weights(self, marks: Mapping[str, bytes]) -> list[torch.Tensor]:
+        """Returns the model's own tensors, or raises `DeclinedError` if they have changed."""
+        sealed = {name: self._watch.seal.fingerprints.get(name, b"") for name in marks}
+        if any(abridge(sealed[name]) != mark for name, mark in marks.items()):
+            raise DeclinedError("its frozen weights have just changed")
+        weights = {name: self._replica.weights[name].detach() for name in marks}
+        with self._declining(), self.fence.in_order():
+            self._watch.require_sealed(Seal(sealed), weights)
+        return list(weights.values())
+
+    def lacking(self, snapshot: Snapshot) -> dict[int, torch.Tensor | None]:
+        """Returns the weights that it leaves out and we need, with ours if a part of that may do.
+
+        It goes by our seal and reads no values, so `find_wrong` must bear it out before a load.
+        """
+        watch, weights, lacking = self._watch, self._replica.weights, {}
+        for index, name in self.names_of_left_out(snapshot).items():
+            weight = None if is_sharded(weights[name]) else weights[name]
+            is_unsure = weight is None or name in watch.edits or name in self._disproved
+            mark = abridge(watch.seal.fingerprints.get(name, b""))
+            if is_unsure or mark != snapshot.frozen[index]:
+                lacking[index] = weight
+        return lacking
+
+    def names_of_left_out(self, snapshot: Snapshot) -> dict[int, str]:
+        """Our names may differ from the donor's, and our order until we have its groups."""
+        if not (indices := snapshot.left_out):
+            return {}
+        replica, theirs = self._replica, Description.of(snapshot.state, self.description.run)
+        names = list(replica.groups.weights(replica.groups_like(theirs)))
+        return {index: names[index] for index in indices}
+
+    def find_wrong(self, marks: Mapping[str, bytes], ranks: Ranks) -> bool:
+        """Tells whether any of these weights lacks its fingerprint. All ranks must call it."""
+        found = fingerprints({name: self._replica.weights[name] for name in marks})
+        counts = ranks.add_up([abridge(found[name]) != mark for name, mark in marks.items()])
+        self._disproved = self._disproved.union(compress(marks, counts))
+        return any(counts)
 
     def reusable_weights(self) -> list[torch.Tensor | None]:
         """Returns our tensor for each of a snapshot's first ones, which we may hold already."""
@@ -116,9 +174,17 @@ class StateSource:
         weights = (agreed.get(name, each) for name, each in self._replica.weights.items())
         return [None if is_sharded(each) else each for each in weights]
 
+    def estimate_snapshot_bytes(self) -> int:
+        """It counts three float32 values for each trained one, and others only if they travel."""
+        weights = self._replica.weights.values()
+        trained = sum(each.numel() for each in weights if each.requires_grad)
+        return 12 * trained + self.is_sharded * sum(
+            e.nbytes for e in weights if not e.requires_grad
+        )
+
     def round_bytes(self, *, contributors: int) -> int:
         """Returns how much the next round would take to replay."""
-        trainable = self._replica.trainable[: len(self.description.run.codecs)]
+        trainable = self._replica.trainable[: self._parameter_count]
         plan = self._algorithm.plan(StepSpec.of(trainable, self.history.step))
         forms = kept_forms(plan, contributors)
         return sum(math.prod(shape) * dtype.itemsize for dtype, shape in forms)
@@ -131,7 +197,7 @@ class StateSource:
         """Raises `ProtocolError` or `MismatchError` unless it fits. It reads no tensor's values."""
         state = snapshot.state
         theirs = Description.of(state, self.description.run._replace(codecs=snapshot.codecs))
-        ours = self._replica.describe(theirs.run, like=theirs)
+        ours = self._replica.describe(self.description.run, like=theirs)
         their_names = dict(zip(ours.weights, theirs.weights, strict=False))
         buffers = [their_names[name] for name in ours.buffers if name in their_names]
         if (
@@ -139,7 +205,11 @@ class StateSource:
             and replace(theirs, buffers=buffers).digest() != ours.digest()
         ):
             raise ProtocolError("its snapshot is not of the model that it announced")
-        self.require_like(theirs, "the run")
+        ours.require_like(theirs, "the run")
+        if not self._replica.buffers.agreed.keys().isdisjoint(
+            name for index, name in enumerate(ours.weights) if index in snapshot.frozen
+        ):
+            raise ProtocolError("a snapshot takes a buffer for a frozen weight")
         if len(snapshot.trainable or b"") != sum(map(len, theirs.groups)):
             raise ProtocolError("a snapshot does not say which parameters are trained")
         if not self.can_load_strategy(state):
@@ -159,14 +229,14 @@ class StateSource:
             buffers.can_take(index, value) for index, value in update.buffers.items()
         )
         # The steps before it may add parameters, so a round with more must be checked again.
-        is_later = len(self.description.run.codecs) < len(update.trainable) <= len(weights)
+        is_later = self._parameter_count < len(update.trainable) <= len(weights)
         if not (is_sound and (is_later or self.has_means_of(update))):
             raise ProtocolError("a replayed round does not fit the model")
         self._require_bounded("a round", [update.means * is_later, update.buffers, update.patches])
 
     def has_means_of(self, update: Round) -> bool:
         """Tells whether a round's means are those that our strategy plans for it."""
-        if not 0 < len(update.trainable) <= len(self.description.run.codecs):
+        if not 0 < len(update.trainable) <= self._parameter_count:
             return False
         plan = self._algorithm.plan(StepSpec.of(update.trainable, update.parent.step))
         forms = kept_forms(plan, len(update.result.weights))
@@ -176,9 +246,27 @@ class StateSource:
     def _algorithm(self) -> Algorithm:
         return self._loop.algorithm
 
+    @property
+    def _parameter_count(self) -> int:
+        """While groups are being added, the replica has more than the algorithm knows."""
+        return sum(map(len, self.description.groups))
+
+    @contextmanager
+    def _declining(self) -> Iterator[None]:
+        try:
+            yield
+        except EditedError as error:
+            raise DeclinedError(error.cause) from None
+        except UsageError as error:
+            raise DeclinedError(str(error)) from None
+        except RuntimeError as error:
+            if self.is_sharded or not is_out_of_memory(error):  # Other ranks would wait for ours.
+                raise
+            raise DeclinedError("it has too little memory to read its state") from None
+
     def _snapshot(self, *, with_edits: bool) -> Snapshot:
         replica, watch = self._replica, self._watch
-        with self._lock:
+        with self._lock, self.fence.in_order():
             if self.is_torn:
                 raise DeclinedError("an error has cut its last step short")
             seal = watch.seal_with_edits() if with_edits else watch.seal
@@ -201,11 +289,12 @@ class StateSource:
                 trainable=replica.usual_trainable,
                 toggled=replica.toggled,
                 codecs=self.description.run.codecs,
-                uncopied={indices[name]: abridge(seal.fingerprints[name]) for name in constant},
+                frozen={indices[name]: abridge(seal.fingerprints[name]) for name in constant},
                 open_edits={indices[name]: watch.edits[name] for name in watch.edits if with_edits},
             )
         if not self.is_sharded:
-            watch.require_sealed(seal, snapshot.state["weights"])
+            with self.fence.in_order():
+                watch.require_sealed(seal, snapshot.state["weights"])
         return snapshot
 
     def _require_bounded(self, what: str, tree: object) -> None:
@@ -214,3 +303,18 @@ class StateSource:
         limit = limits.max_state_bytes_per_weight_byte * weight_bytes + limits.state_allowance_bytes
         if tensor_bytes(tree) > limit:
             raise ProtocolError(f"{what} is larger than {limit:,} bytes")
+
+
+def _first_digest(state: State) -> bytes:
+    """Only fingerprints leave the device. A sharded tensor is gathered for its own, in its turn."""
+    state = outline(state)
+    tensors = {str(id(each)): each for each in tensors_in(state) if not is_sharded(each)}
+    found = fingerprints(tensors)
+
+    def mark(leaf: Any) -> Any:
+        if is_sharded(leaf):
+            return layout_of(leaf), abridge(*fingerprints({"": gather(leaf)}).values())
+        return (layout_of(leaf), abridge(found[str(id(leaf))])) if torch.is_tensor(leaf) else leaf
+
+    groups, marked = state["optimizer"]["param_groups"], map_leaves(state, mark)
+    return digest_of(marked | {"optimizer": marked["optimizer"] | {"param_groups": groups}})

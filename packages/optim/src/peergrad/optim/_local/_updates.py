@@ -1,20 +1,20 @@
 """Defines the updates by which a state moves on: rounds and snapshots."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 import torch
 
-from peergrad.averaging import DeclinedError, RoundResult
+from peergrad.averaging import PackedState, RoundResult
 from peergrad.optim._edits._patches import Patches
 from peergrad.optim._edits._vote import digest_of_indices
 from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._state._fingerprints import abridge, fingerprints
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import State, are_flags, is_state
-from peergrad.optim._state._tree import digest_of_tree, tensors_in
+from peergrad.optim._state._tree import UNLIMITED_BYTES, digest_of_tree, tensors_in
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, serialize
 
@@ -82,6 +82,10 @@ class Round:
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+    @cached_property
+    def tensor_count(self) -> int:
+        return len(self.tensors)
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -155,25 +159,41 @@ class Snapshot:
     toggled: dict[int, bool] = field(default_factory=dict)
     """These parameters have been frozen or unfrozen in the course of the run."""
     codecs: list[str] = field(default_factory=list)
-    uncopied: dict[int, bytes] = field(default_factory=dict)
-    """The donor shares these frozen weights with its model, so here are their fingerprints."""
+    frozen: dict[int, bytes] = field(default_factory=dict)
+    """These weights have these short fingerprints. They are never copied, and may be left out."""
     open_edits: dict[int, bytes] = field(default_factory=dict)
     """No round has accepted the edits of these weights, which had these fingerprints before."""
     is_replayed: ClassVar[bool] = True
 
-    def verify(self) -> None:
-        """Raises `DeclinedError` if the donor's model was edited after the snapshot was taken."""
+    @property
+    def left_out(self) -> list[int]:
+        """These frozen weights are on the meta device. A load keeps the model's own."""
+        weights = list(self.state["weights"].values())
+        return sorted(index for index in self.frozen if weights[index].is_meta)
+
+    def without_frozen(self) -> Self:
+        weights = list(self.state["weights"].values())
+        return self.with_weights({index: _on_meta(weights[index]) for index in self.frozen})
+
+    def with_weights(self, by_index: Mapping[int, torch.Tensor]) -> Self:
+        pairs = enumerate(self.state["weights"].items())
+        weights = {name: by_index.get(index, each) for index, (name, each) in pairs}
+        return replace(self, state=self.state | {"weights": weights})
+
+    def altered(self, indices: Iterable[int]) -> list[str]:
+        """Names those of these frozen weights whose values are not the right ones."""
         weights = list(self.state["weights"].items())
-        found = fingerprints(dict(weights[index] for index in self.uncopied))
-        for (name, fingerprint), expected in zip(
-            found.items(), self.uncopied.values(), strict=True
-        ):
-            if abridge(fingerprint) != expected:
-                raise DeclinedError(f"{name} changed outside step()")
+        marks = {weights[index][0]: self.frozen[index] for index in indices}
+        found = fingerprints({name: self.state["weights"][name] for name in marks})
+        return [name for name, mark in marks.items() if abridge(found[name]) != mark]
 
     def to_tree(self) -> Any:
-        marks = [self.toggled, self.codecs, self.uncopied, self.open_edits]
-        return [self.history.to_tree(), self.state, self.trainable, *marks]
+        """An empty tensor keeps the place of each weight that is left out."""
+        weights, empty = list(self.state["weights"].items()), torch.empty(0, device="cpu")
+        left_out = PackedState.of(dict(weights[index] for index in self.left_out)).outline
+        state = self.with_weights(dict.fromkeys(self.left_out, empty)).state
+        marks = [self.toggled, self.codecs, self.frozen, self.open_edits, left_out]
+        return [self.history.to_tree(), state, self.trainable, *marks]
 
     @classmethod
     def from_tree(cls, tree: object) -> Self:
@@ -184,17 +204,18 @@ class Snapshot:
                 bytes() | None as trainable,
                 dict(toggled),
                 list(codecs),
-                dict(uncopied),
+                dict(frozen),
                 dict(open_edits),
+                bytes(left_out),
             ] if (
-                is_state(state)
+                is_state(state := _with_left_out(state, left_out))
                 and are_flags(toggled, state)
                 and all(isinstance(each, str) for each in codecs)
                 and all(
                     type(index) is int
                     and 0 <= index < len(state["weights"])
                     and type(mark) is bytes
-                    for index, mark in [*uncopied.items(), *open_edits.items()]
+                    for index, mark in [*frozen.items(), *open_edits.items()]
                 )
             ):
                 return cls(
@@ -203,13 +224,23 @@ class Snapshot:
                     trainable=trainable,
                     toggled=toggled,
                     codecs=codecs,
-                    uncopied=uncopied,
+                    frozen=frozen,
                     open_edits=open_edits,
                 )
         raise ProtocolError("a snapshot holds something other than a training state")
 
 
 Update: TypeAlias = Round | Snapshot
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _with_left_out(state: dict[str, Any], outline: bytes) -> Any:
+    left_out = PackedState.empty(outline, device="meta", max_bytes=UNLIMITED_BYTES).unpack()
+    are_dicts = isinstance(left_out, dict) and isinstance(state.get("weights"), dict)
+    return state | {"weights": state["weights"] | left_out} if are_dicts else None
 
 
 def _to_tree(by_peer: Mapping[PeerId, T]) -> dict[bytes, T]:

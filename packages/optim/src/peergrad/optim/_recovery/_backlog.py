@@ -6,93 +6,128 @@ from collections.abc import Collection
 from typing import NoReturn
 
 from peergrad.averaging import NoStateError
-from peergrad.optim._local._updates import Round, Update
 from peergrad.optim._progress._membership import RunMembership
+from peergrad.optim._recovery._demand import RoundDemand
 from peergrad.optim._recovery._downloads import Downloads
 from peergrad.optim._recovery._limits import RecoveryLimits
 from peergrad.optim._recovery._requests import MAX_ROUNDS_PER_REQUEST
+from peergrad.optim._recovery._round_log import PendingUpdate, RoundLog
+from peergrad.optim._recovery._spool import Spool
 from peergrad.optim._state._history import History
 from peergrad.p2p import PeerId
-from peergrad.utils import Clock, NetworkError, race
+from peergrad.utils import NetworkError, Runtime, race
 
 
 class Backlog:
     """It makes one attempt to load the state, and collects the rounds that follow it."""
 
     def __init__(
-        self, membership: RunMembership, downloads: Downloads, clock: Clock, limits: RecoveryLimits
+        self,
+        membership: RunMembership,
+        downloads: Downloads,
+        demand: RoundDemand,
+        spool: Spool,
+        runtime: Runtime,
+        limits: RecoveryLimits,
     ) -> None:
         self._membership = membership
         self._downloads = downloads
-        self._clock = clock
+        self._demand = demand
+        self._clock = runtime.clock
         self._limits = limits
         self._base: History | None = None
-        self._began_at = 0.0
-        self._rounds: list[Round] = []
+        self._began_at, self._began_behind = 0.0, 0
+        self._log = RoundLog(spool, runtime.offload, limits.memory_allowance_bytes)
         self.has_broken_off = False
         """The run got so far ahead of us that the donors no longer had the next round."""
 
-    async def load(self, donors: Collection[PeerId]) -> list[Update]:
+    async def load(self, donors: Collection[PeerId]) -> list[PendingUpdate]:
         """Raises `NoStateError` if the attempt fails, and `too_slow()` if any other would too."""
+        self._demand.announce(None)
         snapshot = await race(
             self._collect(), self._downloads.snapshot(donors, on_choice=self._begin_at)
         )
+        # A snapshot that we have shared with an earlier joiner may be many steps old.
+        count = len(self._log.rounds) + self._lag
         with contextlib.suppress(NoStateError):
-            await self._fetch()
-        return [snapshot, *self._rounds]
+            while len(self._log.rounds) < count and not self._is_full and await self._fetch():
+                pass
+        return [snapshot, *self._log.rounds]
 
     def too_slow(self) -> NetworkError:
-        round_bytes, steps = self._downloads.round_bytes, max(len(self._rounds) + self._lag, 1)
+        round_bytes, fault = self._downloads.round_bytes, self._log.disk_fault
+        steps = max(len(self._log.rounds) + self._lag - self._began_behind, 1)
         seconds_per_step = max(self._clock() - self._began_at, 1e-3) / steps
         megabits = round_bytes * 8 / 1e6 / seconds_per_step
         return NetworkError(
             f"this peer cannot catch up: the run commits {round_bytes:,} bytes every "
             f"{seconds_per_step:.2g} s, so joining it needs a download rate well over "
-            f"{megabits:.3g} Mbit/s"
+            f"{megabits:.3g} Mbit/s" + (f", and room for them: {fault}" if fault else "")
         )
 
     def _begin_at(self, base: History) -> None:
-        self._base, self._began_at, self._rounds = base, self._clock(), []
+        self._log.keep_last(0)
+        self._base = base
+        self._began_at, self._began_behind = self._clock(), max(self._lag, 0)
+        self._demand.announce(base)
         self._membership.changes.notify()
 
     async def _collect(self) -> NoReturn:
-        limits = self._limits
-        lag = setbacks = 0
+        lag = setbacks = judged_at = 0
         while True:
             await self._membership.changes.wait_until(lambda: self._lag > 0)
-            if not await self._fetch():
-                continue
-            lag, earlier_lag = self._lag, lag
-            setbacks = setbacks + 1 if lag > earlier_lag > MAX_ROUNDS_PER_REQUEST else 0
-            is_too_long = len(self._rounds) > limits.max_backlog_rounds and (
-                sum(each.nbytes for each in self._rounds) > limits.max_backlog_bytes
-            )
-            if setbacks == limits.max_setbacks or is_too_long:
+            await self._fetch()
+            # Large rounds come one at a time, and one says too little about the link.
+            if abs(len(self._log.rounds) - judged_at) >= MAX_ROUNDS_PER_REQUEST:
+                lag, earlier_lag, judged_at = self._lag, lag, len(self._log.rounds)
+                setbacks = setbacks + 1 if lag > earlier_lag > MAX_ROUNDS_PER_REQUEST else 0
+            if setbacks == self._limits.max_setbacks or self._is_full:
                 raise self.too_slow()
 
     async def _fetch(self) -> bool:
         """Adds the next few rounds, and returns False if the run has no more."""
         attempts = 0
         while self._lag > 0:
-            forks, tip = self._membership.view.forks, self._tip
-            assert forks.best is not None
+            tip = self._tip
             assert tip is not None
             try:
-                rounds = await self._downloads.rounds(forks.holders_of(forks.best), after=tip)
+                await self._fetch_after(tip, self._donors(tip, asks_all=attempts > 0))
             except NoStateError:
                 if (attempts := attempts + 1) == self._limits.backlog_attempts:
                     self.has_broken_off = self._lag > self._limits.min_logged_rounds
                     raise
                 await asyncio.sleep(self._limits.backlog_retry_seconds)
             else:
-                if tip == self._tip:  # If not, the donors have moved on to another snapshot.
-                    self._rounds += rounds
-                    return True
+                await self._log.spill()
+                return True
         return False
+
+    async def _fetch_after(self, tip: History, donors: Collection[PeerId]) -> None:
+        rounds = await self._downloads.rounds(donors, after=tip)
+        if tip == self._tip:  # If not, the donors have moved on to another snapshot.
+            for each in rounds:
+                self._log.add(each)
+            self._demand.announce(self._tip)
+
+    def _donors(self, tip: History, *, asks_all: bool) -> list[PeerId]:
+        """The snapshot's donor may be the only one with the first rounds, and may be behind."""
+        view = self._membership.view
+        assert view.forks.best is not None
+        if not asks_all:
+            return view.forks.holders_of(view.forks.best)
+        reports = view.compatible.items()
+        return [p for p, each in reports if each.phase.is_settled and each.history.step > tip.step]
+
+    @property
+    def _is_full(self) -> bool:
+        limits = self._limits
+        return self._log.takes_more_memory_than(
+            limits.max_backlog_bytes, rounds=limits.max_backlog_rounds
+        )
 
     @property
     def _tip(self) -> History | None:
-        return self._rounds[-1].history if self._rounds else self._base
+        return self._log.rounds[-1].history if self._log.rounds else self._base
 
     @property
     def _lag(self) -> int:

@@ -1,84 +1,100 @@
-"""Gives other peers our description, a snapshot, or the rounds after a step."""
+"""Gives other peers our description, a snapshot, frozen weights, or the rounds after a step."""
 
 import asyncio
-from collections import deque
-from itertools import accumulate, dropwhile
-from typing import Any
-from weakref import WeakValueDictionary
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from peergrad.averaging import DeclinedError, SharedState
+from peergrad.averaging import SharedState
 from peergrad.optim._local._source import StateSource
-from peergrad.optim._local._updates import Round, Snapshot, Update
+from peergrad.optim._local._updates import Round, Snapshot
+from peergrad.optim._recovery._demand import Need, RoundDemand
+from peergrad.optim._recovery._frozen import FrozenWeights
 from peergrad.optim._recovery._limits import RecoveryLimits
 from peergrad.optim._recovery._requests import (
     MAX_ROUNDS_PER_REQUEST,
     MAX_TENSORS_PER_REQUEST,
     Wanted,
 )
+from peergrad.optim._recovery._round_log import LoggedRound, PendingUpdate, RoundLog
 from peergrad.optim._recovery._snapshots import SnapshotTaker
+from peergrad.optim._recovery._spool import Spool
 from peergrad.optim._state._history import History
-from peergrad.optim._state._tree import tensor_bytes
-from peergrad.utils import Offload, ThreadOwner
-
-
-class RoundLog:
-    """It keeps the latest rounds, for the peers that missed them."""
-
-    def __init__(self, limits: RecoveryLimits) -> None:
-        self._limits = limits
-        self._rounds: deque[Round] = deque()
-
-    def add(self, latest: Round, *, has_joiner: bool) -> None:
-        rounds, limits = self._rounds, self._limits
-        assert not rounds or rounds[-1].history == latest.parent
-        rounds.append(latest)
-        most = limits.max_logged_rounds_for_joiner if has_joiner else limits.max_logged_rounds
-        nbytes = sum(each.nbytes for each in rounds)
-        while len(rounds) > most or (
-            nbytes > limits.max_logged_bytes and len(rounds) > limits.min_logged_rounds
-        ):
-            nbytes -= rounds.popleft().nbytes
-
-    def after(self, history: History) -> list[Round]:
-        """Returns the rounds that lead from `history` to our latest step, if we have them all."""
-        return list(dropwhile(lambda each: each.parent != history, self._rounds))
-
-    def clear(self) -> None:
-        self._rounds.clear()
+from peergrad.utils import ChangeNotifier, Runtime, TaskOwner, ThreadOwner
 
 
 class Donor:
-    """It answers the requests of the run's state transfer."""
+    """It answers the requests of the run's state transfer, and keeps the rounds that others lack.
+
+    It belongs to the node's loop. The training thread uses only `is_awaited` and `serve`.
+    """
 
     def __init__(
-        self, source: StateSource, taker: SnapshotTaker, offload: Offload, limits: RecoveryLimits
+        self,
+        source: StateSource,
+        demand: RoundDemand,
+        spool: Spool,
+        runtime: Runtime,
+        limits: RecoveryLimits,
     ) -> None:
         self._source = source
-        self._taker = taker
-        self._offload = offload
+        self._demand = demand
+        self._offload = runtime.offload
         self._limits = limits
-        self._round_log = RoundLog(limits)
-        # A snapshot lives for as long as an upload holds it.
-        self._snapshots: WeakValueDictionary[History, SharedState] = WeakValueDictionary()
+        self._snapshots = SnapshotTaker(source, runtime, limits)
+        self._frozen = FrozenWeights(source, spool, runtime, limits)
+        self._log = RoundLog(spool, runtime.offload, limits.memory_allowance_bytes)
         self._snapshot_bytes = 0
         self._one_snapshot = asyncio.Lock()
+        self._should_spill = asyncio.Event()
         self._owner = ThreadOwner()
         self.is_settled = False
         """It gives snapshots only while this peer stands by its history."""
 
-    def record(self, update: Update) -> None:
+    @property
+    def is_awaited(self) -> bool:
+        """It is True while a peer waits for what we can do only inside `step()`."""
+        return self._snapshots.is_wanted or self._frozen.is_wanted
+
+    def serve(self, *, needs_joiner: bool = False) -> None:
+        """Does that work. See `SnapshotTaker.serve`."""
+        self._snapshots.serve(needs_joiner=needs_joiner)
+        self._frozen.serve()
+
+    def open(self, changes: ChangeNotifier, tasks: TaskOwner) -> None:
+        tasks.spawn_vital(self._keep_trimming(changes))
+        tasks.spawn_vital(self._keep_spilling())
+
+    def record(self, updates: Sequence[PendingUpdate]) -> None:
         assert self._owner.is_current()
-        if isinstance(update, Snapshot):
-            self.forget()
-        else:
-            if update.patches and not update.is_replayed:
+        for update in updates:
+            if isinstance(update, Snapshot):
+                self.forget()
+                continue
+            if isinstance(update, Round) and update.patches and not update.is_replayed:
                 self._source.edits_accepted_after = update.parent
-            self._round_log.add(update, has_joiner=bool(self._snapshots) or self._taker.has_one)
+            self._log.add(update)
+        self._snapshot_bytes = self._source.estimate_snapshot_bytes()
+        self.trim()
+
+    def trim(self) -> None:
+        """Drops the rounds that nobody lacks. Call it too when our model has taken a step."""
+        log, limits = self._log, self._limits
+        self._demand.look()
+        if not log.rounds:
+            return
+        needs = [*self._own_needs(), *self._demand.needs(log, self._snapshot_bytes)]
+        log.keep_last(min(max(each.count for each in needs), limits.max_logged_rounds_for_joiner))
+        if not any(each.count and not each.is_fleeting for each in needs):
+            return
+        self._should_spill.set()
+        while log.takes_more_memory_than(limits.max_logged_bytes, rounds=limits.min_logged_rounds):
+            log.note_disk_fault(log.disk_fault or "they come faster than the disk takes them")
+            log.keep_last(len(log.rounds) - 1)
 
     def forget(self) -> None:
-        self._round_log.clear()
-        self._snapshots.clear()
-        self._taker.forget()
+        self._log.keep_last(0)
+        self._snapshots.forget()
 
     async def provide(self, request: Any) -> SharedState | None:
         assert self._owner.is_current()
@@ -86,48 +102,61 @@ class Donor:
             case Wanted.DESCRIPTION:
                 return SharedState(state=self._source.description.to_tree())
             case Wanted.SNAPSHOT:
-                async with self._one_snapshot:
-                    return await self._snapshot()
+                return await self._snapshot(least_step=-math.inf)
+            case [Wanted.SNAPSHOT, int(step)]:
+                return await self._snapshot(least_step=step)
+            case [Wanted.FROZEN, bytes(mask), bytes(digest)]:
+                return await self._frozen.provide(mask, digest)
             case [Wanted.ROUNDS, parent]:
-                rounds = self._round_log.after(History.from_tree(parent))
-                totals = accumulate(len(each.tensors) for each in rounds[:MAX_ROUNDS_PER_REQUEST])
-                count = max(sum(total <= MAX_TENSORS_PER_REQUEST for total in totals), 1)
-                trees = [each.to_tree() for each in rounds[:count]]
-                return SharedState(state=trees, version=len(trees)) if trees else None
+                return await self._rounds_after(History.from_tree(parent))
         return None
 
-    async def _snapshot(self) -> SharedState | None:
-        limits = self._limits
-        while self.is_settled and not self._source.is_torn:
-            if (shared := self._snapshots.get(self._source.history)) is not None:
-                return await self._unless_edited(shared)
-            count = len(self._snapshots) + 1
-            if count <= limits.max_snapshots or (
-                count * self._snapshot_bytes <= limits.max_snapshot_bytes
-            ):
-                snapshot = await self._taker.take(is_of_use=self._leads_to_ours)
-                # With no version, a joiner takes the step that most donors offer.
-                shared = SharedState(state=snapshot.to_tree())
-                if not snapshot.open_edits:
-                    self._snapshots[snapshot.history] = shared
-                self._snapshot_bytes = tensor_bytes(shared.state)
-                return shared
-            newest = max(self._snapshots, key=lambda history: history.step)
-            if self._round_log.after(newest) and (shared := self._snapshots.get(newest)):
-                return await self._unless_edited(shared)
-            await asyncio.sleep(limits.snapshot_wait_seconds)
-        return None
+    async def _snapshot(self, *, least_step: float) -> SharedState | None:
+        def is_of_use(history: History) -> bool:
+            leads_to_ours = history.step >= least_step and bool(self._log.after(history))
+            return leads_to_ours or history == self._source.history
 
-    def _leads_to_ours(self, history: History) -> bool:
-        return history == self._source.history or bool(self._round_log.after(history))
+        async with self._one_snapshot:
+            if not self.is_settled or self._source.is_torn:
+                return None
+            return await self._snapshots.take(is_of_use=is_of_use)
 
-    async def _unless_edited(self, shared: SharedState) -> SharedState:
-        """A snapshot shares the frozen weights with the model, so it may have spoilt since."""
-        snapshot = Snapshot.from_tree(shared.state)
-        try:
-            if snapshot.uncopied:
-                await self._offload(snapshot.verify)
-        except DeclinedError:
-            self._snapshots.pop(snapshot.history, None)
-            raise
-        return shared
+    async def _rounds_after(self, parent: History) -> SharedState | None:
+        await self._log.spill()  # Or each slow download could keep another round in memory.
+        if not (rounds := self._first_few(self._log.after(parent))):
+            return None
+        trees = await self._offload(lambda: [each.to_tree() for each in rounds])
+        return SharedState(state=trees, version=len(trees))
+
+    def _first_few(self, rounds: list[LoggedRound]) -> list[LoggedRound]:
+        """The downloader will have these in memory at once."""
+        tensors = nbytes = 0
+        for count, each in enumerate(rounds[:MAX_ROUNDS_PER_REQUEST]):
+            tensors, nbytes = tensors + each.tensor_count, nbytes + each.nbytes
+            if tensors > MAX_TENSORS_PER_REQUEST or nbytes > self._limits.memory_allowance_bytes:
+                return rounds[: max(count, 1)]
+        return rounds[:MAX_ROUNDS_PER_REQUEST]
+
+    def _own_needs(self) -> list[Need]:
+        """Rounds must lead from our snapshot to our head, and from any that we might take now."""
+        # The training thread may go on meanwhile, so these three are read in this order.
+        log, applied = self._log, self._source.history
+        is_taking, offered = self._snapshots.is_taking, self._snapshots.history
+        unapplied = len(log.after(applied))
+        is_loading = not unapplied and applied != log.rounds[-1].history
+        return [
+            Need(len(log.rounds) if is_taking or is_loading else unapplied, is_fleeting=True),
+            Need(0 if offered is None else len(log.after(offered))),
+        ]
+
+    async def _keep_trimming(self, changes: ChangeNotifier) -> NoReturn:
+        while True:
+            await changes.wait()
+            if self._log.rounds:
+                self.trim()
+
+    async def _keep_spilling(self) -> NoReturn:
+        while True:
+            await self._should_spill.wait()
+            self._should_spill.clear()
+            await self._log.spill()

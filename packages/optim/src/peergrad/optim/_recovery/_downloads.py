@@ -1,18 +1,21 @@
 """Asks donors for what `Donor` gives, and checks each answer before it takes any memory."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
-from peergrad.averaging import AsyncStateTransfer, DeclinedError, DownloadedState, NoStateError
+import torch
+
+from peergrad.averaging import AsyncStateTransfer, DownloadedState, NoStateError
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._recovery._limits import RecoveryLimits
-from peergrad.optim._recovery._requests import MAX_ROUNDS_PER_REQUEST, Wanted
+from peergrad.optim._recovery._requests import MAX_ROUNDS_PER_REQUEST, Wanted, request_for_frozen
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
-from peergrad.optim._state._tree import UNLIMITED_BYTES
+from peergrad.optim._state._tree import UNLIMITED_BYTES, layout_of
 from peergrad.p2p import PeerId
 from peergrad.utils import Clock, ProtocolError, Runtime, race
 
@@ -85,6 +88,7 @@ class Downloads:
     ) -> Snapshot:
         """It gives way to rounds, which their donors soon forget.
 
+        The frozen weights that we hold already stay left out of it.
         `on_choice` hears which step is on its way, and again if that changes.
         """
 
@@ -102,7 +106,18 @@ class Downloads:
             background=True,
             max_bytes=UNLIMITED_BYTES,
         )
-        return await verified(answer, self._runtime)
+        snapshot = Snapshot.from_tree(answer.state)
+        lacking = await self._runtime.offload(partial(self._source.lacking, snapshot))
+        if not lacking:
+            return snapshot
+        view = self._membership.view
+        holders = view.forks.holders_of(view.forks.best) if view.forks.best else []
+        download = partial(
+            self._download,
+            {*holders, *(view.reports.keys() & answer.donors)} or donors,
+            reuse=list(lacking.values()),
+        )
+        return await fetch_frozen(snapshot, list(lacking), download, self._runtime, self._limits)
 
     async def _download(self, donors: Collection[PeerId], **options: Any) -> DownloadedState:
         shuffled = sorted(donors)
@@ -120,15 +135,35 @@ class Downloads:
         raise NoStateError("the donors have gone")
 
 
-async def verified(answer: DownloadedState, runtime: Runtime) -> Snapshot:
-    """Returns the snapshot, unless its donors' frozen weights were edited before they were sent."""
-    snapshot = Snapshot.from_tree(answer.state)
-    try:
-        if snapshot.uncopied:
-            await runtime.offload(snapshot.verify)
-    except DeclinedError as error:
-        declined = dict.fromkeys(answer.donors, str(error))
-        raise NoStateError(f"on the donor, {error}", declined=declined) from None
+async def fetch_frozen(
+    snapshot: Snapshot,
+    indices: Sequence[int],
+    download: Callable[..., Awaitable[DownloadedState]],
+    runtime: Runtime,
+    limits: RecoveryLimits,
+) -> Snapshot:
+    """Returns the snapshot with these of its left-out weights, or raises `NoStateError`."""
+    weights = list(snapshot.state["weights"].values())
+
+    def check(tensors: Any, _: int) -> None:
+        are_tensors = isinstance(tensors, list) and all(map(torch.is_tensor, tensors))
+        if not are_tensors or [*map(layout_of, tensors)] != [
+            layout_of(weights[i]) for i in indices
+        ]:
+            raise ProtocolError("it sent something other than the frozen weights")
+
+    answer = await download(
+        request=request_for_frozen({index: snapshot.frozen[index] for index in indices}),
+        on_outline=check,
+        on_progress=DownloadNotices(runtime.clock, limits),
+        background=True,
+        max_bytes=UNLIMITED_BYTES,
+    )
+    snapshot = snapshot.with_weights(dict(zip(indices, answer.state, strict=True)))
+    # A donor reads them from its model, which its user may have edited meanwhile.
+    if altered := await runtime.offload(partial(snapshot.altered, indices)):
+        reason = f"{altered[0]} changed outside step()"
+        raise NoStateError(f"on the donor, {reason}", declined=dict.fromkeys(answer.donors, reason))
     return snapshot
 
 

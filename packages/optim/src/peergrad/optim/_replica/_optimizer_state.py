@@ -58,6 +58,9 @@ class OptimizerState:
 
     def load(self, state: State) -> None:
         """Takes it over, with its tensors."""
+        # The old moments go first to make room, unless a method of its own might load into them.
+        if type(self._optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            self._optimizer.state.clear()
         self._load_optimizer(state["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])

@@ -267,11 +267,14 @@ class Replica:
         from_portable(state["extra"])
 
     def load(self, state: State, *, keep_moments: bool = False) -> None:
-        """Takes `state` over, with its tensors. It must have the groups that we have."""
+        """Takes `state` over, with its tensors. It must have the groups that we have.
+
+        A weight that it leaves out is empty or on the meta device, and stays as it is.
+        """
         own, agreed = self._optimizer_state.with_local_values(state), self.buffers.agreed
         values = dict(zip(self.weights, state["weights"].values(), strict=True))
         for name, weight in self.weights.items():
-            if name not in agreed and values[name].numel():  # One that is left out is empty.
+            if name not in agreed and values[name].numel() and not values[name].is_meta:
                 assign(weight, values[name])
         self.buffers.load(
             values | dict(zip(self._extra_names, state["extra"].values(), strict=True))

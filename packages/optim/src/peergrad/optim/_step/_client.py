@@ -8,7 +8,7 @@ back into the training thread.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any, NoReturn, TypeAlias, assert_never
 
 from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
@@ -16,16 +16,17 @@ from peergrad.dht import AsyncDHT
 from peergrad.optim._edits._drift import Drift
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._source import StateSource
-from peergrad.optim._local._updates import Update
 from peergrad.optim._progress._absentees import Absentees, Role
 from peergrad.optim._progress._membership import RunMembership, name_of_run
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Pace, Status
 from peergrad.optim._progress._view import RunView
 from peergrad.optim._recovery._backlog import Backlog
+from peergrad.optim._recovery._demand import RoundDemand
 from peergrad.optim._recovery._donor import Donor
 from peergrad.optim._recovery._downloads import Downloads
-from peergrad.optim._recovery._snapshots import SnapshotTaker
+from peergrad.optim._recovery._round_log import PendingUpdate
+from peergrad.optim._recovery._spool import Spool
 from peergrad.optim._state._history import History
 from peergrad.optim._step import _messages as m
 from peergrad.optim._step._collectives import Collectives
@@ -37,7 +38,8 @@ from peergrad.utils import AsyncResource, ThreadOwner
 
 logger = logging.getLogger("peergrad.optim")
 
-_Result: TypeAlias = tuple[m.Outcome, list[Update]]
+Updates: TypeAlias = Sequence[PendingUpdate]
+_Result: TypeAlias = tuple[m.Outcome, Updates]
 
 
 class RunClient(AsyncResource):
@@ -51,7 +53,6 @@ class RunClient(AsyncResource):
         dht: AsyncDHT,
         options: MemberOptions,
         source: StateSource,
-        snapshots: SnapshotTaker,
         bulletin: BulletinDraft,
         *,
         takes_local_steps: bool,
@@ -65,8 +66,10 @@ class RunClient(AsyncResource):
         run_id, run, limits = options.run_id, name_of_run(options.run_id), options.limits.recovery
         self._membership = membership = RunMembership(dht, run_id, source.description.digest())
         self._averager = AsyncAverager(membership.service, run, min_peers=options.min_peers)
-        self._donor = Donor(source, snapshots, dht.node.runtime.offload, limits)
-        self._transfer = AsyncStateTransfer(dht, run, provide=self._donor.provide)
+        self._demand = RoundDemand(membership, self._clock, limits)
+        self._spool = Spool(limits.max_disk_bytes)
+        self.donor = Donor(source, self._demand, self._spool, dht.node.runtime, limits)
+        self._transfer = AsyncStateTransfer(dht, run, provide=self.donor.provide)
         self._downloads = Downloads(
             self._transfer, membership, source, dht.node.runtime, run_id, limits
         )
@@ -93,11 +96,11 @@ class RunClient(AsyncResource):
                 self._tasks.call_vital, self._handle, m.Paced(pace, is_due)
             )
 
-    async def catch_up(self) -> list[Update]:
+    async def catch_up(self) -> Updates:
         """Gets closer to the run's latest step. Call it again while `must_catch_up`."""
         return await self._request(m.CatchUp())
 
-    async def take_step(self, contribution: Contribution, *, is_stale: bool) -> list[Update]:
+    async def take_step(self, contribution: Contribution, *, is_stale: bool) -> Updates:
         """Returns the step's round, or what `catch_up` would if the run has gone on without us.
 
         It returns nothing if we have no samples, and those who called the step for theirs are gone.
@@ -107,14 +110,14 @@ class RunClient(AsyncResource):
         )
         return await self._request(request, contribution)
 
-    async def wait_until_needed(self) -> list[Update]:
+    async def wait_until_needed(self) -> Updates:
         return await self._request(m.WaitUntilNeeded())
 
-    async def heal(self) -> list[Update]:
+    async def heal(self) -> Updates:
         """Returns another peer's state, or nothing if no peer holds one of our run."""
         return await self._request(m.Heal())
 
-    async def restart_from(self, history: History, *, is_restored: bool) -> list[Update]:
+    async def restart_from(self, history: History, *, is_restored: bool) -> Updates:
         """Call it when the model has got to `history` by other means than our updates."""
         return await self._request(m.Restart(history, is_restored))
 
@@ -142,6 +145,7 @@ class RunClient(AsyncResource):
         )
         self._tasks.spawn_vital(self._absentees.keep_recorded())
         self._publisher.open()
+        self.donor.open(self._membership.changes, self._tasks)
         await self._transfer.start()
         await self._averager.start()
         self._depend_on(self._transfer)
@@ -153,12 +157,13 @@ class RunClient(AsyncResource):
         await self._transfer.close()
         await self._membership.close()
         await self._publisher.close()
+        self.donor.forget()
 
-    async def _request(self, request: m.Request, ours: Contribution | None = None) -> list[Update]:
+    async def _request(self, request: m.Request, ours: Contribution | None = None) -> Updates:
         async with self._one_request:
             return await self._call(self._serve(request, ours))
 
-    async def _serve(self, request: m.Request, ours: Contribution | None) -> list[Update]:
+    async def _serve(self, request: m.Request, ours: Contribution | None) -> Updates:
         collectives = inquiries = None
         if ours is not None:
             status, limits = self.position.status, self._options.limits
@@ -167,7 +172,7 @@ class RunClient(AsyncResource):
                 self.position.head.step + 1, min_peers=self._options.min_peers
             )
         elif isinstance(request, m.Restart | m.Heal):
-            self._donor.forget()
+            self.donor.forget()
         elif not self._machine.has_joined:
             inquiries = self._tasks.spawn_vital(self._keep_inquiring())
         try:
@@ -180,8 +185,8 @@ class RunClient(AsyncResource):
             if inquiries is not None:
                 self._tasks.cancel(inquiries)
 
-    async def _run_machine(self, event: m.Event, collectives: Collectives | None) -> list[Update]:
-        updates: list[Update] = []
+    async def _run_machine(self, event: m.Event, collectives: Collectives | None) -> Updates:
+        updates: Updates = []
         while True:
             view = self.view
             for action in self._handle(event):
@@ -203,9 +208,10 @@ class RunClient(AsyncResource):
                     case m.Announce():
                         pass  # `_handle` has done that, since it may come outside a request too.
                     case m.Finish(has_moved):
-                        for update in updates if has_moved else ():
-                            self._donor.record(update)
-                        return updates if has_moved else []
+                        if not has_moved:
+                            return []
+                        self.donor.record(updates)
+                        return updates
                     case m.Fail(error):
                         raise error
                     case _:
@@ -223,9 +229,10 @@ class RunClient(AsyncResource):
         actions = self._machine.handle(event, view, now)
         if actions and isinstance(first := actions[0], m.Announce):
             self._membership.publish(first.status)
-            self._donor.is_settled = first.status.phase.is_settled
+            self.donor.is_settled = first.status.phase.is_settled
             if self._machine.has_joined:
                 self._absentees.set_role(Role.HOLDER)
+        self.donor.trim()
         return actions
 
     def _has_operation_changed(self, collectives: Collectives | None) -> bool:
@@ -235,7 +242,7 @@ class RunClient(AsyncResource):
         is_averaging = self.position.status.phase is Phase.AVERAGING
         return self._operation.done() or is_in_group != is_averaging
 
-    def _next_event(self, collectives: Collectives | None) -> tuple[m.Event, list[Update]]:
+    def _next_event(self, collectives: Collectives | None) -> tuple[m.Event, Updates]:
         """The machine hears of our own group before any news, which may be that group's result."""
         if not self._has_operation_changed(collectives):
             return m.News(), []
@@ -262,13 +269,15 @@ class RunClient(AsyncResource):
                 operation.exception()
 
     async def _download(self, action: m.Replay | m.Load | m.Compare) -> _Result:
-        limits = self._options.limits.recovery
-        backlog = Backlog(self._membership, self._downloads, self._clock, limits)
-        updates: list[Update]
+        runtime, limits = self._node.runtime, self._options.limits.recovery
+        backlog = Backlog(
+            self._membership, self._downloads, self._demand, self._spool, runtime, limits
+        )
+        updates: Updates
         try:
             match action:
                 case m.Replay(donors):
-                    updates = [*await self._downloads.rounds(donors, after=self.position.head)]
+                    updates = await self._downloads.rounds(donors, after=self.position.head)
                 case m.Load(donors):
                     updates = await backlog.load(donors)
                 case m.Compare(donors):

@@ -5,6 +5,7 @@ future is done, or sooner. So real threads and simulations run the same code, an
 interrupted just drops the generator: the next call picks the request up.
 """
 
+import logging
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -21,9 +22,9 @@ from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Pace, Report
 from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
-from peergrad.optim._recovery._snapshots import SnapshotTaker
+from peergrad.optim._recovery._round_log import PendingUpdate, SpilledRound
 from peergrad.optim._state._history import History
-from peergrad.optim._step._client import RunClient
+from peergrad.optim._step._client import RunClient, Updates
 from peergrad.optim._step._healing import Healing
 from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._strategy._trigger import Counts, Timing
@@ -31,7 +32,9 @@ from peergrad.optim._telemetry._publisher import BulletinDraft
 from peergrad.optim._telemetry._step_logger import StepLogger
 from peergrad.utils import AsyncResource, deferring_signals
 
-ClientCall: TypeAlias = Coroutine[Any, Any, list[Update]]
+logger = logging.getLogger("peergrad.optim")
+
+ClientCall: TypeAlias = Coroutine[Any, Any, Updates]
 Waits: TypeAlias = Iterator[Future[Any]]
 
 
@@ -39,7 +42,7 @@ Waits: TypeAlias = Iterator[Future[Any]]
 class _OpenRequest:
     """We have made this request of the client, and have yet to take its updates."""
 
-    future: Future[list[Update]]
+    future: Future[Updates]
     head: History
     """This was our latest committed step when we made the request."""
     samples: int | None = None
@@ -59,7 +62,7 @@ class StepDriver:
         self,
         local: LocalState,
         dht: AsyncDHT,
-        submit: Callable[[ClientCall], Future[list[Update]]],
+        submit: Callable[[ClientCall], Future[Updates]],
         options: MemberOptions,
     ) -> None:
         """`submit` runs a coroutine on the node's loop."""
@@ -74,19 +77,18 @@ class StepDriver:
         self._logger = StepLogger(self._us, verbose=options.verbose)
         self._duplicates = DuplicateBatches(self._us)
         self._bulletin = BulletinDraft(self._us, options.name)
-        self._snapshots = SnapshotTaker(local.source, dht.node.runtime, options.limits.recovery)
         self._healing = Healing(local, is_helper=options.is_helper)
         self._min_peers = options.min_peers
         self._client = RunClient(
             dht,
             options,
             local.source,
-            self._snapshots,
             self._bulletin,
             takes_local_steps=self._takes_local_steps,
         )
+        self._donor = self._client.donor
         self._request: _OpenRequest | None = None
-        self._pending: list[Update] = []
+        self._pending: list[PendingUpdate] = []
         """These lead from the local state's history to the client's head."""
         self._called_at = 0.0
         self._overhead: float | None = None
@@ -116,7 +118,7 @@ class StepDriver:
     @property
     def is_awaited(self) -> bool:
         """Tells whether another peer waits for our next `step`, for a round or for a snapshot."""
-        if self._snapshots.is_wanted:
+        if self._donor.is_awaited:
             return True
         if self._request is not None and self._request.is_round_under_way:
             return False
@@ -136,6 +138,7 @@ class StepDriver:
 
     def _step(self, batch: Batch | None) -> Waits:
         before = self._local.history
+        self._local.source.note_stream()
         if batch is None:
             self._local.watch.note_user_code()
         else:
@@ -253,7 +256,7 @@ class StepDriver:
         while True:
             if self._request is None:
                 self._apply_what_is_due()
-            self._snapshots.serve()
+            self._donor.serve()
             if self._request is None:
                 position = self._client.position
                 if self._healing.is_needed:
@@ -284,7 +287,7 @@ class StepDriver:
         assert request is not None
         while not request.future.done():
             yield request.future
-            self._snapshots.serve(needs_joiner=self._needs_joiner())
+            self._donor.serve(needs_joiner=self._needs_joiner())
             self._throttle.count(0)
         if request.future.cancelled() or request.future.exception():
             self._request = None
@@ -292,11 +295,13 @@ class StepDriver:
         updates = request.future.result()
         earlier = [] if updates and isinstance(updates[0], Snapshot) else self._pending
         # It is one statement, so that Ctrl-C cannot split it.
-        self._request, self._pending = None, earlier + updates
+        self._request, self._pending = None, [*earlier, *updates]
         assert not updates or updates[-1].history == self._head
         dropped = self._apply_what_is_due()
-        held = self._pending[-1] if updates and self._pending else None
-        if isinstance(held, Round) and not self._healing.is_needed and self._healing.can_take(held):
+        is_holding = updates and self._pending and not self._healing.is_needed
+        if isinstance(
+            held := self._at_hand(-1) if is_holding else None, Round
+        ) and self._healing.can_take(held):
             self._local.expect(held)
         were_downloaded = any(update.is_replayed for update in updates)
         if request.samples is not None:
@@ -305,8 +310,9 @@ class StepDriver:
             self.has_joined = True
             self._logger.joined(self._head, has_company=bool(updates))
         elif were_downloaded and not request.is_healing:
-            offered = request.samples or 0
-            self._logger.fell_behind(request.head, updates, offered=offered, dropped=dropped)
+            first, step, offered = updates[0], updates[-1].history.step, request.samples or 0
+            assert not isinstance(first, SpilledRound), "those follow a snapshot"
+            self._logger.fell_behind(request.head, first, step, offered=offered, dropped=dropped)
         self._report()
         if request.is_healing:
             self._healing.end(has_loaded=bool(updates))
@@ -318,12 +324,12 @@ class StepDriver:
                 yield from self._finish_request()
 
     def _needs_joiner(self) -> bool:
-        if not self._snapshots.is_wanted or self.seconds_without_group is None:
+        if not self._donor.is_awaited or self.seconds_without_group is None:
             return False
         reports = self._client.view.compatible.values()
         return 1 + sum(each.phase.is_settled for each in reports) < self._min_peers
 
-    def _overhead_of(self, updates: list[Update]) -> float:
+    def _overhead_of(self, updates: Updates) -> float:
         match updates:
             case [Round(result=result)] if self._overlaps:
                 # We notice its end only after a batch, which would keep large batches large.
@@ -335,7 +341,7 @@ class StepDriver:
         count, dropped = len(self._pending), 0
         # All the gradients of a step are taken at one set of weights, so the latest round waits.
         holds_back = self._overlaps and not self._takes_local_steps
-        if count and holds_back and isinstance(self._pending[-1], Round):
+        if count and holds_back and not isinstance(self._pending[-1], Snapshot):
             count -= 1
         if not count:
             return 0
@@ -347,23 +353,42 @@ class StepDriver:
         return dropped
 
     def _apply(self, count: int) -> None:
-        for update in self._pending[:count]:
-            before = self._local.history
-            if isinstance(update, Round):
-                self._local.inspect(update.trainable)
-                if not self._healing.can_take(update):
-                    return
+        for _ in range(count):
+            if not self._apply_next():
+                return
+
+    def _apply_next(self) -> bool:
+        """Tells whether it could."""
+        before, update = self._local.history, self._at_hand(0)
+        if isinstance(update, Round):
+            self._local.inspect(update.trainable)
+            if not self._healing.can_take(update):
+                return False
+        elif update is None or not self._healing.can_load(update):
+            return False
+        try:
+            self._local.apply(update)
+        finally:
+            if self._local.history is update.history:
+                del self._pending[0]
+            elif self._local.history is not before:  # It was cut short.
+                self._restart()
+        if isinstance(update, Round):
+            self._duplicates.add_round(update)
+            self._bulletin.add_round(update)
+            self._logger.stepped(update, lambda: self.status().samples_per_second)
+        return True
+
+    def _at_hand(self, position: int) -> Update | None:
+        """Reads a pending update back if it is on disk. If that fails, we catch up afresh."""
+        if isinstance(update := self._pending[position], SpilledRound):
             try:
-                self._local.apply(update)
-            finally:
-                if self._local.history is update.history:
-                    del self._pending[0]
-                elif self._local.history is not before:  # It was cut short.
-                    self._restart()
-            if isinstance(update, Round):
-                self._duplicates.add_round(update)
-                self._bulletin.add_round(update)
-                self._logger.stepped(update, lambda: self.status().samples_per_second)
+                update = self._pending[position] = update.read()
+            except OSError as error:
+                logger.warning("the rounds that this peer has collected are lost: %s", error)
+                self._restart()
+                return None
+        return update
 
     def _restart(self, *, is_restored: bool = False) -> None:
         self._pending = []

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from peergrad.averaging import NoContributorsError
 from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._round_metadata import Voter
-from peergrad.optim._local._updates import Round
+from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._state._names import list_names
 from peergrad.utils import UsageError
 
@@ -43,6 +43,13 @@ class Healing:
                 logger.warning(text, list_names(self._names))
             self._known.update(self._names)
         self._needs_snapshot = not self._local.can_take(update)
+        return not self._needs_snapshot
+
+    def can_load(self, snapshot: Snapshot) -> bool:
+        """Tells whether we still hold the weights that it leaves out. If not, we need another."""
+        names = self._local.source.names_of_left_out(snapshot)
+        marks = {name: snapshot.frozen[index] for index, name in names.items()}
+        self._needs_snapshot = bool(marks) and not self._local.holds(marks)
         return not self._needs_snapshot
 
     def note_vote(self, voter: Voter) -> None:

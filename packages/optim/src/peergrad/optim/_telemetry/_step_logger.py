@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._state._history import History
@@ -48,10 +48,12 @@ class StepLogger:
         )
 
     def fell_behind(
-        self, head: History, updates: Sequence[Update], *, offered: int, dropped: int
+        self, head: History, first: Update, step: int, *, offered: int, dropped: int
     ) -> None:
-        """`offered` samples were meant for the step after `head`, and `dropped` for later ones."""
-        first, step = updates[0], updates[-1].history.step
+        """We have got from `head` to `step`, by downloads of which this was the `first`.
+
+        `offered` samples were meant for the step after `head`, and `dropped` for later ones.
+        """
         if isinstance(first, Snapshot):
             logger.warning(
                 "this peer was at step %d, and has loaded step %d from the others; its last %d "
