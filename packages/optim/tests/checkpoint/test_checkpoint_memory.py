@@ -37,6 +37,20 @@ async def test_two_weights_of_a_state_dict_can_be_swapped(join):
     assert (peer.model[0].weight.sum(), peer.model[0].bias.sum()) == (0, 8)
 
 
+async def test_an_optimizer_that_loads_into_its_old_moments_keeps_them(join):
+    class InPlace(torch.optim.Adagrad):
+        def load_state_dict(self, state_dict):
+            for index, parameter in enumerate(self.param_groups[0]["params"]):
+                for key, value in state_dict["state"][index].items():
+                    self.state[parameter][key].copy_(value)
+
+    await (peer := await join(optimizer=InPlace)).train(1)
+    saved = copy.deepcopy(peer.peer.state_dict())
+    await peer.train(2)
+    await peer.peer.load_state_dict(saved)
+    torch.testing.assert_close(peer.inner.state_dict()["state"], saved["optimizer"]["state"])
+
+
 @pytest.mark.large
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
 def test_the_peak_is_at_most_one_state_more(tmp_path):

@@ -5,7 +5,7 @@ saw them, before it joined or loaded anything. It goes by their values, so it do
 has changed the others: training, an edit, a donor's state or a checkpoint.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,7 +26,7 @@ class _Origin:
 
 # For each module, it has the origins of its own parameters. They outlast a peer, or the next one
 # on the same model would take what that has trained for the base.
-_origins_by_module = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_origins_by_module: MutableMapping[object, dict[str, _Origin]] = WeakIdKeyDictionary()
 
 
 class FrozenBase:
