@@ -107,7 +107,8 @@ def _load_in_place(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> N
     moments = dict(optimizer.state)
     state.clear()
     state.update(moments)
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+    # They are copied, since an optimizer that loads in place still has the old ones.
+    for group, loaded in zip(groups, map(dict, optimizer.param_groups), strict=True):
         for key, value in _tensors_of(group):
             if not value.dim() and isinstance(loaded.get(key), torch.Tensor | float):
                 loaded[key] = value.fill_(float(loaded[key]))
