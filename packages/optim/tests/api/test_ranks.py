@@ -69,6 +69,11 @@ def test_two_ranks_save_and_load_checkpoints_without_their_base(tmp_path):
 
 
 @pytest.mark.large
+def test_two_ranks_serve_and_load_only_the_frozen_weights_that_are_lacking():
+    run_two_ranks("ranks_frozen.py")
+
+
+@pytest.mark.large
 def test_what_stops_one_of_three_ranks_is_raised_on_all(tmp_path):
     """It does without `torchrun`, which would end the other ranks when one is killed."""
     command = [sys.executable, Path(__file__).parents[1] / "ranks_failures.py", tmp_path / "store"]

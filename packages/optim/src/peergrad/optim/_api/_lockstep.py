@@ -6,7 +6,6 @@ In each call that the user makes on all ranks, the first sends commands and then
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
-from functools import partial
 from random import Random
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -20,7 +19,7 @@ from peergrad.optim._local._updates import Round, Snapshot, Update
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._state._shards import is_sharded
+from peergrad.optim._state._shards import gather, is_sharded
 from peergrad.optim._state._tree import digest_of_tree, tensors_in
 from peergrad.p2p import PeerId
 from peergrad.utils import MismatchError, map_leaves
@@ -85,6 +84,8 @@ class Lockstep:
                 case ["snapshot", with_edits]:
                     with suppress(DeclinedError):  # The first rank declines too.
                         local.source.snapshot(with_edits=with_edits)
+                case ["gather", name]:
+                    gather(local.replica.weights[name])
                 case ["waiting"]:
                     pass
                 case ["done", status, quota]:
@@ -187,7 +188,7 @@ def start_local_state(
         _take_first_state(local, ranks)
     if isinstance(local, _LeadingState):
         local.lockstep = lockstep
-        local.source.before_gathering = partial(lockstep.tell, "snapshot")
+        local.source.tell_ranks = lockstep.tell
     return local
 
 

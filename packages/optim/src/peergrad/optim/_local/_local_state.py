@@ -91,7 +91,7 @@ class LocalState:
         self.watch = watch = EditWatch(replica, loop, ranks)
         run = config.identity(model.codecs)
         self.source = StateSource(
-            replica, loop, watch, run, lock=lock, random=random, limits=limits
+            replica, loop, watch, ranks, run, lock=lock, random=random, limits=limits
         )
         self.agreed_model = AgreedModel(replica, loop, watch, self.owner)
         self.idle_batches = IdleBatches(limits.max_idle_batches)
@@ -284,7 +284,7 @@ class LocalState:
 
     def holds(self, marks: dict[str, bytes]) -> bool:
         """Tells whether these weights have these short fingerprints, on all ranks."""
-        return not self.source.find_wrong(marks, self._ranks)
+        return self.source.holds(marks)
 
     def names_in(self, patches: Patches) -> list[str]:
         return [name for index, name in enumerate(self.replica.weights) if index in patches]
@@ -353,6 +353,7 @@ class LocalState:
             self._algorithm.load_state_dict({})  # This makes room.
             state = receive_state(state, replica, self._ranks)
         self._loop.load(state, is_checkpoint=is_checkpoint)
+        self.source.note_frozen(snapshot)
         replica.train_only(snapshot.toggled.items())
         self._newer_flags = dict(enumerate(snapshot.trainable or b""))
         self._follow_missed_round(snapshot.trainable or b"")

@@ -10,16 +10,16 @@ The lock is free once a step's kernels are queued, so other threads read a devic
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress
 from random import Random
-from typing import Any
 
 import torch
 
 from peergrad.averaging import DeclinedError, Device, Fence, is_out_of_memory
+from peergrad.optim._checkpoint._digests import digests
 from peergrad.optim._edits._watch import EditedError, EditWatch, Seal, awaiting_vote
 from peergrad.optim._exchange._kept_means import kept_forms
 from peergrad.optim._inner._loop import InnerLoop
@@ -28,7 +28,7 @@ from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description, RunIdentity
-from peergrad.optim._state._fingerprints import abridge, fingerprints
+from peergrad.optim._state._fingerprints import abridge
 from peergrad.optim._state._history import History
 from peergrad.optim._state._shards import gather, is_sharded
 from peergrad.optim._state._state import State, digest_of, outline
@@ -45,6 +45,7 @@ class StateSource:
         replica: Replica,
         loop: InnerLoop,
         watch: EditWatch,
+        ranks: Ranks,
         run: RunIdentity,
         *,
         lock: "threading.RLock",
@@ -54,19 +55,23 @@ class StateSource:
         self._replica = replica
         self._loop = loop
         self._watch = watch
+        self._ranks = ranks
         self._lock = lock
         self._random = random
         self._limits = limits
         self.description = replica.describe(run)
         start = digest_of_tree([run.digest(), run.codecs, replica.trainable])
-        self.history = History(digest=_first_digest(loop.shared_state())).branch(start)
+        state = loop.shared_state()
+        self._marks = _marks_of(state["weights"], watch.seal.fingerprints)
+        """A seal has only a rank's shards, so these are the wholes' last known fingerprints."""
+        self.history = History(digest=_first_digest(state, self._marks)).branch(start)
         self.is_changing = self.is_torn = False
         self.edits_accepted_after: History | None = None
         """The round after this has accepted our edits. The training thread may not know yet."""
         self.is_sharded = replica.is_sharded
         """If so, only the training thread may take a snapshot, since all ranks must gather it."""
-        self.before_gathering: Callable[[bool], None] = lambda with_edits: None
-        """The first rank calls on the others with it."""
+        self.tell_ranks: Callable[..., None] = lambda *command: None
+        """The first rank calls on the others with it, before it gathers."""
         self._disproved: frozenset[str] = frozenset()
         """Since our last step, these weights have turned out not to be what its seal says."""
         self.note_stream()
@@ -112,23 +117,22 @@ class StateSource:
     def snapshot(self, *, with_edits: bool = False) -> Snapshot:
         """Returns a copy that later steps leave alone, or raises `DeclinedError`.
 
-        It shares its frozen weights with the model. Only the training thread may ask for one
-        `with_edits`, which has our open edits in it.
+        It shares its frozen weights with the model, and leaves out those that are sharded. Only the
+        training thread may ask for one `with_edits`, which has our open edits in it.
         """
         if self.is_sharded:
             if self._watch.seal.open_edits and not with_edits:  # Only this rank hears of rounds.
                 raise DeclinedError(awaiting_vote(self._watch.seal.open_edits))
-            self.before_gathering(with_edits)
+            self.tell_ranks("snapshot", with_edits)
         with self._declining():
             return self._snapshot(with_edits=with_edits)
 
-    def sealed_marks(self, indices: Iterable[int]) -> dict[str, bytes]:
-        """Returns the short fingerprints of those of these weights that our seal covers."""
-        names, sealed = dict(enumerate(self._replica.weights)), self._watch.seal.fingerprints
-        wanted = () if self.is_sharded else (names.get(index, "") for index in indices)
-        return {name: abridge(sealed[name]) for name in wanted if name in sealed}
+    def marks_at(self, indices: Iterable[int]) -> dict[str, bytes]:
+        """Returns the short fingerprints that these weights should have. It reads no values."""
+        names = list(self._replica.weights)
+        return {names[i]: self._mark_of(names[i]) for i in indices if i < len(names)}
 
-    def sealed_weights(self, marks: Mapping[str, bytes]) -> list[torch.Tensor]:
+    def frozen_weights(self, marks: Mapping[str, bytes]) -> list[torch.Tensor]:
         """Returns the model's own tensors, or raises `DeclinedError` if they have changed."""
         sealed = {name: self._watch.seal.fingerprints.get(name, b"") for name in marks}
         if any(abridge(sealed[name]) != mark for name, mark in marks.items()):
@@ -138,19 +142,27 @@ class StateSource:
             self._watch.require_sealed(Seal(sealed), weights)
         return list(weights.values())
 
+    def whole_frozen_weight(self, name: str, mark: bytes) -> torch.Tensor:
+        """Is `frozen_weights` for one that may be sharded, and so for the training thread."""
+        if not is_sharded(weight := self._replica.weights[name]):
+            return self.frozen_weights({name: mark})[0]
+        self.tell_ranks("gather", name)
+        whole: torch.Tensor = gather(weight)
+        if _marks_of({name: whole}, {})[name] != mark:
+            raise DeclinedError(f"{name} changed outside step()")
+        return whole
+
     def lacking(self, snapshot: Snapshot) -> dict[int, torch.Tensor | None]:
         """Returns the weights that it leaves out and we need, with ours if a part of that may do.
 
-        It goes by our seal and reads no values, so `find_wrong` must bear it out before a load.
+        It goes by our seal and reads no values, so `holds` must bear it out before a load.
         """
-        watch, weights, lacking = self._watch, self._replica.weights, {}
-        for index, name in self.names_of_left_out(snapshot).items():
-            weight = None if is_sharded(weights[name]) else weights[name]
-            is_unsure = weight is None or name in watch.edits or name in self._disproved
-            mark = abridge(watch.seal.fingerprints.get(name, b""))
-            if is_unsure or mark != snapshot.frozen[index]:
-                lacking[index] = weight
-        return lacking
+        weights, unsure = self._replica.weights, self._disproved.union(list(self._watch.edits))
+        return {
+            index: None if is_sharded(weights[name]) else weights[name]
+            for index, name in self.names_of_left_out(snapshot).items()
+            if name in unsure or self._mark_of(name) != snapshot.frozen[index]
+        }
 
     def names_of_left_out(self, snapshot: Snapshot) -> dict[int, str]:
         """Our names may differ from the donor's, and our order until we have its groups."""
@@ -160,12 +172,17 @@ class StateSource:
         names = list(replica.groups.weights(replica.groups_like(theirs)))
         return {index: names[index] for index in indices}
 
-    def find_wrong(self, marks: Mapping[str, bytes], ranks: Ranks) -> bool:
-        """Tells whether any of these weights lacks its fingerprint. All ranks must call it."""
-        found = fingerprints({name: self._replica.weights[name] for name in marks})
-        counts = ranks.add_up([abridge(found[name]) != mark for name, mark in marks.items()])
-        self._disproved = self._disproved.union(compress(marks, counts))
-        return any(counts)
+    def holds(self, marks: Mapping[str, bytes]) -> bool:
+        """Tells whether these weights have these short fingerprints. All ranks must call it."""
+        found = _marks_of({name: self._replica.weights[name] for name in marks}, {})
+        misses = self._ranks.add_up([found[name] != mark for name, mark in marks.items()])
+        self._disproved = self._disproved.union(compress(marks, misses))
+        return not any(misses)
+
+    def note_frozen(self, snapshot: Snapshot) -> None:
+        """Call it when the model has the frozen weights of this snapshot, in its order."""
+        names = list(self._replica.weights)
+        self._marks = self._marks | {names[i]: mark for i, mark in snapshot.frozen.items()}
 
     def reusable_weights(self) -> list[torch.Tensor | None]:
         """Returns our tensor for each of a snapshot's first ones, which we may hold already."""
@@ -175,12 +192,8 @@ class StateSource:
         return [None if is_sharded(each) else each for each in weights]
 
     def estimate_snapshot_bytes(self) -> int:
-        """It counts three float32 values for each trained one, and others only if they travel."""
-        weights = self._replica.weights.values()
-        trained = sum(each.numel() for each in weights if each.requires_grad)
-        return 12 * trained + self.is_sharded * sum(
-            e.nbytes for e in weights if not e.requires_grad
-        )
+        """It counts three float32 values for each trained one, as AdamW has."""
+        return 12 * sum(each.numel() for each in self._replica.parameters if each.requires_grad)
 
     def round_bytes(self, *, contributors: int) -> int:
         """Returns how much the next round would take to replay."""
@@ -281,21 +294,40 @@ class StateSource:
                 self._loop.shared_state(),
                 {n: i for i, n in enumerate(replica.weights)},
             )
-            constant = [] if self.is_sharded else sorted(watch.constant() - seal.copies.keys())
+            frozen = self._frozen_marks(seal)
             state["weights"] |= seal.copies
+            state["weights"] |= {
+                name: torch.empty(each.shape, dtype=each.dtype, device="meta")
+                for name, each in state["weights"].items()
+                if name in frozen and is_sharded(each)
+            }
             snapshot = Snapshot(
                 history=self.history,
-                state=replica.lasting(state, shared=[*constant, *seal.copies]),
+                state=replica.lasting(state, shared=[*frozen, *seal.copies]),
                 trainable=replica.usual_trainable,
                 toggled=replica.toggled,
                 codecs=self.description.run.codecs,
-                frozen={indices[name]: abridge(seal.fingerprints[name]) for name in constant},
+                frozen={indices[name]: mark for name, mark in frozen.items()},
                 open_edits={indices[name]: watch.edits[name] for name in watch.edits if with_edits},
             )
+            self.note_frozen(snapshot)
         if not self.is_sharded:
             with self.fence.in_order():
                 watch.require_sealed(seal, snapshot.state["weights"])
         return snapshot
+
+    def _frozen_marks(self, seal: Seal) -> dict[str, bytes]:
+        constant, names = self._watch.constant() - seal.copies.keys(), sorted(seal.fingerprints)
+        doubts: Sequence[int] = [name not in constant for name in names]
+        if self.is_sharded:  # Each rank has watched only its own shards.
+            doubts = self._ranks.add_up(doubts)
+        frozen = (name for name, doubt in zip(names, doubts, strict=True) if not doubt)
+        return _marks_of({n: self._replica.weights[n] for n in frozen}, seal.fingerprints)
+
+    def _mark_of(self, name: str) -> bytes:
+        if is_sharded(self._replica.weights[name]):
+            return self._marks[name]
+        return abridge(self._watch.seal.fingerprints.get(name, b""))
 
     def _require_bounded(self, what: str, tree: object) -> None:
         weight_bytes = sum(weight.nbytes for weight in self._replica.weights.values())
@@ -305,16 +337,17 @@ class StateSource:
             raise ProtocolError(f"{what} is larger than {limit:,} bytes")
 
 
-def _first_digest(state: State) -> bytes:
-    """Only fingerprints leave the device. A sharded tensor is gathered for its own, in its turn."""
-    state = outline(state)
-    tensors = {str(id(each)): each for each in tensors_in(state) if not is_sharded(each)}
-    found = fingerprints(tensors)
+def _marks_of(tensors: Mapping[str, torch.Tensor], known: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Returns their short fingerprints, which are all that leaves a device. All ranks call it."""
+    return {name: bytes.fromhex(each) for name, each in digests(tensors, known).items()}
 
-    def mark(leaf: Any) -> Any:
-        if is_sharded(leaf):
-            return layout_of(leaf), abridge(*fingerprints({"": gather(leaf)}).values())
-        return (layout_of(leaf), abridge(found[str(id(leaf))])) if torch.is_tensor(leaf) else leaf
 
-    groups, marked = state["optimizer"]["param_groups"], map_leaves(state, mark)
-    return digest_of(marked | {"optimizer": marked["optimizer"] | {"param_groups": groups}})
+def _first_digest(state: State, weight_marks: Mapping[str, bytes]) -> bytes:
+    weights = {n: (layout_of(each), weight_marks[n]) for n, each in state["weights"].items()}
+    rest = outline(state | {"weights": {}})
+    marks = _marks_of({str(id(each)): each for each in tensors_in(rest)}, {})
+    marked = map_leaves(
+        rest, lambda x: (layout_of(x), marks[str(id(x))]) if torch.is_tensor(x) else x
+    )
+    optimizer = marked["optimizer"] | {"param_groups": rest["optimizer"]["param_groups"]}
+    return digest_of(marked | {"weights": weights, "optimizer": optimizer})

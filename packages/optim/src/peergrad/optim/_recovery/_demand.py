@@ -20,7 +20,7 @@ ATTRIBUTE = "backlog/1"
 class Need(NamedTuple):
     """Somebody lacks so many of the latest rounds."""
 
-    count: int
+    rounds: int
     is_fleeting: bool = False
     """If so, they are not worth writing to disk, as for a peer that is just committing one."""
 

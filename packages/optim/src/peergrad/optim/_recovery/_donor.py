@@ -84,8 +84,8 @@ class Donor:
         if not log.rounds:
             return
         needs = [*self._own_needs(), *self._demand.needs(log, self._snapshot_bytes)]
-        log.keep_last(min(max(each.count for each in needs), limits.max_logged_rounds_for_joiner))
-        if not any(each.count and not each.is_fleeting for each in needs):
+        log.keep_last(min(max(each.rounds for each in needs), limits.max_logged_rounds_for_joiner))
+        if not any(each.rounds and not each.is_fleeting for each in needs):
             return
         self._should_spill.set()
         while log.takes_more_memory_than(limits.max_logged_bytes, rounds=limits.min_logged_rounds):

@@ -47,13 +47,13 @@ class FrozenWeights:
     async def provide(self, mask: bytes, digest: bytes) -> SharedState:
         """The node's loop calls this. It raises `DeclinedError` if we cannot give them now."""
         source = self._source
-        marks = source.sealed_marks(indices_in(mask))
+        marks = source.marks_at(indices_in(mask))
         if abridge(*marks.values()) != digest:
             raise DeclinedError("its frozen weights are no longer those of the snapshot")
-        if source.is_single_threaded:
+        if source.is_sharded or source.is_single_threaded:
             tensors = await self._from_disk(marks)
         else:
-            live = await self._offload(partial(source.sealed_weights, marks))
+            live = await self._offload(partial(source.frozen_weights, marks))
             tensors = [without_copy(each, source.fence) for each in live]
         return self._offers.setdefault((mask, digest), SharedState(state=tensors))
 
@@ -81,7 +81,7 @@ class FrozenWeights:
         spooled, written = dict(self._spooled), 0
         try:
             for name, mark in wanted:
-                [weight] = self._source.sealed_weights({name: mark})
+                weight = self._source.whole_frozen_weight(name, mark)
                 spooled[name, mark] = self._spool.write(weight).open()
                 if (written := written + weight.nbytes) >= self._limits.spooled_bytes_per_call:
                     break

@@ -52,7 +52,7 @@ class SnapshotTaker:
     def history(self) -> History | None:
         """It is that of the snapshot, if there is one."""
         latest = self._latest()
-        return latest and latest.history
+        return None if latest is None else latest.history
 
     async def take(self, *, is_of_use: Callable[[History], bool]) -> SharedSnapshot:
         """The node's loop calls this. It raises `DeclinedError` if there is none to give yet."""
