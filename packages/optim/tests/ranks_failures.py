@@ -29,7 +29,7 @@ from peergrad.optim._replica._rank_channel import RankChannel
 from peergrad.optim._replica._rank_group import RankGroup
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._state import _shards
-from peergrad.utils import ClosedError, UsageError
+from peergrad.utils import ClosedError, NetworkError, UsageError
 
 RANKS = 3
 FINISH = RankGroup.finish
@@ -157,6 +157,14 @@ def give_up_before_the_others_come():
             Peer().join()
 
 
+def name_the_setting_if_gloo_cannot_connect():
+    with (
+        mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="missing0"),
+        pytest.raises(NetworkError, match="set GLOO_SOCKET_IFNAME"),
+    ):
+        Peer().join()
+
+
 def refuse_one_ranks_arguments():
     with pytest.raises(UsageError, match="batch_size must be"):
         Peer().join(batch_size=int(rank != 2))
@@ -187,7 +195,7 @@ def leave_the_swarm_if_one_inner_optimizer_fails(kind):
             return other.opt.global_step, len(other.opt.status().peers)
 
     other = Peer()
-    with Peer(kind).join(strategy=Synchronous(target_batch_size=RANKS)) as peer:
+    with Peer(kind).join(on_step=lambda _: dist.barrier()) as peer:  # It must not wait for rank 1.
         if rank == 1:
             peer.inner.register_step_pre_hook(fail)
         with pytest.raises((MemoryError, RuntimeError), match="injected"):
@@ -202,6 +210,28 @@ def leave_the_swarm_if_one_inner_optimizer_fails(kind):
         else:
             peer.require_whole_step()
     if kind == "fsdp":
+        with pytest.raises(UsageError, match="not of one step"):
+            peer.opt.state_dict()
+
+
+def run_out_of_memory_on_all_ranks():
+    """They all fail on one line, and go on only if that has left them all with the same state."""
+
+    def run_out(*_):
+        if rank in spoilers:
+            with torch.no_grad():
+                peer.model.weight.add_(1)
+        raise torch.OutOfMemoryError("injected")
+
+    with Peer("fsdp").join() as peer:
+        for spoilers in [], [1]:
+            with peer.inner.register_step_pre_hook(run_out), pytest.raises(torch.OutOfMemoryError):
+                peer.step()
+            if not spoilers:
+                peer.step()
+                peer.require_whole_step()
+        with pytest.raises(ClosedError, match="left the run"):
+            peer.step()
         with pytest.raises(UsageError, match="not of one step"):
             peer.opt.state_dict()
 
@@ -354,6 +384,7 @@ def split_and_gather_as_torch_does():
             assert torch.equal(_shards.spread_like(theirs, whole).to_local(), theirs.to_local())
             assert torch.equal(_shards.gather(theirs), whole)
             assert _shards.sums_by_place([theirs, theirs]) == [2 * whole.sum()]
+            assert _shards.sums_of_each([theirs, 2 * theirs]) == [whole.sum(), 2 * whole.sum()]
             assert _shards.norm_over_shards([theirs]) == pytest.approx(whole.norm().item())
         assert ranks.add_up(range(1000)) == list(range(0, RANKS * 1000, RANKS))
     ranks.close()
@@ -373,6 +404,8 @@ gc.freeze()  # Each Optimizer has the collector search all other objects.
 leave_no_threads()
 split_and_gather_as_torch_does()
 give_up_before_the_others_come()
+name_the_setting_if_gloo_cannot_connect()
+run_out_of_memory_on_all_ranks()
 refuse_one_ranks_arguments()
 refuse_different_calls()
 refuse_uneven_inputs()

@@ -74,6 +74,11 @@ def test_two_ranks_serve_and_load_only_the_frozen_weights_that_are_lacking():
 
 
 @pytest.mark.large
+def test_two_ranks_on_devices_move_and_hold_little_and_undo_a_step_together():
+    assert run_two_ranks("ranks_devices.py").count("passed") == 2
+
+
+@pytest.mark.large
 def test_what_stops_one_of_three_ranks_is_raised_on_all(tmp_path):
     """It does without `torchrun`, which would end the other ranks when one is killed."""
     command = [sys.executable, Path(__file__).parents[1] / "ranks_failures.py", tmp_path / "store"]

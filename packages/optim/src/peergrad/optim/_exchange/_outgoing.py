@@ -94,8 +94,9 @@ class Outgoing:
 
     @torch.no_grad()
     def _encode(self, tensors: Iterator[torch.Tensor], out: EncodedTensors) -> None:
-        may_start_over, old, new = bool(self.plan.earlier), self._errors.tensors, {}
-        old = dict(old) if may_start_over else old
+        may_start_over = bool(self.plan.earlier)
+        old = dict(self._errors.tensors) if may_start_over else self._errors.tensors
+        new: dict[int, torch.Tensor] = {}
         for piece in cut_into_pieces(each.nbytes for each in out.like):
             errors = self._pool.gather_errors({at: old.pop(at) for at in piece if at in old})
             for position in piece:

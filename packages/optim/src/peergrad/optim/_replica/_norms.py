@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from peergrad.optim._state._shards import is_sharded, norm_over_shards, spread_like, sums_by_place
+from peergrad.optim._state._shards import (
+    is_sharded,
+    norm_over_shards,
+    spread_like,
+    sums_by_place,
+    sums_of_each,
+)
 from peergrad.optim._state._tree import as_real, at_least_float32, read_numbers
 
 SECOND_MOMENTS = ("exp_avg_sq", "square_avg")
@@ -104,26 +110,31 @@ class PreconditionedNorms:
         """Yields what an optimizer like Adam multiplies each gradient by, to a few bits."""
         optimizer = self._optimizer
         groups = (group for group in optimizer.param_groups for _ in group["params"])
-        pairs = zip(self._parameters, groups, strict=True)
-        for index, (parameter, group) in enumerate(pairs):
-            moment = _second_moment(optimizer.state.get(parameter, {}), group)
-            shape = as_real(parameter).shape
+        found = []
+        for index, (parameter, group) in enumerate(zip(self._parameters, groups, strict=True)):
+            state = optimizer.state.get(parameter, {})
+            moment, shape = _second_moment(state), as_real(parameter).shape
             if moment is not None and moment.shape == shape and parameter.requires_grad:
-                [total] = sums_by_place([moment])
-                floor = MOMENT_FLOOR * total / max(moment.numel(), 1)
-                scale = moment.add_(floor).rsqrt_().nan_to_num_(0, 0, 0)
-                yield index, scale.to(parameter.device, torch.bfloat16)
+                found.append((index, moment, 1 - _bias(state, group)))
+        totals = sums_of_each([moment for _, moment, _ in found])
+        for (index, moment, correction), total in zip(found, totals, strict=True):
+            floor = MOMENT_FLOOR * total / max(moment.numel(), 1)
+            floored = moment.to(at_least_float32(moment.dtype)) + floor
+            scale = floored.div_(correction).rsqrt_().nan_to_num_(0, 0, 0)
+            yield index, scale.to(self._parameters[index].device, torch.bfloat16)
 
 
-def _second_moment(state: dict[str, Any], group: dict[str, Any]) -> torch.Tensor | None:
-    """Returns a new tensor, with no bias toward its start at zero."""
+def _second_moment(state: dict[str, Any]) -> torch.Tensor | None:
     moment = next((state[key] for key in SECOND_MOMENTS if key in state), None)
-    if not (isinstance(moment, torch.Tensor) and (moment := as_real(moment)).is_floating_point()):
-        return None
+    if isinstance(moment, torch.Tensor) and (values := as_real(moment)).is_floating_point():
+        return values
+    return None
+
+
+def _bias(state: dict[str, Any], group: dict[str, Any]) -> torch.Tensor | float:
+    """Returns the part of a second moment that is still its start at zero."""
     decay = float(group["betas"][1] if "betas" in group else group.get("alpha", 0))
     if isinstance(step := state.get("step"), torch.Tensor) and not step.is_cpu:
-        # Reading it would wait for the device.
-        bias: torch.Tensor | float = decay**step * (step > 0)
-    else:
-        bias = decay ** float(step) if step else 0
-    return moment.to(at_least_float32(moment.dtype)) / (1 - bias)
+        bias: torch.Tensor = decay**step * (step > 0)  # Reading it would wait for the device.
+        return bias
+    return math.pow(decay, float(step)) if step else 0

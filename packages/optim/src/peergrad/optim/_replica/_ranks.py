@@ -1,11 +1,11 @@
 """Connects the processes of one peer. With just one, nothing here needs `torch.distributed`."""
 
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -102,13 +102,20 @@ class Ranks:
     def add_up(self, counts: Sequence[int]) -> list[int]:
         if self.count == 1:
             return list(counts)
-        action, ours = f"a sum of {len(counts)} counts", array("q", counts).tobytes()
-        if len(ours) <= MAX_PAYLOAD_BYTES:
-            rows = (array("q", each) for each in self.collect(action, ours))
-            return list(map(sum, zip(*rows, strict=True)))
-        totals = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        self._channel.transfer(action, [lambda gloo: gloo.allreduce([totals])])
-        return totals.tolist()
+        return self.total(torch.tensor(counts, dtype=torch.int64, device="cpu")).tolist()
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns their sums over all ranks. They must be on the CPU, and it may overwrite them."""
+        action, ours = (
+            f"a sum of {values.numel()} values of {values.dtype}",
+            values.detach().numpy(),
+        )
+        if ours.nbytes > MAX_PAYLOAD_BYTES:
+            self._channel.transfer(action, [lambda gloo: gloo.allreduce([values])])
+            return values
+        rows = [np.frombuffer(each, ours.dtype) for each in self.collect(action, ours.tobytes())]
+        with np.errstate(all="ignore"):  # The callers look for sums that are not finite.
+            return torch.from_numpy(np.sum(rows, axis=0).reshape(ours.shape))
 
     def average(self, tensors: Sequence[torch.Tensor], weight: float) -> None:
         """Leaves the first rank's with their means. The weights of all ranks must average 1."""

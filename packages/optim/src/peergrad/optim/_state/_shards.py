@@ -10,7 +10,6 @@ since NCCL takes none from the CPU, where `CPUOffloadPolicy` keeps the shards.
 
 import inspect
 import math
-import struct
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,7 +39,7 @@ class ShardHolders(Protocol):
     @property
     def is_first(self) -> bool: ...
 
-    def collect(self, action: str, value: bytes) -> list[bytes]: ...
+    def total(self, values: torch.Tensor) -> torch.Tensor: ...
 
     def share(self, parts: Parts) -> None: ...
 
@@ -110,12 +109,21 @@ def sums_by_place(tensors: Iterable[Any]) -> list[torch.Tensor]:
     """Returns the sum of their values on each device or mesh. It stays there, so nothing waits."""
     sums = defaultdict(list)
     for tensor in tensors:
-        total = local_part(tensor).sum(dtype=at_least_float32(tensor.dtype))
-        if is_sharded(tensor):
-            sums[tensor.device_mesh].append(total if _is_ours(tensor) else torch.zeros_like(total))
-        else:
-            sums[tensor.device].append(total)
+        sums[tensor.device_mesh if is_sharded(tensor) else tensor.device].append(_our_sum(tensor))
     return [_sum_over(place, torch.stack(each).sum()) for place, each in sums.items()]
+
+
+def sums_of_each(tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """Takes one collective for all those of a mesh."""
+    sums, positions = list(map(_our_sum, tensors)), defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        if is_sharded(tensor):
+            positions[tensor.device_mesh, tensor.device].append(position)
+    for (mesh, _), group in positions.items():
+        totals = _sum_over(mesh, torch.stack([sums[position] for position in group]))
+        for position, total in zip(group, totals.unbind(), strict=True):
+            sums[position] = total
+    return sums
 
 
 def norm_over_shards(tensors: Iterable[Any]) -> float:
@@ -247,14 +255,17 @@ def _blank(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
 
+def _our_sum(tensor: Any) -> torch.Tensor:
+    total = local_part(tensor).sum(dtype=at_least_float32(tensor.dtype))
+    return total if not is_sharded(tensor) or _is_ours(tensor) else torch.zeros_like(total)
+
+
 def _sum_over(place: Any, total: torch.Tensor) -> torch.Tensor:
+    """It may overwrite `total`."""
     if isinstance(place, torch.device):
         return total
     if total.is_cpu and (ranks := _ranks_of(place)) is not None:
-        value = complex(total.item())
-        parts = ranks.collect("a sum over shards", struct.pack("<2d", value.real, value.imag))
-        value = sum(complex(*struct.unpack("<2d", each)) for each in parts)
-        return total.new_tensor(value if total.is_complex() else value.real)
+        return ranks.total(total)
     on_mesh = _on_mesh(total, place)
     with _committed("a sum over shards"):
         for dim in range(place.ndim):
