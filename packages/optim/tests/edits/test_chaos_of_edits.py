@@ -93,10 +93,19 @@ class Swarm:
             parts |= {key: digest_of_tree(each) for key, each in state.items() if key != "weights"}
             first, known = self.states.setdefault(peer.history, (peer.number, parts))
             differing = [name for name in parts if parts[name] != known[name]]
+            if differing and local.config.overlap and local.takes_local_steps:
+                differing = sorted(set(differing) - self.amended_by_next_round(peer))
             assert not differing, (
                 f"at step {peer.step}, peers {first} and {peer.number} differ in {differing}: "
                 f"{self.story}"
             )
+
+    def amended_by_next_round(self, peer):
+        """A peer that lacks an edit which a step has followed holds that step without it."""
+        logs = ([*each.applied_rounds, *each.client.donor._log.rounds] for each in self.chores)
+        rounds = (each for log in logs for each in log if each.parent == peer.history)
+        late = {i: patch for each in rounds for i, patch in each.patches.items() if patch[2]}
+        return set(peer.local.names_in(late))
 
     def train(self, peer):
         async def train(size, seconds):

@@ -68,7 +68,10 @@ class OptimizerState:
     def load_moments(self, moments: Mapping[int, Any]) -> None:
         """Takes over the portable state of just these parameters."""
         ours = self._optimizer.state_dict()
-        self._load_optimizer(ours | {"state": ours["state"] | from_portable(dict(moments))})
+        state = ours["state"] | from_portable(dict(moments))
+        # A parameter that was never stepped has no entry on the others, and must get none here.
+        kept = {key: each for key, each in state.items() if key not in moments or each}
+        self._load_optimizer(ours | {"state": kept})
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         optimizer = self._optimizer
