@@ -1,9 +1,9 @@
 PYTHON ?= python3
 HATCH := .hatch/tool/bin/hatch
 
-.PHONY: demo test hatch
+.PHONY: demo devices test hatch
 
-demo test: $(HATCH)
+demo devices test: $(HATCH)
 	$(HATCH) run $@ $(ARGS)
 
 hatch: $(HATCH)

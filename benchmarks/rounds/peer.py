@@ -32,6 +32,7 @@ class Job:
     chunk_bytes: int | None
     is_training: bool
     watches_loop: bool
+    on_device: bool
     rank: int
     address: str
     """The first peer's. That one has none, and says its own."""
@@ -135,7 +136,12 @@ def peak_resident_bytes() -> int:
 def main() -> None:
     start = {"peergrad": start_peergrad, "hivemind": start_hivemind, "gloo": start_gloo}
     job = Job(**json.loads(sys.argv[2]))
-    values = Values(job.shapes, job.rank, job.peers)
+    device = torch.device("cpu")
+    if job.on_device:
+        from tools.devices import choose_device
+
+        device = choose_device()
+    values = Values(job.shapes, job.rank, job.peers, device)
     values.hold_the_mean(job.codec)  # For its own memory, which must come before the baseline.
     average = start[sys.argv[1]](job, values.tensors)
     if job.is_training:

@@ -38,6 +38,7 @@ class Work:
     is_training: bool = False
     """Whether each peer trains a small transformer on another thread, without a pause."""
     watches_loop: bool = False
+    on_device: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -64,6 +65,12 @@ class Rounds:
 
 def equal_shapes(values: int, tensors: int = 1) -> tuple[tuple[int, ...], ...]:
     return ((values // tensors,),) * tensors
+
+
+def transformer_layer(hidden: int) -> tuple[tuple[int, ...], ...]:
+    """Attention and a feed-forward block with their biases, two layer norms and an output scale."""
+    matrices = (3 * hidden, hidden), (hidden, hidden), (4 * hidden, hidden), (hidden, 4 * hidden)
+    return (*matrices, *((rows,) for rows, _ in matrices), *[(hidden,)] * 5)
 
 
 def time_rounds(system: str, work: Work, count: int, hosts: Sequence[Host] = ()) -> Rounds:
@@ -118,6 +125,8 @@ def main() -> int:
     parser.add_argument("--peers", type=int, default=4)
     parser.add_argument("--values", type=int, default=25_000_000, help="fp32 values a peer")
     parser.add_argument("--tensors", type=int, default=1, help="how many they are split into")
+    parser.add_argument("--layer", type=int, help="takes a transformer layer of this width instead")
+    parser.add_argument("--device", action="store_true", help="keeps them on the accelerator")
     parser.add_argument("--codec", choices=CODECS, default="none", help="hivemind has fp16 only")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["peergrad"])
@@ -125,7 +134,9 @@ def main() -> int:
     isolate(options.systems)
 
     shapes = equal_shapes(options.values, options.tensors)
-    work, wrong = Work(peers=options.peers, shapes=shapes, codec=options.codec), 0
+    shapes = transformer_layer(options.layer) if options.layer else shapes
+    work = Work(peers=options.peers, shapes=shapes, codec=options.codec, on_device=options.device)
+    wrong = 0
     for system in options.systems:
         rounds = time_rounds(system, work, options.rounds)
         wrong += rounds.wrong

@@ -13,7 +13,15 @@ from dataclasses import replace
 from benchmarks.harness.results import DOCS
 from benchmarks.harness.rivals import isolate
 from benchmarks.rounds.download import time_downloads
-from benchmarks.rounds.round import SYSTEMS, Rounds, Work, equal_shapes, time_in_turns, time_rounds
+from benchmarks.rounds.round import (
+    SYSTEMS,
+    Rounds,
+    Work,
+    equal_shapes,
+    time_in_turns,
+    time_rounds,
+    transformer_layer,
+)
 from benchmarks.rounds.speed_report import Row, plot_chunks, plot_rivals, seconds, table, write_page
 from benchmarks.training.accumulation import time_batches
 
@@ -28,12 +36,6 @@ TINY = Work(shapes=equal_shapes(1000))
 
 class WrongResultError(Exception):
     """A round or a download gave a wrong result, so its time means nothing."""
-
-
-def transformer_layer(hidden: int) -> tuple[tuple[int, ...], ...]:
-    """Attention and a feed-forward block with their biases, two layer norms and an output scale."""
-    matrices = (3 * hidden, hidden), (hidden, hidden), (4 * hidden, hidden), (hidden, 4 * hidden)
-    return (*matrices, *((rows,) for rows, _ in matrices), *[(hidden,)] * 5)
 
 
 def compare(entries: Sequence[tuple[str, Work]]) -> list[Rounds]:

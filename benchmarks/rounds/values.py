@@ -14,10 +14,13 @@ TOLERANCES = {"none": 2**-18, "fp16": 2**-10, "int8": 2 / 254, "int4": 2 / 14}
 class Values:
     """The peer of rank r holds r + 1 times one pattern."""
 
-    def __init__(self, shapes: Sequence[Sequence[int]], rank: int, peers: int) -> None:
-        self._pattern = torch.randn(PERIOD, generator=torch.Generator().manual_seed(0)).repeat(2)
+    def __init__(
+        self, shapes: Sequence[Sequence[int]], rank: int, peers: int, device: torch.device
+    ) -> None:
+        pattern = torch.randn(PERIOD, generator=torch.Generator().manual_seed(0))
+        self._pattern = pattern.repeat(2).to(device)
         self._rank, self._peers = rank, peers
-        self.tensors = [torch.empty(tuple(shape)) for shape in shapes]
+        self.tensors = [torch.empty(tuple(shape), device=device) for shape in shapes]
         self.reset()
 
     def reset(self) -> None:
@@ -34,7 +37,7 @@ class Values:
     def digest(self) -> int:
         digest = 0
         for values, _ in self._pieces():
-            digest = zlib.crc32(values.numpy().data, digest)
+            digest = zlib.crc32(values.cpu().numpy().data, digest)
         return digest
 
     def _pieces(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
