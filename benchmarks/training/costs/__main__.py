@@ -87,6 +87,7 @@ def measure_run(job: Job, *, has_joiners: bool) -> Figures:
 
 
 def has_answered(worker: Worker) -> bool:
+    assert worker.process.stdout is not None
     return bool(select.select([worker.process.stdout], [], [], 0)[0])
 
 
