@@ -2,11 +2,9 @@
 
 import copy
 import io
-import logging
 import os
 import sys
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
@@ -77,15 +75,14 @@ def move_between_one_rank_and_two(kind):
 def refuse_what_another_rank_has_saved():
     with join(ranks := build("fsdp"), "partial") as opt:
         ranks.train(opt, 1)
-        with mock.patch.object(logging.getLogger("peergrad.optim"), "warning") as warning:
-            saved = through_a_file(copy.deepcopy(opt.state_dict()))
-        assert warning.call_count == (not is_first)
-        opt.load_state_dict(saved)  # Each rank may have a file of its own.
+        given = copy.deepcopy(opt.state_dict())
+        opt.load_state_dict(through_a_file(given) if is_first else given)
         if not is_first:
-            assert (tensor_bytes(saved["weights"]), saved["history"]["step"]) == (0, 1)
-            with pytest.raises(UsageError, match=r"state_dict\(\) of rank 1, which lacks"):
-                save_checkpoint(saved, sys.argv[1])
-        dist.broadcast_object_list(seconds := [saved], src=1)
+            assert (tensor_bytes(given["weights"]), given["history"]["step"]) == (0, 1)
+            for save in through_a_file, lambda each: save_checkpoint(each, sys.argv[1]):
+                with pytest.raises(UsageError, match=r"state_dict\(\) of rank 1, which lacks"):
+                    save(given)
+        dist.broadcast_object_list(seconds := [dict(given)], src=1)
         with pytest.raises(UsageError, match=r"state_dict\(\) of rank 1, which lacks"):
             opt.load_state_dict(seconds[0])
         ranks.train(opt, 2)

@@ -41,7 +41,7 @@ with contextlib.nullcontext() if rank else DHT(address) as dht:
         report = {
             "joined_at": joined_at,
             "batches": dict(learner.batches),
-            "checkpoint": checkpoint,
+            "checkpoint": dict(checkpoint),
             "samples": sorted(opt.last_round.weights.values()),
             "step": opt.status().step,
         }

@@ -1,11 +1,9 @@
 """Defines what `state_dict()` gives a rank other than the first, if the state is sharded."""
 
 import copy
-import logging
-from collections import OrderedDict
-from typing import Any
+from typing import Any, NoReturn
 
-logger = logging.getLogger("peergrad.optim")
+from peergrad.utils import UsageError
 
 RANK_KEY = "partial_of_rank"
 
@@ -18,11 +16,10 @@ def why_partial(rank: object) -> str:
 
 
 class PartialCheckpoint(dict[str, Any]):
-    """It warns as it is saved, since at a load it would be too late to save the right one."""
+    """It cannot be saved, since at a load it would be too late to save the right one."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        logger.warning("%s, so do not write this one over that", why_partial(self.get(RANK_KEY)))
-        return OrderedDict, (), None, None, iter(self.items())  # `weights_only` allows that class.
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(why_partial(self.get(RANK_KEY)))
 
     def __copy__(self) -> "PartialCheckpoint":
         return PartialCheckpoint(self)
