@@ -121,6 +121,17 @@ async def test_such_a_donor_writes_a_little_in_each_step_and_says_if_it_cannot(
     assert list(filter(None, written)) == [1, 1]
 
 
+async def test_such_a_donor_gives_up_its_file_when_it_closes(join, device, standin):
+    with standin.having(only_thread=threading.current_thread()):
+        donor = await join(0, device=device, ballast=2**10)
+        joining = asyncio.create_task(join(1, ballast=2**10))
+        while not joining.done():
+            await donor.take_batch(size=1, seconds=1)
+        [file] = donor.client._spool._segments
+        await donor.close()
+    assert file() is None
+
+
 async def behind_by_a_snapshot(join, device):
     options = {"width": 2000, "target_batch_size": 4}
     options["limits"] = StepLimits(recovery=RecoveryLimits(max_logged_rounds=0))

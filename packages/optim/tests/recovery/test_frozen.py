@@ -68,3 +68,41 @@ async def test_they_count_toward_an_observers_limit(join, observe):
     await join(0, ballast=BALLAST)
     with pytest.raises(NoStateError, match=f"and the limit is {BALLAST_BYTES:,}"):
         await (await observe()).download_checkpoint(max_bytes=BALLAST_BYTES)
+
+
+async def test_weights_that_are_frozen_only_between_steps_are_in_the_snapshot(sim, join):
+    """A GAN freezes its critic for the generator's turn."""
+
+    async def train_in_turns():
+        while True:
+            donor.model.requires_grad_(True)
+            await donor.take_batch(seconds=0)
+            donor.model.requires_grad_(False).zero_grad()
+            await asyncio.sleep(0.5)
+
+    donor = await join(0, target_batch_size=4)
+    training = donor.host.spawn(train_in_turns())
+    joiner = await asyncio.wait_for(join(1, target_batch_size=4, host=sim.add_host(delay=0.2)), 20)
+    training.cancel()
+    assert joiner.step > 0
+
+
+@pytest.mark.large
+async def test_joiners_do_not_keep_a_snapshot_alive_whose_frozen_weights_are_gone(sim, join, until):
+    async def begin_to_join(seed):
+        sent, host = donor.host.bytes_sent, sim.add_host(bandwidth=20_000)
+        task = asyncio.create_task(join(seed, host=host, **options))
+        await until(lambda: donor.host.bytes_sent - sent > 100_000)
+        return task
+
+    def on_step(peer):
+        if peer.step == 2:
+            peer.model.ballast.neg_()
+
+    options = {"width": 2000, "ballast": 5, "target_batch_size": 4, "on_step": on_step}
+    donor = await join(0, **options)
+    await donor.train(1)
+    joining = [await begin_to_join(seed) for seed in (1, 2)]
+    await donor.train(2)
+    for joiner in await asyncio.wait_for(asyncio.gather(*joining), 120):
+        joiner.assert_equals(donor)

@@ -317,7 +317,10 @@ class StateSource:
         return snapshot
 
     def _frozen_marks(self, seal: Seal) -> dict[str, bytes]:
-        constant, names = self._watch.constant() - seal.copies.keys(), sorted(seal.fingerprints)
+        # A GAN freezes its critic between two of its steps, and the next one changes it.
+        trained = compress(self._replica.weights, self._replica.usual_trainable)
+        constant = self._watch.constant().difference(trained, seal.copies)
+        names = sorted(seal.fingerprints)
         doubts: Sequence[int] = [name not in constant for name in names]
         if self.is_sharded:  # Each rank has watched only its own shards.
             doubts = self._ranks.add_up(doubts)

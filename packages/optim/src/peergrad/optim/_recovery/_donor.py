@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from peergrad.averaging import SharedState
+from peergrad.averaging import DeclinedError, SharedState
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._recovery._demand import Need, RoundDemand
@@ -96,6 +96,10 @@ class Donor:
         self._log.keep_last(0)
         self._snapshots.forget()
 
+    def close(self) -> None:
+        self.forget()
+        self._frozen.forget()
+
     async def provide(self, request: Any) -> SharedState | None:
         assert self._owner.is_current()
         match request:
@@ -106,7 +110,7 @@ class Donor:
             case [Wanted.SNAPSHOT, int(step)]:
                 return await self._snapshot(least_step=step)
             case [Wanted.FROZEN, bytes(mask), bytes(digest)]:
-                return await self._frozen.provide(mask, digest)
+                return await self._frozen_weights(mask, digest)
             case [Wanted.ROUNDS, parent]:
                 return await self._rounds_after(History.from_tree(parent))
         return None
@@ -120,6 +124,14 @@ class Donor:
             if not self.is_settled or self._source.is_torn:
                 return None
             return await self._snapshots.take(is_of_use=is_of_use)
+
+    async def _frozen_weights(self, mask: bytes, digest: bytes) -> SharedState:
+        try:
+            return await self._frozen.provide(mask, digest)
+        except DeclinedError:
+            # Joiners that start again in turns would keep alive a snapshot that none can complete.
+            self._snapshots.retire()
+            raise
 
     async def _rounds_after(self, parent: History) -> SharedState | None:
         await self._log.spill()  # Or each slow download could keep another round in memory.

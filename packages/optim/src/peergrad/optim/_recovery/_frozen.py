@@ -62,7 +62,10 @@ class FrozenWeights:
         if self.is_wanted:
             self._write_some(self._unspooled(self._wanted))
         elif self._clock() - self._asked_at > self._limits.spooled_seconds:
-            self._spooled = {}
+            self.forget()
+
+    def forget(self) -> None:
+        self._spooled = {}
 
     async def _from_disk(self, marks: Mapping[str, bytes]) -> list[Any]:
         give_up_at, self._failure = self._clock() + self._limits.spooling_seconds, None

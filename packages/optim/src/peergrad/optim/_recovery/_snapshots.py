@@ -39,6 +39,7 @@ class SnapshotTaker:
         """A joiner has been declined from the first of these times to the second."""
         self._held: tuple[SharedSnapshot, float] | None = None
         self._failed_at: object = None
+        self._is_retired = False
 
     @property
     def is_wanted(self) -> bool:
@@ -62,7 +63,7 @@ class SnapshotTaker:
         del held
         if (shared := self._latest()) is None:
             return await self._take_aside()
-        if is_of_use(shared.history) and not shared.has_open_edits:
+        if is_of_use(shared.history) and not (shared.has_open_edits or self._is_retired):
             return shared
         step = shared.history.step
         del shared  # The error's traceback must not keep it.
@@ -85,6 +86,10 @@ class SnapshotTaker:
             with suppress(DeclinedError):
                 self._held = self._take(with_edits=with_edits), self._clock()
                 self._failed_at = None
+
+    def retire(self) -> None:
+        """Gives the present snapshot to no more joiners, so that it ends with its uploads."""
+        self._is_retired = True
 
     def forget(self) -> None:
         self._held = None
@@ -111,6 +116,6 @@ class SnapshotTaker:
                     history=snapshot.history,
                     has_open_edits=bool(snapshot.open_edits),
                 )
-                self._latest = weakref.ref(shared)
+                self._latest, self._is_retired = weakref.ref(shared), False
             self._asked = -math.inf, -math.inf
             return shared

@@ -157,7 +157,7 @@ class RunClient(AsyncResource):
         await self._transfer.close()
         await self._membership.close()
         await self._publisher.close()
-        self.donor.forget()
+        self.donor.close()
 
     async def _request(self, request: m.Request, ours: Contribution | None = None) -> Updates:
         async with self._one_request:
