@@ -34,8 +34,9 @@ def anchors_in(page):
 def test_a_package_is_typed_and_exports_exactly_what_it_lists(name):
     package = importlib.import_module(f"peergrad.{name}")
     assert (Path(package.__file__).parent / "py.typed").exists()
-    visible = {each for each in vars(package) if not each.startswith("_")} - {"testing"}
-    assert visible == set(package.__all__)
+    visible = {each for each in vars(package) if not each.startswith("_")}
+    # Its public modules show once some other test has imported them.
+    assert visible - {"testing", "lightning", "transformers"} == set(package.__all__)
 
 
 def test_importing_has_no_effects():

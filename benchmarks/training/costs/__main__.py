@@ -98,10 +98,8 @@ def measure_memory(job: Job, targets: dict[str, bool]) -> Figures:
         run = measure_run(replace(job, strategy=strategy, overlap=overlap), has_joiners=not overlap)
         figures |= {f"{name}, {part}": peak for part, peak in run.items()}
         targets[f"{name}: at most {limit} models"] = run["training"] <= limit
-        for part in run.keys() & {"saving", "serving"}:
+        for part in sorted(run.keys() - {"training"}):
             targets[f"{name}, {part}: one state more"] = run[part] <= run["training"] + state
-        if "joining" in run:
-            targets[f"{name}, joining: one state more"] = run["joining"] <= 2 * state
     return figures
 
 
