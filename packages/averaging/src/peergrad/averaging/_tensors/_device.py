@@ -5,8 +5,10 @@ keeps it in order, and suits torch's allocator, which reuses memory by stream. O
 not wait for the user's later kernels go on a stream of their own.
 """
 
+import ctypes
 import math
 import mmap
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property
@@ -97,6 +99,12 @@ class Device:
         ):  # Linux's are several times as quick to touch first.
             pages.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+
+    def trim(self) -> None:
+        """Gives back the gaps that torch's own tensors have left on the host. See `empty`."""
+        if self.is_cpu and sys.platform == "linux":
+            with suppress(AttributeError):  # Only glibc has it.
+                ctypes.CDLL(None).malloc_trim(0)
 
     def room_for(self, sizes: Iterable[int]) -> list[int]:
         """Returns those of these numbers of bytes that can be allocated together just now."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from peergrad.averaging import Device
 from peergrad.optim._inner._anchors import Anchors
 from peergrad.optim._inner._loop import InnerLoop, Work
 from peergrad.optim._inner._scheduler_sync import SchedulerSync
@@ -31,6 +32,9 @@ from peergrad.optim._strategy._trigger import (
     Counts,
 )
 from peergrad.utils import UsageError, map_leaves
+
+# The gaps in the heap of a smaller model are not worth a call.
+TRIM_FROM_BYTES = 2**24
 
 
 class LocalStepLoop(InnerLoop):
@@ -92,6 +96,7 @@ class LocalStepLoop(InnerLoop):
             self._replica.absorb_edits()
             self._replica.step(gradients, clipping / scale)
             self._schedule.advance()
+        self._trim_during_round()
         self.counts = self.counts.plus_batch(samples)
         if batch.is_first:
             self._moments(self._anchors.indices)  # A wrong name should not wait for the round.
@@ -108,6 +113,7 @@ class LocalStepLoop(InnerLoop):
             if has_diverged := any(self._ranks.add_up([not is_finite])):
                 self._anchors.rewind()  # We go on from the last sound weights.
             self._sent = {} if has_diverged else dict.fromkeys(indices)
+            self._trim_during_round()
             if self._overlaps:
                 self._copy_sent()
         moments = self._moments(indices)
@@ -229,6 +235,11 @@ class LocalStepLoop(InnerLoop):
 
     def _filled(self, index: int, value: float) -> torch.Tensor:
         return torch.full_like(self._anchors[index], value, memory_format=torch.contiguous_format)
+
+    def _trim_during_round(self) -> None:
+        """Our memory peaks then. At other times, touching the pages anew would only slow us."""
+        if sum(self._replica.parameters[index].nbytes for index in self._sent) >= TRIM_FROM_BYTES:
+            Device.of(self._replica.device_of(0)).trim()
 
     def _copy_sent(self) -> None:
         for index, sent in self._sent.items() if self._local_steps.mixing is None else ():
