@@ -217,15 +217,16 @@ def leave_the_swarm_if_one_inner_optimizer_fails(kind):
 def run_out_of_memory_on_all_ranks():
     """They all fail on one line, and go on only if that has left them all with the same state."""
 
-    def run_out(*_):
-        if rank in spoilers:
-            with torch.no_grad():
-                peer.model.weight.add_(1)
+    def run_out(*_, **options):
         raise torch.OutOfMemoryError("injected")
 
     with Peer("fsdp").join() as peer:
         for spoilers in [], [1]:
-            with peer.inner.register_step_pre_hook(run_out), pytest.raises(torch.OutOfMemoryError):
+            if rank in spoilers:
+                failing = peer.inner.register_step_pre_hook(run_out)
+            else:  # Its inner optimizer has yet to begin.
+                failing = mock.patch("peergrad.optim._replica._replica._give_gradients", run_out)
+            with failing, pytest.raises(torch.OutOfMemoryError):
                 peer.step()
             if not spoilers:
                 peer.step()

@@ -106,3 +106,15 @@ async def test_a_batch_after_the_error_counts_alone(join, learner, device, stand
     room.clear(), peer.batches.clear()
     await peer.train(1)
     peer.assert_equals(learner(optimizer=torch.optim.SGD).replay([peer], 1), tolerance=1e-6)
+
+
+async def test_a_half_step_that_counts_no_versions_is_not_taken_for_undone(join, device):
+    class Greedy(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["params"][0].data.add_(1)
+            raise torch.OutOfMemoryError
+
+    peer = await join(target_batch_size=4, device=device, optimizer=Greedy)
+    with pytest.raises(torch.OutOfMemoryError):
+        await peer.train(1)
+    assert peer.local.source.is_torn

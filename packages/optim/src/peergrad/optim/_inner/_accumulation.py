@@ -104,11 +104,16 @@ class AccumulatingLoop(InnerLoop):
         return 2 if self._replica.optimizer.state.get(self._replica.parameters[index]) else 4
 
     def prepare_undo(self, indices: Sequence[int], *, may_copy: bool) -> Callable[[], bool]:
-        backup, shared = self._replica.backup(indices, copies=may_copy), self.algorithm.state_dict()
+        replica, shared = self._replica, self.algorithm.state_dict()
+        backup, steps_begun = replica.backup(indices) if may_copy else None, replica.steps_begun
 
         def undo() -> bool:
             self.algorithm.load_state_dict(shared)
-            return backup.restore()
+            if backup is None:
+                # Versions would not tell, since fused kernels and writes to `.data` count none.
+                return replica.steps_begun == steps_begun
+            backup.restore()
+            return True
 
         return undo
 

@@ -13,31 +13,22 @@ from peergrad.utils import map_leaves
 
 
 class StepBackup:
-    """Without `copies`, it can only tell that a step has changed nothing yet."""
+    """This holds copies of them on the host."""
 
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, weights: Sequence[torch.Tensor], *, copies: bool
-    ) -> None:
-        self._optimizer, self._weights = optimizer, list(weights)
-        self._versions = self._read_versions()
-        self._saved: tuple[Any, list[tuple[torch.Tensor, torch.Tensor]]] | None = None
-        if copies:
-            # This copies the containers, and holds on to any tensor that the step replaces.
-            contents = map_leaves([self._state(), self._settings()], lambda leaf: leaf)
-            tensors = [local_part(each) for each in tensors_in(to_portable([weights, contents]))]
-            self._saved = contents, list(zip(tensors, copy_to_host(tensors), strict=True))
+    def __init__(self, optimizer: torch.optim.Optimizer, weights: Sequence[torch.Tensor]) -> None:
+        self._optimizer = optimizer
+        # This copies the containers, and holds on to any tensor that the step replaces.
+        self._contents = map_leaves([self._state(), self._settings()], lambda leaf: leaf)
+        tensors = list(map(local_part, tensors_in(to_portable([weights, self._contents]))))
+        self._copies = list(zip(tensors, copy_to_host(tensors), strict=True))
 
-    def restore(self) -> bool:
-        """Returns whether all is as it was."""
-        if self._saved is None:
-            return bool(self._read_versions() == self._versions)
-        (state, settings), copies = self._saved
+    def restore(self) -> None:
+        state, settings = self._contents
         self._optimizer.state.clear()
         self._optimizer.state.update(state)
         for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
             group.update(saved)
-        copy_across(copies)
-        return True
+        copy_across(self._copies)
 
     def _state(self) -> dict[Any, Any]:
         pairs = self._optimizer.state.items()
@@ -46,10 +37,3 @@ class StepBackup:
     def _settings(self) -> list[dict[str, Any]]:
         groups = self._optimizer.param_groups
         return [{key: each for key, each in group.items() if key != "params"} for group in groups]
-
-    def _read_versions(self) -> Any:
-        def version(leaf: Any) -> Any:
-            is_tensor = isinstance(leaf, torch.Tensor)
-            return (id(leaf), leaf._version) if is_tensor else leaf  # noqa: SLF001
-
-        return map_leaves([self._weights, self._state()], version)

@@ -72,6 +72,8 @@ class Replica:
         self.norms = PreconditionedNorms(optimizer, self.parameters)
         self._masters = MasterWeights(optimizer, self.parameters, offload=offload)
         self._optimizer_state = OptimizerState(optimizer, scheduler, self._masters)
+        self.steps_begun = 0
+        """The inner optimizer has been called so often, whether or not it has finished."""
         self._first_flags = {each: each.requires_grad for each in self.parameters}
         self.note_modes()
         self.require_portable()
@@ -136,6 +138,7 @@ class Replica:
             new = [masters[index] for index in stepped if not state.get(masters[index])]
             try:
                 _give_gradients(masters, gradients, factor, takes_over=takes_over)
+                self.steps_begun += 1
                 self.optimizer.step()
             except RuntimeError as error:
                 for master in new if is_out_of_memory(error) else ():
@@ -146,10 +149,10 @@ class Replica:
                     master.grad = grad
         self._masters.write_back(stepped)
 
-    def backup(self, indices: Iterable[int], *, copies: bool) -> StepBackup:
+    def backup(self, indices: Iterable[int]) -> StepBackup:
         """Call it before these parameters are stepped."""
         weights = {w: None for i in indices for w in (self.parameters[i], self._masters.of(i))}
-        return StepBackup(self.optimizer, list(weights), copies=copies)
+        return StepBackup(self.optimizer, list(weights))
 
     def step_scheduler(self) -> None:
         scheduler = self.scheduler
