@@ -128,6 +128,22 @@ def test_a_probe_may_load_a_backbone_that_requires_gradients(learner, wrap):
     assert torch.equal(joiner.model[0].weight, learner(0).model[0].weight)
 
 
+def test_autocast_around_the_agreed_weights_uses_no_stale_casts(learner, wrap):
+    def evaluate():
+        with torch.autocast("cpu"):
+            return ours.model(torch.ones(2, 8)).tolist()
+
+    opt = wrap(ours := learner(), strategy=LOCAL)
+    agreed = evaluate()
+    ours.compute_batch(4, 0)
+    opt.step(batch_size=4)
+    with torch.autocast("cpu"):
+        own = evaluate()
+        with opt.agreed_weights():
+            assert evaluate() == agreed != own
+        assert evaluate() == own
+
+
 @pytest.mark.parametrize("options", [{}, {"offload": True, "dtype": torch.bfloat16}], ids=str)
 def test_the_agreed_weights_can_be_evaluated_in_mid_round_at_no_cost(learner, wrap, options):
     watched, plain = (learner(norm=True, dtype=options.get("dtype")) for _ in range(2))

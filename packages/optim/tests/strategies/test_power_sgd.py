@@ -110,3 +110,15 @@ def test_a_product_does_not_depend_on_the_order_of_its_sums(rank):
     product = exact_product(left, right, left.device)
     assert torch.equal(product, exact_product(left.flip(1), right.flip(1), left.device))
     assert ((product - left @ right.T).abs() <= 1e-5 * (left.abs() @ right.abs().T)).all()
+
+
+def test_autocast_around_the_step_does_not_round_the_carried_error(learner, wrap):
+    """Lightning's manual optimization calls `step()` there."""
+    learners = learner(), learner()
+    for each, is_enabled in zip(learners, (False, True), strict=True):
+        opt = wrap(each, strategy=PowerSGD(target_batch_size=4, rank=1), run_id=str(is_enabled))
+        while opt.global_step < 3:
+            each.compute_batch(4, opt.global_step)
+            with torch.autocast("cpu", enabled=is_enabled):
+                opt.step(batch_size=4)
+    learners[0].assert_equals(learners[1])

@@ -112,6 +112,7 @@ class AgreedModel:
                     (local_part(replica.weights[n].detach()), each) for n, each in own.items()
                 )
                 replica.buffers.in_model.write(buffers)
+                torch.clear_autocast_cache()
 
     def _anchors(self) -> dict[str, torch.Tensor]:
         names = list(self._replica.weights)
@@ -127,3 +128,4 @@ class AgreedModel:
         for name, value in weights.items():
             assign(self._replica.weights[name], value)
         self._replica.buffers.in_model.write(buffers)
+        torch.clear_autocast_cache()  # An autocast block around us keeps casts of the old values.
