@@ -28,7 +28,7 @@ from peergrad.optim import DiLoCo, Optimizer, Synchronous
 from peergrad.optim._api._lockstep import Lockstep
 from peergrad.optim._replica._rank_group import RankGroup
 from peergrad.optim._state import _pieces
-from peergrad.optim._state._shards import local_part
+from peergrad.optim._state._shards import local_part, norm_over_shards, sums_by_place
 from peergrad.optim._state._tree import digest_of_tree, tensors_in
 from peergrad.utils import ClosedError
 from tools.devices import BusMeter, standin
@@ -173,6 +173,15 @@ def average_unlike_local_steps():
     torch.testing.assert_close(weights[0], weights[-1], rtol=0, atol=0, check_device=False)
 
 
+def offload_only_some_shards():
+    """FSDP2 takes a policy for each module."""
+    wholes = Peer("alone", None, shapes=SMALL[:2]).draw()
+    kinds = (Peer(kind, None, shapes=SMALL) for kind in ("sharded", "offloaded"))
+    shards = [peer.place(whole) for peer, whole in zip(kinds, wholes, strict=True)]
+    assert norm_over_shards(shards) == pytest.approx(torch.stack(wholes).norm())
+    assert sum(map(float, sums_by_place(shards))) == torch.stack(wholes).sum()
+
+
 def count_collectives(kind, strategy, shapes, steps=0):
     """Its wait for the swarm would add any number of them."""
     with Peer(kind, strategy, shapes=shapes).join() as peer, mock.patch.object(Lockstep, "tell"):
@@ -242,6 +251,7 @@ with standin.having(defers=False):
     for kind in "unsynced", "sharded":
         assert len({count_collectives(kind, INT4[0], [(2, 2)] * n, steps=1) for n in (1, 6)}) == 1
     average_unlike_local_steps()
+    offload_only_some_shards()
     take_int4_steps(INT4[0], ["unsynced", "sharded"])
     take_int4_steps(INT4[1], ["synced", "sharded", "offloaded"])
     for kind in "synced", "sharded", "offloaded":

@@ -109,8 +109,8 @@ def sums_by_place(tensors: Iterable[Any]) -> list[torch.Tensor]:
     """Returns the sum of their values on each device or mesh. It stays there, so nothing waits."""
     sums = defaultdict(list)
     for tensor in tensors:
-        sums[tensor.device_mesh if is_sharded(tensor) else tensor.device].append(_our_sum(tensor))
-    return [_sum_over(place, torch.stack(each).sum()) for place, each in sums.items()]
+        sums[_place_of(tensor)].append(_our_sum(tensor))
+    return [_sum_over(mesh, torch.stack(each).sum()) for (mesh, _), each in sums.items()]
 
 
 def sums_of_each(tensors: Sequence[Any]) -> list[torch.Tensor]:
@@ -118,7 +118,7 @@ def sums_of_each(tensors: Sequence[Any]) -> list[torch.Tensor]:
     sums, positions = list(map(_our_sum, tensors)), defaultdict(list)
     for position, tensor in enumerate(tensors):
         if is_sharded(tensor):
-            positions[tensor.device_mesh, tensor.device].append(position)
+            positions[_place_of(tensor)].append(position)
     for (mesh, _), group in positions.items():
         totals = _sum_over(mesh, torch.stack([sums[position] for position in group]))
         for position, total in zip(group, totals.unbind(), strict=True):
@@ -132,13 +132,11 @@ def norm_over_shards(tensors: Iterable[Any]) -> float:
     for each in tensors:
         tensor = each if not is_sharded(each) or _is_in_blocks(each.placements) else gather(each)
         norm = torch.linalg.vector_norm(local_part(tensor), dtype=at_least_float32(tensor.dtype))
-        if is_sharded(tensor):
-            norms[tensor.device_mesh].append(norm if _is_ours(tensor) else torch.zeros_like(norm))
-        else:
-            norms[tensor.device].append(norm)
+        counts = not is_sharded(tensor) or _is_ours(tensor)
+        norms[_place_of(tensor)].append(norm if counts else torch.zeros_like(norm))
     squares = (
-        _sum_over(place, torch.linalg.vector_norm(torch.stack(each)).cpu().double().square())
-        for place, each in norms.items()
+        _sum_over(mesh, torch.linalg.vector_norm(torch.stack(each)).cpu().double().square())
+        for (mesh, _), each in norms.items()
     )
     return math.sqrt(sum(each.item() for each in squares))
 
@@ -260,16 +258,21 @@ def _our_sum(tensor: Any) -> torch.Tensor:
     return total if not is_sharded(tensor) or _is_ours(tensor) else torch.zeros_like(total)
 
 
-def _sum_over(place: Any, total: torch.Tensor) -> torch.Tensor:
+def _place_of(tensor: Any) -> tuple[Any, torch.device]:
+    """Returns its mesh, if any, and its device. FSDP2 may offload only some of a mesh's shards."""
+    return tensor.device_mesh if is_sharded(tensor) else None, tensor.device
+
+
+def _sum_over(mesh: Any, total: torch.Tensor) -> torch.Tensor:
     """It may overwrite `total`."""
-    if isinstance(place, torch.device):
+    if mesh is None:
         return total
-    if total.is_cpu and (ranks := _ranks_of(place)) is not None:
+    if total.is_cpu and (ranks := _ranks_of(mesh)) is not None:
         return ranks.total(total)
-    on_mesh = _on_mesh(total, place)
+    on_mesh = _on_mesh(total, mesh)
     with _committed("a sum over shards"):
-        for dim in range(place.ndim):
-            torch.distributed.all_reduce(on_mesh, group=place.get_group(dim))
+        for dim in range(mesh.ndim):
+            torch.distributed.all_reduce(on_mesh, group=mesh.get_group(dim))
     return move(on_mesh, total.device)
 
 
