@@ -2,11 +2,13 @@
 
 import asyncio
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from peergrad.averaging._tensors._memory import Chunk, TensorReader
+from peergrad.averaging import is_out_of_memory
+from peergrad.averaging._tensors._memory import Chunk, TensorReader, empty
 
 
 @given(st.lists(st.integers(0, 5), min_size=1).filter(any), st.data())
@@ -18,3 +20,8 @@ def test_a_chunk_reads_across_tensors(sizes, data):
     assert torch.equal(
         torch.frombuffer(asyncio.run(reading), dtype=torch.float32), whole[start:stop]
     )
+
+
+def test_a_host_with_no_memory_raises_torchs_own_error():
+    with pytest.raises(RuntimeError, check=is_out_of_memory):
+        empty(2**60, torch.uint8)

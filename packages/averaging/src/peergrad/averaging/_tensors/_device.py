@@ -23,6 +23,8 @@ CPU_PIECE_VALUES = 2**19
 DEVICE_PIECE_VALUES = 2**22
 # From the size of a huge page, a host tensor of ours has pages of its own.
 MAPPED_FROM_BYTES = 2**21
+# The last is from a library such as cuBLAS, which allocates for each new thread by itself.
+_OUT_OF_MEMORY_TEXTS = "out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED"
 
 
 class Device:
@@ -91,14 +93,10 @@ class Device:
         On the host, glibc keeps freed blocks of up to 32 MiB, and torch's aligned ones seldom fit
         there again. Replacing a model's tensors in turn would leave gaps of twice the model's size.
         """
-        if not self.is_cpu or (size := math.prod(shape) * dtype.itemsize) < MAPPED_FROM_BYTES:
-            return torch.empty(tuple(shape), dtype=dtype, device=self.place)
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        with suppress(
-            AttributeError, OSError
-        ):  # Linux's are several times as quick to touch first.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+        if self.is_cpu and (size := math.prod(shape) * dtype.itemsize) >= MAPPED_FROM_BYTES:
+            with suppress(OSError):  # If there is no memory, torch has its own error for that.
+                return torch.frombuffer(_map_pages(size), dtype=dtype).view(tuple(shape))
+        return torch.empty(tuple(shape), dtype=dtype, device=self.place)
 
     def trim(self) -> None:
         """Gives back the gaps that torch's own tensors have left on the host. See `empty`."""
@@ -161,9 +159,15 @@ def pinned_bytes(count: int) -> torch.Tensor:
 def is_out_of_memory(error: BaseException) -> bool:
     """Only some of torch's allocators raise the class that it has for that."""
     return isinstance(error, torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError)
-        and any(text in str(error) for text in ("out of memory", "can't allocate memory"))
+        isinstance(error, RuntimeError) and any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
     )
+
+
+def _map_pages(size: int) -> mmap.mmap:
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # Linux's are several times as quick to touch first.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 def _works(attempt: Callable[[], object]) -> bool:
