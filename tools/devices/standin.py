@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from peergrad.averaging._codecs._bound import BoundCodec
 from peergrad.averaging._tensors import _bus, _device
@@ -113,6 +112,9 @@ def is_installed() -> bool:
 @cache
 def install() -> torch.device:
     """The hook gives no streams and no pinned memory, so this replaces torch's for those."""
+    # An older torch lacks it, and must still be able to run the tests on a real device.
+    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
     _setup_privateuseone_for_python_backend(NAME)
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     for factory in _FACTORIES:
