@@ -15,7 +15,11 @@ class Values:
     """The peer of rank r holds r + 1 times one pattern."""
 
     def __init__(
-        self, shapes: Sequence[Sequence[int]], rank: int, peers: int, device: torch.device
+        self,
+        shapes: Sequence[Sequence[int]],
+        rank: int,
+        peers: int,
+        device: torch.device | None = None,
     ) -> None:
         pattern = torch.randn(PERIOD, generator=torch.Generator().manual_seed(0))
         self._pattern = pattern.repeat(2).to(device)

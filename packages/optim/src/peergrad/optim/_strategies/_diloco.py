@@ -220,7 +220,7 @@ class OuterOptimizer(Algorithm):
         is_first = index not in self._momenta
         new = self._model.place(index, self._momenta.get(index, gradient), copy=True)
         self._momenta[index] = new if is_first else new.mul_(momentum).add_(gradient)
-        return (new * momentum).add_(gradient).mul_(lr)
+        return self._model.place(index, new, copy=True).mul_(momentum).add_(gradient).mul_(lr)
 
     def _fragment(self, step: StepSpec) -> list[int]:
         """The largest tensor left goes to the smallest fragment, so that rounds cost alike."""
