@@ -142,6 +142,7 @@ def main() -> int:
         columns.append({})
         for part in options.parts:
             columns[-1] |= measures[part](Job(parameters=parameters), targets)
+            print(f"Measured: {part}, at {parameters:,} parameters", flush=True)
 
     print(f"\n{'':60}", *(f"{each:>12,}" for each in sorted(options.parameters)))
     for name in columns[0]:
