@@ -13,6 +13,7 @@ from peergrad.averaging import (
     BySize,
     Codec,
     ErrorFeedback,
+    Int2,
     Int4,
     Int8,
     Lossless,
@@ -24,7 +25,7 @@ from peergrad.averaging._tensors._device import CPU_PIECE_VALUES
 from peergrad.utils import ProtocolError, UsageError
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-LOSSY = ["fp16", "bf16", "int8", "int4", "topk"]
+LOSSY = ["fp16", "bf16", "int8", "int4", "int2", "topk"]
 ALL = ["none", *LOSSY]
 # docs/internals/codecs.md allows these parts of a value, and of its block's largest, as error.
 BOUNDS = {
@@ -64,8 +65,9 @@ def assert_within_bound(codec, tensor):
     values, errors = values / peaks, ((got - values) / peaks).abs()
     floor = torch.full_like(peaks, max(smallest(tensor.dtype), 1e-315)) / peaks
     rounding = 4 * torch.finfo(tensor.dtype).eps * values.abs() + floor
-    if isinstance(codec, TopK):
-        share = 1 - 1 / (codec.k + codec.block_size / codec.k)
+    if isinstance(codec, TopK | Int2):
+        spread = codec.k + codec.block_size / codec.k if codec.is_sparse else codec.block_size
+        share = 1 - 1 / spread
         assert (errors.norm(dim=1) <= share**0.5 * values.norm(dim=1) + rounding.norm(dim=1)).all()
     else:
         of_value, of_peak = BOUNDS[type(codec).__name__]
@@ -142,6 +144,15 @@ def test_a_half_codec_loses_nothing_of_its_own_dtype(name, dtype):
     assert torch.equal(round_trip(as_codec(name), tensor), tensor)
 
 
+def test_int2_fits_two_magnitudes_to_each_block():
+    tensor = torch.tensor([[0.5, -8, 1.5, 1, -1, 6, -1, 7], [0, 0, 0, 0, 0, -5, 0, 0]])
+    decoded = round_trip(Int2(block_size=8), tensor)
+    assert decoded.tolist() == [[1, -7, 1, 1, -1, 7, -1, 7], [0, 0, 0, 0, 0, -5, 0, 0]]
+    # Max (1960) gives 0.1175 for the best four levels of a normal distribution.
+    normal = noise(2**16)
+    assert (round_trip(Int2(), normal) - normal).square().mean() < 0.1175 * normal.square().mean()
+
+
 def test_top_k_keeps_the_largest_with_their_signs_at_two_levels():
     tensor = torch.tensor([[0.5, -8, 1, 0, 3, 6, -0.25, -2], [0, 0, 0, 0, 0, -5, 0, 0]])
     decoded = round_trip(TopK(k=4, block_size=8), tensor)
@@ -150,7 +161,7 @@ def test_top_k_keeps_the_largest_with_their_signs_at_two_levels():
 
 @pytest.mark.parametrize(
     ("name", "bits"),
-    list(zip(ALL, [32, 16.125, 16.125, 8.125, 4.125, 0.453125], strict=True)),
+    list(zip(ALL, [32, 16.125, 16.125, 8.125, 4.125, 2.25, 0.453125], strict=True)),
 )
 def test_payloads_are_really_packed(name, bits):
     codec, tensor = as_codec(name), noise(2, 4096)
@@ -215,6 +226,7 @@ def test_any_bytes_at_any_alignment_are_refused_or_finite(name, seed, dtype, off
         (lambda: Int8().decode_mean([None], [0], (1,), torch.float32), "a weight must be"),
         (lambda: Int8(block_size=0), "block_size must be"),
         (lambda: Int8(block_size=2**21), "at most 1,048,576"),
+        (lambda: Int2(block_size=6), "a multiple of 4"),
         (lambda: Int4(block_size=3), "must be even"),
         (lambda: TopK(block_size=1000), "power of two"),
         (lambda: TopK(k=5, block_size=4), "k must be at most"),

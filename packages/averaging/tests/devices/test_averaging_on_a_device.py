@@ -21,7 +21,7 @@ from tools.devices import BusMeter
 
 pytestmark = pytest.mark.devices
 
-CODECS = "none", "fp16", "bf16", "int8", "int4", "topk"
+CODECS = "none", "fp16", "bf16", "int8", "int4", "int2", "topk"
 
 
 def tensors_of(seed, device="cpu"):

@@ -11,6 +11,7 @@ from peergrad.averaging._codecs._floats import BFloat16, Float16
 from peergrad.averaging._codecs._integers import Int4, Int8
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._codecs._top_k import TopK
+from peergrad.averaging._codecs._two_bits import Int2
 from peergrad.averaging._errors import (
     DeclinedError,
     NoContributorsError,
@@ -53,6 +54,7 @@ __all__ = [
     "FixedPeers",
     "Float16",
     "Group",
+    "Int2",
     "Int4",
     "Int8",
     "Lossless",

@@ -56,7 +56,7 @@ class AsyncAverager(AsyncResource):
         dht: Where the averagers find each other: an `AsyncDHT`, or `FixedPeers`.
         name: What the averagers have in common. Several names may share a node.
         codec: How values travel: `"none"`, the default, `"fp16"`, `"bf16"`, `"int8"`, `"int4"`,
-            `"topk"`, a `Codec`, a `CodecChoice`, or a list with one of those for each tensor.
+            `"int2"`, `"topk"`, a `Codec`, a `CodecChoice`, or a list with one for each tensor.
         min_peers: The smallest group to be part of, counting this peer; 2 by default.
         group_size: The largest group. In a larger swarm, the groups change from round to round so
             that all approach the swarm's mean. By default, all who are ready form one.

@@ -12,6 +12,7 @@ from peergrad.averaging._codecs._floats import BFloat16, Float16
 from peergrad.averaging._codecs._integers import Int4, Int8
 from peergrad.averaging._codecs._lossless import Lossless
 from peergrad.averaging._codecs._top_k import TopK
+from peergrad.averaging._codecs._two_bits import Int2
 from peergrad.utils import UsageError, require_int
 
 NAMED: Mapping[str, Codec] = {
@@ -20,6 +21,7 @@ NAMED: Mapping[str, Codec] = {
     "bf16": BFloat16(),
     "int8": Int8(),
     "int4": Int4(),
+    "int2": Int2(),
     "topk": TopK(),
 }
 

@@ -7,6 +7,7 @@ import torch
 
 from peergrad.averaging._codecs._bound import BoundCodec, register_fast_path, require_block_size
 from peergrad.averaging._codecs._codec import Codec
+from peergrad.averaging._codecs._levels import fit_levels, signed_levels
 from peergrad.averaging._codecs._records import field, join, pack_bits, unpack_bits
 from peergrad.averaging._tensors._checks import is_finite
 from peergrad.utils import UsageError, require_int
@@ -40,10 +41,8 @@ class TopK(Codec):
 
     def encode_blocks(self, blocks: torch.Tensor) -> torch.Tensor:
         magnitudes, indices = blocks.abs().topk(self.k, dim=1)
-        peaks, is_kept = magnitudes[:, :1], magnitudes > 0
-        parts = magnitudes / torch.where(peaks > 0, peaks, 1)  # Then no sum overflows.
-        is_high = parts > _mean(parts, is_kept)
-        levels = torch.cat([_mean(parts, is_kept & ~is_high), _mean(parts, is_high)], dim=1) * peaks
+        is_kept = magnitudes > 0
+        levels, is_high = fit_levels(magnitudes, is_kept, steps=1)
         codes = indices.int() << 2 | (blocks.gather(1, indices) < 0).int() << 1 | is_high.int()
         # No level stands for zero, so a block with few values repeats its largest.
         return join(levels, pack_bits(torch.where(is_kept, codes, codes[:, :1]), self._code_bits))
@@ -51,7 +50,7 @@ class TopK(Codec):
     def decode_blocks(self, records: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         levels = field(records, 0, 2, dtype)
         codes = unpack_bits(records[:, 2 * dtype.itemsize :], self._code_bits, self.k)
-        values = torch.cat([levels, -levels], dim=1).gather(1, codes & 3)
+        values = signed_levels(levels, codes & 3)
         # Unlike a plain scatter, the maximum does not depend on the order of repeated indices.
         blocks = levels.new_zeros(len(records), self.block_size)
         return blocks.scatter_reduce_(1, codes >> 2, values, "amax", include_self=False)
@@ -65,7 +64,3 @@ class TopK(Codec):
 
 
 register_fast_path(TopK, partial(BoundCodec, is_ours=True))
-
-
-def _mean(values: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
-    return (values * where).sum(1, keepdim=True) / where.sum(1, keepdim=True).clamp_(min=1)
