@@ -2,10 +2,10 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from random import Random
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -14,6 +14,8 @@ from peergrad.dht import DHT
 from peergrad.utils import Runtime, UsageError, require_name, require_plain_function
 
 T = TypeVar("T")
+Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
+Schedule: TypeAlias = LRScheduler | Sequence[LRScheduler | None] | None
 
 MAX_RUN_ID_BYTES = 200
 # Their optimizers are wrappers, whose `step()` follows the framework's own loop.
@@ -67,10 +69,57 @@ def bind_on_step(on_step: Callable[[T], object] | None, peer: T) -> Callable[[],
     return lambda: (alive := reference()) is not None and on_step(alive)
 
 
-def require_training_objects(optimizer: object, model: object, scheduler: object) -> None:
+def require_optimizers(given: Optimizers) -> list[torch.optim.Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) and given else [given]
+    return list(map(_require_optimizer, optimizers))
+
+
+def require_own_parameters(
+    optimizers: Sequence[torch.optim.Optimizer], in_model: Mapping[str, torch.Tensor]
+) -> None:
+    owners: dict[torch.Tensor, int] = {}
+    for number, optimizer in enumerate(optimizers, start=1):
+        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+            if (first := owners.get(parameter)) == number:
+                raise UsageError("the optimizer lists a parameter twice; give it each one once")
+            if first is not None:
+                unnamed = f"a parameter of {list(parameter.shape)}"
+                name = next((n for n, each in in_model.items() if each is parameter), unnamed)
+                raise UsageError(
+                    f"{name} is in optimizer {first}, {type(optimizers[first - 1]).__name__}, and "
+                    f"in optimizer {number}, {type(optimizer).__name__}; give it to only one"
+                )
+            owners[parameter] = number
+
+
+def require_schedulers(
+    given: Schedule, optimizers: Sequence[torch.optim.Optimizer]
+) -> list[LRScheduler]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    schedulers: list[LRScheduler] = []
+    for each in (each for each in listed if each is not None):
+        if not isinstance(each, LRScheduler) or each.optimizer not in optimizers:
+            raise UsageError("scheduler must be a torch LRScheduler, built on the inner optimizer")
+        if isinstance(each, ReduceLROnPlateau):
+            raise UsageError(
+                "ReduceLROnPlateau needs a metric at each step, so it cannot be shared"
+            )
+        if each in schedulers:
+            raise UsageError("a scheduler is listed twice; build one for each optimizer")
+        schedulers.append(each)
+    return schedulers
+
+
+def require_model(model: torch.nn.Module | None) -> torch.nn.Module | None:
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+def _require_optimizer(optimizer: object) -> torch.optim.Optimizer:
     if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "global_step"):
         raise UsageError(
-            "the first argument must be a torch optimizer, such as "
+            "the first argument must be a torch optimizer or a list of them, such as "
             f"torch.optim.AdamW(model.parameters()), not {type(optimizer).__name__}"
         )
     if any(kind.__module__.partition(".")[0] in _FRAMEWORKS for kind in type(optimizer).__mro__):
@@ -83,16 +132,7 @@ def require_training_objects(optimizer: object, model: object, scheduler: object
     needs_closure = closure is not None and closure.default is inspect.Parameter.empty
     if needs_closure or isinstance(optimizer, torch.optim.SparseAdam):
         raise UsageError(f"{type(optimizer).__name__} cannot step from dense gradients alone")
-    if any(len(set(group["params"])) < len(group["params"]) for group in optimizer.param_groups):
-        raise UsageError("the optimizer lists a parameter twice; give it each one once")
-    if model is not None and not isinstance(model, torch.nn.Module):
-        raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if scheduler is None:
-        return
-    if not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not optimizer:
-        raise UsageError("scheduler must be a torch LRScheduler, built on the inner optimizer")
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise UsageError("ReduceLROnPlateau needs a metric at each step, so it cannot be shared")
+    return optimizer
 
 
 def require_weight(name: str, weight: torch.Tensor, *, is_wrapper: bool) -> None:

@@ -4,12 +4,18 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import Lockstep
 from peergrad.optim._api._rank import FirstRank
-from peergrad.optim._arguments import bind_on_step, random_of, require_flag, require_values
+from peergrad.optim._arguments import (
+    Optimizers,
+    Schedule,
+    bind_on_step,
+    random_of,
+    require_flag,
+    require_values,
+)
 from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
@@ -30,13 +36,13 @@ class Helper:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizers,
         dht: DHT,
         *,
         run_id: str,
         strategy: Strategy,
         model: torch.nn.Module | None = None,
-        scheduler: LRScheduler | None = None,
+        scheduler: Schedule = None,
         min_peers: int = 1,
         max_grad_norm: float | None = None,
         overlap: bool = False,

@@ -6,14 +6,20 @@ from typing import Any, Self
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
 from peergrad.optim._api._join_guard import JoinGuard
 from peergrad.optim._api._lockstep import Lockstep, start_local_state
 from peergrad.optim._api._rank import FirstRank, OtherRank, start_rank
-from peergrad.optim._arguments import bind_on_step, random_of, require_flag, require_values
+from peergrad.optim._arguments import (
+    Optimizers,
+    Schedule,
+    bind_on_step,
+    random_of,
+    require_flag,
+    require_values,
+)
 from peergrad.optim._edits._watch import EditedError
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._local_state import Batch, LocalState
@@ -39,7 +45,8 @@ class Optimizer(torch.optim.Optimizer):
     because it is tried again.
 
     Args:
-        optimizer: The inner optimizer. Its `param_groups` and `state` are this one's too.
+        optimizer: The inner optimizer, or a list of several that have no parameter in common, such
+            as `[muon, adamw]`. Their `param_groups` and `state` are this one's too.
         dht: Where the peers find each other. With `process_group`, only its first rank needs one.
         run_id: What the peers of a run have in common.
         strategy: What to average and when, such as `Synchronous(target_batch_size=4096)` or
@@ -47,7 +54,7 @@ class Optimizer(torch.optim.Optimizer):
         batch_size: The number of samples behind each `step` on this rank, unless it is given there,
             or by an `AdaptiveDataLoader`.
         model: With it, the buffers are shared, and a joining peer gets the frozen parameters.
-        scheduler: A scheduler of the inner optimizer. It advances with that one's steps.
+        scheduler: A scheduler of the inner optimizer, or a list. It advances with that one's steps.
         begins_run: Pass False if the model's weights are only placeholders. The constructor then
             waits until another peer has begun the run.
         min_peers: A step waits until this many peers, counting this one, take part.
@@ -69,14 +76,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizers,
         dht: DHT | None,
         *,
         run_id: str,
         strategy: Strategy,
         batch_size: int | None = None,
         model: torch.nn.Module | None = None,
-        scheduler: LRScheduler | None = None,
+        scheduler: Schedule = None,
         begins_run: bool = True,
         min_peers: int = 1,
         max_grad_norm: float | None = None,
@@ -107,7 +114,7 @@ class Optimizer(torch.optim.Optimizer):
                 replica = Replica(optimizer, model, scheduler, offload=offload)
                 if process_group is None:
                     _require_one_rank(replica, model)
-                super().__init__(optimizer.param_groups, optimizer.defaults)
+                super().__init__(replica.optimizer.param_groups, replica.optimizer.defaults)
                 lockstep = Lockstep(ranks)
                 self._local = local = start_local_state(replica, config, lockstep, random_of(dht))
                 local.set_hook(hook)
@@ -211,10 +218,11 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Trains more of `model`'s parameters. Call it at the same `global_step` on all peers.
 
-        It does nothing if this peer has loaded that very group with the run's state.
+        It does nothing if this peer has loaded that very group with the run's state. Of several
+        inner optimizers, the last gets the group.
         """
-        if not hasattr(self, "_local"):  # torch's constructor calls it.
-            super().add_param_group(param_group)
+        if not hasattr(self, "_local"):  # torch's constructor calls it, with the inner groups.
+            self.param_groups.append(param_group)
             return
         with self._local.owner.take_over("Optimizer"):
             self._local.add_group(param_group)

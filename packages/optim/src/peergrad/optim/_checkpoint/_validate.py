@@ -19,11 +19,12 @@ def require_fit(saved: State, ours: State) -> None:
     _require_like(groups[0][:count], groups[1][:count], "param_groups")
     if len(groups[0]) == len(groups[1]):
         _require_like(saved["scheduler"], ours["scheduler"], "scheduler")
+    are_stock = all(hasattr(torch.optim, n) for n in ours["kinds"]["optimizer"].split(" and "))
     for index, (name, weight) in enumerate(saved["weights"].items()):
         moments, our_moments = (each["optimizer"]["state"].get(index) for each in (saved, ours))
         if moments and our_moments:
             _require_like(moments, our_moments, f"the optimizer's state of {name}")
-        elif moments and hasattr(torch.optim, ours["kinds"]["optimizer"]):
+        elif moments and are_stock:
             _require_shaped_like(moments, weight, name)
 
 

@@ -64,10 +64,8 @@ def receive_state(skeleton: State, replica: Replica, ranks: Ranks) -> State:
     pairs = zip(replica.weights.items(), skeleton["weights"].values(), strict=True)
     weights = {id(each): weight for (name, weight), each in pairs if name not in agreed}
     indices = {id(each): index for index, each in _like_parameters(skeleton, replica)}
-    # A method of the optimizer's own might load into its old moments.
-    is_plain = type(replica.optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-    if is_plain and skeleton["optimizer"]["state"]:
-        replica.optimizer.state.clear()
+    if skeleton["optimizer"]["state"]:
+        replica.drop_moments()
 
     def settle(blank: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         if (weight := weights.get(id(blank))) is not None and values.shape == weight.shape:

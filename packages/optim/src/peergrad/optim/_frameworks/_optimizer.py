@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer, port_of
-from peergrad.optim._arguments import require_flag
+from peergrad.optim._arguments import Optimizers, Schedule, require_flag
 from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.utils import UsageError, require_int
 
@@ -41,11 +40,11 @@ class PeerOptimizer(Optimizer):
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizers,
         options: PeerOptions,
         *,
         model: torch.nn.Module,
-        scheduler: LRScheduler | None,
+        scheduler: Schedule,
         max_grad_norm: float | None,
         max_steps: int,
         world_size: int,

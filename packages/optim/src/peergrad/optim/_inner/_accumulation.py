@@ -96,7 +96,7 @@ class AccumulatingLoop(InnerLoop):
                 replica.step(gradients, factor, takes_over=True)
             confirm()
             for _ in range(update.scheduler_steps):
-                replica.step_scheduler()
+                replica.schedulers.step()
         return overruled
 
     def _copies_in_step(self, index: int) -> int:

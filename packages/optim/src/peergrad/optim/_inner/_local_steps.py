@@ -12,6 +12,7 @@ from peergrad.averaging import Device
 from peergrad.optim._inner._anchors import Anchors
 from peergrad.optim._inner._loop import InnerLoop, Work
 from peergrad.optim._inner._scheduler_sync import SchedulerSync
+from peergrad.optim._replica._combined import members_of, name_of
 from peergrad.optim._replica._norms import are_finite, norm_of
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
@@ -99,7 +100,7 @@ class LocalStepLoop(InnerLoop):
         self._trim_during_round()
         self.counts = self.counts.plus_batch(samples)
         if batch.is_first:
-            self._moments(self._anchors.indices)  # A wrong name should not wait for the round.
+            self._require_moments()
         return [True]
 
     def take(self, step: StepSpec, plan: RoundPlan) -> Work:
@@ -263,7 +264,19 @@ class LocalStepLoop(InnerLoop):
     def _moments(self, indices: Sequence[int]) -> list[tuple[int, torch.Tensor | None]]:
         """Returns the moments that take part in rounds, each with its parameter."""
         keys = self._local_steps.moments
-        return [(index, _moment(self._replica, key, index)) for key in keys for index in indices]
+        return [(i, _moments_of(self._replica, i).get(key)) for key in keys for i in indices]
+
+    def _require_moments(self) -> None:
+        """Of several optimizers, one is enough to keep each, so all must have stepped to tell."""
+        replica, keys = self._replica, self._local_steps.moments
+        if not keys or not all(any(each.state.values()) for each in members_of(replica.optimizer)):
+            return
+        kept = {name: None for i in self._anchors.indices for name in _moments_of(replica, i)}
+        if missing := [key for key in keys if key not in kept]:
+            raise UsageError(
+                f"{name_of(replica.optimizer)} keeps no statistic {missing[0]!r} with a value for "
+                f"each weight; it has {', '.join(map(repr, kept)) or 'none'}"
+            )
 
 
 def _set_aside(leaf: Any) -> Callable[[], Any]:
@@ -274,19 +287,11 @@ def _set_aside(leaf: Any) -> Callable[[], Any]:
     return lambda: copy
 
 
-def _moment(replica: Replica, key: str, index: int) -> torch.Tensor | None:
-    """Returns None if the parameter has yet to be stepped, and raises for a key that it lacks."""
-    optimizer, parameter = replica.optimizer, replica.parameters[index]
-    if not (state := optimizer.state.get(parameter)):
-        return None
-    usable = {
-        name: each
-        for name, each in state.items()
+def _moments_of(replica: Replica, index: int) -> dict[str, torch.Tensor]:
+    """Returns those that have a value for each weight, which are none before its first step."""
+    parameter = replica.parameters[index]
+    return {
+        name: as_real(each)
+        for name, each in replica.optimizer.state.get(parameter, {}).items()
         if isinstance(each, torch.Tensor) and each.shape == parameter.shape
     }
-    if key not in usable:
-        raise UsageError(
-            f"{type(optimizer).__name__} keeps no statistic {key!r} with a value for each "
-            f"weight; it has {', '.join(map(repr, usable)) or 'none'}"
-        )
-    return as_real(usable[key])

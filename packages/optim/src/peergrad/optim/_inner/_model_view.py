@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from peergrad.averaging import Codec, CodecChoice, TensorInfo
+from peergrad.optim._replica._combined import members_of
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._tree import as_real, at_least_float32
@@ -23,7 +24,7 @@ class ReplicaView(ModelView):
         self._replica, self._norms = replica, replica.norms
         self._ranks = ranks
         self._has_warned = False
-        self.optimizer_type = type(replica.optimizer)
+        self.optimizer_types = list(map(type, members_of(replica.optimizer)))
         # The replica's first weights are its parameters.
         self.parameters = [
             ParameterInfo(

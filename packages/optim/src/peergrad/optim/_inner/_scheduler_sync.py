@@ -90,20 +90,20 @@ class SchedulerSync:
 
     def _advance_to(self, steps: int) -> None:
         while self._steps < steps:
-            self._replica.step_scheduler()
+            self._replica.schedulers.step()
             self._steps += 1
 
     def _capture(self) -> _SchedulePoint:
         replica = self._replica
         groups = list(map(shared_settings, replica.optimizer.param_groups))
-        scheduler = None if replica.scheduler is None else replica.scheduler.state_dict()
+        scheduler = replica.schedulers.state_dict()
         return _SchedulePoint(
             replica.hyperparameters.values(), *copy_to_cpu(to_portable([groups, scheduler]))
         )
 
     def _restore(self, point: _SchedulePoint) -> None:
-        if (scheduler := self._replica.scheduler) is not None:
-            saved = from_portable(copy_to_cpu(point.scheduler), scheduler.state_dict())
-            scheduler.load_state_dict(saved)
-            self._replica.groups.fit_scheduler()
+        schedulers = self._replica.schedulers
+        saved = from_portable(copy_to_cpu(point.scheduler), schedulers.state_dict())
+        schedulers.load_state_dict(saved)
+        schedulers.cover_groups()
         self._replica.hyperparameters.assign(point.values)

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
-import torch
-
 from peergrad.optim._arguments import require_flag
 from peergrad.optim._checkpoint._base import FrozenBase
 from peergrad.optim._checkpoint._borrowing import borrow, own
@@ -90,10 +88,7 @@ class LocalCheckpoints:
 
         Our own moments go first to make room, so call it only as part of that load.
         """
-        optimizer = self._replica.optimizer
-        # A method of the optimizer's own might load into its old moments.
-        if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
-            optimizer.state.clear()
+        self._replica.drop_moments()
         self._loop.algorithm.load_state_dict({})
         return own(state, self._replica)
 

@@ -41,6 +41,7 @@ from peergrad.optim._local._round_metadata import RoundMetadata, majority
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._local._updates import Round, Snapshot, Update
+from peergrad.optim._replica._combined import drop_last_groups
 from peergrad.optim._replica._groups import Groups
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
@@ -149,7 +150,7 @@ class LocalState:
             try:
                 self.take_in_groups()
             except UsageError:
-                del optimizer.param_groups[count:]
+                drop_last_groups(optimizer, keep=count)
                 raise
 
     def take_in_groups(self) -> None:

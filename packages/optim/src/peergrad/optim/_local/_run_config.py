@@ -4,7 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
-from peergrad.averaging import BFloat16, Codec, CodecChoice, Float16, Int4, Int8, Lossless, TopK
+from peergrad.averaging import (
+    BFloat16,
+    Codec,
+    CodecChoice,
+    Float16,
+    Int2,
+    Int4,
+    Int8,
+    Lossless,
+    TopK,
+)
 from peergrad.optim._state._description import RunIdentity
 from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.optim._strategy._settings import normalize, require_flag
@@ -17,6 +27,7 @@ _CODECS: Mapping[type, tuple[str, int]] = {
     BFloat16: ("bf16", 1),
     Int8: ("int8", 1),
     Int4: ("int4", 1),
+    Int2: ("int2", 1),
     TopK: ("topk", 1),
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from peergrad.optim._replica._combined import members_of
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._hyperparameters import Values
 from peergrad.utils import UsageError
@@ -25,7 +26,7 @@ class SchedulerGuard:
         self._replica = replica
         self._per_batch = per_batch
         self._has_searched = False
-        self._record([] if replica.scheduler is None else [replica.scheduler])
+        self._record(list(replica.schedulers))
         self._rates = self._read_rates()
         self._step_of_last_rate = self._step_of_last_waste = -1
         self._wasted_rates = 0
@@ -33,7 +34,7 @@ class SchedulerGuard:
     def accept(self) -> None:
         """Call it when the peer itself may have moved the schedule."""
         self._rates = self._read_rates()
-        if self._has_moved():
+        if self._moved():
             self._record(list(self._accepted))
 
     def check(self, wrapper: torch.optim.Optimizer, global_step: int) -> None:
@@ -43,7 +44,8 @@ class SchedulerGuard:
                 "a scheduler on this Optimizer would follow our own batches, which differ between "
                 "peers; build it on the inner optimizer, and pass it as `scheduler=`"
             )
-        if self._has_moved():
+        if moved := self._moved():
+            is_ours = set(moved) <= set(self._replica.schedulers)
             for scheduler, attributes in self._accepted.items():
                 vars(scheduler).update(attributes)
             self._replica.hyperparameters.assign(self._settings)
@@ -51,22 +53,25 @@ class SchedulerGuard:
             raise UsageError(
                 "scheduler.step() was called outside the Optimizer, or its state was loaded, so "
                 "the schedule would not follow the run's steps; "
-                f"{remedy if self._replica.scheduler is None else ''}remove that call"
+                f"{'' if is_ours else remedy}remove that call"
             )
         if not self._has_searched and any("initial_lr" in each for each in wrapper.param_groups):
             self._has_searched = True
-            self._record([*self._accepted, *_schedulers_of([self._replica.optimizer, wrapper])])
-            self._require_no_stuck_warm_up()
+            inner = members_of(self._replica.optimizer)
+            self._record([*self._accepted, *_schedulers_of([*inner, wrapper])])
+            for each in inner:
+                self._require_no_stuck_warm_up(each)
         if not self._per_batch and self._read_rates() != self._rates:
             self._note_new_rate(global_step)
 
-    def _require_no_stuck_warm_up(self) -> None:
+    def _require_no_stuck_warm_up(self, optimizer: torch.optim.Optimizer) -> None:
         """A scheduler that nobody steps would hold the rate at its first value, which may be 0."""
-        groups = self._replica.optimizer.param_groups
+        groups = optimizer.param_groups
         rates = [group.get("lr") for group in groups]
         is_held = any(vars(each).get("_last_lr") == rates for each in self._accepted)
         is_initial = rates == [group.get("initial_lr") for group in groups]
-        if self._replica.scheduler is None and is_held and not is_initial:
+        is_stepped = any(each.optimizer is optimizer for each in self._replica.schedulers)
+        if not is_stepped and is_held and not is_initial:
             raise UsageError(
                 "a scheduler has set the learning rate, and nothing would ever advance it; build "
                 "it on the inner optimizer, and pass it as `scheduler=`"
@@ -90,11 +95,12 @@ class SchedulerGuard:
         rates = (group.get("lr") for group in self._replica.optimizer.param_groups)
         return [each for each in rates if isinstance(each, float)]
 
-    def _has_moved(self) -> bool:
-        return any(
-            vars(scheduler).get("last_epoch") != saved.get("last_epoch")
+    def _moved(self) -> list[LRScheduler]:
+        return [
+            scheduler
             for scheduler, saved in self._accepted.items()
-        )
+            if vars(scheduler).get("last_epoch") != saved.get("last_epoch")
+        ]
 
     def _record(self, schedulers: list[LRScheduler]) -> None:
         self._accepted: dict[LRScheduler, dict[str, Any]] = {s: vars(s).copy() for s in schedulers}

@@ -5,14 +5,12 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
+from peergrad.optim._replica._combined import drop_last_groups, members_of
+from peergrad.optim._replica._schedulers import Schedulers
 from peergrad.utils import UsageError
 
 Groups: TypeAlias = list[list[torch.Tensor]]
-
-# torch's schedulers keep these lists, with an entry for each group that there was at their start.
-_PER_GROUP = {"base_lrs": "initial_lr", "_last_lr": "lr"}
 
 
 class ParameterGroups:
@@ -21,17 +19,18 @@ class ParameterGroups:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
+        schedulers: Schedulers,
         in_model: Mapping[str, torch.Tensor],
     ) -> None:
         self._optimizer = optimizer
-        self._scheduler = scheduler
+        self._schedulers = schedulers
         self._names: dict[torch.Tensor, str] = {}
         for name, tensor in in_model.items():
             self._names.setdefault(tensor, name)
         self.aliases = {n: self._names[t] for n, t in in_model.items() if self._names[t] != n}
         """It has the first name of a tied weight for each of the others."""
         self.current = self._first = self._in_optimizer()
+        self._first_groups_before_last = self._groups_before_last()
         taken = {each for group in self._first for each in group}
         self._spare = {
             name: each
@@ -54,6 +53,8 @@ class ParameterGroups:
     def require_valid(self) -> Groups:
         """Returns the optimizer's groups, unless the user has done more than add to them."""
         groups, count = self._in_optimizer(), len(self.current)
+        if self._groups_before_last() != self._first_groups_before_last:
+            raise UsageError("of several optimizers, only the last can be given more groups")
         if not self.are(groups[:count]):
             raise UsageError(
                 "the inner optimizer's parameter groups cannot change once it is in a run; "
@@ -97,30 +98,16 @@ class ParameterGroups:
         kept = next((i for i, (a, b) in pairs if _ids(a) != _ids(b)), min(len(ours), len(groups)))
         for parameter in (each for group in ours[kept:] for each in group):
             optimizer.state.pop(parameter, None)
-        del optimizer.param_groups[kept:]
-        has_names = "param_names" in optimizer.param_groups[0]
+        drop_last_groups(optimizer, keep=kept)
+        has_names = "param_names" in optimizer.param_groups[-1]
         for group in groups[kept:]:
             listed = [(self._names[each], each) for each in group] if has_names else list(group)
             optimizer.add_param_group({"params": listed})
-        self.fit_scheduler()
+        self._schedulers.cover_groups()
         self.current = groups
 
-    def fit_scheduler(self) -> None:
-        """Has the schedule cover all the groups, which in plain torch is left to the user."""
-        groups, schedulers = self._optimizer.param_groups, [self._scheduler]
-        for attributes in (vars(each) for each in schedulers if each is not None):
-            schedulers += attributes.get("_schedulers", ())
-            if (functions := attributes.get("lr_lambdas")) is not None:
-                if len(functions) < len(groups) and len(set(map(id, functions))) > 1:
-                    raise UsageError(
-                        "the scheduler has a function for each parameter group, and none for the "
-                        "new one; give all the groups one function, or build them at the start"
-                    )
-                attributes["lr_lambdas"] = (functions + functions[:1] * len(groups))[: len(groups)]
-            for name, key in _PER_GROUP.items():
-                if isinstance(rates := attributes.get(name), list):
-                    new = [each.setdefault(key, _copy(each["lr"])) for each in groups[len(rates) :]]
-                    attributes[name] = rates[: len(groups)] + list(map(_copy, new))
+    def _groups_before_last(self) -> list[int]:
+        return [len(each.param_groups) for each in members_of(self._optimizer)[:-1]]
 
     def _in_optimizer(self) -> Groups:
         return [list(group["params"]) for group in self._optimizer.param_groups]
@@ -128,7 +115,3 @@ class ParameterGroups:
 
 def _ids(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(map(id, tensors))
-
-
-def _copy(rate: float | torch.Tensor) -> float | torch.Tensor:
-    return rate.clone() if isinstance(rate, torch.Tensor) else rate

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
+from peergrad.optim._replica._combined import CombinedOptimizer, members_of, name_of
 from peergrad.optim._replica._masters import MasterWeights
+from peergrad.optim._replica._schedulers import Schedulers
 from peergrad.optim._state._hyperparameters import MACHINE_OPTIONS
 from peergrad.optim._state._portable import change_parts, from_portable, is_subclass, local_values
 from peergrad.optim._state._shards import spread_like
@@ -21,11 +22,11 @@ class OptimizerState:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
+        schedulers: Schedulers,
         masters: MasterWeights,
     ) -> None:
         self._optimizer = optimizer
-        self._scheduler = scheduler
+        self._schedulers = schedulers
         self._masters = masters
         self._built_with = {what for what, _ in self._local_settings(self.read())}
         """Every peer makes these values for itself, as it does the functions of a `LambdaLR`."""
@@ -35,12 +36,11 @@ class OptimizerState:
         optimizer = self._optimizer.state_dict()
         # In one order on all peers, so that any of them can serve a part of one snapshot.
         optimizer["state"] = dict(sorted(optimizer["state"].items(), key=lambda at: repr(at[0])))
-        scheduler = None if self._scheduler is None else self._scheduler.state_dict()
-        return {"optimizer": optimizer, "scheduler": scheduler}
+        return {"optimizer": optimizer, "scheduler": self._schedulers.state_dict()}
 
     def require_portable(self, names: Sequence[str]) -> None:
         """Raises if a new peer could not load the state. `names` are those of the parameters."""
-        state, owner = self.read(), type(self._optimizer).__name__
+        state, owner = self.read(), name_of(self._optimizer)
         found = [each for each in self._local_settings(state) if each[0] not in self._built_with]
         for key, moments in state["optimizer"]["state"].items():
             for path, kind in local_values(moments):
@@ -58,12 +58,15 @@ class OptimizerState:
 
     def load(self, state: State) -> None:
         """Takes it over, with its tensors."""
-        # The old moments go first to make room, unless a method of its own might load into them.
-        if type(self._optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
-            self._optimizer.state.clear()
+        self.drop_moments()
         self._load_optimizer(state["optimizer"])
-        if self._scheduler is not None:
-            self._scheduler.load_state_dict(state["scheduler"])
+        self._schedulers.load_state_dict(state["scheduler"])
+
+    def drop_moments(self) -> None:
+        for each in members_of(self._optimizer):
+            # A method of the optimizer's own might load into its old moments.
+            if type(each).load_state_dict is torch.optim.Optimizer.load_state_dict:
+                each.state.clear()
 
     def load_moments(self, moments: Mapping[int, Any]) -> None:
         """Takes over the portable state of just these parameters."""
@@ -86,7 +89,10 @@ class OptimizerState:
                     moments[key] = spread_like(masters[index], value)
                 # torch would cast a subclass, which need not survive that.
                 plain[index] = {k: None if is_subclass(v) else v for k, v in moments.items()}
-            _load_in_place(optimizer, saved | {"state": saved["state"] | plain})
+            whole = saved | {"state": saved["state"] | plain}
+            parts = optimizer.split(whole) if isinstance(optimizer, CombinedOptimizer) else [whole]
+            for member, part in zip(members_of(optimizer), parts, strict=True):
+                _load_in_place(member, part)
             for index, moments in exact.items():
                 loaded = optimizer.state[masters[index]]
                 for key, value in moments.items():
@@ -94,13 +100,13 @@ class OptimizerState:
 
     def _local_settings(self, state: State) -> Iterator[tuple[str, str]]:
         """A group that is added later has the values that the first was built with."""
-        owner, optimizer = type(self._optimizer).__name__, state["optimizer"]
+        owner, optimizer = name_of(self._optimizer), state["optimizer"]
         for group in optimizer["param_groups"]:
             settings = {key: each for key, each in group.items() if key != "params"}
             yield from local_values(settings, f"{owner}'s param_groups[...]")
         others = {k: each for k, each in optimizer.items() if k not in ("state", "param_groups")}
         yield from local_values(others, f"{owner}'s state_dict()")
-        yield from local_values(state["scheduler"], f"{type(self._scheduler).__name__}'s state")
+        yield from local_values(state["scheduler"], f"{self._schedulers.name}'s state")
 
 
 def _load_in_place(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

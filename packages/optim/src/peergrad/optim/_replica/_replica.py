@@ -4,11 +4,19 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
 
 from peergrad.averaging import Device, copy_across, is_out_of_memory, move
-from peergrad.optim._arguments import require_training_objects, require_weight
+from peergrad.optim._arguments import (
+    Optimizers,
+    Schedule,
+    require_model,
+    require_optimizers,
+    require_own_parameters,
+    require_schedulers,
+    require_weight,
+)
 from peergrad.optim._replica._backup import StepBackup
+from peergrad.optim._replica._combined import CombinedOptimizer, members_of, name_of
 from peergrad.optim._replica._groups import Groups, ParameterGroups
 from peergrad.optim._replica._hyperparameters import Hyperparameters
 from peergrad.optim._replica._masters import MasterWeights
@@ -16,6 +24,7 @@ from peergrad.optim._replica._module_buffers import ModuleBuffers
 from peergrad.optim._replica._module_state import ModelLayout
 from peergrad.optim._replica._norms import PreconditionedNorms
 from peergrad.optim._replica._optimizer_state import OptimizerState
+from peergrad.optim._replica._schedulers import Schedulers
 from peergrad.optim._state._description import Description, RunIdentity
 from peergrad.optim._state._names import is_extra_state, named_values
 from peergrad.optim._state._portable import from_portable, is_wrapper, to_portable
@@ -36,21 +45,22 @@ class Replica:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizers: Optimizers,
         model: torch.nn.Module | None = None,
-        scheduler: LRScheduler | None = None,
+        scheduler: Schedule = None,
         *,
         offload: bool = False,
     ) -> None:
-        require_training_objects(optimizer, model, scheduler)
-        self.optimizer = optimizer
-        self.model = model
-        self.scheduler = scheduler
+        members = require_optimizers(optimizers)
+        self.optimizer = optimizer = CombinedOptimizer(members) if members[1:] else members[0]
+        self.model = require_model(model)
+        self.schedulers = Schedulers(require_schedulers(scheduler, members), members)
         in_model = named_values(model)
         self.layout = ModelLayout(model, in_model)
         self._extra_names = list(filter(is_extra_state, in_model))
         tensors = {name: each for name, each in in_model.items() if not is_extra_state(name)}
-        self.groups = ParameterGroups(optimizer, scheduler, tensors)
+        require_own_parameters(members, tensors)
+        self.groups = ParameterGroups(optimizer, self.schedulers, tensors)
         self.parameters = [each for group in self.groups.current for each in group]
         self.weights = self.groups.weights(self.groups.current)
         """The optimizer's parameters come first, and then the rest of the model."""
@@ -71,7 +81,7 @@ class Replica:
         self.hyperparameters = Hyperparameters(optimizer)
         self.norms = PreconditionedNorms(optimizer, self.parameters)
         self._masters = MasterWeights(optimizer, self.parameters, offload=offload)
-        self._optimizer_state = OptimizerState(optimizer, scheduler, self._masters)
+        self._optimizer_state = OptimizerState(optimizer, self.schedulers, self._masters)
         self.steps_begun = 0
         """The inner optimizer has been called so often, whether or not it has finished."""
         self._first_flags = {each: each.requires_grad for each in self.parameters}
@@ -153,17 +163,6 @@ class Replica:
         """Call it before these parameters are stepped."""
         weights = {w: None for i in indices for w in (self.parameters[i], self._masters.of(i))}
         return StepBackup(self.optimizer, list(weights))
-
-    def step_scheduler(self) -> None:
-        scheduler = self.scheduler
-        # `OneCycleLR` raises past its end, where overlap or a replay may take a peer.
-        is_over = (
-            isinstance(scheduler, OneCycleLR) and scheduler.last_epoch >= scheduler.total_steps
-        )
-        if scheduler is not None and not is_over:
-            # It warns if it is the first to step, as it is on a peer that has had no batch yet.
-            vars(self.optimizer)["_opt_called"] = True
-            scheduler.step()
 
     # One parameter is read and written through these.
 
@@ -262,6 +261,10 @@ class Replica:
         copy: State = copy_to_first(outline(state | {"weights": copied}))
         return copy | {"weights": weights | copy["weights"]}
 
+    def drop_moments(self) -> None:
+        """Makes room for those of a state that is about to be loaded."""
+        self._optimizer_state.drop_moments()
+
     def require_portable(self) -> None:
         self._optimizer_state.require_portable(list(self.weights))
 
@@ -288,15 +291,17 @@ class Replica:
         self._masters.forget()
         self._optimizer_state.load(own)
         self._masters.load(state["masters"])
-        self.groups.fit_scheduler()
+        self.schedulers.cover_groups()
         self.hyperparameters.forget_changes()
 
     def _kinds(self, groups: Groups) -> dict[str, Any]:
-        kinds = {
-            "optimizer": type(self.optimizer).__name__,
-            "scheduler": self.scheduler and type(self.scheduler).__name__,
+        kinds: dict[str, Any] = {
+            "optimizer": name_of(self.optimizer),
+            "scheduler": self.schedulers.name,
             "group_sizes": list(map(len, groups)),
         }
+        if earlier := members_of(self.optimizer)[:-1]:
+            kinds["groups_of_optimizers"] = [len(each.param_groups) for each in earlier]
         return kinds | {"master_dtype": "float32"} if self._masters.add_precision else kinds
 
 

@@ -12,6 +12,7 @@ _KIND_NAMES = {
     "optimizer": "the optimizer",
     "scheduler": "the scheduler",
     "group_sizes": "the size of each parameter group",
+    "groups_of_optimizers": "the number of groups in each optimizer before the last",
     "master_dtype": "the dtype of the master weights (offload=True)",
 }
 

@@ -262,7 +262,7 @@ class BatchSizeController(Algorithm):
         self._last = _LastRound(norms=norms, samples=samples, blind_steps=blind_steps)
 
     def _parse(self, state: object) -> tuple[Context, _LastRound]:
-        is_sgd = issubclass(self._model.optimizer_type, torch.optim.SGD)
+        is_sgd = all(issubclass(each, torch.optim.SGD) for each in self._model.optimizer_types)
         context = _new_context(self._settings, "adascale" if is_sgd else "adamscale")
         match state:
             case None:

@@ -46,7 +46,7 @@ class ModelView(ABC):
     """A strategy sees the model through this. Everywhere, an index stands for a parameter."""
 
     parameters: Sequence[ParameterInfo]
-    optimizer_type: type[torch.optim.Optimizer]
+    optimizer_types: Sequence[type[torch.optim.Optimizer]]
 
     @abstractmethod
     def specs(

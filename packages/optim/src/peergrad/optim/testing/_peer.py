@@ -5,11 +5,16 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import AsyncDHT
-from peergrad.optim._arguments import bind_on_step, require_flag, require_values
+from peergrad.optim._arguments import (
+    Optimizers,
+    Schedule,
+    bind_on_step,
+    require_flag,
+    require_values,
+)
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
@@ -44,14 +49,14 @@ class SimulatedPeer:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizers,
         dht: AsyncDHT,
         *,
         host: Host,
         run_id: str,
         strategy: Strategy,
         model: torch.nn.Module | None = None,
-        scheduler: LRScheduler | None = None,
+        scheduler: Schedule = None,
         begins_run: bool = True,
         min_peers: int = 1,
         max_grad_norm: float | None = None,
