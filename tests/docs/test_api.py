@@ -23,8 +23,8 @@ ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "tests" / "api"
 DOCS = "README.md", "docs/*.md", "packages/*/README.md", "examples/*.md", "examples/*.py"
 SLOW_TO_IMPORT = {"peergrad.optim.lightning", "peergrad.optim.transformers"}
-# The contract with strategies is private, but its words are so common that pages have them.
-STRATEGY_CONTRACT = {"config", "name", "start", "version"}
+# Only the contract's own record has these, and not that of each strategy.
+STRATEGY_CONTRACT = {"config", "manages_memory", "name", "start", "version"}
 
 
 def words_of(path):
@@ -107,13 +107,13 @@ def members_of(cls):
             )
 
 
-def describe_class(name, cls):
+def describe_class(name, cls, path):
     bases = [each.__name__ for each in cls.__mro__[1:] if is_shown(each.__name__)]
     yield f"class {name}" + f"({', '.join(bases)})" * issubclass(cls, Exception)
     # Users only receive some classes, and the docs give a blocking class's call for its async twin.
     if is_shown(name.removeprefix("Async") + "(") and inspect.isfunction(cls.__init__):
         yield "    " + describe_call("__init__", cls.__init__, name)
-    is_strategy = any(base.__name__ == "Strategy" for base in cls.__mro__)
+    is_strategy = path == "peergrad.optim" and "Strategy" in [name, *bases]
     for member in sorted(set(members_of(cls)) - (STRATEGY_CONTRACT if is_strategy else set())):
         if not member.startswith("_") and is_shown(name, member):
             value = getattr(cls, member, None)
@@ -126,7 +126,7 @@ def describe_module(path):
     for name in sorted(filter(is_shown, module.__all__)):
         thing = getattr(module, name)
         if inspect.isclass(thing) and is_ours(thing):
-            yield from describe_class(name, thing)
+            yield from describe_class(name, thing, path)
         else:
             yield describe_call(name, thing, name) if inspect.isfunction(thing) else name
 

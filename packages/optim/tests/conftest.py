@@ -5,6 +5,7 @@ import copy
 import itertools
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -22,10 +23,62 @@ from peergrad.optim import (
 )
 from peergrad.optim._local._local_state import Batch
 from peergrad.optim._local._updates import Round
+from peergrad.optim.strategy import (
+    Algorithm,
+    ModelUpdate,
+    RoundPlan,
+    SampleTrigger,
+    Strategy,
+    TensorSpec,
+)
 from peergrad.optim.testing import SimulatedPeer
 
 # The tensors are small, and torch's idle threads would spin on the other test process's core.
 torch.set_num_threads(1)
+
+
+@dataclass(frozen=True)
+class Careless(Strategy):
+    """Its author knows nothing of devices or ranks, and changes tensors in place."""
+
+    name = "careless"
+
+    target_batch_size: int
+
+    def start(self, model):
+        return Normalising(model, SampleTrigger(self.target_batch_size))
+
+
+class Normalising(Algorithm):
+    """It has two collectives, and a shared state that could not be sharded."""
+
+    def __init__(self, model, trigger):
+        super().__init__(trigger)
+        self.specs = model.specs("none", "gradient")
+        self.momenta, self.rounds = {}, torch.zeros(1, device=model.device)
+
+    def plan(self, step):
+        specs, peak = [self.specs[i] for i in step.trainable], TensorSpec((1,), torch.float32)
+        return RoundPlan(parameters=step.trainable, tensors=specs, earlier=[[peak]])
+
+    def communicate(self, inputs):
+        [peak] = yield [torch.stack([each.abs().max() for each in inputs.tensors]).max()[None]]
+        peak.add_(1)
+        yield (each / peak[0] for each in inputs.tensors)
+
+    def apply(self, outcome):
+        self.rounds += 1
+        for index, mean in zip(outcome.plan.parameters, outcome.means, strict=True):
+            momentum = self.momenta.setdefault(index, torch.zeros_like(mean))
+            momentum.view(-1).mul_(0.5).add_(mean.mul_(outcome.earlier[0][0][0]).view(-1))
+        return ModelUpdate(tensors=[(i, self.momenta[i]) for i in outcome.plan.parameters])
+
+    def state_dict(self):
+        return {"momenta": self.momenta, "rounds": self.rounds}
+
+    def load_state_dict(self, state):
+        self.momenta, self.rounds = state["momenta"], state["rounds"]
+
 
 SPARSE = BySize(32, large=TopK(k=4, block_size=16))
 STRATEGIES = {
@@ -38,6 +91,7 @@ STRATEGIES = {
     "diloco": DiLoCo(inner_steps=4, codec="int4"),
     "sparseloco": DiLoCo(inner_steps=4, codec=SPARSE),
     "streaming": DiLoCo(inner_steps=8, fragments=2, codec="int8"),
+    "careless": Careless(32),
 }
 # Between them they have one collective and two, both inner loops, and a lossy codec.
 QUICK_STRATEGIES = "synchronous", "powersgd", "diloco"

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from conftest import STRATEGIES, Learner
 from peergrad.averaging import NoContributorsError
 from peergrad.dht import DHT
-from peergrad.optim import Adaptive, Optimizer, Synchronous
+from peergrad.optim import Adaptive, DiLoCo, Optimizer, Synchronous
 from peergrad.optim._state._shards import gather, local_part
 from peergrad.utils import UsageError
 
@@ -26,10 +26,20 @@ is_first = dist.get_rank() == 0
 STRATEGIES["adaptive"] = Synchronous(target_batch_size=Adaptive(reference=32, largest=32))
 
 
+class WithMuon(Learner):
+    def optimize_with(self, _):
+        parameters = list(self.model.parameters())
+        self.inner = [
+            torch.optim.Muon(parameters[::2], lr=0.01),
+            torch.optim.AdamW(parameters[1::2]),
+        ]
+        self.scheduler = [torch.optim.lr_scheduler.StepLR(each, 2, 0.9) for each in self.inner]
+
+
 class Run(ExitStack):
-    def __init__(self, strategy):
+    def __init__(self, strategy, learner=Learner, tolerance=1e-5):
         super().__init__()
-        self.strategy = strategy
+        self.strategy, self.learner, self.tolerance = strategy, learner, tolerance
         self.seed = self.enter_context(DHT())
 
     def join(self, learner, run_id, **options):
@@ -54,7 +64,7 @@ def assert_same_step(ours, theirs, tolerance):
 def join_and_train_alone(run, ranks):
     """As one process would, given both ranks' batches at once."""
     if is_first:
-        founder = run.join(donor := Learner(0, width=5), "first")
+        founder = run.join(donor := run.learner(0, width=5), "first")
         donor.train(founder, 2)
     opt = run.join(ranks, "first", process_group=dist.group.WORLD)
     joined = copy.deepcopy(opt.state_dict())
@@ -66,18 +76,18 @@ def join_and_train_alone(run, ranks):
     dist.all_gather_object(batches, list(itertools.chain(*ranks.batches.values())))
     opt.close()
     if is_first:
-        plain = run.join(twin := Learner(1, width=5), "twin")
+        plain = run.join(twin := run.learner(1, width=5), "twin")
         plain.load_state_dict(joined)
         for halves in zip(*batches, strict=True):
             twin.backward(torch.cat(halves))
             plain.step(batch_size=8)
-        assert_same_step(checkpoint, plain.state_dict(), tolerance=1e-5)
+        assert_same_step(checkpoint, plain.state_dict(), tolerance=run.tolerance)
     return checkpoint
 
 
 def resume_and_take_a_joiner(run, ranks, checkpoint):
     def join_late():
-        opt = run.join(late := Learner(2, width=5), "second", min_peers=2, overlap=overlap)
+        opt = run.join(late := run.learner(2, width=5), "second", min_peers=2, overlap=overlap)
         late.train(opt, 11)
         return opt.state_dict()
 
@@ -177,6 +187,13 @@ for kind, (name, strategy) in itertools.product(["ddp", "fsdp"], STRATEGIES.item
         resume_and_take_a_joiner(run, ranks, join_and_train_alone(run, ranks))
     if is_first:
         print(kind, name, "passed", flush=True)
+# Muon works in bfloat16, so it shows the order of a sum sooner.
+for kind, strategy in itertools.product(
+    ["ddp", "fsdp"], [STRATEGIES["synchronous"], DiLoCo(inner_steps=2)]
+):
+    with Run(strategy, WithMuon, tolerance=2e-3) as run:
+        ranks = WithMuon(10 + dist.get_rank(), width=5).over_ranks(kind)
+        resume_and_take_a_joiner(run, ranks, join_and_train_alone(run, ranks))
 with Run(STRATEGIES["adaptive"]) as run:
     unsynced = Learner(10 + dist.get_rank(), optimizer=torch.optim.SGD).over_ranks("ddp")
     opt = run.join(unsynced, "unsynced", process_group=dist.group.WORLD)

@@ -197,7 +197,7 @@ def test_a_peer_or_a_checkpoint_with_other_optimizers_is_told_what_differs(learn
         other.load_state_dict(opt.state_dict())
     edited = copy.deepcopy(opt.state_dict())
     edited["optimizer"]["state"][0]["momentum_buffer"] = torch.zeros(3)
-    with pytest.raises(MismatchError, match="momentum_buffer of 0.weight"):
+    with pytest.raises(MismatchError, match=r"momentum_buffer of 0\.weight"):
         wrap(split(learner()), run_id="edited").load_state_dict(edited)
 
 

@@ -9,15 +9,16 @@ import torch
 
 from peergrad.averaging import ByName, BySize, Int8, Lossless
 from peergrad.optim import Synchronous
-from peergrad.optim._strategy._algorithm import (
+from peergrad.optim.strategy import (
     Algorithm,
+    BatchTrigger,
     LocalSteps,
     ModelUpdate,
     RoundPlan,
+    SampleTrigger,
     Strategy,
+    TensorSpec,
 )
-from peergrad.optim._strategy._model import TensorSpec
-from peergrad.optim._strategy._trigger import BatchTrigger, SampleTrigger
 from peergrad.utils import MismatchError, UsageError
 
 
@@ -188,12 +189,6 @@ def test_communication_that_departs_from_the_plan_is_named(learner, wrap, algori
     alone.assert_equals(learner())
 
 
-def test_only_the_last_collective_takes_error_feedback():
-    spec = TensorSpec((1,), torch.float32, Int8(), error_feedback=True)
-    with pytest.raises(UsageError, match="only the last collective"):
-        RoundPlan(parameters=[0], tensors=[], earlier=[[spec]])
-
-
 async def test_a_run_goes_by_its_strategys_name_version_and_config_and_not_its_repr(join):
     class Renamed(Signum):
         def __repr__(self):
@@ -229,6 +224,6 @@ def test_a_strategy_that_peers_could_not_compare_is_refused(learner, wrap):
     class Nameless(Strategy):
         start = Signum.start
 
-    for strategy, cause in (Nameless(), "needs a `name`"), (Signum(print), "must be plain data"):
+    for strategy, cause in (Nameless(), "needs a `name`"), (Signum(4, print), "must be plain data"):
         with pytest.raises(UsageError, match=cause):
             wrap(learner(), strategy=strategy)

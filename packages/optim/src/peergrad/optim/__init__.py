@@ -17,8 +17,8 @@ from peergrad.optim._strategies._adaptive import Adaptive
 from peergrad.optim._strategies._diloco import DiLoCo, LocalSGD
 from peergrad.optim._strategies._power_sgd import PowerSGD
 from peergrad.optim._strategies._synchronous import Synchronous
-from peergrad.optim._strategy._algorithm import Strategy
 from peergrad.optim._telemetry._bulletin import Bulletin, RoundReport
+from peergrad.optim.strategy import Strategy
 
 __all__ = [
     "Adaptive",

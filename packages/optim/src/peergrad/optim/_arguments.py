@@ -48,12 +48,6 @@ def require_values(values: Mapping[str, object]) -> dict[str, float]:
     return checked
 
 
-def require_flag(name: str, value: bool) -> bool:
-    if not isinstance(value, bool):
-        raise UsageError(f"{name} must be True or False, not {value!r:.80}")
-    return value
-
-
 def bind_on_step(on_step: Callable[[T], object] | None, peer: T) -> Callable[[], object] | None:
     """It holds the peer weakly, since dropping the last reference to that must close it."""
     require_plain_function("on_step", on_step, allow_none=True)

@@ -1,15 +1,16 @@
 """Makes a Lightning `Trainer` a peer. It needs `peergrad-optim[lightning]`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
-from peergrad.optim._arguments import require_flag
+from peergrad.optim._frameworks._manual import ManualSteps
 from peergrad.optim._frameworks._optimizer import (
     PeerOptimizer,
     PeerOptions,
@@ -17,8 +18,8 @@ from peergrad.optim._frameworks._optimizer import (
     require_max_steps,
 )
 from peergrad.optim._frameworks._ordering._loaders import PeerOrder
-from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import UsageError
+from peergrad.optim.strategy import Strategy
+from peergrad.utils import UsageError, require_flag
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -39,6 +40,7 @@ class PeerCallback(Callback):
 
     `trainer.global_step` is the swarm's step, so logging and checkpoints follow that too. The
     optimizer, the scheduler and `gradient_clip_val` come from the module and the trainer as usual.
+    With several optimizers, the module steps each by hand, as Lightning requires.
 
     Each peer goes through the training data in an order of its own, unless `keep_order` is set.
     The other arguments are those of `Optimizer` and of its `state_dict`.
@@ -76,11 +78,13 @@ class PeerCallback(Callback):
         self._keeps_order = require_flag("keep_order", keep_order)
         self._order: PeerOrder | None = None
         self._optimizer: PeerOptimizer | None = None
+        self._manual: ManualSteps | None = None
         self._saved_states: list[dict[str, Any]] = []
         self._borrowed: dict[str, Any] = {}
         """These are the user's values of the trainer's settings that are ours during a fit."""
         self._validation = ExitStack()
         self._samples = self._step = 0
+        self._is_counted = False
 
     @property
     def peer_optimizer(self) -> Optimizer | None:
@@ -121,11 +125,13 @@ class PeerCallback(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _require_supported(trainer, pl_module)
         saved_states, self._saved_states = self._saved_states, []
+        inner, schedulers = trainer.optimizers, [c.scheduler for c in trainer.lr_scheduler_configs]
+        handles = trainer.strategy._lightning_optimizers
         self._optimizer = optimizer = PeerOptimizer(
-            trainer.optimizers[0],
+            inner,
             self._options,
             model=pl_module,
-            scheduler=next((each.scheduler for each in trainer.lr_scheduler_configs), None),
+            scheduler=schedulers,
             max_grad_norm=trainer.gradient_clip_val,
             max_steps=trainer.max_steps,
             world_size=trainer.world_size,
@@ -133,6 +139,9 @@ class PeerCallback(Callback):
         for state in saved_states:
             optimizer.load_state_dict(state)
         trainer.optimizers, trainer.strategy.lr_scheduler_configs = [optimizer], []
+        if not pl_module.automatic_optimization:
+            trainer.strategy._lightning_optimizers = handles  # `self.optimizers()` gives these.
+            self._manual = _take_over_steps(trainer, inner, schedulers)
         settings = vars(trainer)
         self._borrowed = {key: settings[key] for key in ("gradient_clip_val", "log_every_n_steps")}
         # We go first, so that all the other callbacks see the swarm's step.
@@ -156,16 +165,24 @@ class PeerCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._validation.close()
-        self._samples = self.count_samples(batch)
+        self._samples, self._is_counted = self.count_samples(batch), False
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
     ) -> None:
-        self._joined.before_backward(self._samples, divisor=trainer.accumulate_grad_batches)
+        if self._manual is None:
+            self._joined.before_backward(self._samples, divisor=trainer.accumulate_grad_batches)
+            return
+        self._manual.require_none_waiting()
+        if not self._is_counted:  # A batch may have several backward passes.
+            self._joined.before_backward(self._samples, divisor=None)
+            self._is_counted = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if self._manual is not None:
+            self._manual.require_none_waiting()
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             self._joined.publish(loss=outputs["loss"].item() * trainer.accumulate_grad_batches)
         before, has_stepped = self._step, trainer.global_step != self._step
@@ -206,6 +223,7 @@ class PeerCallback(Callback):
     def _follow(self, trainer: Trainer) -> None:
         self._step, loop = self._joined.schedule_step, trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self._step
+        loop.manual_optimization.optim_step_progress.total.completed = self._step
         loop._batches_that_stepped = self._step
 
     def _set_epoch(self, trainer: Trainer) -> None:
@@ -216,12 +234,28 @@ class PeerCallback(Callback):
         if self._order is not None:
             vars(trainer.strategy).pop("process_dataloader", None)
             self._order = None
+        if self._manual is not None:
+            del vars(trainer.strategy)["optimizer_step"]
+            del vars(trainer.lightning_module)["lr_schedulers"]
+            self._manual = None
         vars(trainer.strategy).pop("lightning_module_state_dict", None)
         self._validation.close()
         vars(trainer).update(self._borrowed)
         self._borrowed = {}
         if self._optimizer is not None:
             self._optimizer.close()
+
+
+def _take_over_steps(
+    trainer: Trainer, optimizers: Sequence[torch.optim.Optimizer], schedulers: Sequence[Any]
+) -> ManualSteps:
+    """The peer's step still goes through Lightning, which has the scaler and the hooks."""
+    strategy, [peer] = trainer.strategy, trainer.optimizers
+    step_peer = partial(strategy.optimizer_step, peer, lambda: None)
+    manual = ManualSteps(optimizers, schedulers, step_peer)
+    vars(strategy).update(optimizer_step=manual.step)
+    vars(trainer.lightning_module).update(lr_schedulers=manual.schedulers)
+    return manual
 
 
 def _has_passed(interval: int, before: int, step: int) -> bool:
@@ -254,14 +288,8 @@ def _require_supported(trainer: Trainer, module: LightningModule) -> None:
             "a DHT does not survive a fork, so each rank must run the script itself; "
             'use strategy="ddp", or one device'
         )
-    if not module.automatic_optimization:
-        raise UsageError(
-            "a PeerCallback needs automatic optimization; with manual optimization, return a "
-            "peergrad Optimizer from configure_optimizers() instead"
-        )
-    if len(schedulers) > 1:
-        raise UsageError("peers share one scheduler; combine yours with ChainedScheduler")
-    if any((each.interval, each.frequency) != ("step", 1) for each in schedulers):
+    is_by_epoch = any((each.interval, each.frequency) != ("step", 1) for each in schedulers)
+    if is_by_epoch and module.automatic_optimization:
         raise UsageError(
             "the scheduler must follow the swarm's steps, since each peer has its own epochs; "
             'return it as {"scheduler": scheduler, "interval": "step"}'

@@ -10,7 +10,6 @@ import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
-from peergrad.optim._arguments import require_flag
 from peergrad.optim._frameworks._metrics import TrainingMetrics
 from peergrad.optim._frameworks._optimizer import (
     PeerOptimizer,
@@ -19,8 +18,8 @@ from peergrad.optim._frameworks._optimizer import (
     require_max_steps,
 )
 from peergrad.optim._frameworks._ordering._loaders import PeerOrder
-from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import UsageError
+from peergrad.optim.strategy import Strategy
+from peergrad.utils import UsageError, require_flag
 
 try:
     from accelerate.optimizer import AcceleratedOptimizer

@@ -2,6 +2,7 @@
 
 from peergrad.utils import goodput
 from peergrad.utils._arguments import (
+    require_flag,
     require_int,
     require_name,
     require_number,
@@ -74,6 +75,7 @@ __all__ = [
     "race",
     "read_text_file",
     "redact",
+    "require_flag",
     "require_int",
     "require_name",
     "require_number",

@@ -10,6 +10,13 @@ from peergrad.utils._errors import UsageError
 MAX_NAME_BYTES = 256
 
 
+def require_flag(name: str, value: bool) -> bool:
+    """Returns `value`, or raises `UsageError` that calls it `name`."""
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be True or False, not {value!r:.80}")
+    return value
+
+
 def require_int(name: str, value: object, *, minimum: int, maximum: int | None = None) -> int:
     """Returns `value` as an int, or raises `UsageError` that calls it `name`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:

@@ -8,22 +8,15 @@ import torch
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import Lockstep
 from peergrad.optim._api._rank import FirstRank
-from peergrad.optim._arguments import (
-    Optimizers,
-    Schedule,
-    bind_on_step,
-    random_of,
-    require_flag,
-    require_values,
-)
+from peergrad.optim._arguments import Optimizers, Schedule, bind_on_step, random_of, require_values
 from peergrad.optim._local._local_state import LocalState
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._step._options import MemberOptions
-from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import ProcessOwner, UsageError, require_number
+from peergrad.optim.strategy import Strategy
+from peergrad.utils import ProcessOwner, UsageError, require_flag, require_number
 
 
 class Helper:

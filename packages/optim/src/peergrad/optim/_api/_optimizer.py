@@ -12,14 +12,7 @@ from peergrad.dht import DHT
 from peergrad.optim._api._join_guard import JoinGuard
 from peergrad.optim._api._lockstep import Lockstep, start_local_state
 from peergrad.optim._api._rank import FirstRank, OtherRank, start_rank
-from peergrad.optim._arguments import (
-    Optimizers,
-    Schedule,
-    bind_on_step,
-    random_of,
-    require_flag,
-    require_values,
-)
+from peergrad.optim._arguments import Optimizers, Schedule, bind_on_step, random_of, require_values
 from peergrad.optim._edits._watch import EditedError
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._local_state import Batch, LocalState
@@ -30,8 +23,8 @@ from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._step._options import MemberOptions
-from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import ProcessOwner, UsageError, require_int
+from peergrad.optim.strategy import Strategy
+from peergrad.utils import ProcessOwner, UsageError, require_flag, require_int
 
 
 class Optimizer(torch.optim.Optimizer):

@@ -24,8 +24,11 @@ def borrow(state: State, ours: Mapping[str, torch.Tensor]) -> State:
     return state | {"weights": weights}
 
 
-def own(state: State, replica: Replica) -> State:
-    """Copies the tensors that a load would keep, each straight to where it will stay."""
+def own(state: State, replica: Replica, *, places_strategy: bool) -> State:
+    """Copies the tensors that a load would keep, each straight to where it will stay.
+
+    Without `places_strategy`, that part is left for its runner to copy.
+    """
 
     def placed(tree: Any, index: object) -> Any:
         if type(index) is not int or index not in range(len(replica.parameters)):
@@ -53,7 +56,10 @@ def own(state: State, replica: Replica) -> State:
         "weights": state["weights"] | copy_to_cpu(buffers),
         "optimizer": copy_to_cpu(optimizer | {"state": {}})
         | {"state": by_parameter(optimizer["state"])},
-        "strategy": {key: by_parameter(part) for key, part in state["strategy"].items()},
+        "strategy": {
+            key: by_parameter(part) if places_strategy else part
+            for key, part in state["strategy"].items()
+        },
         "scheduler": copy_to_cpu(state["scheduler"]),
         "extra": copy_to_cpu(state["extra"]),
     }

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 
 from safetensors import SafetensorError
 
-from peergrad.optim._arguments import require_flag
 from peergrad.optim._checkpoint._contents import (
     FILES,
     STATE_FILE,
@@ -23,7 +22,7 @@ from peergrad.optim._checkpoint._contents import (
 )
 from peergrad.optim._checkpoint._damage import CHECKSUMS_FILE, DamagedCheckpointError
 from peergrad.optim._checkpoint._format import history_of, require_checkpoint
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, require_flag
 
 logger = logging.getLogger("peergrad.optim")
 

@@ -8,9 +8,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from peergrad.optim._api._optimizer import Optimizer, port_of
-from peergrad.optim._arguments import require_flag
 from peergrad.optim._data._order import SampleOrder
-from peergrad.utils import UsageError, require_int
+from peergrad.utils import UsageError, require_flag, require_int
 from peergrad.utils.goodput import Context
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from peergrad.optim._strategy._algorithm import RoundPlan, StepSpec
+from peergrad.optim.strategy import RoundPlan, StepSpec
 
 
 @dataclass

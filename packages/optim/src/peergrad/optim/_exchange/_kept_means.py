@@ -10,7 +10,7 @@ import torch
 
 from peergrad.averaging import RoundResult, move
 from peergrad.optim._state._lazy import LazyTensors
-from peergrad.optim._strategy._algorithm import RoundPlan
+from peergrad.optim.strategy import RoundPlan
 
 
 def keep(plan: RoundPlan, result: RoundResult) -> list[torch.Tensor]:

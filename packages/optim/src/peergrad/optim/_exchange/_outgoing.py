@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from peergrad.averaging import Device, EncodedTensors, Fence, copy_to_host, move
+from peergrad.averaging import Device, EncodedTensors, Fence, copy_across, copy_to_host, move
 from peergrad.optim._exchange._carry_over import CarriedErrors, CarryOver
 from peergrad.optim._exchange._pool import RankPool
+from peergrad.optim._runner._results import BadResultError, form_of
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._pieces import cut_into_pieces
-from peergrad.optim._strategy._algorithm import Algorithm, Communication, RoundInputs, StepSpec
-from peergrad.optim._strategy._model import TensorSpec
-from peergrad.utils import UsageError
+from peergrad.optim.strategy import Communication, RoundInputs, StepSpec, TensorSpec
 
 
 class Outgoing:
@@ -25,7 +25,7 @@ class Outgoing:
 
     def __init__(
         self,
-        algorithm: Algorithm,
+        strategy: StrategyRunner,
         step: StepSpec,
         inputs: RoundInputs,
         carry_over: CarryOver,
@@ -37,21 +37,21 @@ class Outgoing:
         """These collectives have been handed out since `begin`, and will hold their means."""
         self.uses_device = False
         """If so, `begin` and `resume` may wait for one."""
-        self._algorithm, self._carry_over, self._pool = algorithm, carry_over, pool
+        self._strategy, self._carry_over, self._pool = strategy, carry_over, pool
         self._errors = self._new_errors = carry_over.errors_for(step, self.plan)
         self._local_state: Any = None
         self._communication: Communication | None = None
         self._inputs: RoundInputs | None = None
         self._only: EncodedTensors | None = None
+        if self.plan.earlier or not strategy.manages_memory:
+            inputs = replace(inputs, tensors=list(map(self._placed, _drain(inputs.tensors))))
+        strategy.prepare(inputs)
         if self.plan.earlier:
-            tensors = list(map(self._for_worker, _drain(inputs.tensors)))
-            algorithm.prepare(inputs := replace(inputs, tensors=tensors))
-            self._inputs, self._fence = inputs, Fence(tensors)
-            self.uses_device = not all(each.is_cpu for each in tensors)
+            self._inputs, self._fence = inputs, Fence(inputs.tensors)
+            self.uses_device = not all(each.is_cpu for each in inputs.tensors)
         else:
-            algorithm.prepare(inputs)
-            self._communication = algorithm.communicate(inputs)
-            self._only = self._last(next(self._communication, None))
+            self._communication = strategy.communicate(inputs)
+            self._only = self._last(self._send(None))
 
     def begin(self) -> list[torch.Tensor] | EncodedTensors:
         """Returns the first collective. Only the last one is encoded."""
@@ -59,12 +59,17 @@ class Outgoing:
             return self._only
         assert self._inputs is not None
         with self._fence.in_order():
-            self._communication, self.earlier = self._algorithm.communicate(self._inputs), []
-            return self._next(next(self._communication, None))
+            self._communication, self.earlier = self._strategy.communicate(self._inputs), []
+            return self._next(self._send(None))
 
     def resume(self) -> list[torch.Tensor] | EncodedTensors:
         with self._fence.in_order():
-            return self._next(self._send(list(self.earlier[-1])))
+            kept = self.earlier[-1]
+            lent = kept if self._strategy.manages_memory else list(map(self._placed, kept))
+            tensors = self._send(list(lent))
+            # It may have changed them in place.
+            copy_across(pair for pair in zip(kept, lent, strict=True) if pair[0] is not pair[1])
+            return self._next(tensors)
 
     def note_counted(self) -> None:
         """Call it once a round that counts our values has committed."""
@@ -82,7 +87,7 @@ class Outgoing:
         specs = self.plan.tensors
         checked = self._checked(tensors, specs)
         if self._send([]) is not None:
-            raise self._misuse("yields more collectives than it has planned")
+            self._refuse("yields more collectives than it has planned")
         self._communication = None
         like = [torch.empty(spec.shape, dtype=spec.dtype, device="meta") for spec in specs]
         encoded = EncodedTensors(
@@ -132,21 +137,31 @@ class Outgoing:
         out.add(tensor, leave_error=True)
         errors[position] = tensor
 
-    def _for_worker(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns it where the strategy works, which may be on a worker thread."""
+        if not self._strategy.manages_memory:
+            return move(tensor, self._strategy.model.device)
         is_for_host = self._pool.is_sharded or Device.of(tensor.device).is_single_threaded
         return move(tensor, torch.device("cpu")) if is_for_host else tensor
 
     def _keep_errors(self) -> None:
         self._errors.tensors, self._errors.samples = self._new_errors.tensors, self.samples
 
-    def _send(self, means: list[torch.Tensor]) -> Sequence[torch.Tensor] | None:
+    def _send(self, means: Any) -> Sequence[torch.Tensor] | None:
         """Returns what the algorithm yields next, unless it returns."""
         assert self._communication is not None
-        try:
-            return self._communication.send(means)
-        except StopIteration as end:
-            self._local_state = end.value
-            return None
+        with self._strategy.blaming("communicate"):
+            try:
+                tensors = self._communication.send(means)
+            except StopIteration as end:
+                self._local_state = end.value
+                return None
+            if isinstance(tensors, torch.Tensor) or not isinstance(tensors, Iterable):
+                raise BadResultError(f"yields a {type(tensors).__name__}, not a list of tensors")
+            if self._strategy.manages_memory:
+                return tensors if isinstance(tensors, Sequence) else list(tensors)
+            # It may go on using them, and we may overwrite them.
+            return [_copy_of(each) for each in tensors]
 
     def _checked(
         self, tensors: Sequence[torch.Tensor] | None, specs: Sequence[TensorSpec]
@@ -154,20 +169,28 @@ class Outgoing:
         """It checks their number at once, and each one's form as that is taken."""
         what = f"does not yield the planned tensors for collective {len(self.earlier) + 1}"
         if tensors is None:
-            raise self._misuse(f"{what}: it has returned")
+            self._refuse(f"{what}: it has returned")
         if len(tensors) != len(specs):
-            raise self._misuse(f"{what}: it yields {len(tensors)}, not {len(specs)}")
+            self._refuse(f"{what}: it yields {len(tensors)}, not {len(specs)}")
 
-        def check(position: int, tensor: torch.Tensor) -> torch.Tensor:
-            if (tensor.shape, tensor.dtype) != ((spec := specs[position]).shape, spec.dtype):
-                given, planned = (f"{each.dtype} {list(each.shape)}" for each in (tensor, spec))
-                raise self._misuse(f"{what}: tensor {position} is {given}, not {planned}")
+        def check(position: int, tensor: object) -> torch.Tensor:
+            given = form_of(tensor) if isinstance(tensor, torch.Tensor) else type(tensor).__name__
+            if not isinstance(tensor, torch.Tensor) or given != form_of(specs[position]):
+                self._refuse(
+                    f"{what}: tensor {position} is {given}, not {form_of(specs[position])}"
+                )
             return tensor
 
         return map(check, range(len(specs)), _drain(tensors))
 
-    def _misuse(self, what: str) -> UsageError:
-        return UsageError(f"{type(self._algorithm).__name__}.communicate {what}")
+    def _refuse(self, what: str) -> NoReturn:
+        with self._strategy.blaming("communicate"):
+            raise BadResultError(what)
+
+
+def _copy_of(given: Any) -> Any:
+    is_dense = isinstance(given, torch.Tensor) and not given.is_sparse
+    return move(given, given.device, copy=True) if is_dense else given
 
 
 def _drain(tensors: Sequence[torch.Tensor]) -> Iterable[torch.Tensor]:

@@ -16,7 +16,7 @@ from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._pieces import cut_into_pieces
 from peergrad.optim._state._shards import gather_piece, is_sharded, spread_from_first
 from peergrad.optim._state._tree import at_least_float32
-from peergrad.optim._strategy._algorithm import RoundPlan
+from peergrad.optim.strategy import RoundPlan
 
 
 class RankPool:
@@ -113,9 +113,9 @@ class RankPool:
         return dict(zip(errors, spread_from_first(pairs), strict=True))
 
     def _sharded_like(self, position: int) -> torch.Tensor | None:
-        index = self._plan.tensors[position].like
-        like = None if index is None else self._parameters[index]
-        return like if is_sharded(like) else None
+        spec = self._plan.tensors[position]
+        like = None if spec.like is None else self._parameters[spec.like]
+        return like if like is not None and is_sharded(like) and like.shape == spec.shape else None
 
 
 def _dense_bytes(parameter: torch.Tensor) -> int:

@@ -11,6 +11,7 @@ import torch
 from peergrad.averaging import PackedState
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._pieces import cut_into_pieces
 from peergrad.optim._state._shards import assign, is_sharded
@@ -54,7 +55,9 @@ def send_state(state: State, ranks: Ranks) -> None:
         pass
 
 
-def receive_state(skeleton: State, replica: Replica, ranks: Ranks) -> State:
+def receive_state(
+    skeleton: State, replica: Replica, ranks: Ranks, strategy: StrategyRunner
+) -> State:
     """Returns a state for `replica` to load, with each large tensor placed as its parameter is.
 
     The weights go straight into the model, and the old moments make room for the new. So call it
@@ -63,7 +66,8 @@ def receive_state(skeleton: State, replica: Replica, ranks: Ranks) -> State:
     agreed = replica.buffers.agreed
     pairs = zip(replica.weights.items(), skeleton["weights"].values(), strict=True)
     weights = {id(each): weight for (name, weight), each in pairs if name not in agreed}
-    indices = {id(each): index for index, each in _like_parameters(skeleton, replica)}
+    placed = skeleton if strategy.manages_memory else skeleton | {"strategy": {}}
+    indices = {id(each): index for index, each in _like_parameters(placed, replica)}
     if skeleton["optimizer"]["state"]:
         replica.drop_moments()
 

@@ -9,9 +9,9 @@ import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer, port_of
-from peergrad.optim._arguments import Optimizers, Schedule, require_flag
-from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.utils import UsageError, require_int
+from peergrad.optim._arguments import Optimizers, Schedule
+from peergrad.optim.strategy import Strategy
+from peergrad.utils import UsageError, require_flag, require_int
 
 
 @dataclass(frozen=True, kw_only=True)

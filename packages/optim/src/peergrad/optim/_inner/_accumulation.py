@@ -11,17 +11,12 @@ from peergrad.optim._inner._mean_gradient import MeanGradient
 from peergrad.optim._replica._norms import clipping_factor
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._rounds import Counts
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._hyperparameters import Overruled
 from peergrad.optim._state._shards import gather
 from peergrad.optim._state._state import State
-from peergrad.optim._strategy._algorithm import (
-    Algorithm,
-    BatchGradients,
-    RoundOutcome,
-    RoundPlan,
-    StepSpec,
-)
-from peergrad.optim._strategy._trigger import Counts
+from peergrad.optim.strategy import BatchGradients, RoundOutcome, RoundPlan, StepSpec
 
 
 class AccumulatingLoop(InnerLoop):
@@ -30,20 +25,14 @@ class AccumulatingLoop(InnerLoop):
     takes_local_steps = False
 
     def __init__(
-        self, algorithm: Algorithm, replica: Replica, ranks: Ranks, max_grad_norm: float | None
+        self, strategy: StrategyRunner, replica: Replica, ranks: Ranks, max_grad_norm: float | None
     ) -> None:
-        super().__init__(algorithm, replica, ranks, max_grad_norm)
+        super().__init__(strategy, replica, ranks, max_grad_norm)
         self._gradient = MeanGradient(replica.parameters, ranks)
 
     def add_batch(
         self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
     ) -> list[bool]:
-        are_finite: list[bool] = []
-
-        def is_finite() -> bool:
-            are_finite.extend(self.check_batches())
-            return are_finite[-1]
-
         self._gradient.add(gradients, samples, scale)
         self.counts = self.counts.plus_batch(samples)
         batch = BatchGradients(
@@ -51,10 +40,9 @@ class AccumulatingLoop(InnerLoop):
             samples=samples,
             scale=scale,
             is_first=self.counts.batches == 1,
-            is_finite=is_finite,
         )
-        self.algorithm.on_batch(batch)
-        return are_finite
+        self.strategy.on_batch(batch)
+        return []
 
     def check_batches(self) -> list[bool]:
         are_finite = self._gradient.check()
@@ -63,7 +51,7 @@ class AccumulatingLoop(InnerLoop):
 
     def take(self, step: StepSpec, plan: RoundPlan) -> Work:
         if self.counts.batches:
-            self.algorithm.on_mean(self._gradient.means)
+            self.strategy.on_mean(self._gradient.means)
         self.counts = Counts()
         do_ranks_differ = self._do_ranks_differ(self._gradient.means)
         gradients, used, weight = self._gradient.take(plan.parameters)
@@ -78,7 +66,7 @@ class AccumulatingLoop(InnerLoop):
         settings: bytes | None,
         confirm: Callable[[], None],
     ) -> Overruled:
-        update, replica = self.algorithm.apply(outcome), self._replica
+        update, replica = self.strategy.apply(outcome), self._replica
         # As in one process, a parameter that got no gradient is not stepped, and does not decay.
         unused = _unused_by_all(masks, outcome.plan.parameters)
         gradients, norm, max_norm = {}, ExactNorm(), self._max_grad_norm
@@ -104,11 +92,11 @@ class AccumulatingLoop(InnerLoop):
         return 2 if self._replica.optimizer.state.get(self._replica.parameters[index]) else 4
 
     def prepare_undo(self, indices: Sequence[int], *, may_copy: bool) -> Callable[[], bool]:
-        replica, shared = self._replica, self.algorithm.state_dict()
+        replica, restore_strategy = self._replica, self.strategy.save()
         backup, steps_begun = replica.backup(indices) if may_copy else None, replica.steps_begun
 
         def undo() -> bool:
-            self.algorithm.load_state_dict(shared)
+            restore_strategy()
             if backup is None:
                 # Versions would not tell, since fused kernels and writes to `.data` count none.
                 return replica.steps_begun == steps_begun
@@ -123,7 +111,7 @@ class AccumulatingLoop(InnerLoop):
 
     def load(self, state: State, *, is_checkpoint: bool) -> None:
         self._replica.load(state)
-        self.algorithm.load_state_dict(state["strategy"])
+        self.strategy.load_state_dict(state["strategy"])
 
 
 def _unused_by_all(masks: Sequence[object], indices: Sequence[int]) -> set[int]:

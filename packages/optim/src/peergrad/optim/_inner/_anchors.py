@@ -20,6 +20,8 @@ class Anchors:
         self._anchors: dict[int, torch.Tensor] = {}
         self._refined: set[int] = set()
         """These have come to hold more than their parameter's dtype can."""
+        self.moves = 0
+        """`subtract` has been called so often, whether or not it has finished."""
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return self._anchors[index]
@@ -57,6 +59,7 @@ class Anchors:
 
     def subtract(self, index: int, update: torch.Tensor) -> None:
         replica = self._replica
+        self.moves += 1
         # A new tensor, since a checkpoint may share the old one.
         anchor = replica.place(index, self._anchors[index], copy=True)
         self._anchors[index] = anchor.sub_(replica.place(index, update))

@@ -16,22 +16,14 @@ from peergrad.optim._replica._combined import members_of, name_of
 from peergrad.optim._replica._norms import are_finite, norm_of
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._rounds import Counts, trained
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._hyperparameters import Overruled
 from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._shards import assign, is_sharded, norm_over_shards
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import as_real, copy_to_cpu
-from peergrad.optim._strategy._algorithm import (
-    Algorithm,
-    BatchGradients,
-    LocalSteps,
-    RoundOutcome,
-    RoundPlan,
-    StepSpec,
-)
-from peergrad.optim._strategy._trigger import (
-    Counts,
-)
+from peergrad.optim.strategy import BatchGradients, LocalSteps, RoundOutcome, RoundPlan, StepSpec
 from peergrad.utils import UsageError, map_leaves
 
 # The gaps in the heap of a smaller model are not worth a call.
@@ -45,7 +37,7 @@ class LocalStepLoop(InnerLoop):
 
     def __init__(
         self,
-        algorithm: Algorithm,
+        strategy: StrategyRunner,
         replica: Replica,
         ranks: Ranks,
         max_grad_norm: float | None,
@@ -55,7 +47,7 @@ class LocalStepLoop(InnerLoop):
         lock: "threading.RLock",
     ) -> None:
         """Snapshots hold `lock`. Local steps change what those read the shared state from."""
-        super().__init__(algorithm, replica, ranks, max_grad_norm)
+        super().__init__(strategy, replica, ranks, max_grad_norm)
         self._local_steps = local_steps
         self._overlaps = overlaps
         self._lock = lock
@@ -85,9 +77,8 @@ class LocalStepLoop(InnerLoop):
             samples=samples,
             scale=scale,
             is_first=not self.counts.batches,
-            is_finite=lambda: is_finite,
         )
-        self.algorithm.on_batch(batch)
+        self.strategy.on_batch(batch)
         if not is_finite:
             return [False]
         clipping = min((self._max_grad_norm or math.inf) / (norm + 1e-6), 1)
@@ -142,7 +133,7 @@ class LocalStepLoop(InnerLoop):
         settings: bytes | None,
         confirm: Callable[[], None],
     ) -> Overruled:
-        update = self.algorithm.apply(outcome)
+        update = self.strategy.apply(outcome)
         self._anchors.keep_only(step.trainable)
         self._anchors.cover(step.trainable)
         for index, tensor in update.tensors:
@@ -163,16 +154,28 @@ class LocalStepLoop(InnerLoop):
 
     def prepare_undo(self, indices: Sequence[int], *, may_copy: bool) -> Callable[[], bool]:
         if not may_copy:
-            return lambda: False
+            return self._prepare_early_undo()
         restore_anchors = self._anchors.save(indices)
-        shared = map_leaves(self.algorithm.state_dict(), _set_aside)
+        shared = map_leaves(self.strategy.state_dict(), _set_aside)
 
         def undo() -> bool:
-            self.algorithm.load_state_dict({})  # This makes room.
-            self.algorithm.load_state_dict(map_leaves(shared, lambda get: get()))
+            self.strategy.drop_state()
+            self.strategy.load_state_dict(map_leaves(shared, lambda get: get()))
             restore_anchors()
             self.clear()
             return True
+
+        return undo
+
+    def _prepare_early_undo(self) -> Callable[[], bool]:
+        """It works only until the first anchor moves."""
+        if self.strategy.manages_memory:  # Its old state would be one more copy of the model.
+            return lambda: False
+        restore_strategy, moves = self.strategy.save(), self._anchors.moves
+
+        def undo() -> bool:
+            restore_strategy()
+            return self._anchors.moves == moves
 
         return undo
 
@@ -190,7 +193,7 @@ class LocalStepLoop(InnerLoop):
         return self._anchors.as_weight(index) if is_anchored else super().agreed_weight(index)
 
     def anchor_trainable(self) -> None:
-        self._anchors.cover(StepSpec.of(self._replica.trainable, 0).trainable)
+        self._anchors.cover(trained(self._replica.trainable))
 
     def restore_spoilt(self, find: Callable[[Mapping[str, torch.Tensor]], list[str]]) -> list[str]:
         indices = {n: i for i, n in enumerate(self._replica.weights) if i in self._anchors}
@@ -228,7 +231,7 @@ class LocalStepLoop(InnerLoop):
     def load(self, state: State, *, is_checkpoint: bool) -> None:
         self._replica.load(state, keep_moments=not is_checkpoint)
         self._anchors.load(state)
-        self.algorithm.load_state_dict(state["strategy"])
+        self.strategy.load_state_dict(state["strategy"])
         self._schedule.reset()
 
     def _pseudo_gradient(self, index: int) -> torch.Tensor:

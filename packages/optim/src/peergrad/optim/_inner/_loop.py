@@ -12,14 +12,15 @@ import torch
 from peergrad.averaging import is_out_of_memory
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._rounds import Counts
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._fingerprints import abridge, fingerprints
 from peergrad.optim._state._hyperparameters import Overruled
 from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._shards import is_sharded, local_part
 from peergrad.optim._state._state import State
 from peergrad.optim._state._tree import as_real, at_least_float32
-from peergrad.optim._strategy._algorithm import Algorithm, RoundOutcome, RoundPlan, StepSpec
-from peergrad.optim._strategy._trigger import Counts
+from peergrad.optim.strategy import RoundOutcome, RoundPlan, StepSpec
 
 # Decoding a mean and stepping with it takes up to this many temporaries of its size.
 _TENSORS_IN_FLIGHT = 4
@@ -43,9 +44,9 @@ class InnerLoop(ABC):
     """If so, work outlasts a round of our own, and the inner optimizer's moments are our own."""
 
     def __init__(
-        self, algorithm: Algorithm, replica: Replica, ranks: Ranks, max_grad_norm: float | None
+        self, strategy: StrategyRunner, replica: Replica, ranks: Ranks, max_grad_norm: float | None
     ) -> None:
-        self.algorithm = algorithm
+        self.strategy = strategy
         self._replica = replica
         self._ranks = ranks
         self._max_grad_norm = max_grad_norm
@@ -76,7 +77,7 @@ class InnerLoop(ABC):
 
     def blank(self, plan: RoundPlan) -> LazyTensors:
         """Returns the tensors of a peer that brings no work. Other ranks need not call it."""
-        local_steps = self.algorithm.local_steps
+        local_steps = self.strategy.local_steps
         indices = list(plan.parameters) * (1 + (len(local_steps.moments) if local_steps else 0))
         return LazyTensors(len(indices), lambda position: self._zeros(indices[position]))
 
@@ -164,7 +165,7 @@ class InnerLoop(ABC):
 
     def state(self) -> State:
         """Returns the state for a checkpoint, in the form of `Replica.state`."""
-        return self._replica.state() | {"strategy": self.algorithm.state_dict()}
+        return self._replica.state() | {"strategy": self.strategy.state_dict()}
 
     def shared_state(self) -> State:
         """Returns the part of `state` that is equal on peers with equal histories."""

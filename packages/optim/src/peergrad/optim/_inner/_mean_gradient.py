@@ -9,10 +9,10 @@ import torch
 from peergrad.averaging import Device, copy_to_host
 from peergrad.optim._replica._norms import are_finite
 from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim._runner._rounds import Counts
 from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._shards import is_sharded, local_part
 from peergrad.optim._state._tree import as_real, at_least_float32, in_pieces
-from peergrad.optim._strategy._trigger import Counts
 
 
 class _Unchecked(NamedTuple):

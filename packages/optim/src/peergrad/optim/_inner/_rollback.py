@@ -1,4 +1,4 @@
-"""Keeps the state whole when a global step runs out of a device's memory.
+"""Keeps the state whole when a global step runs out of a device's memory, or its strategy fails.
 
 An optimizer cannot be stopped half way, and a copy of its state at every step would cost too much.
 So we first try to allocate what the step should need, and keep a copy on the host only if that
@@ -17,10 +17,11 @@ import torch
 from peergrad.averaging import Device, is_out_of_memory
 from peergrad.optim._inner._loop import InnerLoop
 from peergrad.optim._replica._ranks import Ranks
+from peergrad.optim.strategy import StrategyError
 
 
 class Rollback:
-    """This undoes a step that has run out of memory, or has failed on another rank, if it can."""
+    """This undoes such a step, or one that has failed on another rank, if it can."""
 
     def __init__(self, loop: InnerLoop, ranks: Ranks) -> None:
         self._loop = loop
@@ -45,7 +46,8 @@ class Rollback:
         try:
             yield lambda: self._ranks.barrier("the end of the step") if is_short else None
         except BaseException as error:
-            if is_out_of_memory(error) or self._ranks.has_failed:
+            is_expected = is_out_of_memory(error) or isinstance(error, StrategyError)
+            if is_expected or self._ranks.has_failed:
                 traceback.clear_frames(error.__traceback__)  # They hold the step's temporaries.
                 self.has_undone = undo()
             raise

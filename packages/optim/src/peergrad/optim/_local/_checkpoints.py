@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
-from peergrad.optim._arguments import require_flag
 from peergrad.optim._checkpoint._base import FrozenBase
 from peergrad.optim._checkpoint._borrowing import borrow, own
 from peergrad.optim._checkpoint._digests import digests
@@ -19,7 +18,7 @@ from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._state import State, outline, whole, without_shards
-from peergrad.utils import MismatchError, UsageError
+from peergrad.utils import MismatchError, UsageError, require_flag
 
 
 class LocalCheckpoints:
@@ -89,8 +88,8 @@ class LocalCheckpoints:
         Our own moments go first to make room, so call it only as part of that load.
         """
         self._replica.drop_moments()
-        self._loop.algorithm.load_state_dict({})
-        return own(state, self._replica)
+        self._loop.strategy.drop_state()
+        return own(state, self._replica, places_strategy=self._loop.strategy.manages_memory)
 
     def _require_base(self, wanted: Mapping[str, str]) -> None:
         """Raises on all ranks unless the agreed weights of these names have these digests."""

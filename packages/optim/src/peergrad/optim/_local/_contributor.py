@@ -21,10 +21,10 @@ from peergrad.optim._local._round_metadata import RoundMetadata
 from peergrad.optim._replica._module_buffers import BufferChanges
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._rounds import step_spec, trained
 from peergrad.optim._state._shards import gather_piece
 from peergrad.optim._state._tree import at_least_float32
-from peergrad.optim._strategy._algorithm import RoundInputs, RoundPlan, StepSpec
-from peergrad.optim._strategy._trigger import Timing
+from peergrad.optim.strategy import RoundInputs, RoundPlan, StepSpec, Timing
 
 
 class Ballot(NamedTuple):
@@ -61,9 +61,9 @@ class Contributor:
     def contribute(self, after_step: int) -> Contribution:
         """The first rank calls it, while the others call `assist`."""
         samples, trainable = self._loop.counts.samples, self._replica.trainable
+        plan = self._loop.strategy.plan(step := step_spec(trainable, after_step))
         buffers = self._take_buffers()
         fingerprint = self._fingerprinter.take(samples=samples)
-        plan = self._loop.algorithm.plan(step := StepSpec.of(trainable, after_step))
         with self._loop.dropping_work_if_out_of_memory():
             pool, used = self._take_work(step, plan)
             outgoing = self._outgoing(step, plan, pool, samples)
@@ -72,15 +72,15 @@ class Contributor:
         return self._contribution(outgoing, trainable, buffers, metadata)
 
     def assist(self, after_step: int) -> None:
+        plan = self._loop.strategy.plan(step := step_spec(self._replica.trainable, after_step))
         self._take_buffers()
-        plan = self._loop.algorithm.plan(step := StepSpec.of(self._replica.trainable, after_step))
         with self._loop.dropping_work_if_out_of_memory():
             pool, _ = self._take_work(step, plan)
             pool.serve(self._carry_over.errors_for(step, plan).tensors)
 
     def abstain(self, trainable: bytes, after_step: int) -> Contribution:
         """It asks nothing of other ranks."""
-        plan = self._loop.algorithm.plan(step := StepSpec.of(trainable, after_step))
+        plan = self._loop.strategy.plan(step := step_spec(trainable, after_step))
         pool = RankPool(Ranks(), self._replica, plan, self._loop.blank(plan))
         outgoing = self._outgoing(step, plan, pool, 0)
         buffers = self._replica.buffers.unchanged()
@@ -91,7 +91,7 @@ class Contributor:
         replica, watch, is_first = self._replica, self._watch, self._ranks.is_first
         summary = None
         if on_weights:
-            indices = StepSpec.of(trainable, 0).trainable
+            indices = trained(trainable)
             weights = (gather_piece([self._loop.agreed_weight(index)])[0] for index in indices)
             summary = summarize_weights(weights) if is_first else None
             deque(weights, maxlen=0)  # The others only take part in the gathers.
@@ -126,7 +126,7 @@ class Contributor:
             weights_sketch=summary.sketch if summary else b"",
             edit=edit,
             hook_edits=hook_edits,
-            report=self._loop.algorithm.report(timing),
+            report=self._loop.strategy.report(timing),
         )
 
     def _take_buffers(self) -> BufferChanges:
@@ -145,7 +145,7 @@ class Contributor:
         inputs = RoundInputs(
             plan=plan, tensors=pool.tensors(), samples=samples, local_state=carry_over.local_state
         )
-        return Outgoing(self._loop.algorithm, step, inputs, carry_over, pool)
+        return Outgoing(self._loop.strategy, step, inputs, carry_over, pool)
 
     def _contribution(
         self, outgoing: Outgoing, trainable: bytes, buffers: BufferChanges, metadata: RoundMetadata

@@ -27,7 +27,6 @@ from peergrad.optim._exchange._relay import receive_state, relayed, send_state
 from peergrad.optim._inner._accumulation import AccumulatingLoop
 from peergrad.optim._inner._local_steps import LocalStepLoop
 from peergrad.optim._inner._loop import InnerLoop
-from peergrad.optim._inner._model_view import ReplicaView
 from peergrad.optim._inner._rollback import Rollback
 from peergrad.optim._local._agreed_model import AgreedModel
 from peergrad.optim._local._checkpoints import LocalCheckpoints
@@ -45,16 +44,13 @@ from peergrad.optim._replica._combined import drop_last_groups
 from peergrad.optim._replica._groups import Groups
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._rounds import Counts, Trigger, step_spec, trained
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import outline
 from peergrad.optim._state._tree import read_numbers
-from peergrad.optim._strategy._algorithm import (
-    Algorithm,
-    RoundOutcome,
-    StepSpec,
-)
-from peergrad.optim._strategy._trigger import Counts, Timing, Trigger
+from peergrad.optim.strategy import RoundOutcome, StepSpec, Timing
 from peergrad.utils import MismatchError, ThreadOwner, UsageError, deferring_signals
 
 logger = logging.getLogger("peergrad.optim")
@@ -79,6 +75,8 @@ class LocalState:
         ranks: Ranks,
         random: Random,
         limits: LocalLimits = LocalLimits(),  # noqa: B008
+        *,
+        runner: type[StrategyRunner] = StrategyRunner,
     ) -> None:
         self.replica = replica
         self.config = config
@@ -86,11 +84,11 @@ class LocalState:
         self._ranks = ranks
         self._limits = limits
         self._lock = lock = threading.RLock()
-        algorithm = config.strategy.start(model := ReplicaView(replica, ranks))
-        self._loop = loop = _start_loop(algorithm, replica, ranks, config, lock)
+        strategy = runner(config.strategy, replica, ranks)
+        self._loop = loop = _start_loop(strategy, replica, ranks, config, lock)
         loop.anchor_trainable()
         self.watch = watch = EditWatch(replica, loop, ranks)
-        run = config.identity(model.codecs)
+        run = config.identity(strategy.model.codecs)
         self.source = StateSource(
             replica, loop, watch, ranks, run, lock=lock, random=random, limits=limits
         )
@@ -121,7 +119,7 @@ class LocalState:
 
     @property
     def trigger(self) -> Trigger:
-        return self._algorithm.trigger
+        return self._strategy.trigger
 
     @property
     def takes_local_steps(self) -> bool:
@@ -131,11 +129,11 @@ class LocalState:
     @property
     def scheduler_steps(self) -> int:
         """The shared schedule has advanced by this many steps."""
-        return self._algorithm.scheduler_steps(self.history.step)
+        return self._strategy.scheduler_steps(self.history.step)
 
     @property
-    def _algorithm(self) -> Algorithm:
-        return self._loop.algorithm
+    def _strategy(self) -> StrategyRunner:
+        return self._loop.strategy
 
     def set_hook(self, on_step: Callable[[], object] | None) -> None:
         self._hook = StepHook(on_step, self.replica, self.agreed_model)
@@ -167,10 +165,9 @@ class LocalState:
     def _regroup(self, groups: Groups) -> None:
         with deferring_signals(), self._lock:
             self.replica.regroup(groups)
-            algorithm = self.config.strategy.start(model := ReplicaView(self.replica, self._ranks))
-            algorithm.load_state_dict(self._algorithm.state_dict())
-            self._loop.algorithm = algorithm
-            self.source.description = self.replica.describe(self.config.identity(model.codecs))
+            self._loop.strategy = strategy = self._strategy.restarted()
+            run = self.config.identity(strategy.model.codecs)
+            self.source.description = self.replica.describe(run)
             self._loop.add_groups()
 
     # Batches come in.
@@ -230,7 +227,7 @@ class LocalState:
         """Looks for edits. Call it before contributing, and before a round is applied."""
         assert self.owner.is_current()
         with deferring_signals():
-            self.watch.look(StepSpec.of(trainable[: len(self.replica.parameters)], 0).trainable)
+            self.watch.look(trained(trainable[: len(self.replica.parameters)]))
 
     # Contributions go out.
 
@@ -305,6 +302,8 @@ class LocalState:
         assert self.owner.is_current()
         if isinstance(update, Snapshot):
             self.replica.require_loadable(update.state)
+            if self._ranks.is_first and self.source.has_groups_of(update.state):
+                self._strategy.require_loadable(update.state["strategy"])
             change = partial(self._load, update)
         else:
             change = self._prepare_step(update)
@@ -344,15 +343,15 @@ class LocalState:
             if len(groups) < len(replica.optimizer.param_groups):
                 logger.warning("the loaded step lacks a parameter group of ours, which is dropped")
             self._regroup(groups)
-            if not self._algorithm.fits(state["strategy"]):
+            if not self._strategy.fits(state["strategy"]):
                 raise MismatchError("the strategy's state does not fit the model")
         is_checkpoint = snapshot.trainable is None
         if self._ranks.is_first:
             send_state(state, self._ranks)
             state = self.checkpoints.take_in(state) if is_checkpoint else state
         else:
-            self._algorithm.load_state_dict({})  # This makes room.
-            state = receive_state(state, replica, self._ranks)
+            self._strategy.drop_state()
+            state = receive_state(state, replica, self._ranks, self._strategy)
         self._loop.load(state, is_checkpoint=is_checkpoint)
         self.source.note_frozen(snapshot)
         replica.train_only(snapshot.toggled.items())
@@ -370,8 +369,8 @@ class LocalState:
         """It changes nothing, and so needs no lock."""
         assert update.parent == self.history, "rounds are applied in their order"
         self._hook.require_unless_needless(update.result)
-        result, step = update.result, StepSpec.of(update.trainable, update.parent.step)
-        plan, peers = self._algorithm.plan(step), sorted(result.weights)
+        result, step = update.result, step_spec(update.trainable, update.parent.step)
+        plan, peers = self._strategy.plan(step), sorted(result.weights)
         metadata = [RoundMetadata.of(result, peer) for peer in peers]
         weights = [result.weights[peer] for peer in peers]
         is_relayed = self._ranks.count > 1 and self.replica.is_sharded
@@ -412,7 +411,7 @@ class LocalState:
 
     def _finish_step(self, update: Round) -> None:
         """Runs `on_step`, and seals what it leaves."""
-        stepped, flags = StepSpec.of(update.trainable, 0).trainable, self.replica.trainable
+        stepped, flags = trained(update.trainable), self.replica.trainable
         self._newer_flags = {}
         try:
             if self._hook.is_given:
@@ -455,17 +454,17 @@ class LocalState:
 
 
 def _start_loop(
-    algorithm: Algorithm,
+    strategy: StrategyRunner,
     replica: Replica,
     ranks: Ranks,
     config: RunConfig,
     lock: "threading.RLock",
 ) -> InnerLoop:
     """This is the only place where the core asks what kind of algorithm it has."""
-    if (local_steps := algorithm.local_steps) is None:
-        return AccumulatingLoop(algorithm, replica, ranks, config.max_grad_norm)
+    if (local_steps := strategy.local_steps) is None:
+        return AccumulatingLoop(strategy, replica, ranks, config.max_grad_norm)
     return LocalStepLoop(
-        algorithm,
+        strategy,
         replica,
         ranks,
         config.max_grad_norm,

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from peergrad.optim._strategy._trigger import Trigger
+from peergrad.optim._runner._rounds import Trigger
+from peergrad.optim.strategy import BatchTrigger
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,5 +21,6 @@ class Quota:
     @classmethod
     def of(cls, trigger: Trigger, owner: bytes, part: float) -> Self:
         """Returns the quota of a rank that computes this `part` of all the swarm's samples."""
-        samples = trigger.samples_for(part)
-        return cls(owner=owner, samples=samples, micro_batches=trigger.micro_batches)
+        if isinstance(trigger, BatchTrigger):
+            return cls(owner=owner, samples=None, micro_batches=1)
+        return cls(owner=owner, samples=trigger.samples * part, micro_batches=trigger.micro_batches)

@@ -16,9 +16,8 @@ from peergrad.averaging import (
     TopK,
 )
 from peergrad.optim._state._description import RunIdentity
-from peergrad.optim._strategy._algorithm import Strategy
-from peergrad.optim._strategy._settings import normalize, require_flag
-from peergrad.utils import UsageError, require_number
+from peergrad.optim.strategy import Strategy, StrategyError
+from peergrad.utils import UsageError, require_flag, require_number
 
 # Each has a name and a version, which rises if its bytes or its rounding ever change.
 _CODECS: Mapping[type, tuple[str, int]] = {
@@ -47,9 +46,12 @@ class RunConfig:
                 f"not {self.strategy!r:.80}"
             )
         if not isinstance(getattr(self.strategy, "name", None), str):
-            raise UsageError(f"{type(self.strategy).__name__} needs a `name` for peers to compare")
+            raise StrategyError(
+                f"{type(self.strategy).__name__} needs a `name` for peers to compare"
+            )
         if self.max_grad_norm is not None:
-            normalize(self, max_grad_norm=require_number("max_grad_norm", self.max_grad_norm))
+            norm = require_number("max_grad_norm", self.max_grad_norm)
+            object.__setattr__(self, "max_grad_norm", norm)
         require_flag("overlap", self.overlap)
 
     def identity(self, codecs: Sequence[Sequence[Codec]]) -> RunIdentity:
@@ -58,13 +60,20 @@ class RunConfig:
             name=self.strategy.name,
             version=self.strategy.version,
             config={
-                "strategy": _as_plain(self.strategy.config()),
+                "strategy": self._strategy_config(),
                 "max_grad_norm": self.max_grad_norm,
                 "overlap": self.overlap,
             },
             codecs=[" and ".join(str(_identify(each)) for each in chosen) for chosen in codecs],
             text=self._text(),
         )
+
+    def _strategy_config(self) -> Any:
+        try:
+            return _as_plain(self.strategy.config())
+        except Exception as error:
+            cause = error if isinstance(error, UsageError) else repr(error)
+            raise StrategyError(f"{type(self.strategy).__name__}.config failed: {cause}") from error
 
     def _text(self) -> str:
         options = [f"max_grad_norm={self.max_grad_norm}"] if self.max_grad_norm else []
@@ -92,4 +101,4 @@ def _as_plain(setting: object) -> Any:
         return list(map(_as_plain, setting))
     if isinstance(setting, bool | int | float | str | bytes | None):
         return setting
-    raise UsageError(f"a strategy's config must be plain data or codecs, not {setting!r:.80}")
+    raise UsageError(f"a setting must be plain data or codecs, not {setting!r:.80}")

@@ -27,13 +27,14 @@ from peergrad.optim._local._limits import LocalLimits
 from peergrad.optim._local._updates import Round, Snapshot
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._rounds import step_spec
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._description import Description, RunIdentity
 from peergrad.optim._state._fingerprints import abridge
 from peergrad.optim._state._history import History
 from peergrad.optim._state._shards import gather, is_sharded
 from peergrad.optim._state._state import State, digest_of, outline
 from peergrad.optim._state._tree import digest_of_tree, layout_of, tensor_bytes, tensors_in
-from peergrad.optim._strategy._algorithm import Algorithm, StepSpec
 from peergrad.utils import ProtocolError, UsageError, deferring_signals, map_leaves
 
 
@@ -198,7 +199,7 @@ class StateSource:
     def round_bytes(self, *, contributors: int) -> int:
         """Returns how much the next round would take to replay."""
         trainable = self._replica.trainable[: self._parameter_count]
-        plan = self._algorithm.plan(StepSpec.of(trainable, self.history.step))
+        plan = self._strategy.plan(step_spec(trainable, self.history.step))
         forms = kept_forms(plan, contributors)
         return sum(math.prod(shape) * dtype.itemsize for dtype, shape in forms)
 
@@ -231,9 +232,11 @@ class StateSource:
 
     def can_load_strategy(self, state: State) -> bool:
         """The strategy of a state with other groups than ours can be judged only as it loads."""
+        return not self.has_groups_of(state) or self._strategy.fits(state["strategy"])
+
+    def has_groups_of(self, state: State) -> bool:
         sizes = [len(group["params"]) for group in state["optimizer"]["param_groups"]]
-        is_regrouped = sizes != self.description.kinds["group_sizes"]
-        return is_regrouped or self._algorithm.fits(state["strategy"])
+        return bool(sizes == self.description.kinds["group_sizes"])
 
     def check_round(self, update: Round) -> None:
         """Raises `ProtocolError` unless it may fit. It reads no values, as `Round.verify` does."""
@@ -251,13 +254,13 @@ class StateSource:
         """Tells whether a round's means are those that our strategy plans for it."""
         if not 0 < len(update.trainable) <= self._parameter_count:
             return False
-        plan = self._algorithm.plan(StepSpec.of(update.trainable, update.parent.step))
+        plan = self._strategy.plan(step_spec(update.trainable, update.parent.step))
         forms = kept_forms(plan, len(update.result.weights))
         return [(each.dtype, each.shape) for each in update.means] == list(forms)
 
     @property
-    def _algorithm(self) -> Algorithm:
-        return self._loop.algorithm
+    def _strategy(self) -> StrategyRunner:
+        return self._loop.strategy
 
     @property
     def _parameter_count(self) -> int:

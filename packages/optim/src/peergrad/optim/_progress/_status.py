@@ -6,8 +6,8 @@ from typing import Self
 
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._wire_pb2 import StatusMessage
+from peergrad.optim._runner._rounds import Counts
 from peergrad.optim._state._history import History
-from peergrad.optim._strategy._trigger import Counts
 from peergrad.utils import ProtocolError
 
 

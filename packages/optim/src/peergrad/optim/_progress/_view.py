@@ -8,8 +8,8 @@ from functools import cached_property
 from peergrad.optim._progress._fork_choice import ForkChoice
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Report
+from peergrad.optim._runner._rounds import Counts
 from peergrad.optim._state._history import History
-from peergrad.optim._strategy._trigger import Counts
 from peergrad.p2p import PeerId
 
 

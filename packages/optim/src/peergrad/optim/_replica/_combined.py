@@ -78,7 +78,7 @@ class _CombinedState(MutableMapping[Any, Any]):
 
     def __init__(self, members: Sequence[torch.optim.Optimizer]) -> None:
         self._members = members
-        self._owners = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._owners = WeakIdKeyDictionary()
 
     def __len__(self) -> int:
         return sum(len(member.state) for member in self._members)

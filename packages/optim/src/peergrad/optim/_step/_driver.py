@@ -23,13 +23,14 @@ from peergrad.optim._progress._status import Pace, Report
 from peergrad.optim._progress._summary import RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
 from peergrad.optim._recovery._round_log import PendingUpdate, SpilledRound
+from peergrad.optim._runner._rounds import Counts, estimates_of, in_samples, is_reached
 from peergrad.optim._state._history import History
 from peergrad.optim._step._client import RunClient, Updates
 from peergrad.optim._step._healing import Healing
 from peergrad.optim._step._options import MemberOptions
-from peergrad.optim._strategy._trigger import Counts, Timing
 from peergrad.optim._telemetry._publisher import BulletinDraft
 from peergrad.optim._telemetry._step_logger import StepLogger
+from peergrad.optim.strategy import Timing
 from peergrad.utils import AsyncResource, deferring_signals
 
 logger = logging.getLogger("peergrad.optim")
@@ -193,7 +194,7 @@ class StepDriver:
         step, last_round = self._local.history.step, self._local.last_round
         head, target = reports[self._us].history, ours.pace.target_samples
         status = summarize(reports, head, now, step=step, target=target, last_round=last_round)
-        return replace(status, **self._local.trigger.estimates._asdict())
+        return replace(status, **estimates_of(self._local.trigger)._asdict())
 
     def quota(self, ranks: int) -> Quota:
         part = self._client.view.part_of(self._throttle.rate) / ranks
@@ -214,8 +215,8 @@ class StepDriver:
         view, local = self._client.view, self._local
         if self._request is None and view.callers(self._head):
             return True
-        return local.counts.samples > 0 and local.trigger.is_reached(
-            [local.counts, *self._others()]
+        return local.counts.samples > 0 and is_reached(
+            local.trigger, [local.counts, *self._others()]
         )
 
     def _is_still_due(self) -> bool:
@@ -414,4 +415,4 @@ class StepDriver:
 
     def _target_samples(self) -> int:
         ours = [] if self._is_helper else [self._local.counts.plus_batch(self._throttle.batch_size)]
-        return self._local.trigger.in_samples([*ours, *self._others()])
+        return in_samples(self._local.trigger, [*ours, *self._others()])

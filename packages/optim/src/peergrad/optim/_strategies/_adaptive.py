@@ -16,20 +16,22 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from peergrad.averaging import copy_to_host
-from peergrad.optim._strategy._algorithm import (
+from peergrad.optim._strategies._checks import normalize
+from peergrad.optim.strategy import (
     Algorithm,
     BatchGradients,
     Communication,
+    Estimates,
     ModelUpdate,
+    ModelView,
     RoundInputs,
     RoundOutcome,
     RoundPlan,
+    SampleTrigger,
     StepSpec,
+    Timing,
 )
-from peergrad.optim._strategy._model import ModelView
-from peergrad.optim._strategy._settings import normalize, require_flag
-from peergrad.optim._strategy._trigger import Estimates, SampleTrigger, Timing, Trigger
-from peergrad.utils import UsageError, require_int
+from peergrad.utils import UsageError, require_flag, require_int
 from peergrad.utils.goodput import Context, Norms, Rule
 
 STATE_KEY = "goodput"
@@ -77,7 +79,7 @@ def require_target(target: int | Adaptive) -> int | Adaptive:
 
 def aiming_at(
     target: int | Adaptive,
-    start: Callable[[Trigger], Algorithm],
+    start: Callable[[SampleTrigger], Algorithm],
     model: ModelView,
     *,
     is_lossy: bool,
@@ -238,7 +240,7 @@ class BatchSizeController(Algorithm):
         norm = float(self._model.norm(gradients))
         return norm * norm
 
-    def _next_trigger(self) -> Trigger:
+    def _next_trigger(self) -> SampleTrigger:
         context, target = self._context, self._context.target
         if self._last.blind_steps >= MAX_BLIND_STEPS:
             target = min(max(target, 2 * self._last.samples), self._settings.largest)

@@ -12,20 +12,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from peergrad.averaging import Codec, CodecChoice, as_codec
-from peergrad.optim._strategy._algorithm import (
+from peergrad.averaging import Codec, CodecChoice, Lossless, as_codec
+from peergrad.optim._strategies._checks import fits_parameters, normalize
+from peergrad.optim.strategy import (
     Algorithm,
+    BatchTrigger,
     LocalSteps,
     ModelUpdate,
+    ModelView,
     RoundOutcome,
     RoundPlan,
     StepSpec,
     Strategy,
+    TensorSpec,
 )
-from peergrad.optim._strategy._model import LOSSLESS, ModelView, TensorSpec
-from peergrad.optim._strategy._settings import normalize, require_flag
-from peergrad.optim._strategy._trigger import BatchTrigger
-from peergrad.utils import UsageError, require_int, require_number
+from peergrad.utils import UsageError, require_flag, require_int, require_number
 
 STATE_KEY = "outer_momentum"
 
@@ -56,6 +57,7 @@ class LocalSGD(Strategy):
     """
 
     name = "local_sgd"
+    manages_memory = True
 
     inner_steps: int
     statistics: Sequence[str] = ()
@@ -77,7 +79,7 @@ class LocalSGD(Strategy):
     def start(self, model: ModelView) -> Algorithm:
         choice = as_codec(self.codec)
         # A codec that suits weights may round a second moment to zero, which Adam divides by.
-        for_moments = LOSSLESS if isinstance(choice, Codec) else choice
+        for_moments = Lossless() if isinstance(choice, Codec) else choice
         specs = [model.specs(choice, "parameter", error_feedback=self.error_feedback)]
         specs += [
             model.specs(for_moments, "optimizer", suffix=f".{key}") for key in self.statistics
@@ -106,8 +108,9 @@ class DiLoCo(Strategy):
     """
 
     name = "diloco"
+    manages_memory = True
 
-    inner_steps: int
+    inner_steps: int = 100
     outer_lr: float | None = None
     outer_momentum: float | None = None
     codec: str | CodecChoice = "none"
@@ -205,7 +208,7 @@ class OuterOptimizer(Algorithm):
         return {STATE_KEY: dict(sorted(self._momenta.items()))} if self._momenta else {}
 
     def fits(self, state: dict[str, Any]) -> bool:
-        return self._model.fits(state.get(STATE_KEY, {}), operator.eq)
+        return fits_parameters(state.get(STATE_KEY, {}), self._model, operator.eq)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._momenta = {}  # The old ones go first, to make room.

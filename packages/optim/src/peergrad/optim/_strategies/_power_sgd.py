@@ -15,20 +15,21 @@ import torch
 
 from peergrad.averaging import move
 from peergrad.optim._strategies._adaptive import Adaptive, aiming_at, require_target
+from peergrad.optim._strategies._checks import fits_parameters, normalize
 from peergrad.optim._strategies._low_rank import exact_product, orthonormalized
-from peergrad.optim._strategy._algorithm import (
+from peergrad.optim.strategy import (
     Algorithm,
     Communication,
     ModelUpdate,
+    ModelView,
     RoundInputs,
     RoundOutcome,
     RoundPlan,
+    SampleTrigger,
     StepSpec,
     Strategy,
+    TensorSpec,
 )
-from peergrad.optim._strategy._model import ModelView, TensorSpec
-from peergrad.optim._strategy._settings import normalize
-from peergrad.optim._strategy._trigger import Trigger
 from peergrad.utils import require_int
 
 # A matrix whose factors would not be this many times smaller travels as it is.
@@ -47,6 +48,7 @@ class PowerSGD(Strategy):
     """
 
     name = "power_sgd"
+    manages_memory = True
 
     target_batch_size: int | Adaptive
     rank: int = 4
@@ -85,7 +87,7 @@ class _LastSent(NamedTuple):
 class LowRankAveraging(Algorithm):
     """This algorithm averages each matrix's P, and then each parameter's Q or whole gradient."""
 
-    def __init__(self, trigger: Trigger, model: ModelView, rank: int) -> None:
+    def __init__(self, trigger: SampleTrigger, model: ModelView, rank: int) -> None:
         super().__init__(trigger)
         self._model = model
         self._rank = rank
@@ -147,7 +149,7 @@ class LowRankAveraging(Algorithm):
         def is_right_factor(factor: torch.Size, parameter: tuple[int, ...]) -> bool:
             return len(factor) == 2 and factor[0] == math.prod(parameter[1:])
 
-        return self._model.fits(state.get(STATE_KEY, {}), is_right_factor)
+        return fits_parameters(state.get(STATE_KEY, {}), self._model, is_right_factor)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         factors = state.get(STATE_KEY, {}).items()

@@ -6,17 +6,19 @@ from functools import partial
 
 from peergrad.averaging import CodecChoice, as_codec
 from peergrad.optim._strategies._adaptive import Adaptive, aiming_at, require_target
-from peergrad.optim._strategy._algorithm import (
+from peergrad.optim._strategies._checks import normalize
+from peergrad.optim.strategy import (
     Algorithm,
     ModelUpdate,
+    ModelView,
     RoundOutcome,
     RoundPlan,
+    SampleTrigger,
     StepSpec,
     Strategy,
+    TensorSpec,
 )
-from peergrad.optim._strategy._model import ModelView, TensorSpec
-from peergrad.optim._strategy._settings import normalize, require_flag
-from peergrad.optim._strategy._trigger import Trigger
+from peergrad.utils import require_flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class Synchronous(Strategy):
     """
 
     name = "synchronous"
+    manages_memory = True
 
     target_batch_size: int | Adaptive
     codec: str | CodecChoice = "none"
@@ -57,7 +60,7 @@ class Synchronous(Strategy):
 class GradientAveraging(Algorithm):
     """This algorithm hands the mean of each gradient to the inner optimizer."""
 
-    def __init__(self, trigger: Trigger, specs: Sequence[TensorSpec]) -> None:
+    def __init__(self, trigger: SampleTrigger, specs: Sequence[TensorSpec]) -> None:
         super().__init__(trigger)
         self._specs = specs
 

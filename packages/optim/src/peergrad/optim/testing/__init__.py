@@ -3,6 +3,7 @@
 Everything here runs on the simulation's one thread, and drives the same code as `Optimizer` does.
 """
 
+from peergrad.optim.testing._conformance import ConformanceReport, check_strategy
 from peergrad.optim.testing._peer import SimulatedPeer
 
-__all__ = ["SimulatedPeer"]
+__all__ = ["ConformanceReport", "SimulatedPeer", "check_strategy"]

@@ -8,25 +8,20 @@ import torch
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import AsyncDHT
-from peergrad.optim._arguments import (
-    Optimizers,
-    Schedule,
-    bind_on_step,
-    require_flag,
-    require_values,
-)
+from peergrad.optim._arguments import Optimizers, Schedule, bind_on_step, require_values
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
+from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._state import digest_of
 from peergrad.optim._step._driver import ClientCall, StepDriver, Waits
 from peergrad.optim._step._limits import StepLimits
 from peergrad.optim._step._options import MemberOptions
-from peergrad.optim._strategy._algorithm import Strategy
+from peergrad.optim.strategy import Strategy
 from peergrad.p2p.testing import Host
-from peergrad.utils import ClosedError, UsageError, require_int
+from peergrad.utils import ClosedError, UsageError, require_flag, require_int
 
 # A peer that waits must still take the snapshots that joiners ask for.
 WAKE_SECONDS = 1.0
@@ -66,6 +61,7 @@ class SimulatedPeer:
         name: str | None = None,
         is_helper: bool = False,
         _limits: StepLimits | None = None,
+        _runner: type[StrategyRunner] = StrategyRunner,
     ) -> None:
         if not (isinstance(dht, AsyncDHT) and isinstance(host, Host) and dht.node in host.nodes):
             raise UsageError("dht must be an AsyncDHT whose node `host.start_node` has made")
@@ -73,7 +69,7 @@ class SimulatedPeer:
         self._is_helper = require_flag("is_helper", is_helper)
         replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
         config = RunConfig(strategy, max_grad_norm, overlap)
-        self._local = LocalState(replica, config, Ranks(), host.runtime.random)
+        self._local = LocalState(replica, config, Ranks(), host.runtime.random, runner=_runner)
         self._local.set_hook(bind_on_step(on_step, self))
         options = MemberOptions(
             run_id=run_id,

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 import torch
 
-from peergrad.averaging import Codec, CodecChoice, TensorInfo
+from peergrad.averaging import Codec, CodecChoice, Device, TensorInfo, as_codec
 from peergrad.optim._replica._combined import members_of
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._tree import as_real, at_least_float32
-from peergrad.optim._strategy._model import ModelView, ParameterInfo, TensorSpec
+from peergrad.optim.strategy import ModelView, ParameterInfo, TensorSpec
 from peergrad.utils import UsageError
 
 logger = logging.getLogger("peergrad.optim")
@@ -20,10 +20,11 @@ logger = logging.getLogger("peergrad.optim")
 class ReplicaView(ModelView):
     """This view makes a replica, however it is split over ranks, look like one plain model."""
 
-    def __init__(self, replica: Replica, ranks: Ranks) -> None:
+    def __init__(self, replica: Replica, ranks: Ranks, device: torch.device | None = None) -> None:
         self._replica, self._norms = replica, replica.norms
         self._ranks = ranks
         self._has_warned = False
+        self.device = device or _device_for(replica)
         self.optimizer_types = list(map(type, members_of(replica.optimizer)))
         # The replica's first weights are its parameters.
         self.parameters = [
@@ -41,9 +42,14 @@ class ReplicaView(ModelView):
         """`specs` has chosen these for each parameter."""
 
     def specs(
-        self, choice: CodecChoice, role: str, *, suffix: str = "", error_feedback: bool = False
+        self,
+        choice: str | CodecChoice,
+        role: str,
+        *,
+        suffix: str = "",
+        error_feedback: bool = False,
     ) -> list[TensorSpec]:
-        specs = []
+        specs, choice = [], as_codec(choice)
         for index, (each, codecs) in enumerate(zip(self.parameters, self.codecs, strict=True)):
             info = TensorInfo(
                 name=each.name + suffix, role=role, shape=each.shape, dtype=each.dtype
@@ -77,3 +83,10 @@ class ReplicaView(ModelView):
                 "measure their noise"
             )
         return not odd_ranks
+
+
+def _device_for(replica: Replica) -> torch.device:
+    """It needs room for whole tensors of all the parameters, and any thread may have to use it."""
+    first, *others = {replica.device_of(index) for index in range(len(replica.parameters))}
+    suits = not (others or replica.is_sharded or Device.of(first).is_single_threaded)
+    return first if suits else torch.device("cpu")
