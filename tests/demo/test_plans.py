@@ -12,7 +12,15 @@ from peergrad.optim.testing import SimulatedPeer
 
 WIDTH = 128
 # The most that a round sends, as a fraction of what it sends with no codec.
-FRACTIONS = {"none": 1, "fp16": 0.51, "bf16": 0.51, "int8": 0.27, "int4": 0.15, "int2": 0.1, "topk": 0.1}
+FRACTIONS = {
+    "none": 1,
+    "fp16": 0.51,
+    "bf16": 0.51,
+    "int8": 0.27,
+    "int4": 0.15,
+    "int2": 0.1,
+    "topk": 0.1,
+}
 
 
 @pytest.fixture(autouse=True)

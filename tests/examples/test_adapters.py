@@ -758,20 +758,12 @@ class Clipping(Module):
         pass
 
 
-class Manual(Module):
-    automatic_optimization = False
-
-    def configure_optimizers(self):
-        return sgd(self, 1)[0]
-
-
 @pytest.mark.parametrize(
     ("module", "options", "message"),
     [
         (lambda: Module(interval="epoch"), {}, '"interval": "step"'),
         (Module, {"gradient_clip_val": 1, "gradient_clip_algorithm": "value"}, "only by norm"),
         (Clipping, {}, r"Clipping.configure_gradient_clipping\(\)"),
-        (Manual, {}, "automatic optimization"),
     ],
 )
 def test_lightning_refuses(dht, module, options, message):

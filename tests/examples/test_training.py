@@ -34,6 +34,13 @@ def test_two_peers(start, example, limit):
     assert max(ours, theirs) < limit
 
 
+def test_two_peers_train_with_muon_and_diloco(start):
+    command = "muon_diloco.py", "--steps", 4, "--inner-steps", 15
+    first = start(*command)
+    ours, theirs = agreed_losses(4, first, start(*command, "--initial-peers", first.address()))
+    assert ours == theirs < BYTES_LOSS
+
+
 def test_a_peer_of_two_ranks_trains_with_a_plain_one(start, torchrun):
     ranks = torchrun("torchrun_peer.py", "--steps", 30)
     plain = start("training_loop.py", "--steps", 30, "--initial-peers", ranks.address())
