@@ -1,4 +1,4 @@
-"""Trains the demo's model with each strategy, and plots the held-out loss against the bytes sent.
+"""Trains with each strategy, and plots the held-out loss against the bytes sent.
 
 Each peer is a process, in a network namespace that carries nothing else, so the kernel's count
 of its traffic leaves nothing out. It needs Linux.
@@ -6,100 +6,89 @@ of its traffic leaves nothing out. It needs Linux.
 
 import argparse
 import sys
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.harness.results import DOCS, KeptResults, report_targets
 from benchmarks.harness.rivals import isolate
-from benchmarks.training.traffic.runs import (
-    BASELINE,
-    BATCH_SIZE,
-    PEERS,
-    RUNS,
-    STEPS,
-    STEPS_PER_POINT,
-    TARGET,
-)
-from peergrad.dht import DHT
-from tools.worker import Worker
+from benchmarks.training.traffic.runs import BASELINES, CHURN, PLOTTED, RECIPE, RUNS, TARGETED
+from benchmarks.training.traffic.swarm import Result, train
+from benchmarks.training.traffic.tasks import TASKS, download_pretrained
 
-PEER = "benchmarks.training.traffic.peer"
-MIN_SAVING = 200
-MAX_EXTRA_LOSS = 0.04
+SEEDS = 3
+MIN_SAVING = 1000
+MAX_EXTRA_LOSS = 0.01
+MAX_EXTRA_LOSS_WITH_CHURN = 0.02
 # Peers cannot stop in the middle of a batch, so runs differ a little in their samples.
 SAMPLES_TOLERANCE = 0.02
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """Holds one run's loss against its traffic, and whether its peers agreed."""
+@dataclass(frozen=True)
+class Row:
+    """Holds one run's results, by seed."""
 
-    curve: list[tuple[float, float]]
-    """The mean bytes that a peer has sent, and the held-out loss by then."""
-    samples: int
-    peers_agree: bool
+    results: list[Result]
 
     @property
     def sent(self) -> float:
-        return self.curve[-1][0]
+        return fmean(each.curve[-1][0] for each in self.results)
 
     @property
-    def loss(self) -> float:
-        return self.curve[-1][1]
+    def losses(self) -> list[float]:
+        return [each.curve[-1][1] for each in self.results]
 
-
-def train(name: str, seed: int) -> Result:
-    with ExitStack() as stack:
-        first_node = stack.enter_context(DHT())
-        commands = ([sys.executable, "-m", PEER, name, str(seed), str(n)] for n in range(PEERS))
-        peers = [stack.enter_context(Worker(command)) for command in commands]
-        for peer in peers:
-            peer.expect("ready")
-        for peer in peers:
-            peer.send(str(first_node.addresses[0]))
-            peer.expect("joined")
-        for peer in peers:
-            peer.send("begin")
-        for _ in range(STEPS // STEPS_PER_POINT):
-            for peer in peers:
-                peer.expect("steps")
-        first, *others = [peer.expect("outcome") for peer in peers]
-    agree = all(each["digest"] == first["digest"] for each in others)
-    return Result(curve=first["curve"], samples=first["samples"], peers_agree=agree)
+    def extra_loss(self, baseline: "Row") -> float:
+        """It compares only the seeds that both have."""
+        return fmean(self.losses) / fmean(baseline.losses[: len(self.losses)]) - 1
 
 
 def train_or_recall(name: str, seed: int, kept: KeptResults) -> Result:
     if (key := f"{RUNS[name]}, seed {seed}") not in kept:
-        print(f"Running {name}", file=sys.stderr)
+        print(f"Running {name}, seed {seed}", file=sys.stderr)
         kept[key] = asdict(train(name, seed))
     return Result(**kept[key])
 
 
-def plot(results: dict[str, Result], path: Path) -> None:
+def plot(rows: dict[str, Row], path: Path) -> None:
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(9, 5), layout="constrained")
-    for name, result in results.items():
-        if RUNS[name].is_plotted:
-            megabytes, losses = zip(*((n / 1e6, loss) for n, loss in result.curve), strict=True)
-            axes.plot(megabytes, losses, marker="o", markevery=[-1], label=name)
+    for name in filter(rows.__contains__, PLOTTED):
+        curve = rows[name].results[0].curve
+        megabytes, losses = zip(*((sent / 1e6, loss) for sent, loss in curve), strict=True)
+        axes.plot(megabytes, losses, marker="o", markevery=[-1], label=name)
     axes.set(xscale="log", xlabel="MB sent by a peer", ylabel="Held-out loss, in nats a byte")
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
     figure.savefig(path, dpi=110)
 
 
-def check(results: dict[str, Result]) -> dict[str, bool]:
-    samples, baseline, target = PEERS * BATCH_SIZE * STEPS, results[BASELINE], results[TARGET]
+def print_table(rows: dict[str, Row]) -> None:
+    print("\n| Run | Sent by a peer | Times less | Held-out loss | Against AdamW | By seed |")
+    print("|---|---|---|---|---|---|")
+    for name, row in rows.items():
+        baseline = rows[BASELINES[RUNS[name].task]]
+        print(
+            f"| {name} | {row.sent / 1e6:,.1f} MB | {baseline.sent / row.sent:,.0f} "
+            f"| {fmean(row.losses):.3f} | {row.extra_loss(baseline):+.1%} "
+            f"| {', '.join(f'{each:.3f}' for each in row.losses)} |"
+        )
+
+
+def check(rows: dict[str, Row]) -> dict[str, bool]:
+    baseline, recipe, churn = rows[BASELINES["demo"]], rows[RECIPE], rows[CHURN]
+    results = [(TASKS[RUNS[n].task], each) for n, row in rows.items() for each in row.results]
     return {
-        f"{TARGET} sends {MIN_SAVING} times less": baseline.sent >= MIN_SAVING * target.sent,
-        f"{TARGET} is within {MAX_EXTRA_LOSS:.0%}": target.loss / baseline.loss - 1
-        <= MAX_EXTRA_LOSS,
+        f"it sends {MIN_SAVING:,} times less": baseline.sent >= MIN_SAVING * recipe.sent,
+        f"its loss is within {MAX_EXTRA_LOSS:.0%}": recipe.extra_loss(baseline) <= MAX_EXTRA_LOSS,
+        f"with churn, it is within {MAX_EXTRA_LOSS_WITH_CHURN:.0%}": churn.extra_loss(baseline)
+        <= MAX_EXTRA_LOSS_WITH_CHURN,
         "all runs have equal samples": all(
-            abs(each.samples / samples - 1) <= SAMPLES_TOLERANCE for each in results.values()
+            abs(each.samples / (task.batch * task.steps) - 1) <= SAMPLES_TOLERANCE
+            for task, each in results
         ),
-        "the peers of each run agree": all(each.peers_agree for each in results.values()),
+        "the peers of each run agree": all(each.peers_agree for _, each in results),
     }
 
 
@@ -111,27 +100,25 @@ def main() -> int:
         choices=RUNS,
         default=list(RUNS),
         metavar="NAME",
-        help=f"besides {BASELINE!r} and {TARGET!r} (default: all)",
+        help="besides those that the targets need (default: all)",
     )
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, help="default: the one in docs, if all runs are made")
     parser.add_argument("--resume", type=Path, help="keeps each result here, and skips those kept")
     options = parser.parse_args()
+    names = {*TARGETED, *options.runs, *(BASELINES[RUNS[each].task] for each in options.runs)}
+    if BASELINES["pretrained"] in names:
+        download_pretrained()
     isolate()
 
-    names, kept = dict.fromkeys([BASELINE, TARGET, *options.runs]), KeptResults(options.resume)
-    results = {name: train_or_recall(name, options.seed, kept) for name in names}
-    baseline = results[BASELINE]
-    print("\n| Run | Sent by a peer | Times less | Held-out loss | Against the first | Samples |")
-    print("|---|---|---|---|---|---|")
-    for name, each in sorted(results.items(), key=lambda item: -item[1].sent):
-        print(
-            f"| {name} | {each.sent / 1e6:,.1f} MB | {baseline.sent / each.sent:,.0f} "
-            f"| {each.loss:.3f} | {each.loss / baseline.loss - 1:+.1%} | {each.samples:,} |"
-        )
-    if options.plot or results.keys() == RUNS.keys():
-        plot(results, options.plot or DOCS / "loss-against-traffic.png")
-    return report_targets(check(results))
+    kept = KeptResults(options.resume)
+    rows = {
+        name: Row([train_or_recall(name, n, kept) for n in range(SEEDS if name in TARGETED else 1)])
+        for name in filter(names.__contains__, RUNS)
+    }
+    print_table(rows)
+    if options.plot or rows.keys() >= set(PLOTTED):
+        plot(rows, options.plot or DOCS / "loss-against-traffic.png")
+    return report_targets(check(rows))
 
 
 if __name__ == "__main__":

@@ -71,7 +71,10 @@ class ByteTransformer(nn.Module):
 
 def split_into_rows(text: bytearray, held_out_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns every row of the training text, and evenly spaced rows of the held-out text."""
-    data = torch.frombuffer(text, dtype=torch.uint8)
+    return split_tokens(torch.frombuffer(text, dtype=torch.uint8), held_out_rows)
+
+
+def split_tokens(data: torch.Tensor, held_out_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
     split = int(len(data) * (1 - HELD_OUT_FRACTION))
     training, held_out = (part.unfold(0, CONTEXT + 1, 1) for part in (data[:split], data[split:]))
     spaced = torch.linspace(0, len(held_out) - 1, held_out_rows, dtype=torch.float64).long()
