@@ -36,7 +36,7 @@ def test_a_package_is_typed_and_exports_exactly_what_it_lists(name):
     assert (Path(package.__file__).parent / "py.typed").exists()
     visible = {each for each in vars(package) if not each.startswith("_")}
     # Its public modules show once some other test has imported them.
-    assert visible - {"testing", "lightning", "transformers"} == set(package.__all__)
+    assert visible - {"testing", "strategy", "lightning", "transformers"} == set(package.__all__)
 
 
 def test_importing_has_no_effects():

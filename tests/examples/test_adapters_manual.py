@@ -67,12 +67,13 @@ def assert_same_weights(one, other, tolerance=0):
     torch.testing.assert_close(*states, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("habit", ["msBMSR", "BMmSsR", "BSsMmR", "BBMSmsR"])
+@pytest.mark.parametrize("habit", ["msBMSR", "BMmSsR", "BSsMmR", "BBMSmsR", "msBMSR" * 2])
 def test_a_peer_alone_matches_lightning(habit):
-    trainer, peer = fit(habit, DATA, 12, EVERY_BATCH)
+    steps = 12 * habit.count("M")
+    trainer, peer = fit(habit, DATA, steps, EVERY_BATCH)
     assert_same_weights(trainer, fit(habit, DATA)[0])
-    assert trainer.global_step == 12
-    assert peer.peer_optimizer.state_dict()["history"]["samples"] == len(DATA)
+    assert trainer.global_step == steps
+    assert peer.peer_optimizer.state_dict()["history"]["samples"] == 4 * steps
     assert "lr_schedulers" not in vars(trainer.lightning_module)
 
 

@@ -162,6 +162,19 @@ async def test_an_added_group_goes_to_the_last_and_reaches_a_joiner(join, assert
     assert second.inner[1].param_groups[1]["lr"] == 0.5 * 0.97**2
 
 
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_an_added_group_shows_at_once_to_a_scaler_and_to_zero_grad(learner, wrap, is_direct):
+    alone = split(learner())
+    alone.model.extra = extra = torch.nn.Parameter(torch.ones(3))
+    opt, scaler = wrap(alone), torch.amp.GradScaler("cpu")
+    (alone.inner[1] if is_direct else opt).add_param_group({"params": [extra]})
+    scaler.scale(extra.sum()).backward()
+    scaler.unscale_(opt)
+    assert extra.grad.tolist() == [1, 1, 1]
+    opt.zero_grad()
+    assert extra.grad is None
+
+
 def test_a_group_for_an_earlier_optimizer_is_refused(learner, wrap):
     alone = split(learner())
     alone.model.extra = torch.nn.Parameter(torch.ones(3, 3))

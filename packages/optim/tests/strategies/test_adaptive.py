@@ -238,7 +238,7 @@ async def test_a_peer_with_broken_reports_spoils_nothing(
     noisy, monkeypatch, assert_one_state, report
 ):
     peers, sound = [await noisy(seed) for seed in range(3)], BatchSizeController.report
-    broken = peers[0].local._algorithm
+    broken = peers[0].local._strategy._algorithm
     monkeypatch.setattr(
         BatchSizeController, "report", lambda s, t: report if s is broken else sound(s, t)
     )

@@ -227,3 +227,49 @@ def test_a_strategy_that_peers_could_not_compare_is_refused(learner, wrap):
     for strategy, cause in (Nameless(), "needs a `name`"), (Signum(4, print), "must be plain data"):
         with pytest.raises(UsageError, match=cause):
             wrap(learner(), strategy=strategy)
+
+
+class Projecting(TakingTurns):
+    """Autocast would round both of its products to half precision."""
+
+    def communicate(self, inputs):
+        yield [each @ torch.eye(each.shape[-1]) for each in inputs.tensors]
+
+    def apply(self, outcome):
+        means = [each @ torch.eye(each.shape[-1]) for each in outcome.means]
+        return super().apply(replace(outcome, means=means))
+
+
+def test_autocast_around_the_step_does_not_reach_the_strategy(learner, wrap):
+    plain, cast = learner(), learner()
+    plain.train(wrap(plain, strategy=signum_with(TakingTurns), run_id="plain"), 1)
+    opt = wrap(cast, strategy=signum_with(Projecting))
+    cast.compute_batch(4, 0)
+    with torch.autocast("cpu"):
+        opt.step(batch_size=4)
+        assert torch.is_autocast_enabled("cpu")
+    cast.assert_equals(plain)
+
+
+class Growing(Algorithm):
+    """What it sends has another length in every other round."""
+
+    def __init__(self, model, trigger):
+        super().__init__(trigger)
+
+    def plan(self, step):
+        spec = TensorSpec((2 + step.after_step // 2,), torch.float32, Int8(), error_feedback=True)
+        return RoundPlan(parameters=[3], tensors=[spec])
+
+    def communicate(self, inputs):
+        yield [torch.tensor([127, *[0.4] * (1 + inputs.step.after_step // 2)])]
+
+    def apply(self, outcome):
+        return ModelUpdate(tensors=[(3, outcome.means[0][1:2])])
+
+
+def test_error_feedback_starts_afresh_when_the_planned_shapes_change(learner, wrap):
+    alone, means = learner(), []
+    alone.inner.register_step_pre_hook(lambda *_: means.append(alone.model[2].bias.grad.item()))
+    alone.train(wrap(alone, strategy=signum_with(Growing)), 4)
+    assert means == pytest.approx([0, 1, 0, 1])

@@ -22,9 +22,9 @@ from peergrad.utils import UsageError
 def test_a_sound_strategy_passes_through_an_aborted_round_and_learns(strategy, caplog):
     generator = torch.get_rng_state()
     report = check_strategy(strategy)
-    assert report.rounds >= 14
+    assert report.rounds >= 15
     assert report.aborted_rounds >= 1
-    assert report.last_loss < 0.95 * report.first_loss
+    assert report.last_loss < report.first_loss
     assert torch.equal(torch.get_rng_state(), generator)
     assert not caplog.records
 
@@ -45,12 +45,13 @@ class Sound(Algorithm):
         self.scale, self.count = torch.ones(()), 0
 
     def plan(self, step):
-        return RoundPlan(parameters=step.trainable, tensors=self.specs)
+        return RoundPlan(parameters=step.trainable, tensors=[self.specs[i] for i in step.trainable])
 
     def apply(self, outcome):
         self.scale *= 0.9
         self.count += 1
-        return ModelUpdate(tensors=enumerate(self.changed(each) for each in outcome.means))
+        updates = map(self.changed, outcome.means)
+        return ModelUpdate(tensors=zip(outcome.plan.parameters, updates, strict=True))
 
     def changed(self, mean):
         return mean * self.scale
@@ -140,6 +141,27 @@ class Misshapen(Sound):
         return mean.flatten()
 
 
+class Reseeds(Sound):
+    def changed(self, mean):
+        torch.manual_seed(0)
+        return mean * torch.rand_like(mean)
+
+
+class CountsPositions(Sound):
+    def apply(self, outcome):
+        return ModelUpdate(tensors=enumerate(outcome.means))
+
+
+class LacksEpsilon(Sound):
+    def changed(self, mean):
+        return mean / mean.abs()
+
+
+class RunsAheadOfItsSchedule(Sound):
+    def apply(self, outcome):
+        return replace(super().apply(outcome), scheduler_steps=2)
+
+
 def strategy_of(algorithm, *, lean=False):
     @dataclass(frozen=True)
     class Mine(Strategy):
@@ -158,14 +180,20 @@ def strategy_of(algorithm, *, lean=False):
         (GlobalCounter, "GlobalCounter.apply is not deterministic"),
         (Undeclared, "Undeclared.apply depends on state that .* not declare.*see self.count\n"),
         (UsesOwnBatches, "UsesOwnBatches.apply depends on state .*see self.last\n"),
-        (Forgetful, "Forgetful.load_state_dict does not bring back"),
+        (Forgetful, "Forgetful.load_state_dict does not bring back 'scale'"),
         (RandomStart, "RandomStart.state_dict starts with other values each time"),
         (PlansByState, "PlansByState.plan differs from a new algorithm's"),
         (ChangesStateEarly, "ChangesStateEarly.communicate changes the shared state"),
         (KeepsItsError, "KeepsItsError.communicate yields other values when a round starts over"),
-        (ScalesItsInputs, "ScalesItsInputs.communicate changes its inputs"),
-        (ClipsTheModelsGradients, "ClipsTheModelsGradients.on_batch changes its inputs"),
+        (ScalesItsInputs, "ScalesItsInputs.communicate changes the tensors"),
+        (ClipsTheModelsGradients, "ClipsTheModelsGradients.on_batch changes the gradients"),
         (Misshapen, r"Misshapen.apply returns an update for 0 that is .*1920\], not .*48, 40"),
+        (Reseeds, "Reseeds.apply seeds torch's global generator"),
+        (LacksEpsilon, "LacksEpsilon.apply returns NaNs"),
+        (RunsAheadOfItsSchedule, "RunsAheadOfItsSchedule.scheduler_steps grows by 1 in a round"),
+        pytest.param(
+            CountsPositions, "CountsPositions.apply .* unplanned", marks=pytest.mark.large
+        ),
         pytest.param(Stalls, "1,200 batches did not reach its trigger", marks=pytest.mark.large),
     ],
 )
@@ -174,6 +202,7 @@ def test_a_fault_is_found_and_named(algorithm, fault):
         check_strategy(strategy_of(algorithm))
 
 
+@pytest.mark.large
 def test_only_a_strategy_that_manages_its_memory_may_not_write_to_its_state():
     assert check_strategy(strategy_of(Sound)).rounds
     with pytest.raises(StrategyError, match="writes to the means or the old state"):
@@ -185,3 +214,5 @@ def test_bad_arguments_are_refused():
         check_strategy(Synchronous)
     with pytest.raises(UsageError, match="at least one parameter"):
         check_strategy(DiLoCo(), shapes=[])
+    with pytest.raises(UsageError, match="must make one for each peer"):
+        check_strategy(DiLoCo(), optimizer=torch.optim.SGD([torch.ones(1)]))

@@ -84,7 +84,6 @@ class PeerCallback(Callback):
         """These are the user's values of the trainer's settings that are ours during a fit."""
         self._validation = ExitStack()
         self._samples = self._step = 0
-        self._is_counted = False
 
     @property
     def peer_optimizer(self) -> Optimizer | None:
@@ -165,18 +164,17 @@ class PeerCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._validation.close()
-        self._samples, self._is_counted = self.count_samples(batch), False
+        self._samples = self.count_samples(batch)
+        if self._manual is not None:
+            self._manual.note_batch()
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
     ) -> None:
         if self._manual is None:
             self._joined.before_backward(self._samples, divisor=trainer.accumulate_grad_batches)
-            return
-        self._manual.require_none_waiting()
-        if not self._is_counted:  # A batch may have several backward passes.
+        elif self._manual.note_backward():
             self._joined.before_backward(self._samples, divisor=None)
-            self._is_counted = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

@@ -1,5 +1,6 @@
 """Defines the `torch.optim.Optimizer` that users hold."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Self
@@ -107,6 +108,7 @@ class Optimizer(torch.optim.Optimizer):
                 replica = Replica(optimizer, model, scheduler, offload=offload)
                 if process_group is None:
                     _require_one_rank(replica, model)
+                self._inner = replica.optimizer
                 super().__init__(replica.optimizer.param_groups, replica.optimizer.defaults)
                 lockstep = Lockstep(ranks)
                 self._local = local = start_local_state(replica, config, lockstep, random_of(dht))
@@ -114,13 +116,30 @@ class Optimizer(torch.optim.Optimizer):
                 self._rank = start_rank(local, lockstep, dht, options)
                 on_error.callback(self._rank.close)
                 self._port = OptimizerPort(local, self._rank)
-                self._share_containers()
                 self._scheduler_guard = SchedulerGuard(replica, per_batch=local.takes_local_steps)
                 self._join_guard = JoinGuard()
                 self._user_group = process_group
                 with self._changing_state():  # It comes last, since replayed steps may call us.
                     self._rank.arrive()
             on_error.pop_all()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """They are the inner optimizer's own."""
+        return self._inner.param_groups
+
+    @param_groups.setter
+    def param_groups(self, _: list[dict[str, Any]]) -> None:
+        """torch's constructor assigns it."""
+
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """It is the inner optimizer's own."""
+        return self._inner.state
+
+    @state.setter
+    def state(self, _: defaultdict[torch.Tensor, Any]) -> None:
+        """torch's constructor assigns it."""
 
     @property
     def global_step(self) -> int:
@@ -215,7 +234,6 @@ class Optimizer(torch.optim.Optimizer):
         inner optimizers, the last gets the group.
         """
         if not hasattr(self, "_local"):  # torch's constructor calls it, with the inner groups.
-            self.param_groups.append(param_group)
             return
         with self._local.owner.take_over("Optimizer"):
             self._local.add_group(param_group)
@@ -276,7 +294,6 @@ class Optimizer(torch.optim.Optimizer):
         try:
             yield
         finally:
-            self._share_containers()
             self._scheduler_guard.accept()
 
     @contextmanager
@@ -304,11 +321,6 @@ class Optimizer(torch.optim.Optimizer):
             with self._gathering("agreed_weights()"):
                 block.enter_context(self._local.agreed_model.hold(allow_edits=allow_edits))
             yield
-
-    def _share_containers(self) -> None:
-        """The inner optimizer's own `load_state_dict` gives it new ones."""
-        inner = self._local.replica.optimizer
-        self.param_groups, self.state = inner.param_groups, inner.state
 
 
 class OptimizerPort:

@@ -15,6 +15,8 @@ class CarriedErrors:
     tensors: dict[int, torch.Tensor] = field(default_factory=dict)
     samples: int = 0
     """They had this weight. Each error counts by it, as the values did in their mean."""
+    forms: list[object] = field(default_factory=list)
+    """They fit only a collective with these shapes, which belong to these parameters."""
 
 
 class CarryOver:
@@ -37,4 +39,7 @@ class CarryOver:
             for key, each in self._errors.items()
             if key == parameters or others >= set(key)
         }
-        return self._errors.setdefault(parameters, CarriedErrors())
+        forms: list[object] = [(spec.shape, spec.like) for spec in plan.tensors]
+        if parameters not in self._errors or self._errors[parameters].forms != forms:
+            self._errors[parameters] = CarriedErrors(forms=forms)
+        return self._errors[parameters]

@@ -9,11 +9,12 @@ import torch
 from peergrad.averaging import Device, EncodedTensors, Fence, copy_across, copy_to_host, move
 from peergrad.optim._exchange._carry_over import CarriedErrors, CarryOver
 from peergrad.optim._exchange._pool import RankPool
+from peergrad.optim._replica._norms import are_finite
 from peergrad.optim._runner._results import BadResultError, form_of
 from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._lazy import LazyTensors
 from peergrad.optim._state._pieces import cut_into_pieces
-from peergrad.optim.strategy import Communication, RoundInputs, StepSpec, TensorSpec
+from peergrad.optim.strategy import Communication, RoundInputs, TensorSpec
 
 
 class Outgoing:
@@ -26,7 +27,6 @@ class Outgoing:
     def __init__(
         self,
         strategy: StrategyRunner,
-        step: StepSpec,
         inputs: RoundInputs,
         carry_over: CarryOver,
         pool: RankPool,
@@ -38,13 +38,16 @@ class Outgoing:
         self.uses_device = False
         """If so, `begin` and `resume` may wait for one."""
         self._strategy, self._carry_over, self._pool = strategy, carry_over, pool
-        self._errors = self._new_errors = carry_over.errors_for(step, self.plan)
+        self._errors = self._new_errors = carry_over.errors_for(inputs.step, self.plan)
         self._local_state: Any = None
         self._communication: Communication | None = None
         self._inputs: RoundInputs | None = None
         self._only: EncodedTensors | None = None
         if self.plan.earlier or not strategy.manages_memory:
             inputs = replace(inputs, tensors=list(map(self._placed, _drain(inputs.tensors))))
+        self._must_be_finite = (
+            not strategy.manages_memory and bool(self.samples) and _are_finite(inputs.tensors)
+        )
         strategy.prepare(inputs)
         if self.plan.earlier:
             self._inputs, self._fence = inputs, Fence(inputs.tensors)
@@ -161,7 +164,10 @@ class Outgoing:
             if self._strategy.manages_memory:
                 return tensors if isinstance(tensors, Sequence) else list(tensors)
             # It may go on using them, and we may overwrite them.
-            return [_copy_of(each) for each in tensors]
+            copies = [_copy_of(each) for each in tensors]
+            if self._must_be_finite and not _are_finite(copies):
+                raise BadResultError("yields NaNs or infinities, although its inputs are finite")
+            return copies
 
     def _checked(
         self, tensors: Sequence[torch.Tensor] | None, specs: Sequence[TensorSpec]
@@ -186,6 +192,11 @@ class Outgoing:
     def _refuse(self, what: str) -> NoReturn:
         with self._strategy.blaming("communicate"):
             raise BadResultError(what)
+
+
+def _are_finite(tensors: Iterable[Any]) -> bool:
+    dense = [each for each in tensors if isinstance(each, torch.Tensor) and not each.is_sparse]
+    return not dense or bool(are_finite(dense, dense[0].device))
 
 
 def _copy_of(given: Any) -> Any:

@@ -22,6 +22,7 @@ class ManualSteps:
         self._step_peer = step_peer
         self._schedulers = list(map(_FollowedScheduler, schedulers))
         self._steps = 0
+        self._is_counted = False
         self._waiting: list[torch.optim.Optimizer] = []
         self._gradients: dict[torch.Tensor, torch.Tensor | None] = {}
         """These are those of the optimizers that wait, out of the reach of their `zero_grad`."""
@@ -48,6 +49,7 @@ class ManualSteps:
             return loss
         gradients, self._gradients, self._waiting = self._gradients, {}, []
         self._steps += 1
+        self._is_counted = False
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         self._step_peer()
@@ -55,8 +57,17 @@ class ManualSteps:
             parameter.grad = None
         return loss
 
+    def note_batch(self) -> None:
+        self._is_counted = False
+
+    def note_backward(self) -> bool:
+        """Returns whether the batch has yet to be counted for the next step."""
+        self.require_none_waiting()
+        was_counted, self._is_counted = self._is_counted, True
+        return not was_counted
+
     def require_none_waiting(self) -> None:
-        """Call it before a backward pass, and at the end of a batch."""
+        """Call it at the end of a batch."""
         if self._waiting:
             raise UsageError(
                 "a peer steps all its optimizers together, so step each of them once after a "

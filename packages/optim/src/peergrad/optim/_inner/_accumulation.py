@@ -60,7 +60,6 @@ class AccumulatingLoop(InnerLoop):
 
     def apply(
         self,
-        step: StepSpec,
         outcome: RoundOutcome,
         masks: Sequence[object],
         settings: bytes | None,

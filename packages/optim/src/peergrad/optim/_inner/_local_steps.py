@@ -127,15 +127,14 @@ class LocalStepLoop(InnerLoop):
 
     def apply(
         self,
-        step: StepSpec,
         outcome: RoundOutcome,
         masks: Sequence[object],
         settings: bytes | None,
         confirm: Callable[[], None],
     ) -> Overruled:
         update = self.strategy.apply(outcome)
-        self._anchors.keep_only(step.trainable)
-        self._anchors.cover(step.trainable)
+        self._anchors.keep_only(outcome.step.trainable)
+        self._anchors.cover(outcome.step.trainable)
         for index, tensor in update.tensors:
             self._anchors.subtract(index, tensor)
             del tensor  # Or it would stay while the next is made.

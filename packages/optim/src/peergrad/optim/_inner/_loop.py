@@ -84,7 +84,6 @@ class InnerLoop(ABC):
     @abstractmethod
     def apply(
         self,
-        step: StepSpec,
         outcome: RoundOutcome,
         masks: Sequence[object],
         settings: bytes | None,

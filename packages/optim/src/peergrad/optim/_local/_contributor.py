@@ -143,9 +143,14 @@ class Contributor:
     def _outgoing(self, step: StepSpec, plan: RoundPlan, pool: RankPool, samples: int) -> Outgoing:
         carry_over = self._carry_over
         inputs = RoundInputs(
-            plan=plan, tensors=pool.tensors(), samples=samples, local_state=carry_over.local_state
+            step=step,
+            plan=plan,
+            tensors=pool.tensors(),
+            samples=samples,
+            local_state=carry_over.local_state,
         )
-        return Outgoing(self._loop.strategy, step, inputs, carry_over, pool)
+        with self._replica.without_autocast():
+            return Outgoing(self._loop.strategy, inputs, carry_over, pool)
 
     def _contribution(
         self, outgoing: Outgoing, trainable: bytes, buffers: BufferChanges, metadata: RoundMetadata

@@ -50,7 +50,7 @@ from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import outline
 from peergrad.optim._state._tree import read_numbers
-from peergrad.optim.strategy import RoundOutcome, StepSpec, Timing
+from peergrad.optim.strategy import RoundOutcome, Timing
 from peergrad.utils import MismatchError, ThreadOwner, UsageError, deferring_signals
 
 logger = logging.getLogger("peergrad.optim")
@@ -307,7 +307,7 @@ class LocalState:
             change = partial(self._load, update)
         else:
             change = self._prepare_step(update)
-        with deferring_signals(), self._lock:
+        with deferring_signals(), self._lock, self.replica.without_autocast():
             self._rollback.has_undone = False
             with self.source.changing(update.history, is_undone=lambda: self._rollback.has_undone):
                 # It may use another thread, which would not be in step with a device's stream.
@@ -378,11 +378,16 @@ class LocalState:
         earlier, means = restore(plan, kept, weights, self.replica.device_of)
         reports = [each.report for each in metadata]
         outcome = RoundOutcome(
-            plan=plan, means=means, earlier=earlier, samples=update.samples, reports=reports
+            step=step,
+            plan=plan,
+            means=means,
+            earlier=earlier,
+            samples=update.samples,
+            reports=reports,
         )
-        return partial(self._step, update, step, outcome, [each.used for each in metadata])
+        return partial(self._step, update, outcome, [each.used for each in metadata])
 
-    def _step(self, update: Round, step: StepSpec, outcome: RoundOutcome, masks: list[Any]) -> None:
+    def _step(self, update: Round, outcome: RoundOutcome, masks: list[Any]) -> None:
         expected, self._expected = self._expected, None
         if update.history != expected:
             self._take_in(update)
@@ -390,7 +395,7 @@ class LocalState:
         settings, flags = majority(update.result, "settings")[0], self.replica.trainable
         try:
             with self._rollback.guarding(outcome.plan.parameters) as confirm:
-                overruled = self._loop.apply(step, outcome, masks, settings, confirm)
+                overruled = self._loop.apply(outcome, masks, settings, confirm)
         finally:
             if self._rollback.has_undone:  # It has been taken in, and waits for another try.
                 self._expected = update.history

@@ -1,6 +1,7 @@
 """Holds this rank's copy of what is trained: the weights, the inner optimizer and its scheduler."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -158,6 +159,15 @@ class Replica:
                 for master, grad in zip(masters, own_grads, strict=True):
                     master.grad = grad
         self._masters.write_back(stepped)
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        """Only some peers call `step()` under autocast, and all must get the same bits."""
+        with ExitStack() as stack:
+            for kind in {"cpu", self.parameters[0].device.type}:
+                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
 
     def backup(self, indices: Iterable[int]) -> StepBackup:
         """Call it before these parameters are stepped."""

@@ -24,7 +24,7 @@ class BadResultError(Exception):
 
 def require_type(result: object, kind: type[T], verb: str = "returns") -> T:
     if not isinstance(result, kind):
-        raise BadResultError(f"{verb} {result!r:.80}, not a {kind.__name__}")
+        raise BadResultError(f"{verb} {result!r:.80}, not of type {kind.__name__}")
     return result
 
 
@@ -73,8 +73,8 @@ def checked_updates(
                 raise BadResultError(f"returns a second or unplanned update for parameter {index}")
             case _:
                 raise BadResultError(
-                    f"returns a {type(pair).__name__} among its tensors, not a pair of a "
-                    "parameter's index and its update"
+                    f"returns tensors that hold {type(pair).__name__} values; give pairs of a "
+                    "parameter's index and its update, as a dict's items() does"
                 )
     if left:
         raise BadResultError(f"returns no update for {parameters[min(left)].name}")

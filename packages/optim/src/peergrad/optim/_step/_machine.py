@@ -160,8 +160,8 @@ class StepMachine:
                 if realign_with:
                     self._warn(
                         f"our weights at step {history.step - 1} differ from most peers', so we "
-                        "load theirs; other hardware may round differently, or `on_step` may not "
-                        "do the same on all peers"
+                        "load theirs; other hardware may round differently, or `on_step` or the "
+                        "strategy may not do the same on all peers"
                     )
                 self.position = replace(self.position, realign_with=realign_with)
                 self._move_to(history, Phase.ACCUMULATING)

@@ -73,7 +73,6 @@ class _Factored(NamedTuple):
     right: torch.Tensor
 
     def error(self) -> torch.Tensor:
-        """It works in place, or autocast around `step()` would round it to half precision."""
         return self.matrix.clone().addmm_(self.left, self.right.T, alpha=-1).nan_to_num_()
 
 

@@ -20,7 +20,8 @@ class TensorSpec:
     """It is a floating-point type, as a mean needs. To send fewer bits, choose a codec."""
     codec: Codec = _LOSSLESS
     error_feedback: bool = False
-    """What the codec drops from our values is added to the next round's of these parameters."""
+    """What the codec drops from our values is added to the next round's of these parameters. It
+    is dropped if that round plans other shapes."""
     like: int | None = None
     """It belongs to this parameter. Under `manages_memory`, its mean in the last collective then
     arrives on the device where that is stepped, and any other mean on the CPU."""
@@ -62,7 +63,8 @@ class ModelView(ABC):
     ) -> list[TensorSpec]:
         """Returns a spec like each parameter, with the codec for its role and its name + `suffix`.
 
-        Call it as the algorithm starts. The peers of a run must then agree on each of these codecs.
+        The role is any word for `ByRole` to go by, such as `"gradient"` or `"parameter"`.
+        Call it as the algorithm starts. The peers of a run must then agree on these codecs.
         """
 
     @abstractmethod

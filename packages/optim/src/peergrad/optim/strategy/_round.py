@@ -66,6 +66,7 @@ class RoundPlan:
 class RoundInputs:
     """This is what one peer brings to a round."""
 
+    step: StepSpec
     plan: RoundPlan
     tensors: Sequence[torch.Tensor]
     """Each planned parameter has its mean gradient here, or with local steps its pseudo-gradient.
@@ -81,6 +82,7 @@ class RoundInputs:
 class RoundOutcome:
     """This is what a round has agreed on. Every peer gets the same bits."""
 
+    step: StepSpec
     plan: RoundPlan
     means: Sequence[torch.Tensor]
     """Each of the plan's `tensors` has its mean here, weighted by the contributors' samples."""
@@ -96,11 +98,13 @@ class ModelUpdate:
     """This says how the model changes in a global step."""
 
     tensors: Iterable[tuple[int, torch.Tensor]]
-    """Each planned parameter has its index and a tensor of its shape here. The inner optimizer
-    takes them as gradients. With local steps, they are subtracted from the agreed weights."""
+    """Each planned parameter has a pair here, of its index and a tensor of its shape. The inner
+    optimizer takes those as gradients. With local steps, they are subtracted from the agreed
+    weights instead."""
     moments: Sequence[torch.Tensor] = ()
     """With local steps, they replace the moments in `RoundInputs.tensors`."""
     lr_factor: float = 1.0
     """Without local steps, it scales the learning rate of this one step."""
     scheduler_steps: int = 1
-    """Without local steps, the scheduler advances by this many steps."""
+    """Without local steps, the scheduler advances by this many steps. With another number than 1,
+    override `Algorithm.scheduler_steps` to match."""

@@ -26,21 +26,25 @@ from peergrad.optim.strategy import (
 )
 from peergrad.utils import map_leaves
 
+_OWN_GENERATOR = "draw from a torch.Generator of your own, seeded by step.after_step, say"
+
 
 class AuditingRunner(StrategyRunner):
     """It raises `StrategyError` at the first call that breaks a rule."""
 
     def __init__(self, strategy: Strategy, replica: Replica, ranks: Ranks) -> None:
+        self._seed = torch.initial_seed()
         super().__init__(strategy, replica, ranks)
+        self._require_same_seed("__init__")
         if _digest(self._twin().state_dict()) != _digest(self.state_dict()):
-            self._refuse("state_dict", "starts with other values each time; seed what is random")
+            self._refuse("state_dict", "starts with other values each time; seed a torch.Generator")
 
     def on_batch(self, batch: BatchGradients) -> None:
-        with self._only_reading("on_batch", dict(batch.gradients)):
+        with self._only_reading("on_batch", gradients=dict(batch.gradients)):
             super().on_batch(batch)
 
     def on_mean(self, gradients: Mapping[int, torch.Tensor]) -> None:
-        with self._only_reading("on_mean", dict(gradients)):
+        with self._only_reading("on_mean", gradients=dict(gradients)):
             super().on_mean(gradients)
 
     def report(self, timing: Timing) -> Any:
@@ -63,7 +67,8 @@ class AuditingRunner(StrategyRunner):
             super().prepare(inputs)
 
     def communicate(self, inputs: RoundInputs) -> Communication:
-        with self._only_reading("communicate", [list(inputs.tensors), inputs.local_state]):
+        given = {"tensors": list(inputs.tensors), "local_state": inputs.local_state}
+        with self._only_reading("communicate", **given):
             first, second = self._rehearse(inputs), self._rehearse(inputs)
         if first != second:
             self._refuse(
@@ -77,20 +82,23 @@ class AuditingRunner(StrategyRunner):
         outcome = replace(outcome, means=list(outcome.means))
         state = copy_to_cpu(self.state_dict())
         first, second, third = (self._twin(state) for _ in range(3))
-        if _digest(first.state_dict()) != _digest(state):
-            self._refuse("load_state_dict", "does not bring back what state_dict gave")
+        if lost := _differing(state, first.state_dict()) or _differing(first.state_dict(), state):
+            self._refuse("load_state_dict", f"does not bring back {lost[0]!r} of state_dict")
         lent = [outcome.means, outcome.earlier, first.state_dict()] if self.manages_memory else []
         before = _digest(lent)
         expected = _effects(first, first.apply(outcome))
+        self._require_same_seed("apply")
         if _digest(lent) != before:
             self._refuse("apply", "writes to the means or the old state, under manages_memory")
         if what := _difference(expected, _effects(second, second.apply(outcome))):
             self._refuse(
                 "apply",
                 f"is not deterministic: from one state and one outcome, its {what} came out in "
-                "two ways; seed what is random from the shared state",
+                f"two ways; {_OWN_GENERATOR}",
             )
-        undeclared = _differing_attributes(self._algorithm, third._algorithm)  # noqa: SLF001
+        ours, new = vars(self._algorithm), vars(third._algorithm)  # noqa: SLF001
+        undeclared = " and ".join(f"self.{name}" for name in _differing(ours, new))
+        scheduled = self.scheduler_steps(outcome.step.after_step)
         update = super().apply(outcome)
         update = replace(update, tensors=list(update.tensors))
         if what := _difference(expected, _effects(self, update)):
@@ -98,6 +106,13 @@ class AuditingRunner(StrategyRunner):
                 "apply",
                 f"depends on state that state_dict does not declare, so a joiner gets another "
                 f"{what}{f'; see {undeclared}' if undeclared else ''}",
+            )
+        advance = self.scheduler_steps(outcome.step.after_step + 1) - scheduled
+        if self.local_steps is None and advance != update.scheduler_steps:
+            self._refuse(
+                "scheduler_steps",
+                f"grows by {advance} in a round that advances the scheduler by "
+                f"{update.scheduler_steps}; override it to match apply",
             )
         return update
 
@@ -119,16 +134,26 @@ class AuditingRunner(StrategyRunner):
                 communication.send([])
             except StopIteration:
                 pass  # The real call says what is wrong with too few collectives, or too many.
+            self._require_same_seed("communicate")
         return _digest(yielded)
 
     @contextmanager
-    def _only_reading(self, method: str, inputs: Any = None) -> Iterator[None]:
-        state, given = _digest(self.state_dict()), _digest(inputs)
+    def _only_reading(self, method: str, **inputs: Any) -> Iterator[None]:
+        state, before = _digest(self.state_dict()), {n: _digest(x) for n, x in inputs.items()}
         yield
+        self._require_same_seed(method)
         if _digest(self.state_dict()) != state:
             self._refuse(method, "changes the shared state, which only apply may do")
-        if _digest(inputs) != given:
-            self._refuse(method, "changes its inputs in place; make new tensors")
+        if name := _difference(before, {n: _digest(x) for n, x in inputs.items()}):
+            self._refuse(method, f"changes the {name} that it is given in place; make new tensors")
+
+    def _require_same_seed(self, method: str) -> None:
+        if torch.initial_seed() != self._seed:
+            self._refuse(
+                method,
+                "seeds torch's global generator, so all peers would draw the same batches; "
+                + _OWN_GENERATOR,
+            )
 
     def _refuse(self, method: str, what: str) -> NoReturn:
         with self.blaming(method):
@@ -164,9 +189,5 @@ def _difference(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> str | N
     return next((what for what in one if one[what] != other[what]), None)
 
 
-def _differing_attributes(ours: object, theirs: object) -> str:
-    others = vars(theirs)
-    names = (
-        name for name, each in vars(ours).items() if _digest(each) != _digest(others.get(name))
-    )
-    return " and ".join(f"self.{name}" for name in names)
+def _differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    return [name for name, each in ours.items() if _digest(each) != _digest(theirs.get(name))]

@@ -18,7 +18,6 @@ from peergrad.optim._arguments import Optimizers
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim.strategy import SampleTrigger, Strategy, StrategyError
 from peergrad.optim.testing._audit import AuditingRunner
 from peergrad.optim.testing._peer import SimulatedPeer
@@ -33,6 +32,8 @@ BATCHES_PER_TARGET = 6
 # A round may take this many times the batches of the first, since a trigger may grow.
 MAX_GROWTH = 200
 GRADIENT_NOISE = 0.5
+# It sets our seed apart from any that a strategy is likely to set.
+SEED_OFFSET = 2**40
 
 MakeOptimizer = Callable[[list[torch.nn.Parameter]], Optimizers]
 
@@ -58,11 +59,13 @@ def check_strategy(
 ) -> ConformanceReport:
     """Raises `StrategyError`, which names the method and the fault, unless it keeps the contract.
 
-    Three simulated peers train with it. One is killed in the middle of a round, one joins, one
-    misses rounds and replays them, and a new swarm resumes from a checkpoint, with overlap. Each
-    call is checked against the rules of `Algorithm` by having a new algorithm repeat it.
+    Three simulated peers train with it. One is killed in the middle of a round, one joins, and one
+    misses rounds and replays them. The first parameter is frozen, and a new swarm resumes from a
+    checkpoint, with overlap. Each call is checked against the rules of `Algorithm` by having a new
+    algorithm repeat it. A codec that raises gets a plain `UsageError`.
 
-    It runs on one CPU, so it cannot tell if other hardware would round `apply` in another way.
+    It runs in one process on the CPU. So it cannot see a tensor that is made on the wrong device,
+    other hardware's rounding, or a value that differs between processes, as `hash()` of text does.
 
     Args:
         strategy: What to check. The check takes longer the more batches a round has.
@@ -71,10 +74,14 @@ def check_strategy(
         seed: It decides the gradients and the network's timing.
     """
     RunConfig(strategy)
+    if optimizer is not None and not callable(optimizer):
+        raise UsageError(
+            "optimizer must make one for each peer, as in lambda weights: SGD(weights, lr=0.1)"
+        )
     simulation = Simulation(seed=require_int("seed", seed, minimum=0))
     with torch.random.fork_rng(devices=[]), _quietly():
-        torch.default_generator.manual_seed(seed)
-        make = optimizer or partial(torch.optim.AdamW, lr=0.01)
+        torch.default_generator.manual_seed(seed + SEED_OFFSET)
+        make = optimizer or partial(torch.optim.AdamW, lr=0.01, weight_decay=0)
         swarm = _Swarm(simulation, strategy, [torch.randn(tuple(each)) for each in shapes], make)
         return simulation.run(swarm.run(), max_seconds=None)
 
@@ -104,7 +111,7 @@ class _Swarm:
         self._goal, self._optimizer = goal, optimizer
         self._aborted: set[str] = set()
         replica = Replica(optimizer(list(weights := self._new_weights())), weights)
-        trigger = StrategyRunner(strategy, replica, Ranks()).trigger
+        trigger = AuditingRunner(strategy, replica, Ranks()).trigger
         if isinstance(trigger, SampleTrigger):
             self._batch_size = -(-trigger.samples // BATCHES_PER_TARGET)
             self._max_batches = MAX_GROWTH * BATCHES_PER_TARGET
@@ -128,6 +135,9 @@ class _Swarm:
         await self._train(trainers, 8, "after a peer had joined")
         await self._train(trainers[1:], 10, "while a peer was idle")
         await self._train(trainers, 11, "after a peer had replayed rounds")
+        for each in trainers if self._goal[1:] else ():
+            each.weights[0].requires_grad_(False)
+        await self._train(trainers, 12, "after a parameter was frozen")
 
         torch.save(trainers[0].peer.state_dict(), file := io.BytesIO())
         resumed = [await self._join("second", overlap=True)]
@@ -136,7 +146,7 @@ class _Swarm:
         )
         resumed += [await self._join("second", overlap=True) for _ in range(PEERS - 1)]
         self._require_one_state([*trainers, *resumed], "after loading a checkpoint")
-        await self._train(resumed, 14, "with overlap")
+        await self._train(resumed, 15, "with overlap")
         return ConformanceReport(
             rounds=resumed[0].peer.global_step,
             aborted_rounds=len(self._aborted),
@@ -171,6 +181,7 @@ class _Swarm:
                 await asyncio.sleep(BATCH_SECONDS)
                 for weight, goal in zip(trainer.weights, self._goal, strict=True):
                     weight.grad = weight.detach() - goal + GRADIENT_NOISE * torch.randn_like(goal)
+                    weight.grad.view(-1)[1:2] = 0  # As a rare embedding's is.
                 await peer.step(batch_size=self._batch_size)
                 if peer.global_step != step:
                     break
