@@ -30,8 +30,8 @@ class WithMuon(Learner):
     def optimize_with(self, _):
         parameters = list(self.model.parameters())
         self.inner = [
-            torch.optim.Muon(parameters[::2], lr=0.01),
-            torch.optim.AdamW(parameters[1::2]),
+            torch.optim.Muon(parameters[:1], lr=0.01),
+            torch.optim.AdamW(parameters[1:]),
         ]
         self.scheduler = [torch.optim.lr_scheduler.StepLR(each, 2, 0.9) for each in self.inner]
 
@@ -85,7 +85,7 @@ def join_and_train_alone(run, ranks):
     return checkpoint
 
 
-def resume_and_take_a_joiner(run, ranks, checkpoint):
+def resume_and_take_a_joiner(run, ranks, checkpoint, tolerance=0):
     def join_late():
         opt = run.join(late := run.learner(2, width=5), "second", min_peers=2, overlap=overlap)
         late.train(opt, 11)
@@ -100,7 +100,7 @@ def resume_and_take_a_joiner(run, ranks, checkpoint):
         ours = opt.state_dict()
         if is_first:
             assert ours["history"] == joiner.result()["history"]
-            assert_same_step(ours, joiner.result(), tolerance=0)
+            assert_same_step(ours, joiner.result(), tolerance)
 
 
 def drop_a_batch_of_one_rank(run, kind):
@@ -193,7 +193,9 @@ for kind, strategy in itertools.product(
 ):
     with Run(strategy, WithMuon, tolerance=2e-3) as run:
         ranks = WithMuon(10 + dist.get_rank(), width=5).over_ranks(kind)
-        resume_and_take_a_joiner(run, ranks, join_and_train_alone(run, ranks))
+        sums_shards = kind == "fsdp" and isinstance(strategy, Synchronous)
+        checkpoint = join_and_train_alone(run, ranks)
+        resume_and_take_a_joiner(run, ranks, checkpoint, tolerance=1e-3 * sums_shards)
 with Run(STRATEGIES["adaptive"]) as run:
     unsynced = Learner(10 + dist.get_rank(), optimizer=torch.optim.SGD).over_ranks("ddp")
     opt = run.join(unsynced, "unsynced", process_group=dist.group.WORLD)
