@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from benchmarks.training.traffic.tasks import TASKS
-from peergrad.optim import DiLoCo, LocalSGD, Strategy, Synchronous
+from peergrad.optim import DiLoCo, LocalSGD, PowerSGD, Strategy, Synchronous
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Run:
         return 1
 
 
-_SYNCHRONOUS = Run(Synchronous(target_batch_size=TASKS["demo"].batch))
+_BATCH = TASKS["demo"].batch
+_SYNCHRONOUS = Run(Synchronous(target_batch_size=_BATCH))
 _RECIPE = Run(DiLoCo(codec="int2"), muon_lr=0.02)
 _PRETRAINED = Run(
     Synchronous(target_batch_size=TASKS["pretrained"].batch), adamw_lr=1e-3, task="pretrained"
@@ -64,3 +65,16 @@ RUNS = _PLOTTED | {
         _PRETRAINED, strategy=_RECIPE.strategy, muon_lr=2.5 * _PRETRAINED.adamw_lr
     ),
 }
+_AT_A_LOW_RATE = {
+    "Synchronous": _SYNCHRONOUS.strategy,
+    "Synchronous, int4": Synchronous(target_batch_size=_BATCH, codec="int4"),
+    "PowerSGD, rank 4": PowerSGD(target_batch_size=_BATCH, rank=4),
+    "LocalSGD 30": LocalSGD(inner_steps=30),
+    "DiLoCo 30, int4": DiLoCo(inner_steps=30, codec="int4"),
+    "DiLoCo 30, int4, outer 0.7 / 0.9": DiLoCo(
+        inner_steps=30, codec="int4", outer_lr=0.7, outer_momentum=0.9
+    ),
+    "DiLoCo 15, topk": DiLoCo(inner_steps=15, codec="topk"),
+    "DiLoCo 15, topk, outer 1 / 0": DiLoCo(inner_steps=15, codec="topk", outer_lr=1.0),
+}
+RUNS |= {f"{n}, AdamW at 3e-3": Run(each, adamw_lr=3e-3) for n, each in _AT_A_LOW_RATE.items()}
