@@ -57,7 +57,6 @@ RUNS = _PLOTTED | {
     "DiLoCo 100, Muon, int2, outer momentum 0.7": replace(
         _RECIPE, strategy=DiLoCo(codec="int2", outer_momentum=0.7)
     ),
-    "DiLoCo 100, AdamW, int2": replace(_RECIPE, muon_lr=None),
     "Synchronous, AdamW at 1.2e-2": replace(_SYNCHRONOUS, adamw_lr=1.2e-2),
     BASELINES["pretrained"]: _PRETRAINED,
     # Muon's rate is the same multiple of AdamW's as in the recipe.
