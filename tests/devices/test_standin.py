@@ -31,6 +31,13 @@ def test_a_queued_copy_uses_pinned_memory_only_when_it_runs(device, standin):
     assert (pinned.tolist(), standin.waits()) == ([6, 6], waits + 1)
 
 
+def test_a_conversion_waits_its_turn_in_inference_mode_too(device, standin):
+    with torch.inference_mode():
+        values = torch.arange(4.0).to(device).add(1).view(2, 2)
+        converted, reshaped = values.long(), values.t().reshape(-1)
+    assert (converted.tolist(), reshaped.tolist()) == ([[1, 2], [3, 4]], [1, 3, 2, 4])
+
+
 def test_it_refuses_what_a_device_may(device, standin):
     values = torch.ones(2, device=device)
     with pytest.raises(RuntimeError, match="same device"):

@@ -169,6 +169,9 @@ def _pin(tensor: torch.Tensor) -> torch.Tensor:
 
 def _dispatch(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     with torch.inference_mode(False), torch.no_grad():
+        # Inference mode leaves these whole, and `to` or `reshape` may be a view or a copy.
+        if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         if op.is_view:
             return _wrap(op(*_unwrap(args), **kwargs), {_address(args[0].held): args[0].memory})
         if traits.only_thread not in (None, threading.current_thread()):
