@@ -110,15 +110,16 @@ class Strategy(ABC):
     """Raise it when the algorithm changes, so that peers with the old one are told."""
     manages_memory: ClassVar[bool] = False
     """By default, an algorithm gets tensors of its own, whole and on `ModelView.device`. That costs
-    a few copies of the model in each round. With True it gets no copies, and has more duties:
+    a few copies of the model in each round. With True it gets no copies, and has more duties.
 
-    - Inputs and means are made one at a time, where their parameters are. Earlier means are on the
-      CPU. It never writes to those of `RoundOutcome`, and what it yields last may be overwritten.
-    - It keeps tensors with `ModelView.place`, in dicts by their parameter's index. It replaces the
-      tensors and containers of its shared state, and never writes to them.
-    - `load_state_dict` takes a state from which any key may be missing.
-    - With local steps, each update is applied as soon as it is made. After an error among them, the
-      peer must therefore load another's state.
+    Inputs and means are then made one at a time, where their parameters are, and earlier means are
+    on the CPU. It must not write to the tensors of `RoundOutcome`, and what it yields last may be
+    overwritten. It keeps tensors with `ModelView.place`, in dicts by their parameter's index. It
+    replaces the tensors and containers of its shared state, and never writes to them, and
+    `load_state_dict` must take a state from which any key is missing.
+
+    With local steps, each of its updates is applied as soon as it is made. After an error among
+    them, the peer must therefore load another's state.
     """
 
     def config(self) -> Mapping[str, Any]:
