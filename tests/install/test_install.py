@@ -198,11 +198,11 @@ def test_the_adapters_work_at_the_lower_bounds_of_their_extras(create):
     pins = set(lower_bounds("packages/optim", extras=["lightning", "transformers"]))
     pins -= set(lower_bounds("packages/optim"))
     environment.borrow_torch()
-    beside = [*pins, *TEST_TOOLS, "datasets", "psutil", "torchdata"]
+    beside = [*pins, *TEST_TOOLS, "datasets", "peft", "psutil", "torchdata"]
     environment.install("wheel", "optim", extras="[lightning,transformers]", beside=beside)
     # Those that start processes would import the frameworks again and again.
     selection = ["-m", "examples", "-k", "not two_ranks and not needs_no_extra"]
-    tests = "tests/examples/test_adapters.py", "tests/examples/test_adapters_order.py"
+    tests = [f"tests/examples/test_adapters{each}.py" for each in ("", "_manual", "_order")]
     environment.test(*tests, *selection)
 
 

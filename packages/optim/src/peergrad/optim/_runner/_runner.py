@@ -63,8 +63,8 @@ class StrategyRunner:
             yield
         except Exception as error:
             is_ours = isinstance(error, PeergradError) and not isinstance(error, UsageError)
-            is_named = isinstance(error, StrategyError)
-            if is_ours or is_named or is_out_of_memory(error) or self._ranks.has_failed:
+            is_short = isinstance(error, MemoryError) or is_out_of_memory(error)
+            if is_ours or is_short or isinstance(error, StrategyError) or self._ranks.has_failed:
                 raise
             where = f"{type(self._algorithm if owner is None else owner).__name__}.{method}"
             if owner is not self._strategy:
