@@ -190,8 +190,7 @@ class Outgoing:
         return map(check, range(len(specs)), _drain(tensors))
 
     def _refuse(self, what: str) -> NoReturn:
-        with self._strategy.blaming("communicate"):
-            raise BadResultError(what)
+        self._strategy.refuse("communicate", what)
 
 
 def _are_finite(tensors: Iterable[Any]) -> bool:

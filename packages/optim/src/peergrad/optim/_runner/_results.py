@@ -9,7 +9,6 @@ import torch
 
 from peergrad.averaging import Codec
 from peergrad.optim._state._portable import is_subclass, local_values
-from peergrad.optim._state._tree import tensors_in
 from peergrad.optim.strategy import ModelUpdate, ParameterInfo, RoundPlan, StepSpec, TensorSpec
 from peergrad.utils import UsageError, map_leaves, serialize
 
@@ -94,11 +93,9 @@ def require_state(result: object) -> dict[str, Any]:
     state = require_type(result, dict)
     for path, kind in local_values(state):
         raise BadResultError(f"returns a {kind} in state{path}; keep only tensors and plain data")
-    dtypes: list[object] = []
-    map_leaves(state, dtypes.append)
-    if any(isinstance(each, torch.dtype) for each in dtypes) or any(
-        map(is_subclass, tensors_in(state))
-    ):
+    leaves: list[object] = []
+    map_leaves(state, leaves.append)
+    if any(isinstance(each, torch.dtype) or is_subclass(each) for each in leaves):
         raise BadResultError("returns a dtype or a subclass; keep only tensors and plain data")
     return state
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -72,6 +72,10 @@ class StrategyRunner:
             if isinstance(error, results.BadResultError):
                 raise StrategyError(f"{where} {error}") from None
             raise StrategyError(f"{where} raised {type(error).__name__}: {error}") from error
+
+    def refuse(self, method: str, what: str) -> NoReturn:
+        with self.blaming(method):
+            raise results.BadResultError(what)
 
     # These lead to a round.
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._runner._results import BadResultError
 from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._portable import to_portable
 from peergrad.optim._state._tree import copy_to_cpu, digest_of_tree
@@ -37,7 +36,7 @@ class AuditingRunner(StrategyRunner):
         super().__init__(strategy, replica, ranks)
         self._require_same_seed("__init__")
         if _digest(self._twin().state_dict()) != _digest(self.state_dict()):
-            self._refuse("state_dict", "starts with other values each time; seed a torch.Generator")
+            self.refuse("state_dict", "starts with other values each time; seed a torch.Generator")
 
     def on_batch(self, batch: BatchGradients) -> None:
         with self._only_reading("on_batch", gradients=dict(batch.gradients)):
@@ -55,7 +54,7 @@ class AuditingRunner(StrategyRunner):
         with self._only_reading("plan"):
             plan = super().plan(step)
         if _text_of(plan) != _text_of(self._twin().plan(step)):
-            self._refuse(
+            self.refuse(
                 "plan",
                 "differs from a new algorithm's for the same step, so a joiner could not follow; "
                 "let it depend only on its argument and on the settings",
@@ -71,7 +70,7 @@ class AuditingRunner(StrategyRunner):
         with self._only_reading("communicate", **given):
             first, second = self._rehearse(inputs), self._rehearse(inputs)
         if first != second:
-            self._refuse(
+            self.refuse(
                 "communicate",
                 "yields other values when a round starts over; keep nothing on the algorithm, "
                 "and return what it must remember as its local state",
@@ -83,15 +82,15 @@ class AuditingRunner(StrategyRunner):
         state = copy_to_cpu(self.state_dict())
         first, second, third = (self._twin(state) for _ in range(3))
         if lost := _differing(state, first.state_dict()) or _differing(first.state_dict(), state):
-            self._refuse("load_state_dict", f"does not bring back {lost[0]!r} of state_dict")
+            self.refuse("load_state_dict", f"does not bring back {lost[0]!r} of state_dict")
         lent = [outcome.means, outcome.earlier, first.state_dict()] if self.manages_memory else []
         before = _digest(lent)
         expected = _effects(first, first.apply(outcome))
         self._require_same_seed("apply")
         if _digest(lent) != before:
-            self._refuse("apply", "writes to the means or the old state, under manages_memory")
+            self.refuse("apply", "writes to the means or the old state, under manages_memory")
         if what := _difference(expected, _effects(second, second.apply(outcome))):
-            self._refuse(
+            self.refuse(
                 "apply",
                 f"is not deterministic: from one state and one outcome, its {what} came out in "
                 f"two ways; {_OWN_GENERATOR}",
@@ -102,14 +101,14 @@ class AuditingRunner(StrategyRunner):
         update = super().apply(outcome)
         update = replace(update, tensors=list(update.tensors))
         if what := _difference(expected, _effects(self, update)):
-            self._refuse(
+            self.refuse(
                 "apply",
                 f"depends on state that state_dict does not declare, so a joiner gets another "
                 f"{what}{f'; see {undeclared}' if undeclared else ''}",
             )
         advance = self.scheduler_steps(outcome.step.after_step + 1) - scheduled
         if self.local_steps is None and advance != update.scheduler_steps:
-            self._refuse(
+            self.refuse(
                 "scheduler_steps",
                 f"grows by {advance} in a round that advances the scheduler by "
                 f"{update.scheduler_steps}; override it to match apply",
@@ -143,21 +142,17 @@ class AuditingRunner(StrategyRunner):
         yield
         self._require_same_seed(method)
         if _digest(self.state_dict()) != state:
-            self._refuse(method, "changes the shared state, which only apply may do")
+            self.refuse(method, "changes the shared state, which only apply may do")
         if name := _difference(before, {n: _digest(x) for n, x in inputs.items()}):
-            self._refuse(method, f"changes the {name} that it is given in place; make new tensors")
+            self.refuse(method, f"changes the {name} that it is given in place; make new tensors")
 
     def _require_same_seed(self, method: str) -> None:
         if torch.initial_seed() != self._seed:
-            self._refuse(
+            self.refuse(
                 method,
                 "seeds torch's global generator, so all peers would draw the same batches; "
                 + _OWN_GENERATOR,
             )
-
-    def _refuse(self, method: str, what: str) -> NoReturn:
-        with self.blaming(method):
-            raise BadResultError(what)
 
 
 def _listed(tensors: Any) -> Any:
