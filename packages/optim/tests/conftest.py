@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import itertools
+import math
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -211,6 +212,28 @@ class Learner:
         torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance, check_device=False)
 
 
+class Tally(torch.nn.Module):
+    """Only training on a sample moves its weights, which makes them an oracle for the loaders.
+
+    If every sample has moved, and the run has counted as many as there are, each has counted once.
+    """
+
+    def __init__(self, epochs, length):
+        super().__init__()
+        self.length = length
+        self.first, self.second = (torch.nn.Parameter(torch.zeros(epochs * length)) for _ in "12")
+
+    def forward(self, epoch, indices):
+        ids = epoch * self.length + torch.as_tensor(indices)
+        return -(self.first[ids] + self.second[ids]).mean()
+
+    def assert_each_once(self, samples, but=()):
+        """`but` has an epoch and an index for each sample that must not have counted."""
+        unmoved = (self.first + self.second == 0).nonzero().flatten().tolist()
+        assert sorted(divmod(each, self.length) for each in unmoved) == sorted(but)
+        assert samples == len(self.first) - len(but)
+
+
 class SimulatedLearner(Learner):
     """A `SimulatedPeer` that draws its own batches, and records each update that it applies."""
 
@@ -284,10 +307,10 @@ class SimulatedLearner(Learner):
         self.drawn_at[self.history].append(self.batches[self.step][-1])
         await self.drive(self.driver.step(Batch(size, **options)))
 
-    def train(self, until, sizes=(4,), seconds=0.1):
+    def train(self, until=math.inf, sizes=(4,), seconds=0.1):
         async def train():
             for size in itertools.cycle(sizes):
-                if self.step >= until:
+                if self.step >= until or self.peer.finished:
                     return
                 await self.take_batch(size, seconds)
 
@@ -304,6 +327,11 @@ class SimulatedLearner(Learner):
 @pytest.fixture
 def learner():
     return Learner
+
+
+@pytest.fixture
+def tally():
+    return Tally
 
 
 @pytest.fixture(
@@ -390,6 +418,9 @@ def join(sim, connect):
         name=None,
         limits=None,
         on_step=None,
+        total_steps=None,
+        checkpoint_dir=None,
+        shared_state=lambda peer: None,
         prepare=lambda peer: None,
         **options,
     ):
@@ -415,6 +446,9 @@ def join(sim, connect):
                 is_helper=is_helper,
                 begins_run=begins_run,
                 offload=offload,
+                total_steps=total_steps,
+                checkpoint_dir=checkpoint_dir,
+                shared_state=shared_state(peer),
                 on_step=on_step and (lambda _: on_step(peer)),
             )
         )
@@ -450,7 +484,9 @@ def wrap():
                 "model": learner.model,
                 "scheduler": learner.scheduler,
             }
-            return stack.enter_context(wrapper(**defaults | options))
+            peer = wrapper(**defaults | options)
+            stack.callback(peer.close, timeout=0)  # A test may leave some of its peers behind.
+            return peer
 
         wrap.connect = lambda: stack.enter_context(DHT(seed.addresses))
         wrap.seed = seed

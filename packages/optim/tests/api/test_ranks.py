@@ -69,6 +69,11 @@ def test_two_ranks_save_and_load_checkpoints_without_their_base(tmp_path):
 
 
 @pytest.mark.large
+def test_two_ranks_count_each_sample_once_resume_and_end_together(tmp_path):
+    run_two_ranks("ranks_runs.py", tmp_path)
+
+
+@pytest.mark.large
 def test_two_ranks_serve_and_load_only_the_frozen_weights_that_are_lacking():
     run_two_ranks("ranks_frozen.py")
 

@@ -11,7 +11,9 @@ import torch
 from peergrad.optim import (
     Adaptive,
     DiLoCo,
+    Metric,
     PowerSGD,
+    SwarmDataLoader,
     Synchronous,
     checkpoint_lineage,
     load_checkpoint,
@@ -42,7 +44,8 @@ def stored(version):
 
 
 def as_format(version, saved):
-    later = ["base", *["extra", "requires_grad"] * (version < 5)]
+    later = ["base", "shared_state", "ledger", "stage", "empty_rounds"]
+    later += ["extra", "requires_grad"] * (version < 5)
     assert not any(saved[key] for key in later)
     return {key: saved[key] for key in saved if key not in later} | {"peergrad_format": version}
 
@@ -91,7 +94,7 @@ def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
     checkpoint, opt = stored(3), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
     saved = opt.state_dict()
-    assert (saved["peergrad_format"], saved["kinds"]) == (6, KINDS)
+    assert (saved["peergrad_format"], saved["kinds"]) == (7, KINDS)
     renamed = {key: checkpoint[key] for key in ("kinds", "state_digest")}
     assert digest_of_tree(as_format(3, saved) | renamed) == digest_of_tree(checkpoint)
     opt.load_state_dict(copy.deepcopy(saved))
@@ -128,6 +131,20 @@ def test_a_checkpoint_of_format_5_opens_whole(learner, wrap):
     assert digest_of_tree(as_format(5, opt.state_dict())) == digest_of_tree(checkpoint)
     assert (restored.model[4].state, restored.model[5].state) == (4.0, {"scale": 4.0})
     assert not restored.model[1].bias.requires_grad
+
+
+def test_a_checkpoint_of_format_7_opens_whole(learner, wrap):
+    """It is of a run that was ended in mid-epoch, so this also pins the order of the data."""
+    checkpoint, ema = stored(7), torch.nn.Linear(2, 1)
+    opt = wrap(learner(width=2), shared_state={"ema": ema}, total_steps=9)
+    opt.load_state_dict(checkpoint)
+    assert digest_of_tree(opt.state_dict()) == digest_of_tree(checkpoint)
+    assert (opt.finished, opt.global_step, opt.metric) == (True, 3, Metric(1, 0.5))
+    assert torch.equal(ema.weight, checkpoint["shared_state"]["ema"]["weight"])
+    opt = wrap(learner(width=2), shared_state={"ema": ema}, total_steps=99, run_id="further")
+    opt.load_state_dict(checkpoint)
+    loader = SwarmDataLoader(range(20), opt, batch_size=4, seed=7)
+    assert next(iter(loader)).tolist() == [10, 7, 9, 6]
 
 
 def test_extra_state_that_an_older_format_kept_among_the_weights_opens(learner, wrap):

@@ -127,6 +127,7 @@ def test_a_newer_format_is_not_passed_over(tmp_path, monkeypatch, newer):
         else:
             patch.setattr("peergrad.optim._checkpoint._format.FORMAT", 99)
             checkpoint |= {"peergrad_format": 99, "extra": {}, "requires_grad": {}, "base": {}}
+            checkpoint |= {"shared_state": {}, "ledger": {}}
         save_checkpoint(checkpoint, tmp_path / "step-2")
     for read in load_checkpoint, checkpoint_lineage:
         with pytest.raises(UsageError, match="has format 99; upgrade"):

@@ -19,13 +19,14 @@ from peergrad.utils import ProtocolError
 
 FULL = Status(
     phase=Phase.READY,
-    history=History(digest=bytes(16)).extend(7, b""),
+    history=History(digest=bytes(16)).extend(7, b"").extend_by_empty_round(b"").with_end(True),
     pace=Pace(**{name: type(zero)(2) for name, zero in vars(Pace()).items()}),
     config_digest=b"config",
     ticket=3,
     is_restored=True,
     outworked=b"rival",
     ready_samples=5,
+    needs_round=True,
     is_stale=True,
     follows="first",
 )

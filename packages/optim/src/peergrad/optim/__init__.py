@@ -11,7 +11,10 @@ from peergrad.optim._checkpoint._folder import (
     load_checkpoint,
     save_checkpoint,
 )
-from peergrad.optim._data._loader import AdaptiveDataLoader
+from peergrad.optim._data._adaptive_loader import AdaptiveDataLoader
+from peergrad.optim._data._swarm_loader import SwarmDataLoader
+from peergrad.optim._ledger._ledger import Metric
+from peergrad.optim._progress._end import RunFinishedError
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._strategies._adaptive import Adaptive
 from peergrad.optim._strategies._diloco import DiLoCo, LocalSGD
@@ -29,13 +32,16 @@ __all__ = [
     "DiLoCo",
     "Helper",
     "LocalSGD",
+    "Metric",
     "Optimizer",
     "PeerStatus",
     "PowerSGD",
     "ProgressTracker",
     "RoundReport",
+    "RunFinishedError",
     "RunStatus",
     "Strategy",
+    "SwarmDataLoader",
     "Synchronous",
     "checkpoint_lineage",
     "checkpoint_path",

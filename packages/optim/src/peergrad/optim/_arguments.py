@@ -1,14 +1,15 @@
 """Checks what users pass, with errors that say what to pass instead."""
 
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from random import Random
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
 from peergrad.dht import DHT
 from peergrad.utils import Runtime, UsageError, require_name, require_plain_function
@@ -16,8 +17,11 @@ from peergrad.utils import Runtime, UsageError, require_name, require_plain_func
 T = TypeVar("T")
 Optimizers: TypeAlias = torch.optim.Optimizer | Sequence[torch.optim.Optimizer]
 Schedule: TypeAlias = LRScheduler | Sequence[LRScheduler | None] | None
+SharedObjects: TypeAlias = Mapping[str, Any] | None
+Folder: TypeAlias = str | os.PathLike[str] | None
 
 MAX_RUN_ID_BYTES = 200
+CLOSE_SECONDS = 60.0
 # Their optimizers are wrappers, whose `step()` follows the framework's own loop.
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
@@ -94,14 +98,23 @@ def require_schedulers(
     for each in (each for each in listed if each is not None):
         if not isinstance(each, LRScheduler) or each.optimizer not in optimizers:
             raise UsageError("scheduler must be a torch LRScheduler, built on the inner optimizer")
-        if isinstance(each, ReduceLROnPlateau):
-            raise UsageError(
-                "ReduceLROnPlateau needs a metric at each step, so it cannot be shared"
-            )
         if each in schedulers:
             raise UsageError("a scheduler is listed twice; build one for each optimizer")
         schedulers.append(each)
     return schedulers
+
+
+def require_shared_state(objects: SharedObjects) -> Mapping[str, Any]:
+    if not isinstance(objects, Mapping | None):
+        raise UsageError(f'shared_state must be a dict such as {{"ema": ema}}, not {objects!r:.80}')
+    for name, each in (objects or {}).items():
+        require_name("a key of shared_state", name)
+        if not all(callable(getattr(each, n, None)) for n in ("state_dict", "load_state_dict")):
+            raise UsageError(
+                f"shared_state[{name!r}] must have state_dict() and load_state_dict(), which "
+                f"{type(each).__name__} lacks"
+            )
+    return objects or {}
 
 
 def require_model(model: torch.nn.Module | None) -> torch.nn.Module | None:

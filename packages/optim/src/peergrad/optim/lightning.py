@@ -10,6 +10,7 @@ import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
+from peergrad.optim._arguments import CLOSE_SECONDS, Folder, SharedObjects
 from peergrad.optim._frameworks._manual import ManualSteps
 from peergrad.optim._frameworks._optimizer import (
     PeerOptimizer,
@@ -17,6 +18,7 @@ from peergrad.optim._frameworks._optimizer import (
     count_rows,
     require_max_steps,
 )
+from peergrad.optim._frameworks._ordering._dealt import FrameworkDeal
 from peergrad.optim._frameworks._ordering._loaders import PeerOrder
 from peergrad.optim.strategy import Strategy
 from peergrad.utils import UsageError, require_flag
@@ -42,7 +44,9 @@ class PeerCallback(Callback):
     optimizer, the scheduler and `gradient_clip_val` come from the module and the trainer as usual.
     With several optimizers, the module steps each by hand, as Lightning requires.
 
-    Each peer goes through the training data in an order of its own, unless `keep_order` is set.
+    The swarm deals the training data out, or else each peer takes an order of its own, unless
+    `keep_order` is set. A callback that stops training at an evaluation ends the run for all.
+
     The other arguments are those of `Optimizer` and of its `state_dict`.
     """
 
@@ -53,6 +57,8 @@ class PeerCallback(Callback):
         run_id: str,
         strategy: Strategy,
         name: str | None = None,
+        checkpoint_dir: Folder = None,
+        shared_state: SharedObjects = None,
         begins_run: bool = True,
         min_peers: int = 1,
         overlap: bool = False,
@@ -67,6 +73,8 @@ class PeerCallback(Callback):
             run_id=run_id,
             strategy=strategy,
             name=name,
+            checkpoint_dir=checkpoint_dir,
+            shared_state=shared_state,
             begins_run=begins_run,
             min_peers=min_peers,
             overlap=overlap,
@@ -77,11 +85,17 @@ class PeerCallback(Callback):
         )
         self._keeps_order = require_flag("keep_order", keep_order)
         self._order: PeerOrder | None = None
+        self._deal: FrameworkDeal | None = None
         self._optimizer: PeerOptimizer | None = None
+        self._monitored: str | None = None
+        """This is the name of the metric for a `ReduceLROnPlateau`."""
+        self._was_stopping: bool | None = None
+        """It is `should_stop` as the last batch left it, once a later hook has seen that."""
         self._manual: ManualSteps | None = None
         self._saved_states: list[dict[str, Any]] = []
         self._borrowed: dict[str, Any] = {}
         """These are the user's values of the trainer's settings that are ours during a fit."""
+        self._max_steps: int | None = None
         self._validation = ExitStack()
         self._samples = self._step = 0
 
@@ -99,10 +113,19 @@ class PeerCallback(Callback):
         if stage != "fit" or self._keeps_order or vars(trainer)["overfit_batches"]:
             return
         dht, strategy = self._options.dht, trainer.strategy
+
+        def dealing_peer() -> Optimizer | None:
+            """A step on batches of several loaders could not count each of them once."""
+            peer, loaders = self._optimizer, trainer.fit_loop._combined_loader
+            is_single = loaders is not None and len(loaders.flattened) == 1
+            return peer if is_single and peer is not None and not peer.has_left else None
+
+        self._deal = FrameworkDeal(dealing_peer, ranks=trainer.world_size)
         self._order = order = PeerOrder(
             strategy.broadcast(bytes(dht.peer_id) if isinstance(dht, DHT) else b""),
             os.environ.get("PL_GLOBAL_SEED"),
             rank=trainer.global_rank if trainer.world_size > 1 else None,
+            deal=self._deal,
         )
 
         def process_dataloader(loader: Any) -> Any:
@@ -126,6 +149,8 @@ class PeerCallback(Callback):
         saved_states, self._saved_states = self._saved_states, []
         inner, schedulers = trainer.optimizers, [c.scheduler for c in trainer.lr_scheduler_configs]
         handles = trainer.strategy._lightning_optimizers
+        configs = trainer.lr_scheduler_configs
+        self._monitored = next((each.monitor for each in configs if each.reduce_on_plateau), None)
         self._optimizer = optimizer = PeerOptimizer(
             inner,
             self._options,
@@ -134,14 +159,13 @@ class PeerCallback(Callback):
             max_grad_norm=trainer.gradient_clip_val,
             max_steps=trainer.max_steps,
             world_size=trainer.world_size,
+            checkpoint=next(iter(saved_states), None),
         )
-        for state in saved_states:
-            optimizer.load_state_dict(state)
         trainer.optimizers, trainer.strategy.lr_scheduler_configs = [optimizer], []
         if not pl_module.automatic_optimization:
             trainer.strategy._lightning_optimizers = handles  # `self.optimizers()` gives these.
             self._manual = _take_over_steps(trainer, inner, schedulers)
-        settings = vars(trainer)
+        settings, self._max_steps = vars(trainer), trainer.max_steps
         self._borrowed = {key: settings[key] for key in ("gradient_clip_val", "log_every_n_steps")}
         # We go first, so that all the other callbacks see the swarm's step.
         callbacks = sorted(settings["callbacks"], key=lambda each: each is not self)
@@ -164,7 +188,9 @@ class PeerCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._validation.close()
-        self._samples = self.count_samples(batch)
+        self._samples, self._was_stopping = self.count_samples(batch), None
+        if self._deal is not None:
+            self._joined.claim(self._deal.claim())
         if self._manual is not None:
             self._manual.note_batch()
 
@@ -196,19 +222,32 @@ class PeerCallback(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The agreed weights stay until training goes on, after any other callback's swap."""
+        self._note_stopping(trainer)
         if self._optimizer is not None:
             self._validation.enter_context(self._optimizer.exporting(only_evaluates=True))
 
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._submit_metric(trainer)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._note_stopping(trainer)
         self._validation.close()
+        if not trainer.enable_validation:
+            self._submit_metric(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Early stopping is about the model, which is the whole swarm's. Other stops are ours."""
+        self._validation.close()
+        if trainer.should_stop and self._was_stopping is False:
+            self._joined.finish()
+            self._follow(trainer)
         self._leave(trainer)  # Before Lightning moves the weights that we serve to the CPU.
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._leave(trainer)
+        self._leave(trainer, timeout=0)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._leave(trainer)  # If the run was over, no training began or ended.
@@ -223,15 +262,30 @@ class PeerCallback(Callback):
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = self._step
         loop.manual_optimization.optim_step_progress.total.completed = self._step
         loop._batches_that_stepped = self._step
+        if self._joined.finished:  # Unlike `should_stop`, this overrules `min_steps`.
+            loop.max_steps = min(loop.max_steps, self._step)
+
+    def _note_stopping(self, trainer: Trainer) -> None:
+        if self._was_stopping is None:
+            self._was_stopping = trainer.should_stop
+
+    def _submit_metric(self, trainer: Trainer) -> None:
+        if self._monitored is None:
+            return
+        if self._monitored not in trainer.callback_metrics:
+            raise UsageError(
+                f"ReduceLROnPlateau monitors {self._monitored!r}, which the module has not logged"
+            )
+        self._joined.submit_metric(trainer.callback_metrics[self._monitored])
 
     def _set_epoch(self, trainer: Trainer) -> None:
         if self._order is not None:
             self._order.set_epoch(trainer.current_epoch)
 
-    def _leave(self, trainer: Trainer) -> None:
+    def _leave(self, trainer: Trainer, *, timeout: float = CLOSE_SECONDS) -> None:
         if self._order is not None:
             vars(trainer.strategy).pop("process_dataloader", None)
-            self._order = None
+            self._order = self._deal = None
         if self._manual is not None:
             del vars(trainer.strategy)["optimizer_step"]
             del vars(trainer.lightning_module)["lr_schedulers"]
@@ -240,8 +294,10 @@ class PeerCallback(Callback):
         self._validation.close()
         vars(trainer).update(self._borrowed)
         self._borrowed = {}
+        if self._max_steps is not None:
+            trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
         if self._optimizer is not None:
-            self._optimizer.close()
+            self._optimizer.close(timeout=timeout)
 
 
 def _take_over_steps(
@@ -286,7 +342,8 @@ def _require_supported(trainer: Trainer, module: LightningModule) -> None:
             "a DHT does not survive a fork, so each rank must run the script itself; "
             'use strategy="ddp", or one device'
         )
-    is_by_epoch = any((each.interval, each.frequency) != ("step", 1) for each in schedulers)
+    stepped = (each for each in schedulers if not each.reduce_on_plateau)
+    is_by_epoch = any((each.interval, each.frequency) != ("step", 1) for each in stepped)
     if is_by_epoch and module.automatic_optimization:
         raise UsageError(
             "the scheduler must follow the swarm's steps, since each peer has its own epochs; "

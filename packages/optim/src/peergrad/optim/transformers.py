@@ -2,14 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
+from peergrad.optim._arguments import Folder, SharedObjects
+from peergrad.optim._frameworks._best_model import BestCheckpoint, BestModelVote, changing_tensors
 from peergrad.optim._frameworks._metrics import TrainingMetrics
 from peergrad.optim._frameworks._optimizer import (
     PeerOptimizer,
@@ -17,6 +20,7 @@ from peergrad.optim._frameworks._optimizer import (
     count_rows,
     require_max_steps,
 )
+from peergrad.optim._frameworks._ordering._dealt import FrameworkDeal
 from peergrad.optim._frameworks._ordering._loaders import PeerOrder
 from peergrad.optim.strategy import Strategy
 from peergrad.utils import UsageError, require_flag
@@ -56,7 +60,9 @@ class PeerTrainer(Trainer):
     `state.global_step` is the swarm's step, so logging, evaluation and saving follow that too. The
     optimizer, the scheduler and `max_grad_norm` come from the `TrainingArguments` as usual.
 
-    Each peer goes through the training data in an order of its own, unless `keep_order` is set.
+    The swarm deals the training data out, or else each peer takes an order of its own, unless
+    `keep_order` is set. A callback that stops training at an evaluation ends the run for all.
+
     The other named arguments are those of `Optimizer` and of its `state_dict`, and the rest go to
     `Trainer`.
     """
@@ -68,6 +74,8 @@ class PeerTrainer(Trainer):
         run_id: str,
         strategy: Strategy,
         name: str | None = None,
+        checkpoint_dir: Folder = None,
+        shared_state: SharedObjects = None,
         begins_run: bool = True,
         min_peers: int = 1,
         overlap: bool = False,
@@ -85,6 +93,8 @@ class PeerTrainer(Trainer):
             run_id=run_id,
             strategy=strategy,
             name=name,
+            checkpoint_dir=checkpoint_dir,
+            shared_state=shared_state,
             begins_run=begins_run,
             min_peers=min_peers,
             overlap=overlap,
@@ -101,6 +111,8 @@ class PeerTrainer(Trainer):
             [bytes(dht.peer_id) if isinstance(dht, DHT) else b""]
         )
         self._order = self._new_order()
+        self._deal: FrameworkDeal | None = None
+        self._resumed_from: str | None = None
 
     @property
     def peer_optimizer(self) -> Optimizer | None:
@@ -113,13 +125,28 @@ class PeerTrainer(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self._peer_optimizer, self._peer_metrics = None, TrainingMetrics()
-        try:
+        with ExitStack() as training:
+            vote, options = None, self._options
+            if self.args.load_best_model_at_end and isinstance(options.dht, DHT):
+                vote = BestModelVote(options.dht, options.run_id)
+                training.callback(vote.close)
+            training.callback(self._leave)
             output: TrainOutput = super().train(*args, **kwargs)
-            return output._replace(training_loss=output.metrics["train_loss"])
-        finally:
-            if self._peer_optimizer is not None:
-                self._peer_optimizer.close()
-                self.optimizer, self.lr_scheduler = self._wrapped
+            if self.args.load_best_model_at_end and self._joined().finished:
+                self._agree_on_best_model(vote)
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Early stopping is about the model, which is the whole swarm's. Other stops are ours."""
+        was_stopping = self.control.should_training_stop
+        metrics = super().evaluate(*args, **kwargs)
+        if (peer := self._training_peer()) is not None:
+            name = f"eval_{(self.args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+            if isinstance(self._wrapped[1], ReduceLROnPlateau) and name in metrics:
+                peer.submit_metric(metrics[name])
+            if self.control.should_training_stop and not was_stopping:
+                peer.finish()
+        return metrics
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
@@ -140,6 +167,7 @@ class PeerTrainer(Trainer):
             max_grad_norm=self.args.max_grad_norm,
             max_steps=num_training_steps,
             world_size=self.args.world_size,
+            checkpoint=self._saved_state(),
         )
         self._peer_optimizer, scheduler = peer, _SchedulerStandIn(peer)
         self.pop_callback(DefaultFlowCallback)
@@ -173,6 +201,8 @@ class PeerTrainer(Trainer):
             is_weighted = num_items_in_batch is not None or self.compute_loss_func is not None
         divisor = None if is_weighted else self.current_gradient_accumulation_steps
         optimizer.before_backward(samples, divisor=divisor)
+        if self._deal is not None:
+            optimizer.claim(self._deal.claim())
         loss = super().training_step(model, inputs, num_items_in_batch)
         self._peer_metrics.add_batch(samples, self.accelerator.reduce(loss, "mean").item())
         return loss
@@ -202,6 +232,34 @@ class PeerTrainer(Trainer):
         saves, evaluates = self.control.should_save, self.control.should_evaluate
         with self._exporting(only_evaluates=not saves) if saves or evaluates else nullcontext():
             super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self._joined().finished:  # With local steps, ending the run has taken one more round.
+            self.state.global_step = self._joined().schedule_step
+
+    def _training_peer(self) -> PeerOptimizer | None:
+        peer = self._peer_optimizer
+        return None if peer is None or peer.has_left else peer
+
+    def _leave(self) -> None:
+        if self._peer_optimizer is not None:
+            self._peer_optimizer.close()
+            self.optimizer, self.lr_scheduler = self._wrapped
+
+    def _agree_on_best_model(self, vote: BestModelVote | None) -> None:
+        state, model, best = self.state, cast(Any, self.model), None
+        sign = -1.0 if self.args.greater_is_better else 1.0
+        if vote is not None:
+            if state.best_model_checkpoint is not None and state.best_metric is not None:
+                best = BestCheckpoint(sign * state.best_metric, state.best_global_step or 0)
+            best = vote.agree(model, best)
+        if (best := broadcast_object_list([best])[0]) is None:
+            return
+        if self.args.world_size > 1:
+            for tensors in changing_tensors(model):
+                for each in tensors:
+                    torch.distributed.broadcast(each, 0)
+        if best.step != state.best_global_step:
+            state.best_model_checkpoint = None  # It is on another peer's disk.
+        state.best_metric, state.best_global_step = sign * best.loss, best.step
 
     def _exporting(self, *, only_evaluates: bool = False) -> AbstractContextManager[None]:
         peer = self._peer_optimizer
@@ -211,13 +269,14 @@ class PeerTrainer(Trainer):
         """The peer clips the averaged gradient instead."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The peer has resumed as it joined."""
+
+    def _saved_state(self) -> object:
         """Under DDP, `Trainer` would read the whole state onto the device of each rank."""
-        if checkpoint is None:
-            return
-        path, is_first = Path(checkpoint, OPTIMIZER_NAME), self.args.process_index == 0
-        if broadcast_object_list([path.is_file()])[0]:
-            saved = torch.load(path, map_location="cpu", weights_only=True) if is_first else {}
-            self._joined().load_state_dict(saved)
+        if self._resumed_from is None or self.args.process_index:
+            return None
+        path = Path(self._resumed_from, OPTIMIZER_NAME)
+        return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler: Any = super()._get_train_sampler(*args, **kwargs)
@@ -228,7 +287,11 @@ class PeerTrainer(Trainer):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         """The loader may come from an override of `get_train_dataloader` that never calls ours."""
         max_steps, loader, *others = args
-        self._order = self._new_order()
+        self._resumed_from = others[0] if others else kwargs["resume_from_checkpoint"]
+        self._deal = None
+        if type(loader).__name__ != "DataLoaderDispatcher":  # There, only one rank reads.
+            self._deal = FrameworkDeal(self._training_peer, ranks=self.args.world_size)
+        self._order = self._new_order(self._deal)
         loader = loader if self._keeps_order else self._order.apply(loader)
         return super()._prepare_for_training(max_steps, loader, *others, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -240,10 +303,12 @@ class PeerTrainer(Trainer):
         return epochs, 0 if self.args.ignore_data_skip else batches
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self._joined().is_finished:
+        if (peer := self._joined()).finished or peer.schedule_step >= self.state.max_steps:
             self.control.should_training_stop = True
             return
         self._order.set_epoch(kwargs["epoch"])
+        if self._deal is not None and kwargs["epoch"] == kwargs["epochs_trained"]:
+            self._deal.batches_to_skip = kwargs["steps_trained_in_current_epoch"]
         # Once a resumed epoch has wrapped the sampler of several ranks, `Trainer` cannot reach it.
         layer = kwargs["train_dataloader"]
         while layer is not None:
@@ -252,9 +317,9 @@ class PeerTrainer(Trainer):
             layer = getattr(layer, "batch_sampler", None)
         super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    def _new_order(self) -> PeerOrder:
+    def _new_order(self, deal: FrameworkDeal | None = None) -> PeerOrder:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return PeerOrder(self._peer_id, seed)
+        return PeerOrder(self._peer_id, seed, deal=deal)
 
     def _joined(self) -> PeerOptimizer:
         if self._peer_optimizer is None:
@@ -289,6 +354,8 @@ class _SwarmFlowCallback(DefaultFlowCallback):
             state.global_step = step
             super().on_step_end(args, state, control)
         state.global_step = self._optimizer.schedule_step
+        # The run may end sooner than `max_steps`.
+        control.should_training_stop |= self._optimizer.finished
 
 
 class _SchedulerStandIn:

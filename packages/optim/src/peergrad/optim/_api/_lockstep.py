@@ -11,6 +11,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from peergrad.averaging import DeclinedError
 from peergrad.optim._exchange._relay import decode_skeleton, encode_skeleton, send_state
+from peergrad.optim._ledger._lease import LeaseTerms
+from peergrad.optim._ledger._schedule import DataSchedule
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
@@ -22,7 +24,7 @@ from peergrad.optim._replica._replica import Replica
 from peergrad.optim._state._shards import gather, is_sharded
 from peergrad.optim._state._tree import digest_of_tree, tensors_in
 from peergrad.p2p import PeerId
-from peergrad.utils import MismatchError, map_leaves
+from peergrad.utils import MismatchError, UsageError, map_leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -84,6 +86,9 @@ class Lockstep:
                 case ["snapshot", with_edits]:
                     with suppress(DeclinedError):  # The first rank declines too.
                         local.source.snapshot(with_edits=with_edits)
+                case ["capture"]:
+                    with suppress(UsageError):  # The first rank reports it.
+                        local.checkpoints.capture()
                 case ["gather", name]:
                     gather(local.replica.weights[name])
                 case ["waiting"]:
@@ -120,6 +125,14 @@ class _LeadingState(LocalState):
     inspect = _repeated(LocalState.inspect)
     holds = _repeated(LocalState.holds)
     vote = _repeated(LocalState.vote)
+    follow_total_steps = _repeated(LocalState.follow_total_steps)
+    use_loader = _repeated(LocalState.use_loader)
+    report_lease = _repeated(LocalState.report_lease)
+    withdraw_offer = _repeated(LocalState.withdraw_offer)
+
+    def read_own_checkpoint(self, checkpoint: object) -> Snapshot:
+        with self.lockstep.command("follow_read"):
+            return super().read_own_checkpoint(checkpoint)
 
     def add_batch(self, batch: Batch) -> int:
         with self.lockstep.together():  # Each rank begins its `step()` with this.
@@ -157,6 +170,8 @@ def _pack(argument: Any) -> list[Any]:
             return ["round", argument.to_tree(), argument.is_replayed, None]
         case Snapshot():
             return ["snapshot", encode_skeleton(argument.to_tree())]
+        case LeaseTerms():
+            return ["terms", vars(argument) | {"schedule": argument.schedule.to_tree()}]
     return ["plain", argument]
 
 
@@ -167,6 +182,8 @@ def _unpack(packed: list[Any]) -> Any:
             return update if means is None else replace(update, means=decode_skeleton(means))
         case ["snapshot", skeleton]:
             return Snapshot.from_tree(decode_skeleton(skeleton))
+        case ["terms", terms]:
+            return LeaseTerms(**terms | {"schedule": DataSchedule.from_tree(terms["schedule"])})
     return packed[1]
 
 
@@ -182,8 +199,9 @@ def start_local_state(
     local = (_LeadingState if ranks.is_first else LocalState)(replica, config, ranks, random)
     description = local.source.description
     model = description.digest() + digest_of_tree([description.groups, description.run.codecs])
+    model += digest_of_tree(config.total_steps)
     if len(set(ranks.collect("their models", model))) > 1:
-        raise MismatchError("the ranks differ in their model, optimizer or strategy")
+        raise MismatchError("the ranks differ in their model, optimizer, strategy or total_steps")
     if len(set(ranks.collect("their states", local.history.digest))) > 1:
         _take_first_state(local, ranks)
     if isinstance(local, _LeadingState):

@@ -110,8 +110,8 @@ class AsyncProgressTracker(AsyncResource):
         self._require_open()
         max_bytes = require_int("max_bytes", max_bytes, minimum=0)
         notice_at = self._clock() + FIRST_NOTICE_SECONDS
-        step = self._survey()[1].step
-        while not isinstance(snapshot := await self._download(step, max_bytes), Snapshot):
+        rounds = self._survey()[1].rounds
+        while not isinstance(snapshot := await self._download(rounds, max_bytes), Snapshot):
             if self._clock() >= notice_at:
                 logger.warning("the download of a checkpoint waits: %s", snapshot)
                 notice_at = self._clock() + NOTICE_SECONDS
@@ -146,10 +146,10 @@ class AsyncProgressTracker(AsyncResource):
                 self._tasks.call_vital, self._membership.publish, self._ours
             )
 
-    async def _download(self, step: int, max_bytes: int) -> Snapshot | str:
+    async def _download(self, rounds: int, max_bytes: int) -> Snapshot | str:
         """Returns why it is worth asking again, if the donors have declined.
 
-        We name the step, since a donor may hold an earlier one for a joiner.
+        We name the round, since a donor may hold an earlier one for a joiner.
         """
         reports, head = self._survey()
         donors = [
@@ -168,7 +168,7 @@ class AsyncProgressTracker(AsyncResource):
         try:
             answer = await self._transfer.download(
                 donors,
-                request=[Wanted.SNAPSHOT.value, step],
+                request=[Wanted.SNAPSHOT.value, rounds],
                 on_outline=check,
                 on_progress=DownloadNotices(self._clock, self._limits),
                 background=True,

@@ -12,12 +12,22 @@ from peergrad.averaging import RoundResult
 from peergrad.dht import DHT
 from peergrad.optim._api._join_guard import JoinGuard
 from peergrad.optim._api._lockstep import Lockstep, start_local_state
-from peergrad.optim._api._rank import FirstRank, OtherRank, start_rank
-from peergrad.optim._arguments import Optimizers, Schedule, bind_on_step, random_of, require_values
+from peergrad.optim._api._port import OptimizerPort
+from peergrad.optim._api._rank import leave_run, start_rank
+from peergrad.optim._arguments import (
+    CLOSE_SECONDS,
+    Folder,
+    Optimizers,
+    Schedule,
+    SharedObjects,
+    bind_on_step,
+    random_of,
+    require_values,
+)
 from peergrad.optim._edits._watch import EditedError
-from peergrad.optim._local._agreed_model import AgreedModel
-from peergrad.optim._local._local_state import Batch, LocalState
-from peergrad.optim._local._quota import Quota
+from peergrad.optim._ledger._lease import LeaseTerms
+from peergrad.optim._ledger._ledger import Metric
+from peergrad.optim._local._local_state import Batch
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._local._scheduler_guard import SchedulerGuard
 from peergrad.optim._progress._summary import RunStatus
@@ -25,14 +35,15 @@ from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._step._options import MemberOptions
 from peergrad.optim.strategy import Strategy
-from peergrad.utils import ProcessOwner, UsageError, require_flag, require_int
+from peergrad.utils import ProcessOwner, UsageError, require_flag, require_int, require_number
 
 
 class Optimizer(torch.optim.Optimizer):
     """This wraps a torch optimizer, so that all the peers of a run train one model together.
 
     If the run is already under way, the constructor loads its weights and optimizer state. After
-    that they change only inside `step` and `load_state_dict`.
+    that they change only inside `step`, `finish` and `load_state_dict`, and while a
+    `SwarmDataLoader` waits for data.
 
     Call it from one thread. Closing the DHT closes it, and so does dropping the last reference to
     it. A DHT holds one optimizer, helper or tracker of each run. A round that fails raises nothing,
@@ -46,9 +57,16 @@ class Optimizer(torch.optim.Optimizer):
         strategy: What to average and when, such as `Synchronous(target_batch_size=4096)` or
             `DiLoCo(inner_steps=100, codec="int4")`.
         batch_size: The number of samples behind each `step` on this rank, unless it is given there,
-            or by an `AdaptiveDataLoader`.
+            or by a `SwarmDataLoader` or an `AdaptiveDataLoader`.
         model: With it, the buffers are shared, and a joining peer gets the frozen parameters.
         scheduler: A scheduler of the inner optimizer, or a list. It advances with that one's steps.
+            `ReduceLROnPlateau` instead takes each value that `submit_metric` has agreed on.
+        total_steps: The run finishes there. They count as the scheduler's steps do, so with local
+            steps they are inner steps, and the run goes on to the end of that round.
+        checkpoint_dir: The peer resumes from this folder, unless the live run is further on. It
+            saves there now and then, at `close` and at the end, and keeps the last three.
+        shared_state: Objects with `state_dict` and `load_state_dict`, by name, such as an EMA.
+            Joining peers and checkpoints get them. Change them only in `on_step`.
         begins_run: Pass False if the model's weights are only placeholders. The constructor then
             waits until another peer has begun the run.
         min_peers: A step waits until this many peers, counting this one, take part.
@@ -78,6 +96,9 @@ class Optimizer(torch.optim.Optimizer):
         batch_size: int | None = None,
         model: torch.nn.Module | None = None,
         scheduler: Schedule = None,
+        total_steps: int | None = None,
+        checkpoint_dir: Folder = None,
+        shared_state: SharedObjects = None,
         begins_run: bool = True,
         min_peers: int = 1,
         max_grad_norm: float | None = None,
@@ -88,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
         name: str | None = None,
         verbose: bool = False,
     ) -> None:
-        self._has_closed = False
+        self._has_closed = self._is_changing = self._wants_end = False
         self._process = ProcessOwner()
         self._ranks = ranks = Ranks(process_group)
         with ExitStack() as on_error:
@@ -101,11 +122,14 @@ class Optimizer(torch.optim.Optimizer):
                     min_peers=min_peers,
                     begins_run=require_flag("begins_run", begins_run),
                     verbose=require_flag("verbose", verbose),
+                    checkpoint_dir=checkpoint_dir,
                 )
                 hook = bind_on_step(on_step, self)
-                config = RunConfig(strategy, max_grad_norm, overlap)
+                config = RunConfig(strategy, max_grad_norm, overlap, total_steps)
                 require_flag("offload", offload)
-                replica = Replica(optimizer, model, scheduler, offload=offload)
+                replica = Replica(
+                    optimizer, model, scheduler, offload=offload, shared_state=shared_state
+                )
                 if process_group is None:
                     _require_one_rank(replica, model)
                 self._inner = replica.optimizer
@@ -115,12 +139,12 @@ class Optimizer(torch.optim.Optimizer):
                 local.set_hook(hook)
                 self._rank = start_rank(local, lockstep, dht, options)
                 on_error.callback(self._rank.close)
-                self._port = OptimizerPort(local, self._rank)
+                self._port = OptimizerPort(local, self._rank, ranks)
                 self._scheduler_guard = SchedulerGuard(replica, per_batch=local.takes_local_steps)
                 self._join_guard = JoinGuard()
                 self._user_group = process_group
                 with self._changing_state():  # It comes last, since replayed steps may call us.
-                    self._rank.arrive()
+                    self._arrive()
             on_error.pop_all()
 
     @property
@@ -148,6 +172,18 @@ class Optimizer(torch.optim.Optimizer):
         return self._local.history.step
 
     @property
+    def finished(self) -> bool:
+        """The run has ended, and this peer holds its final state."""
+        self._process.require("Optimizer")
+        return self._local.history.is_final
+
+    @property
+    def metric(self) -> Metric | None:
+        """This is the latest value that the peers have agreed on through `submit_metric`."""
+        self._process.require("Optimizer")
+        return self._local.ledger.metric
+
+    @property
     def last_round(self) -> RoundResult | None:
         """This is the round behind the latest step, whose weights are sample counts.
 
@@ -164,16 +200,40 @@ class Optimizer(torch.optim.Optimizer):
         With `LocalSGD` or `DiLoCo`, that is a step of our own weights. Most calls then return at
         once. When the swarm has done enough, this one waits for the round and takes the global
         step. If the swarm has moved on without us, it catches up and drops our samples. After
-        Ctrl-C the round goes on, and the next call finishes it.
+        Ctrl-C the round goes on, and the next call finishes it. Once the run has finished, it
+        changes nothing.
         """
         with self._local.owner.take_over("Optimizer"), self._rank.call("step()"):
             try:
-                return self._step(closure, self._samples(_require_batch_size(batch_size)))
+                return self._step(closure, _require_batch_size(batch_size))
             except BaseException:
                 # `GradScaler` removes these only if the call returns, and would use a stale scale.
                 for name in "grad_scale", "found_inf":
                     vars(self).pop(name, None)
                 raise
+
+    def finish(self) -> None:
+        """Ends the run for all its peers, and returns once this one holds the final state.
+
+        With local steps, a last round takes in everybody's work. Otherwise no further step is
+        taken. Inside `on_step` or `agreed_weights()`, the run ends as soon as that is over.
+        """
+        with self._local.owner.take_over("Optimizer"):
+            self._rank.require_open("Optimizer")
+            self._rank.wish_for_end()
+            self._wants_end = not self._is_changing and self._local.agreed_model.is_held
+            if not (self._is_changing or self._wants_end):
+                with self._taking_part("finish()"):
+                    self._rank.finish()
+
+    def submit_metric(self, value: float | torch.Tensor) -> None:
+        """Offers this peer's value of a metric, such as a validation loss, at `global_step`.
+
+        The next step makes the mean of the peers' values the run's `metric`, and gives that to a
+        `ReduceLROnPlateau` and `on_step`. A value for a step that has one already is ignored. With
+        several ranks, only the first one's counts.
+        """
+        self._rank.submit_metric(require_values({"the metric": value})["the metric"])
 
     def publish(self, /, **values: float | torch.Tensor) -> None:
         """Shows values to the run's monitors, signed, as in `opt.publish(loss=loss)`.
@@ -238,15 +298,21 @@ class Optimizer(torch.optim.Optimizer):
         with self._local.owner.take_over("Optimizer"):
             self._local.add_group(param_group)
 
-    def close(self) -> None:
-        """Leaves the run. The model keeps its weights."""
+    def close(self, *, timeout: float = CLOSE_SECONDS) -> None:
+        """Saves to `checkpoint_dir`, and leaves the run. The model keeps its weights.
+
+        While a live peer lacks a step that no staying peer holds, it waits for up to `timeout`
+        seconds, unless an exception is being handled.
+        """
+        timeout = require_number("timeout", timeout, allow_zero=True)
         if not self._process.is_current():
             return
         has_closed_before, self._has_closed = self._has_closed, True
-        try:
-            self._rank.close()
-        finally:
-            self._ranks.close()
+        with ExitStack() as closing:
+            closing.callback(self._ranks.close)
+            closing.callback(self._rank.close)
+            if not has_closed_before:
+                leave_run(self._rank, self._local, self._ranks, timeout)
         # With overlap, the buffers are a step ahead of the weights.
         if not has_closed_before and self._local.config.overlap:
             self._local.agreed_model.keep(over_local_steps=False)
@@ -260,13 +326,11 @@ class Optimizer(torch.optim.Optimizer):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _samples(self, given: int | None) -> int:
-        loaded, self._port.loaded_samples = self._port.loaded_samples, 0
-        if (samples := given or loaded or self._batch_size) is None:
-            raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
-        return samples
+    def _arrive(self) -> None:
+        """The adapters override it, to resume from their framework's checkpoint."""
+        self._rank.arrive()
 
-    def _step(self, closure: Callable[[], Any] | None, samples: int) -> Any:
+    def _step(self, closure: Callable[[], Any] | None, given: int | None) -> Any:
         self._require_changeable()
         self._scheduler_guard.check(self, self.global_step)
         if self._ranks.count > 1:
@@ -278,7 +342,16 @@ class Optimizer(torch.optim.Optimizer):
                 loss = None if closure is None else closure()
             scale = getattr(self, "grad_scale", None)
             has_overflowed = getattr(self, "found_inf", False)
-            self._rank.step(Batch(samples, 1.0 if scale is None else scale, has_overflowed))
+            self._port.steps_without_scaler = scale is None
+            loaded, positions = self._port.take_batches()
+            # A rank may have none of the samples of a batch that the loader has dealt.
+            samples = given or (loaded if positions else loaded or self._batch_size)
+            if samples is None and self._local.lease.terms is None:
+                raise UsageError("batch_size is not known; pass it to Optimizer() or to step()")
+            if samples is None and not self.finished:
+                raise UsageError("step() was called twice for one batch of the SwarmDataLoader")
+            batch = Batch(samples or 0, 1.0 if scale is None else scale, has_overflowed, positions)
+            self._rank.step(batch)
         return loss
 
     def _require_changeable(self) -> None:
@@ -291,10 +364,21 @@ class Optimizer(torch.optim.Optimizer):
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
         self._require_changeable()
+        was_changing, self._is_changing = self._is_changing, True
         try:
             yield
         finally:
+            self._is_changing = was_changing
             self._scheduler_guard.accept()
+
+    @contextmanager
+    def _taking_part(self, call: str) -> Iterator[None]:
+        """The block may take steps, though it brings no batch."""
+        with self._local.owner.take_over("Optimizer"), self._rank.call(call):
+            self._require_changeable()
+            self._scheduler_guard.check(self, self.global_step)
+            with self._changing_state():
+                yield
 
     @contextmanager
     def _gathering(self, call: str) -> Iterator[None]:
@@ -321,29 +405,24 @@ class Optimizer(torch.optim.Optimizer):
             with self._gathering("agreed_weights()"):
                 block.enter_context(self._local.agreed_model.hold(allow_edits=allow_edits))
             yield
-
-
-class OptimizerPort:
-    """This package's own loaders and adapters use an `Optimizer` through this. Users do not."""
-
-    def __init__(self, local: LocalState, rank: FirstRank | OtherRank) -> None:
-        self._local = local
-        self._rank = rank
-        self.agreed_model: AgreedModel = local.agreed_model
-        self.loaded_samples = 0
-        """A loader has given this many samples since the last `step()`."""
-
-    @property
-    def quota(self) -> Quota:
-        return self._rank.quota
-
-    @property
-    def scheduler_steps(self) -> int:
-        return self._local.scheduler_steps
+        if self._wants_end:
+            self.finish()
 
 
 def port_of(optimizer: Optimizer) -> OptimizerPort:
     return optimizer._port  # noqa: SLF001
+
+
+def use_loader(optimizer: Optimizer, terms: LeaseTerms) -> None:
+    """Has the peer ask for leases from now on."""
+    with optimizer._taking_part("the loader"):  # noqa: SLF001
+        port_of(optimizer).use_loader(terms)
+
+
+def wait_for_lease(optimizer: Optimizer) -> None:
+    """Returns once the peer's lease has more to draw, or the run has finished."""
+    with optimizer._taking_part("the loader"):  # noqa: SLF001
+        port_of(optimizer).wait_for_lease()
 
 
 def _require_batch_size(batch_size: int | None) -> int | None:

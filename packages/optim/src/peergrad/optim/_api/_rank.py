@@ -1,11 +1,12 @@
 """Makes the blocking calls behind `Optimizer` and `Helper`, on each of a peer's ranks."""
 
 import math
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -13,13 +14,15 @@ import torch
 from peergrad.dht import DHT
 from peergrad.optim._api._lockstep import Lockstep
 from peergrad.optim._api._siblings import should_give_way, siblings_of
+from peergrad.optim._ledger._lease import LeaseTerms
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._quota import Quota
 from peergrad.optim._progress._summary import RunStatus
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._step._driver import StepDriver, Waits
 from peergrad.optim._step._options import MemberOptions
-from peergrad.utils import ClosedError, ProcessOwner, UsageError
+from peergrad.optim._step._run_driver import RunDriver
+from peergrad.utils import ClosedError, InternalError, ProcessOwner, UsageError
 
 # A wait that never woke would miss Ctrl-C, the failure of another rank, and the joiners that need
 # a sharded snapshot.
@@ -43,7 +46,8 @@ class FirstRank:
         self._lockstep = lockstep
         self._ranks = lockstep.ranks
         self._why_left: str | None = None
-        self._driver = StepDriver(local, dht.core, dht.node.submit, options)
+        self._peer = str(dht.peer_id)
+        self._driver = RunDriver(local, dht.core, dht.node.submit, options)
         self.close = dht.node.adopt(self._driver.service, owner=self)
         try:
             self._finish()
@@ -81,9 +85,34 @@ class FirstRank:
         if self._driver.service.closed:
             raise ClosedError(f"the {what} is closed")
 
-    def arrive(self) -> None:
+    def arrive(self, checkpoint: object = None) -> None:
         """Joins the run, and returns once we have its state."""
-        self._drive(self._driver.arrive, siblings=siblings_of(self._driver))
+        self._drive(lambda: self._driver.arrive(checkpoint), siblings=siblings_of(self._driver))
+
+    def finish(self) -> None:
+        self._drive(self._driver.finish)
+
+    def wish_for_end(self) -> None:
+        self._driver.wish_for_end()
+
+    def use_loader(self, terms: LeaseTerms) -> None:
+        self._drive(lambda: self._driver.use_loader(replace(terms, holder=self._peer)))
+
+    def wait_for_lease(self) -> None:
+        self._drive(self._driver.wait_for_lease)
+
+    def submit_metric(self, value: float) -> None:
+        self.require_usable()
+        self._driver.submit_metric(value)
+
+    def leave(self, seconds: float, *, with_ranks: bool) -> None:
+        """Saves, and waits for the peers that depend on this one. `close` must follow."""
+        if with_ranks:
+            self._drive(lambda: self._driver.leave(seconds))
+            return
+        for future in self._driver.leave(seconds):
+            with suppress(TimeoutError, CancelledError):
+                future.exception(WAKE_SECONDS)
 
     def step(self, batch: Batch) -> None:
         self._drive(lambda: self._driver.step(batch), siblings=siblings_of(self._driver))
@@ -154,12 +183,32 @@ class OtherRank:
         if self._is_closed:
             raise ClosedError(f"the {what} is closed")
 
-    def arrive(self) -> None:
+    def arrive(self, checkpoint: object = None) -> None:
         self._follow()
 
+    def finish(self) -> None:
+        self._follow()
+
+    def wish_for_end(self) -> None:
+        """The first rank speaks for the peer."""
+
+    def use_loader(self, terms: LeaseTerms) -> None:
+        self._follow()
+
+    def wait_for_lease(self) -> None:
+        self._follow()
+
+    def submit_metric(self, value: float) -> None:
+        self._process.require("Optimizer")
+
+    def leave(self, seconds: float, *, with_ranks: bool) -> None:
+        if with_ranks:
+            self._follow()
+
     def step(self, batch: Batch) -> None:
-        with torch.inference_mode(False):
-            self._local.add_batch(batch)
+        if not self._local.history.is_final:
+            with torch.inference_mode(False):
+                self._local.add_batch(batch)
         self._follow()
 
     def load(self, checkpoint: object) -> None:
@@ -195,6 +244,22 @@ def start_rank(
     if ranks.count > 1:
         weakref.finalize(rank, _leave, ranks, ProcessOwner())
     return rank
+
+
+def leave_run(rank: FirstRank | OtherRank, local: LocalState, ranks: Ranks, timeout: float) -> None:
+    """Does what comes before `close`. While an exception is being handled, it waits for nobody."""
+    seconds = 0 if sys.exception() else timeout
+    # A state that is sharded can be saved and served only by all ranks together.
+    with_ranks = ranks.count > 1 and local.replica.is_sharded
+    if with_ranks and (sys.exception() or ranks.is_cut_off or ranks.is_in_call):
+        return
+    # Another thread may be in a call, the ranks may have parted, or a task may have died.
+    with (
+        suppress(UsageError, InternalError),
+        local.owner.take_over("Optimizer"),
+        rank.call("close()") if with_ranks else nullcontext(),
+    ):
+        rank.leave(seconds, with_ranks=with_ranks)
 
 
 def _leave(ranks: Ranks, process: ProcessOwner) -> None:

@@ -62,4 +62,5 @@ def own(state: State, replica: Replica, *, places_strategy: bool) -> State:
         },
         "scheduler": copy_to_cpu(state["scheduler"]),
         "extra": copy_to_cpu(state["extra"]),
+        "shared_state": copy_to_cpu(state["shared_state"]),
     }

@@ -73,10 +73,10 @@ def read_files(folder: Path, *, verify: bool = True) -> dict[str, Any]:
     return _require_checkpoint(checkpoint, folder)
 
 
-def read_outline(folder: Path) -> dict[str, Any]:
+def read_outline(folder: Path, *, verify: bool = True) -> dict[str, Any]:
     """Refuses what `read_files` does, but may leave out the tensors to save memory."""
-    if _format_of(folder, verify=True) == "1":
-        return _read_format_1(folder, verify=True)
+    if _format_of(folder, verify=verify) == "1":
+        return _read_format_1(folder, verify=verify)
     with reading(path := folder / STATE_FILE):
         checkpoint = _unpack(_without_values(read_tensor(path, "outline").numpy().tobytes()))
     if checkpoint["peergrad_format"] > CHECKPOINT_FORMAT:

@@ -38,7 +38,7 @@ def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) ->
     weights are left out, that file is called `without-base.safetensors`. It replaces nothing, but
     a damaged checkpoint at `path` is renamed, so that a resumed run can go past it.
     """
-    checkpoint, folder = require_checkpoint(state_dict), _require_path(path)
+    checkpoint, folder = require_checkpoint(state_dict), require_path(path)
     if (is_taken := os.path.lexists(folder)) and not _is_damaged(folder):
         raise UsageError(f"{folder} exists already; give each checkpoint a name of its own")
     draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
@@ -105,7 +105,7 @@ def _is_damaged(folder: Path) -> bool:
 
 
 def _read(path: object, read: Reader) -> dict[str, Any]:
-    folder = _require_path(path)
+    folder = require_path(path)
     try:
         # The other files prove nothing, since a user may export a model beside the steps.
         if (folder / STATE_FILE).exists():
@@ -148,9 +148,9 @@ def _require_no_lineage_further_on(chosen: Path, step: int) -> None:
         logger.warning("%s holds another lineage of the run, which is passed over", other)
 
 
-def _require_path(path: object) -> Path:
+def require_path(path: object, name: str = "path") -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise UsageError(f"path must name a folder, not {path!r:.80}")
+        raise UsageError(f"{name} must name a folder, not {path!r:.80}")
     try:
         return Path(path).expanduser()
     except RuntimeError:

@@ -6,14 +6,15 @@ from typing import Any, TypeGuard
 
 from peergrad.optim._checkpoint._left_out import all_weights
 from peergrad.optim._checkpoint._partial import RANK_KEY, PartialCheckpoint, why_partial
+from peergrad.optim._ledger._ledger import Ledger
 from peergrad.optim._state._history import DIGEST_BYTES, LINEAGE_BYTES, History
 from peergrad.optim._state._names import is_extra_state
 from peergrad.optim._state._state import STATE_KEYS, State, are_flags, digest_of, is_state
-from peergrad.utils import UsageError
+from peergrad.utils import ProtocolError, UsageError
 
-FORMAT = 6
+FORMAT = 7
 # These keys came with these formats, and are empty in a checkpoint of an earlier one.
-_FIRST_FORMATS = {"extra": 5, "requires_grad": 5, "base": 6}
+_FIRST_FORMATS = {"extra": 5, "requires_grad": 5, "base": 6, "shared_state": 7, "ledger": 7}
 # Formats 1 to 3 have these phrases for the keys of `kinds`.
 _KEYS_OF_PHRASES = {
     "the optimizer": "optimizer",
@@ -62,7 +63,7 @@ def require_checkpoint(checkpoint: object) -> dict[str, Any]:
     later = _with_later_keys(checkpoint)
     later = later | {"weights": all_weights(later)}
     is_whole = is_state(later) and are_flags(later.get("requires_grad"), later)
-    if history_of(checkpoint) is None or not is_whole:
+    if history_of(checkpoint) is None or not (is_whole and _is_ledger(later["ledger"])):
         raise UsageError("the checkpoint is damaged: parts of it are missing or of the wrong type")
     return checkpoint
 
@@ -103,6 +104,11 @@ def history_of(checkpoint: dict[str, Any]) -> History | None:
             history = History(step=step, samples=samples, digest=bytes.fromhex(digest))
         case _:
             return None
+    match [checkpoint.get(key, 0) for key in ("empty_rounds", "stage")]:
+        case [int(empty_rounds), int(stage)] if min(empty_rounds, stage) >= 0:
+            history = replace(history, empty_rounds=empty_rounds, stage=stage)
+        case _:
+            return None
     if checkpoint["peergrad_format"] < 3 or not step:
         return history.with_new_lineage()
     if not _is_hex(lineage := checkpoint.get("lineage"), LINEAGE_BYTES):
@@ -119,12 +125,22 @@ def _header(history: History) -> dict[str, Any]:
             "digest": history.digest.hex(),
         },
         "lineage": history.lineage.hex() or None,
+        "empty_rounds": history.empty_rounds,
+        "stage": history.stage,
     }
 
 
 def _with_later_keys(checkpoint: dict[str, Any]) -> dict[str, Any]:
     version = checkpoint["peergrad_format"]
     return checkpoint | {key: {} for key, since in _FIRST_FORMATS.items() if version < since}
+
+
+def _is_ledger(tree: object) -> bool:
+    try:
+        Ledger.from_tree(tree)
+    except ProtocolError:
+        return False
+    return True
 
 
 def _is_hex(text: object, size: int) -> TypeGuard[str]:

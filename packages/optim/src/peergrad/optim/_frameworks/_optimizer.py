@@ -9,7 +9,8 @@ import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer, port_of
-from peergrad.optim._arguments import Optimizers, Schedule
+from peergrad.optim._arguments import CLOSE_SECONDS, Folder, Optimizers, Schedule, SharedObjects
+from peergrad.optim._ledger._intervals import Intervals
 from peergrad.optim.strategy import Strategy
 from peergrad.utils import UsageError, require_flag, require_int
 
@@ -22,6 +23,8 @@ class PeerOptions:
     run_id: str
     strategy: Strategy
     name: str | None
+    checkpoint_dir: Folder
+    shared_state: SharedObjects
     begins_run: bool
     min_peers: int
     overlap: bool
@@ -48,12 +51,16 @@ class PeerOptimizer(Optimizer):
         max_grad_norm: float | None,
         max_steps: int,
         world_size: int,
+        checkpoint: object = None,
     ) -> None:
+        """`checkpoint` is the state that the framework is resuming from, on the first rank."""
         arguments = dict(vars(options))
+        self._checkpoint = checkpoint
         self._save_frozen: bool | None = arguments.pop("save_frozen")
         super().__init__(
             optimizer,
             **arguments,
+            total_steps=max_steps,
             model=model,
             scheduler=scheduler,
             max_grad_norm=max_grad_norm if max_grad_norm and max_grad_norm > 0 else None,
@@ -61,7 +68,6 @@ class PeerOptimizer(Optimizer):
         )
         self._internals = port_of(self)
         self._has_left = False
-        self._max_steps = max_steps
         self._sizes: list[int] = []
         """The parameters hold the gradients of batches of these sizes."""
         self._divisor: int | None = None
@@ -72,8 +78,12 @@ class PeerOptimizer(Optimizer):
         return self._internals.scheduler_steps
 
     @property
-    def is_finished(self) -> bool:
-        return self.schedule_step >= self._max_steps
+    def has_left(self) -> bool:
+        return self._has_left
+
+    def claim(self, positions: Intervals) -> None:
+        """Has the next `step()` count these, which the swarm has dealt for the present batch."""
+        self._internals.add_batch(0, positions)
 
     def before_backward(self, samples: int, *, divisor: int | None) -> None:
         """`divisor` is what the framework divides each batch's mean loss by, whatever its size.
@@ -103,10 +113,6 @@ class PeerOptimizer(Optimizer):
         self._sizes = []
         super().zero_grad(set_to_none)
 
-    def state_dict(self, *, save_frozen: bool | None = None) -> dict[str, Any]:
-        choice = self._save_frozen if save_frozen is None else save_frozen
-        return super().state_dict(save_frozen=choice)
-
     def agreed_state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
         return self._internals.agreed_model.state_dict_of(model)
 
@@ -119,12 +125,18 @@ class PeerOptimizer(Optimizer):
             return nullcontext()
         return self._holding_agreed_weights(allow_edits=only_evaluates)
 
-    def close(self) -> None:
+    def close(self, *, timeout: float = CLOSE_SECONDS) -> None:
         """However training has ended, the agreed model is the one that the script will export."""
         has_left_before, self._has_left = self._has_left, True
-        super().close()
+        super().close(timeout=timeout)
         if not has_left_before:
             self._internals.agreed_model.keep(over_local_steps=True)
+
+    def _arrive(self) -> None:
+        if self._save_frozen is not None:
+            self._local.checkpoints.saves_frozen = self._save_frozen
+        checkpoint, self._checkpoint = self._checkpoint, None
+        self._rank.arrive(checkpoint)
 
     @torch.no_grad()
     def _scale_gradients(self, factor: float) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from peergrad.averaging import ExactNorm
-from peergrad.optim._inner._loop import InnerLoop, Work
+from peergrad.optim._inner._loop import CountedBatch, InnerLoop, Work
 from peergrad.optim._inner._mean_gradient import MeanGradient
 from peergrad.optim._replica._norms import clipping_factor
 from peergrad.optim._replica._ranks import Ranks
@@ -30,23 +30,24 @@ class AccumulatingLoop(InnerLoop):
         super().__init__(strategy, replica, ranks, max_grad_norm)
         self._gradient = MeanGradient(replica.parameters, ranks)
 
-    def add_batch(
-        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
-    ) -> list[bool]:
-        self._gradient.add(gradients, samples, scale)
-        self.counts = self.counts.plus_batch(samples)
-        batch = BatchGradients(
-            gradients=gradients,
-            samples=samples,
-            scale=scale,
-            is_first=self.counts.batches == 1,
+    def add_batch(self, gradients: dict[int, torch.Tensor], batch: CountedBatch) -> list[bool]:
+        self._gradient.add(gradients, batch.samples, batch.scale)
+        self.counts = self.counts.plus_batch(batch.samples)
+        self.lease.add_batch(batch.positions)
+        self.strategy.on_batch(
+            BatchGradients(
+                gradients=gradients,
+                samples=batch.samples,
+                scale=batch.scale,
+                is_first=self.counts.batches == 1,
+            )
         )
-        self.strategy.on_batch(batch)
         return []
 
     def check_batches(self) -> list[bool]:
         are_finite = self._gradient.check()
         self.counts = self._gradient.counts
+        self.lease.note_checked(are_finite)
         return are_finite
 
     def take(self, step: StepSpec, plan: RoundPlan) -> Work:
@@ -106,6 +107,7 @@ class AccumulatingLoop(InnerLoop):
 
     def clear(self) -> None:
         self._gradient.clear()
+        self.lease.forget_work()
         self.counts = Counts()
 
     def load(self, state: State, *, is_checkpoint: bool) -> None:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from peergrad.averaging import Device
 from peergrad.optim._inner._anchors import Anchors
-from peergrad.optim._inner._loop import InnerLoop, Work
+from peergrad.optim._inner._loop import CountedBatch, InnerLoop, Work
 from peergrad.optim._inner._scheduler_sync import SchedulerSync
 from peergrad.optim._replica._combined import members_of, name_of
 from peergrad.optim._replica._norms import are_finite, norm_of
@@ -63,23 +64,20 @@ class LocalStepLoop(InnerLoop):
     def measure(self, gradients: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
         return [] if self._replica.is_sharded else [norm_of(gradients.values())]
 
-    def add_batch(
-        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
-    ) -> list[bool]:
+    def add_batch(self, gradients: dict[int, torch.Tensor], batch: CountedBatch) -> list[bool]:
+        samples, positions, scale, measures = batch
         norm = (measures[0] if measures else norm_over_shards(gradients.values())) / scale
         if (
             math.isinf(norm) and scale > 1
         ):  # Outside fp16, a loss scale grows until squares overflow.
             norm = norm_over_shards(each / scale for each in gradients.values())
         is_finite = not any(self._ranks.add_up([not math.isfinite(norm)]))
-        batch = BatchGradients(
-            gradients=gradients,
-            samples=samples,
-            scale=scale,
-            is_first=not self.counts.batches,
+        is_first = not self.counts.batches
+        self.strategy.on_batch(
+            BatchGradients(gradients=gradients, samples=samples, scale=scale, is_first=is_first)
         )
-        self.strategy.on_batch(batch)
         if not is_finite:
+            self.lease.drop(positions)
             return [False]
         clipping = min((self._max_grad_norm or math.inf) / (norm + 1e-6), 1)
         with self._lock:
@@ -90,7 +88,9 @@ class LocalStepLoop(InnerLoop):
             self._schedule.advance()
         self._trim_during_round()
         self.counts = self.counts.plus_batch(samples)
-        if batch.is_first:
+        self.lease.add_batch(positions)
+        self.lease.note_checked([True])
+        if is_first:
             self._require_moments()
         return [True]
 
@@ -183,6 +183,7 @@ class LocalStepLoop(InnerLoop):
             self._anchors.rewind()
             self._schedule.rewind()
         self.counts, self._sent = Counts(), {}
+        self.lease.forget_work()
 
     def anchored(self) -> Sequence[int]:
         return self._anchors.indices
@@ -216,6 +217,9 @@ class LocalStepLoop(InnerLoop):
             index, old = self._edited_from.popitem()
             ours, new = self._replica.read(index), self._anchors.start_of(index)
             self._replica.write(index, torch.where(ours == old, new, ours + (new - old)))
+
+    def holding_agreed_settings(self) -> AbstractContextManager[None]:
+        return self._schedule.holding_agreed()
 
     def add_groups(self) -> None:
         self._schedule.add_groups()

@@ -4,12 +4,15 @@ import traceback
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import ClassVar, NamedTuple
 
 import torch
 
 from peergrad.averaging import is_out_of_memory
+from peergrad.optim._ledger._intervals import Intervals
+from peergrad.optim._ledger._lease import LocalLease
+from peergrad.optim._ledger._ledger import Ledger
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._runner._rounds import Counts
@@ -37,6 +40,17 @@ class Work(NamedTuple):
     """If the ranks differ in what each of them holds whole, ours counts by this in their mean."""
 
 
+class CountedBatch(NamedTuple):
+    """This is a batch of all the ranks together, with what the host has read of it."""
+
+    samples: int
+    positions: Intervals
+    scale: float
+    """The gradients are those of the loss times this."""
+    measures: list[float]
+    """These are the values of `InnerLoop.measure`."""
+
+
 class InnerLoop(ABC):
     """An inner loop holds one rank's work toward the next round. All ranks make the same calls."""
 
@@ -52,16 +66,17 @@ class InnerLoop(ABC):
         self._max_grad_norm = max_grad_norm
         self.counts = Counts()
         """Its samples are our weight in the next round."""
+        self.lease = LocalLease()
+        """It knows which positions of the data those samples are."""
+        self.ledger = Ledger()
 
     def measure(self, gradients: Mapping[int, torch.Tensor]) -> list[torch.Tensor]:
         """Returns numbers that `add_batch` needs from the device. It asks no other rank."""
         return []
 
     @abstractmethod
-    def add_batch(
-        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
-    ) -> list[bool]:
-        """Takes in the gradients of a loss times `scale`, if they are finite.
+    def add_batch(self, gradients: dict[int, torch.Tensor], batch: CountedBatch) -> list[bool]:
+        """Takes in the gradients of a batch, if they are finite.
 
         It returns whether each batch was finite, up to this one, or nothing if only the device
         knows. `counts` then includes the batch until `check_batches`.
@@ -159,12 +174,17 @@ class InnerLoop(ABC):
     def follow_edits(self) -> None:  # noqa: B027
         """Moves our own weights as `accept_edits` has moved the agreed ones, once they are back."""
 
+    def holding_agreed_settings(self) -> AbstractContextManager[None]:
+        """The block sees the shared settings and schedule, and its changes are part of the step."""
+        return nullcontext()
+
     def add_groups(self) -> None:  # noqa: B027
         """Call it when the replica has taken in more parameter groups."""
 
     def state(self) -> State:
         """Returns the state for a checkpoint, in the form of `Replica.state`."""
-        return self._replica.state() | {"strategy": self.strategy.state_dict()}
+        ours = {"strategy": self.strategy.state_dict(), "ledger": self.ledger.to_tree()}
+        return self._replica.state() | ours
 
     def shared_state(self) -> State:
         """Returns the part of `state` that is equal on peers with equal histories."""

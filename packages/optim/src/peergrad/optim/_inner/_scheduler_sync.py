@@ -4,6 +4,8 @@ Ours advance with our own steps, up to the end of the round. The shared ones go 
 round to the next, in the same way on every peer.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ from peergrad.optim._state._hyperparameters import (
 )
 from peergrad.optim._state._portable import from_portable, to_portable
 from peergrad.optim._state._state import State
-from peergrad.optim._state._tree import copy_to_cpu
+from peergrad.optim._state._tree import copy_to_cpu, have_same_bits
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class SchedulerSync:
     def __init__(self, replica: Replica, steps_per_round: int) -> None:
         self._replica = replica
         self._steps_per_round = steps_per_round
+        self._is_held = False
         self.reset()
 
     def reset(self) -> None:
@@ -78,12 +81,32 @@ class SchedulerSync:
             self._steps = steps_since
         return {key: pair for (_, key), pair in overruled.items()}
 
+    @contextmanager
+    def holding_agreed(self) -> Iterator[None]:
+        """Call it just after `agree_on`. If the block changes them, ours go on from there."""
+        ours, steps, before = self._capture(), self._steps, self._agreed
+        self._restore(before)
+        try:
+            self._is_held = True
+            yield
+        finally:
+            self._is_held = False
+            self.reset()
+            after = self._agreed
+            if have_same_bits([before.groups, before.scheduler], [after.groups, after.scheduler]):
+                self._restore(ours)
+                self._steps = steps
+            else:
+                self._advance_to(steps)
+
     def rewind(self) -> None:
         self._restore(self._agreed)
         self._steps, self._proposed = 0, None
 
     def put_in(self, state: State) -> State:
         """Returns `state` with the shared ones in the place of ours."""
+        if self._is_held:
+            return state
         pairs = zip(state["optimizer"]["param_groups"], self._agreed.groups, strict=True)
         optimizer = state["optimizer"] | {"param_groups": [ours | agreed for ours, agreed in pairs]}
         return state | {"optimizer": optimizer, "scheduler": self._agreed.scheduler}

@@ -78,6 +78,11 @@ class AgreedModel:
             if over_local_steps if is_local else self._replica.buffers.are_untouched():
                 self._assign(self._saved_anchors(), self._replica.buffers.agreed)
 
+    def keep_final(self) -> None:
+        """Gives up the work that the run's last round has not counted, buffers included."""
+        self._loop.clear()
+        self._assign({}, self._replica.buffers.agreed)
+
     def state_dict_of(self, model: torch.nn.Module) -> dict[str, Any]:
         """Returns what `model.state_dict()` would inside `hold`, but it stays valid outside."""
         self._watch.require_sealed(seal := self._watch.seal)

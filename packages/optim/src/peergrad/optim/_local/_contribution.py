@@ -11,8 +11,9 @@ from peergrad.averaging import EncodedTensors, RoundResult, keeping_subnormals
 from peergrad.optim._edits._patches import Patches
 from peergrad.optim._exchange._kept_means import keep
 from peergrad.optim._exchange._outgoing import Outgoing
-from peergrad.optim._local._round_metadata import RoundMetadata, Voter
-from peergrad.optim._local._updates import Round
+from peergrad.optim._ledger._ledger import Ledger
+from peergrad.optim._local._round_metadata import RoundMetadata, Voter, proposals_in
+from peergrad.optim._local._updates import Round, bare_result
 from peergrad.optim._replica._module_buffers import BufferChanges
 from peergrad.optim._state._history import History
 from peergrad.optim._state._tree import decode_tree, encode_tree
@@ -43,6 +44,7 @@ class Contribution:
         buffers: BufferChanges,
         *,
         trainable: bytes,
+        may_be_last: bool,
         dense_bytes: int,
         metadata: RoundMetadata,
         can_take: Callable[[object, object], bool],
@@ -57,8 +59,18 @@ class Contribution:
         self.uses_device = outgoing.uses_device
         self.metadata = metadata
         self.patches: Patches = {}
+        self.ledger = Ledger()
+        """This is the ledger that the round starts from."""
+        self.scheduler_steps = 0
+        """The schedule will be at least this far after the step."""
+        self._may_be_last = may_be_last
         self.voter = Voter(metadata.edit, has_samples=bool(self.samples))
         self._outgoing, self._buffers, self._can_take = outgoing, buffers, can_take
+
+    @property
+    def is_last(self) -> bool:
+        """It holds if the run is known to end with this step."""
+        return self.ledger.is_complete_at(self.scheduler_steps)
 
     def begin(self) -> Collective:
         """Returns the first collective. If the step falls through, call it again to start over."""
@@ -76,14 +88,32 @@ class Contribution:
             outgoing.note_counted()
         earlier = [mean for each in outgoing.earlier for mean in each]
         buffers = {index: self._buffers.tensors[index] for index in result.changed}
-        return Round.after(
+        return self._round(
             parent,
             result,
-            trainable=self.trainable,
             means=earlier + keep(outgoing.plan, result),
             buffers=dict(sorted((buffers | self._replacements_in(result)).items())),
             patches=self.patches,
+            may_be_last=self._may_be_last,
         )
+
+    def conclude_empty(self, parent: History) -> Round | None:
+        """Returns the round of a collective that has committed with no samples, if it is needed."""
+        group = self.voter.group
+        assert group is not None
+        if not any(each.needs_round for each in proposals_in(group).values()):
+            return None
+        result = bare_result(group.id, {}, dict(group.metadata), dict(group.excluded))
+        return self._round(parent, result, means=[], buffers={})
+
+    def _round(self, parent: History, result: RoundResult, **content: Any) -> Round:
+        proposals = proposals_in(result)
+        counted = {str(peer) for peer, weight in result.weights.items() if weight}
+        ledger = self.ledger.after(proposals, counted)
+        is_final = ledger.is_complete_at(self.scheduler_steps if counted else 0)
+        is_final |= any(each.ends_run for each in proposals.values())
+        content |= {"trainable": self.trainable, "ledger": ledger}
+        return Round.after(parent, result, is_final=is_final, **content)
 
     def _collective(self, tensors: list[torch.Tensor] | EncodedTensors) -> Collective:
         outgoing, buffers = self._outgoing, self._buffers
@@ -98,7 +128,8 @@ class Contribution:
         else:
             specs = outgoing.plan.earlier[len(outgoing.earlier) - 1]
             options["codec"] = [spec.codec for spec in specs]
-            options["metadata"] = RoundMetadata(edit=self.metadata.edit).to_tree()
+            needed = RoundMetadata(edit=self.metadata.edit, proposal=self.metadata.proposal)
+            options["metadata"] = needed.to_tree()
         return Collective(tensors=tensors, options=options, is_last=is_last)
 
     def _replacements_in(self, result: RoundResult) -> dict[int, Any]:

@@ -15,6 +15,7 @@ from peergrad.optim._exchange._carry_over import CarryOver
 from peergrad.optim._exchange._outgoing import Outgoing
 from peergrad.optim._exchange._pool import RankPool
 from peergrad.optim._inner._loop import InnerLoop
+from peergrad.optim._ledger._ledger import Proposal
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._duplicates import Fingerprinter
 from peergrad.optim._local._round_metadata import RoundMetadata
@@ -61,7 +62,7 @@ class Contributor:
     def contribute(self, after_step: int) -> Contribution:
         """The first rank calls it, while the others call `assist`."""
         samples, trainable = self._loop.counts.samples, self._replica.trainable
-        plan = self._loop.strategy.plan(step := step_spec(trainable, after_step))
+        plan = self._loop.strategy.plan(step := self._step_spec(trainable, after_step))
         buffers = self._take_buffers()
         fingerprint = self._fingerprinter.take(samples=samples)
         with self._loop.dropping_work_if_out_of_memory():
@@ -69,10 +70,12 @@ class Contributor:
             outgoing = self._outgoing(step, plan, pool, samples)
             pool.finish()
         metadata = RoundMetadata(used=used, fingerprint=fingerprint)
-        return self._contribution(outgoing, trainable, buffers, metadata)
+        return self._contribution(outgoing, trainable, step, buffers, metadata)
 
     def assist(self, after_step: int) -> None:
-        plan = self._loop.strategy.plan(step := step_spec(self._replica.trainable, after_step))
+        plan = self._loop.strategy.plan(
+            step := self._step_spec(self._replica.trainable, after_step)
+        )
         self._take_buffers()
         with self._loop.dropping_work_if_out_of_memory():
             pool, _ = self._take_work(step, plan)
@@ -80,11 +83,11 @@ class Contributor:
 
     def abstain(self, trainable: bytes, after_step: int) -> Contribution:
         """It asks nothing of other ranks."""
-        plan = self._loop.strategy.plan(step := step_spec(trainable, after_step))
+        plan = self._loop.strategy.plan(step := self._step_spec(trainable, after_step))
         pool = RankPool(Ranks(), self._replica, plan, self._loop.blank(plan))
         outgoing = self._outgoing(step, plan, pool, 0)
         buffers = self._replica.buffers.unchanged()
-        return self._contribution(outgoing, trainable, buffers, RoundMetadata())
+        return self._contribution(outgoing, trainable, step, buffers, RoundMetadata())
 
     def vote(self, trainable: bytes, *, on_weights: bool, on_edits: bool) -> Ballot:
         """All ranks call it, and only the first one's ballot is of use."""
@@ -112,6 +115,7 @@ class Contributor:
         contribution: Contribution,
         ballot: Ballot,
         timing: Timing,
+        proposal: Proposal,
         *,
         is_helper: bool,
         hook_edits: bool,
@@ -127,7 +131,20 @@ class Contributor:
             edit=edit,
             hook_edits=hook_edits,
             report=self._loop.strategy.report(timing),
+            proposal=proposal.to_tree(),
         )
+        contribution.ledger, lease = self._loop.ledger, proposal.lease
+        contribution.voter.counts_at_end = self._loop.takes_local_steps
+        if lease is not None and not lease.used <= self._loop.lease.positions:
+            contribution.voter.veto = "its samples have been dealt to another peer"
+
+    def _step_spec(self, trainable: bytes, after_step: int) -> StepSpec:
+        """With local steps all members have applied the round before, and so agree on this."""
+        loop, ledger, may_be_last = self._loop, self._loop.ledger, False
+        if loop.takes_local_steps:
+            may_be_last = ledger.is_complete_at(loop.strategy.scheduler_steps(after_step + 1))
+            may_be_last |= ledger.deal is not None and not ledger.deal.free
+        return step_spec(trainable, after_step, may_be_last=may_be_last)
 
     def _take_buffers(self) -> BufferChanges:
         """Raises first if the model can join no round."""
@@ -137,6 +154,7 @@ class Contributor:
         return self._replica.buffers.take(overlaps=self._overlaps)
 
     def _take_work(self, step: StepSpec, plan: RoundPlan) -> tuple[RankPool, bytes | None]:
+        self._loop.lease.offer_work()
         work = self._loop.take(step, plan)
         return RankPool(self._ranks, self._replica, plan, work.tensors, work.weight), work.used
 
@@ -153,13 +171,19 @@ class Contributor:
             return Outgoing(self._loop.strategy, inputs, carry_over, pool)
 
     def _contribution(
-        self, outgoing: Outgoing, trainable: bytes, buffers: BufferChanges, metadata: RoundMetadata
+        self,
+        outgoing: Outgoing,
+        trainable: bytes,
+        step: StepSpec,
+        buffers: BufferChanges,
+        metadata: RoundMetadata,
     ) -> Contribution:
         planned = [self._replica.parameters[index] for index in outgoing.plan.parameters]
         return Contribution(
             outgoing,
             buffers,
             trainable=trainable,
+            may_be_last=step.may_be_last,
             dense_bytes=sum(p.numel() * at_least_float32(p.dtype).itemsize for p in planned),
             metadata=metadata,
             can_take=self._replica.buffers.can_take,

@@ -26,9 +26,14 @@ from peergrad.optim._exchange._kept_means import restore
 from peergrad.optim._exchange._relay import receive_state, relayed, send_state
 from peergrad.optim._inner._accumulation import AccumulatingLoop
 from peergrad.optim._inner._local_steps import LocalStepLoop
-from peergrad.optim._inner._loop import InnerLoop
+from peergrad.optim._inner._loop import CountedBatch, InnerLoop
 from peergrad.optim._inner._rollback import Rollback
+from peergrad.optim._ledger._deal import LeaseReport
+from peergrad.optim._ledger._intervals import NOTHING, Intervals
+from peergrad.optim._ledger._lease import LeaseTerms, LocalLease
+from peergrad.optim._ledger._ledger import Ledger, Proposal
 from peergrad.optim._local._agreed_model import AgreedModel
+from peergrad.optim._local._amendments import Amendments
 from peergrad.optim._local._checkpoints import LocalCheckpoints
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._contributor import Ballot, Contributor
@@ -44,7 +49,7 @@ from peergrad.optim._replica._combined import drop_last_groups
 from peergrad.optim._replica._groups import Groups
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
-from peergrad.optim._runner._rounds import Counts, Trigger, step_spec, trained
+from peergrad.optim._runner._rounds import Counts, Trigger, trained
 from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._description import Description
 from peergrad.optim._state._history import History
@@ -63,6 +68,8 @@ class Batch:
     samples: int
     scale: float | torch.Tensor = 1.0
     has_overflowed: bool | torch.Tensor = False
+    positions: Intervals = NOTHING
+    """The swarm's loader has dealt these for it, to all the ranks together."""
 
 
 class LocalState:
@@ -87,6 +94,7 @@ class LocalState:
         strategy = runner(config.strategy, replica, ranks)
         self._loop = loop = _start_loop(strategy, replica, ranks, config, lock)
         loop.anchor_trainable()
+        loop.ledger = Ledger(total_steps=config.total_steps)
         self.watch = watch = EditWatch(replica, loop, ranks)
         run = config.identity(strategy.model.codecs)
         self.source = StateSource(
@@ -102,6 +110,7 @@ class LocalState:
         self._is_portable = False
         self.checkpoints = LocalCheckpoints(replica, loop, watch, self.source, ranks)
         self._contributor = Contributor(replica, loop, watch, ranks, overlaps=config.overlap)
+        self.amendments = Amendments(loop, self.source, lock, config.total_steps)
         self._rollback = Rollback(loop, ranks)
         self._expected: History | None = None
         self._trained_a_step_ago = replica.trainable
@@ -116,6 +125,14 @@ class LocalState:
     @property
     def counts(self) -> Counts:
         return self._loop.counts
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._loop.ledger
+
+    @property
+    def lease(self) -> LocalLease:
+        return self._loop.lease
 
     @property
     def trigger(self) -> Trigger:
@@ -175,7 +192,17 @@ class LocalState:
     def add_batch(self, batch: Batch) -> int:
         """Returns the samples that it counted, over all ranks, as far as the host knows."""
         assert self.owner.is_current()
+        try:
+            return self._add_batch(batch)
+        except BaseException:
+            self.lease.put_back(batch.positions)
+            raise
+
+    def _add_batch(self, batch: Batch) -> int:
         self.watch.note_user_code()
+        if batch.positions and not batch.positions <= self.lease.positions:
+            self.lease.put_back(batch.positions)  # It was read ahead, and then dealt to another.
+            return 0
         self.take_in_groups()
         self.replica.note_modes()
         gradients = self.replica.gradients()
@@ -190,18 +217,19 @@ class LocalState:
         self.idle_batches.note(IdleCause.OVERFLOW, bool(overflows))
         if overflows:
             self._nan_search.note_bad_batch()
-        is_idle = overflows or not ranks_with_gradients
+        if is_idle := overflows or not ranks_with_gradients:
+            self.lease.drop(batch.positions)
+        counted = CountedBatch(samples, batch.positions, scale, measures)
         with self._loop.dropping_work_if_out_of_memory():
-            counts = not is_idle and self._add_gradients(gradients, samples, scale, measures)
+            counts = not is_idle and self._add_gradients(gradients, counted)
             self._ranks.barrier("the end of the batch")
         return samples if counts else 0
 
-    def _add_gradients(
-        self, gradients: dict[int, torch.Tensor], samples: int, scale: float, measures: list[float]
-    ) -> bool:
-        self._contributor.note_batch(gradients, scale)
+    def _add_gradients(self, gradients: dict[int, torch.Tensor], batch: CountedBatch) -> bool:
+        if not batch.positions:  # Dealt batches may be equal, if they are of different epochs.
+            self._contributor.note_batch(gradients, batch.scale)
         with deferring_signals():
-            are_finite = self._loop.add_batch(gradients, samples, scale, measures)
+            are_finite = self._loop.add_batch(gradients, batch)
         self._note_batches(are_finite)
         return all(are_finite[-1:])
 
@@ -247,16 +275,31 @@ class LocalState:
         return self._contributor.abstain(self._trained_a_step_ago, self._latest_step)
 
     def add_metadata(
-        self, contribution: Contribution, timing: Timing, *, is_early: bool, is_helper: bool
+        self,
+        contribution: Contribution,
+        timing: Timing,
+        proposal: Proposal,
+        *,
+        is_early: bool,
+        is_helper: bool,
     ) -> None:
         """Completes a contribution. Call it after any pending step has been applied.
 
         If we are early, our weights are a step newer than those that the others vote on.
         """
         ballot = self.vote(contribution.trainable, not is_early)
+        hook_edits = self._hook.edits_weights
         self._contributor.complete(
-            contribution, ballot, timing, is_helper=is_helper, hook_edits=self._hook.edits_weights
+            contribution, ballot, timing, proposal, is_helper=is_helper, hook_edits=hook_edits
         )
+        contribution.scheduler_steps = self._strategy.scheduler_steps(self.history.step + 1)
+
+    def report_lease(self, /, **demand: Any) -> LeaseReport:
+        """See `LocalLease.report`."""
+        return self.lease.report(**demand)
+
+    def withdraw_offer(self) -> None:
+        self.lease.withdraw_offer()
 
     def vote(self, trainable: bytes, on_edits: bool) -> Ballot:
         """Returns our settings, at some steps a summary of our weights, and our open edits."""
@@ -273,7 +316,7 @@ class LocalState:
 
     def can_take(self, update: Round) -> bool:
         """Tells whether it leads from our weights to the run's. If not, we need a snapshot."""
-        if update.is_replayed and update.history != self._expected:
+        if update.is_replayed and update.history != self._expected and not update.is_empty:
             if not self.watch.edits.keys() <= set(self.names_in(update.patches)):
                 self.watch.reject()
             if not (self.source.has_means_of(update) and can_apply(self.replica, update.patches)):
@@ -305,8 +348,11 @@ class LocalState:
             if self._ranks.is_first and self.source.has_groups_of(update.state):
                 self._strategy.require_loadable(update.state["strategy"])
             change = partial(self._load, update)
+        elif update.is_empty:
+            change = partial(self._take_ledger, update)
         else:
             change = self._prepare_step(update)
+        metric_step = self.ledger.metric_step
         with deferring_signals(), self._lock, self.replica.without_autocast():
             self._rollback.has_undone = False
             with self.source.changing(update.history, is_undone=lambda: self._rollback.has_undone):
@@ -315,8 +361,10 @@ class LocalState:
                     keeping_subnormals(change)
                 else:
                     change()
-            if isinstance(update, Round):
-                self._finish_step(update)
+            if isinstance(update, Round) and not update.is_empty:
+                self._finish_step(update, has_new_metric=update.ledger.metric_step != metric_step)
+            if isinstance(update, Round) and self.history.is_final:
+                self.agreed_model.keep_final()
 
     def checkpoint(self, save_frozen: bool | None = None) -> dict[str, Any]:
         """Returns the state of the latest step, and raises in the middle of one."""
@@ -336,6 +384,27 @@ class LocalState:
         """Raises unless `apply` can take it."""
         return self.checkpoints.read(checkpoint)
 
+    def read_own_checkpoint(self, checkpoint: object) -> Snapshot:
+        """Is `read_checkpoint` for one that the other ranks do not know of."""
+        return self.read_checkpoint(checkpoint)
+
+    def follow_read(self) -> None:
+        self.checkpoints.follow_read()
+
+    def follow_total_steps(self) -> None:
+        """Call it when a checkpoint has been loaded. It may give the state another history."""
+        self.amendments.follow_total_steps()
+
+    def use_loader(self, terms: LeaseTerms) -> None:
+        """It may take the run further, and so give it another history."""
+        assert self.owner.is_current()
+        self.lease.use(terms)
+        self.amendments.follow_epochs(terms.schedule)
+
+    def _take_ledger(self, update: Round) -> None:
+        self._loop.ledger = update.ledger
+        self.lease.follow(update.ledger.deal, is_next=True)
+
     def _load(self, snapshot: Snapshot) -> None:
         state, replica = snapshot.state, self.replica
         groups = replica.groups_like(Description.of(state, self.source.description.run))
@@ -353,6 +422,8 @@ class LocalState:
             self._strategy.drop_state()
             state = receive_state(state, replica, self._ranks, self._strategy)
         self._loop.load(state, is_checkpoint=is_checkpoint)
+        self._loop.ledger = Ledger.from_tree(state["ledger"])
+        self.lease.follow(self.ledger.deal, is_next=False)
         self.source.note_frozen(snapshot)
         replica.train_only(snapshot.toggled.items())
         self._newer_flags = dict(enumerate(snapshot.trainable or b""))
@@ -369,7 +440,7 @@ class LocalState:
         """It changes nothing, and so needs no lock."""
         assert update.parent == self.history, "rounds are applied in their order"
         self._hook.require_unless_needless(update.result)
-        result, step = update.result, step_spec(update.trainable, update.parent.step)
+        result, step = update.result, update.step_spec
         plan, peers = self._strategy.plan(step), sorted(result.weights)
         metadata = [RoundMetadata.of(result, peer) for peer in peers]
         weights = [result.weights[peer] for peer in peers]
@@ -399,7 +470,7 @@ class LocalState:
         finally:
             if self._rollback.has_undone:  # It has been taken in, and waits for another try.
                 self._expected = update.history
-        self._trained_a_step_ago = flags
+        self._trained_a_step_ago, self._loop.ledger = flags, update.ledger
         self.replica.buffers.agree_on(update.buffers)
         self.idle_batches.note_global_step()
         self._nan_search.note_global_step()
@@ -414,22 +485,28 @@ class LocalState:
             )
         self._was_outvoted = is_outvoted
 
-    def _finish_step(self, update: Round) -> None:
-        """Runs `on_step`, and seals what it leaves."""
+    def _finish_step(self, update: Round, *, has_new_metric: bool) -> None:
+        """Acts on the metric and runs `on_step`, and seals what those leave."""
         stepped, flags = trained(update.trainable), self.replica.trainable
         self._newer_flags = {}
         try:
+            if has_new_metric and (metric := update.ledger.metric) is not None:
+                with self._loop.holding_agreed_settings():
+                    self.replica.schedulers.step_on_metric(metric.value)
+            self.replica.user_state.warn_if_changed()
             if self._hook.is_given:
                 # Its own collectives would wait for a rank that has failed.
                 self._ranks.barrier("on_step")
                 self._stepped = stepped
-                self._hook.run(update.history.step)
-                self.take_in_groups()
+                with self._loop.holding_agreed_settings():
+                    self._hook.run(update.history.step)
+                    self.take_in_groups()
                 pairs = enumerate(zip(flags, self.replica.trainable, strict=False))
                 self._newer_flags = {index: new for index, (old, new) in pairs if new != old}
+            self.replica.user_state.note_end_of_step(update.history.step)
         except BaseException:
             # Without this step's samples, it gives way to any peer whose `on_step` has finished.
-            self.source.branch_off(samples=update.parent.samples)
+            self.source.branch_off(level_with=update.parent)
             raise
         finally:
             self._stepped = None
@@ -449,6 +526,9 @@ class LocalState:
         elif update.patches:
             self.watch.accept_ours(self.names_in(update.patches))
         self.replica.buffers.merge(update.buffers, is_ours=not update.is_replayed)
+        self.lease.follow(update.ledger.deal, is_next=True)
+        if not self.lease.covers_work:  # With overlap, our batches may outlast a missed round.
+            self._loop.clear()
 
     def _follow_missed_round(self, trainable: bytes) -> None:
         """The user's code, which may freeze parameters, has not run at the steps that we missed."""

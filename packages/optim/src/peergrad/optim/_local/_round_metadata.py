@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from peergrad.averaging import Group, RoundResult
 from peergrad.optim._edits._vote import UNEDITED, EditVote, winning_edit
+from peergrad.optim._ledger._ledger import Proposal
 from peergrad.p2p import PeerId
 
 
@@ -27,10 +28,12 @@ class RoundMetadata:
     edit: EditVote = UNEDITED
     hook_edits: bool = False
     """Its `on_step` changes the weights."""
+    proposal: Any = None
+    """It is the tree of a `Proposal`, which only `proposals_in` has reason to parse."""
 
     def to_tree(self) -> Any:
         votes = [self.settings, self.weights_digest, self.weights_sketch, self.edit.to_tree()]
-        return [self.used, *votes, self.report, self.fingerprint, self.hook_edits]
+        return [self.used, *votes, self.report, self.fingerprint, self.hook_edits, self.proposal]
 
     @classmethod
     def of(cls, result: RoundResult | Group, member: PeerId) -> Self:
@@ -45,26 +48,45 @@ class RoundMetadata:
                 report,
                 mark,
                 bool(hook),
+                proposal,
             ]:
                 vote = EditVote.from_tree(edit)
-                return cls(used, settings, digest, sketch, report, mark, vote, hook)
+                return cls(used, settings, digest, sketch, report, mark, vote, hook, proposal)
         return cls()
 
 
 class Voter:
-    """This takes our vote on edits to each group of a step, and learns how it has gone."""
+    """This decides in each group of a step whether our samples count, and learns how it went."""
 
     def __init__(self, vote: EditVote, *, has_samples: bool) -> None:
         self.vote = vote
         self.is_outvoted = False
         """In the latest group, the run's weights were not ours, and so neither is its round."""
+        self.group: Group | None = None
+        """This is the latest group."""
+        self.veto: str | None = None
+        """For this reason, our samples must count in no group."""
+        self.counts_at_end = True
+        """With False, a round in which a member ends the run takes no step."""
         self._has_samples = has_samples
 
     def reason_to_skip(self, group: Group) -> str | None:
-        votes = {peer: RoundMetadata.of(group, peer).edit for peer in group.members}
+        self.group, metadata = group, {p: RoundMetadata.of(group, p) for p in group.members}
+        votes = {peer: each.edit for peer, each in metadata.items()}
         self.is_outvoted = not winning_edit(votes, group.weights).agrees_with(self.vote)
-        is_left_out = self.is_outvoted and self._has_samples
-        return "its weights differ from most peers'" if is_left_out else None
+        if not self._has_samples:
+            return None
+        if self.is_outvoted:
+            return "its weights differ from most peers'"
+        if not self.counts_at_end and any(each.ends_run for each in proposals_in(group).values()):
+            return "the run has been ended"
+        return self.veto
+
+
+def proposals_in(result: RoundResult | Group) -> dict[str, Proposal]:
+    """They go by the members' ids as text, as in the ledger."""
+    trees = {peer: RoundMetadata.of(result, peer).proposal for peer in result.metadata}
+    return {str(peer): Proposal.from_tree(tree) for peer, tree in trees.items()}
 
 
 def majority(

@@ -17,7 +17,7 @@ from peergrad.averaging import (
 )
 from peergrad.optim._state._description import RunIdentity
 from peergrad.optim.strategy import Strategy, StrategyError
-from peergrad.utils import UsageError, require_flag, require_number
+from peergrad.utils import UsageError, require_flag, require_int, require_number
 
 # Each has a name and a version, which rises if its bytes or its rounding ever change.
 _CODECS: Mapping[type, tuple[str, int]] = {
@@ -38,6 +38,8 @@ class RunConfig:
     strategy: Strategy
     max_grad_norm: float | None = None
     overlap: bool = False
+    total_steps: int | None = None
+    """Peers compare it through the ledger, since a run may be taken further."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.strategy, Strategy):
@@ -53,6 +55,9 @@ class RunConfig:
             norm = require_number("max_grad_norm", self.max_grad_norm)
             object.__setattr__(self, "max_grad_norm", norm)
         require_flag("overlap", self.overlap)
+        if self.total_steps is not None:
+            total = require_int("total_steps", self.total_steps, minimum=1, maximum=2**62)
+            object.__setattr__(self, "total_steps", total)
 
     def identity(self, codecs: Sequence[Sequence[Codec]]) -> RunIdentity:
         """Returns what peers compare, given the strategy's codecs for each parameter."""

@@ -50,6 +50,8 @@ class SchedulerGuard:
                 vars(scheduler).update(attributes)
             self._replica.hyperparameters.assign(self._settings)
             remedy = "build it on the inner optimizer, pass it as `scheduler=`, and "
+            if any(isinstance(each, ReduceLROnPlateau) for each in moved):
+                remedy, is_ours = "pass the metric to opt.submit_metric() instead, and ", False
             raise UsageError(
                 "scheduler.step() was called outside the Optimizer, or its state was loaded, so "
                 "the schedule would not follow the run's steps; "

@@ -111,9 +111,10 @@ class StateSource:
                 self.is_changing = False
                 self.note_stream()
 
-    def branch_off(self, *, samples: int) -> None:
+    def branch_off(self, *, level_with: History) -> None:
         """Gives a state that is whole, but may differ from the others', a history of its own."""
-        self.history = replace(self.history.branch(self._random.randbytes(16)), samples=samples)
+        history = self.history.branch(self._random.randbytes(16))
+        self.history = replace(history, samples=level_with.samples, stage=level_with.stage)
 
     def snapshot(self, *, with_edits: bool = False) -> Snapshot:
         """Returns a copy that later steps leave alone, or raises `DeclinedError`.
@@ -252,9 +253,11 @@ class StateSource:
 
     def has_means_of(self, update: Round) -> bool:
         """Tells whether a round's means are those that our strategy plans for it."""
+        if update.is_empty:
+            return True
         if not 0 < len(update.trainable) <= self._parameter_count:
             return False
-        plan = self._strategy.plan(step_spec(update.trainable, update.parent.step))
+        plan = self._strategy.plan(update.step_spec)
         forms = kept_forms(plan, len(update.result.weights))
         return [(each.dtype, each.shape) for each in update.means] == list(forms)
 

@@ -10,11 +10,14 @@ import torch
 from peergrad.averaging import PackedState, RoundResult
 from peergrad.optim._edits._patches import Patches
 from peergrad.optim._edits._vote import digest_of_indices
+from peergrad.optim._ledger._ledger import Ledger
 from peergrad.optim._local._round_metadata import RoundMetadata
+from peergrad.optim._runner._rounds import step_spec
 from peergrad.optim._state._fingerprints import abridge, fingerprints
 from peergrad.optim._state._history import History
 from peergrad.optim._state._state import State, are_flags, is_state
 from peergrad.optim._state._tree import UNLIMITED_BYTES, digest_of_tree, tensors_in
+from peergrad.optim.strategy import StepSpec
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, serialize
 
@@ -28,6 +31,7 @@ class Round:
     """A round is all that it takes to go from one step to the next. Nothing writes to its tensors.
 
     Its history hashes all of it that decides the step, so a copy that was altered can be told.
+    An *empty round* had no samples. It changes the ledger or ends the run, and is no step.
     """
 
     parent: History
@@ -40,40 +44,41 @@ class Round:
     buffers: dict[int, Any]
     patches: Patches = field(default_factory=dict)
     """They come before the step. Unlike hardware may differ in them, so the history omits them."""
+    ledger: Ledger = field(default_factory=Ledger)
+    """This is the ledger that it leaves."""
+    may_be_last: bool = False
+    """It was planned with this in its `StepSpec`."""
     is_replayed: bool = False
     """It is True if the round came from a donor, and we took no part in it."""
 
     @classmethod
-    def after(
-        cls,
-        parent: History,
-        result: RoundResult,
-        *,
-        trainable: bytes,
-        means: list[torch.Tensor],
-        buffers: dict[int, Any],
-        patches: Patches,
-    ) -> Self:
+    def after(cls, parent: History, result: RoundResult, *, is_final: bool, **content: Any) -> Self:
         """Returns the round that we have just taken part in. It reads every tensor."""
         contributors = {peer: weight for peer, weight in result.weights.items() if weight}
         unnamed = cls(
             parent=parent,
-            history=parent,
+            history=parent.with_end(is_final),
             result=replace(result, weights=contributors, payloads={}, attachments={}),
-            trainable=trainable,
-            means=means,
-            buffers=buffers,
-            patches=patches,
+            **content,
         )
         return replace(unnamed, history=unnamed._true_history())
 
     def verify(self) -> None:
         """Raises `ProtocolError` unless the content leads to `history`. It reads every tensor."""
-        edit = RoundMetadata.of(self.result, min(self.result.weights)).edit
-        if self._true_history() != self.history or edit.tensors != digest_of_indices(self.patches):
+        first = min(self.result.weights, default=None)
+        edited = b"" if first is None else RoundMetadata.of(self.result, first).edit.tensors
+        if self._true_history() != self.history or edited != digest_of_indices(self.patches):
             raise ProtocolError(
                 f"the round of step {self.history.step} is not the one that its history names"
             )
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.result.weights
+
+    @property
+    def step_spec(self) -> StepSpec:
+        return step_spec(self.trainable, self.parent.step, may_be_last=self.may_be_last)
 
     @property
     def samples(self) -> int:
@@ -96,7 +101,7 @@ class Round:
         result, histories = self.result, [self.parent.to_tree(), self.history.to_tree()]
         by_peer = [_to_tree(each) for each in (result.weights, result.metadata, result.excluded)]
         content = [self.trainable, self.means, self.buffers, dict(self.patches)]
-        return [histories, result.id, by_peer, *content]
+        return [histories, result.id, by_peer, *content, self.ledger.to_tree(), self.may_be_last]
 
     @classmethod
     def from_tree(cls, tree: object, *, is_replayed: bool = True) -> Self:
@@ -110,23 +115,20 @@ class Round:
                 list(means),
                 dict(buffers),
                 dict(patches),
+                ledger,
+                bool(may_be_last),
             ] if (
                 all(isinstance(each, torch.Tensor) for each in means)
-                and weights
+                and (weights or not (means or buffers))
                 and all(type(index) is int and abs(index) < 2**31 for index in [*buffers, *patches])
                 and all(type(each) is float and 0 < each < torch.inf for each in weights.values())
             ):
-                result = RoundResult(
-                    id=round_id,
-                    weights=_from_tree(weights),
-                    metadata=_from_tree(metadata),
-                    excluded=_from_tree(excluded),
-                    clipped={},
+                result = bare_result(
+                    round_id,
+                    _from_tree(weights),
+                    _from_tree(metadata),
+                    _from_tree(excluded),
                     changed=tuple(buffers),
-                    attempts=0,
-                    bytes_sent=0,
-                    bytes_received=0,
-                    seconds={},
                 )
                 return cls(
                     parent=History.from_tree(parent),
@@ -136,6 +138,8 @@ class Round:
                     means=means,
                     buffers=buffers,
                     patches=patches,
+                    ledger=Ledger.from_tree(ledger),
+                    may_be_last=may_be_last,
                     is_replayed=is_replayed,
                 )
         raise ProtocolError("a replayed round is malformed")
@@ -143,9 +147,17 @@ class Round:
     def _true_history(self) -> History:
         """The reasons for exclusions are left out, since they decide nothing."""
         result = self.result
-        plain = [result.id, _to_tree(result.weights), _to_tree(result.metadata), self.trainable]
+        plain: list[Any] = [
+            result.id,
+            _to_tree(result.weights),
+            _to_tree(result.metadata),
+            self.trainable,
+        ]
+        plain += [self.ledger.to_tree(), self.may_be_last, self.history.is_final]
         digest = digest_of_tree([serialize(plain), self.means, self.buffers])
-        return self.parent.extend(self.samples, digest)
+        if self.is_empty:
+            return self.parent.extend_by_empty_round(digest).with_end(self.history.is_final)
+        return self.parent.extend(self.samples, digest).with_end(self.history.is_final)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -218,6 +230,7 @@ class Snapshot:
                     for index, mark in [*frozen.items(), *open_edits.items()]
                 )
             ):
+                Ledger.from_tree(state["ledger"])
                 return cls(
                     history=History.from_tree(history),
                     state=state,
@@ -231,6 +244,29 @@ class Snapshot:
 
 
 Update: TypeAlias = Round | Snapshot
+
+
+def bare_result(
+    round_id: str,
+    weights: Mapping[PeerId, float],
+    metadata: Mapping[PeerId, Any],
+    excluded: Mapping[PeerId, str],
+    *,
+    changed: tuple[int, ...] = (),
+) -> RoundResult:
+    """Returns a result that says nothing of what the round has cost."""
+    return RoundResult(
+        id=round_id,
+        weights=weights,
+        metadata=metadata,
+        excluded=excluded,
+        clipped={},
+        changed=changed,
+        attempts=0,
+        bytes_sent=0,
+        bytes_received=0,
+        seconds={},
+    )
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:

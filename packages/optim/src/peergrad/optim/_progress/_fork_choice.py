@@ -1,6 +1,7 @@
 """Decides which history wins when peers differ. It does no I/O, and any thread may ask.
 
-The history with the most samples wins. Under local steps, work that no round has counted yet
+A finished history beats an unfinished one, unless that has been taken further from an end. After
+that, the most samples win. Under local steps, work that no round has counted yet
 matters too, or one peer that finished a round alone would overrule many that had nearly finished
 theirs. So a peer whose side has done more work keeps its history, and tells the others which one it
 has outworked. The holders of that one then give it up.
@@ -35,7 +36,7 @@ class Standing(NamedTuple):
 
 
 def fork_choice_key(history: History, holders: Collection[Status]) -> tuple[float, ...]:
-    """The greatest wins: the most samples, then the most holders, then the lowest hash.
+    """The greatest wins: the most progress, then the most holders, then the lowest hash.
 
     Among histories with no samples, one from a checkpoint wins, and then the earliest peer's.
     """
@@ -43,7 +44,7 @@ def fork_choice_key(history: History, holders: Collection[Status]) -> tuple[floa
     if not history.samples:
         first_ticket = min((each.ticket for each in holders), default=math.inf)
         precedence = any(each.is_restored for each in holders), -first_ticket
-    return history.samples, *precedence, -int.from_bytes(history.digest)
+    return *history.progress, *precedence, -int.from_bytes(history.digest)
 
 
 class ForkChoice:
@@ -85,6 +86,8 @@ class ForkChoice:
         is_restored = any(each.status.is_restored for each in self._reports_of(rival))
         if pace is None or (not head.samples and (is_restored or not rival.samples)):
             return False
+        if rival.stage != head.stage or head.is_final:
+            return False
         our_work = self._work(head, lambda report: report.samples_at(now))
         our_work += _uncounted(head, pace, pace.samples)
         return all(
@@ -110,7 +113,7 @@ class ForkChoice:
         return history.samples + sum(uncounted)
 
     def _precedence(self, history: History, *more_holders: Status) -> tuple[float, ...]:
-        return not self._is_outworked(history), *self._key(history, *more_holders)
+        return history.stage, not self._is_outworked(history), *self._key(history, *more_holders)
 
     def _key(self, history: History, *more_holders: Status) -> tuple[float, ...]:
         holders = [each.status for each in self._reports_of(history)]
@@ -122,5 +125,5 @@ class ForkChoice:
 
 def _uncounted(history: History, pace: Pace, samples: int) -> int:
     """Returns a holder's work beyond `history`, if it has `samples` toward `pace.toward`."""
-    rounds_ahead = pace.toward - history.step
+    rounds_ahead = pace.toward - history.rounds
     return {1: samples, 2: pace.offered_samples + samples}.get(rounds_ahead, 0)

@@ -9,7 +9,7 @@ from peergrad.optim._progress._view import RunView
 from peergrad.p2p import PeerId
 from peergrad.utils import TaskOwner
 
-ATTRIBUTE = "progress/5"
+ATTRIBUTE = "progress/6"
 """Its number is the version of `Status` and of the step's protocol."""
 
 

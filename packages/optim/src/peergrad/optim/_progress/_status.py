@@ -16,7 +16,7 @@ class Pace:
     """It says how a peer's own batches are going."""
 
     toward: int = 0
-    """Its batches now count toward this step."""
+    """Its batches now count toward this round."""
     samples: int = 0
     batches: int = 0
     offered_samples: int = 0
@@ -28,6 +28,8 @@ class Pace:
     samples_per_second: float = 0.0
     target_samples: int = 0
     is_helper: bool = False
+    is_idle: bool = False
+    """Its loader has nothing to deal, so it will take no further batch before that round."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +50,10 @@ class Status:
     """It claims that the history with this digest has more samples than its own, but less work."""
     ready_samples: int = 0
     """Once it has called the next step, this is its weight in the round."""
+    needs_round: bool = False
+    """It has called the round for a lease or to end the run, and so whether or not it has any."""
     is_stale: bool = False
-    """Those samples were computed at the weights of the step before."""
+    """Its samples were computed at the weights of the step before."""
     follows: str = ""
     """In a step of several collectives, this is the id of the last one that it has completed."""
 
@@ -61,6 +65,8 @@ class Status:
             total_samples=history.samples,
             digest=history.digest,
             lineage=history.lineage,
+            empty_rounds=history.empty_rounds,
+            stage=history.stage,
             **vars(self.pace),
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
         ).SerializeToString()
@@ -76,7 +82,7 @@ class Status:
         history = message.step, message.total_samples, message.digest, message.lineage
         return cls(
             phase=Phase(message.phase),
-            history=History.from_tree(history),
+            history=History.from_tree((*history, message.empty_rounds, message.stage)),
             pace=Pace(**{name: getattr(message, name) for name in _PACE_FIELDS}),
             **{name: getattr(message, name) for name in _PLAIN_FIELDS},
         )
@@ -122,7 +128,7 @@ class Report:
     def samples_at(self, now: float) -> int:
         """Estimates the samples that it has taken toward `pace.toward`."""
         pace = self.pace
-        if not pace.batch_size:
+        if pace.is_idle or not pace.batch_size:
             return pace.samples
         # Had it got any further, it would have reported. So a paused peer does not count for ever.
         unreported = max(pace.next_report_at - pace.samples - 1, 0)
@@ -132,15 +138,18 @@ class Report:
     def counts_at(self, now: float) -> Counts:
         """Estimates what it would bring if the step were called now. It would finish its batch."""
         pace, samples = self.pace, self.samples_at(now)
+        if pace.is_idle:
+            return Counts(samples, pace.batches)
         batches = pace.batches + (samples - pace.samples) // (pace.batch_size or 1)
         return Counts(samples, batches).plus_batch(pace.batch_size)
 
     def is_near(self, history: History) -> bool:
         """Tells whether it is on `history`, or may be just one round away from it."""
-        return self.history == history or abs(self.history.step - history.step) == 1
+        return self.history == history or abs(self.history.rounds - history.rounds) == 1
 
     def can_make_step_after(self, head: History) -> bool:
         is_replaying = self.phase is Phase.REPLAYING
         if self.history == head:
             return self.phase.is_settled or is_replaying
-        return (self.phase.has_called_step or is_replaying) and self.history.step + 1 == head.step
+        is_one_behind = self.history.rounds + 1 == head.rounds
+        return (self.phase.has_called_step or is_replaying) and is_one_behind

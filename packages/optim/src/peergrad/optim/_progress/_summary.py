@@ -36,6 +36,8 @@ class RunStatus:
     """These are behind all the steps that have committed. Loops that `report` do not count them."""
     lineage: str | None = None
     """This id comes from the run's first round, and checkpoints keep it. A new run has another."""
+    finished: bool = False
+    """The run has come to its end."""
     peers: Mapping[PeerId, PeerStatus]
     """These are the trainers and helpers, with this peer among them if it is one."""
     samples: int
@@ -74,6 +76,7 @@ def summarize(
         step=step,
         total_samples=head.samples,
         lineage=head.lineage.hex() or None,
+        finished=head.is_final,
         peers=peers,
         samples=samples,
         target_samples=target,
@@ -89,9 +92,9 @@ def _describe(report: Report, head: History, now: float) -> PeerStatus:
     if not (status.phase.is_settled or status.phase is Phase.REPORTING):
         activity = "joining"
     elif report.history == head:
-        is_for_next = status.pace.toward == head.step + 1
+        is_for_next = status.pace.toward == head.rounds + 1
         samples = report.samples_at(now) if is_for_next else status.ready_samples
-    elif not (report.can_make_step_after(head) or report.history.step > head.step):
+    elif not (report.can_make_step_after(head) or report.history.rounds > head.rounds):
         activity = "behind"
     return PeerStatus(
         activity=activity,

@@ -52,7 +52,14 @@ class ReportThrottle:
         self._next_report_at = samples + max(math.ceil(ours / REPORTS_PER_STEP), 1)
 
     def pace(
-        self, *, toward: int, samples: int, target_samples: int, batches: int = 0, offered: int = 0
+        self,
+        *,
+        toward: int,
+        samples: int,
+        target_samples: int,
+        batches: int = 0,
+        offered: int = 0,
+        is_idle: bool = False,
     ) -> Pace:
         return Pace(
             toward=toward,
@@ -64,6 +71,7 @@ class ReportThrottle:
             samples_per_second=self.rate,
             target_samples=target_samples,
             is_helper=self._is_helper,
+            is_idle=is_idle,
         )
 
     @property

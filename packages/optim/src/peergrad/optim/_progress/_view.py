@@ -56,8 +56,9 @@ class RunView:
         return 1 / (1 + len(reports) - idle)
 
     def callers(self, head: History) -> list[Report]:
-        """Returns the peers that have samples ready for the step after `head`."""
-        return [each for each in self._calling.get(head, ()) if each.status.ready_samples]
+        """Returns the peers that have samples ready for the round after `head`, or need it."""
+        calling = self._calling.get(head, ())
+        return [each for each in calling if each.status.ready_samples or each.status.needs_round]
 
     def is_under_way(self, head: History) -> bool:
         """Tells whether the step after `head` has begun, so that nobody can join it any more."""
@@ -70,6 +71,7 @@ class RunView:
             for each in self.compatible.values()
             if each.pace.toward == toward and not each.pace.is_helper
             if each.phase.is_settled and each.is_near(head)
+            if each.pace.batches or not each.pace.is_idle
         ]
 
     @cached_property

@@ -116,7 +116,9 @@ class Backlog:
         if not asks_all:
             return view.forks.holders_of(view.forks.best)
         reports = view.compatible.items()
-        return [p for p, each in reports if each.phase.is_settled and each.history.step > tip.step]
+        return [
+            p for p, each in reports if each.phase.is_settled and each.history.rounds > tip.rounds
+        ]
 
     @property
     def _is_full(self) -> bool:
@@ -132,4 +134,4 @@ class Backlog:
     @property
     def _lag(self) -> int:
         best, tip = self._membership.view.forks.best, self._tip
-        return 0 if best is None or tip is None else best.step - tip.step
+        return 0 if best is None or tip is None else best.rounds - tip.rounds

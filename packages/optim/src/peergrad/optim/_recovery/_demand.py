@@ -51,7 +51,7 @@ class RoundDemand:
             if report.phase is Phase.LOADING and tip is None:
                 yield Need(limits.min_logged_rounds)
             elif report.phase is Phase.LOADING and tip is not None:
-                yield Need(max(log.rounds[-1].history.step - tip.step, 0))
+                yield Need(max(log.rounds[-1].history.rounds - tip.rounds, 0))
             elif report.phase is Phase.REPLAYING:
                 yield Need(len(log.after(report.history)))
             elif report.phase.has_called_step and report.history == log.rounds[-1].parent:

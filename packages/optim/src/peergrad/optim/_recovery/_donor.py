@@ -106,18 +106,18 @@ class Donor:
             case Wanted.DESCRIPTION:
                 return SharedState(state=self._source.description.to_tree())
             case Wanted.SNAPSHOT:
-                return await self._snapshot(least_step=-math.inf)
-            case [Wanted.SNAPSHOT, int(step)]:
-                return await self._snapshot(least_step=step)
+                return await self._snapshot(least_rounds=-math.inf)
+            case [Wanted.SNAPSHOT, int(rounds)]:
+                return await self._snapshot(least_rounds=rounds)
             case [Wanted.FROZEN, bytes(mask), bytes(digest)]:
                 return await self._frozen_weights(mask, digest)
             case [Wanted.ROUNDS, parent]:
                 return await self._rounds_after(History.from_tree(parent))
         return None
 
-    async def _snapshot(self, *, least_step: float) -> SharedState | None:
+    async def _snapshot(self, *, least_rounds: float) -> SharedState | None:
         def is_of_use(history: History) -> bool:
-            leads_to_ours = history.step >= least_step and bool(self._log.after(history))
+            leads_to_ours = history.rounds >= least_rounds and bool(self._log.after(history))
             return leads_to_ours or history == self._source.history
 
         async with self._one_snapshot:

@@ -62,7 +62,7 @@ class RoundLog:
     def after(self, history: History) -> list[LoggedRound]:
         """Returns the rounds that lead from `history` to the latest, if we have them all."""
         rounds = self.rounds
-        start = history.step - rounds[0].parent.step if rounds else -1
+        start = history.rounds - rounds[0].parent.rounds if rounds else -1
         return (
             rounds[start:] if 0 <= start < len(rounds) and rounds[start].parent == history else []
         )

@@ -10,6 +10,7 @@ from peergrad.averaging import Device, copy_across, is_out_of_memory, move
 from peergrad.optim._arguments import (
     Optimizers,
     Schedule,
+    SharedObjects,
     require_model,
     require_optimizers,
     require_own_parameters,
@@ -26,6 +27,7 @@ from peergrad.optim._replica._module_state import ModelLayout
 from peergrad.optim._replica._norms import PreconditionedNorms
 from peergrad.optim._replica._optimizer_state import OptimizerState
 from peergrad.optim._replica._schedulers import Schedulers
+from peergrad.optim._replica._user_state import UserState
 from peergrad.optim._state._description import Description, RunIdentity
 from peergrad.optim._state._names import is_extra_state, named_values
 from peergrad.optim._state._portable import from_portable, is_wrapper, to_portable
@@ -51,11 +53,13 @@ class Replica:
         scheduler: Schedule = None,
         *,
         offload: bool = False,
+        shared_state: SharedObjects = None,
     ) -> None:
         members = require_optimizers(optimizers)
         self.optimizer = optimizer = CombinedOptimizer(members) if members[1:] else members[0]
         self.model = require_model(model)
         self.schedulers = Schedulers(require_schedulers(scheduler, members), members)
+        self.user_state = UserState(shared_state)
         in_model = named_values(model)
         self.layout = ModelLayout(model, in_model)
         self._extra_names = list(filter(is_extra_state, in_model))
@@ -244,6 +248,8 @@ class Replica:
             **own,
             "strategy": {},
             "extra": {name: agreed[name] for name in self._extra_names},
+            "shared_state": self.user_state.state(),
+            "ledger": {},
         }
 
     def describe(self, run: RunIdentity, like: Description | None = None) -> Description:
@@ -277,10 +283,12 @@ class Replica:
 
     def require_portable(self) -> None:
         self._optimizer_state.require_portable(list(self.weights))
+        self.user_state.require_portable()
 
     def require_loadable(self, state: State) -> None:
         self._optimizer_state.with_local_values(state)
         from_portable(state["extra"])
+        self.user_state.require_loadable(state["shared_state"])
 
     def load(self, state: State, *, keep_moments: bool = False) -> None:
         """Takes `state` over, with its tensors. It must have the groups that we have.
@@ -303,6 +311,7 @@ class Replica:
         self._masters.load(state["masters"])
         self.schedulers.cover_groups()
         self.hyperparameters.forget_changes()
+        self.user_state.load(state["shared_state"])
 
     def _kinds(self, groups: Groups) -> dict[str, Any]:
         kinds: dict[str, Any] = {
@@ -312,6 +321,8 @@ class Replica:
         }
         if earlier := members_of(self.optimizer)[:-1]:
             kinds["groups_of_optimizers"] = [len(each.param_groups) for each in earlier]
+        if names := self.user_state.names:
+            kinds["shared_state"] = names
         return kinds | {"master_dtype": "float32"} if self._masters.add_precision else kinds
 
 

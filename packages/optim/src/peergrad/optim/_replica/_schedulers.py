@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from peergrad.utils import UsageError
 
@@ -27,12 +27,17 @@ class Schedulers:
         return iter(self._members)
 
     def step(self) -> None:
-        for each in self._members:
+        for each in (each for each in self._members if not isinstance(each, ReduceLROnPlateau)):
             # `OneCycleLR` raises past its end, where overlap or a replay may take a peer.
             if not (isinstance(each, OneCycleLR) and each.last_epoch >= each.total_steps):
                 # It warns if it is the first to step, as it is on a peer that has had no batch yet.
                 vars(each.optimizer)["_opt_called"] = True
                 each.step()
+
+    def step_on_metric(self, value: float) -> None:
+        for each in self._members:
+            if isinstance(each, ReduceLROnPlateau):
+                each.step(value)
 
     def state_dict(self) -> dict[str, Any] | None:
         states = [each.state_dict() for each in self._members]
@@ -62,6 +67,8 @@ def _cover(scheduler: LRScheduler, groups: Sequence[dict[str, Any]]) -> None:
         if isinstance(rates := attributes.get(name), list):
             new = [each.setdefault(key, _copy(each["lr"])) for each in groups[len(rates) :]]
             attributes[name] = rates[: len(groups)] + list(map(_copy, new))
+    if isinstance(floors := attributes.get("min_lrs"), list):
+        attributes["min_lrs"] = (floors + floors[-1:] * len(groups))[: len(groups)]
     for each in attributes.get("_schedulers", ()):
         _cover(each, groups)
 

@@ -43,5 +43,5 @@ def trained(flags: bytes) -> tuple[int, ...]:
     return tuple(index for index, is_so in enumerate(flags) if is_so)
 
 
-def step_spec(flags: bytes, after_step: int) -> StepSpec:
-    return StepSpec(trained(flags), after_step)
+def step_spec(flags: bytes, after_step: int, *, may_be_last: bool = False) -> StepSpec:
+    return StepSpec(trained(flags), after_step, may_be_last)

@@ -14,6 +14,7 @@ _KIND_NAMES = {
     "group_sizes": "the size of each parameter group",
     "groups_of_optimizers": "the number of groups in each optimizer before the last",
     "master_dtype": "the dtype of the master weights (offload=True)",
+    "shared_state": "shared_state",
 }
 
 

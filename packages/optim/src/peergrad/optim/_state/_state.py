@@ -13,7 +13,7 @@ from peergrad.utils import map_leaves
 State: TypeAlias = dict[str, Any]
 STATE_KEYS = (
     *("kinds", "weights", "aliases", "masters"),
-    *("optimizer", "scheduler", "strategy", "extra"),
+    *("optimizer", "scheduler", "strategy", "extra", "shared_state", "ledger"),
 )
 """docs/internals/formats.md describes them."""
 
@@ -29,6 +29,8 @@ def is_state(state: object) -> bool:
             "scheduler": dict() | None,
             "strategy": dict(),
             "extra": dict(),
+            "shared_state": dict(),
+            "ledger": dict(),
         }:
             tensors = [*weights.values(), *masters.values()]
             shapes = dict(enumerate(getattr(each, "shape", None) for each in weights.values()))
@@ -86,4 +88,5 @@ def digest_of(state: State) -> bytes:
     # Left out when empty, so that a checkpoint of format 1 keeps its digest.
     later_parts = [(key, state[key]) for key in ("masters", "strategy") if state[key]]
     later_parts += [(key, list(state[key].values())) for key in ("extra", "base") if state.get(key)]
+    later_parts += [(key, state[key]) for key in ("shared_state", "ledger") if state.get(key)]
     return digest_of_tree([*parts, digest_of_tree(settings), *later_parts])

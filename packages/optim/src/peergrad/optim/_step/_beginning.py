@@ -44,9 +44,8 @@ class Beginning:
             return errors[min(errors)]
         return None
 
-    def reason_to_wait(self, ours: Status, view: RunView, now: float) -> str | None:
-        """Returns None if the run is ours to begin."""
-        statuses = {peer: report.status for peer, report in view.reports.items()}
+    def reason_to_wait(self, view: RunView, now: float) -> str | None:
+        """Returns None if nobody may hold the run."""
         if view.incompatible:
             return "its peers train another model or strategy, and have yet to say which"
         if silent := self._absences.silent:
@@ -56,8 +55,13 @@ class Beginning:
             )
         if now < self._relisted_at:
             return "it has lost touch with the swarm, and so cannot tell whether the run exists"
-        if any(each.phase in (Phase.LOADING, Phase.REPLAYING) for each in statuses.values()):
+        if any(each.phase in (Phase.LOADING, Phase.REPLAYING) for each in view.reports.values()):
             return "its other peers are loading its state"
+        return None
+
+    def reason_not_to_begin(self, ours: Status, view: RunView) -> str | None:
+        """Returns None if a run that nobody holds is ours to begin."""
+        statuses = {peer: report.status for peer, report in view.reports.items()}
         if ours.phase is not Phase.ARRIVING:
             return "nobody has begun it, and this peer does not begin a run"
         arriving = {peer: each for peer, each in statuses.items() if each.phase is Phase.ARRIVING}

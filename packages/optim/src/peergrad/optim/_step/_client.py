@@ -8,7 +8,7 @@ back into the training thread.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NoReturn, TypeAlias, assert_never
 
 from peergrad.averaging import AsyncAverager, AsyncStateTransfer, NoStateError
@@ -17,6 +17,7 @@ from peergrad.optim._edits._drift import Drift
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._progress._absentees import Absentees, Role
+from peergrad.optim._progress._end import End, EndRecord
 from peergrad.optim._progress._membership import RunMembership, name_of_run
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Pace, Status
@@ -30,11 +31,12 @@ from peergrad.optim._recovery._spool import Spool
 from peergrad.optim._state._history import History
 from peergrad.optim._step import _messages as m
 from peergrad.optim._step._collectives import Collectives
+from peergrad.optim._step._departure import Departure
 from peergrad.optim._step._machine import Position, StepMachine
 from peergrad.optim._step._notices import PeerNotices
 from peergrad.optim._step._options import MemberOptions
 from peergrad.optim._telemetry._publisher import BulletinDraft, Publisher
-from peergrad.utils import AsyncResource, ThreadOwner
+from peergrad.utils import AsyncResource, PeergradError, ThreadOwner
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -56,12 +58,14 @@ class RunClient(AsyncResource):
         bulletin: BulletinDraft,
         *,
         takes_local_steps: bool,
+        total_steps: int | None,
     ) -> None:
         self._options = options
         super().__init__(parent=dht)
         self._node, self._clock = dht.node, dht.node.runtime.clock
         self._source = source
         self._takes_local_steps = takes_local_steps
+        self._total_steps = total_steps
         self._may_begin = options.begins_run and not options.is_helper
         run_id, run, limits = options.run_id, name_of_run(options.run_id), options.limits.recovery
         self._membership = membership = RunMembership(dht, run_id, source.description.digest())
@@ -77,6 +81,10 @@ class RunClient(AsyncResource):
         self._absentees = Absentees(dht, run_id, membership, role)
         self._notices = PeerNotices(membership, self._absentees, self._downloads, self._tasks)
         self._publisher = Publisher(dht.node, run_id, membership, bulletin)
+        self._end = EndRecord(dht, run_id, membership, self._note_end)
+        self._departure = Departure(
+            dht.peer_id, membership, lambda: self.position.status, self._clock
+        )
         self._drift = Drift()
         self._one_request = asyncio.Lock()
         self._operation: asyncio.Task[_Result] | None = None
@@ -96,22 +104,27 @@ class RunClient(AsyncResource):
                 self._tasks.call_vital, self._handle, m.Paced(pace, is_due)
             )
 
-    async def catch_up(self) -> Updates:
+    async def catch_up(self, refusal: PeergradError | None = None) -> Updates:
         """Gets closer to the run's latest step. Call it again while `must_catch_up`."""
-        return await self._request(m.CatchUp())
+        return await self._request(m.CatchUp(refusal))
 
-    async def take_step(self, contribution: Contribution, *, is_stale: bool) -> Updates:
+    async def take_step(
+        self, contribution: Contribution, *, needs_round: bool, is_stale: bool
+    ) -> Updates:
         """Returns the step's round, or what `catch_up` would if the run has gone on without us.
 
         It returns nothing if we have no samples, and those who called the step for theirs are gone.
         """
         request = m.TakeStep(
-            samples=contribution.samples, is_stale=is_stale, dense_bytes=contribution.dense_bytes
+            samples=contribution.samples,
+            needs_round=needs_round,
+            is_stale=is_stale,
+            dense_bytes=contribution.dense_bytes,
         )
         return await self._request(request, contribution)
 
-    async def wait_until_needed(self) -> Updates:
-        return await self._request(m.WaitUntilNeeded())
+    async def wait_until_needed(self, lease_holders: frozenset[str] | None = None) -> Updates:
+        return await self._request(m.WaitUntilNeeded(lease_holders))
 
     async def heal(self) -> Updates:
         """Returns another peer's state, or nothing if no peer holds one of our run."""
@@ -120,6 +133,17 @@ class RunClient(AsyncResource):
     async def restart_from(self, history: History, *, is_restored: bool) -> Updates:
         """Call it when the model has got to `history` by other means than our updates."""
         return await self._request(m.Restart(history, is_restored))
+
+    # These three are no requests, and may run beside one.
+
+    async def announce_end(self, end: End) -> None:
+        await self._call(self._end.announce(end))
+
+    async def linger(self, seconds: float) -> None:
+        await self._call(self._departure.linger(seconds))
+
+    async def in_background(self, work: Callable[[], None]) -> None:
+        await self._node.runtime.offload(work)
 
     @property
     def _kind(self) -> str:
@@ -144,6 +168,8 @@ class RunClient(AsyncResource):
             limits=options.limits,
         )
         self._tasks.spawn_vital(self._absentees.keep_recorded())
+        self._tasks.spawn_vital(self._end.keep_reading())
+        self._tasks.spawn_vital(self._departure.keep_acknowledging())
         self._publisher.open()
         self.donor.open(self._membership.changes, self._tasks)
         await self._transfer.start()
@@ -151,6 +177,7 @@ class RunClient(AsyncResource):
         self._depend_on(self._transfer)
         self._depend_on(self._averager)
         await self._membership.open(status, self._tasks)
+        await self._end.read()  # Only now can no holder leave unseen, and without a record.
 
     async def _close(self) -> None:
         await self._averager.close()
@@ -188,7 +215,7 @@ class RunClient(AsyncResource):
     async def _run_machine(self, event: m.Event, collectives: Collectives | None) -> Updates:
         updates: Updates = []
         while True:
-            view = self.view
+            view, ended = self.view, self.position.ended
             for action in self._handle(event):
                 match action:
                     case m.Average():
@@ -217,7 +244,8 @@ class RunClient(AsyncResource):
                     case _:
                         assert_never(action)
             updates = []  # A snapshot that was not wanted must not wait for the next one.
-            if self.view is view and not self._has_operation_changed(collectives):
+            has_news = self.view is not view or self.position.ended is not ended
+            if not (has_news or self._has_operation_changed(collectives)):
                 await self._membership.service.wait_for_change(self._machine.wake_at)
             event, updates = self._next_event(collectives)
 
@@ -234,6 +262,11 @@ class RunClient(AsyncResource):
                 self._absentees.set_role(Role.HOLDER)
         self.donor.trim()
         return actions
+
+    def _note_end(self, end: End) -> None:
+        is_passed = self._total_steps is not None and self._total_steps > end.total_steps
+        self._handle(m.Ended(end, is_passed))
+        self._membership.changes.notify()
 
     def _has_operation_changed(self, collectives: Collectives | None) -> bool:
         if self._operation is None:

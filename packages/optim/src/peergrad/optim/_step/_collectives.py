@@ -80,6 +80,8 @@ class Collectives:
         except RoundFailedError as error:
             return m.RoundFailed(str(error)), []
         except NoContributorsError as error:
+            if (empty := ours.conclude_empty(self._head)) is not None:
+                return m.Committed(empty.history), [empty]
             return m.Outvoted() if ours.voter.is_outvoted else m.NothingToAverage(error), []
         self._so_far = result = _with_costs_of(earlier, result) if earlier else result
         if not collective.is_last:

@@ -28,14 +28,15 @@ from peergrad.optim._state._history import History
 from peergrad.optim._step._client import RunClient, Updates
 from peergrad.optim._step._healing import Healing
 from peergrad.optim._step._options import MemberOptions
+from peergrad.optim._step._proposals import Proposals
 from peergrad.optim._telemetry._publisher import BulletinDraft
 from peergrad.optim._telemetry._step_logger import StepLogger
 from peergrad.optim.strategy import Timing
-from peergrad.utils import AsyncResource, deferring_signals
+from peergrad.utils import AsyncResource, PeergradError, deferring_signals
 
 logger = logging.getLogger("peergrad.optim")
 
-ClientCall: TypeAlias = Coroutine[Any, Any, Updates]
+ClientCall: TypeAlias = Coroutine[Any, Any, Any]
 Waits: TypeAlias = Iterator[Future[Any]]
 
 
@@ -50,10 +51,15 @@ class _OpenRequest:
     """If it is for a step, we have these in the round."""
     voter: Voter | None = None
     is_healing: bool = False
+    may_overlap: bool = False
 
     @property
     def is_round_under_way(self) -> bool:
         return self.samples is not None and not self.future.done()
+
+    @property
+    def is_overlapping(self) -> bool:
+        return self.may_overlap and self.is_round_under_way
 
 
 class StepDriver:
@@ -63,7 +69,7 @@ class StepDriver:
         self,
         local: LocalState,
         dht: AsyncDHT,
-        submit: Callable[[ClientCall], Future[Updates]],
+        submit: Callable[[ClientCall], Future[Any]],
         options: MemberOptions,
     ) -> None:
         """`submit` runs a coroutine on the node's loop."""
@@ -79,13 +85,15 @@ class StepDriver:
         self._duplicates = DuplicateBatches(self._us)
         self._bulletin = BulletinDraft(self._us, options.name)
         self._healing = Healing(local, is_helper=options.is_helper)
-        self._min_peers = options.min_peers
+        self._options = options
+        self._proposals = Proposals(local, self._us)
         self._client = RunClient(
             dht,
             options,
             local.source,
             self._bulletin,
             takes_local_steps=self._takes_local_steps,
+            total_steps=local.config.total_steps,
         )
         self._donor = self._client.donor
         self._request: _OpenRequest | None = None
@@ -93,6 +101,7 @@ class StepDriver:
         """These lead from the local state's history to the client's head."""
         self._called_at = 0.0
         self._overhead: float | None = None
+        self._is_idle = self._has_trained = False
         self.has_joined = False
 
     @property
@@ -123,11 +132,8 @@ class StepDriver:
             return True
         if self._request is not None and self._request.is_round_under_way:
             return False
-        reports, step = self._client.view.compatible.values(), self._head.step
-        return any(each.phase is Phase.READY and each.history.step >= step for each in reports)
-
-    def arrive(self) -> Waits:
-        return self._keep_up()
+        reports, rounds = self._client.view.compatible.values(), self._head.rounds
+        return any(each.phase is Phase.READY and each.history.rounds >= rounds for each in reports)
 
     def step(self, batch: Batch | None) -> Waits:
         try:
@@ -143,6 +149,7 @@ class StepDriver:
         if batch is None:
             self._local.watch.note_user_code()
         else:
+            self._has_trained = True
             self._throttle.count(self._local.add_batch(batch))
             if self._throttle.is_report_due(self._local.counts.samples):
                 self._report()
@@ -158,31 +165,9 @@ class StepDriver:
             if self._local.history is before or (has_batches and self._is_due()):
                 self._call_step()
                 yield from self._keep_up()
-        # They come last, so that the step is whole and the others are not left waiting.
-        self._local.require_portable()
-        self._healing.require_few_conflicts()
-        self._duplicates.require_none()
-        self._local.idle_batches.require_progress()
 
-    def help(self) -> Waits:
-        """Takes part with no samples, until the state has moved on."""
-        before = self._local.history
-        yield from self.step(None)
-        while self._local.history is before:
-            self._start(self._client.wait_until_needed())
-            yield from self.step(None)
-
-    def load(self, snapshot: Snapshot) -> Waits:
-        self._local.drop_batches()
-        try:
-            if self._request is not None:
-                self._request.future.cancel()
-            self._local.apply(snapshot)
-        finally:
-            self._restart(is_restored=self._local.history is snapshot.history)
-        self.has_joined = True
-        self._report()  # The batches that we have dropped must not count for the new history.
-        yield from self._finish_request()
+    def submit_metric(self, value: float) -> None:
+        self._proposals.submit_metric(value)
 
     def publish(self, values: Mapping[str, float]) -> None:
         self._bulletin.add_values(values, self._local.history.step)
@@ -209,7 +194,7 @@ class StepDriver:
         """A batch at the present weights counts toward this step."""
         request = self._request
         is_taken = bool(self._pending) or (request is not None and request.samples is not None)
-        return self._local.history.step + 1 + is_taken
+        return self._local.history.rounds + 1 + is_taken
 
     def _is_due(self) -> bool:
         view, local = self._client.view, self._local
@@ -231,8 +216,10 @@ class StepDriver:
     def _others(self) -> list[Counts]:
         return self._client.view.forecast(self._head, self._toward, self._clock())
 
-    def _call_step(self) -> None:
+    def _call_step(self, *, needs_round: bool = False) -> None:
         local, is_stale = self._local, bool(self._pending)
+        if local.history.is_final:
+            return
         self._called_at = self._clock()
         callers = self._client.view.callers(self._head)
         # We have joined with weights a step newer than theirs, so our batches are for the next.
@@ -246,13 +233,26 @@ class StepDriver:
         if self._healing.is_needed:
             return
         timing = Timing(self._throttle.rate, self._overhead, self._overlaps)
-        local.add_metadata(contribution, timing, is_early=is_early, is_helper=self._is_helper)
-        call = self._client.take_step(contribution, is_stale=is_stale)
-        self._start(call, samples=contribution.samples, voter=contribution.voter)
+        proposal = self._proposals.make(
+            self._client.view, self._throttle.rate, needs_round=needs_round, is_idle=self._is_idle
+        )
+        local.add_metadata(
+            contribution, timing, proposal, is_early=is_early, is_helper=self._is_helper
+        )
+        samples, is_last = contribution.samples, proposal.ends_run or contribution.is_last
+        # No batch that we took during the run's last round could count.
+        is_last |= any(each.status.needs_round for each in callers)
+        may_overlap = self._overlaps and not is_last
+        call = self._client.take_step(
+            contribution, needs_round=proposal.needs_round, is_stale=is_stale and samples > 0
+        )
+        self._start(call, samples=samples, voter=contribution.voter, may_overlap=may_overlap)
         self._throttle.count(0)
-        self._report(will_wait=not self._overlaps)
+        self._report(will_wait=not may_overlap)
 
-    def _keep_up(self, *, finish_round: bool = False) -> Waits:
+    def _keep_up(
+        self, *, finish_round: bool = False, refusal: PeergradError | None = None
+    ) -> Waits:
         """Returns with no open request, or with a round that may overlap with the next batches."""
         while True:
             if self._request is None:
@@ -265,10 +265,10 @@ class StepDriver:
                 elif position.needs_healing:  # Our state has turned out to be of use after all.
                     self._restart()
                 elif position.must_catch_up(self._client.view, self._clock()):
-                    self._start(self._client.catch_up())
+                    self._start(self._client.catch_up(refusal))
                 else:
                     return
-            elif self._overlaps and self._request.is_round_under_way and not finish_round:
+            elif self._request.is_overlapping and not finish_round:
                 return
             yield from self._finish_request()
 
@@ -293,6 +293,9 @@ class StepDriver:
         if request.future.cancelled() or request.future.exception():
             self._request = None
             self._report()
+        is_fruitless = self._request is None or not request.future.result()
+        if is_fruitless and request.samples is not None and self._local.lease.terms is not None:
+            self._local.withdraw_offer()
         updates = request.future.result()
         earlier = [] if updates and isinstance(updates[0], Snapshot) else self._pending
         # It is one statement, so that Ctrl-C cannot split it.
@@ -310,7 +313,7 @@ class StepDriver:
         if not self.has_joined:
             self.has_joined = True
             self._logger.joined(self._head, has_company=bool(updates))
-        elif were_downloaded and not request.is_healing:
+        elif were_downloaded and self._has_trained and not request.is_healing:
             first, step, offered = updates[0], updates[-1].history.step, request.samples or 0
             assert not isinstance(first, SpilledRound), "those follow a snapshot"
             self._logger.fell_behind(request.head, first, step, offered=offered, dropped=dropped)
@@ -328,10 +331,12 @@ class StepDriver:
         if not self._donor.is_awaited or self.seconds_without_group is None:
             return False
         reports = self._client.view.compatible.values()
-        return 1 + sum(each.phase.is_settled for each in reports) < self._min_peers
+        return 1 + sum(each.phase.is_settled for each in reports) < self._options.min_peers
 
-    def _overhead_of(self, updates: Updates) -> float:
+    def _overhead_of(self, updates: Updates) -> float | None:
         match updates:
+            case [Round(is_empty=True)]:
+                return None
             case [Round(result=result)] if self._overlaps:
                 # We notice its end only after a batch, which would keep large batches large.
                 return sum(result.seconds.values())
@@ -342,11 +347,11 @@ class StepDriver:
         count, dropped = len(self._pending), 0
         # All the gradients of a step are taken at one set of weights, so the latest round waits.
         holds_back = self._overlaps and not self._takes_local_steps
-        if count and holds_back and not isinstance(self._pending[-1], Snapshot):
+        if count and holds_back and _is_followed_by_stale_step(self._pending[-1]):
             count -= 1
         if not count:
             return 0
-        if not self._takes_local_steps or any(each.is_replayed for each in self._pending):
+        if not (self._takes_local_steps and all(map(_is_own_step, self._pending))):
             dropped = self._local.counts.samples
             self._local.drop_batches()
         self._apply(count)
@@ -374,7 +379,7 @@ class StepDriver:
                 del self._pending[0]
             elif self._local.history is not before:  # It was cut short.
                 self._restart()
-        if isinstance(update, Round):
+        if isinstance(update, Round) and not update.is_empty:
             self._duplicates.add_round(update)
             self._bulletin.add_round(update)
             self._logger.stepped(update, lambda: self.status().samples_per_second)
@@ -411,8 +416,19 @@ class StepDriver:
             batches=batches,
             target_samples=target,
             offered=(request and request.samples) or 0,
+            is_idle=self._is_idle and not self._local.lease.can_draw,
         )
 
     def _target_samples(self) -> int:
         ours = [] if self._is_helper else [self._local.counts.plus_batch(self._throttle.batch_size)]
         return in_samples(self._local.trigger, [*ours, *self._others()])
+
+
+def _is_own_step(update: PendingUpdate) -> bool:
+    return isinstance(update, Round) and not (update.is_replayed or update.is_empty)
+
+
+def _is_followed_by_stale_step(update: PendingUpdate) -> bool:
+    if isinstance(update, Snapshot):
+        return False
+    return update.history.step > update.parent.step and not update.history.is_final

@@ -42,4 +42,7 @@ class StepLimits:
     relisting_seconds: float = 65.0
     """After an outage, peers take this long to renew their listings, and we to read them."""
 
+    end_patience_seconds: float = 5.0
+    """A peer that has missed the run's end waits this long for a holder of the final state."""
+
     recovery: RecoveryLimits = field(default_factory=RecoveryLimits)

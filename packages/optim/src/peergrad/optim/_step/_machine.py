@@ -12,6 +12,7 @@ a fork takes two groups for the same step, and these rules prevent that:
 5. A newcomer's weights never compete. It adopts any history that it finds, and begins the run only
    as `Beginning` allows.
 6. A peer whose weights have left the run's holds no history until it has loaded another's.
+7. A peer that knows of the run's end takes no step before it. It gets the final state, or fails.
 
 It assumes that each peer's statuses arrive in order, and that a peer whose link is down leaves the
 view. Peers that cannot hear each other may fork, and `ForkChoice` picks the winner once they can.
@@ -34,6 +35,7 @@ from peergrad.optim._state._history import History
 from peergrad.optim._step import _messages as m
 from peergrad.optim._step._beginning import Beginning
 from peergrad.optim._step._limits import StepLimits
+from peergrad.optim._step._patience import patience_for, working_until
 from peergrad.p2p import PeerId
 from peergrad.utils import NetworkError, PeergradError
 
@@ -46,6 +48,8 @@ class Position:
     realign_with: Sequence[PeerId] = ()
     """Our weights have left those of these peers, whose state we have yet to load."""
     needs_healing: bool = False
+    ended: m.Ended | None = None
+    """This is the latest end of the run that we know of."""
 
     @property
     def status(self) -> Status:
@@ -56,12 +60,21 @@ class Position:
         """This is our latest committed step. The model may have yet to take it."""
         return self.standing.status.history
 
+    @property
+    def has_missed_end(self) -> bool:
+        """A peer with more steps to take may go on from an earlier state, but not from nothing."""
+        ended, head = self.ended, self.head
+        if ended is None or ended.end.stage <= head.stage or head.is_final:
+            return False
+        return not (ended.is_passed and head.step)
+
     def better_history(self, view: RunView, now: float) -> History | None:
         best = view.forks.best
         return best if best is not None and view.forks.wins_over(best, self.standing, now) else None
 
     def is_behind(self, view: RunView, now: float) -> bool:
-        return bool(self.realign_with) or self.better_history(view, now) is not None
+        has_reason = bool(self.realign_with) or self.has_missed_end
+        return has_reason or self.better_history(view, now) is not None
 
     def must_catch_up(self, view: RunView, now: float) -> bool:
         """Tells whether a batch would be wasted now. The answer holds only between requests."""
@@ -118,6 +131,8 @@ class StepMachine:
         elif isinstance(event, m.Surveyed):
             assert self._beginning is not None
             self._beginning.observe(event.absences, now)
+        elif isinstance(event, m.Ended):
+            self.position = replace(self.position, ended=event)
         else:
             self.wake_at = None
             self._take(event)
@@ -155,7 +170,7 @@ class StepMachine:
                 self._members, self._since = members, self._now
                 self._enter(Phase.READY, follows=id)
             case m.Committed(history, exchange_seconds, realign_with):
-                assert history.step == self.position.head.step + 1
+                assert history.rounds == self.position.head.rounds + 1
                 self._exchange_seconds = exchange_seconds
                 if realign_with:
                     self._warn(
@@ -254,26 +269,39 @@ class StepMachine:
         match self._request:
             case m.Restart(history, is_restored):
                 self._restart(history, is_restored=is_restored)
-            case m.CatchUp() if self._beginning is not None:
-                self._join(self._beginning)
+            case m.CatchUp(refusal) if self._beginning is not None:
+                self._join(self._beginning, refusal)
             case m.CatchUp():
                 self._catch_up()
             case m.TakeStep() as request:
                 self._take_step(request)
-            case m.WaitUntilNeeded():
-                self._wait_until_needed()
+            case m.WaitUntilNeeded(lease_holders):
+                self._wait_until_needed(lease_holders)
             case m.Heal():
                 self._heal()
 
-    def _wait_until_needed(self) -> None:
+    def _wait_until_needed(self, lease_holders: frozenset[str] | None) -> None:
         view = self._view
         if self.position.is_behind(view, self._now) or view.callers(self.position.head):
             self._finish()
+        elif lease_holders is not None:
+            self._wait_for_lease(lease_holders)
+        elif self.position.head.is_final:
+            pass  # A helper waits here only for as long as its caller allows.
         elif all(each.pace.is_helper for each in view.compatible.values()):
             self._say_why("it has no trainer", after=self._limits.notice_seconds)
         else:
             limit = self._limits.max_patience_seconds
             self._say_why("no trainer has called the next step", after=limit, every=limit)
+
+    def _wait_for_lease(self, holders: frozenset[str]) -> None:
+        until = working_until(self._view, holders, self.position.head, self._limits)
+        if until <= self._now:
+            self._finish()
+        else:
+            self._wake_by(until)
+            why = "its loader has nothing to deal until the others have done the next round"
+            self._say_why(why, after=self._limits.notice_seconds)
 
     def _heal(self) -> None:
         self.position = replace(self.position, realign_with=(), needs_healing=True)
@@ -289,13 +317,16 @@ class StepMachine:
     def _restart(self, history: History, *, is_restored: bool) -> None:
         # Frameworks reload the state that we have, which makes it no more than it was.
         is_new = history != self.position.head or not self.has_joined
-        self._beginning, self.position = None, Position(self.position.standing)
+        self._beginning, self.position = (
+            None,
+            Position(self.position.standing, ended=self.position.ended),
+        )
         self._set_history(history)
         if is_restored and is_new:
             self._set_status(is_restored=True)
         self._finish()
 
-    def _join(self, beginning: Beginning) -> None:
+    def _join(self, beginning: Beginning, refusal: PeergradError | None) -> None:
         view = self._view
         if (best := view.forks.best) == self.position.head:
             self._begin()
@@ -306,15 +337,23 @@ class StepMachine:
             self._fail(NetworkError(text))
         else:
             self._enter(self._first_phase)
-            self._begin_or_wait(beginning)
+            self._begin_or_wait(beginning, refusal)
 
-    def _begin_or_wait(self, beginning: Beginning) -> None:
+    def _begin_or_wait(self, beginning: Beginning, refusal: PeergradError | None) -> None:
         view, now = self._view, self._now
         if not view.incompatible and (error := beginning.version_error(waited=now - self._since)):
             self._fail(error)
             return
-        if (reason := beginning.reason_to_wait(self._status, view, now)) is None:
-            self._begin()
+        reason, ended = beginning.reason_to_wait(view, now), self.position.ended
+        is_watching = self._status.phase is Phase.WATCHING
+        if reason is None and ended is not None and not (ended.is_passed and is_watching):
+            self._fail(ended.end.error(self._run_id))
+            return
+        if (reason := reason or beginning.reason_not_to_begin(self._status, view)) is None:
+            if refusal is None:
+                self._begin()
+            else:
+                self._fail(refusal)
             return
         self._say_why(reason)
         if view.incompatible:
@@ -331,6 +370,8 @@ class StepMachine:
             self._start(m.Load(donors), Phase.LOADING)
         elif (better := self.position.better_history(self._view, self._now)) is not None:
             self._switch_to(better)
+        elif self.position.has_missed_end:
+            self._wait_for_final_state()
         # A batch begun during a step would be for one that is gone by the time it is done.
         elif not self._view.is_under_way(self.position.head):
             self._finish()
@@ -338,10 +379,20 @@ class StepMachine:
             why = f"the others are taking step {self.position.head.step + 1} without it"
             self._say_why(why, after=self._limits.notice_seconds)
 
+    def _wait_for_final_state(self) -> None:
+        assert self.position.ended is not None
+        end, reports = self.position.ended.end, self._view.compatible.values()
+        if any(each.history.stage >= end.stage and not each.phase.is_settled for each in reports):
+            self._say_why("the run has finished, and a peer is loading its final state")
+        elif self._now >= (deadline := self._since + self._limits.end_patience_seconds):
+            self._fail(end.error(self._run_id))
+        else:
+            self._wake_by(deadline)
+
     def _switch_to(self, better: History) -> None:
         donors = self._view.forks.holders_of(better)
         has_replay_failed, self._has_replay_failed = self._has_replay_failed, False
-        if better.step > self.position.head.step and not has_replay_failed:
+        if better.rounds > self.position.head.rounds and not has_replay_failed:
             self._start(m.Replay(donors), Phase.REPLAYING)
         else:
             self._start(m.Load(donors), Phase.LOADING)
@@ -354,7 +405,9 @@ class StepMachine:
         if (better := self.position.better_history(self._view, self._now)) is not None:
             self._cancel()
             self._switch_to(better)
-        elif not request.samples and not self._view.callers(self.position.head):
+        elif self.position.has_missed_end or not (
+            request.samples or request.needs_round or self._view.callers(self.position.head)
+        ):
             self._cancel()
             self._finish()
         else:
@@ -363,7 +416,8 @@ class StepMachine:
     def _call_step(self, request: m.TakeStep) -> None:
         if self._status.phase is not Phase.READY:
             self._start_step_over()
-            self._set_status(ready_samples=request.samples, is_stale=request.is_stale)
+            call = {"needs_round": request.needs_round, "is_stale": request.is_stale}
+            self._set_status(ready_samples=request.samples, **call)
         grace = request.dense_bytes / self._limits.prepared_bytes_per_second
         if self._members is not None and not self._can_complete_step(grace):
             self._cancel()
@@ -408,24 +462,15 @@ class StepMachine:
         since, is_replaying = max(self._since, report.since), report.phase is Phase.REPLAYING
         if not report.can_make_step_after(head):
             # It would never catch up with steps that come faster than it can ask for them.
-            is_catching_up = is_replaying and report.history.step < head.step
+            is_catching_up = is_replaying and report.history.rounds < head.rounds
             return report.since + limits.min_patience_seconds if is_catching_up else -math.inf
         if not (report.phase.has_called_step and report.history == head):
             replay = limits.replay_exchanges * self._exchange_seconds if is_replaying else 0
-            return since + self._patience_for(report) + grace + replay
+            return since + patience_for(report, limits) + grace + replay
         # To go on without a peer that is further into the step would fork the run.
         if report.phase is Phase.AVERAGING or (is_in_step(report) and self._members is None):
             return math.inf
         return since + limits.min_patience_seconds + grace
-
-    def _patience_for(self, report: Report) -> float:
-        pace, limits = report.pace, self._limits
-        rate = pace.samples_per_second
-        seconds = limits.patience_batches * pace.batch_size / rate if rate else 0.0
-        is_starting = not (rate or pace.is_helper or report.history.step)
-        if is_starting or report.phase is Phase.REPLAYING:
-            seconds += limits.joining_patience_seconds
-        return min(max(seconds, limits.min_patience_seconds), limits.max_patience_seconds)
 
     # These are the only ways in which the status, the request and the operation change.
 
@@ -441,7 +486,7 @@ class StepMachine:
         last = self._status.phase
         assert phase is last or phase in SUCCESSORS[last], f"{last.name} to {phase.name}"
         if not phase.has_called_step:
-            changes |= {"ready_samples": 0, "is_stale": False, "follows": ""}
+            changes |= {"ready_samples": 0, "needs_round": False, "is_stale": False, "follows": ""}
         if phase is not last or changes:
             self._set_status(phase=phase, **changes)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from peergrad.optim._progress._absentees import Absences
+from peergrad.optim._progress._end import End
 from peergrad.optim._progress._status import Pace, Status
 from peergrad.optim._state._history import History
 from peergrad.p2p import PeerId
@@ -17,12 +18,17 @@ from peergrad.utils import PeergradError
 class CatchUp:
     """Join the run, or get closer to its latest step."""
 
+    refusal: PeergradError | None = None
+    """If we would have to begin the run, fail with this instead."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TakeStep:
     """Take the next step with the others, or catch up if the run has gone on without us."""
 
     samples: int
+    needs_round: bool = False
+    """If so, take the round even if nobody has samples."""
     is_stale: bool = False
     dense_bytes: int = 0
     """Every peer must go over this much to prepare its tensors."""
@@ -31,6 +37,9 @@ class TakeStep:
 @dataclass(frozen=True)
 class WaitUntilNeeded:
     """Return once we are behind, or another peer has called the next step."""
+
+    lease_holders: frozenset[str] | None = None
+    """A peer that waits for a lease gives these, and returns too once none of them is at work."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,15 @@ class Surveyed:
     """A newcomer has looked at the peers that it cannot hear. It does so before each event."""
 
     absences: Absences
+
+
+@dataclass(frozen=True)
+class Ended:
+    """We have learned that the run has finished. `News` follows, if a request is open."""
+
+    end: End
+    is_passed: bool = False
+    """Our `total_steps` are more than those at that end."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +164,7 @@ Outcome: TypeAlias = (
     Reduced | Committed | Outvoted | RoundFailed | NothingToAverage | Downloaded | DownloadFailed
 )
 GroupChange: TypeAlias = GroupFormed | GroupAborted
-Event: TypeAlias = Request | Withdrawn | Paced | Surveyed | News | GroupChange | Outcome
+Event: TypeAlias = Request | Withdrawn | Paced | Surveyed | Ended | News | GroupChange | Outcome
 
 
 # The machine starts one operation at a time. Each ends with an `Outcome`, or with `Cancel`.

@@ -17,6 +17,7 @@ class MemberOptions:
     is_helper: bool = False
     begins_run: bool = True
     verbose: bool = False
+    checkpoint_dir: object = None
     limits: StepLimits = field(default_factory=StepLimits)
 
     def __post_init__(self) -> None:

@@ -195,7 +195,7 @@ class OuterOptimizer(Algorithm):
         """This is the shared state. A checkpoint may hold its tensors, so they are replaced."""
 
     def plan(self, step: StepSpec) -> RoundPlan:
-        fragment = self._fragment(step)
+        fragment = list(step.trainable) if step.may_be_last else self._fragment(step)
         specs = [each[index] for each in self._specs for index in fragment]
         return RoundPlan(parameters=fragment, tensors=specs, error_decay=self._error_decay)
 

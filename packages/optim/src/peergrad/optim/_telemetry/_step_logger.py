@@ -1,6 +1,7 @@
 """Tells the user of each step, and of any work that does not count."""
 
 import logging
+import math
 import sys
 from collections.abc import Callable
 
@@ -18,6 +19,7 @@ class StepLogger:
         self._us = us
         self._verbose = verbose
         self._had_company = False
+        self._ignored_steps = 0
 
     def joined(self, history: History, *, has_company: bool) -> None:
         self._had_company = has_company
@@ -46,6 +48,28 @@ class StepLogger:
             f"{result.weights.get(self._us, 0):,.0f} of them ours; "
             f"{rate:{',.0f' if rate >= 10 else '.2g'}} samples/s; {how}"
         )
+
+    def finished(self, history: History, total_steps: int, *, ours: int | None) -> None:
+        self._ignored_steps = 0
+        self._tell(f"the run has finished at step {history.step}, with {history.samples:,} samples")
+        if ours is not None and ours > total_steps:
+            logger.warning(
+                "the run has finished at step %d, before this peer's total_steps=%d; to take it "
+                "further, resume from its checkpoint",
+                history.step,
+                ours,
+            )
+
+    def ignored_step(self, history: History) -> None:
+        """A loop that waits for a later step would otherwise spin in silence."""
+        self._ignored_steps += 1
+        if self._ignored_steps > 1 and math.log10(self._ignored_steps).is_integer():
+            logger.warning(
+                "the last %d calls of step() have changed nothing, since the run has finished at "
+                "step %d; end the loop once `opt.finished`, or raise total_steps",
+                self._ignored_steps,
+                history.step,
+            )
 
     def fell_behind(
         self, head: History, first: Update, step: int, *, offered: int, dropped: int

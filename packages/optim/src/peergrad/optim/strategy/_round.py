@@ -45,6 +45,8 @@ class StepSpec:
     """These parameters are trained in it."""
     after_step: int
     """The run has had this many rounds before it."""
+    may_be_last: bool = False
+    """With local steps, the run may end here, so any parameter left out would lose its work."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

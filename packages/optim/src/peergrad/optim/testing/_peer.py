@@ -8,7 +8,16 @@ import torch
 
 from peergrad.averaging import RoundResult
 from peergrad.dht import AsyncDHT
-from peergrad.optim._arguments import Optimizers, Schedule, bind_on_step, require_values
+from peergrad.optim._arguments import (
+    CLOSE_SECONDS,
+    Folder,
+    Optimizers,
+    Schedule,
+    SharedObjects,
+    bind_on_step,
+    require_values,
+)
+from peergrad.optim._ledger._ledger import Metric
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._run_config import RunConfig
 from peergrad.optim._progress._summary import RunStatus
@@ -16,9 +25,10 @@ from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim._runner._runner import StrategyRunner
 from peergrad.optim._state._state import digest_of
-from peergrad.optim._step._driver import ClientCall, StepDriver, Waits
+from peergrad.optim._step._driver import ClientCall, Waits
 from peergrad.optim._step._limits import StepLimits
 from peergrad.optim._step._options import MemberOptions
+from peergrad.optim._step._run_driver import RunDriver
 from peergrad.optim.strategy import Strategy
 from peergrad.p2p.testing import Host
 from peergrad.utils import ClosedError, UsageError, require_flag, require_int
@@ -52,6 +62,9 @@ class SimulatedPeer:
         strategy: Strategy,
         model: torch.nn.Module | None = None,
         scheduler: Schedule = None,
+        total_steps: int | None = None,
+        checkpoint_dir: Folder = None,
+        shared_state: SharedObjects = None,
         begins_run: bool = True,
         min_peers: int = 1,
         max_grad_norm: float | None = None,
@@ -67,8 +80,9 @@ class SimulatedPeer:
             raise UsageError("dht must be an AsyncDHT whose node `host.start_node` has made")
         self._host = host
         self._is_helper = require_flag("is_helper", is_helper)
-        replica = Replica(optimizer, model, scheduler, offload=require_flag("offload", offload))
-        config = RunConfig(strategy, max_grad_norm, overlap)
+        require_flag("offload", offload)
+        replica = Replica(optimizer, model, scheduler, offload=offload, shared_state=shared_state)
+        config = RunConfig(strategy, max_grad_norm, overlap, total_steps)
         self._local = LocalState(replica, config, Ranks(), host.runtime.random, runner=_runner)
         self._local.set_hook(bind_on_step(on_step, self))
         options = MemberOptions(
@@ -77,14 +91,23 @@ class SimulatedPeer:
             min_peers=min_peers,
             is_helper=is_helper,
             begins_run=require_flag("begins_run", begins_run),
+            checkpoint_dir=checkpoint_dir,
             limits=_limits or StepLimits(),
         )
-        self._driver = StepDriver(self._local, dht, self._submit, options)
+        self._driver = RunDriver(self._local, dht, self._submit, options)
         self._has_started = False
 
     @property
     def global_step(self) -> int:
         return self._local.history.step
+
+    @property
+    def finished(self) -> bool:
+        return self._local.history.is_final
+
+    @property
+    def metric(self) -> Metric | None:
+        return self._local.ledger.metric
 
     @property
     def last_round(self) -> RoundResult | None:
@@ -94,12 +117,11 @@ class SimulatedPeer:
         """Joins the run or begins it, as the constructor of an `Optimizer` does."""
         await self._host.spawn(self._driver.service.start())
         self._has_started = True
-        if not self._is_helper:
-            try:
-                await self._drive(self._driver.arrive)
-            except Exception:
-                await self.close()
-                raise
+        try:
+            await self._drive(self._driver.arrive)
+        except Exception:
+            await self._driver.service.close()
+            raise
         return self
 
     async def step(self, *, batch_size: int) -> None:
@@ -108,6 +130,14 @@ class SimulatedPeer:
             raise UsageError("a helper takes no batches; call help()")
         batch = Batch(require_int("batch_size", batch_size, minimum=1))
         await self._drive(lambda: self._driver.step(batch))
+
+    async def finish(self) -> None:
+        """See `Optimizer.finish`. It cannot be awaited in `on_step`."""
+        await self._drive(self._driver.finish)
+
+    def submit_metric(self, value: float | torch.Tensor) -> None:
+        """See `Optimizer.submit_metric`."""
+        self._driver.submit_metric(require_values({"the metric": value})["the metric"])
 
     async def help(self) -> None:
         """Takes part with no samples until the state has moved on, as `Helper.step` does."""
@@ -134,9 +164,13 @@ class SimulatedPeer:
         """Returns a hash of all that must be equal on peers that have taken the same steps."""
         return digest_of(self._local.source.snapshot().state)
 
-    async def close(self) -> None:
-        """Leaves the run. The simulation closes any peer that is left."""
-        await self._driver.service.close()
+    async def close(self, *, timeout: float = CLOSE_SECONDS) -> None:
+        """See `Optimizer.close`. The simulation closes any peer that is left."""
+        try:
+            if self._has_started and not self._driver.service.closed:
+                await self._drive(lambda: self._driver.leave(timeout))
+        finally:
+            await self._driver.service.close()
 
     def _require_started(self) -> None:
         if not self._has_started:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
+from peergrad.optim._frameworks._ordering._dealt import DealtBatches, FrameworkDeal
 from peergrad.optim._frameworks._ordering._replay import shallow_copy
 from peergrad.optim._frameworks._ordering._samplers import OwnBatches
 from peergrad.optim._frameworks._ordering._seeds import derive
@@ -21,10 +22,18 @@ class PeerOrder:
         peer_id: The same on all of a peer's ranks.
         seed: The one that the script gave its framework, if any.
         rank: Only where each rank may be sampling by itself, with no sampler that they share.
+        deal: With it, a loader that the swarm can deal out takes its batches from there instead.
     """
 
-    def __init__(self, peer_id: bytes, seed: object, *, rank: int | None = None) -> None:
-        self.seed, self._rank = derive(peer_id, seed), rank
+    def __init__(
+        self,
+        peer_id: bytes,
+        seed: object,
+        *,
+        rank: int | None = None,
+        deal: FrameworkDeal | None = None,
+    ) -> None:
+        self.seed, self._rank, self._deal = derive(peer_id, seed), rank, deal
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu")
         self._uses = Counter[torch.Generator]()
 
@@ -56,6 +65,12 @@ class PeerOrder:
             rank=self._rank,
             uses=self._uses,
         )
+        if is_batched and self._deal is not None:
+            return _replace(
+                loader,
+                batch_sampler=self._deal.batches_for(loader, batches, self.seed),
+                _iterator=None,
+            )
         return _replace(loader, **{name: batches}, _iterator=None)
 
     def _stream(self, stream: Any, buffer: int) -> OwnStream:
@@ -74,7 +89,7 @@ def _must_keep_order(loader: Any) -> bool:
 
 
 def _unwrap(thing: Any) -> Any:
-    return thing.original if isinstance(thing, OwnBatches | OwnStream) else thing
+    return thing.original if isinstance(thing, DealtBatches | OwnBatches | OwnStream) else thing
 
 
 def _replace(loader: Any, **attributes: Any) -> Any:

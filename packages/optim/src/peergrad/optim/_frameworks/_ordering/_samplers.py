@@ -48,7 +48,7 @@ class OwnBatches(BatchSampler):
     ) -> None:
         self.original = original
         self._seed, self._epoch = seed, epoch
-        layers = list(_layers(original))
+        layers = list(layers_of(original))
         self._rank = None if any(isinstance(each, DistributedSampler) for each in layers) else rank
         self._source: Any = next(each for each in layers if type(each).__name__ not in _WRAPPERS)
         self._window = min(len(dataset), _LONGEST_WINDOW) if isinstance(dataset, Sized) else 2**20
@@ -111,13 +111,13 @@ class OwnBatches(BatchSampler):
         )
 
 
-def _layers(sampler: Any) -> Iterator[Any]:
+def layers_of(sampler: Any) -> Iterator[Any]:
     """Yields the sampler, and those that it wraps, from the outside in."""
     yield sampler
     holder = getattr(sampler, "dataset", None) if isinstance(sampler, DistributedSampler) else None
     for owner, name in (sampler, "batch_sampler"), (sampler, "sampler"), (holder, "_sampler"):
         if (inner := getattr(owner, name, None)) is not None and inner is not sampler:
-            yield from _layers(inner)
+            yield from layers_of(inner)
             return
 
 

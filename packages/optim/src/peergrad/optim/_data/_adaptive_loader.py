@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from peergrad.optim._api._optimizer import Optimizer, port_of
+from peergrad.optim._data._options import require_optimizer, without_fixed_options
 from peergrad.optim._data._order import SampleOrder
 from peergrad.utils import UsageError, require_flag, require_int
-from peergrad.utils.goodput import Context
 
 T = TypeVar("T")
 
@@ -26,6 +26,8 @@ _FIXED_OPTIONS = {
 
 class AdaptiveDataLoader(DataLoader[T]):
     """This loader picks the size of each batch, and tells `optimizer`, so `step()` needs none.
+
+    It is for data that is this peer's own. If all peers have the same, use `SwarmDataLoader`.
 
     Each peer and rank shuffles the whole dataset in its own way. A loop over the loader goes on to
     the end of the present pass, wherever the last one stopped. A peer's ranks must all give the
@@ -58,19 +60,14 @@ class AdaptiveDataLoader(DataLoader[T]):
         drop_last: bool = False,
         **options: Any,
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise UsageError(
-                f"optimizer must be a peergrad Optimizer, not {type(optimizer).__name__}"
-            )
+        require_optimizer(optimizer)
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
             raise UsageError("the dataset must have a length and indices, so that it can shuffle")
         self._smallest = require_int("smallest", smallest, minimum=1)
         self._largest = require_int("largest", largest, minimum=self._smallest)
         if len(dataset) < (self._smallest if require_flag("drop_last", drop_last) else 1):
             raise UsageError(f"the dataset has {len(dataset)} samples, too few for a batch")
-        for name, value in _FIXED_OPTIONS.items():
-            if options.pop(name, value) is not value:
-                raise UsageError(f"an AdaptiveDataLoader sets {name} by itself")
+        options = without_fixed_options("an AdaptiveDataLoader", options, _FIXED_OPTIONS)
         self._port = port_of(optimizer)
         self._order = SampleOrder(len(dataset), self._port.quota.owner, optimizer.global_step)
         self._batches = _Batches(self._order, lambda: self.micro_batch_size, drop_last)
@@ -79,15 +76,7 @@ class AdaptiveDataLoader(DataLoader[T]):
     @property
     def micro_batch_size(self) -> int:
         """The next batch to be loaded has this size. Those loaded ahead by workers keep theirs."""
-        quota = self._port.quota
-        if quota.samples is None:
-            return self._largest
-        return Context.split(
-            quota.samples,
-            smallest=self._smallest,
-            largest=self._largest,
-            pieces=quota.micro_batches,
-        ).micro_batch_size
+        return self._port.quota.batch_size(smallest=self._smallest, largest=self._largest)
 
     @property
     def epoch(self) -> int:
@@ -100,7 +89,7 @@ class AdaptiveDataLoader(DataLoader[T]):
         for batch in self._load(sizes):
             self._order.advance(size := sizes.popleft())
             if torch.is_grad_enabled():  # A batch for evaluation is behind no gradient.
-                self._port.loaded_samples += size
+                self._port.add_batch(size)
             yield batch
             if self._batches.sizes is not sizes:
                 raise UsageError("this loop is out of date: the loader was restored or restarted")

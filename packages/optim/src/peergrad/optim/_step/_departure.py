@@ -1,0 +1,96 @@
+"""Keeps a peer from leaving while a live peer lacks a step that no staying peer holds.
+
+Two holders that leave at once must not each rely on the other. So a holder counts as staying only
+once it has acknowledged our departure. If it leaves later, it knows that it cannot rely on us.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+from peergrad.averaging import Attribute
+from peergrad.optim._progress._membership import RunMembership
+from peergrad.optim._progress._status import Status
+from peergrad.p2p import PeerId
+from peergrad.utils import Clock, ProtocolError, deserialize, serialize
+
+logger = logging.getLogger("peergrad.optim")
+
+ATTRIBUTE = "departure/1"
+# At an ordinary end, the others commit the last step well within this time.
+QUIET_SECONDS = 1.0
+
+
+class _Intention(NamedTuple):
+    """Each peer says this about itself."""
+
+    is_leaving: bool = False
+    acknowledged: tuple[bytes, ...] = ()
+    """It knows that these peers are leaving."""
+
+
+class Departure:
+    """It belongs to the node's loop."""
+
+    def __init__(
+        self, us: PeerId, membership: RunMembership, status: Callable[[], Status], clock: Clock
+    ) -> None:
+        self._us, self._membership, self._status, self._clock = us, membership, status, clock
+        self._intentions = Attribute(ATTRIBUTE, self._parse)
+        membership.service.add_attribute(self._intentions, serialize(list(_Intention())))
+        self._somebody_leaves = asyncio.Event()
+        self._is_leaving = False
+
+    async def keep_acknowledging(self) -> NoReturn:
+        while True:
+            await self._somebody_leaves.wait()
+            self._somebody_leaves.clear()
+            self._publish()
+
+    async def linger(self, seconds: float) -> None:
+        """Returns once no live peer depends on this one, or after `seconds`."""
+        self._is_leaving = True
+        self._publish()
+        began, has_warned = self._clock(), False
+        while dependants := self._dependants():
+            waited, step = self._clock() - began, self._status().history.step
+            if waited >= seconds:
+                logger.warning(
+                    "this peer leaves, though %s still lacks step %d", dependants[0], step
+                )
+                return
+            if waited >= QUIET_SECONDS and not has_warned:
+                has_warned = True
+                text = "close() waits up to %g s for %s, which lacks step %d; no other holder stays"
+                logger.warning(text, seconds, dependants[0], step)
+            until = seconds if has_warned else min(QUIET_SECONDS, seconds)
+            await self._membership.service.wait_for_change(began + until)
+
+    def _dependants(self) -> list[PeerId]:
+        ours, lacking = self._status(), []
+        if not (ours.phase.is_settled and (ours.history.step or ours.history.is_final)):
+            return []
+        for peer, report in self._membership.view.compatible.items():
+            intention = self._intentions.values.get(peer, _Intention())
+            if intention.is_leaving:
+                continue
+            if report.history.progress < ours.history.progress:
+                # A peer that has finished takes nothing further, unless it is a helper.
+                lacking += [peer] * (report.pace.is_helper or not report.history.is_final)
+            elif report.phase.is_settled and bytes(self._us) in intention.acknowledged:
+                return []
+        return sorted(lacking)
+
+    def _publish(self) -> None:
+        leaving = sorted(bytes(p) for p, each in self._intentions.values.items() if each.is_leaving)
+        ours = [self._is_leaving, [] if self._is_leaving else leaving]
+        self._membership.service.publish(self._intentions, serialize(ours))
+
+    def _parse(self, data: bytes, _: _Intention | None) -> _Intention:
+        match deserialize(data):
+            case [bool(is_leaving), [*acknowledged]]:
+                if is_leaving:
+                    self._somebody_leaves.set()
+                return _Intention(is_leaving, tuple(acknowledged))
+        raise ProtocolError("it says in a malformed way whether it is leaving")
