@@ -1,7 +1,7 @@
 """One trainer of ALBERT's masked-language task, on the bytes of local text. It needs transformers.
 
 python examples/albert.py --data book.txt
-python examples/albert.py --data another.txt --initial-peers ADDRESS
+python examples/albert.py --data book.txt --initial-peers ADDRESS
 
 albert_swarm.py starts five of these, with a monitor.
 """
@@ -18,7 +18,7 @@ from transformers import AlbertConfig, AlbertForMaskedLM, get_linear_schedule_wi
 
 from peergrad.averaging import Float16
 from peergrad.dht import DHT
-from peergrad.optim import Optimizer, Synchronous, load_checkpoint
+from peergrad.optim import Optimizer, SwarmDataLoader, Synchronous
 from peergrad.p2p import add_node_flags, node_options_from
 
 BATCH_SIZE, LENGTH, MASK, IGNORED = 8, 64, 256, -100
@@ -29,7 +29,7 @@ parser.add_argument("--data", type=Path, nargs="+", help="text (default: Python'
 parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--name", help="what the monitor calls this peer")
 parser.add_argument("--min-peers", type=int, default=1, help="a step waits for so many")
-parser.add_argument("--resume", metavar="FOLDER", help="checkpoints that the monitor saved")
+parser.add_argument("--checkpoint-dir", metavar="FOLDER", help="where to save, and resume from")
 parser.add_argument("--die-at", type=int, metavar="STEP", help="get killed in that step's round")
 add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
@@ -58,7 +58,7 @@ def read_as_utf8(path):
         parser.error(f"{path} is not UTF-8 text; save it as UTF-8")
 
 
-paths = arguments.data or Path(sysconfig.get_path("stdlib")).glob("*.py")
+paths = arguments.data or sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
 if len(text := bytearray().join(map(read_as_utf8, paths))) < LENGTH:
     parser.error(f"the text is too short, at {len(text)} bytes; it needs {LENGTH}")
 rows = torch.frombuffer(text, dtype=torch.uint8).unfold(0, LENGTH, 1)
@@ -75,7 +75,8 @@ with (
         dht,
         run_id="albert",
         name=arguments.name,
-        batch_size=BATCH_SIZE,
+        total_steps=arguments.steps,
+        checkpoint_dir=arguments.checkpoint_dir,
         strategy=Synchronous(target_batch_size=64, codec=Tripwire(), error_feedback=False),
         model=model,
         scheduler=get_linear_schedule_with_warmup(inner, arguments.steps // 10, arguments.steps),
@@ -83,12 +84,10 @@ with (
         min_peers=arguments.min_peers,
     ) as opt,
 ):
-    if arguments.resume:
-        opt.load_state_dict(load_checkpoint(arguments.resume))
     print(f"Join through {dht.addresses[0]} at step {opt.global_step}", flush=True)
-    while (step := opt.global_step) < arguments.steps:
+    for batch in SwarmDataLoader(rows, opt, batch_size=BATCH_SIZE):
+        step, tokens = opt.global_step, batch.long()
         Tripwire.is_armed = arguments.die_at is not None and step + 1 >= arguments.die_at
-        tokens = rows[torch.randint(len(rows), (BATCH_SIZE,))].long()
         masked = torch.rand(tokens.shape) < 0.15
         loss = model(tokens.masked_fill(masked, MASK), labels=tokens.where(masked, IGNORED)).loss
         loss.backward()

@@ -20,6 +20,7 @@ parser = argparse.ArgumentParser(description="Trains a tiny GPT-2 on bytes with 
 parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=300, help="the swarm's step to stop at")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a step waits for")
+parser.add_argument("--checkpoint-dir", metavar="FOLDER", help="where to save, and resume from")
 add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
@@ -46,6 +47,7 @@ with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
         dht=dht,
         run_id="tiny-gpt2",
         strategy=Synchronous(target_batch_size=32),
+        checkpoint_dir=arguments.checkpoint_dir,
         min_peers=arguments.min_peers,
     )
     trainer.train()

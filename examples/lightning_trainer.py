@@ -21,13 +21,14 @@ parser = argparse.ArgumentParser(description="Trains a small classifier with oth
 parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=500, help="the swarm's step to stop at")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a step waits for")
+parser.add_argument("--checkpoint-dir", metavar="FOLDER", help="where to save, and resume from")
 add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
 
-def sample(count):
-    """Points, and whether each is outside a circle. With no seed, each peer draws its own."""
-    points = torch.randn(count, 2)
+def sample(count, seed):
+    """Points, and whether each is outside a circle. The seed gives every peer the same ones."""
+    points = torch.randn(count, 2, generator=torch.Generator().manual_seed(seed))
     return points, (points.norm(dim=1) > 1.2).long()
 
 
@@ -52,8 +53,13 @@ model = Classifier()
 
 with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
     print(f"Join through {dht.addresses[0]}")
-    strategy = Synchronous(target_batch_size=256)
-    peer = PeerCallback(dht, run_id="lightning", strategy=strategy, min_peers=arguments.min_peers)
+    peer = PeerCallback(
+        dht,
+        run_id="lightning",
+        strategy=Synchronous(target_batch_size=256),
+        checkpoint_dir=arguments.checkpoint_dir,
+        min_peers=arguments.min_peers,
+    )
     trainer = lightning.Trainer(
         callbacks=[peer],
         max_steps=arguments.steps,  # The schedule, and any logs and checkpoints, follow the swarm.
@@ -62,8 +68,11 @@ with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
         logger=False,
         enable_checkpointing=False,
     )
-    trainer.fit(model, DataLoader(TensorDataset(*sample(8192)), batch_size=32, shuffle=True))
+    trainer.fit(
+        model, DataLoader(TensorDataset(*sample(8192, seed=0)), batch_size=32, shuffle=True)
+    )
 
 weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
-print(f"Step {trainer.global_step}: the held-out loss is {model.training_step(sample(1000)):.3f}")
+loss = model.training_step(sample(1000, seed=1))
+print(f"Step {trainer.global_step}: the held-out loss is {loss:.3f}")
 print(f"Digest of the weights: {hashlib.sha256(weights).hexdigest()[:16]}")

@@ -1,7 +1,7 @@
 """A LoRA fine-tune with DiLoCo. It needs transformers and peft. Start two or more:
 
-python examples/lora_diloco.py --data mine.txt
-python examples/lora_diloco.py --data yours.txt --initial-peers ADDRESS
+python examples/lora_diloco.py --data book.txt
+python examples/lora_diloco.py --data book.txt --initial-peers ADDRESS
 
 Each peer downloads the model for itself. Only the adapters travel, in 8 bits, once in ten batches.
 """
@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peergrad.dht import DHT
-from peergrad.optim import DiLoCo, Optimizer
+from peergrad.optim import DiLoCo, Optimizer, SwarmDataLoader
 from peergrad.p2p import add_node_flags, node_options_from
 
 BATCH_SIZE, CONTEXT, HELD_OUT_ROWS = 2, 32, 8
@@ -25,9 +25,12 @@ parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=30, help="the swarm's round to stop at")
 parser.add_argument("--inner-steps", type=int, default=10, help="each peer's batches in a round")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a round waits for")
-parser.add_argument("--data", type=Path, default=argparse.__file__, help="this peer's text file")
+parser.add_argument(
+    "--data", type=Path, default=argparse.__file__, help="a text file that all peers have"
+)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2's name or folder")
 parser.add_argument("--output", help="a folder to save the adapters in")
+parser.add_argument("--checkpoint-dir", metavar="FOLDER", help="where to save, and resume from")
 add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
@@ -63,14 +66,14 @@ with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
         dht,
         run_id="lora",
         strategy=DiLoCo(inner_steps=arguments.inner_steps, codec="int8"),
-        batch_size=BATCH_SIZE,
+        total_steps=arguments.steps * arguments.inner_steps,
+        checkpoint_dir=arguments.checkpoint_dir,
         model=model,
         max_grad_norm=1,
         min_peers=arguments.min_peers,
         verbose=True,
     ) as opt:
-        while opt.global_step < arguments.steps:
-            batch = training[torch.randint(len(training), [BATCH_SIZE])]
+        for batch in SwarmDataLoader(training, opt, batch_size=BATCH_SIZE):
             loss = model(batch, labels=batch).loss
             loss.backward()
             opt.publish(loss=loss)
@@ -78,8 +81,7 @@ with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
             opt.zero_grad()
 
 if arguments.output:
-    with opt.agreed_weights():  # Ours may have moved on since the last round.
-        model.save_pretrained(arguments.output)
+    model.save_pretrained(arguments.output)
 weights = torch.nn.utils.parameters_to_vector(adapters).detach().numpy()
 print(f"Step {opt.global_step}: the held-out loss is {evaluate():.3f}")
 print(f"Digest of the weights: {hashlib.sha256(weights).hexdigest()[:16]}")

@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from peergrad.dht import DHT
-from peergrad.optim import DiLoCo, Optimizer
+from peergrad.optim import DiLoCo, Optimizer, SwarmDataLoader
 from peergrad.p2p import add_node_flags, node_options_from
 
 BATCH_SIZE, CONTEXT, WIDTH, WARM_UP_STEPS = 16, 64, 64, 50
@@ -27,6 +27,7 @@ parser.add_argument("--initial-peers", nargs="*", default=[], metavar="ADDRESS")
 parser.add_argument("--steps", type=int, default=15, help="the swarm's round to stop at")
 parser.add_argument("--inner-steps", type=int, default=100, help="each peer's batches in a round")
 parser.add_argument("--min-peers", type=int, default=2, help="how many peers a round waits for")
+parser.add_argument("--checkpoint-dir", metavar="FOLDER", help="where to save, and resume from")
 add_node_flags(parser)  # Such as --listen and --secret-file, for other machines.
 arguments = parser.parse_args()
 
@@ -73,21 +74,22 @@ with DHT(arguments.initial_peers, **node_options_from(arguments)) as dht:
         dht,
         run_id="muon",
         strategy=DiLoCo(inner_steps=arguments.inner_steps, codec="int2"),
-        batch_size=BATCH_SIZE,
+        total_steps=arguments.steps * arguments.inner_steps,
+        checkpoint_dir=arguments.checkpoint_dir,
         model=model,
         scheduler=[LambdaLR(muon, schedule), LambdaLR(adamw, schedule)],
         max_grad_norm=1,
         min_peers=arguments.min_peers,
         verbose=True,
     ) as opt:
-        while opt.global_step < arguments.steps:
-            loss = model(training[torch.randint(len(training), [BATCH_SIZE])])
+        for rows in SwarmDataLoader(training, opt, batch_size=BATCH_SIZE):
+            loss = model(rows)
             loss.backward()
             opt.publish(loss=loss)
             opt.step()  # A step of our own weights, and now and then a round.
             opt.zero_grad()
 
-with opt.agreed_weights(), torch.no_grad():
+with torch.no_grad():
     weights = nn.utils.parameters_to_vector(model.parameters()).numpy()
     print(f"Step {opt.global_step}: the held-out loss is {model(held_out):.3f}")
     print(f"Digest of the weights: {hashlib.sha256(weights).hexdigest()[:16]}")

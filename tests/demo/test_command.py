@@ -65,6 +65,14 @@ def test_the_peers_train_and_agree(flags, peers):
 
 
 @pytest.mark.large
+def test_the_same_command_takes_the_run_further_from_its_checkpoints(tmp_path):
+    run_demo(f"--peers 2 --steps 10 --checkpoint-dir {tmp_path}")
+    output = run_demo(f"--peers 2 --steps 20 --checkpoint-dir {tmp_path}").stdout
+    assert min(map(int, re.findall(r"step +(\d+)/20", output))) == 11
+    assert (tmp_path / "step-20").is_dir()
+
+
+@pytest.mark.large
 def test_a_second_demo_joins_by_the_printed_line_and_takes_the_hosts_terms(start_demo):
     host = start_demo("--peers 1 --guests 1 --steps 33 --strategy streaming-diloco --codec int4")
     guest = start_demo(line_with("--join", host).removeprefix("peergrad demo") + " --peers 1")

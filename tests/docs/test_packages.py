@@ -76,16 +76,17 @@ def test_the_program_on_a_page_runs(page, tmp_path):
     assert (run.returncode, run.stderr.decode()) == (0, "")
 
 
-def test_the_loop_in_the_readme_trains():
+def test_the_loop_in_the_readme_trains(tmp_path):
     [loop] = programs_in(ROOT / "README.md")
     program = f"""
 import torch
 peers, model, loss_fn = [], torch.nn.Linear(2, 1), torch.nn.MSELoss()
-loader = [(torch.randn(32, 2), torch.randn(32, 1))] * 256
+dataset = torch.utils.data.TensorDataset(torch.randn(4096, 2), torch.randn(4096, 1))
 {loop}
-assert opt.global_step == 2
+assert (opt.global_step, opt.finished) == (3, True)
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=tmp_path)
+    assert (tmp_path / "checkpoints/step-3").is_dir()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -29,7 +29,14 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from peergrad.dht import DHT
-from peergrad.optim import Adaptive, DiLoCo, Optimizer, ProgressTracker, Synchronous
+from peergrad.optim import (
+    Adaptive,
+    DiLoCo,
+    Optimizer,
+    ProgressTracker,
+    RunFinishedError,
+    Synchronous,
+)
 from peergrad.optim._step._beginning import Beginning
 from peergrad.optim.lightning import PeerCallback
 from peergrad.optim.transformers import PeerTrainer
@@ -374,10 +381,10 @@ def test_a_resumed_peer_ends_in_the_same_state(run, strategy):
 
 def test_with_local_steps_max_steps_counts_inner_steps(run, other_dht):
     strategy, data = DiLoCo(inner_steps=3), rows(10)
-    result = run(data, 12, strategy, log_every=5)
-    assert (result.step, result.optimizer.global_step, list(result.losses)) == (12, 4, [6, 12])
     model, opt = plain_peer(other_dht[0], 12, strategy)
     train(model, opt, batches(data), 4)
+    result = run(data, 12, strategy, log_every=5)
+    assert (result.step, result.optimizer.global_step, list(result.losses)) == (12, 4, [6, 12])
     assert torch.equal(weights(result.model), weights(model))
 
 
@@ -658,7 +665,8 @@ def test_a_lone_peer_trains_a_language_model_as_the_stock_trainer_does(dht, tmp_
         assert ours.keys() == theirs.keys()
         for key in ours.keys() & {"step", "loss", "learning_rate", "eval_loss", "train_loss"}:
             assert ours[key] == pytest.approx(theirs[key], rel=1e-4)
-    assert trainer.train().global_step == 6
+    with pytest.raises(RunFinishedError):
+        trainer.train()
 
 
 def with_lora(base, task="CAUSAL_LM"):
@@ -740,10 +748,6 @@ def test_lightning_holds_a_peft_base_only_where_the_module_puts_it(dht, tmp_path
     [
         ({"auto_find_batch_size": True}, "auto_find_batch_size"),
         ({"optim": "lomo"}, "optim='lomo' changes the weights"),
-        (
-            {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"},
-            "ReduceLROnPlateau",
-        ),
     ],
 )
 def test_transformers_refuses(dht, tmp_path, options, message):

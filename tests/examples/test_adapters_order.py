@@ -1,4 +1,4 @@
-"""Both adapters give each peer an order of its own, though all peers run the same script."""
+"""The adapters deal the data out, or else give each peer an order of its own."""
 
 import contextlib
 import itertools
@@ -47,8 +47,12 @@ COUNT, BATCH = 48, 4
 EPOCH = COUNT // BATCH
 ALL = list(range(COUNT))
 ROWS = [{"input_ids": [number] * (1 + number % 3)} for number in ALL]
-MEMBERSHIP = {"run_id": "run", "strategy": Synchronous(target_batch_size=1)}
+RUNS = itertools.count()
 HAS_REBALANCE = hasattr(transformers.trainer_pt_utils, "BatchRebalanceSampler")
+
+
+def membership():
+    return {"run_id": f"run {next(RUNS)}", "strategy": Synchronous(target_batch_size=1)}
 
 
 def collate(rows):
@@ -141,7 +145,7 @@ def with_transformers(dht, folder, data=ROWS, *, steps=2 * EPOCH, kind=PeerTrain
         use_cpu=True,
         **{"save_strategy": "no"} | options,
     )
-    trainer = kind(model, arguments, collate, data, dht=dht, **MEMBERSHIP)
+    trainer = kind(model, arguments, collate, data, dht=dht, **membership())
     trainer.train(resume_from_checkpoint=resume)
     return model.seen
 
@@ -151,7 +155,7 @@ def with_lightning(dht, data, *, steps=2 * EPOCH, model=None, fit=(), callbacks=
     model = model or Net()
     trainer = lightning.Trainer(
         accelerator="cpu",
-        callbacks=[PeerCallback(dht, **MEMBERSHIP), *callbacks],
+        callbacks=[PeerCallback(dht, **membership()), *callbacks],
         max_steps=steps,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -261,7 +265,8 @@ LOADERS = {
 
 @pytest.mark.parametrize("case", LOADERS)
 def test_lightning_gives_each_peer_its_own_order(peers, case):
-    assert_own_orders(*(with_lightning(dht, LOADERS[case]()) for dht in [*peers, peers[0]]))
+    runs = (with_lightning(dht, LOADERS[case]()) for dht in [*peers, peers[0]])
+    assert_own_orders(*runs)
 
 
 def test_lightning_orders_loaders_that_it_asks_for_early_or_again(peers):

@@ -30,5 +30,5 @@ def test_a_trainer_resumes_from_what_the_monitor_saved(start, tmp_path):
     trainer.kill()
     with safe_open(tmp_path / f"saved runs/step-{step}/model.safetensors", "pt") as weights:
         assert weights.get_tensor("albert.embeddings.word_embeddings.weight").shape == (257, 64)
-    output = start("albert.py", "--steps", step + 1, "--resume", "saved runs").finish()
+    output = start("albert.py", "--steps", step + 1, "--checkpoint-dir", "saved runs").finish()
     assert re.findall(r"(?i)step (\d+)", output) == [str(step), str(step + 1)]

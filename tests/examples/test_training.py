@@ -34,6 +34,19 @@ def test_two_peers(start, example, limit):
     assert max(ours, theirs) < limit
 
 
+def test_the_same_command_resumes_after_a_kill_and_then_knows_that_the_run_is_over(start, tmp_path):
+    command = "training_loop.py", "--steps", 200, "--min-peers", 1, "--checkpoint-dir", "saved"
+    first = start(*command)
+    while not list(tmp_path.glob("saved/step-*")):
+        first.expect(r"step \d+:")
+    first.kill()
+    second, over = start(*command).finish(), start(*command).finish()
+    assert "step 1:" not in second
+    assert "step 200:" in second
+    assert "samples from" not in over
+    assert second.splitlines()[-1] == over.splitlines()[-1]
+
+
 def test_two_peers_train_with_muon_and_diloco(start):
     command = "muon_diloco.py", "--steps", 4, "--inner-steps", 15
     first = start(*command)

@@ -53,6 +53,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="show the run on a web page (default port: %(const)s; 0 for any)",
     )
     parser.add_argument(
+        "--checkpoint-dir",
+        metavar="FOLDER",
+        help="save the run there, so that the same command resumes it",
+    )
+    parser.add_argument(
         "--join", metavar="ADDRESS", help="add these peers to the demo that printed it"
     )
     parser.add_argument(
@@ -137,6 +142,7 @@ async def _train(flags: argparse.Namespace, chaos: Chaos | None) -> DemoResult:
             seeds=list(map(str, side.seeds)),
             secret=side.access.secret,
             is_open=side.access.is_open,
+            checkpoint_dir=flags.checkpoint_dir,
         )
         source = name_of_text(flags.data)
         peers = "1 peer" if job.peers == 1 else f"{job.peers} peers"

@@ -29,6 +29,7 @@ class PeerJob:
     seeds: list[str]
     secret: str | None = field(repr=False)
     is_open: bool = False
+    checkpoint_dir: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,9 @@ import torch
 from peergrad.demo._messages import PeerJob, PeerJoined, PeerOutcome, PeerProgress
 from peergrad.demo._plans import BATCH_SIZE, RUN_ID, make_plan
 from peergrad.demo.model import ByteTransformer, split_into_rows
+from peergrad.demo.text import MAX_BYTES
 from peergrad.dht import DHT
-from peergrad.optim import Optimizer
+from peergrad.optim import Optimizer, SwarmDataLoader
 
 LEARNING_RATE = 3e-3
 WARM_UP_FRACTION = 0.05
@@ -18,12 +19,25 @@ HELD_OUT_ROWS = 256
 SAMPLE_BYTES = 300
 
 
+class _Rows:
+    """Gives any text the same length, since a guest may bring a text of its own."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return MAX_BYTES
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self._rows[index % len(self._rows)]
+
+
 class DemoTrainer:
     """Joins the run when it is made, and serves its state until it is closed."""
 
     def __init__(self, job: PeerJob, dht: DHT, text: bytearray) -> None:
         config = job.config
-        # Each peer draws its own weights, and its own batches.
+        # Each peer draws its own weights.
         torch.manual_seed(config.guest << 16 | job.number)
         self._steps, self._bytes_sent = config.steps, 0
         self._plan = plan = make_plan(config.strategy, config.codec, config.target_batch_size)
@@ -39,7 +53,8 @@ class DemoTrainer:
             name=f"guest {config.guest}, " * bool(config.guest) + f"peer {job.number}",
             strategy=plan.strategy,
             overlap=plan.overlap,
-            batch_size=BATCH_SIZE,
+            total_steps=config.steps,
+            checkpoint_dir=job.checkpoint_dir,
             model=self._model,
             scheduler=torch.optim.lr_scheduler.LambdaLR(
                 inner, lambda at: _schedule(at, config.steps)
@@ -52,19 +67,19 @@ class DemoTrainer:
 
     def train(self) -> Iterator[PeerProgress]:
         model, optimizer, rows, samples = self._model, self._optimizer, self._training, 0
-        while (step := self._step) < self._steps:
-            loss = model.loss(rows[torch.randint(len(rows), (BATCH_SIZE,))].long())
+        step = self._step
+        for batch in SwarmDataLoader(_Rows(rows), optimizer, batch_size=BATCH_SIZE):
+            loss = model.loss(batch.long())
             torch.autograd.backward(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.publish(loss=loss)
             optimizer.step()
             optimizer.zero_grad()
-            samples += BATCH_SIZE
+            samples += len(batch)
             if self._step > step:
                 self._bytes_sent += optimizer.last_round.bytes_sent if optimizer.last_round else 0
-                yield PeerProgress(step=self._step, loss=loss.item(), samples=samples)
-        # With overlap, each peer's own weights are a few steps on from the agreed ones.
-        model.load_state_dict(optimizer.state_dict()["weights"])
+                step = self._step
+                yield PeerProgress(step=step, loss=loss.item(), samples=samples)
 
     def outcome(self) -> PeerOutcome:
         return PeerOutcome(
