@@ -1,5 +1,6 @@
 """Saving and loading take none of a device's memory, and leave a frozen base where it is."""
 
+import asyncio
 import io
 from contextlib import contextmanager
 
@@ -80,3 +81,40 @@ async def test_nothing_of_full_size_is_added_on_the_device(
         with adding_a_few_tensors_at_most():
             await peer.peer.load_state_dict(saved)
         assert digest_of_tree(peer.peer.state_dict()) == digest_of_tree(saved)
+
+
+class PlainEma:
+    """It keeps the very tensors that it is given, so they must come on its own device."""
+
+    def __init__(self, model):
+        self.model, self.means = model, [each.detach().clone() for each in model.parameters()]
+
+    def update(self):
+        for mean, parameter in zip(self.means, self.model.parameters(), strict=True):
+            mean.lerp_(parameter, 0.5)
+
+    def state_dict(self):
+        return {"means": self.means}
+
+    def load_state_dict(self, state):
+        self.means = state["means"]
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+async def test_an_ema_on_a_device_reaches_joiners_and_outlasts_a_restart(
+    join, name, device, tmp_path
+):
+    def add_ema(peer):
+        peer.ema = PlainEma(peer.model)
+        return {"ema": peer.ema}
+
+    options = {"strategy": STRATEGIES[name], "device": device, "total_steps": 4}
+    options |= {"shared_state": add_ema, "on_step": lambda peer: peer.ema.update()}
+    first = await join(0, checkpoint_dir=tmp_path, **options)
+    await first.train(2)
+    await first.close()
+    resumed, joiner = await join(1, checkpoint_dir=tmp_path, **options), await join(2, **options)
+    assert digest_of_tree(joiner.ema.means) == digest_of_tree(first.ema.means)
+    await asyncio.gather(resumed.train(), joiner.train())
+    saved = load_checkpoint(tmp_path)["shared_state"]["ema"]["means"]
+    assert digest_of_tree(saved) == digest_of_tree(joiner.ema.means)

@@ -108,6 +108,19 @@ async def test_with_local_steps_the_end_takes_in_all_work(join):
     assert peers[1].rounds[-1].weights == {peers[0].id: 12, peers[1].id: 16}
 
 
+@pytest.mark.parametrize("batches", [3, 4], ids=["in mid-round", "just after a round"])
+async def test_the_end_takes_in_the_work_on_all_fragments(join, batches, tmp_path):
+    strategy = DiLoCo(inner_steps=12, fragments=3, outer_momentum=0)
+    alone = await join(0, strategy=strategy, checkpoint_dir=tmp_path)
+    for _ in range(batches):
+        await alone.take_batch()
+    own = alone.state()[0]
+    await alone.peer.finish()
+    torch.testing.assert_close(alone.state()[0], own)
+    assert (alone.peer.finished, alone.history.samples) == (True, 4 * batches)
+    assert load_checkpoint(tmp_path)["stage"] == 1
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("missed", [2, 30])
 async def test_those_who_finish_wait_for_a_peer_that_is_evaluating(join, overlap, missed, caplog):

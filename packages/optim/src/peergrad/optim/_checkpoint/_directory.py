@@ -5,6 +5,7 @@ not continue the line of the top folder goes to a subfolder, so it never takes t
 """
 
 import logging
+import operator
 import re
 import shutil
 from collections.abc import Iterable
@@ -133,17 +134,12 @@ def _survey(folder: Path, faults: list[str]) -> dict[Path, History]:
 
 def _continues(history: History, line: dict[Path, History]) -> bool:
     """A checkpoint records no ancestors, so we take each earlier one of our lineage for one."""
+    ours = history.step, *history.progress
     return all(
         each.lineage in (history.lineage, b"")
-        and each.stage <= history.stage
-        and each.empty_rounds <= history.empty_rounds
-        and (
-            (each.step < history.step and each.samples < history.samples)
-            or (
-                ((each.step, each.samples) == (history.step, history.samples))
-                and each.progress < history.progress
-            )
-        )
+        and all(map(operator.le, (each.step, *each.progress), ours))
+        and each.progress != history.progress
+        and (each.step < history.step or each.samples == history.samples)
         for each in line.values()
     )
 

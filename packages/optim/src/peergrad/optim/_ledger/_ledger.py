@@ -58,6 +58,8 @@ class Ledger:
     total_steps: int | None = None
     deal: Deal | None = None
     metric: Metric | None = None
+    is_closing: bool = False
+    """The run was ended in the round of one fragment, so one more round takes in all the others."""
 
     def after(self, proposals: Mapping[str, Proposal], counted: Collection[str]) -> "Ledger":
         """Returns the ledger after a round of these members, whose mean has those in `counted`."""
@@ -74,9 +76,8 @@ class Ledger:
             deal = deal.after(reports, counted)
         # Only a step can act on a metric, so the members of an empty round propose theirs again.
         metric = self._next_metric(proposals.values()) if counted else self.metric
-        return Ledger(
-            total_steps=self.total_steps or max(totals, default=None), deal=deal, metric=metric
-        )
+        total_steps = self.total_steps or max(totals, default=None)
+        return replace(self, total_steps=total_steps, deal=deal, metric=metric)
 
     def is_complete_at(self, scheduler_steps: int) -> bool:
         """Tells whether the run has had all its steps, or all its data."""
@@ -91,6 +92,7 @@ class Ledger:
         """It is empty for a run that uses none of this, whose state keeps the digest it had."""
         deal, metric = self.deal and self.deal.to_tree(), self.metric and astuple(self.metric)
         parts = {"total_steps": self.total_steps, "deal": deal, "metric": metric}
+        parts |= {"is_closing": self.is_closing or None}
         return {key: each for key, each in parts.items() if each is not None}
 
     @classmethod
@@ -98,6 +100,7 @@ class Ledger:
         if not isinstance(tree, dict) or not isinstance(tree.get("total_steps", 0), int):
             raise ProtocolError("a ledger is malformed")
         ledger = cls(total_steps=tree.get("total_steps"), metric=_parse_metric(tree.get("metric")))
+        ledger = replace(ledger, is_closing=bool(tree.get("is_closing")))
         return replace(ledger, deal=Deal.from_tree(tree["deal"])) if "deal" in tree else ledger
 
     def _next_metric(self, proposals: Iterable[Proposal]) -> Metric | None:

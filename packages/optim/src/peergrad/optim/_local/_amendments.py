@@ -67,6 +67,7 @@ class Amendments:
         return self._loop.strategy.scheduler_steps(self._source.history.step)
 
     def _amend(self, ledger: Ledger) -> None:
+        ledger = replace(ledger, is_closing=False)
         history = self._source.history.branch(digest_of_tree(ledger.to_tree()))
         history = history.with_end(ledger.is_complete_at(self._scheduler_steps))
         with deferring_signals(), self._lock:

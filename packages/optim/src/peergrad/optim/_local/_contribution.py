@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -111,7 +111,10 @@ class Contribution:
         counted = {str(peer) for peer, weight in result.weights.items() if weight}
         ledger = self.ledger.after(proposals, counted)
         is_final = ledger.is_complete_at(self.scheduler_steps if counted else 0)
-        is_final |= any(each.ends_run for each in proposals.values())
+        if not is_final and any(each.ends_run for each in proposals.values()):
+            is_whole = len(self._outgoing.plan.parameters) == sum(self.trainable)
+            is_final = is_whole or self._may_be_last or not self.voter.counts_at_end
+            ledger = ledger if is_final else replace(ledger, is_closing=True)
         content |= {"trainable": self.trainable, "ledger": ledger}
         return Round.after(parent, result, is_final=is_final, **content)
 

@@ -50,6 +50,7 @@ class Contributor:
         self._overlaps = overlaps
         self._fingerprinter = Fingerprinter()
         self._carry_over = CarryOver()
+        self._last_samples = 0
 
     def note_batch(self, gradients: Mapping[int, torch.Tensor], scale: float) -> None:
         """Call it before the loop takes the batch."""
@@ -57,11 +58,14 @@ class Contributor:
             self._fingerprinter.add(gradients.values(), scale, index=self._loop.counts.batches)
 
     def note_missed_round(self) -> None:
-        self._carry_over = CarryOver()
+        self._carry_over, self._last_samples = CarryOver(), 0
 
     def contribute(self, after_step: int) -> Contribution:
         """The first rank calls it, while the others call `assist`."""
         samples, trainable = self._loop.counts.samples, self._replica.trainable
+        if self._loop.ledger.is_closing:  # Those have yet to count in the other fragments.
+            samples += self._last_samples
+        self._last_samples = samples or self._last_samples
         plan = self._loop.strategy.plan(step := self._step_spec(trainable, after_step))
         buffers = self._take_buffers()
         fingerprint = self._fingerprinter.take(samples=samples)
@@ -143,6 +147,7 @@ class Contributor:
         loop, ledger, may_be_last = self._loop, self._loop.ledger, False
         if loop.takes_local_steps:
             may_be_last = ledger.is_complete_at(loop.strategy.scheduler_steps(after_step + 1))
+            may_be_last |= ledger.is_closing
             may_be_last |= ledger.deal is not None and not ledger.deal.free
         return step_spec(trainable, after_step, may_be_last=may_be_last)
 

@@ -157,7 +157,9 @@ class Round:
         digest = digest_of_tree([serialize(plain), self.means, self.buffers])
         if self.is_empty:
             return self.parent.extend_by_empty_round(digest).with_end(self.history.is_final)
-        return self.parent.extend(self.samples, digest).with_end(self.history.is_final)
+        # The weights in the round that closes a run are samples that earlier rounds have counted.
+        samples = 0 if self.ledger.is_closing and self.may_be_last else self.samples
+        return self.parent.extend(samples, digest).with_end(self.history.is_final)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

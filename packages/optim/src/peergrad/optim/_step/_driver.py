@@ -351,7 +351,7 @@ class StepDriver:
             count -= 1
         if not count:
             return 0
-        if not (self._takes_local_steps and all(map(_is_own_step, self._pending))):
+        if not (self._takes_local_steps and all(map(_keeps_local_work, self._pending))):
             dropped = self._local.counts.samples
             self._local.drop_batches()
         self._apply(count)
@@ -424,8 +424,10 @@ class StepDriver:
         return in_samples(self._local.trigger, [*ours, *self._others()])
 
 
-def _is_own_step(update: PendingUpdate) -> bool:
-    return isinstance(update, Round) and not (update.is_replayed or update.is_empty)
+def _keeps_local_work(update: PendingUpdate) -> bool:
+    if not isinstance(update, Round) or update.is_replayed:
+        return False
+    return not update.is_empty or update.ledger.is_closing
 
 
 def _is_followed_by_stale_step(update: PendingUpdate) -> bool:

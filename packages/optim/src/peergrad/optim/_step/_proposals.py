@@ -26,7 +26,8 @@ class Proposals:
         """A schedule that follows the progress can reach its end unforeseen."""
         local, total = self._local, self._local.ledger.total_steps or self._total_steps
         has_all_steps = total is not None and local.scheduler_steps >= total
-        return not local.history.is_final and (self.wants_end or has_all_steps)
+        is_wanted = self.wants_end or local.ledger.is_closing
+        return not local.history.is_final and (is_wanted or has_all_steps)
 
     @property
     def _total_steps(self) -> int | None:
