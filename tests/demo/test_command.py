@@ -85,8 +85,8 @@ def test_a_second_demo_joins_by_the_printed_line_and_takes_the_hosts_terms(start
         assert output.count("step 33/33") == 1
         before, after = losses_in(output)
         assert after < 4 < 5 < before
-        # At most seven halves of a model of 1.9 MB, at about 4 bits a value.
-        assert 0.4 < float(re.search(r"up to (\S+) MB a peer", output)[1]) <= 0.9
+        # At most eight halves of a model of 1.9 MB, at about 4 bits a value.
+        assert 0.4 < float(re.search(r"up to (\S+) MB a peer", output)[1]) <= 1.1
 
 
 @pytest.mark.large

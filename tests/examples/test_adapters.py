@@ -146,12 +146,13 @@ class Setup:
     overlap: bool = False
     keep_order: bool = True
     begins_run: bool = True
+    run_id: str = "run"
     validation: object = None
 
     @property
     def membership(self):
-        names = "dht", "strategy", "min_peers", "overlap", "keep_order", "begins_run"
-        return {"run_id": "run", "name": "adapter", **{name: vars(self)[name] for name in names}}
+        names = "dht", "strategy", "min_peers", "overlap", "keep_order", "begins_run", "run_id"
+        return {"name": "adapter", **{name: vars(self)[name] for name in names}}
 
 
 def hf_arguments(folder, **options):
@@ -363,7 +364,8 @@ def test_a_joiner_of_a_finished_run_gets_its_weights_and_does_not_train(run, oth
 @pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_a_resumed_peer_ends_in_the_same_state(run, strategy):
     whole = run(rows(8), 8, strategy, save_every=4)
-    resumed = run(rows(8), 8, strategy, save_every=4, seed=1, resume=whole.checkpoints[4])
+    earlier = {"save_every": 4, "seed": 1, "resume": whole.checkpoints[4]}
+    resumed = run(rows(8), 8, strategy, run_id="again", **earlier)
     assert resumed.step == 8
     assert resumed.losses[6] == whole.losses[6]
     states = resumed.optimizer.state_dict(), whole.optimizer.state_dict()
@@ -377,6 +379,8 @@ def test_a_resumed_peer_ends_in_the_same_state(run, strategy):
     over = run(rows(8), 8, strategy, save_every=4, seed=1, resume=path)
     assert (over.step, over.model.dtypes) == (8, set())
     assert torch.equal(weights(over.model), weights(whole.model))
+    with pytest.raises(RunFinishedError):
+        run(rows(8), 8, strategy, **earlier)
 
 
 def test_with_local_steps_max_steps_counts_inner_steps(run, other_dht):
@@ -629,7 +633,8 @@ def test_transformers_logs_the_mean_loss_and_the_rate_that_a_step_used(dht, tmp_
 def test_transformers_resumes_at_its_own_place_in_the_data(dht, tmp_path):
     options = {"data": rows(20), "steps": 6, "strategy": Synchronous(target_batch_size=8)}
     whole = with_transformers(Setup(dht, tmp_path / "a", **options, save_every=4))
-    resumed = with_transformers(Setup(dht, tmp_path / "b", **options, resume=whole.checkpoints[4]))
+    options |= {"resume": whole.checkpoints[4], "run_id": "again"}
+    resumed = with_transformers(Setup(dht, tmp_path / "b", **options))
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
@@ -820,7 +825,8 @@ if __name__ == "__main__":
             whole = adapter(setup)
             torch.distributed.barrier()
             middle = next(path for path in folder.iterdir() if path.stem.endswith("2"))
-            resumed = adapter(replace(setup, folder=folder / "resumed", resume=middle, seed=1))
+            setup = replace(setup, folder=folder / "resumed", resume=middle, seed=1, run_id="again")
+            resumed = adapter(setup)
         expected, _ = plain_torch(itertools.repeat(setup.data), 4)
         for result in whole, resumed:
             torch.testing.assert_close(weights(result.model), weights(expected))

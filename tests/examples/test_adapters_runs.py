@@ -3,6 +3,7 @@
 Peers are threads. Under the `Trainer`, they share accelerate's state, which is the same for all.
 """
 
+import math
 import os
 import threading
 from collections import Counter
@@ -150,7 +151,7 @@ def start(request, tmp_path):
                 "patience": 0,
                 "strategy": EVERY_BATCH,
             }
-            folder = tmp_path / str(dht.peer_id)
+            folder = tmp_path / options.pop("folder", str(dht.peer_id))
             return threads.submit(request.param, dht, folder, model, steps, **usual | options)
 
         start.is_trainer = request.param is with_transformers
@@ -238,6 +239,32 @@ def test_a_late_peer_ends_with_the_best_model_though_it_never_saved_that(start):
     futures.append(start(models[1], 90, patience=3, callbacks=[Second()]))
     assert_one_model(models, futures)
     assert torch.equal(models[1].weight, at_best[0])
+
+
+def test_a_restart_remembers_the_best_model(start, tmp_path):
+    if not start.is_trainer:
+        pytest.skip("Lightning loads no model at the end")
+
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 10
+
+    models = [Tally(lambda step: float(abs(step - 4))) for _ in range(3)]
+    options = {"checkpoint_dir": tmp_path / "saved", "folder": "output", "patience": 9}
+    assert not start(models[0], 20, callbacks=[Stop()], **options).result().finished
+    for each in models[1:]:
+        assert start(each, 20, **options).result().finished
+        assert torch.equal(each.weight, models[0].weight)
+    assert models[0].weight.count_nonzero() == 4 * BATCH
+
+
+def test_the_lease_may_run_out_just_after_an_evaluation(start):
+    class Overflowing(Tally):
+        def forward(self, labels):
+            is_bad = self.training and len(self.seen) < 8 * BATCH
+            return {"loss": super().forward(labels)["loss"] * (math.nan if is_bad else 1)}
+
+    assert start(Overflowing(has_plateau=True), 6).result().finished
 
 
 def test_reduce_lr_on_plateau_follows_the_agreed_metric(start):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,7 +12,9 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset
 
-from peergrad.optim import Adaptive, DiLoCo, SwarmDataLoader, Synchronous
+from peergrad.dht import DHT
+from peergrad.optim import Adaptive, DiLoCo, LocalSGD, Optimizer, SwarmDataLoader, Synchronous
+from peergrad.optim._local._contributor import Contributor
 from peergrad.optim._state._tree import size_of_tree
 from peergrad.utils import MismatchError, UsageError
 
@@ -194,11 +197,76 @@ def test_a_batch_that_fails_to_load_raises_and_is_dealt_again(peer):
     assert_each_once(alone)
 
 
-def test_a_loop_that_never_steps_is_refused_and_does_not_end_the_run(peer):
+@pytest.mark.parametrize("every", [4, 16])
+def test_a_loop_may_accumulate_under_a_scaler(peer, every):
+    train(alone := peer(101), load(alone), every=every, scaler=torch.amp.GradScaler("cpu"))
+    assert_each_once(alone)
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_a_loop_that_does_not_step_is_refused_and_costs_no_sample(peer, steps):
     loader = load(alone := peer())
+    train(alone, loader, stop=steps)
     with pytest.raises(UsageError, match=r"must call opt\.step\(\)"):
         list(loader)
-    assert not alone.opt.finished
+    train(alone, loader)
+    assert_each_once(alone)
+
+
+def test_a_batch_that_a_loop_has_only_looked_at_is_dealt_again(peer):
+    first = next(iter(loader := load(alone := peer())))
+    train(alone, loader)
+    assert alone.batches[0] == (0, first.tolist())
+    assert_each_once(alone)
+
+
+@pytest.mark.parametrize("options", [{}, WORKERS])
+def test_a_new_loop_takes_over_what_an_earlier_one_has_read_ahead(peer, options):
+    next(earlier := iter(load(alone := peer(), **options)))
+    train(alone, load(alone))
+    assert_each_once(alone)
+    with pytest.raises(UsageError, match="out of date"):
+        next(earlier)
+
+
+@pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=12), LocalSGD(inner_steps=3)])
+@pytest.mark.parametrize("method", ["_take_work", "complete"])
+def test_an_interrupted_call_of_a_round_counts_no_sample_twice(peer, monkeypatch, strategy, method):
+    def interrupt(*arguments, **options):
+        original(*arguments, **options)
+        raise KeyboardInterrupt
+
+    original = getattr(Contributor, method)
+    loader = load(alone := peer(strategy=strategy), batch_size=1)
+    train(alone, loader, stop=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Contributor, method, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            train(alone, loader)
+    train(alone, loader)
+    assert_each_once(alone)
+    if strategy.name == "local_sgd":
+        assert alone.model.first.tolist() == [1] * 60
+
+
+def test_a_loader_that_is_dropped_in_mid_run_does_not_keep_its_optimizer(tally):
+    model = tally(1, 30)
+    with DHT() as dht:
+        strategy, inner = Synchronous(target_batch_size=8), torch.optim.SGD(model.parameters())
+        opt = Optimizer(inner, dht, run_id="run", strategy=strategy)
+        next(iter(SwarmDataLoader(range(30), opt, batch_size=4)))
+        opt = weakref.ref(opt)
+        assert opt() is None
+
+
+def test_a_restarted_peer_with_more_epochs_does_not_take_over_a_live_run(peer, tmp_path):
+    first = peer(checkpoint_dir=tmp_path)
+    train(first, load(first), stop=3)
+    first.opt.close()
+    live = peer(checkpoint_dir=tmp_path)
+    train(live, load(live), stop=3)
+    with pytest.raises(MismatchError, match="it has epochs=3"):
+        load(peer(checkpoint_dir=tmp_path), epochs=3)
 
 
 def test_a_billion_samples_cost_no_more_than_a_few(learner, wrap):

@@ -83,13 +83,14 @@ def test_a_deal_of_a_billion_samples_stays_small_through_churn():
     assert Deal.from_tree(deserialize(serialize(deal.to_tree()))) == deal
 
 
-def test_a_dropped_batch_goes_to_another_peer_and_at_last_is_skipped():
+@pytest.mark.parametrize("how", ["dropped", "used"], ids=["by its peer", "by the round"])
+def test_a_dropped_batch_goes_to_another_peer_and_at_last_is_skipped(how):
     schedule = DataSchedule(length=100)
     deal, batch, holders = Deal.of(schedule), Intervals.span(0, 4), []
     for _ in range(MAX_REDEALS + 2):
         reports = {
             peer: LeaseReport(
-                schedule=schedule, dropped=deal.lease_of(peer) & batch, wanted=8 + len(holders) * 4
+                schedule=schedule, wanted=8 + len(holders) * 4, **{how: deal.lease_of(peer) & batch}
             )
             for peer in "ab"
         }
@@ -122,7 +123,7 @@ def test_a_metric_counts_once_for_each_step_that_it_was_measured_at():
 
 
 @pytest.mark.parametrize(
-    "tree", [None, [], [1, True, True, [], None], [1, True, True, None, ["step", 1.0]]]
+    "tree", [None, [], [1, True, True, 0, [], None], [1, True, True, 0, None, ["step", 1.0]]]
 )
 def test_a_malformed_proposal_is_blank(tree):
     assert Proposal.from_tree(tree) == Proposal()

@@ -121,6 +121,16 @@ async def test_the_end_takes_in_the_work_on_all_fragments(join, batches, tmp_pat
     assert load_checkpoint(tmp_path)["stage"] == 1
 
 
+async def test_a_peer_with_no_new_batch_loses_no_work_on_the_fragment_that_is_due(join):
+    strategy = DiLoCo(inner_steps=4, fragments=2, outer_momentum=0)
+    peers = [await join(seed, strategy=strategy) for seed in range(2)]
+    await asyncio.gather(*(peer.train(1) for peer in peers))
+    before = peers[0].history.samples
+    await asyncio.gather(peers[0].peer.finish(), peers[1].train())
+    assert peers[0].rounds[1].weights[peers[0].id] == peers[0].rounds[0].weights[peers[0].id]
+    assert peers[0].history.samples == before + 4
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("missed", [2, 30])
 async def test_those_who_finish_wait_for_a_peer_that_is_evaluating(join, overlap, missed, caplog):
@@ -228,22 +238,31 @@ async def test_a_higher_total_steps_does_not_begin_a_finished_run_again(join):
     assert (further.step, further.history.lineage) == (4, first.history.lineage)
 
 
-async def test_only_a_checkpoint_that_the_user_names_goes_back_from_a_lost_end(
-    join, tmp_path, assert_one_end, caplog
-):
+async def test_an_earlier_checkpoint_does_not_undo_the_end(join, tmp_path):
     first = await join(0, total_steps=4)
     await first.train(2)
     save_checkpoint(first.peer.state_dict(), tmp_path / "step-2")
     await first.train()
     await first.peer.load_state_dict(load_checkpoint(tmp_path))
-    assert "goes on from its checkpoint of step 2" in caplog.text
-    peers = [first, await join(1, total_steps=4)]
-    await asyncio.gather(*(peer.train() for peer in peers))
-    assert_one_end(peers)
-    for peer in peers:
-        await peer.close()
+    with pytest.raises(RunFinishedError):
+        await first.train()
+    await first.close()
     with pytest.raises(RunFinishedError):
         await join(2, total_steps=4, checkpoint_dir=tmp_path)
+
+
+async def test_a_peer_that_is_interrupted_in_its_last_step_still_records_the_end(join):
+    def interrupt(peer):
+        if peer.peer.finished:
+            raise InterruptedError
+
+    first = await join(0, total_steps=2)
+    first.on_update = interrupt
+    with pytest.raises(InterruptedError):
+        await first.train()
+    await first.close(timeout=0)
+    with pytest.raises(RunFinishedError):
+        await join(1, total_steps=2)
 
 
 async def test_peers_must_not_differ_in_total_steps_but_may_leave_it_out(join, assert_one_end):
@@ -256,13 +275,17 @@ async def test_peers_must_not_differ_in_total_steps_but_may_leave_it_out(join, a
     assert_one_end(peers)
 
 
-async def test_a_checkpoint_with_a_mistaken_total_steps_does_not_end_the_run(join, tmp_path):
+@pytest.mark.seeds(4)
+@pytest.mark.parametrize("mistaken", [3, 99])
+async def test_a_checkpoint_with_a_mistaken_total_steps_leaves_the_run_alone(
+    sim, join, tmp_path, mistaken
+):
     first = await join(0, total_steps=9)
     second = await join(1, total_steps=9, checkpoint_dir=tmp_path)
     await asyncio.gather(first.train(4), second.train(4))
     await second.close()
-    with pytest.raises(MismatchError, match="total_steps=3"):
-        await join(2, total_steps=3, checkpoint_dir=tmp_path)
+    with pytest.raises(MismatchError, match=f"total_steps={mistaken}"):
+        await join(2, total_steps=mistaken, checkpoint_dir=tmp_path)
     await first.train()
     assert first.step == 9
 
@@ -292,6 +315,16 @@ def test_a_helpers_loop_ends_with_the_run(learner, wrap):
     alone.train(opt, 3)
     thread.join()
     assert (helper.finished, helper.global_step, helper.step(timeout=0.01)) == (True, 3, False)
+
+
+def test_a_helper_can_end_a_run_whose_trainers_have_gone(learner, wrap):
+    helper = wrap(learner(), wrapper=Helper)
+    with wrap(learner(1)):
+        assert helper.step()
+    assert not helper.step(timeout=0.01)
+    helper.finish()
+    assert helper.step()
+    assert helper.finished
 
 
 def test_a_loop_that_ignores_the_end_is_warned(learner, wrap, caplog):

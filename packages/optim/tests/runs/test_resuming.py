@@ -95,6 +95,7 @@ def test_checkpoints_of_another_lineage_are_neither_resumed_nor_displaced(learne
     assert kept.items() <= files_in(tmp_path).items()
     [own] = tmp_path.glob("lineage-*")
     assert saved_in(own) == [5, 6, 7]
+    assert wrap(learner(3), run_id="restarted", checkpoint_dir=tmp_path).global_step == 7
 
 
 def test_a_fork_that_has_lost_keeps_its_checkpoints(learner, wrap, tmp_path):
@@ -132,7 +133,7 @@ async def test_a_full_disk_loses_nothing_and_the_run_goes_on(join, tmp_path, mon
         await peer.train(12, seconds=1)
     assert kept
     assert files_in(tmp_path) == kept
-    assert "fails, and the run goes on with its earlier checkpoints" in caplog.text
+    assert "is not saved, but no earlier checkpoint is lost" in caplog.text
     assert "No space left on device" in caplog.text
     await peer.close()
     assert "works again" in caplog.text

@@ -116,6 +116,7 @@ class PeerCallback(Callback):
 
         def dealing_peer() -> Optimizer | None:
             """A step on batches of several loaders could not count each of them once."""
+            self._validation.close()  # Training goes on, and the deal may have to take a step.
             peer, loaders = self._optimizer, trainer.fit_loop._combined_loader
             is_single = loaders is not None and len(loaders.flattened) == 1
             return peer if is_single and peer is not None and not peer.has_left else None

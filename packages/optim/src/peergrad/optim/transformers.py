@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
 from peergrad.optim._arguments import Folder, SharedObjects
+from peergrad.optim._checkpoint._directory import CheckpointDirectory
 from peergrad.optim._frameworks._best_model import BestCheckpoint, BestModelVote, changing_tensors
 from peergrad.optim._frameworks._metrics import TrainingMetrics
 from peergrad.optim._frameworks._optimizer import (
@@ -29,7 +30,7 @@ try:
     from accelerate.optimizer import AcceleratedOptimizer
     from accelerate.utils import broadcast_object_list
     from transformers import DefaultFlowCallback, Trainer
-    from transformers.trainer import OPTIMIZER_NAME
+    from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
     from transformers.trainer_utils import TrainOutput, has_length
     from transformers.training_args import OptimizerNames
 except ImportError as error:
@@ -123,7 +124,12 @@ class PeerTrainer(Trainer):
         """Returns the rows of the batch's first tensor. Override it to count tokens, say."""
         return count_rows(batch)
 
-    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
+        if resume_from_checkpoint is None and self._options.checkpoint_dir is not None:
+            ours = self._own_checkpoint() if self.args.process_index == 0 else None
+            [resume_from_checkpoint] = broadcast_object_list([ours])
         self._peer_optimizer, self._peer_metrics = None, TrainingMetrics()
         with ExitStack() as training:
             vote, options = None, self._options
@@ -131,7 +137,7 @@ class PeerTrainer(Trainer):
                 vote = BestModelVote(options.dht, options.run_id)
                 training.callback(vote.close)
             training.callback(self._leave)
-            output: TrainOutput = super().train(*args, **kwargs)
+            output: TrainOutput = super().train(resume_from_checkpoint, *args, **kwargs)
             if self.args.load_best_model_at_end and self._joined().finished:
                 self._agree_on_best_model(vote)
         return output._replace(training_loss=output.metrics["train_loss"])
@@ -270,6 +276,22 @@ class PeerTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """The peer has resumed as it joined."""
+
+    def _own_checkpoint(self) -> str | None:
+        """Returns the Trainer's latest whole checkpoint of the run that `checkpoint_dir` holds.
+
+        Without that, the Trainer would forget its best checkpoint, and soon delete it.
+        """
+        # The Trainer writes its state last.
+        states = Path(self.args.output_dir or "").glob(f"checkpoint-*/{TRAINER_STATE_NAME}")
+        if (latest := max(states, key=lambda each: each.stat().st_mtime_ns, default=None)) is None:
+            return None
+        lineage = None
+        if (path := latest.with_name(OPTIMIZER_NAME)).is_file():
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            lineage = saved.get("lineage") or ""
+        is_ours = CheckpointDirectory(self._options.checkpoint_dir).has_lineage(lineage)
+        return str(latest.parent) if is_ours else None
 
     def _saved_state(self) -> object:
         """Under DDP, `Trainer` would read the whole state onto the device of each rank."""

@@ -342,7 +342,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = None if closure is None else closure()
             scale = getattr(self, "grad_scale", None)
             has_overflowed = getattr(self, "found_inf", False)
-            self._port.steps_without_scaler = scale is None
+            self._port.note_step(has_scaler=scale is not None)
             loaded, positions = self._port.take_batches()
             # A rank may have none of the samples of a batch that the loader has dealt.
             samples = given or (loaded if positions else loaded or self._batch_size)

@@ -19,8 +19,12 @@ class OptimizerPort:
         self.ranks = ranks
         self.agreed_model: AgreedModel = local.agreed_model
         self.lease: LocalLease = local.lease
-        self.steps_without_scaler: bool | None = None
-        """It is None before the first `step()`."""
+        self.loop: object = None
+        """It stands for the one loop over a `SwarmDataLoader` that may draw from the lease."""
+        self.batches = 0
+        """Loaders have given so many since the last `step()`."""
+        self.steps = self.most_batches_in_step = 0
+        self.has_scaler = False
         self._samples, self._positions = 0, NOTHING
 
     @property
@@ -40,14 +44,30 @@ class OptimizerPort:
         """The swarm's loader has yielded some since the last `step()`."""
         return bool(self._positions)
 
+    @property
+    def has_gradients(self) -> bool:
+        """FSDP2 keeps gradients out of sight while they accumulate, so there it may be wrong."""
+        return any(each.grad is not None for each in self._local.replica.parameters)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._local.replica.is_sharded
+
     def add_batch(self, samples: int, positions: Intervals = NOTHING) -> None:
         """The next `step()` counts these samples of this rank, and these positions of all."""
+        self.batches += 1
         self._samples += samples
         self._positions |= positions
 
     def take_batches(self) -> tuple[int, Intervals]:
         taken, self._samples, self._positions = (self._samples, self._positions), 0, NOTHING
+        self.batches = 0
         return taken
+
+    def note_step(self, *, has_scaler: bool) -> None:
+        """Call it before the step takes its batches."""
+        self.steps, self.has_scaler = self.steps + 1, has_scaler
+        self.most_batches_in_step = max(self.most_batches_in_step, self.batches)
 
     def use_loader(self, terms: LeaseTerms) -> None:
         """Ranks whose loaders differ would draw different positions, and nobody would notice."""

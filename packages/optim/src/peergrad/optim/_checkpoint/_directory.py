@@ -8,9 +8,9 @@ import logging
 import operator
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
@@ -22,6 +22,8 @@ from peergrad.optim._state._history import History
 from peergrad.utils import UsageError
 
 logger = logging.getLogger("peergrad.optim")
+
+T = TypeVar("T")
 
 KEPT_CHECKPOINTS = 3
 LOCK_SECONDS = 600.0
@@ -46,7 +48,7 @@ class CheckpointDirectory:
         faults: list[str] = []
         try:
             saved = {p: h for each in self._folders() for p, h in _survey(each, faults).items()}
-            for path in sorted(saved, key=lambda each: saved[each].progress, reverse=True):
+            for path in _best_first(saved):
                 try:
                     checkpoint = read_files(path)
                 except DamagedCheckpointError as error:
@@ -62,6 +64,11 @@ class CheckpointDirectory:
             text = f"{self.path} has no whole checkpoint; empty it to begin the run again:"
             raise DamagedCheckpointError("\n  ".join([text, *faults]))
         return None
+
+    def has_lineage(self, lineage: str | None) -> bool:
+        """Tells whether it holds a checkpoint of that lineage, or with None of any."""
+        saved = (each for folder in self._folders() for each in _survey(folder, []).values())
+        return any(lineage in (None, each.lineage.hex()) for each in saved)
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         """Raises `OSError` or `UsageError`. It deletes nothing before the new one is whole."""
@@ -101,20 +108,28 @@ class CheckpointDirectory:
         return {p: each for p, each in _survey(folder, []).items() if p not in self._damaged}
 
 
-def best_to_resume(checkpoints: Iterable[object], live: History | None) -> object:
+def best_to_resume(checkpoints: Sequence[object], live: History | None) -> object:
     """Returns the one that is furthest on, or None. `live` is the history of the run's peers.
 
     One that is behind those still spares us a part of the download. But a finished one of another
     lineage would overrule them, however few its samples.
     """
-    best: tuple[History, object] | None = None
-    for each in (each for each in checkpoints if each is not None):
-        history = history_of(require_checkpoint(each))
-        assert history is not None
-        is_foreign = live and live.lineage != history.lineage and live.samples > history.samples
-        if not is_foreign and (best is None or history.progress > best[0].progress):
-            best = history, each
-    return best and best[1]
+    histories: dict[int, History] = {}
+    for at, each in enumerate(checkpoints):
+        if each is not None and (ours := history_of(require_checkpoint(each))):
+            is_foreign = live and live.lineage != ours.lineage and live.samples > ours.samples
+            histories |= {} if is_foreign else {at: ours}
+    return next((checkpoints[at] for at in _best_first(histories)), None)
+
+
+def _best_first(histories: Mapping[T, History]) -> list[T]:
+    """An end counts only within its lineage, or that of a short trial would hide a long run."""
+
+    def rank(key: T) -> tuple[int, ...]:
+        kin = (each for each in histories.values() if each.lineage == histories[key].lineage)
+        return max(each.samples for each in kin), *histories[key].progress
+
+    return sorted(histories, key=rank, reverse=True)
 
 
 def _survey(folder: Path, faults: list[str]) -> dict[Path, History]:

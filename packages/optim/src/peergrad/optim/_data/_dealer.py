@@ -5,7 +5,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from peergrad.optim._api._optimizer import Optimizer, port_of, use_loader, wait_for_lease
-from peergrad.optim._ledger._deal import MAX_REDEALS
 from peergrad.optim._ledger._intervals import Intervals
 from peergrad.optim._ledger._lease import LeaseTerms
 from peergrad.optim._ledger._schedule import DataSchedule
@@ -13,6 +12,11 @@ from peergrad.utils import UsageError
 
 # The permutation is computed this many places at a time, since a call costs more than a place.
 _BLOCK = 2048
+MAX_UNSTEPPED_BATCHES = 4096
+_MUST_STEP = (
+    "the loop over a SwarmDataLoader must call opt.step(), also for a batch that it passes over, "
+    "or its samples never count; to look at the data or to evaluate, use a plain DataLoader"
+)
 
 
 class Draw(NamedTuple):
@@ -34,7 +38,8 @@ class Dealer:
         self.rank, self.ranks = self.port.ranks.index, self.port.ranks.count
         self.terms = terms
         self._block = lru_cache(maxsize=8)(DataSchedule.indices)
-        self._unstepped_waits = 0
+        self._unstepped = 0, 0
+        """At this count of steps, we have taken back so many batches that no step had counted."""
 
     @property
     def schedule(self) -> DataSchedule:
@@ -74,24 +79,32 @@ class Dealer:
         """Returns once there is more to draw, or the run has finished."""
         if self.port.has_dealt_batches:
             self._settle_unstepped_batches()
-        wait_for_lease(self.optimizer)
-        self._require_same_schedule()
+        if not self.lease.can_draw:
+            wait_for_lease(self.optimizer)
+            self._require_same_schedule()
+
+    def take_back_unstepped_batches(self) -> None:
+        self.lease.put_back(self.port.take_batches()[1])
+        self.optimizer.zero_grad()
 
     def _settle_unstepped_batches(self) -> None:
         """A loop that accumulates gradients is waiting for batches, which it may never get."""
-        if self.port.steps_without_scaler:
+        port, (steps, batches) = self.port, self._unstepped
+        self._unstepped = port.steps, port.batches + (batches if steps == port.steps else 0)
+        is_accumulating = port.batches < port.most_batches_in_step
+        # We cannot know what a scaler has multiplied the gradients by.
+        if port.has_gradients and is_accumulating and not port.has_scaler:
             self.optimizer.step()
-        else:  # We cannot know what a scaler has multiplied the gradients by.
-            positions = self.port.take_batches()[1]
-            self._unstepped_waits += self.port.steps_without_scaler is None
-            if self._unstepped_waits > MAX_REDEALS:
-                self.lease.put_back(positions)
-                raise UsageError(
-                    "the loop over a SwarmDataLoader must call opt.step(), or its samples never "
-                    "count; to look at the data or to evaluate, use a plain DataLoader"
-                )
-            self.lease.drop(positions)
-        self.optimizer.zero_grad()
+            self.optimizer.zero_grad()
+        elif port.has_gradients or (port.is_sharded and is_accumulating):
+            self.take_back_unstepped_batches()  # They come again, until the loop is due to step.
+            if self._unstepped[1] > MAX_UNSTEPPED_BATCHES:
+                raise UsageError(_MUST_STEP)
+        elif port.batches == 1 and port.steps:  # The loop has passed over the batch.
+            self.lease.drop(port.take_batches()[1])
+        else:
+            self.take_back_unstepped_batches()
+            raise UsageError(_MUST_STEP)
 
     def _require_same_schedule(self) -> None:
         self.lease.require_same_schedule(but_for_epochs=self.optimizer.finished)

@@ -29,7 +29,8 @@ class SwarmDataLoader:
 
     A `step()` counts the batches that were yielded since the last one, and needs no `batch_size`.
     While the loader has nothing to deal, it takes part in the run's rounds, so the weights may
-    change. It first calls `step()` and `zero_grad()` for any batches that have yet to be counted.
+    change. It first calls `step()` and `zero_grad()` for any batches that have accumulated. A new
+    loop begins with `zero_grad()`, and gets the batches again that the last one did not step.
 
     `len(loader)` is the number of batches in an epoch, for all the peers together.
 
@@ -79,7 +80,6 @@ class SwarmDataLoader:
             readers=max(loader.num_workers, 1),
         )
         self._dealer = Dealer(optimizer, terms)
-        self._loading: deque[Intervals] = deque()
         self._shards = [NOTHING] * terms.readers
         """Each worker is reading the shard that has these positions."""
         self._epoch: int | None = None
@@ -113,19 +113,25 @@ class SwarmDataLoader:
         return -(-schedule.length // (self._size() * self._dealer.ranks))
 
     def __iter__(self) -> Iterator[Any]:
-        dealer = self._dealer
-        self._put_back(self._loading)
-        self._loading = loading = deque[Intervals]()
+        dealer, port = self._dealer, self._dealer.port
+        port.loop = loading = deque[Intervals]()
+        # An earlier loop may have been cut short, and left batches or their gradients behind.
+        dealer.take_back_unstepped_batches()
+        dealer.lease.put_back_all()
         dealer.begin()
         try:
             while not dealer.optimizer.finished:
+                if not port.has_dealt_batches:  # An interrupted `step()` may have lost some.
+                    dealer.lease.put_back_all()
                 if dealer.lease.can_draw:
                     yield from self._load(loading)
                 else:
                     dealer.wait()
         finally:
-            self._put_back(loading)
-            self._epoch = None
+            if port.loop is loading:
+                self._requests.source, self._epoch = iter(()), None
+                while loading:
+                    dealer.lease.put_back(loading.popleft())
 
     def _load(self, loading: deque[Intervals]) -> Iterator[Any]:
         """Yields batches until the lease has run out, and the workers have delivered."""
@@ -154,8 +160,10 @@ class SwarmDataLoader:
                 dealer.port.add_batch(drawn.samples, drawn.positions)
                 self._epoch = dealer.schedule.epoch_of(positions.start)
                 yield batch
-                if self._loading is not loading:
-                    raise UsageError("this loop is out of date: another has begun on its loader")
+                if dealer.port.loop is not loading:
+                    raise UsageError(
+                        "this loop is out of date: another has begun for its optimizer"
+                    )
 
     def _index_requests(self, loading: deque[Intervals]) -> Iterator[list[int]]:
         dealer = self._dealer
@@ -194,10 +202,6 @@ class SwarmDataLoader:
     def _size(self) -> int:
         quota, size = self._dealer.port.quota, self.batch_size
         return quota.batch_size(smallest=1, largest=size) if quota.is_adaptive else size
-
-    def _put_back(self, loading: deque[Intervals]) -> None:
-        while loading:
-            self._dealer.lease.put_back(loading.popleft())
 
 
 class _Requests:

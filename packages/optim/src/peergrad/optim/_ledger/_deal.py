@@ -122,7 +122,7 @@ class Deal:
             for peer, lease in deal.leases.items():
                 kept = lease & reports[peer].kept if peer in reports else NOTHING
                 deal = _with_lease(deal, peer, kept)
-        return _topped_up(deal, reports)
+        return _topped_up(deal, reports, counted)
 
     def to_tree(self) -> Any:
         return {
@@ -179,11 +179,14 @@ def _needs(deal: Deal, reports: Mapping[str, LeaseReport]) -> dict[str, int]:
     return {peer: need for peer, need in needs.items() if need > 0}
 
 
-def _topped_up(deal: Deal, reports: Mapping[str, LeaseReport]) -> Deal:
+def _topped_up(deal: Deal, reports: Mapping[str, LeaseReport], counted: Collection[str]) -> Deal:
     needs, left = _needs(deal, reports), deal.free.size
     is_short, weights = sum(needs.values()) > left, sum(reports[each].weight for each in needs)
     # Dropped positions are dealt first, and so to another peer if there is one.
-    for peer in sorted(needs, key=lambda p: (bool(reports[p].dropped), -reports[p].weight)):
+    dropping = {
+        p for p, each in reports.items() if each.dropped or (each.used and p not in counted)
+    }
+    for peer in sorted(needs, key=lambda each: (each in dropping, -reports[each].weight)):
         share = -(-left * reports[peer].weight // weights) if is_short else left
         granted = _first_free(deal, min(needs[peer], share), reports[peer].granule)
         deal = _with_lease(deal, peer, deal.lease_of(peer) | granted)

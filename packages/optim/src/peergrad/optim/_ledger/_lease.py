@@ -119,6 +119,9 @@ class LocalLease:
         self._drawn -= positions
         self._refresh()
 
+    def put_back_all(self) -> None:
+        self.put_back(self._drawn)
+
     def drop(self, positions: Intervals) -> None:
         self._drawn -= positions
         self._work -= positions

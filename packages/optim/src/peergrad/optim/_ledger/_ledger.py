@@ -28,23 +28,33 @@ class Proposal:
     ends_run: bool = False
     needs_round: bool = False
     """If so, the round commits even if nobody has samples, as an *empty round*."""
+    repeated_samples: int = 0
+    """Earlier rounds have counted this much of its weight, for other fragments of the model."""
     lease: LeaseReport | None = None
     metric: Metric | None = None
 
     def to_tree(self) -> Any:
         lease, metric = self.lease and self.lease.to_tree(), self.metric and astuple(self.metric)
-        return [self.total_steps, self.ends_run, self.needs_round, lease, metric]
+        return [
+            self.total_steps,
+            self.ends_run,
+            self.needs_round,
+            self.repeated_samples,
+            lease,
+            metric,
+        ]
 
     @classmethod
     def from_tree(cls, tree: object) -> Self:
         """A malformed one is blank. Every member reads the same, so they still agree."""
         match tree:
-            case [int() | None as total, bool(ends), bool(needs), lease, metric]:
+            case [int() | None as total, bool(ends), bool(needs), int(repeated), lease, metric]:
                 with suppress(ProtocolError):
                     return cls(
                         total_steps=total,
                         ends_run=ends,
                         needs_round=needs,
+                        repeated_samples=max(repeated, 0),
                         lease=None if lease is None else LeaseReport.from_tree(lease),
                         metric=_parse_metric(metric),
                     )
@@ -59,7 +69,7 @@ class Ledger:
     deal: Deal | None = None
     metric: Metric | None = None
     is_closing: bool = False
-    """The run was ended in the round of one fragment, so one more round takes in all the others."""
+    """The run came to its end in the round of one fragment, so one more round takes in the rest."""
 
     def after(self, proposals: Mapping[str, Proposal], counted: Collection[str]) -> "Ledger":
         """Returns the ledger after a round of these members, whose mean has those in `counted`."""
@@ -79,10 +89,12 @@ class Ledger:
         total_steps = self.total_steps or max(totals, default=None)
         return replace(self, total_steps=total_steps, deal=deal, metric=metric)
 
-    def is_complete_at(self, scheduler_steps: int) -> bool:
-        """Tells whether the run has had all its steps, or all its data."""
-        has_all_steps = self.total_steps is not None and scheduler_steps >= self.total_steps
-        return has_all_steps or (self.deal is not None and self.deal.is_exhausted)
+    @property
+    def has_all_data(self) -> bool:
+        return self.deal is not None and self.deal.is_exhausted
+
+    def has_all_steps(self, scheduler_steps: int) -> bool:
+        return self.total_steps is not None and scheduler_steps >= self.total_steps
 
     @property
     def metric_step(self) -> int:

@@ -25,8 +25,11 @@ class Amendments:
         self._total_steps = total_steps
         self._has_resumed = False
 
-    def follow_total_steps(self) -> None:
-        """Gives the run of a checkpoint that has just been loaded our own `total_steps`."""
+    def follow_total_steps(self, *, is_in_training: bool) -> None:
+        """Gives the run of a checkpoint that has just been loaded our own `total_steps`.
+
+        If our history `is_in_training` on a live peer, it is we who are mistaken.
+        """
         self._has_resumed = True
         ledger, ours, steps = self._loop.ledger, self._total_steps, self._scheduler_steps
         if ours is None or ours == ledger.total_steps:
@@ -36,16 +39,17 @@ class Amendments:
         elif ledger.total_steps is None:
             is_amended = ours <= steps  # Otherwise the next round takes ours.
         else:
-            is_amended = ours > steps  # A mistaken number must not end a run that is going on.
+            is_amended = ours > steps and not is_in_training
         if is_amended:
             self._amend(replace(ledger, total_steps=ours))
 
-    def follow_epochs(self, schedule: DataSchedule) -> None:
+    def follow_epochs(self, schedule: DataSchedule, *, is_in_training: bool) -> None:
         """Gives a run that has finished or been resumed the further epochs of our loader."""
         ledger, history = self._loop.ledger, self._source.history
         deal = ledger.deal and ledger.deal.extended(schedule)
         is_at_head = ledger.deal == self._loop.lease.deal  # No round waits to be applied.
-        if deal is not None and is_at_head and (history.is_final or self._has_resumed):
+        may_amend = history.is_final or (self._has_resumed and not is_in_training)
+        if deal is not None and is_at_head and may_amend:
             self._amend(replace(ledger, deal=deal))
             self._loop.lease.follow(deal, is_next=False)
 
@@ -69,6 +73,8 @@ class Amendments:
     def _amend(self, ledger: Ledger) -> None:
         ledger = replace(ledger, is_closing=False)
         history = self._source.history.branch(digest_of_tree(ledger.to_tree()))
-        history = history.with_end(ledger.is_complete_at(self._scheduler_steps))
+        history = history.with_end(
+            ledger.has_all_data or ledger.has_all_steps(self._scheduler_steps)
+        )
         with deferring_signals(), self._lock:
             self._loop.ledger, self._source.history = ledger, history

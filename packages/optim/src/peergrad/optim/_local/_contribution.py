@@ -58,6 +58,8 @@ class Contribution:
         """This includes the buffers."""
         self.uses_device = outgoing.uses_device
         self.metadata = metadata
+        self.repeated_samples = 0
+        """Earlier rounds have counted so many of `samples`."""
         self.patches: Patches = {}
         self.ledger = Ledger()
         """This is the ledger that the round starts from."""
@@ -70,7 +72,7 @@ class Contribution:
     @property
     def is_last(self) -> bool:
         """It holds if the run is known to end with this step."""
-        return self.ledger.is_complete_at(self.scheduler_steps)
+        return self.ledger.has_all_steps(self.scheduler_steps)
 
     def begin(self) -> Collective:
         """Returns the first collective. If the step falls through, call it again to start over."""
@@ -110,10 +112,10 @@ class Contribution:
         proposals = proposals_in(result)
         counted = {str(peer) for peer, weight in result.weights.items() if weight}
         ledger = self.ledger.after(proposals, counted)
-        is_final = ledger.is_complete_at(self.scheduler_steps if counted else 0)
-        if not is_final and any(each.ends_run for each in proposals.values()):
+        is_final = bool(counted) and ledger.has_all_steps(self.scheduler_steps)
+        if not is_final and (ledger.has_all_data or any(p.ends_run for p in proposals.values())):
             is_whole = len(self._outgoing.plan.parameters) == sum(self.trainable)
-            is_final = is_whole or self._may_be_last or not self.voter.counts_at_end
+            is_final = is_whole or self._may_be_last or not (counted and self.voter.counts_at_end)
             ledger = ledger if is_final else replace(ledger, is_closing=True)
         content |= {"trainable": self.trainable, "ledger": ledger}
         return Round.after(parent, result, is_final=is_final, **content)

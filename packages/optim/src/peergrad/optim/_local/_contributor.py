@@ -51,6 +51,8 @@ class Contributor:
         self._fingerprinter = Fingerprinter()
         self._carry_over = CarryOver()
         self._last_samples = 0
+        self._left_out: set[int] = set()
+        """With local steps, these parameters have had no round since those samples."""
 
     def note_batch(self, gradients: Mapping[int, torch.Tensor], scale: float) -> None:
         """Call it before the loop takes the batch."""
@@ -58,23 +60,23 @@ class Contributor:
             self._fingerprinter.add(gradients.values(), scale, index=self._loop.counts.batches)
 
     def note_missed_round(self) -> None:
-        self._carry_over, self._last_samples = CarryOver(), 0
+        self._carry_over, self._left_out = CarryOver(), set()
 
     def contribute(self, after_step: int) -> Contribution:
         """The first rank calls it, while the others call `assist`."""
         samples, trainable = self._loop.counts.samples, self._replica.trainable
-        if self._loop.ledger.is_closing:  # Those have yet to count in the other fragments.
-            samples += self._last_samples
-        self._last_samples = samples or self._last_samples
         plan = self._loop.strategy.plan(step := self._step_spec(trainable, after_step))
+        repeated = self._repeated_samples(step, plan)
         buffers = self._take_buffers()
         fingerprint = self._fingerprinter.take(samples=samples)
         with self._loop.dropping_work_if_out_of_memory():
             pool, used = self._take_work(step, plan)
-            outgoing = self._outgoing(step, plan, pool, samples)
+            outgoing = self._outgoing(step, plan, pool, samples or repeated)
             pool.finish()
         metadata = RoundMetadata(used=used, fingerprint=fingerprint)
-        return self._contribution(outgoing, trainable, step, buffers, metadata)
+        contribution = self._contribution(outgoing, trainable, step, buffers, metadata)
+        contribution.repeated_samples = repeated
+        return contribution
 
     def assist(self, after_step: int) -> None:
         plan = self._loop.strategy.plan(
@@ -142,13 +144,20 @@ class Contributor:
         if lease is not None and not lease.used <= self._loop.lease.positions:
             contribution.voter.veto = "its samples have been dealt to another peer"
 
+    def _repeated_samples(self, step: StepSpec, plan: RoundPlan) -> int:
+        """With no new batch, we still need a weight for the work that other fragments hold."""
+        if (samples := self._loop.counts.samples) and self._loop.takes_local_steps:
+            self._last_samples, self._left_out = samples, set(step.trainable)
+        has_work = not self._left_out.isdisjoint(plan.parameters)
+        self._left_out.difference_update(plan.parameters)
+        return self._last_samples if has_work and not samples else 0
+
     def _step_spec(self, trainable: bytes, after_step: int) -> StepSpec:
         """With local steps all members have applied the round before, and so agree on this."""
         loop, ledger, may_be_last = self._loop, self._loop.ledger, False
         if loop.takes_local_steps:
-            may_be_last = ledger.is_complete_at(loop.strategy.scheduler_steps(after_step + 1))
-            may_be_last |= ledger.is_closing
-            may_be_last |= ledger.deal is not None and not ledger.deal.free
+            steps = loop.strategy.scheduler_steps(after_step + 1)
+            may_be_last = ledger.is_closing or ledger.has_all_steps(steps)
         return step_spec(trainable, after_step, may_be_last=may_be_last)
 
     def _take_buffers(self) -> BufferChanges:

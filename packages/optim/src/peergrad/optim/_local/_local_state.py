@@ -391,15 +391,15 @@ class LocalState:
     def follow_read(self) -> None:
         self.checkpoints.follow_read()
 
-    def follow_total_steps(self) -> None:
+    def follow_total_steps(self, *, is_in_training: bool) -> None:
         """Call it when a checkpoint has been loaded. It may give the state another history."""
-        self.amendments.follow_total_steps()
+        self.amendments.follow_total_steps(is_in_training=is_in_training)
 
-    def use_loader(self, terms: LeaseTerms) -> None:
+    def use_loader(self, terms: LeaseTerms, *, is_in_training: bool) -> None:
         """It may take the run further, and so give it another history."""
         assert self.owner.is_current()
         self.lease.use(terms)
-        self.amendments.follow_epochs(terms.schedule)
+        self.amendments.follow_epochs(terms.schedule, is_in_training=is_in_training)
 
     def _take_ledger(self, update: Round) -> None:
         self._loop.ledger = update.ledger

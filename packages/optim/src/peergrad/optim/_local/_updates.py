@@ -11,7 +11,7 @@ from peergrad.averaging import PackedState, RoundResult
 from peergrad.optim._edits._patches import Patches
 from peergrad.optim._edits._vote import digest_of_indices
 from peergrad.optim._ledger._ledger import Ledger
-from peergrad.optim._local._round_metadata import RoundMetadata
+from peergrad.optim._local._round_metadata import RoundMetadata, proposals_in
 from peergrad.optim._runner._rounds import step_spec
 from peergrad.optim._state._fingerprints import abridge, fingerprints
 from peergrad.optim._state._history import History
@@ -157,8 +157,11 @@ class Round:
         digest = digest_of_tree([serialize(plain), self.means, self.buffers])
         if self.is_empty:
             return self.parent.extend_by_empty_round(digest).with_end(self.history.is_final)
-        # The weights in the round that closes a run are samples that earlier rounds have counted.
-        samples = 0 if self.ledger.is_closing and self.may_be_last else self.samples
+        proposals, samples = proposals_in(result), self.samples
+        repeated = (
+            proposals[p].repeated_samples for p in map(str, result.weights) if p in proposals
+        )
+        samples = max(samples - sum(repeated), 0)
         return self.parent.extend(samples, digest).with_end(self.history.is_final)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,7 +30,14 @@ class Autosave:
         self._local, self._clock = local, clock
         self._began_at = self._due_at = clock()
         self._saved: History | None = None
+        self._writing = threading.Lock()
+        self._latest: History | None = None
+        """This is that of the copy that was made last."""
         self._fault: str | None = None
+
+    def note_resumed(self, history: History) -> None:
+        self._saved = history
+        logger.info("this peer resumes from step %d in %s", history.step, self.directory.path)
 
     def begin_if_due(self) -> Callable[[], None] | None:
         """Returns what writes the checkpoint. No other is due until that has returned."""
@@ -38,7 +46,7 @@ class Autosave:
         return self._begin()
 
     def save_now(self) -> None:
-        """A save that is under way holds the folder's lock, so this one comes after it."""
+        """It first waits for any save that is under way."""
         if self._has_news() and (write := self._begin()) is not None:
             write()
 
@@ -51,29 +59,34 @@ class Autosave:
         try:
             captured = self._local.checkpoints.capture()
         except _FAULTS as error:
-            self._note_outcome(began_at, error)
+            self._note_outcome(self._local.history, began_at, error)
             return None
-        self._due_at = math.inf
+        self._due_at, self._latest = math.inf, self._local.history
         return partial(self._write, [captured], self._local.history, began_at)
 
     def _write(
         self, captured: list[Callable[[], dict[str, Any]]], history: History, began_at: float
     ) -> None:
         try:
-            self.directory.save(captured.pop()())  # Whoever ran us must not keep the copy alive.
+            with self._writing:
+                make_checkpoint = captured.pop()  # Whoever runs us must not keep the copy alive.
+                if history is not self._latest:  # A later save has overtaken this one.
+                    return
+                self.directory.save(make_checkpoint())
         except _FAULTS as error:
-            self._note_outcome(began_at, error)
+            self._note_outcome(history, began_at, error)
         else:
             self._saved = history
-            self._note_outcome(began_at, None)
+            self._note_outcome(history, began_at, None)
             logger.info("step %d is saved in %s", history.step, self.directory.path)
 
-    def _note_outcome(self, began_at: float, error: BaseException | None) -> None:
+    def _note_outcome(self, history: History, began_at: float, error: BaseException | None) -> None:
         now, path = self._clock(), self.directory.path
         if error is not None:
             self._fault = str(error) or type(error).__name__
-            text = "saving to %s fails, and the run goes on with its earlier checkpoints: %s"
-            logger.warning(text, path, self._fault)
+            what = "the final state" if history.is_final else f"step {history.step}"
+            text = "saving to %s fails, so %s is not saved, but no earlier checkpoint is lost: %s"
+            logger.warning(text, path, what, self._fault)
         elif self._fault is not None:
             self._fault = None
             logger.warning("saving to %s works again", path)

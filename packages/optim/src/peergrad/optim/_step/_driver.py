@@ -51,6 +51,8 @@ class _OpenRequest:
     """If it is for a step, we have these in the round."""
     voter: Voter | None = None
     is_healing: bool = False
+    is_waiting: bool = False
+    """It only waits for others, and so may be given up at any time."""
     may_overlap: bool = False
 
     @property
@@ -101,7 +103,7 @@ class StepDriver:
         """These lead from the local state's history to the client's head."""
         self._called_at = 0.0
         self._overhead: float | None = None
-        self._is_idle = self._has_trained = False
+        self._is_idle = self._is_calling = self._has_trained = False
         self.has_joined = False
 
     @property
@@ -228,6 +230,7 @@ class StepDriver:
             local.inspect(local.replica.trainable)
         if self._healing.is_needed:
             return
+        self._is_calling = True
         contribution = local.abstain() if is_early else local.contribute()
         self._apply(len(self._pending))
         if self._healing.is_needed:
@@ -236,6 +239,7 @@ class StepDriver:
         proposal = self._proposals.make(
             self._client.view, self._throttle.rate, needs_round=needs_round, is_idle=self._is_idle
         )
+        proposal = replace(proposal, repeated_samples=contribution.repeated_samples)
         local.add_metadata(
             contribution, timing, proposal, is_early=is_early, is_helper=self._is_helper
         )
@@ -254,6 +258,11 @@ class StepDriver:
         self, *, finish_round: bool = False, refusal: PeergradError | None = None
     ) -> Waits:
         """Returns with no open request, or with a round that may overlap with the next batches."""
+        if self._is_calling and self._local.lease.terms is not None:
+            # An error has cut our call short, so we cannot tell what is left of those samples.
+            self._local.drop_batches()
+            self._local.withdraw_offer()
+        self._is_calling = False
         while True:
             if self._request is None:
                 self._apply_what_is_due()
@@ -282,11 +291,16 @@ class StepDriver:
         head = self._head  # Once the call is submitted, the loop may move it.
         with deferring_signals():  # A request that we had lost track of would skip a step.
             self._request = _OpenRequest(self._submit(call), head, **about)
+            self._is_calling = False
 
     def _finish_request(self) -> Waits:
         request = self._request
         assert request is not None
         while not request.future.done():
+            if request.is_waiting and self._proposals.must_end:
+                request.future.cancel()
+                self._request = None
+                return
             yield request.future
             self._donor.serve(needs_joiner=self._needs_joiner())
             self._throttle.count(0)
@@ -425,9 +439,7 @@ class StepDriver:
 
 
 def _keeps_local_work(update: PendingUpdate) -> bool:
-    if not isinstance(update, Round) or update.is_replayed:
-        return False
-    return not update.is_empty or update.ledger.is_closing
+    return isinstance(update, Round) and not (update.is_replayed or update.is_empty)
 
 
 def _is_followed_by_stale_step(update: PendingUpdate) -> bool:

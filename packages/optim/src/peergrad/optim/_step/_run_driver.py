@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 from peergrad.dht import AsyncDHT
@@ -53,7 +52,9 @@ class RunDriver(StepDriver):
             yield from self._keep_up()  # It says how we differ from the run.
         if (checkpoint := best_to_resume([saved, given], view.forks.best)) is not None:
             snapshot = self._local.read_own_checkpoint(checkpoint)
-            yield from self.load(snapshot, may_undo_end=checkpoint is given)
+            if self._autosave and checkpoint is saved:
+                self._autosave.note_resumed(snapshot.history)
+            yield from self.load(snapshot)
             del snapshot
         elif self._is_helper or self._awaits_checkpoint():
             return
@@ -64,9 +65,7 @@ class RunDriver(StepDriver):
         yield from self._save_or_conclude()
         self._local.amendments.require_same_total_steps()
 
-    def load(self, snapshot: Snapshot, *, may_undo_end: bool = True) -> Waits:
-        if may_undo_end:
-            snapshot = replace(snapshot, history=self._past_lost_end(snapshot.history))
+    def load(self, snapshot: Snapshot) -> Waits:
         self._local.drop_batches()
         self._proposals.forget()
         is_restored = False
@@ -75,7 +74,7 @@ class RunDriver(StepDriver):
                 self._request.future.cancel()
             self._local.apply(snapshot)
             is_restored = True
-            self._local.follow_total_steps()
+            self._local.follow_total_steps(is_in_training=self._is_in_training())
         finally:
             self._restart(is_restored=is_restored)
         self.has_joined = True
@@ -88,26 +87,17 @@ class RunDriver(StepDriver):
         is_over = ended is not None and ended.is_passed and view.forks.best is None
         return is_over and self._options.begins_run
 
-    def _past_lost_end(self, history: History) -> History:
-        """The user may go back from an end that nobody holds any more, by naming a checkpoint."""
-        ended, best = self._client.position.ended, self._client.view.forks.best
-        if ended is None or ended.is_passed or history.is_final:
-            return history
-        if max(history.stage, best.stage if best else 0) >= ended.end.stage:
-            return history
-        logger.warning(
-            "the run has finished at step %d, but no live peer holds that state, so this one goes "
-            "on from its checkpoint of step %d, and will end with other weights",
-            ended.end.step,
-            history.step,
-        )
-        return replace(history, stage=ended.end.stage + 1)
+    def _is_in_training(self) -> bool:
+        """Tells whether a live peer that has taken batches holds our history."""
+        reports, ours = self._client.view.compatible.values(), self._local.history
+        return any(each.history == ours and each.pace.batch_size for each in reports)
 
     # It takes part in steps.
 
     def step(self, batch: Batch | None) -> Waits:
         if self._local.history.is_final and not self._is_helper:
             self._logger.ignored_step(self._local.history)
+            yield from self._save_or_conclude()  # Ctrl-C may have come between the end and that.
             return
         yield from super().step(batch)
         yield from self._end_call()
@@ -117,12 +107,12 @@ class RunDriver(StepDriver):
         before = self._local.history
         yield from self.step(None)
         while self._local.history is before:
-            self._start(self._client.wait_until_needed())
+            self._start(self._client.wait_until_needed(), is_waiting=True)
             yield from self.step(None)
 
     def use_loader(self, terms: LeaseTerms) -> Waits:
         before = self._local.history
-        self._local.use_loader(terms)
+        self._local.use_loader(terms, is_in_training=self._is_in_training())
         if self._local.history is not before:
             if self._request is not None:
                 self._request.future.cancel()
@@ -158,7 +148,7 @@ class RunDriver(StepDriver):
         if is_stalled or self._is_due():
             self._call_step(needs_round=is_stalled)
         else:
-            self._start(self._client.wait_until_needed(holders))
+            self._start(self._client.wait_until_needed(holders), is_waiting=True)
 
     def _end_call(self) -> Waits:
         while self._proposals.must_end:
@@ -193,6 +183,8 @@ class RunDriver(StepDriver):
             lingering = self._submit(self._client.linger(seconds))
         if self._autosave and self.has_joined:
             self._autosave.save_now()
+        if self._local.history.is_final and not self._client.closed:
+            yield from self._save_or_conclude()
         if lingering is not None:
             yield from self._serve_until(lingering)
 
