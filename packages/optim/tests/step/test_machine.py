@@ -2,8 +2,9 @@
 
 In a transcript, a line after `>` is an event or a change to the other peers, and the lines below it
 are the actions that must follow. The peer under test is A. Each `hN` is step N of one history, with
-10 samples a step; `weak1` and `strong1` are other first steps, with 5 and 15. After a change to the
-protocol, `REWRITE_TRANSCRIPTS=1 pytest` writes what the machine does now, for review as a diff.
+10 samples a step; `weak1` and `strong1` are other first steps, with 5 and 15. `final1` is one that
+ended the run, and `empty1` an empty round after `h1`. After a change to the protocol,
+`REWRITE_TRANSCRIPTS=1 pytest` writes what the machine does now, for review as a diff.
 """
 
 import os
@@ -15,6 +16,7 @@ import pytest
 
 from peergrad.averaging import NoContributorsError
 from peergrad.optim._progress._absentees import Absences
+from peergrad.optim._progress._end import End
 from peergrad.optim._progress._phases import SUCCESSORS, Phase
 from peergrad.optim._progress._status import Pace, Report, Status
 from peergrad.optim._progress._view import RunView
@@ -32,6 +34,8 @@ for step in range(1, 4):
     HISTORIES[f"h{step}"] = HISTORIES[f"h{step - 1}"].extend(10, b"")
 HISTORIES["weak1"] = HISTORIES["h0"].extend(5, b"weak")
 HISTORIES["strong1"] = HISTORIES["h0"].extend(15, b"strong")
+HISTORIES["final1"] = HISTORIES["h0"].extend(5, b"final").with_end(True)
+HISTORIES["empty1"] = HISTORIES["h1"].extend_by_empty_round(b"")
 NAMES = {value: name for name, value in (PEERS | HISTORIES).items()}
 NAMES |= {history.digest: name for name, history in HISTORIES.items()}
 STEADY = Pace(batch_size=1, samples_per_second=1.0)
@@ -79,7 +83,7 @@ class Script:
 
     def run(self, text):
         words = vars(m) | dict(Phase.__members__) | PEERS | HISTORIES
-        words |= {each.__name__: each for each in (Pace, NetworkError, MismatchError)}
+        words |= {each.__name__: each for each in (End, Pace, NetworkError, MismatchError)}
         words |= {"NoContributorsError": NoContributorsError}
         words |= {name: getattr(self, name) for name in dir(self) if name[0] != "_"}
         for line in text.splitlines():
@@ -119,6 +123,8 @@ def describe(action, before):
 def show(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{show(key)}: {show(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, frozenset):
+        value = sorted(value)
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(show, value)) + "]"
     if isinstance(value, float):

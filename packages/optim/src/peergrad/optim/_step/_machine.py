@@ -382,8 +382,8 @@ class StepMachine:
     def _wait_for_final_state(self) -> None:
         assert self.position.ended is not None
         end, reports = self.position.ended.end, self._view.compatible.values()
-        if any(each.history.stage >= end.stage and not each.phase.is_settled for each in reports):
-            self._say_why("the run has finished, and a peer is loading its final state")
+        if any(each.history.stage >= end.stage for each in reports):
+            self._say_why("the run has finished, and no holder has given its final state yet")
         elif self._now >= (deadline := self._since + self._limits.end_patience_seconds):
             self._fail(end.error(self._run_id))
         else:
