@@ -135,8 +135,8 @@ class Swarm:
 
     @property
     def may_be_told(self):
-        """With overlap, a joiner is told to move an edit of each global step to `on_step`."""
-        return self.options.get("overlap") and "step" in self.habit
+        """With overlap, a joiner is told to move an edit that recurs to `on_step`."""
+        return self.options.get("overlap") and bool(self.habit.keys() & {"step", "batch"})
 
     async def do(self, peer, chore):
         """It is what one peer's loop does between two batches."""

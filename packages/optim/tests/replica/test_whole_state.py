@@ -249,7 +249,8 @@ async def test_peers_that_missed_the_group_or_were_built_with_it_get_in(
         peers.append(await join(1, prepare=prepare, ballast=2**14, host=host))
     await asyncio.gather(*training, *(peer.train(40) for peer in peers[2:]))
     assert_one_state(peers)
-    assert (paused.loads, peers[-1].first_updates > 1) == (1, True)
+    assert paused.loads == 1
+    assert any(each.is_replayed for each in peers[-1].applied_rounds)
 
 
 def test_the_wrapper_adds_a_group_once_and_a_checkpoint_undoes_it(learner, wrap):

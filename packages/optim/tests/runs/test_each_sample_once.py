@@ -28,6 +28,7 @@ STRATEGIES = {
     "local-sgd": LocalSGD(inner_steps=4),
     "streaming": DiLoCo(inner_steps=8, fragments=2),
 }
+QUICK = ("synchronous", True), ("diloco", False)
 
 
 class Run:
@@ -117,9 +118,9 @@ class Run:
 @pytest.fixture(
     params=[
         pytest.param((name, overlap), id=name + "-overlap" * overlap, marks=marks)
-        for index, name in enumerate(STRATEGIES)
+        for name in STRATEGIES
         for overlap in (False, True)
-        for marks in [[pytest.mark.large] * (index > 1)]
+        for marks in [[pytest.mark.large] * ((name, overlap) not in QUICK)]
     ]
 )
 def run(request, sim, join, tally):

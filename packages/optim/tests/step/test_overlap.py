@@ -86,7 +86,9 @@ def test_closing_leaves_a_model_that_the_script_has_loaded_alone(learner, wrap):
 @pytest.mark.large
 async def test_the_statistics_of_unlike_peers_move_as_fast_as_without_overlap(join, batches):
     async def statistics(overlap):
-        options = {"norm": True, "overlap": overlap, "target_batch_size": 8 * batches}
+        # With a target of 8, a peer might take a second batch before it has heard of the other's.
+        target = 8 * batches if batches > 1 else 1
+        options = {"norm": True, "overlap": overlap, "target_batch_size": target}
         peers = [await join(seed, min_peers=2, **options) for seed in range(2)]
         for peer, shift in zip(peers, [2, 10], strict=True):
             peer.model[0].register_forward_pre_hook(lambda _, x, by=shift: x[0] * by / 2 + by)
