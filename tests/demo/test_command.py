@@ -140,6 +140,8 @@ def test_no_process_is_left_behind(end):
         else:
             (demo if end == "parent killed" else peers[0]).kill()
         _, errors = demo.communicate()  # The peers share its stderr, so this waits for them too.
+    if end == "peer killed":  # The survivor may notice the loss first, and warn of it.
+        errors = re.sub(r"(?m)^peer \d: step \d+ waits for more peers.*\n", "", errors)
     if end == "parent killed":
         assert errors == ""
     else:
