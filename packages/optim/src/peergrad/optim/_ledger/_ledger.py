@@ -111,9 +111,12 @@ class Ledger:
     def from_tree(cls, tree: object) -> Self:
         if not isinstance(tree, dict) or not isinstance(tree.get("total_steps", 0), int):
             raise ProtocolError("a ledger is malformed")
-        ledger = cls(total_steps=tree.get("total_steps"), metric=_parse_metric(tree.get("metric")))
-        ledger = replace(ledger, is_closing=bool(tree.get("is_closing")))
-        return replace(ledger, deal=Deal.from_tree(tree["deal"])) if "deal" in tree else ledger
+        return cls(
+            total_steps=tree.get("total_steps"),
+            metric=_parse_metric(tree.get("metric")),
+            deal=Deal.from_tree(tree["deal"]) if "deal" in tree else None,
+            is_closing=bool(tree.get("is_closing")),
+        )
 
     def _next_metric(self, proposals: Iterable[Proposal]) -> Metric | None:
         # A slow peer's value may come a round after the others', and must not count again.

@@ -33,7 +33,7 @@ class Autosave:
         self._writing = threading.Lock()
         self._latest: History | None = None
         """This is that of the copy that was made last."""
-        self._fault: str | None = None
+        self._is_failing = False
 
     def note_resumed(self, history: History) -> None:
         self._saved = history
@@ -83,12 +83,12 @@ class Autosave:
     def _note_outcome(self, history: History, began_at: float, error: BaseException | None) -> None:
         now, path = self._clock(), self.directory.path
         if error is not None:
-            self._fault = str(error) or type(error).__name__
+            self._is_failing = True
             what = "the final state" if history.is_final else f"step {history.step}"
             text = "saving to %s fails, so %s is not saved, but no earlier checkpoint is lost: %s"
-            logger.warning(text, path, what, self._fault)
-        elif self._fault is not None:
-            self._fault = None
+            logger.warning(text, path, what, str(error) or type(error).__name__)
+        elif self._is_failing:
+            self._is_failing = False
             logger.warning("saving to %s works again", path)
         interval = min(max(now - self._began_at, SHORTEST_SECONDS), LONGEST_SECONDS)
         self._due_at = now + max(interval, PAUSE_PER_SAVING_TIME * (now - began_at))
