@@ -25,14 +25,14 @@ async def upgrade(pieces: list[bytes], *, outbound: bool) -> tuple[PeerId, bytes
 
 
 async def start_upgrade(wire: Wire, outbound: bool) -> tuple[SecuredPeer, None]:
-    upgrader = Upgrader(US, Random(3), muxer=YAMUX, seconds=LIMITS.connections.handshake_seconds)
+    upgrader = Upgrader(US, Random(3), muxers=[YAMUX], seconds=LIMITS.connections.handshake_seconds)
     return await upgrader.upgrade(wire.socket, lambda _: asyncio.sleep(0), outbound=outbound)
 
 
 async def record_peer(suite: str, *, outbound: bool) -> bytes:
     """What a valid peer says to `upgrade`, whose keys are seeded and so the same each time."""
     wire, said = Wire(), opening(suite)
-    peer = Handshake(SUITES[suite], THEM, Random(4), initiator=not outbound, muxer=YAMUX)
+    peer = Handshake(SUITES[suite], THEM, Random(4), initiator=not outbound, muxers=[YAMUX])
     ours = asyncio.create_task(start_upgrade(wire, outbound))
     await wire.deliver([said])
     heard = len(opening(suite))
@@ -51,7 +51,7 @@ class Forger(Handshake):
     """Encrypts any payload properly, which the fuzzer alone could never do."""
 
     def __init__(self) -> None:
-        super().__init__(SUITES["/noise"], THEM, Random(4), initiator=False, muxer=YAMUX)
+        super().__init__(SUITES["/noise"], THEM, Random(4), initiator=False, muxers=[YAMUX])
         self.payload = super()._payload()
 
     def _payload(self) -> bytes:
@@ -59,7 +59,10 @@ class Forger(Handshake):
 
 
 def read_payload(payload: bytes) -> PeerId | None:
-    ours, forger = Handshake(SUITES["/noise"], US, Random(3), initiator=True, muxer=YAMUX), Forger()
+    ours, forger = (
+        Handshake(SUITES["/noise"], US, Random(3), initiator=True, muxers=[YAMUX]),
+        Forger(),
+    )
     forger.payload = payload
     forger.read_message(ours.write_message())
     ours.read_message(forger.write_message())

@@ -1,12 +1,13 @@
 """This program is a network device that hands back each packet after a delay.
 
-Its arguments are the device's name and the seconds. It stands in for netem, which not every kernel
-has. It ends when its input does.
+Its arguments are the device's name, the seconds, and the most seconds of jitter on top, which keeps
+the packets' order. It stands in for netem, which not every kernel has. It ends when its input does.
 """
 
 import contextlib
 import fcntl
 import os
+import random
 import select
 import struct
 import sys
@@ -34,7 +35,7 @@ def open_device(name: str) -> int:
     return device
 
 
-def delay_packets(device: int, seconds: float) -> None:
+def delay_packets(device: int, seconds: float, jitter: float) -> None:
     held: deque[tuple[float, bytes]] = deque()
     buffer = memoryview(bytearray(MAX_PACKET_BYTES))
     while True:
@@ -47,18 +48,19 @@ def delay_packets(device: int, seconds: float) -> None:
         try:
             for _ in range(MAX_PACKETS_PER_TURN):
                 size = os.readv(device, [buffer])
-                held.append((time.monotonic() + seconds, bytes(buffer[:size])))
+                due_at = time.monotonic() + seconds + random.uniform(0, jitter)
+                held.append((due_at, bytes(buffer[:size])))
         except BlockingIOError:
             time.sleep(TICK_SECONDS)
 
 
-def main(name: str, seconds: float) -> None:
+def main(name: str, seconds: float, jitter: float) -> None:
     with contextlib.suppress(PermissionError):
         os.nice(-10)  # A real path does not slow down when its hosts are busy.
     device = open_device(name)
     say(ready=True)
-    delay_packets(device, seconds)
+    delay_packets(device, seconds, jitter)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], float(sys.argv[2]))
+    main(sys.argv[1], *map(float, sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""Network namespaces form a small internet, with slow links, delay, NAT and partitions.
+"""Network namespaces form a small internet, with slow links, delay, loss, NAT and partitions.
 
 It has no way out, and needs root, iproute2 and nftables. Site n has its public addresses in
 10.n.0.0/16 and fd00:n::/32, and those behind its NAT in 192.168.n.0/24. Packets for any other
@@ -25,6 +25,12 @@ _NAT_RULES = """table ip home {
     chain unsolicited { ct state invalid drop; iifname eth0 ct state new drop; };
     chain input { type filter hook input priority filter; jump unsolicited; };
     chain forward { type filter hook forward priority filter; jump unsolicited; };
+}"""
+_LOSS_RULES = """table inet loss {
+    chain prerouting {
+        type filter hook prerouting priority raw;
+        iifname eth0 meta l4proto tcp numgen random mod 1000000 < %d drop;
+    };
 }"""
 
 
@@ -69,6 +75,11 @@ class Site:
         tbf = f"root tbf rate {megabits}mbit burst {burst} latency {queue_seconds}s"
         self._router.run(f"tc qdisc add dev {self._port} {tbf}")
         self.edge.run(f"tc qdisc add dev eth0 {tbf}")
+
+    def lose(self, part: float) -> None:
+        """Drops that part of the packets that come in, each by itself and not as a large one."""
+        self._router.run(f"ip link set {self._port} gso_max_segs 1")
+        self.edge.run(["nft", _LOSS_RULES % round(part * 1e6)])
 
     def route_out(self, route_options: str) -> None:
         self.edge.configure(
@@ -149,17 +160,20 @@ class Host:
 
 
 class Internet:
-    """Joins hosts by a router. `round_trip` is added between any two sites, in seconds."""
+    """Joins hosts by a router.
 
-    def __init__(self, *, round_trip: float = 0.0) -> None:
-        self._round_trip = round_trip
+    It adds `round_trip` seconds between any two sites, and up to `jitter` more each way.
+    """
+
+    def __init__(self, *, round_trip: float = 0.0, jitter: float = 0.0) -> None:
+        self._round_trip, self._jitter = round_trip, jitter
         self._site_numbers = itertools.count(1)
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
         try:
             self._start_router()
-            if self._round_trip:
+            if self._round_trip or self._jitter:
                 self._start_delay()
         except BaseException:
             self._stack.close()
@@ -174,23 +188,27 @@ class Internet:
         *,
         megabits: float | None = None,
         queue_seconds: float = 0.05,
+        loss: float = 0.0,
         nat: Nat | None = None,
         congestion_control: str | None = None,
         beside: Host | None = None,
     ) -> Host:
         """Its link carries `megabits` each way, and drops what would queue for longer than stated.
 
-        A host `beside` another shares that one's NAT and link.
+        It also drops the part `loss` of what comes in. No socket can change a `congestion_control`
+        that is given. A host `beside` another shares that one's NAT and link.
         """
         if beside is None:
             site = Site(next(self._site_numbers), self._router, self._stack)
             if megabits is not None:
                 site.limit(megabits, queue_seconds)
+            if loss:
+                site.lose(loss)
             if nat is not None:
                 site.start_nat(nat)
-        elif not (site := beside.site).has_nat or nat is not None or megabits is not None:
-            raise ValueError("`beside` takes a host behind a NAT, and neither `nat` nor `megabits`")
-        route_options = f"congctl {congestion_control}" if congestion_control else ""
+        elif not (site := beside.site).has_nat or nat or megabits or loss:
+            raise ValueError("`beside` takes a host behind a NAT, and no link or NAT of its own")
+        route_options = f"congctl lock {congestion_control}" if congestion_control else ""
         if not site.has_nat:
             site.route_out(route_options)
             return Host(site, site.edge, None, self._stack)
@@ -227,7 +245,8 @@ class Internet:
 
     def _start_delay(self) -> None:
         """What is forwarded goes through the delay line, and what comes out of that goes on."""
-        command = [sys.executable, "-m", _DELAY_LINE, "delay", str(self._round_trip / 2)]
+        seconds = map(str, (self._round_trip / 2, self._jitter))
+        command = [sys.executable, "-m", _DELAY_LINE, "delay", *seconds]
         self._stack.enter_context(Worker(self._router.command(command))).expect("ready")
         self._router.run("ip link set delay txqueuelen 10000 up")
         for family in ("-4", "-6"):

@@ -160,7 +160,7 @@ async def dial(pieces):
 async def upgrade(wire, outbound):
     """The keys are seeded, so what the other side said once can be played again."""
     upgrader = Upgrader(
-        DIALLER if outbound else LISTENER, Random(outbound), muxer=YAMUX, seconds=10
+        DIALLER if outbound else LISTENER, Random(outbound), muxers=[YAMUX], seconds=10
     )
     secured, _ = await upgrader.upgrade(wire.socket, lambda _: settle(), outbound=outbound)
     return secured.peer_id

@@ -13,7 +13,7 @@ from peergrad.utils import ProtocolError
 
 def shake_hands(suite, identities, alter=lambda index, message: message):
     sides = [
-        Handshake(suite, identity, Random(index), initiator=index == 0, muxer="/muxer")
+        Handshake(suite, identity, Random(index), initiator=index == 0, muxers=["/muxer"])
         for index, identity in enumerate(identities)
     ]
     for index in range(3):

@@ -121,3 +121,11 @@ class TokenCredentials(_message.Message):
     token: Signed
     revocations: _containers.RepeatedCompositeFieldContainer[Signed]
     def __init__(self, token: _Optional[_Union[Signed, _Mapping]] = ..., revocations: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
+
+class SubflowRequest(_message.Message):
+    __slots__ = ("count", "ports")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    PORTS_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    ports: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, count: _Optional[int] = ..., ports: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -22,6 +22,8 @@ class Connection:
     peer_id: PeerId
     address_policy: AddressPolicy
     outbound: bool
+    transcript: bytes = b""
+    """Both sides know it by this hash of its handshake."""
     is_peergrad: bool = True
     """It is False if the peer is another libp2p implementation."""
     is_relay_only: bool = False

@@ -24,7 +24,7 @@ from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._connections._manager import ConnectionManager
-from peergrad.p2p._transport._network import Network, explain
+from peergrad.p2p._transport._network import Network, dial_until_accepted, explain
 from peergrad.p2p._transport._socket import Socket
 from peergrad.utils import (
     ClosedError,
@@ -174,10 +174,12 @@ class Dialler:
 
         async def connect(address: Address) -> Socket:
             if source is not None and source.kind == address.kind:
-                for _ in range(self._limits.punch_retries):
-                    with contextlib.suppress(ConnectionRefusedError):
-                        return await self._connect(address, source)
-                    await asyncio.sleep(self._limits.punch_retry_seconds)
+                with contextlib.suppress(ConnectionRefusedError):
+                    return await dial_until_accepted(
+                        partial(self._connect, address, source),
+                        attempts=self._limits.punch_retries,
+                        pause_seconds=self._limits.punch_retry_seconds,
+                    )
             return await self._connect(address)
 
         async def shake_hands(socket: Socket, address: Address) -> Connection:

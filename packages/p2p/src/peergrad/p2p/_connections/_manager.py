@@ -6,22 +6,25 @@ from collections.abc import Callable
 from functools import partial
 
 from peergrad.p2p._admission._address_policy import AddressPolicy
-from peergrad.p2p._admission._enforcer import AdmissionEnforcer
+from peergrad.p2p._admission._enforcer import AdmissionEnforcer, AdmissionState
 from peergrad.p2p._admission._gater import ConnectionGater
 from peergrad.p2p._admission._secret import Secret
 from peergrad.p2p._base._address import Address
 from peergrad.p2p._base._errors import UnreachableError
 from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._bulk import _chunks
+from peergrad.p2p._bulk._limits import BulkLimits
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._connections._pool import ConnectionPool
+from peergrad.p2p._connections._subflows import SubflowConnector
 from peergrad.p2p._muxer import _frames
 from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._muxer._receive_buffer import WindowBudget
 from peergrad.p2p._muxer._session import SessionContext, StreamWatcher, YamuxSession
 from peergrad.p2p._muxer._yamux_stream import YamuxStream
-from peergrad.p2p._security._upgrade import Upgrader
+from peergrad.p2p._security._upgrade import SecuredPeer, Upgrader
 from peergrad.p2p._transport._network import Listener, Network, explain
 from peergrad.p2p._transport._socket import Socket, SocketLimits
 from peergrad.utils import Runtime, TaskOwner, ThreadOwner, UsageError
@@ -44,14 +47,20 @@ class ConnectionManager:
         limits: ConnectionLimits,
         muxer_limits: MuxerLimits,
         socket_limits: SocketLimits,
+        bulk_limits: BulkLimits,
     ) -> None:
         self._owner = ThreadOwner()
         self.pool = ConnectionPool(identity.peer_id, limits)
         self.address_policy = address_policy
         self._network = network
+        muxers = _frames.PROTOCOL, _chunks.PROTOCOL
         self._upgrader = Upgrader(
-            identity, runtime.random, muxer=_frames.PROTOCOL, seconds=limits.handshake_seconds
+            identity, runtime.random, muxers=muxers, seconds=limits.handshake_seconds
         )
+        self.subflows = SubflowConnector(
+            network, self._upgrader, self.new_socket, runtime, tasks, bulk_limits, limits
+        )
+        self._bulk_limits = bulk_limits
         self._gater = ConnectionGater(secret, enforcer, address_policy, self.pool.make_room)
         self._enforcer = enforcer
         self._on_stream = on_stream
@@ -116,34 +125,7 @@ class ConnectionManager:
             )
         finally:
             self.pool.end_claim(socket)
-        try:
-            self.pool.check(peer)
-        except UnreachableError as error:
-            socket.abort(str(error))
-            raise
-        round_trip = (self._sessions.clock() - started_at) / 3  # The handshake takes three.
-        session = YamuxSession(
-            peer.channel, peer.peer_id, self._sessions, outbound=outbound, round_trip=round_trip
-        )
-        connection = Connection(
-            session=session,
-            socket=socket,
-            peer_id=peer.peer_id,
-            address_policy=self.address_policy,
-            outbound=outbound,
-            is_peergrad=bool(peer.instance),
-            is_relay_only=admission.is_relay_only,
-            is_punched=is_punched,
-            extent=admission.extent,
-        )
-        self.pool.add(connection, peer.instance)
-        self._enforcer.watch(session, admission)
-        session.start(partial(self._on_stream, connection), partial(self._remove, connection))
-        self.pool.retire_duplicates(peer.peer_id)
-        if not connection.session.retired:
-            for observer in self.on_connection:
-                observer(connection)
-        return connection
+        return self._add(peer, admission, started_at, is_punched=is_punched)
 
     async def close_circuits(self) -> None:
         """They go first, since their last words need the relay's connection and its handlers."""
@@ -168,8 +150,66 @@ class ConnectionManager:
             self._socket_gone.clear()
             await self._socket_gone.wait()
 
+    async def _answer(self, socket: Socket) -> None:
+        """Shakes hands with a caller, which may bring a connection or only a subflow."""
+
+        async def admit(peer: SecuredPeer) -> AdmissionState | None:
+            if peer.muxers != (_chunks.PROTOCOL,):
+                return await self._gater.admit(peer)
+            await self.subflows.accept(peer)
+            return None
+
+        started_at = self._sessions.clock()
+        try:
+            peer, admission = await self._upgrader.upgrade(socket, admit, outbound=False)
+        finally:
+            self.pool.end_claim(socket)
+        if admission is not None:
+            self._add(peer, admission, started_at, is_punched=False)
+
+    def _add(
+        self, peer: SecuredPeer, admission: AdmissionState, started_at: float, *, is_punched: bool
+    ) -> Connection:
+        socket = peer.channel.socket
+        try:
+            self.pool.check(peer)
+        except UnreachableError as error:
+            socket.abort(str(error))
+            raise
+        round_trip = (self._sessions.clock() - started_at) / 3  # The handshake takes three.
+        session = YamuxSession(
+            peer.channel,
+            peer.peer_id,
+            self._sessions,
+            outbound=peer.outbound,
+            round_trip=round_trip,
+            bulk_limits=self._bulk_limits if _chunks.PROTOCOL in peer.muxers else None,
+        )
+        connection = Connection(
+            session=session,
+            socket=socket,
+            peer_id=peer.peer_id,
+            address_policy=self.address_policy,
+            outbound=peer.outbound,
+            transcript=peer.transcript,
+            is_peergrad=bool(peer.instance),
+            is_relay_only=admission.is_relay_only,
+            is_punched=is_punched,
+            extent=admission.extent,
+        )
+        self.pool.add(connection, peer.instance)
+        self.subflows.add(connection)
+        self._enforcer.watch(session, admission)
+        session.start(partial(self._on_stream, connection), partial(self._remove, connection))
+        self.pool.retire_duplicates(peer.peer_id)
+        if not connection.session.retired:
+            for observer in self.on_connection:
+                observer(connection)
+        return connection
+
     def _remove(self, connection: Connection) -> None:
         self.pool.remove(connection)
+        self.subflows.remove(connection)
         self._enforcer.forget(connection.session)
         for observer in self.on_loss:
             observer(connection)
@@ -190,7 +230,7 @@ class ConnectionManager:
             oldest_of_busiest = max(pending, key=lambda each: counts[pending[each]])
             del pending[oldest_of_busiest]
             oldest_of_busiest.abort("too many handshakes are under way")
-        handshake = self._tasks.spawn(self.shake_hands(socket, outbound=False))
+        handshake = self._tasks.spawn(self._answer(socket))
         handshake.add_done_callback(lambda _: pending.pop(socket, None))
 
     def _track(self, socket: Socket) -> None:

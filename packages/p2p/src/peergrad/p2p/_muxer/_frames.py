@@ -18,12 +18,19 @@ _VERSION = 0
 
 
 class FrameType(IntEnum):
-    """Names the four kinds of frame."""
+    """Names the kinds of frame. The last two are our own, for a session with a bulk channel."""
 
     DATA = 0
     WINDOW_UPDATE = 1
     PING = 2
     GO_AWAY = 3
+    ANNOUNCEMENT = 4
+    """It is a `DATA` frame whose payload is the bulk channel's next chunk."""
+    CHUNK = 5
+    """Its payload is a chunk that has no subflow left to travel on."""
+
+
+_WITH_PAYLOAD = FrameType.DATA, FrameType.CHUNK
 
 
 class Header(NamedTuple):
@@ -52,7 +59,8 @@ class FrameHandler(Protocol):
 class FrameDecoder:
     """Passes payloads on as they arrive, so that it never holds more than one header."""
 
-    def __init__(self, handler: FrameHandler) -> None:
+    def __init__(self, handler: FrameHandler, *, has_bulk_channel: bool = False) -> None:
+        self._last_type = FrameType.CHUNK if has_bulk_channel else FrameType.GO_AWAY
         self._handler = handler
         self._partial_header = b""
         self.header = Header(FrameType.DATA, 0, 0, 0)
@@ -85,8 +93,8 @@ class FrameDecoder:
     def _begin_frame(self, data: bytes | memoryview) -> None:
         version, *fields = _HEADER.unpack(data)
         self.header = header = Header._make(fields)
-        if version != _VERSION or header.type > FrameType.GO_AWAY:
+        if version != _VERSION or header.type > self._last_type:
             raise ProtocolError(f"unknown yamux frame: version {version}, type {header.type}")
         self._handler.frame_began(header)
-        self.payload_left = header.length if header.type == FrameType.DATA else 0
+        self.payload_left = header.length if header.type in _WITH_PAYLOAD else 0
         self.skip_payload(0)

@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable
 from contextvars import copy_context
 
+from peergrad.p2p._bulk._channel import BulkChannel
 from peergrad.p2p._muxer._frames import ACK, SYN, FrameType, Header
 from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._muxer._writer import FrameWriter
@@ -34,6 +35,7 @@ class Pinger:
         self._is_stopped = False
         self.round_trip = max(round_trip, MIN_ROUND_TRIP_SECONDS)
         """Under load it is many times the idle one, since pings queue behind data."""
+        self.min_round_trip = self.round_trip
 
     def measure(self) -> None:
         """Starts to measure `round_trip`, unless a measurement is under way."""
@@ -65,6 +67,7 @@ class Pinger:
             self._answered.set()
         elif header.length == _TIMED_PING and self._timed_ping_sent_at is not None:
             self.round_trip = max(self._clock() - self._timed_ping_sent_at, MIN_ROUND_TRIP_SECONDS)
+            self.min_round_trip = min(self.min_round_trip, self.round_trip)
             self._timed_ping_sent_at = None
 
     def stop(self) -> None:
@@ -82,10 +85,17 @@ class Watchdog:
     """
 
     def __init__(
-        self, socket: Socket, pinger: Pinger, limits: MuxerLimits, *, in_use: Callable[[], bool]
+        self,
+        socket: Socket,
+        pinger: Pinger,
+        bulk: BulkChannel | None,
+        limits: MuxerLimits,
+        *,
+        in_use: Callable[[], bool],
     ) -> None:
         self._socket = socket
         self._pinger = pinger
+        self._bulk = bulk
         self._limits = limits
         self._in_use = in_use
         self._context = copy_context()  # It is the node's, whoever opens the stream that starts us.
@@ -95,7 +105,7 @@ class Watchdog:
 
     def start(self) -> None:
         if self._timer is None:
-            self._received, self._sent = self._socket.bytes_received, self._socket.bytes_sent
+            self._received, self._sent = self._bytes_received, self._socket.bytes_sent
             self._timer = asyncio.get_running_loop().call_later(
                 self._limits.tick_seconds,
                 self._socket.call_or_abort,
@@ -108,10 +118,14 @@ class Watchdog:
             self._timer.cancel()
             self._timer = None
 
+    @property
+    def _bytes_received(self) -> int:
+        return self._socket.bytes_received + (self._bulk.bytes_arrived if self._bulk else 0)
+
     def _tick(self) -> None:
         self._timer = None
         socket, limits = self._socket, self._limits
-        self._silent_ticks = 0 if socket.bytes_received > self._received else self._silent_ticks + 1
+        self._silent_ticks = 0 if self._bytes_received > self._received else self._silent_ticks + 1
         self._quiet_ticks = 0 if socket.bytes_sent > self._sent else self._quiet_ticks + 1
         if self._silent_ticks >= self._allowed_ticks():
             socket.abort(f"the peer was silent for {self._silent_ticks * limits.tick_seconds:g} s")

@@ -100,16 +100,19 @@ class ReceiveBuffer:
         credit, self._consumed = self._consumed, 0
         self._unacknowledged -= credit
         now = self._clock()
-        growth = 0
         # If half a window lasts two round trips, the window is not what limits the stream.
         if not self.buffered and now - self._last_credit_at < 2 * round_trip:
-            share = self._budget.left // BUDGET_PARTS
-            growth = min(self._window, max(self.max_window - self._window, 0), share)
+            credit += self.widen(2 * self._window)
+        self._last_credit_at = now
+        return credit
+
+    def widen(self, size: int) -> int:
+        """Grows the window toward `size`, and returns by how much."""
+        wanted = max(min(size, self.max_window) - self._window, 0)
+        growth = min(wanted, self._budget.left // BUDGET_PARTS)
         self._window += growth
         self._budget.left -= growth
-        assert self._budget.left >= 0
-        self._last_credit_at = now
-        return credit + growth
+        return growth
 
     def release(self) -> None:
         """Returns the window's growth to the budget, once no more bytes can come."""

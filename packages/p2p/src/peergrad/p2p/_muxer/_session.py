@@ -11,14 +11,18 @@ import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeAlias, runtime_checkable
 
 from peergrad.p2p._base._errors import BrokenStreamError
 from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._bulk._channel import BulkChannel
+from peergrad.p2p._bulk._limits import BulkLimits
 from peergrad.p2p._muxer._frames import MAX_STREAM_ID, RST, SYN, FrameDecoder, FrameType, Header
 from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._muxer._liveness import Pinger, Watchdog
 from peergrad.p2p._muxer._receive_buffer import NO_SPACE, WindowBudget
+from peergrad.p2p._muxer._reorder import ReorderQueue
 from peergrad.p2p._muxer._writer import FrameWriter
 from peergrad.p2p._muxer._yamux_stream import StreamContext, YamuxStream
 from peergrad.p2p._security._secure_channel import SecureChannel
@@ -66,17 +70,20 @@ class YamuxSession:
         *,
         outbound: bool,
         round_trip: float,
+        bulk_limits: BulkLimits | None = None,
     ) -> None:
+        """With `bulk_limits` it has a bulk channel, which the peer must have too."""
         self._owner = ThreadOwner()
         self._channel = channel
         self._peer_id = peer_id
         self._context = context
         self._outbound = outbound
-        self._decoder = FrameDecoder(self)
-        self._writer = FrameWriter(channel, context.clock)
+        self.bulk = BulkChannel(self, bulk_limits) if bulk_limits else None
+        self._decoder = FrameDecoder(self, has_bulk_channel=self.bulk is not None)
+        self._writer = FrameWriter(channel, context.clock, self.bulk)
         self._pinger = Pinger(self._writer, channel.socket, context.clock, round_trip)
         self._watchdog = Watchdog(
-            channel.socket, self._pinger, context.limits, in_use=lambda: not self.is_idle
+            channel.socket, self._pinger, self.bulk, context.limits, in_use=lambda: not self.is_idle
         )
         self._stream_context = StreamContext(
             peer_id=peer_id,
@@ -89,6 +96,8 @@ class YamuxSession:
             on_released=self._forget,
         )
         self._streams: dict[int, YamuxStream] = {}
+        self._reordering: dict[int, ReorderQueue] = {}
+        """These streams are waiting for a chunk."""
         self._next_stream_id = 1 if outbound else 2
         self._outbound_slots = asyncio.Semaphore(context.limits.max_outbound_streams)
         self._slot_notice = WaitNotice(logger, lambda: _describe_full(peer_id, context.limits))
@@ -192,6 +201,8 @@ class YamuxSession:
         assert self._owner.is_current()
         if not self._closed:
             self._closed_by_us = True
+            if self.bulk is not None:
+                self.bulk.drop_subflows()
             self._send_go_away()
             self._channel.finish(reason)
 
@@ -199,17 +210,34 @@ class YamuxSession:
         """Fails every stream, and drops what is unsent."""
         self._channel.socket.abort(reason)
 
+    # These, and `round_trip`, make it the bulk channel's `ControlConnection`.
+
+    @property
+    def is_backlogged(self) -> bool:
+        return not self._writer.is_clear
+
+    @property
+    def bytes_left(self) -> int:
+        return self._channel.socket.bytes_sent - self._channel.socket.backlog
+
+    @property
+    def min_round_trip(self) -> float:
+        return self._pinger.min_round_trip
+
+    def send_chunk(self, message: bytes) -> None:
+        self._writer.send(Header(FrameType.CHUNK, 0, 0, len(message)), memoryview(message))
+
     # These make it the secure channel's `PlaintextSink`.
 
     def receive(self, data: bytes) -> None:
         self._decoder.feed(data)
 
     def offer_space(self) -> memoryview:
-        stream = self._streams.get(self._decoder.header.stream_id)
+        stream = self._direct_reader()
         return NO_SPACE if stream is None else stream.offer_space()[: self._decoder.payload_left]
 
     def expects_space(self) -> bool:
-        stream = self._streams.get(self._decoder.header.stream_id)
+        stream = self._direct_reader()
         return stream is not None and stream.is_reader_waking
 
     def filled_space(self, size: int) -> None:
@@ -226,24 +254,48 @@ class YamuxSession:
         elif header.type == FrameType.GO_AWAY:
             self._received_go_away = True
             self.retire()
-        else:
+        elif header.type != FrameType.CHUNK:
             if header.flags & SYN:
                 self._accept_stream(header.stream_id)
-            has_payload = header.type == FrameType.DATA and header.length
-            if has_payload and (stream := self._streams.get(header.stream_id)):
+            if _brings_data(header) and (stream := self._streams.get(header.stream_id)):
                 stream.expect_data(header.length)
+            if header.type == FrameType.ANNOUNCEMENT:
+                self._await_chunk(header)
 
     def frame_data(self, header: Header, data: memoryview) -> None:
-        if stream := self._streams.get(header.stream_id):
+        if header.type == FrameType.CHUNK:
+            assert self.bulk is not None
+            self.bulk.receive_by_control(data)
+        elif queue := self._reordering.get(header.stream_id):
+            queue.add_data(data)
+        elif stream := self._streams.get(header.stream_id):
             stream.receive_data(data)
 
     def frame_ended(self, header: Header) -> None:
-        if header.type > FrameType.WINDOW_UPDATE:
+        if header.type in (FrameType.PING, FrameType.GO_AWAY, FrameType.CHUNK):
             return
         if stream := self._streams.get(header.stream_id):
-            stream.receive_frame_end(header)
-        elif header.type == FrameType.DATA and header.length:
+            queue = self._reordering.get(header.stream_id)
+            stream.receive_frame_end(queue.hold_end(header) if queue else header)
+        elif _brings_data(header):
             self._refuse(header.stream_id)  # We have closed it, and the peer is still writing.
+
+    def _direct_reader(self) -> YamuxStream | None:
+        """Returns the stream that takes the payload of the present frame as it comes."""
+        kind, _, stream_id, _ = self._decoder.header
+        is_direct = kind == FrameType.DATA and stream_id not in self._reordering
+        return self._streams.get(stream_id) if is_direct else None
+
+    def _await_chunk(self, header: Header) -> None:
+        assert self.bulk is not None
+        stream_id = header.stream_id
+        if (stream := self._streams.get(stream_id)) is None:
+            self.bulk.inbox.expect(header.length, lambda _: None)
+            return
+        if stream_id not in self._reordering:
+            on_empty = partial(self._reordering.pop, stream_id, None)
+            self._reordering[stream_id] = ReorderQueue(stream, on_empty)
+        self.bulk.inbox.expect(header.length, self._reordering[stream_id].add_gap())
 
     def _is_ours(self, stream_id: int) -> bool:
         return stream_id % 2 == self._outbound
@@ -266,6 +318,8 @@ class YamuxSession:
 
     def _forget(self, stream_id: int) -> None:
         del self._streams[stream_id]
+        if queue := self._reordering.pop(stream_id, None):
+            queue.clear()
         self.idle_since = self._context.clock()
         if stream_id in self._urgent_ids:
             self._urgent_ids.remove(stream_id)
@@ -289,12 +343,18 @@ class YamuxSession:
         self._retired.set()
         self._watchdog.stop()
         self._pinger.stop()
+        if self.bulk is not None:
+            self.bulk.close()
         for stream in list(self._streams.values()):
             lost = BrokenStreamError(f"lost {self._peer_id}: {reason}")
             stream.break_off(ClosedError(reason) if self._closed_by_us else lost)
         assert not self._streams, "no stream outlives its session"
         assert not self._inbound_count
         self._on_closed()
+
+
+def _brings_data(header: Header) -> bool:
+    return header.type in (FrameType.DATA, FrameType.ANNOUNCEMENT) and header.length > 0
 
 
 def _describe_full(peer_id: PeerId, limits: MuxerLimits) -> str:

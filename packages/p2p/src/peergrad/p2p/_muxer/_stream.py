@@ -51,6 +51,13 @@ class Stream(ByteChannel):
         """
 
     @abstractmethod
+    def widen_window(self, size: int) -> None:
+        """Lets the peer send so many bytes at once, as far as the limits on windows allow.
+
+        A window that grows by itself takes several round trips to fill a long path.
+        """
+
+    @abstractmethod
     async def at_end(self) -> bool:
         """Waits for a byte or for the peer to finish, and tells whether it has finished."""
 

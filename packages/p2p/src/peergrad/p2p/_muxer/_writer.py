@@ -1,12 +1,14 @@
 """Decides which of a session's frames is sent next, and how large bulk frames are.
 
 Small frames are sent at once. Bulk writers take turns, a frame each, whenever the socket has room.
-So a heartbeat waits behind about one burst, however much the streams have to send.
+So a heartbeat waits behind about one burst, however much the streams have to send. While the
+session has subflows, bulk frames go over those instead, and a heartbeat waits behind none.
 """
 
 import asyncio
 
-from peergrad.p2p._muxer._frames import Header
+from peergrad.p2p._bulk._channel import BulkChannel
+from peergrad.p2p._muxer._frames import FrameType, Header
 from peergrad.p2p._security._noise import MAX_PLAINTEXT_BYTES
 from peergrad.p2p._security._secure_channel import SecureChannel
 from peergrad.p2p._transport._socket import UNSENT_BYTES
@@ -59,19 +61,27 @@ class SendPacer:
 class FrameWriter:
     """Sends every frame of one session, and makes its bulk writers take turns."""
 
-    def __init__(self, channel: SecureChannel, clock: Clock) -> None:
+    def __init__(self, channel: SecureChannel, clock: Clock, bulk: BulkChannel | None) -> None:
         self._channel = channel
         self._socket = channel.socket
+        self._bulk = bulk
         self._bulk_turn = asyncio.Lock()
         self._bulk_writers = 0
         self._pacer = SendPacer(clock)
-        self.frame_bytes = self._pacer.frame_bytes
-        """Bulk data is cut into frames of this size."""
+
+    @property
+    def frame_bytes(self) -> int:
+        """Bulk data is cut into frames of this size. It may change at any wait."""
+        bulk = self._bulk
+        return bulk.chunk_bytes if bulk and bulk.is_in_use else self._pacer.frame_bytes
 
     @property
     def is_clear(self) -> bool:
         """Tells whether nothing waits to be sent."""
-        return not self._socket.backlog and not self._bulk_writers
+        bulk = self._bulk
+        if self._bulk_writers or (bulk and bulk.is_in_use and not bulk.has_room):
+            return False
+        return not self._socket.backlog
 
     def must_take_turns(self, size: int) -> bool:
         return size > SMALL_FRAME_BYTES or self._socket.backlog > SMALL_FRAME_BACKLOG_BYTES
@@ -83,17 +93,24 @@ class FrameWriter:
             try:
                 async with self._bulk_turn:
                     await self._socket.wait_writable()
+                    if self._bulk:
+                        await self._bulk.wait_for_room()
             finally:
                 self._bulk_writers -= 1
 
     def send(self, header: Header, payload: memoryview | None = None) -> None:
         if payload is None or len(payload) <= SMALL_FRAME_BYTES:
             self._channel.send(header.encode() + (payload or b""))
-        else:
-            if self._pacer.note_sent(len(payload)):
-                self._socket.limit_unsent(self._pacer.unsent_bytes)
-                self.frame_bytes = self._pacer.frame_bytes
-            self._channel.send(header.encode(), payload)
+            return
+        if (bulk := self._bulk) is not None:
+            bulk.on_activity()
+            if header.type == FrameType.DATA and bulk.is_in_use:
+                self._channel.send(header._replace(type=FrameType.ANNOUNCEMENT).encode())
+                bulk.send(payload)
+                return
+        if self._pacer.note_sent(len(payload)):
+            self._socket.limit_unsent(self._pacer.unsent_bytes)
+        self._channel.send(header.encode(), payload)
 
     def flush(self) -> None:
         """Sends the small frames that would otherwise wait for the loop's next turn."""

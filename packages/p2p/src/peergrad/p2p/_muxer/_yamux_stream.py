@@ -89,6 +89,11 @@ class YamuxStream(Stream):
         max_bytes = require_int("max_bytes", max_bytes, minimum=1)
         self._buffer.max_window = min(max_bytes, self._context.limits.max_window_bytes)
 
+    def widen_window(self, size: int) -> None:
+        size = require_int("size", size, minimum=0)
+        if not (self._released or self._received_fin) and (growth := self._buffer.widen(size)):
+            self._send(FrameType.WINDOW_UPDATE, length=growth)
+
     async def at_end(self) -> bool:
         self._require_readable()
         while not self._buffer.buffered:
@@ -153,9 +158,9 @@ class YamuxStream(Stream):
             try:
                 while rest:
                     window = self._send_window or await self._wait_for_window()
-                    size = min(len(rest), self._writer.frame_bytes, window)
                     if not self._writer.is_clear:
-                        await self._writer.wait_for_turn(size)
+                        await self._writer.wait_for_turn(min(len(rest), window))
+                    size = min(len(rest), self._writer.frame_bytes, window)
                     self._send_data(rest[:size])
                     rest = rest[size:]
             except asyncio.CancelledError:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from peergrad.p2p._admission._limits import AdmissionLimits
+from peergrad.p2p._bulk._limits import BulkLimits
 from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._nat._limits import NatLimits
@@ -16,6 +17,7 @@ class NodeLimits:
     """Tests pass it as a node's `limits`. It is no part of the documented interface."""
 
     socket: SocketLimits = field(default_factory=SocketLimits)
+    bulk: BulkLimits = field(default_factory=BulkLimits)
     muxer: MuxerLimits = field(default_factory=MuxerLimits)
     admission: AdmissionLimits = field(default_factory=AdmissionLimits)
     connections: ConnectionLimits = field(default_factory=ConnectionLimits)

@@ -19,6 +19,7 @@ from peergrad.p2p._base._errors import UnreachableError
 from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._multistream import require_protocol
 from peergrad.p2p._base._peer_id import PeerId
+from peergrad.p2p._bulk import _chunks
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import DialError, Dialler
 from peergrad.p2p._connections._join import join
@@ -302,6 +303,7 @@ class AsyncNode(AsyncResource):
             limits=limits.connections,
             muxer_limits=limits.muxer,
             socket_limits=limits.socket,
+            bulk_limits=limits.bulk,
         )
         relayed = partial(open_circuit, limits=limits.nat)
         self._dialler = Dialler(
@@ -325,12 +327,14 @@ class AsyncNode(AsyncResource):
         )
         self._reachability = self._traversal.tracker
         router.add_with_connection(_enforcer.PROTOCOL, self._receive_credentials)
+        router.add_with_connection(_chunks.PROTOCOL, self._connections.subflows.answer)
         router.add(_perf.PROTOCOL, _perf.PerfServer(limits).answer)
         router.add(_ping.PROTOCOL, partial(_ping.answer, limits=limits), for_relay_only=True)
         router.add_with_connection(_identify.PROTOCOL, self._answer_identify, for_relay_only=True)
 
     async def _open(self) -> None:
         self._enforcer.open(self.peer_id)
+        self._connections.subflows.open()
         bound = [each for one in self._listen for each in await self._bind(one)]
         chosen = [each for each in bound if any(each.host == one.host for one in self._listen)]
         self._reachability.listen(

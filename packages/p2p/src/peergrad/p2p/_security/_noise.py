@@ -11,6 +11,7 @@ binds the peer id to the session.
 import hashlib
 import itertools
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -36,20 +37,30 @@ _PATTERN = (("e",), ("e", "ee", "s", "es"), ("s", "se"))
 
 @dataclass(frozen=True)
 class Suite:
-    """Names the cipher of a handshake, and the layout of its nonces."""
+    """Names the cipher of a handshake, and the layout of its nonces and messages."""
 
     name: bytes
     aead: type[AESGCM] | type[ChaCha20Poly1305]
     nonce: struct.Struct
+    length: struct.Struct
+    """It goes before each message that follows the handshake."""
+    max_plaintext_bytes: int
 
 
 # The keys are protocol ids, the preferred first. AES-GCM is the faster on most processors, but
-# libp2p's `/noise` is fixed to ChaCha20-Poly1305, so it needs an id of our own.
+# libp2p's `/noise` is fixed to ChaCha20-Poly1305, so it needs an id of our own. That also lifts
+# Noise's limit on the size of a message, since each one costs some Python at both ends.
 SUITES = {
-    "/peergrad/noise-aesgcm/1": Suite(
-        b"Noise_XX_25519_AESGCM_SHA256", AESGCM, struct.Struct(">4xQ")
+    "/peergrad/noise-aesgcm/2": Suite(
+        b"Noise_XX_25519_AESGCM_SHA256", AESGCM, struct.Struct(">4xQ"), struct.Struct(">I"), 2**18
     ),
-    "/noise": Suite(b"Noise_XX_25519_ChaChaPoly_SHA256", ChaCha20Poly1305, struct.Struct("<4xQ")),
+    "/noise": Suite(
+        b"Noise_XX_25519_ChaChaPoly_SHA256",
+        ChaCha20Poly1305,
+        struct.Struct("<4xQ"),
+        struct.Struct(">H"),
+        MAX_PLAINTEXT_BYTES,
+    ),
 }
 
 
@@ -57,6 +68,7 @@ class Cipher:
     """Holds one direction's key and message counter."""
 
     def __init__(self, suite: Suite, key: bytes) -> None:
+        self.suite = suite
         self._aead = suite.aead(key)
         self._next_nonce = map(suite.nonce.pack, itertools.count()).__next__
 
@@ -89,13 +101,13 @@ class Handshake:
         random: Random,
         *,
         initiator: bool,
-        muxer: str,
+        muxers: Sequence[str],
         instance: bytes = b"",
     ) -> None:
         self._suite = suite
         self._identity = identity
         self._initiator = initiator
-        self._extensions = NoiseExtensions(stream_muxers=[muxer], instance=instance)
+        self._extensions = NoiseExtensions(stream_muxers=muxers, instance=instance)
         self._our_keys = {
             name: X25519PrivateKey.from_private_bytes(random.randbytes(_KEY_BYTES)) for name in "es"
         }

@@ -1,11 +1,10 @@
-"""Encrypts a socket's bytes as Noise messages, each behind a two-byte length.
+"""Encrypts a socket's bytes as Noise messages, each behind its length.
 
 This is the hot path. Bulk data is encrypted from the sender's memory straight into the outgoing
 buffer, and decrypted from the socket's buffer straight into the memory of a waiting reader.
 """
 
 import asyncio
-import struct
 import threading
 from collections.abc import Callable
 from typing import Protocol
@@ -13,10 +12,11 @@ from typing import Protocol
 from peergrad.p2p._base._framing import ByteChannel
 from peergrad.p2p._security._noise import MAX_PLAINTEXT_BYTES, TAG_BYTES, Cipher
 from peergrad.p2p._transport._socket import Socket
+from peergrad.utils import ProtocolError
 
-_LENGTH = struct.Struct(">H")
-_LENGTH_BYTES = _LENGTH.size
-_OVERHEAD_BYTES = _LENGTH_BYTES + TAG_BYTES
+_HANDSHAKE_LENGTH_BYTES = 2
+# A body goes in about so many messages. On a slow link, each is then a sign of progress.
+_MESSAGES_PER_BODY = 4
 # From this size on, a turn of the loop costs less than copying the messages that follow.
 _WORTH_A_TURN_BYTES = 2**15
 
@@ -51,12 +51,13 @@ class _SpareBuffer(threading.local):
 _spare = _SpareBuffer()
 
 
-async def read_noise_message(socket: Socket) -> bytes:
-    return await socket.read_exactly(int.from_bytes(await socket.read_exactly(_LENGTH_BYTES)))
+async def read_handshake_message(socket: Socket) -> bytes:
+    length = await socket.read_exactly(_HANDSHAKE_LENGTH_BYTES)
+    return await socket.read_exactly(int.from_bytes(length))
 
 
-def send_noise_message(socket: Socket, message: bytes) -> None:
-    socket.send(len(message).to_bytes(_LENGTH_BYTES) + message)
+def send_handshake_message(socket: Socket, message: bytes) -> None:
+    socket.send(len(message).to_bytes(_HANDSHAKE_LENGTH_BYTES) + message)
 
 
 class SecureChannel(ByteChannel):
@@ -66,12 +67,15 @@ class SecureChannel(ByteChannel):
         self.socket = socket
         self._sending = sending
         self._receiving = receiving
+        self._length = sending.suite.length
+        self._max_plaintext_bytes = sending.suite.max_plaintext_bytes
         self._unread = b""
         self._gathered = bytearray()
 
     async def read_exactly(self, size: int) -> bytes:
         while len(self._unread) < size:
-            self._unread += self._receiving.decrypt(await read_noise_message(self.socket))
+            length = self._read_length(await self.socket.read_exactly(self._length.size), 0)
+            self._unread += self._receiving.decrypt(await self.socket.read_exactly(length))
         data, self._unread = self._unread[:size], self._unread[size:]
         return data
 
@@ -99,12 +103,14 @@ class SecureChannel(ByteChannel):
         self._gathered += head
         parts = [memoryview(self._gathered)]
         self._gathered = bytearray()
-        for start in range(0, len(body), MAX_PLAINTEXT_BYTES):
-            parts.append(body[start : start + MAX_PLAINTEXT_BYTES])
-        output, end = _spare.take(len(parts[0]) + len(body) + len(parts) * _OVERHEAD_BYTES), 0
+        step = max(-(-len(body) // _MESSAGES_PER_BODY), MAX_PLAINTEXT_BYTES)
+        step = min(step, self._max_plaintext_bytes)
+        parts += [body[start : start + step] for start in range(0, len(body), step)]
+        length, overhead = self._length, self._length.size + TAG_BYTES
+        output, end = _spare.take(len(parts[0]) + len(body) + len(parts) * overhead), 0
         for part in parts:
-            _LENGTH.pack_into(output, end, len(part) + TAG_BYTES)
-            start, end = end + _LENGTH_BYTES, end + len(part) + _OVERHEAD_BYTES
+            length.pack_into(output, end, len(part) + TAG_BYTES)
+            start, end = end + length.size, end + len(part) + overhead
             self._sending.encrypt_into(part, output[start:end])
         self.socket.send(output[:end])
         if not self.socket.backlog:
@@ -113,12 +119,19 @@ class SecureChannel(ByteChannel):
     def flush(self) -> None:
         if self._gathered:
             gathered, self._gathered = self._gathered, bytearray()
-            send_noise_message(self.socket, self._sending.encrypt(gathered))
+            sealed = self._sending.encrypt(gathered)
+            self.socket.send(self._length.pack(len(sealed)) + sealed)
 
     def finish(self, reason: str) -> None:
         """Closes the socket, after all that was sent."""
         self.flush()
         self.socket.finish(reason)
+
+    def _read_length(self, data: bytes | memoryview, offset: int) -> int:
+        length: int = self._length.unpack_from(data, offset)[0]
+        if length > self._max_plaintext_bytes + TAG_BYTES:
+            raise ProtocolError("a message is too long, or was altered on the way")
+        return length
 
     def _decrypt_all(self, data: memoryview, sink: PlaintextSink) -> int:
         if self._unread:
@@ -126,8 +139,8 @@ class SecureChannel(ByteChannel):
             sink.receive(unread)
         used = filled = 0
         space = sink.offer_space()
-        while (start := used + _LENGTH_BYTES) <= len(data):
-            end = start + (data[used] << 8 | data[used + 1])
+        while (start := used + self._length.size) <= len(data):
+            end = start + self._read_length(data, used)
             if end > len(data):
                 break
             size = end - start - TAG_BYTES

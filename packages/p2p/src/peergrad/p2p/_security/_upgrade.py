@@ -4,7 +4,7 @@ A handshake that fails, or takes too long, closes its socket and raises. No byte
 before it has succeeded.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from random import Random
@@ -18,8 +18,8 @@ from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._security import _noise
 from peergrad.p2p._security._secure_channel import (
     SecureChannel,
-    read_noise_message,
-    send_noise_message,
+    read_handshake_message,
+    send_handshake_message,
 )
 from peergrad.p2p._transport._socket import Socket
 from peergrad.utils import PeerError, deadline
@@ -44,13 +44,17 @@ class SecuredPeer:
     """It tells apart two nodes with one key. Other libp2p implementations send none."""
     transcript: bytes
     outbound: bool
+    muxers: tuple[str, ...] = ()
+    """The peer has named these in the handshake."""
 
 
 class Upgrader:
-    """Runs one node's handshakes, each within `seconds`, and agrees on the protocol `muxer`."""
+    """Runs one node's handshakes, each within `seconds`, and agrees on one of its `muxers`."""
 
-    def __init__(self, identity: Identity, random: Random, *, muxer: str, seconds: float) -> None:
-        self._muxer = muxer
+    def __init__(
+        self, identity: Identity, random: Random, *, muxers: Sequence[str], seconds: float
+    ) -> None:
+        self._muxers = muxers
         self._seconds = seconds
         self._identity = identity
         self._random = random
@@ -63,12 +67,17 @@ class Upgrader:
         *,
         outbound: bool,
         expected: PeerId | None = None,
+        muxers: Sequence[str] = (),
     ) -> tuple[SecuredPeer, T]:
-        """Runs the handshake, and `admit` within it. If either fails, the socket is closed."""
+        """Runs the handshake, and `admit` within it. If either fails, the socket is closed.
+
+        With `muxers`, it names only those, in place of the node's.
+        """
+        muxers = muxers or self._muxers
         async with _or_abort(socket, self._seconds):
-            handshake = await self._learn_peer(socket, outbound, expected)
+            handshake = await self._learn_peer(socket, outbound, expected, muxers)
             if outbound:
-                send_noise_message(socket, handshake.write_message())
+                send_handshake_message(socket, handshake.write_message())
             assert handshake.remote_id is not None
             channel = SecureChannel(socket, *handshake.ciphers())
             secured = SecuredPeer(
@@ -77,35 +86,36 @@ class Upgrader:
                 handshake.remote_instance,
                 handshake.transcript,
                 outbound,
+                handshake.remote_muxers,
             )
             admitted = await admit(secured)
             # Peers that named their muxers in the handshake save this round trip.
-            if self._muxer not in handshake.remote_muxers:
-                await _agree_on(channel, [self._muxer], outbound)
+            if not set(muxers).intersection(handshake.remote_muxers):
+                await _agree_on(channel, muxers[:1], outbound)
         return secured, admitted
 
     async def probe(self, socket: Socket, expected: PeerId | None) -> None:
         """Checks who listens there, and hangs up before that peer takes it for a connection."""
         async with _or_abort(socket, self._seconds):
-            await self._learn_peer(socket, True, expected)
+            await self._learn_peer(socket, True, expected, self._muxers)
         socket.abort("the probe is over")
 
     async def _learn_peer(
-        self, socket: Socket, outbound: bool, expected: PeerId | None
+        self, socket: Socket, outbound: bool, expected: PeerId | None, muxers: Sequence[str]
     ) -> _noise.Handshake:
         handshake = _noise.Handshake(
             _noise.SUITES[await _agree_on(socket, _noise.SUITES, outbound)],
             self._identity,
             self._random,
             initiator=outbound,
-            muxer=self._muxer,
+            muxers=muxers,
             instance=self._instance,
         )
         while (found := handshake.remote_id) is None:
             if handshake.our_turn:
-                send_noise_message(socket, handshake.write_message())
+                send_handshake_message(socket, handshake.write_message())
             else:
-                handshake.read_message(await read_noise_message(socket))
+                handshake.read_message(await read_handshake_message(socket))
         if expected not in (None, found):
             raise PeerError(f"the peer there is now {found}; get its current address")
         if handshake.remote_instance == self._instance and found == self._identity.peer_id:

@@ -5,15 +5,17 @@ import contextlib
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import ifaddr
 
 from peergrad.p2p._base._address import Address, is_wildcard, socket_address
 from peergrad.p2p._transport._descriptors import private_descriptors
+
+T = TypeVar("T")
 
 _BACKLOG = 1024
 # The kernel's probes keep a NAT's mapping of an idle connection alive, and end a dead one.
@@ -133,6 +135,23 @@ def tune(raw: socket.socket) -> None:
         TCP_KEEPINTVL=KEEPALIVE_PAUSE_SECONDS,
         TCP_KEEPCNT=KEEPALIVE_PROBES,
     )
+
+
+def ask_for_bbr(raw: socket.socket) -> None:
+    """Unlike CUBIC, BBR does not slow down for a random loss. The system may lack or forbid it."""
+    with contextlib.suppress(AttributeError, OSError):
+        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+
+
+async def dial_until_accepted(
+    dial: Callable[[], Awaitable[T]], *, attempts: int, pause_seconds: float
+) -> T:
+    """A host with no firewall refuses a hole punch that comes before its own."""
+    for _ in range(attempts - 1):
+        with contextlib.suppress(ConnectionRefusedError):
+            return await dial()
+        await asyncio.sleep(pause_seconds)
+    return await dial()
 
 
 def limit_unsent(raw: socket.socket, size: int) -> None:

@@ -13,7 +13,7 @@ from peergrad.p2p._base._errors import BrokenStreamError
 from peergrad.p2p._base._framing import ByteChannel
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._transport._descriptors import private_descriptors
-from peergrad.p2p._transport._network import limit_unsent, tune
+from peergrad.p2p._transport._network import ask_for_bbr, limit_unsent, tune
 from peergrad.utils import ProtocolError, ThreadOwner
 
 logger = logging.getLogger("peergrad.p2p")
@@ -59,6 +59,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._was_filled = self._is_held = False
         self._consume: Callable[[memoryview], int] | None = None
         self._on_lost: Callable[[str], None] | None = None
+        self._on_drained: Callable[[], None] | None = None
         self._readable = asyncio.Event()
         self._writable = asyncio.Event()
         self._writable.set()
@@ -135,6 +136,12 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         if transport and not transport.is_closing() and (raw := transport.get_extra_info("socket")):
             limit_unsent(raw, size)
 
+    def report_drains(self, on_drained: Callable[[], None]) -> None:
+        """Has `on_drained` called whenever a `backlog` has gone."""
+        self._on_drained = on_drained
+        if self._transport is not None and not self._transport.is_closing():
+            self._transport.set_write_buffer_limits(high=0)
+
     async def wait_writable(self) -> None:
         await self._writable.wait()
 
@@ -175,6 +182,8 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         if raw := transport.get_extra_info("socket"):
             private_descriptors.add([raw.fileno()])
             tune(raw)
+            if self.remote_address and not self.remote_address.is_loopback:
+                ask_for_bbr(raw)
         self.limit_unsent(UNSENT_BYTES)
         if self._failure is not None:
             self._transport.abort()
@@ -228,6 +237,8 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
 
     def resume_writing(self) -> None:
         self._writable.set()
+        if self._on_drained is not None:
+            self.call_or_abort(self._on_drained)
 
     def _linger(self, times_left: int, last_backlog: float) -> None:
         if times_left and self.backlog < last_backlog:

@@ -62,10 +62,12 @@ class Internet:
 
 
 class Host(SimulatedNetwork):
-    """`Simulation.add_host` makes one. Its delays and its `bandwidth` may be changed at any time.
+    """`Simulation.add_host` makes one. The settings of its link may be changed at any time.
 
     A segment takes the sum of both hosts' `delay`, and up to the sum of their `jitter` more, in
     seconds. `bandwidth` is in bytes a second, each way, shared by all the host's connections.
+    `loss` is the part of the packets that its link drops, each way, which slows each connection as
+    it would TCP's. `bytes_sent` and `bytes_received` count what has crossed the link.
 
     Work for a worker thread runs on the loop, by default at its next turn. With an `offload_delay`,
     it takes up to that many seconds, and runs at a random moment of them. Like a thread, it then
@@ -74,9 +76,9 @@ class Host(SimulatedNetwork):
 
     def __init__(self, internet: Internet, ip: str, *, behind_nat: bool, keeps_ports: bool) -> None:
         self.ip = ip
-        self.delay = self.jitter = self.offload_delay = 0.0
+        self.delay = self.jitter = self.loss = self.offload_delay = 0.0
         self.bandwidth = float("inf")
-        self.bytes_sent = 0
+        self.bytes_sent = self.bytes_received = 0
         offset = internet.random.uniform(0, MAX_CLOCK_OFFSET_SECONDS)
         worker_random = Random(offset)  # It is apart, so that delays move no other draw.
         self.runtime = Runtime(

@@ -66,6 +66,7 @@ class Simulation:
         *,
         delay: float = 0.001,
         jitter: float = 0.0,
+        loss: float = 0.0,
         bandwidth: float | None = None,
         offload_delay: float = 0.0,
         behind_nat: bool = False,
@@ -81,9 +82,12 @@ class Simulation:
             ip = next(each for each in self._ips if each not in self._internet.hosts)
         elif Address(kind="ip4", host=ip, port=0).is_loopback or ip in self._internet.hosts:
             raise UsageError(f"the address {ip} is taken; give each host one of its own")
+        if (loss := require_number("loss", loss, allow_zero=True)) >= 1:
+            raise UsageError(f"loss is a part of the packets, such as 0.01, and not {loss!r}")
         host = Host(self._internet, ip, behind_nat=behind_nat, keeps_ports=keeps_ports)
         host.delay = require_number("delay", delay, allow_zero=True)
         host.jitter = require_number("jitter", jitter, allow_zero=True)
+        host.loss = loss
         host.offload_delay = require_number("offload_delay", offload_delay, allow_zero=True)
         if bandwidth is not None:
             host.bandwidth = require_number("bandwidth", bandwidth)

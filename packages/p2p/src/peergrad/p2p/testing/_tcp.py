@@ -1,6 +1,11 @@
-"""Simulates TCP: ordered and lossless, with delay, bandwidth and back-pressure."""
+"""Simulates TCP: ordered and reliable, with delay, bandwidth, loss and back-pressure.
+
+A lost packet holds its segment up for a round trip. Loss also limits each connection's rate, as it
+does on average under Reno or CUBIC (Mathis, Semke, Mahdavi and Ott, 1997).
+"""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +21,7 @@ Port: TypeAlias = tuple[str, int]
 # A host's connections take turns on its link, each for this much of the slower link's time, within
 # these sizes.
 SEGMENT_SECONDS = 0.02
-MIN_SEGMENT_BYTES = 1460
+PACKET_BYTES = 1460
 MAX_SEGMENT_BYTES = 2**15
 # The kernels at both ends would hold this much before the sender is slowed.
 MAX_IN_FLIGHT_BYTES = 4 * 2**20
@@ -27,8 +32,10 @@ class LinkSettings(Protocol):
 
     delay: float
     jitter: float
+    loss: float
     bandwidth: float
     bytes_sent: int
+    bytes_received: int
 
 
 class Link:
@@ -52,14 +59,23 @@ class Link:
         self._blocked.clear()
 
     def carry(self, size: int, target: "Link") -> tuple[float, float]:
-        """Books both links for a segment. Returns when it has left, and when it arrives."""
+        """Books both links for a segment. Returns when the next may leave, and when it arrives."""
         now, ours, theirs = asyncio.get_running_loop().time(), self.settings, target.settings
         ours.bytes_sent += size
+        theirs.bytes_received += size
         self._uplink_free_at = max(now, self._uplink_free_at) + size / ours.bandwidth
         target.downlink_free_at = max(now, target.downlink_free_at) + size / theirs.bandwidth
         sent_at = max(self._uplink_free_at, target.downlink_free_at)
         jitter = self._random.uniform(0, ours.jitter + theirs.jitter)
-        return sent_at, sent_at + ours.delay + theirs.delay + jitter
+        delay = ours.delay + theirs.delay
+        arrival = sent_at + delay + jitter
+        if loss := 1 - (1 - ours.loss) * (1 - theirs.loss):
+            packets = size / PACKET_BYTES
+            packets_per_round_trip = math.sqrt(1.5 / loss)
+            sent_at = max(sent_at, now + packets / packets_per_round_trip * 2 * delay)
+            if self._random.random() >= (1 - loss) ** math.ceil(packets):
+                arrival += 2 * delay
+        return sent_at, arrival
 
     def retry_deliveries(self) -> None:
         for endpoint in self.endpoints:
@@ -119,7 +135,7 @@ class Endpoint(asyncio.Transport):
             return
         view = memoryview(data)
         bandwidth = min(self.link.settings.bandwidth, self.other.link.settings.bandwidth)
-        size = int(min(max(SEGMENT_SECONDS * bandwidth, MIN_SEGMENT_BYTES), MAX_SEGMENT_BYTES))
+        size = int(min(max(SEGMENT_SECONDS * bandwidth, PACKET_BYTES), MAX_SEGMENT_BYTES))
         for start in range(0, len(view), size):
             self._unsent.append(bytes(view[start : start + size]))
         self._unsent_bytes += len(view)

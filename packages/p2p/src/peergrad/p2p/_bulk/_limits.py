@@ -1,0 +1,45 @@
+"""Defines the bounds and timeouts of subflows."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class BulkLimits:
+    """Bounds a node's subflows, and says how they are tried out."""
+
+    max_subflows: int = 96
+    """It is for the whole node. With its connections, that fits 1,024 descriptors."""
+    widths: tuple[int, ...] = (0, 4, 16, 32)
+    """A channel uses one of these numbers of subflows. Large steps stand out from the noise."""
+    min_round_trip_seconds: float = 0.008
+    """On a shorter path, one connection recovers from a loss fast enough."""
+    max_unacknowledged_bytes: int = 2**24 - 2**21
+    """All of it may have to fit the control connection's backlog, when that closes."""
+    max_early_bytes: int = 2**26
+    """It bounds the chunks that have overtaken their announcement on the control connection."""
+    max_pending_chunks: int = 2**14
+    """It bounds their number, and that of the chunks which are announced and have not come."""
+
+    tick_seconds: float = 0.25
+    """Times below are counted in ticks, so that a stall of our loop is blamed on nobody."""
+    silent_seconds: float = 3.0
+    """A subflow that owes an acknowledgement is dropped after this, and `extra_round_trips`."""
+    extra_round_trips: int = 10
+    idle_seconds: float = 120.0
+    """A subflow that neither side has used for this long is closed."""
+    open_seconds: float = 5.0
+    """Subflows that were asked for have this long to open."""
+
+    warm_up_round_trips: int = 6
+    """A sample leaves these out, since TCP's slow start takes about as many."""
+    sample_round_trips: int = 10
+    min_sample_seconds: float = 0.5
+    min_sample_bytes: int = 2**19
+    """Less than this would measure the kernel's buffers."""
+    min_gain: float = 1.1
+    """The wider of two widths is kept only if the node sends so many times as fast with it."""
+    first_pause_seconds: float = 4.0
+    """After a trial that changed nothing, the next waits for this much sending, then for twice."""
+    max_pause_seconds: float = 600.0
+    narrow_after_seconds: float = 60.0
+    """Once pauses are this long, every other trial is of fewer subflows."""
