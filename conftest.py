@@ -10,6 +10,7 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import settings
 
+from peergrad.p2p import AsyncNode, UnreachableError
 from peergrad.p2p.testing import Simulation
 
 # A shell ignores Ctrl-C in its background jobs, and some tests press it.
@@ -97,3 +98,13 @@ def pytest_pyfunc_call(pyfuncitem):
     runner = given.get("world") or given.get("sim") or asyncio
     runner.run(test)
     return True
+
+
+@pytest.fixture
+def no_detours(monkeypatch):
+    """Peers that a test parts stay apart, as they do if no peer between them acts as a relay."""
+
+    async def refuse(node, peer_id):
+        raise UnreachableError("no peer relays")
+
+    monkeypatch.setattr(AsyncNode, "connect_by_detour", refuse)

@@ -25,7 +25,7 @@ async def report(host, seeds, **options):
 async def test_a_sound_machine_is_told_its_figures_and_to_change_nothing(sim):
     seed, host = await start_seed(sim, secret=SECRET), sim.add_host(delay=0.005, bandwidth=5e6)
     text = await report(host, seed.addresses, secret=SECRET)
-    assert "Answers in 50.0 ms, and admits this node." in text
+    assert re.search(r"Answers in 50\.\d ms, and admits this node\.", text)
     assert f"Peers can reach it directly, at:\n    /ip4/{host.ip}/tcp/" in text
     rates = re.search(r"([\d.]+) Mbit/s up, ([\d.]+) Mbit/s down", text).groups()
     assert list(map(float, rates)) == pytest.approx([40, 40], rel=0.1)

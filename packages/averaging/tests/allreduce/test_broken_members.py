@@ -15,6 +15,7 @@ from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
 from peergrad.p2p.testing import current_host
 
 SIZE = 600_000  # Four chunks to a shard.
+ROUND_ID_BYTES = 32
 
 
 def filled(value, size=SIZE):
@@ -116,13 +117,13 @@ async def test_a_second_stream_is_its_senders_fault(sim, swarm):
         extra = await broken.node.open_stream(write.receiver, write.protocol)
         await extra.write(write.data)
 
-    def repeat_each_header(write):
-        is_header = write.protocol == protocol_id("test") and b"float32" in write.data
-        if write.sender is broken.host and is_header and write.receiver not in repeated:
+    def repeat_each_opening(write):
+        is_first = write.protocol == protocol_id("test") and len(write.data) == 1 + ROUND_ID_BYTES
+        if write.sender is broken.host and is_first and write.receiver not in repeated:
             repeated.add(write.receiver)
             broken.host.spawn(repeat(write))
 
-    sim.watch_writes(before=repeat_each_header)
+    sim.watch_writes(before=repeat_each_opening)
     await assert_excluded(broken, peers, "two streams")
 
 

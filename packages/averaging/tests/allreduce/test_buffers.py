@@ -10,11 +10,16 @@ import torch
 from peergrad.averaging import Averager, FixedPeers, Group, NoContributorsError
 from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._allreduce._inbound import protocol_id
+from peergrad.averaging._allreduce._limits import AllReduceLimits
+from peergrad.averaging._allreduce._wire_pb2 import HeaderMessage
+from peergrad.averaging._averager._limits import AveragerLimits
 from peergrad.averaging._group._schema import describe_difference
 from peergrad.averaging._tensors._module_buffers import MAX_BUFFERS, decode_mask, encode_mask
 from peergrad.p2p import Node
 from peergrad.p2p.testing import current_host
 from peergrad.utils import MismatchError, UsageError, serialize
+
+ALWAYS_SHARDED = AveragerLimits(all_reduce=AllReduceLimits(max_whole_members=0))
 
 
 def filled(value, size=1000, dtype=torch.float32):
@@ -157,7 +162,7 @@ async def test_unchanged_buffers_may_be_anything_and_are_not_touched(swarm):
 
 
 async def test_only_changed_buffers_cost_traffic(swarm):
-    peers = await swarm.fixed(2)
+    peers = await swarm.fixed(2, limits=ALWAYS_SHARDED)
     many = [torch.empty(size, device="meta") for size in range(5000)]
 
     async def traffic(buffers, changed):
@@ -190,7 +195,7 @@ async def test_only_changed_buffers_cost_traffic(swarm):
 async def test_buffers_add_few_one_way_trips_and_overlap_with_the_tensors(
     sim, swarm, changed, size, trips
 ):
-    peers = await swarm.fixed(2, {"delay": 0.025, "bandwidth": 1e6})
+    peers = await swarm.fixed(2, {"delay": 0.025, "bandwidth": 1e6}, limits=ALWAYS_SHARDED)
 
     async def duration(buffers, changed):
         await asyncio.sleep(0.5)
@@ -364,29 +369,31 @@ async def test_a_bad_mask_is_its_senders_fault(swarm, monkeypatch, mask, cause):
     await assert_blamed(broken, peers, cause, [[0, 1]] * 3)
 
 
-@pytest.mark.parametrize(
-    ("message", "cause"),
-    [(b"\xff", "malformed"), (bytes(1000), "limit"), (None, "no confirmation")],
-    ids=["malformed", "too long", "withheld from one"],
-)
-async def test_a_bad_confirmation_is_its_senders_fault(swarm, monkeypatch, message, cause):
+def withhold(monkeypatch, sender, receiver, kind):
+    channel = sender.averager._session._headers
+    send = channel.send
+
+    def faulty_send(peer, message):
+        if peer != receiver.id or not HeaderMessage.FromString(message).HasField(kind):
+            send(peer, message)
+
+    monkeypatch.setattr(channel, "send", faulty_send)
+
+
+async def test_a_confirmation_that_is_withheld_from_one_is_its_senders_fault(swarm, monkeypatch):
     *peers, broken = await swarm.fixed(3)
-    send = ChunkStream.send_confirmation
-
-    async def faulty_send(channel, reason):
-        if channel.stream.peer_id != peers[1].id:
-            await send(channel, reason)
-        elif message is None:
-            await asyncio.Future()
-        else:
-            await channel.stream.write_message(message)
-
-    monkeypatch.setattr(ChunkStream, "send_confirmation", faulty_send)
-    await assert_blamed(broken, peers, cause, [[0, 1], [0, 1], []])
+    withhold(monkeypatch, broken, peers[1], "confirmation")
+    await assert_blamed(broken, peers, "no confirmation", [[0, 1], [0, 1], []])
 
 
 @pytest.mark.parametrize("changed", [[[0, 1]] * 3, [[0, 1], [], []]], ids=["alike", "unlike"])
 async def test_a_member_that_waits_for_a_header_is_not_blamed(swarm, monkeypatch, changed):
+    *peers, broken = await swarm.fixed(3)
+    withhold(monkeypatch, broken, peers[1], "header")
+    await assert_blamed(broken, peers, "sent nothing", changed)
+
+
+async def test_a_member_that_waits_for_a_stream_is_not_blamed(swarm, monkeypatch):
     *peers, broken = await swarm.fixed(3)
     open_stream = broken.node.open_stream
 
@@ -396,7 +403,7 @@ async def test_a_member_that_waits_for_a_header_is_not_blamed(swarm, monkeypatch
         return await open_stream(peer_id, protocol)
 
     monkeypatch.setattr(broken.node, "open_stream", open_all_but_one)
-    await assert_blamed(broken, peers, "sent nothing", changed)
+    await assert_blamed(broken, peers, "sent no stream", [[0, 1]] * 3)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from peergrad.averaging import (
     RoundTimeoutError,
     TopK,
 )
+from peergrad.averaging._allreduce._limits import AllReduceLimits
+from peergrad.averaging._averager._limits import AveragerLimits
 from peergrad.averaging._averager._session import COMMIT_CHANNEL
 from peergrad.averaging._commit._commit import Commit, RoundVerdict
 from peergrad.averaging._membership._wire_pb2 import Frame
@@ -77,10 +79,12 @@ class Peer:
         self.thawed_at = -math.inf
         self.feedback, self.error, self.error_weight = ErrorFeedback(), torch.zeros(1024), 0
 
-    async def start(self, **options):
+    async def start(self):
         node = await self.host.start_node(identity=self.identity, listen="0.0.0.0:1")
         addresses = [f"/ip4/{peer.host.ip}/tcp/1/p2p/{peer.id}" for peer in self.world.peers]
-        self.averager = await AsyncAverager(FixedPeers(node, addresses), "x", **options).start()
+        self.averager = await AsyncAverager(
+            FixedPeers(node, addresses), "x", limits=self.world.limits
+        ).start()
 
     async def average(self, weight=1, poisoned=False, **options):
         calls = self.world.calls
@@ -144,7 +148,10 @@ class WatchedCommit(Commit):
 class World:
     """Records its peers' calls and commits, and has a hook before each message that one writes."""
 
-    def __init__(self, seed, size, patch, has_buffers, codec=None, offload_delay=0):
+    def __init__(self, seed, size, patch, has_buffers, codec=None, offload_delay=0, whole=False):
+        """With `whole`, tensors that have no buffers and no codec travel in the headers."""
+        all_reduce = AllReduceLimits() if whole else AllReduceLimits(max_whole_members=0)
+        self.limits = AveragerLimits(all_reduce=all_reduce)
         self.sim, self.has_buffers, self.codec = Simulation(seed=seed), has_buffers, codec
         peers = [Peer(self, offload_delay) for _ in range(size)]
         self.peers = sorted(peers, key=lambda peer: peer.id)
@@ -216,10 +223,10 @@ class World:
         assert round_id not in returned or len(returned) == 1, "G3: the unsuspected disagree"
 
 
-def run_with_one_fault(size, has_buffers, victim_rank, fault, at_write):
+def run_with_one_fault(size, kind, victim_rank, fault, at_write):
     """Returns how many messages the victim wrote."""
     with pytest.MonkeyPatch.context() as patch:
-        world = World(size, size, patch, has_buffers)
+        world = World(size, size, patch, kind == "buffers", whole=kind == "whole")
         victim = world.peers[victim_rank]
         survivors = [peer for peer in world.peers if peer is not victim]
 
@@ -230,6 +237,9 @@ def run_with_one_fault(size, has_buffers, victim_rank, fault, at_write):
         async def main():
             await asyncio.gather(*(peer.start() for peer in world.peers))
             await asyncio.sleep(0.5)
+            if kind == "whole":  # From the second round on, values leave before the group forms.
+                await asyncio.gather(*(peer.host.spawn(peer.average()) for peer in world.peers))
+                await asyncio.sleep(0.5)
             victim.writes, world.before_write, started_at = 0, strike, world.sim.now
             doomed = victim.host.spawn(victim.average(weight=3, timeout=20))
             calls = [peer.host.spawn(peer.average(timeout=20)) for peer in survivors]
@@ -253,21 +263,24 @@ def run_with_one_fault(size, has_buffers, victim_rank, fault, at_write):
 
 @pytest.mark.parametrize("fault", ["crash", "freeze"])
 @pytest.mark.parametrize(
-    ("size", "has_buffers", "victim"),
+    ("size", "kind", "victim"),
     [
-        (3, False, 0),
-        (3, False, 1),
-        pytest.param(3, False, 2, marks=pytest.mark.large),
-        *(pytest.param(4, False, rank, marks=pytest.mark.large) for rank in range(4)),
-        *(pytest.param(3, True, rank, marks=pytest.mark.large) for rank in range(3)),
+        (3, "sharded", 0),
+        (3, "sharded", 1),
+        (3, "whole", 0),
+        (3, "whole", 1),
+        pytest.param(3, "sharded", 2, marks=pytest.mark.large),
+        *(pytest.param(4, "sharded", rank, marks=pytest.mark.large) for rank in range(4)),
+        *(pytest.param(4, "whole", rank, marks=pytest.mark.large) for rank in range(4)),
+        *(pytest.param(3, "buffers", rank, marks=pytest.mark.large) for rank in range(3)),
     ],
 )
-def test_a_fault_of_each_member_at_each_message(size, has_buffers, victim, fault):
-    messages = run_with_one_fault(size, has_buffers, victim, "crash", at_write=None)
-    assert messages >= 9 * (size - 1)
+def test_a_fault_of_each_member_at_each_message(size, kind, victim, fault):
+    messages = run_with_one_fault(size, kind, victim, "crash", at_write=None)
+    assert messages >= (4 if kind == "whole" else 9) * (size - 1)
     for at_write in range(1, messages + 1):
         try:
-            run_with_one_fault(size, has_buffers, victim, fault, at_write)
+            run_with_one_fault(size, kind, victim, fault, at_write)
         except AssertionError as error:
             raise AssertionError(f"at message {at_write}: {error}") from error
 
@@ -368,7 +381,8 @@ def run_chaos(seed, codec=None):
         size = [3, 3, 4, 3, 4, 3, 3, 5][seed % 8]
         # A delay of about a round lets faults fall while a worker thread prepares or applies.
         offload_delay = 0.1 if seed % 3 == 0 else 0
-        chaos = Chaos(World(seed, size, patch, seed % 5 < 2, codec, offload_delay))
+        whole = seed % 11 < 5
+        chaos = Chaos(World(seed, size, patch, seed % 5 < 2, codec, offload_delay, whole))
         chaos.sim.run(chaos.run())
     assert chaos.commit_messages, "no fault was aimed at the commit"
     return chaos.struck

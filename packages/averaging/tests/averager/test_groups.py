@@ -210,9 +210,9 @@ async def test_members_with_other_chunk_sizes_are_told_and_nobody_is_blamed(swar
 async def test_a_call_gives_up_after_its_last_attempt(swarm):
     small = AllReduceLimits(chunk_sizes=ChunkSizes(max_bytes=2**12))
     ours = await swarm.add(limits=AveragerLimits(max_attempts=5, all_reduce=small))
-    theirs = (await swarm.add()).average(filled(1))
+    theirs = (await swarm.add()).average(filled(1, 10_000))
     with pytest.raises(RoundFailedError, match="5 rounds in a row"):
-        await ours.average(filled(1))
+        await ours.average(filled(1, 10_000))
     theirs.cancel()
 
 

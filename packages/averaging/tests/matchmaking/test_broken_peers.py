@@ -68,7 +68,8 @@ async def test_a_bad_invitation_is_named(swarm, caplog, ranks, cause):
 
 
 @pytest.mark.parametrize("pair", [(0, 1), (0, 3), (2, 3)], ids=str)
-async def test_one_unreachable_pair_does_not_block_the_group(sim, swarm, pair):
+@pytest.mark.usefixtures("no_detours")
+async def test_a_pair_that_nobody_can_connect_does_not_block_the_group(sim, swarm, pair):
     peers = await swarm.fixed(4, min_peers=3)
     sim.partition([peers[pair[0]].host], [peers[pair[1]].host])
     for limit in (30, 12, 12):
@@ -82,6 +83,7 @@ async def test_one_unreachable_pair_does_not_block_the_group(sim, swarm, pair):
     assert len(results[0].weights) == 4
 
 
+@pytest.mark.usefixtures("no_detours")
 async def test_peers_that_are_here_but_unreachable_are_told_apart_from_nobody(swarm):
     one, other = await swarm.of(2)
     swarm.sim.partition([one.host], [other.host])

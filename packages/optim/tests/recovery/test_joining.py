@@ -79,6 +79,7 @@ async def test_a_donor_that_fails_is_replaced(sim, join, until, assert_one_state
     assert_one_state([*healthy, late])
 
 
+@pytest.mark.usefixtures("no_detours")
 async def test_nothing_changes_until_all_of_the_state_has_arrived(sim, join, until):
     peers = [await join(0, ballast=BALLAST, host=sim.add_host(bandwidth=1e6)) for _ in range(2)]
     winner, loser = peers

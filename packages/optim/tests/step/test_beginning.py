@@ -66,6 +66,7 @@ async def test_placeholder_weights_wait_for_a_run_and_say_so(join, learner, capl
         peer.assert_equals(learner(0))
 
 
+@pytest.mark.usefixtures("no_detours")
 async def test_a_newcomer_that_cannot_dial_a_holder_keeps_trying_and_says_so(sim, join, caplog):
     holder, host = await join(0), sim.add_host()
     await holder.train(2)
@@ -78,6 +79,7 @@ async def test_a_newcomer_that_cannot_dial_a_holder_keeps_trying_and_says_so(sim
     (await joining).assert_equals(holder)
 
 
+@pytest.mark.usefixtures("no_detours")
 async def test_a_newcomer_that_loses_the_dht_does_not_take_the_run_for_gone(sim, join, caplog):
     holder = await join(0)
     await holder.train(2)
@@ -113,6 +115,7 @@ async def test_a_dead_peer_that_held_nothing_is_not_waited_for(sim, join, observ
     assert sim.now - lost_at < 10
 
 
+@pytest.mark.usefixtures("no_detours")
 async def test_a_helper_that_holds_the_run_is_waited_for(sim, join):
     trainer, helper, host = await join(0), await join(1, is_helper=True), sim.add_host()
     await asyncio.gather(trainer.train(1), helper.help(1))
@@ -124,6 +127,7 @@ async def test_a_helper_that_holds_the_run_is_waited_for(sim, join):
     assert (await joining).step == 1
 
 
+@pytest.mark.usefixtures("no_detours")
 async def test_of_two_newcomers_that_cannot_meet_only_the_earlier_begins(sim, join):
     (await join(9)).host.crash()
     hosts = [sim.add_host(), sim.add_host()]

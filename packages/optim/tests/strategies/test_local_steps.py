@@ -231,6 +231,7 @@ async def test_a_round_alone_wins_if_it_is_more_work(sim, join, until, assert_on
 
 
 @pytest.mark.large
+@pytest.mark.usefixtures("no_detours")
 async def test_several_peers_give_up_a_round_for_more_work(sim, join, until):
     peers = [await join(seed, strategy=DiLoCo(inner_steps=100)) for seed in range(4)]
     small, large = peers[:2], peers[2:]

@@ -1,8 +1,9 @@
 """One attempt at an all-reduce is a reduce-scatter and an all-gather, pipelined in chunks.
 
-Each member opens a stream to each other. It sends a header and then its values for the other's
-shard, and gets that shard's mean back on the same stream. The owner of a chunk computes its mean
-once, and everyone stages those very bytes. The inputs are only read.
+Each member sends a header to each other. It also opens a stream to each that owns a shard, sends
+its values for that shard, and gets their mean back on the same stream. The owner of a chunk
+computes its mean once, and everyone stages those very bytes. The inputs are only read. Small
+tensors travel whole in the headers instead, and need no stream.
 
 The chunks of buffers follow the tensors' on the same streams, once the headers have settled which
 buffers travel. A sparse payload has no owner: it goes to everyone, ahead of the means.
@@ -14,7 +15,7 @@ have finished: the commit settles that, by the digest.
 
 import asyncio
 import enum
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -23,18 +24,22 @@ import xxhash
 
 from peergrad.averaging._allreduce._chunk_stream import ChunkStream, RoundStreams
 from peergrad.averaging._allreduce._costs import CostMeter
+from peergrad.averaging._allreduce._header_channel import HeaderChannel
 from peergrad.averaging._allreduce._headers import HeaderExchange
 from peergrad.averaging._allreduce._inbound import InboundStreams
 from peergrad.averaging._allreduce._input import PreparedInput, check_changed_by_others
 from peergrad.averaging._allreduce._limits import AllReduceLimits
-from peergrad.averaging._allreduce._member_tasks import MemberTasks, most_telling
+from peergrad.averaging._allreduce._member_tasks import MemberTasks, await_each, most_telling
 from peergrad.averaging._allreduce._plan import ChunkPlanner
 from peergrad.averaging._allreduce._prefetcher import ChunkPrefetcher
 from peergrad.averaging._allreduce._reducer import ShardReducer
 from peergrad.averaging._allreduce._segments import SegmentLayout, StagingAreas
-from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
+from peergrad.averaging._allreduce._whole import read_whole, reduce_whole, travels_whole
+from peergrad.averaging._allreduce._wire_pb2 import Confirmation, HeaderMessage, UploadHeader
+from peergrad.averaging._allreduce._workers import ResultChecker
 from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._group._group import Group
+from peergrad.averaging._group._schema import SchemaLookup
 from peergrad.averaging._tensors._memory import Staging, TensorReader, bytes_of
 from peergrad.averaging._tensors._reductions import clipping_factors
 from peergrad.p2p import PeerId, Stream
@@ -43,7 +48,6 @@ from peergrad.utils import (
     ChangeNotifier,
     Runtime,
     UsageError,
-    deadline,
     serialize,
 )
 
@@ -56,6 +60,10 @@ class AllReduceContext:
     runtime: Runtime
     limits: AllReduceLimits
     inbound: InboundStreams
+    headers: HeaderChannel
+    schema_of: SchemaLookup
+    link: Callable[[PeerId], Awaitable[None]]
+    """It returns once there is a link to the peer, for headers to travel on."""
     open_stream: Callable[[PeerId], Awaitable[Stream]]
 
 
@@ -100,14 +108,21 @@ class AllReduce:
         ours: PreparedInput,
         staging: StagingAreas,
         costs: CostMeter,
+        search_ids: Mapping[PeerId, int],
     ) -> None:
+        """`search_ids` name the searches that formed the group, if matchmaking did that."""
         assert context.us in group.members
         self._context = context
         self._group = group
         self._ours = ours
         self._staging = staging
+        self._costs = costs
+        self._search_ids = search_ids
+        self._others = [member for member in group.members if member != context.us]
+        self._is_whole = travels_whole(ours, staging.plain, len(group.members), context.limits)
+        self._checker = ResultChecker(context.runtime.offload)
         planner = ChunkPlanner(group, context.limits.chunk_sizes)
-        self._headers = HeaderExchange(group, context.us, ours, planner.digest())
+        self._headers = HeaderExchange(group, context.us, ours, planner.digest(), context.schema_of)
         self._layout = SegmentLayout(planner, ours, staging)
         self._streams = RoundStreams(costs, stall_seconds=context.limits.stall_seconds)
         self._tasks = MemberTasks()
@@ -135,7 +150,6 @@ class AllReduce:
         except* (AllReduceError, UsageError) as errors:
             error = most_telling(errors)
             raise error from error.__cause__
-        assert len(self._digests) == (len(self._group.members) if factors else 0)
         return AllReduceResult(
             group=self._group,
             headers=self._headers.headers,
@@ -157,17 +171,26 @@ class AllReduce:
 
     async def _settle_contributors(self) -> dict[PeerId, float]:
         """Returns the clipping factor of each contributor."""
-        us, headers = self._context.us, self._headers
-        others = [member for member in self._group.members if member != us]
-        for member in others:
-            self._tasks.spawn(member, self._upload(member))
-        await self._tasks.run_for_each(others, self._receive_header)
+        us, limits, headers = self._context.us, self._context.limits, self._headers
+        if self._is_whole:
+            offload = self._context.runtime.offload
+            headers.our_header.values.extend(
+                await read_whole(self._ours, self._staging.plain, offload)
+            )
+        header = HeaderMessage(header=headers.our_header).SerializeToString()
+        for member in self._others:
+            self._tasks.spawn(member, self._send_to(member, header))
+        seconds = limits.stall_seconds
+        await await_each(self._others, self._receive_header, seconds=seconds, what="nothing")
         if self._ours.buffers:
             self._confirmers = headers.unconfirmed
             await self._check_buffers()
             self._enter(_AllReducePhase.CONFIRMATIONS)
             confirmers = [member for member in self._confirmers if member != us]
-            await self._tasks.run_for_each(confirmers, self._receive_confirmation)
+            seconds += limits.blame_margin_seconds
+            await await_each(
+                confirmers, self._receive_confirmation, seconds=seconds, what="no confirmation"
+            )
             await self._load_buffers()
         contributors = headers.contributors
         self._layout.add_sparse_buckets(contributors, us)
@@ -195,8 +218,21 @@ class AllReduce:
             self._layout.add_buffers(reader, self._staging.buffers)
 
     async def _reduce(self, factors: dict[PeerId, float]) -> list[ChunkPrefetcher]:
-        """Reduces our shard, and has its means sent. Returns what read the others' values."""
+        """Stages every result, and sends ours. Returns what read the others' values."""
+        if self._is_whole:
+            digest = reduce_whole(self._headers.headers, factors, self._staging.plain)
+            self._digests = dict.fromkeys(self._group.members, digest)
+            return []
+        count = sum(len(self._layout.results_of(member)) for member in self._others)
+        self._tasks.create_task(self._check_results(count))
+        return (
+            await self._reduce_shard(factors) if self._layout.results_of(self._context.us) else []
+        )
+
+    async def _reduce_shard(self, factors: dict[PeerId, float]) -> list[ChunkPrefetcher]:
         us, limits, inbound = self._context.us, self._context.limits, self._streams.inbound
+        seconds = limits.stall_seconds + limits.blame_margin_seconds
+        await await_each(self._others, self._receive_stream, seconds=seconds, what="no stream")
         shard = [chunk for _, chunk in self._layout.shard_of(us)]
         senders = [member for member in factors if member != us]
         prefetchers = {
@@ -214,31 +250,49 @@ class AllReduce:
         self._digests[us] = await reducer.reduce(weights, factors)
         return list(prefetchers.values())
 
-    # Each of these is a task that deals with one other member.
+    async def _check_results(self, count: int) -> None:
+        self._digests.update(await self._checker.run(count))
+
+    # Each of these deals with one other member.
 
     async def _receive_header(self, member: PeerId) -> None:
-        limit = self._context.limits.stall_seconds
-        async with deadline(limit, f"it sent nothing for {limit:g} s"):
-            header, stream = await self._context.inbound.wait_for(self._group.id, member)
+        search_id = self._search_ids.get(member) if self._is_whole else None
+        header = await self._context.headers.header_from(member, self._group.id, search_id)
         self._headers.admit(member, header)
-        self._streams.add_inbound(stream)
+        self._costs.bytes_received += sum(map(len, header.values))
 
     async def _receive_confirmation(self, member: PeerId) -> None:
-        limit = self._context.limits.stall_seconds + self._context.limits.blame_margin_seconds
-        async with deadline(limit, f"it sent no confirmation for {limit:g} s"):
-            if reason := await self._streams.inbound[member].receive_confirmation():
-                self._headers.skip(member, reason)
+        confirmation = await self._context.headers.confirmation_from(member, self._group.id)
+        if confirmation.skip_reason:
+            self._headers.skip(member, confirmation.skip_reason)
 
-    async def _upload(self, reducer: PeerId) -> None:
-        us, headers = self._context.us, self._headers
-        stream = self._cleanup.enter_context(await self._context.open_stream(reducer))
-        target = self._streams.add_outbound(stream)
-        await stream.write_message(headers.our_header.SerializeToString())
-        self._tasks.spawn(reducer, self._download(reducer, target))
+    async def _receive_stream(self, member: PeerId) -> None:
+        self._streams.add_inbound(await self._context.inbound.wait_for(self._group.id, member))
+
+    async def _send_to(self, member: PeerId, header: bytes) -> None:
+        us, headers, channel = self._context.us, self._headers, self._context.headers
+        # The commit needs a link to every member, and matchmaking needed only the leader's.
+        await self._context.link(member)
+        if not (self._is_whole and channel.has_sent_early(member, self._search_ids.get(us))):
+            channel.send(member, header)
+        self._costs.bytes_sent += sum(map(len, headers.our_header.values))
         if headers.may_owe_confirmation:
             await self._reach(_AllReducePhase.CONFIRMATIONS)
             if us in self._confirmers:
-                await target.send_confirmation(headers.header_of(us).skip_reason)
+                ours = Confirmation(skip_reason=headers.header_of(us).skip_reason)
+                channel.send(member, HeaderMessage(confirmation=ours).SerializeToString())
+        if self._is_whole:
+            return
+        if not self._layout.shard_of(member):  # It may yet have buffers or a payload for us.
+            await self._reach(_AllReducePhase.CHUNKS)
+        if self._layout.results_of(member):
+            await self._upload(member)
+
+    async def _upload(self, reducer: PeerId) -> None:
+        stream = self._cleanup.enter_context(await self._context.open_stream(reducer))
+        target = self._streams.add_outbound(stream)
+        await stream.write_message(self._group.id.encode())
+        self._tasks.spawn(reducer, self._download(reducer, target))
         if self._contributes:
             sent = await self._send_values(reducer, target, start=0)
             if self._ours.buffers:
@@ -257,17 +311,16 @@ class AllReduce:
         await self._reach(_AllReducePhase.CHUNKS)
         if not self._headers.has_contributors:
             return
-        digest = xxhash.xxh3_128()
-        for index, (segment, chunk) in enumerate(self._layout.results_of(reducer)):
+        results = self._layout.results_of(reducer)
+        source.stream.widen_window(sum(chunk.nbytes for _, chunk in results))
+        for index, (segment, chunk) in enumerate(results):
             staged = segment.staged(reducer, chunk)
-            await source.receive(index, data := bytes_of(staged), may_wait=True)
-            segment.check(staged)
-            digest.update(data)
+            await source.receive(index, bytes_of(staged), may_wait=True)
+            self._checker.add(reducer, segment, staged)
         rate = await source.receive_rate()
         if self._contributes and self._layout.shard_of(reducer):
             self._rates_up.append(rate)
         await source.receive_end()
-        self._digests[reducer] = digest.digest()
 
     # All the tasks share the rest.
 

@@ -3,10 +3,7 @@
 import asyncio
 import struct
 
-from google.protobuf.message import DecodeError
-
 from peergrad.averaging._allreduce._costs import CostMeter
-from peergrad.averaging._allreduce._wire_pb2 import Confirmation
 from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._stalls import TICK_SECONDS, StallCounter
 from peergrad.p2p import PeerId, Stream
@@ -17,8 +14,6 @@ _HEADER = struct.Struct(">II")  # It has the chunk's index in its shard, and its
 _STILL_WAITING = 2**32 - 1
 # In place of an index after the last mean, it says that the size is the upload's bytes a second.
 _RATE = 2**32 - 2
-# It has room for one sentence.
-MAX_CONFIRMATION_BYTES = 512
 # Any more than this in one tick is data, and not just headers.
 _HEADERS_ONLY_BYTES = 1024
 
@@ -33,17 +28,6 @@ class ChunkStream:
         self.stalls = StallCounter(stream, stall_seconds)
         self.is_owed = False
         """It holds while we are waiting for the peer."""
-
-    async def send_confirmation(self, skip_reason: str) -> None:
-        await self.stream.write_message(Confirmation(skip_reason=skip_reason).SerializeToString())
-
-    async def receive_confirmation(self) -> str:
-        """Returns the sender's skip reason, which is empty if it contributes."""
-        message = await self.stream.read_message(max_bytes=MAX_CONFIRMATION_BYTES)
-        try:
-            return Confirmation.FromString(message).skip_reason
-        except DecodeError:
-            raise ProtocolError("its confirmation is malformed") from None
 
     async def send(self, index: int, data: memoryview) -> None:
         await self.stream.write(_HEADER.pack(index, len(data)))
@@ -88,7 +72,7 @@ class ChunkStream:
 
 
 class RoundStreams:
-    """Holds a round's two streams to each other member, and blames a member that stalls."""
+    """Holds a round's streams, at most two for each other member, and blames one that stalls."""
 
     def __init__(self, costs: CostMeter, *, stall_seconds: float) -> None:
         self._costs = costs

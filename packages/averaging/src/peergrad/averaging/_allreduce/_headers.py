@@ -8,34 +8,43 @@ round. A skip only ever shrinks what travels, so one confirmation is enough.
 
 import math
 
-from peergrad.averaging._allreduce._input import PreparedInput
+from peergrad.averaging._allreduce._input import MAX_ATTACHMENT_BYTES, PreparedInput
 from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
 from peergrad.averaging._errors import AllReduceError
-from peergrad.averaging._group._group import Group
-from peergrad.averaging._group._schema import describe_difference
+from peergrad.averaging._group._group import MAX_REASON_CHARACTERS, Group
+from peergrad.averaging._group._schema import SchemaLookup, describe_difference, schema_digest
 from peergrad.averaging._tensors._module_buffers import decode_mask, encode_mask
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError
 
 
+def new_header(
+    ours: PreparedInput, *, round_id: str = "", plan: bytes = b"", search_id: int = 0
+) -> UploadHeader:
+    return UploadHeader(
+        round_id=round_id,
+        search_id=search_id,
+        plan=plan,
+        schema=schema_digest(ours.schema),
+        norm=ours.norm,
+        weight=ours.weight,
+        skip_reason=ours.skip_reason,
+        attachment=ours.attachment,
+        changed=encode_mask(ours.changed, len(ours.buffers)) if ours.changed else b"",
+    )
+
+
 class HeaderExchange:
     """Collects the headers of one round. Its properties hold once all have been admitted."""
 
-    def __init__(self, group: Group, us: PeerId, ours: PreparedInput, plan: bytes) -> None:
+    def __init__(
+        self, group: Group, us: PeerId, ours: PreparedInput, plan: bytes, schema_of: SchemaLookup
+    ) -> None:
         self._members = group.members
         self._us = us
         self._buffers = ours.buffers
-        self.our_header = UploadHeader(
-            round_id=group.id,
-            plan=plan,
-            schema=ours.schema,
-            norm=ours.norm,
-            weight=ours.weight,
-            skip_reason=ours.skip_reason,
-            attachment=ours.attachment,
-        )
-        if ours.changed:
-            self.our_header.changed = encode_mask(ours.changed, len(self._buffers))
+        self._schema_of = schema_of
+        self.our_header = new_header(ours, round_id=group.id, plan=plan)
         self.may_owe_confirmation = ours.weight > 0 and any(
             buffer.is_floating_point() and index not in ours.changed
             for index, buffer in enumerate(self._buffers)
@@ -82,12 +91,14 @@ class HeaderExchange:
         ours = self.our_header
         # A difference does not say who is wrong. Matchmaking, if it follows, goes by the majority.
         if header.schema != ours.schema:
-            difference = describe_difference(header.schema, ours.schema)
+            difference = describe_difference(self._schema_of(member), self._schema_of(self._us))
             raise AllReduceError(f"{member} differs from {self._us}: {difference}")
-        if header.plan != ours.plan:
+        if header.round_id and header.plan != ours.plan:
             raise AllReduceError(f"{member} has other members, shares or chunks than {self._us}")
         if not (0 <= header.weight < math.inf and header.norm >= 0):
             raise ProtocolError(f"its weight is {header.weight}, and its norm {header.norm}")
+        if len(header.attachment) > MAX_ATTACHMENT_BYTES:
+            raise ProtocolError(f"its attachment has {len(header.attachment):,} bytes")
         if header.changed not in self._changed:
             self._changed[header.changed] = decode_mask(header.changed, self._buffers)
         self._headers[member] = header
@@ -95,4 +106,4 @@ class HeaderExchange:
     def skip(self, member: PeerId, reason: str) -> None:
         """Notes that a contributor has withdrawn its values in its confirmation."""
         assert self._headers[member].weight > 0
-        self._headers[member] = UploadHeader(weight=0, skip_reason=reason)
+        self._headers[member] = UploadHeader(weight=0, skip_reason=reason[:MAX_REASON_CHARACTERS])

@@ -5,28 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from google.protobuf.message import DecodeError
-
-from peergrad.averaging._allreduce._input import MAX_ATTACHMENT_BYTES
 from peergrad.averaging._allreduce._limits import AllReduceLimits
-from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
-from peergrad.averaging._group._schema import MAX_SCHEMA_BYTES
-from peergrad.averaging._tensors._module_buffers import MAX_MASK_BYTES
 from peergrad.p2p import PeerId, Stream
-from peergrad.utils import ChangeNotifier, ProtocolError, ThreadOwner, deadline, wait_at_most
+from peergrad.utils import ChangeNotifier, ThreadOwner, deadline, wait_at_most
 
-MAX_HEADER_BYTES = MAX_SCHEMA_BYTES + MAX_MASK_BYTES + MAX_ATTACHMENT_BYTES + 1024
+MAX_ROUND_ID_BYTES = 1024
 
 
 def protocol_id(name: str) -> str:
-    return f"/peergrad/allreduce/2/{quote(name, safe='')}"
+    return f"/peergrad/allreduce/3/{quote(name, safe='')}"
 
 
 @dataclass
 class _HeldStreams:
-    """Holds the streams of one round, each with its header."""
+    """Holds the streams of one round."""
 
-    by_sender: dict[PeerId, tuple[UploadHeader, Stream]] = field(default_factory=dict)
+    by_sender: dict[PeerId, Stream] = field(default_factory=dict)
     arrivals: ChangeNotifier = field(default_factory=ChangeNotifier)
     released: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -53,19 +47,20 @@ class InboundStreams:
     async def accept(self, stream: Stream) -> None:
         """It is the protocol's handler, and returns when the stream's round is over."""
         assert self._owner.is_current()
-        header = await self._read_header(stream)
-        round_id, sender = header.round_id, stream.peer_id
+        async with deadline(self._hold_seconds, "an all-reduce stream named no round"):
+            message = await stream.read_message(max_bytes=MAX_ROUND_ID_BYTES)
+        round_id, sender = message.decode(errors="replace"), stream.peer_id
         if not self._is_over(round_id):
             held = self._rounds.setdefault(round_id, _HeldStreams())
             if sender in held.by_sender:
                 self._veto(round_id, f"{sender} sent two streams", sender)
             else:
-                held.by_sender[sender] = header, stream
+                held.by_sender[sender] = stream
                 held.arrivals.notify()
                 await self._hold(round_id, held)
         stream.reset()
 
-    async def wait_for(self, round_id: str, sender: PeerId) -> tuple[UploadHeader, Stream]:
+    async def wait_for(self, round_id: str, sender: PeerId) -> Stream:
         assert self._owner.is_current()
         held = self._rounds.setdefault(round_id, _HeldStreams())
         await held.arrivals.wait_until(lambda: sender in held.by_sender)
@@ -75,14 +70,6 @@ class InboundStreams:
         """Resets the streams of a round that is over."""
         if held := self._rounds.pop(round_id, None):
             held.released.set()
-
-    async def _read_header(self, stream: Stream) -> UploadHeader:
-        async with deadline(self._hold_seconds, "an all-reduce stream named no round"):
-            message = await stream.read_message(max_bytes=MAX_HEADER_BYTES)
-        try:
-            return UploadHeader.FromString(message)
-        except DecodeError:
-            raise ProtocolError("an all-reduce stream has a malformed header") from None
 
     async def _hold(self, round_id: str, held: _HeldStreams) -> None:
         if not await wait_at_most(self._hold_seconds, held.released.wait()):

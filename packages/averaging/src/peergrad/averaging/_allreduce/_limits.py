@@ -31,6 +31,12 @@ class AllReduceLimits:
     """A member that may itself be waiting gets this much longer, so that the cause is blamed."""
     early_stream_seconds: float = 30
     """A stream is held this long for a round that we have not been invited to."""
+    max_held_headers: int = 1024
+    """It bounds what peers that have since left can leave behind."""
+
+    max_whole_members: int = 8
+    max_whole_bytes: int = 2**15
+    """Tensors travel whole if a member sends no more in all. That takes 26 ms at 10 Mbit/s."""
 
     min_prefetched_chunks: int = 2
     """While one chunk is being summed, the next can arrive."""

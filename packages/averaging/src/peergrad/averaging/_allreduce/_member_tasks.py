@@ -17,11 +17,22 @@ class MemberTasks(AcyclicTaskGroup):
         task.add_done_callback(lambda _: work.close())  # It may be cancelled before it starts.
         return task
 
-    async def run_for_each(
-        self, members: Iterable[PeerId], step: Callable[[PeerId], Coroutine[Any, Any, None]]
-    ) -> None:
-        """Returns once `step` has finished for all of them."""
-        await asyncio.gather(*(self.spawn(member, step(member)) for member in members))
+
+async def await_each(
+    members: Iterable[PeerId],
+    step: Callable[[PeerId], Coroutine[Any, Any, None]],
+    *,
+    seconds: float,
+    what: str,
+) -> None:
+    """Runs `step` for one member after another, and blames the one at which the time runs out."""
+    try:
+        async with asyncio.timeout(seconds):
+            for member in members:
+                await _blaming(member, step(member))
+    except TimeoutError:
+        reason = f"{member} broke the all-reduce: it sent {what} for {seconds:g} s"
+        raise AllReduceError(reason, member) from None
 
 
 def most_telling(errors: BaseException) -> AllReduceError | UsageError:
@@ -38,7 +49,7 @@ def most_telling(errors: BaseException) -> AllReduceError | UsageError:
 async def _blaming(member: PeerId, work: Coroutine[Any, Any, None]) -> None:
     try:
         await work
-    except CodecError:
+    except (CodecError, AllReduceError):
         raise
     except (ProtocolError, DeadlineError) as error:
         raise AllReduceError(f"{member} broke the all-reduce: {error}", member) from None

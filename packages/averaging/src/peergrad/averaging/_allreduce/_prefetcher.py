@@ -24,8 +24,10 @@ class ChunkPrefetcher:
         wanted = len(shard) // limits.chunks_per_prefetched_chunk
         affordable = limits.max_prefetched_bytes // largest
         self._slots = max(min(wanted, affordable), limits.min_prefetched_chunks)
-        window = sum(chunk.nbytes for chunk in shard) // limits.windows_per_shard
-        source.stream.limit_window(max(window, limits.min_total_window_bytes // senders))
+        total = sum(chunk.nbytes for chunk in shard)
+        window = max(total // limits.windows_per_shard, limits.min_total_window_bytes // senders)
+        source.stream.limit_window(window)
+        source.stream.widen_window(total)
         self._free = asyncio.Semaphore(self._slots)
         self._filled: asyncio.Queue[torch.Tensor] = asyncio.Queue()
         self.rate = 0.0

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 import xxhash
@@ -9,6 +10,7 @@ import xxhash
 from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._allreduce._prefetcher import ChunkPrefetcher
 from peergrad.averaging._allreduce._segments import ReducedSegment, SegmentLayout
+from peergrad.averaging._allreduce._workers import compute
 from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._tensors._memory import Chunk, bytes_of
 from peergrad.averaging._tensors._reductions import WeightedMean
@@ -46,16 +48,19 @@ class ShardReducer:
         clipped_mean = WeightedMean(list(weights.values()), list(factors.values()))
         plain_mean = WeightedMean(list(weights.values()))
         for gathered, chunk in self._layout.gathered_from(self._us):
-            self._add_result(gathered.staged(self._us, chunk))
+            data = bytes_of(gathered.staged(self._us, chunk))
+            self._add_result(data)
+            await compute(partial(self._digest.update, data), chunk.nbytes, self._offload)
         for segment, chunk in self._layout.shard_of(self._us):
             parts = [await self._part_of(peer, segment, chunk) for peer in contributors]
             staged = segment.staged(self._us, chunk)
             mean = clipped_mean if segment.is_clipped else plain_mean
-            if (bad := segment.reduce(parts, mean, staged)) is not None:
+            work = partial(self._reduce_chunk, segment, parts, mean, staged)
+            if (bad := await compute(work, len(parts) * chunk.nbytes, self._offload)) is not None:
                 raise AllReduceError(f"{contributors[bad]} sent NaN or infinity", contributors[bad])
             for prefetcher in prefetchers.values():
                 prefetcher.recycle()
-            self._add_result(staged)
+            self._add_result(bytes_of(staged))
             await asyncio.sleep(0)  # With no other sender, nothing else would yield to the loop.
         assert len(self._results) == self._result_count
         return self._digest.digest()
@@ -76,7 +81,17 @@ class ShardReducer:
             return await self._prefetchers[peer].next()
         return torch.frombuffer(await segment.ours.read(chunk, self._offload), dtype=chunk.dtype)
 
-    def _add_result(self, staged: torch.Tensor) -> None:
-        self._results.append(data := bytes_of(staged))
-        self._digest.update(data)
+    def _reduce_chunk(
+        self,
+        segment: ReducedSegment,
+        parts: list[torch.Tensor],
+        mean: WeightedMean,
+        staged: torch.Tensor,
+    ) -> int | None:
+        bad = segment.reduce(parts, mean, staged)
+        self._digest.update(bytes_of(staged))
+        return bad
+
+    def _add_result(self, data: memoryview) -> None:
+        self._results.append(data)
         self._progress.notify()

@@ -32,6 +32,7 @@ from peergrad.averaging._averager._result import RoundResult, summarize
 from peergrad.averaging._averager._session import Session
 from peergrad.averaging._errors import NoContributorsError, RoundFailedError, RoundTimeoutError
 from peergrad.averaging._group._group import Group, encode_addresses
+from peergrad.averaging._group._schema import schema_digest
 from peergrad.averaging._matchmaking._matchmaker import Search
 from peergrad.averaging._matchmaking._wire_pb2 import Offer
 from peergrad.averaging._membership._directory import FixedPeers
@@ -167,6 +168,7 @@ class AsyncAverager(AsyncResource):
         call = CallArguments.of(self._node.peer_id, self._config, like, cast(CallOptions, options))
         async with self._one_at_a_time(call):
             schema = call.input.encode_schema(call.input.plan_buckets(), self._config.shared)
+            self._session.publish_schema(schema)
             search = self._search_for(call.matchmaking, schema, call.input.weight)
             group = await self._call(self._session.form_group(search))
             self._session.hold_group()
@@ -290,11 +292,14 @@ class AsyncAverager(AsyncResource):
     async def _attempt_rounds(
         self, call: CallArguments, ours: PreparedInput, costs: CostMeter
     ) -> AllReduceResult:
+        self._session.publish_schema(ours.schema)
         search, group = self._search_for(call.matchmaking, ours.schema, ours.weight), call.group
         while True:
             costs.attempts += 1
             with costs.timing("matchmaking"):
                 if group is None:
+                    if call.skip_if is None:  # Otherwise our header depends on the group.
+                        await self._session.send_ahead(ours, self._staging)
                     group = await self._session.form_group(search)
                 else:
                     await self._session.meet(group)
@@ -310,7 +315,7 @@ class AsyncAverager(AsyncResource):
         declared = self._config.bandwidth
         offer = Offer(
             topic=wanted.topic,
-            schema=schema,
+            schema=schema_digest(schema),
             min_peers=self._config.min_peers,
             weight=weight,
             metadata=wanted.metadata,

@@ -6,24 +6,31 @@ in vain. A commit that we can no longer stop goes on in the table after its call
 """
 
 import asyncio
+from collections.abc import Mapping
 
 from peergrad.averaging._allreduce._all_reduce import AllReduce, AllReduceContext, AllReduceResult
 from peergrad.averaging._allreduce._costs import CostMeter
+from peergrad.averaging._allreduce._header_channel import HeaderChannel
+from peergrad.averaging._allreduce._headers import new_header
 from peergrad.averaging._allreduce._inbound import InboundStreams, protocol_id
 from peergrad.averaging._allreduce._input import PreparedInput
 from peergrad.averaging._allreduce._segments import StagingAreas
+from peergrad.averaging._allreduce._whole import read_whole, travels_whole
 from peergrad.averaging._averager._config import AveragerConfig
 from peergrad.averaging._commit._commit import RoundVerdict
 from peergrad.averaging._commit._table import CommitTable
 from peergrad.averaging._commit._wire_pb2 import CommitMessage
 from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._group._group import Group
+from peergrad.averaging._group._schema import MAX_SCHEMA_BYTES
 from peergrad.averaging._matchmaking._matchmaker import Search
 from peergrad.averaging._matchmaking._rendezvous import Rendezvous
 from peergrad.averaging._membership._membership import Membership
+from peergrad.averaging._membership._table import Attribute
 from peergrad.p2p import PeerId, Stream
 from peergrad.utils import (
     AcyclicTaskGroup,
+    ProtocolError,
     TaskOwner,
     ThreadOwner,
     UsageError,
@@ -32,6 +39,7 @@ from peergrad.utils import (
 )
 
 COMMIT_CHANNEL = "commit"
+HEADER_CHANNEL = "header"
 
 
 class Session:
@@ -45,11 +53,15 @@ class Session:
         self._protocol = protocol_id(name)
         self._tasks = tasks
         self._owner = ThreadOwner()
+        self._our_schema = b""
+        self._schemas = Attribute("schema", _parse_schema)
+        membership.add_attribute(self._schemas, self._our_schema)
         self._rendezvous = Rendezvous(
             membership,
             self._limits.matchmaking,
             group_size=config.group_size,
             min_peers=config.min_peers,
+            schema_of=self._schema_of,
             on_group=self._on_group,
         )
         self._commits = commits = CommitTable(
@@ -70,15 +82,26 @@ class Session:
             is_over=commits.is_over,
             veto=commits.veto,
         )
+        self._headers = HeaderChannel(
+            self._limits.all_reduce,
+            send=lambda to, what: membership.send(to, HEADER_CHANNEL, what),
+            is_over=commits.is_over,
+        )
+        membership.add_channel(HEADER_CHANNEL, self._headers.receive, on_loss=self._headers.lose)
         self._context = AllReduceContext(
             us=self._us,
             runtime=self._node.runtime,
             limits=self._limits.all_reduce,
             inbound=self._inbound,
+            headers=self._headers,
+            schema_of=self._schema_of,
+            link=membership.link,
             open_stream=self._open_stream,
         )
         self._holding: asyncio.Task[None] | None = None
         self._all_reduce: AllReduce | None = None
+        self._search_ids: Mapping[PeerId, int] = {}
+        """These searches formed our group. One that was made by hand has none."""
         self._is_open = False
         self.group: Group | None = None
         """We are in this group. Any thread may read it."""
@@ -144,6 +167,22 @@ class Session:
         self._leave_group()
         self._rendezvous.become_idle()
 
+    def publish_schema(self, schema: bytes) -> None:
+        """Call it before any offer or header that has the digest of `schema`."""
+        self._our_schema = schema
+        self._membership.publish(self._schemas, schema)
+
+    async def send_ahead(self, ours: PreparedInput, staging: StagingAreas) -> None:
+        """Sends small tensors to the last group's members. The next search must follow at once."""
+        limits, members = self._limits.all_reduce, self._rendezvous.search_ids
+        if travels_whole(ours, staging.plain, len(members), limits):
+            values = await read_whole(ours, staging.plain, self._node.runtime.offload)
+            self._leave_group()
+            header = new_header(ours, search_id=self._rendezvous.next_search_id)
+            header.values.extend(values)
+            linked = self._membership.table.linked
+            self._headers.send_early(header, [peer for peer in members if peer in linked])
+
     async def form_group(self, search: Search) -> Group:
         self._leave_group()
         group = await self._rendezvous.find_group(search)
@@ -181,7 +220,7 @@ class Session:
         self._note_addresses(group)
         self._commits.begin(group)
         if not self._commits.is_over(group.id):
-            all_reduce = AllReduce(self._context, group, ours, staging, costs)
+            all_reduce = AllReduce(self._context, group, ours, staging, costs, self._search_ids)
             if result := await self._run_until_verdict(group.id, all_reduce, costs):
                 self._rendezvous.note_commit()
                 return result
@@ -222,28 +261,37 @@ class Session:
         return result
 
     async def _open_stream(self, member: PeerId) -> Stream:
-        # The commit needs a link to every member, and matchmaking needed only the leader's.
-        await self._membership.link(member)
+        await self._membership.flush(member)  # Our header must not wait behind our values.
         return await self._node.open_stream(member, self._protocol)
+
+    def _schema_of(self, peer: PeerId) -> bytes:
+        return self._our_schema if peer == self._us else self._schemas.values.get(peer, b"")
 
     def _on_group(self, group: Group, accepted: bool) -> None:
         self._commits.begin(group)
         if accepted:
             assert self.group is None, "we search only outside a group"
-            self.group = group
+            self.group, self._search_ids = group, self._rendezvous.search_ids
         else:
             self._commits.veto(group.id, f"{self._us} was no longer looking for a group")
 
     def _on_decided(self, round_id: str) -> None:
         self._inbound.release(round_id)
+        self._headers.release(round_id)
 
     def _leave_group(self) -> None:
         """A round that we can still stop is aborted."""
         if self.group is not None:
             self._commits.veto(self.group.id, f"{self._us} left the round")
-            self.group = None
+            self.group, self._search_ids = None, {}
 
     def _note_addresses(self, group: Group) -> None:
         for member, addresses in group.addresses.items():
             if member != self._us and member not in self._membership.table.linked:
                 self._node.add_addresses(member, addresses)
+
+
+def _parse_schema(data: bytes, _: bytes | None) -> bytes:
+    if len(data) > MAX_SCHEMA_BYTES:
+        raise ProtocolError(f"its schema takes {len(data):,} bytes")
+    return data

@@ -1,15 +1,16 @@
 """A schema holds the shapes and settings that all the members of a group must have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import xxhash
 
+from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, deserialize, serialize
 
 MAX_SCHEMA_BYTES = 2 * 2**20
-# A schema travels to each member in every round, so any more tensors are summarised.
+# A schema travels to each peer whenever it changes, so any more tensors are summarised.
 MAX_LISTED_TENSORS = 4096
 MAX_RANGES = 32
 
@@ -17,6 +18,8 @@ _MALFORMED = "the schema of an offer is malformed"
 
 TensorDescription: TypeAlias = tuple[str, tuple[int, ...]]
 """It is a dtype and a shape."""
+SchemaLookup: TypeAlias = Callable[[PeerId], bytes]
+"""It returns the encoded schema of a peer's latest offer or header, which have only its digest."""
 
 
 class TensorSummary(NamedTuple):
@@ -37,7 +40,7 @@ class TensorSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    """Peers compare its encoding, and decode that only to say where they differ."""
+    """Peers compare the digest of its encoding, and decode that only to say where they differ."""
 
     settings: dict[str, Any]
     tensors: list[TensorDescription] | TensorSummary
@@ -69,6 +72,10 @@ class Schema:
                 if isinstance(tensors, tuple) and _is_summary(tensors):
                     return cls(settings, TensorSummary(*tensors), TensorSummary(*buffers))
         raise ProtocolError(_MALFORMED)
+
+
+def schema_digest(encoded: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(encoded)
 
 
 def describe_difference(first: bytes, second: bytes) -> str:

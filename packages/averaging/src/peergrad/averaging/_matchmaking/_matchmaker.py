@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from random import Random
 
 from peergrad.averaging._group._group import MAX_GROUP_SIZE, MAX_REASON_CHARACTERS, Group
+from peergrad.averaging._group._schema import SchemaLookup
 from peergrad.averaging._matchmaking import _wire_pb2 as wire
 from peergrad.averaging._matchmaking._grid import Line
 from peergrad.averaging._matchmaking._limits import MatchmakingLimits
@@ -74,22 +75,24 @@ class Matchmaker:
         random: Random,
         limits: MatchmakingLimits,
         *,
+        schema_of: SchemaLookup,
         announce: Callable[[wire.Availability], None],
-        send: Callable[[PeerId, wire.LeaderAnswer], None],
+        send: Callable[[PeerId, bytes], None],
         on_group: Callable[[Group, bool], None],
     ) -> None:
-        """`on_group(group, accepted)` hears of every group that names us."""
+        """`send` takes a `LeaderAnswer`. `on_group(group, accepted)` hears of our groups."""
         self._us = us
         self._view = view
         self._capacity = view.group_size or MAX_GROUP_SIZE
         self._limits = limits
         self._random = random
+        self._schema_of = schema_of
         self._publish = announce
         self._send = send
         self._on_group = on_group
         self._ours = wire.Availability(idle=wire.Idle())
         self._search: Search | None = None
-        self._search_id = 0
+        self._search_id = random.getrandbits(62)  # It counts on from there, which compresses well.
         self._offered: object = None
         self._leave_grid_at = 0.0
         self._enough_since: float | None = None
@@ -98,12 +101,18 @@ class Matchmaker:
         self.line: Line | None = None
         """It is our place in the grid, unless there is none or we have left it."""
         self.outcome: Group | UsageError | None = None
+        self.search_ids: dict[PeerId, int] = {}
+        """These searches formed the last group that we accepted."""
         self.wake_at: float | None = None
+
+    @property
+    def next_search_id(self) -> int:
+        return self._search_id + 1
 
     def seek(self, search: Search, now: float) -> None:
         assert self._search is None, "the last search has not ended"
         self._search, self.outcome, self._enough_since = search, None, None
-        self._search_id = self._random.getrandbits(64)
+        self._search_id = self.next_search_id
         self._leave_grid_at = now + search.patience + self._limits.takeover_seconds
         self._update_offer(search, now)
 
@@ -174,7 +183,7 @@ class Matchmaker:
             causes.append("nobody else is here")
         if missing := self._missing(offers):
             causes.append(f"{len(missing)} other peers are here but not ready")
-        if reason := mismatches(offers).get(self._us):
+        if reason := mismatches(offers, self._schema_of).get(self._us):
             causes.append(reason)
         if len(offers) < needed:
             causes.append(f"{len(offers)} of the {needed} peers needed are ready")
@@ -192,7 +201,7 @@ class Matchmaker:
         if self.line is not None:  # One line says nothing about the swarm, so look further.
             self._leave_grid_at = self.wake_at = now
         elif not self._ours.offer.off_grid or offers.keys() >= self._view.availabilities.keys():
-            for peer, reason in mismatches(offers).items():
+            for peer, reason in mismatches(offers, self._schema_of).items():
                 self._refuse(peer, offers, reason)
             for peer in willing if self._search else ():
                 reason = "every peer has a bandwidth of 0, so none can reduce"
@@ -206,7 +215,7 @@ class Matchmaker:
         off_grid |= self._ours.offer.off_grid and self._ours.offer.search_id == self._search_id
         self.line = None if off_grid else line
         avoided = sorted({*self._view.unreachable, *self._banned_until})
-        # Most polls change none of this, and an offer with a large schema is slow to copy.
+        # Most polls change none of this.
         facts = self._search_id, avoided, self._view.turn, line, off_grid, grid and grid.size
         if facts == self._offered:
             return
@@ -240,7 +249,7 @@ class Matchmaker:
         for peer, reason in self._former_members.items():
             if peer in excluded or not (peer in self._view.availabilities or peer == self._us):
                 excluded[peer] = reason
-        for peer, reason in mismatches(offers).items():
+        for peer, reason in mismatches(offers, self._schema_of).items():
             if offers[peer].schema != offers[self._us].schema:
                 excluded[peer] = reason
                 self._refuse(peer, offers, reason)
@@ -256,8 +265,9 @@ class Matchmaker:
                 for peer in sorted(excluded)
             ],
         )
+        answer = wire.LeaderAnswer(invitation=invitation).SerializeToString()
         for peer in members[1:]:
-            self._send(peer, wire.LeaderAnswer(invitation=invitation))
+            self._send(peer, answer)
             # Should the round abort before the peer says that it is busy, using its offer again
             # would abort the next one too.
             self._view.assume_busy(peer)
@@ -278,6 +288,8 @@ class Matchmaker:
         if len(group.members) < search.offer.min_peers:
             raise ProtocolError("the leader formed a group smaller than our min_peers")
         self._search, self.outcome = None, group
+        search_ids = (member.search_id for member in invitation.members)
+        self.search_ids = dict(zip(group.members, search_ids, strict=True))
         self._view.advance_to(invitation.turn)
         self._announce(wire.Availability(busy=wire.Busy(topic=search.offer.topic)))
         self._on_group(group, True)
@@ -287,7 +299,7 @@ class Matchmaker:
         if peer == self._us:
             self._refused(refusal)
         else:
-            self._send(peer, wire.LeaderAnswer(refusal=refusal))
+            self._send(peer, wire.LeaderAnswer(refusal=refusal).SerializeToString())
 
     def _refused(self, refusal: wire.Refusal) -> None:
         kind, reason = MismatchError if refusal.mismatch else UsageError, refusal.reason

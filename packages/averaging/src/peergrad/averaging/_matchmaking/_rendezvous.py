@@ -1,8 +1,9 @@
 """The rendezvous runs the matchmaker on the membership's links and the node's clock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from peergrad.averaging._group._group import Group
+from peergrad.averaging._group._schema import SchemaLookup
 from peergrad.averaging._matchmaking._limits import MatchmakingLimits
 from peergrad.averaging._matchmaking._matchmaker import Matchmaker, Search, parse_availability
 from peergrad.averaging._matchmaking._view import AvailabilityView
@@ -25,6 +26,7 @@ class Rendezvous:
         *,
         group_size: int | None,
         min_peers: int,
+        schema_of: SchemaLookup,
         on_group: Callable[[Group, bool], None],
     ) -> None:
         """`on_group(group, accepted)` hears of every group that names us."""
@@ -43,8 +45,9 @@ class Rendezvous:
             self._view,
             runtime.random,
             limits,
+            schema_of=schema_of,
             announce=lambda ours: membership.publish(availability, ours.SerializeToString()),
-            send=lambda peer, answer: membership.send(peer, _CHANNEL, answer.SerializeToString()),
+            send=lambda peer, answer: membership.send(peer, _CHANNEL, answer),
             on_group=on_group,
         )
         membership.add_attribute(availability, Availability(idle=Idle()).SerializeToString())
@@ -60,6 +63,15 @@ class Rendezvous:
         """These averagers are in a group. Any thread may ask."""
         availabilities = self._availability.copy()
         return tuple(peer for peer, each in availabilities.items() if each.HasField("busy"))
+
+    @property
+    def next_search_id(self) -> int:
+        return self._matchmaker.next_search_id
+
+    @property
+    def search_ids(self) -> Mapping[PeerId, int]:
+        """These searches formed the last group that was found."""
+        return self._matchmaker.search_ids
 
     async def find_group(self, search: Search) -> Group:
         """Raises `UsageError` if waiting cannot help. After any error, call `become_idle`."""

@@ -11,7 +11,7 @@ from peergrad.averaging._group._group import (
     decode_addresses,
     parse_metadata,
 )
-from peergrad.averaging._group._schema import describe_difference
+from peergrad.averaging._group._schema import SchemaLookup, describe_difference
 from peergrad.averaging._matchmaking import _wire_pb2 as wire
 from peergrad.averaging._matchmaking._shards import reduces, shares_of
 from peergrad.p2p import PeerId
@@ -87,7 +87,7 @@ def group_of(invitation: wire.Invitation) -> Group:
         raise ProtocolError(f"the leader sent a bad group: {error}") from None
 
 
-def mismatches(offers: Offers) -> dict[PeerId, str]:
+def mismatches(offers: Offers, schema_of: SchemaLookup) -> dict[PeerId, str]:
     """If the offers' schemas are not all the same, says how each differs from one of the others."""
     schema = _commonest_schema(offers)
     usual = next(peer for peer in offers if offers[peer].schema == schema)
@@ -96,7 +96,7 @@ def mismatches(offers: Offers) -> dict[PeerId, str]:
         return {}
 
     def explain(peer: PeerId, other: PeerId) -> str:
-        difference = describe_difference(offers[peer].schema, offers[other].schema)
+        difference = describe_difference(schema_of(peer), schema_of(other))
         return f"it differs from {other}: {difference}"
 
     return {peer: explain(peer, odd if offers[peer].schema == schema else usual) for peer in offers}

@@ -20,6 +20,9 @@ class MembershipLimits:
     """Closing waits this long for the last frames to leave."""
     max_fully_linked_peers: int = 64
     """Past this, a partial membership links only to the peers that it is asked for."""
+    max_unpaced_peers: int = 16
+    notice_seconds_per_peer: float = 0.00025
+    """Each peer beyond those adds this to the time between two notices of frames."""
 
     listing_seconds: float = 90.0
     """A peer stays in the DHT's list this long after its last announcement."""

@@ -18,10 +18,11 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
+from peergrad.averaging._membership._compression import Deflate, FrameCompressor, new_deflate
 from peergrad.averaging._membership._limits import MembershipLimits
 from peergrad.averaging._membership._wire_pb2 import Frame, Greeting
 from peergrad.p2p import AsyncNode, PeerId, Stream
-from peergrad.utils import NetworkError, PeergradError, ProtocolError, TaskOwner, deadline
+from peergrad.utils import NetworkError, PeergradError, ProtocolError, TaskOwner, deadline, race
 
 logger = logging.getLogger("peergrad.averaging")
 
@@ -42,31 +43,41 @@ class LinkListener(Protocol):
 
 @dataclass
 class _QueuedFrame:
-    """It waits in an outbox. If it holds only an attribute's value, it names that attribute."""
+    """It waits in an outbox, and names an attribute or a channel. A greeting names neither."""
 
     data: bytes
-    attribute: str | None
+    attribute: str = ""
+    channel: str = ""
 
 
 class _Link:
     """It is greeting, then up, and then down. A failure may leave the second out."""
 
-    def __init__(self, stream: Stream, max_queued_frames: int) -> None:
+    def __init__(self, stream: Stream, deflate: Deflate, max_queued_frames: int) -> None:
         self.stream = stream
+        self.compressor = FrameCompressor(deflate)
         self.outbox: asyncio.Queue[_QueuedFrame] = asyncio.Queue(max_queued_frames)
         self.is_up = False
         self.down = asyncio.Event()
-        self._last = _QueuedFrame(b"", None)
+        self._last = _QueuedFrame(b"")
 
-    def queue(self, data: bytes, attribute: str | None = None) -> None:
+    def queue(self, frame: _QueuedFrame) -> None:
         """A slow reader skips to an attribute's latest value, where that keeps the order."""
-        if attribute is not None and attribute == self._last.attribute and not self.outbox.empty():
-            self._last.data = data
+        if frame.attribute and frame.attribute == self._last.attribute and not self.outbox.empty():
+            self._last.data = frame.data
         elif self.outbox.full():
             self.stream.reset()
         else:
-            self._last = _QueuedFrame(data, attribute)
-            self.outbox.put_nowait(self._last)
+            self._last = frame
+            self.outbox.put_nowait(frame)
+
+    async def write_next(self) -> None:
+        frame = await self.outbox.get()
+        data, attribute, channel = frame.data, frame.attribute, frame.channel
+        if attribute or channel:
+            data = self.compressor.encode(data, attribute=attribute, channel=channel)
+        await self.stream.write_message(data)
+        self.outbox.task_done()
 
 
 class Links:
@@ -80,6 +91,7 @@ class Links:
         self._listener = listener
         self._limits = limits
         self._tasks = TaskOwner("Membership")
+        self._deflate = new_deflate()
         self._links: dict[PeerId, _Link] = {}
         self._attempts: dict[PeerId, asyncio.Task[None]] = {}
 
@@ -112,15 +124,18 @@ class Links:
     async def wait_until_down(self, peer: PeerId) -> None:
         await self._links[peer].down.wait()
 
-    def send(self, peer: PeerId, frame: Frame) -> None:
-        """Queues `frame`, or drops it if there is no link."""
+    def send(self, peer: PeerId, channel: str, message: bytes) -> None:
+        """Queues `message`, or drops it if there is no link."""
         if link := self._links.get(peer):
-            link.queue(frame.SerializeToString())
+            link.queue(_QueuedFrame(message, channel=channel))
+
+    async def flush(self, peer: PeerId) -> None:
+        if (link := self._links.get(peer)) and not link.outbox.empty():
+            await race(link.outbox.join(), link.down.wait())
 
     def publish(self, attribute: str, value: bytes) -> None:
-        data = Frame(attribute=attribute, data=value).SerializeToString()
         for link in self._links.values():
-            link.queue(data, attribute)
+            link.queue(_QueuedFrame(value, attribute))
 
     async def _attempt(self, peer: PeerId) -> None:
         try:
@@ -159,14 +174,16 @@ class Links:
                 greeting = await self._read_greeting(stream)
         link = self._add(stream)
         with self._removing_on_error(link):
-            link.queue(self._listener.greeting().SerializeToString())
+            link.queue(_QueuedFrame(self._listener.greeting().SerializeToString()))
             self._take_greeting(link, greeting)
         await self._run(link)
 
     def _add(self, stream: Stream) -> _Link:
         if stale := self._links.get(stream.peer_id):
             self._remove(stale)
-        link = self._links[stream.peer_id] = _Link(stream, self._limits.max_queued_frames)
+        link = self._links[stream.peer_id] = _Link(
+            stream, self._deflate, self._limits.max_queued_frames
+        )
         return link
 
     async def _read_greeting(self, stream: Stream) -> Greeting:
@@ -187,7 +204,7 @@ class Links:
                     data = await link.stream.read_message(max_bytes=self._limits.max_frame_bytes)
                     if link.down.is_set():
                         return
-                    self._listener.receive(link.stream.peer_id, Frame.FromString(data))
+                    self._listener.receive(link.stream.peer_id, link.compressor.decode(data))
         finally:
             writing.cancel()
             self._remove(link)
@@ -195,8 +212,7 @@ class Links:
     async def _write(self, link: _Link) -> None:
         try:
             while True:
-                await link.stream.write_message((await link.outbox.get()).data)
-                link.outbox.task_done()
+                await link.write_next()
         except PeergradError:
             pass  # The reader sees it too, after what had already arrived.
         except BaseException:

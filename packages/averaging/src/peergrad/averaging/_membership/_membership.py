@@ -2,7 +2,8 @@
 
 A peer announces itself in the directory before it reads the list. So of any two, the later one
 finds the earlier, and links to it. From then on all news comes over the links, and a stable swarm
-needs no lookup. A listed peer whose link is down is tried again, for as long as it is listed.
+needs no lookup. A listed peer whose link is down is tried again, for as long as it is listed,
+directly and then through other peers.
 
 The services above it share the links in two ways. An *attribute* is a value that each peer keeps
 all the others told of. A *channel* carries messages to one peer. Both keep their order, also among
@@ -22,7 +23,7 @@ from peergrad.averaging._membership._links import Links
 from peergrad.averaging._membership._table import Attribute, PeerTable
 from peergrad.averaging._membership._wire_pb2 import Frame, Greeting
 from peergrad.dht import AsyncDHT, InvalidRecordError
-from peergrad.p2p import Address, AsyncNode, PeerId
+from peergrad.p2p import Address, AsyncNode, PeerId, UnreachableError
 from peergrad.utils import (
     AsyncResource,
     ChangeNotifier,
@@ -72,11 +73,15 @@ class Membership:
             raise UsageError(f"dht must be an AsyncDHT or FixedPeers, not {type(dht).__name__}")
         self.table = PeerTable(limits)
         self.changes = ChangeNotifier()
-        """It is notified after each frame, each change to the table, and each value of our own."""
+        """It is notified after each frame, each change to the table, and each value of our own.
+
+        Among many peers, frames that come within a few milliseconds share one notice.
+        """
+        self._is_pausing = self._has_unreported_frames = False
         self._is_partial = is_partial
         self._limits = limits
         self._links = Links(
-            self.node, f"/peergrad/averaging/2/{quote(name, safe='')}", self, limits
+            self.node, f"/peergrad/averaging/3/{quote(name, safe='')}", self, limits
         )
         self._ours: dict[str, bytes] = {}
         self._receivers: dict[str, Receiver] = {}
@@ -138,7 +143,11 @@ class Membership:
     def send(self, peer: PeerId, channel: str, message: bytes) -> None:
         """Queues `message`, or drops it if there is no link."""
         assert self._owner.is_current()
-        self._links.send(peer, Frame(channel=channel, data=message))
+        self._links.send(peer, channel, message)
+
+    async def flush(self, peer: PeerId) -> None:
+        """Returns once what is queued for `peer` is ahead of anything that is written later."""
+        await self._links.flush(peer)
 
     async def link(self, peer: PeerId) -> None:
         """Returns once there is a link to `peer`, or raises `NetworkError` or `PeerError`."""
@@ -191,7 +200,7 @@ class Membership:
             self.table.update(sender, name, frame.data)
         elif receiver := self._receivers.get(frame.channel):
             receiver(sender, frame.data)
-        self.changes.notify()
+        self._note_frame()
 
     def link_down(self, peer: PeerId, *, was_up: bool) -> None:
         if was_up:
@@ -199,6 +208,21 @@ class Membership:
             for handler in self._loss_handlers:
                 handler(peer)
         self.changes.notify()
+
+    def _note_frame(self) -> None:
+        """Readers go over the whole table, so a notice for each frame would cost its square."""
+        self._has_unreported_frames = self._is_pausing
+        if not self._is_pausing:
+            self.changes.notify()
+            if (extra := len(self.table.linked) - self._limits.max_unpaced_peers) > 0:
+                self._is_pausing = True
+                pause = extra * self._limits.notice_seconds_per_peer
+                asyncio.get_running_loop().call_later(pause, self._end_pause)
+
+    def _end_pause(self) -> None:
+        self._is_pausing = False
+        if self._has_unreported_frames:
+            self._note_frame()
 
     async def _link_to_all(self, tasks: TaskOwner) -> None:
         """A newcomer that missed the others would take itself for the first."""
@@ -247,7 +271,7 @@ class Membership:
         try:
             while True:
                 with contextlib.suppress(NetworkError, PeerError):
-                    await self._try_link(peer)
+                    await self._link_by_any_way(peer)
                 if self._links.is_up(peer):
                     linked_at = clock()
                     await self._links.wait_until_down(peer)
@@ -261,6 +285,14 @@ class Membership:
                 self.node.add_addresses(peer, self._listing.get(peer, ()))
         finally:
             self._kept_linked.remove(peer)
+
+    async def _link_by_any_way(self, peer: PeerId) -> None:
+        """The link between two peers may be all that has failed."""
+        try:
+            await self._try_link(peer)
+        except UnreachableError:
+            await self.node.connect_by_detour(peer)
+            await self._try_link(peer)
 
     async def _try_link(self, peer: PeerId) -> None:
         try:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*peergrad/averaging/_membership/_wire.proto\x12\x1dpeergrad.averaging.membership\"\x8a\x01\n\x08Greeting\x12K\n\nattributes\x18\x01 \x03(\x0b\x32\x37.peergrad.averaging.membership.Greeting.AttributesEntry\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"H\n\x05\x46rame\x12\x13\n\tattribute\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x63hannel\x18\x03 \x01(\tH\x00\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x42\t\n\x07subjectb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*peergrad/averaging/_membership/_wire.proto\x12\x1dpeergrad.averaging.membership\"\x8a\x01\n\x08Greeting\x12K\n\nattributes\x18\x01 \x03(\x0b\x32\x37.peergrad.averaging.membership.Greeting.AttributesEntry\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"i\n\x05\x46rame\x12\x13\n\tattribute\x18\x02 \x01(\tH\x00\x12\x11\n\x07\x63hannel\x18\x03 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x04 \x01(\x0cH\x01\x12\x12\n\x08\x64\x65\x66lated\x18\x05 \x01(\x0cH\x01\x42\t\n\x07subjectB\t\n\x07\x63ontentb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,5 +28,5 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GREETING_ATTRIBUTESENTRY']._serialized_start=167
   _globals['_GREETING_ATTRIBUTESENTRY']._serialized_end=216
   _globals['_FRAME']._serialized_start=218
-  _globals['_FRAME']._serialized_end=290
+  _globals['_FRAME']._serialized_end=323
 # @@protoc_insertion_point(module_scope)

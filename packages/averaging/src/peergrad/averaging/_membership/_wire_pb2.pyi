@@ -19,11 +19,13 @@ class Greeting(_message.Message):
     def __init__(self, attributes: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("attribute", "channel", "data")
+    __slots__ = ("attribute", "channel", "data", "deflated")
     ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
     CHANNEL_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DEFLATED_FIELD_NUMBER: _ClassVar[int]
     attribute: str
     channel: str
     data: bytes
-    def __init__(self, attribute: _Optional[str] = ..., channel: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    deflated: bytes
+    def __init__(self, attribute: _Optional[str] = ..., channel: _Optional[str] = ..., data: _Optional[bytes] = ..., deflated: _Optional[bytes] = ...) -> None: ...

@@ -13,8 +13,18 @@ from peergrad.averaging._tensors._checks import is_finite
 class WeightedMean:
     """Sums in fp32 or wider, in the order given, and rounds to the result's dtype once."""
 
-    def __init__(self, weights: Sequence[float], factors: Sequence[float] | None = None) -> None:
-        """Each part is multiplied by its factor, which is at most 1."""
+    def __init__(
+        self,
+        weights: Sequence[float],
+        factors: Sequence[float] | None = None,
+        *,
+        is_exact: bool = False,
+    ) -> None:
+        """Each part is multiplied by its factor, which is at most 1.
+
+        One that `is_exact` is slower, and gives the same bits on all hardware.
+        """
+        self._is_exact = is_exact
         # Scaling by a power of two is exact. It brings the total under 1, so that no sum of
         # finite values overflows, and leaves the mean of small integers exact.
         exponent = math.frexp(max(weights))[1] + len(weights).bit_length()
@@ -45,7 +55,10 @@ class WeightedMean:
         else:
             total = parts[0].float().mul_(self._weights[0])
         for part, weight in zip(parts[1:], self._weights[1:], strict=True):
-            total.add_(part, alpha=weight)
+            if self._is_exact:  # Only some processors would fuse the product with the sum.
+                total.add_(part.to(total.dtype) * weight)
+            else:
+                total.add_(part, alpha=weight)
         total.div_(self._total)
         if total is not out:
             out.copy_(total)

@@ -16,6 +16,7 @@ import torch
 from peergrad.dht import AsyncDHT
 from peergrad.optim._arguments import Optimizers
 from peergrad.optim._local._run_config import RunConfig
+from peergrad.optim._progress._phases import Phase
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim.strategy import SampleTrigger, Strategy, StrategyError
@@ -125,7 +126,7 @@ class _Swarm:
         await self._train(trainers, 3, "in a healthy swarm")
 
         victim = trainers.pop()
-        self._simulation.watch_writes(after=partial(self._kill_in_exchange, victim.host))
+        self._simulation.watch_writes(after=partial(self._kill_in_exchange, victim))
         killed = victim.host.spawn(self._take_batches(victim, until=6))
         killed.add_done_callback(lambda _: killed.cancelled() or killed.exception())
         await self._train(trainers, 6, "after a peer was killed in a round")
@@ -188,9 +189,10 @@ class _Swarm:
             if (result := peer.last_round) is not None and result.attempts > 1:
                 self._aborted.add(result.id)
 
-    def _kill_in_exchange(self, victim: Host, write: StreamWrite) -> None:
-        if write.sender is victim and write.protocol.startswith("/peergrad/allreduce/"):
-            victim.crash()
+    def _kill_in_exchange(self, victim: _Trainer, write: StreamWrite) -> None:
+        status = victim.peer._driver.service.position.status  # noqa: SLF001
+        if write.sender is victim.host and status.phase is Phase.AVERAGING:
+            victim.host.crash()
 
     def _require_one_state(self, trainers: Sequence[_Trainer], when: str) -> None:
         """With overlap, a peer may have stopped a step later than the others."""

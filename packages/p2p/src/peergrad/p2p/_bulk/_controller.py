@@ -122,7 +122,7 @@ class SubflowController:
 
     async def _try(self, rate: float, *, narrower: bool) -> float | None:
         """Takes the waiting channels one step, and returns the new rate if that step is kept."""
-        widths = {each: self._next_width(each, narrower=narrower) for each in self._waiting}
+        widths = {each: self._next_width(each, rate, narrower=narrower) for each in self._waiting}
         before = {each: each.width for each in widths if each.width != widths[each]}
         if not before:
             return None
@@ -144,10 +144,12 @@ class SubflowController:
             channel.width = min(channel.width if is_kept else width, channel.subflow_count)
         return new_rate if is_kept else None
 
-    def _next_width(self, channel: BulkChannel, *, narrower: bool) -> int:
+    def _next_width(self, channel: BulkChannel, rate: float, *, narrower: bool) -> int:
         limits, width = self._limits, channel.width
         if narrower:
             return max((each for each in limits.widths if each < width), default=width)
+        if rate * channel.control.min_round_trip < limits.min_bytes_per_round_trip:
+            return width
         wider = min((each for each in limits.widths if each > width), default=width)
         fair_share = limits.max_subflows // len(self._waiting)
         # One subflow is no better than the control connection.

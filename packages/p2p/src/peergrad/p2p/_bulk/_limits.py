@@ -13,6 +13,8 @@ class BulkLimits:
     """A channel uses one of these numbers of subflows. Large steps stand out from the noise."""
     min_round_trip_seconds: float = 0.008
     """On a shorter path, one connection recovers from a loss fast enough."""
+    min_bytes_per_round_trip: int = 6000
+    """One connection keeps four packets under way through any loss that a path can bear."""
     max_unacknowledged_bytes: int = 2**24 - 2**21
     """All of it may have to fit the control connection's backlog, when that closes."""
     max_early_bytes: int = 2**26

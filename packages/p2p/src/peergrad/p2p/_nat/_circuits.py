@@ -20,6 +20,8 @@ HOP = "/libp2p/circuit/relay/0.2.0/hop"
 STOP = "/libp2p/circuit/relay/0.2.0/stop"
 # This one is our own: libp2p ends a reservation only with its connection, which may be in use.
 RELEASE = "/peergrad/relay-release/1"
+# So is this, which is `HOP` for a target that is connected to the relay, and has no reservation.
+DETOUR = "/peergrad/relay-detour/1"
 
 
 class RelayStatus(IntEnum):
@@ -59,11 +61,11 @@ async def release(relay: Connection, limits: NatLimits) -> None:
 
 
 async def open_circuit(
-    relay: Connection, peer_id: PeerId, socket: Socket, limits: NatLimits
+    relay: Connection, peer_id: PeerId, socket: Socket, limits: NatLimits, *, protocol: str = HOP
 ) -> None:
-    """Connects `socket` to a peer that holds a reservation at the relay."""
+    """Connects `socket` to a peer through the relay."""
     async with deadline(limits.relay_request_seconds, "the relay did not answer in time"):
-        stream = await relay.open_own_stream(HOP)
+        stream = await relay.open_own_stream(protocol)
         try:
             await _request(stream, Hop(type=Hop.CONNECT, peer=Peer(id=bytes(peer_id))))
             _connect_socket(stream, relay, peer_id, socket)

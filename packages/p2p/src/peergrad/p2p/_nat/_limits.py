@@ -29,6 +29,8 @@ class NatLimits:
     first_reservation_seconds: float = 3.0
     """Starting then waits this much longer for a first reservation."""
 
+    detour_relays: int = 2
+    """So many peers are asked in one attempt at a way round a link that fails."""
     relay_request_seconds: float = 15.0
     circuit_idle_seconds: float = 120.0
     """An idle circuit ends, since it keeps the relay from trimming its two connections."""

@@ -11,7 +11,7 @@ from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._pool import ConnectionPool
 from peergrad.p2p._muxer._stream import PIECE_BYTES, Stream
-from peergrad.p2p._nat._circuits import STOP, RelayStatus
+from peergrad.p2p._nat._circuits import DETOUR, STOP, RelayStatus
 from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import encode_addresses, parse_peer_id, receive, send
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
@@ -113,7 +113,7 @@ class Relay:
 
     async def _connect(self, caller: Stream, target: PeerId) -> None:
         ends, limits = (caller.peer_id, target), self._limits
-        if target not in self._reservations or not (connection := self._pool.direct(target)):
+        if (connection := self._way_to(target, is_detour=caller.protocol == DETOUR)) is None:
             await _refuse(caller, RelayStatus.NO_RESERVATION)
         elif self.usage.circuits >= limits.circuits or any(
             self._circuits[end] >= limits.circuits_per_peer for end in ends
@@ -131,6 +131,13 @@ class Relay:
                         caller, Hop(type=Hop.STATUS, status=RelayStatus.OK, limit=self._limit)
                     )
                     await self._splice(caller, callee)
+
+    def _way_to(self, target: PeerId, *, is_detour: bool) -> Connection | None:
+        if (connection := self._pool.direct(target)) is None:
+            return None
+        is_of_our_swarm = connection.is_peergrad and not connection.is_relay_only
+        may_be_called = target in self._reservations or (is_detour and is_of_our_swarm)
+        return connection if may_be_called else None
 
     async def _call(self, connection: Connection, caller: PeerId) -> Stream:
         async with deadline(

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._errors import UnreachableError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
@@ -14,7 +15,7 @@ from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._reachability import ReachabilityTracker
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
-from peergrad.utils import Runtime, TaskOwner
+from peergrad.utils import NetworkError, PeerError, Runtime, TaskOwner
 
 
 class NatTraversal:
@@ -35,7 +36,7 @@ class NatTraversal:
         limits: NatLimits,
     ) -> None:
         self._connections = connections
-        self._clock = runtime.clock
+        self._clock, self._random = runtime.clock, runtime.random
         self._tasks = tasks
         self._limits = limits
         pool = connections.pool
@@ -61,6 +62,7 @@ class NatTraversal:
         if relay is not None:
             connections.on_loss.append(relay.note_loss)
             router.add_with_connection(_circuits.HOP, relay.answer)
+            router.add_with_connection(_circuits.DETOUR, relay.answer)
             router.add(_circuits.RELEASE, relay.release)
 
     @property
@@ -69,10 +71,36 @@ class NatTraversal:
             return RelayUsage(reservations=0, circuits=0, bytes_relayed=0)
         return self._relay.usage
 
+    async def connect_by_detour(self, peer_id: PeerId) -> None:
+        """Asks a few of our peers, picked at random, for a circuit to one that we cannot dial."""
+        pool, failure = self._connections.pool, "this node has no other peer"
+        relays = [c for c in pool.plain_connections if c.is_peergrad and not c.is_relay_only]
+        for relay in self._random.sample(relays, min(len(relays), self._limits.detour_relays)):
+            if pool.usable(peer_id):
+                return
+            try:
+                await self._dial_through(relay, peer_id)
+            except (NetworkError, PeerError) as error:
+                failure = str(error)
+        if not pool.usable(peer_id):
+            raise UnreachableError(f"cannot reach {peer_id} through another peer: {failure}")
+
     def worth_naming(self, protocols: Collection[str]) -> list[str]:
         """Peers take a node that names the relay's protocol for one that can be dialled."""
         relays_now = self._relay is not None and bool(self._relay.addresses)
         return [each for each in protocols if each != _circuits.HOP or relays_now]
+
+    async def _dial_through(self, relay: Connection, peer_id: PeerId) -> None:
+        relay.require_fit_to_relay()
+        socket = self._connections.new_socket()
+        try:
+            await _circuits.open_circuit(
+                relay, peer_id, socket, self._limits, protocol=_circuits.DETOUR
+            )
+        except BaseException:
+            socket.abort("the dial failed")
+            raise
+        await self._connections.shake_hands(socket, outbound=True, expected=peer_id)
 
     def _watch_if_circuit(self, connection: Connection) -> None:
         if connection.is_relayed and not self._tasks.closed:

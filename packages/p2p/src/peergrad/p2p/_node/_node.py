@@ -202,6 +202,14 @@ class AsyncNode(AsyncResource):
         await self._call(self._dialler.connection_to(peer_id))
         return peer_id
 
+    async def connect_by_detour(self, peer_id: PeerId) -> None:
+        """Connects to a peer that this node cannot dial, through one that is connected to both.
+
+        It asks two of this node's peers, and others at the next call. They need no reservation, but
+        must be acting as relays. A direct connection replaces the circuit once one can be made.
+        """
+        await self._call(self._traversal.connect_by_detour(self._require_other(peer_id)))
+
     def add_addresses(self, peer_id: PeerId, addresses: Addresses) -> None:
         """Notes where a peer may be dialled, for when a stream to it is opened."""
         parsed = parse_addresses("addresses", addresses, dialled=False)
