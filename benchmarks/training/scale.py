@@ -7,6 +7,7 @@ states. It fails if 32 trainers pass the target for bytes.
 
 import argparse
 import asyncio
+import gc
 import logging
 import statistics
 import sys
@@ -19,25 +20,25 @@ import torch
 from benchmarks.harness.results import report_targets
 from peergrad.dht import AsyncDHT
 from peergrad.optim import Synchronous
-from peergrad.optim._progress._phases import Phase
 from peergrad.optim.testing import SimulatedPeer
 from peergrad.p2p.testing import Host, Simulation, StreamWrite
 
 BATCH_SIZE, BATCHES_PER_STEP, BATCH_SECONDS = 8, 8, 0.25
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 1
 TARGET_TRAINERS, TARGET_BYTES = 32, 60_000
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Holds the figures of one step for one trainer, as a mean over both unless stated."""
+    """Holds what one step costs one trainer, on average."""
 
     bytes_sent: float
     most_bytes_sent: float
     """This is the busiest trainer's."""
     messages: float
     processor_seconds: float
-    step_seconds: float
+    batch: float
+    """It is the last step's samples, as a part of the target."""
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class Swarm:
 
     def __init__(self, simulation: Simulation, size: int) -> None:
         self._simulation, self._size = simulation, size
+        self._target = size * BATCH_SIZE * BATCHES_PER_STEP
         self._trainers: list[Trainer] = []
         self._messages: Counter[Host] = Counter()
         self._victims: dict[int, Trainer] = {}
@@ -64,6 +66,7 @@ class Swarm:
         self._trainers.append(await self._join(seed))
         self._trainers += await asyncio.gather(*(self._join(seed) for _ in range(self._size - 1)))
         await self._train(WARM_UP_STEPS)
+        gc.freeze()  # Or each peer would pay for collections that go over all the others.
         self._simulation.watch_writes(before=self._note_write)
         calm = await self._train(steps)
         first = self._trainers[0].peer.global_step
@@ -78,7 +81,7 @@ class Swarm:
     async def _join(self, seed: AsyncDHT) -> Trainer:
         random = self._simulation.random
         host = self._simulation.add_host(delay=random.uniform(0.005, 0.025), bandwidth=12.5e6)
-        await asyncio.sleep(random.uniform(0, self._size / 8))
+        await asyncio.sleep(random.uniform(0, self._size / 32))
         layers = [torch.nn.Linear(8, 8) for _ in range(7)]
         model = torch.nn.Sequential(*layers, torch.nn.Linear(8, 1))
         peer = SimulatedPeer(
@@ -86,14 +89,14 @@ class Swarm:
             await AsyncDHT(node=await host.start_node(seed.addresses)).start(),
             host=host,
             run_id="benchmark",
-            strategy=Synchronous(target_batch_size=self._size * BATCH_SIZE * BATCHES_PER_STEP),
+            strategy=Synchronous(target_batch_size=self._target),
         )
         return Trainer(host, await host.spawn(peer.start()), model)
 
     async def _train(self, steps: int) -> Costs:
         victims, until = self._victims.values(), self._trainers[0].peer.global_step + steps
         survivors = [each for each in self._trainers if each not in victims]
-        sent, began_at = [each.host.bytes_sent for each in survivors], self._simulation.now
+        sent = [each.host.bytes_sent for each in survivors]
         self._messages.clear()
         processor = time.process_time()
         tasks = {each: each.host.spawn(self._take_batches(each, until)) for each in self._trainers}
@@ -105,12 +108,14 @@ class Swarm:
             raise AssertionError("a trainer was not killed")
         self._trainers = survivors
         sent = [each.host.bytes_sent - before for each, before in zip(survivors, sent, strict=True)]
+        last_round = survivors[0].peer.last_round
+        assert last_round is not None
         return Costs(
             statistics.fmean(sent) / steps,
             max(sent) / steps,
             statistics.fmean(self._messages[each.host] for each in survivors) / steps,
             processor / len(survivors) / steps,
-            (self._simulation.now - began_at) / steps,
+            sum(last_round.weights.values()) / self._target,
         )
 
     async def _take_batches(self, trainer: Trainer, until: int) -> None:
@@ -123,10 +128,9 @@ class Swarm:
     def _note_write(self, write: StreamWrite) -> None:
         self._messages[write.sender] += 1
         for step, victim in self._victims.items():
-            if write.sender is victim.host:
-                status = victim.peer._driver.service.position.status
-                if status.phase is Phase.AVERAGING and status.history.step >= step:
-                    victim.host.crash()
+            peer = victim.peer
+            if write.sender is victim.host and peer.in_round and peer.global_step >= step:
+                victim.host.crash()
 
 
 def main() -> int:
@@ -137,17 +141,18 @@ def main() -> int:
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
 
-    print("| Trainers | Sent | By the busiest | Messages | Processor | A step takes |")
+    print("| Trainers | Sent | By the busiest | Messages | Processor | Batch |")
     print("|---|---|---|---|---|---|")
     targets = {}
     for size in options.trainers:
         simulation = Simulation(seed=size)
         calm, with_kills = simulation.run(Swarm(simulation, size).measure(options.steps))
+        gc.unfreeze()
         for name, costs in {f"{size}": calm, f"{size}, with a kill": with_kills}.items():
             print(
                 f"| {name} | {costs.bytes_sent / 1e3:,.0f} kB | {costs.most_bytes_sent / 1e3:,.0f} "
                 f"kB | {costs.messages:,.0f} | {costs.processor_seconds * 1e3:,.0f} ms "
-                f"| {costs.step_seconds:.1f} s |",
+                f"| {costs.batch:.2f} |",
                 flush=True,
             )
         if size == TARGET_TRAINERS:

@@ -173,11 +173,12 @@ async def test_only_changed_buffers_cost_traffic(swarm):
 
     plain, plain_data = await traffic([(), ()], None)
     buffers = [[*many, filled(1, 25_000)] for _ in peers]
+    await traffic(buffers, [])  # This one sends the new shapes.
     unchanged, unchanged_data = await traffic(buffers, [])
     changed, changed_data = await traffic(buffers, [5000])
     assert (plain_data, unchanged_data, changed_data) == (4000, 4000, 104_000)
-    assert unchanged - plain < 1500
-    assert changed - unchanged == pytest.approx(100_000 + 5000 / 8, abs=500)
+    assert unchanged - plain < 100
+    assert changed - unchanged == pytest.approx(100_000, abs=500)
 
 
 @pytest.mark.parametrize(

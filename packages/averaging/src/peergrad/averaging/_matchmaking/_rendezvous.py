@@ -123,3 +123,4 @@ class Rendezvous:
     def _receive(self, sender: PeerId, message: bytes) -> None:
         assert self._owner.is_current()
         self._matchmaker.receive(sender, LeaderAnswer.FromString(message))
+        self._membership.changes.notify()

@@ -20,9 +20,9 @@ class MembershipLimits:
     """Closing waits this long for the last frames to leave."""
     max_fully_linked_peers: int = 64
     """Past this, a partial membership links only to the peers that it is asked for."""
-    max_unpaced_peers: int = 16
-    notice_seconds_per_peer: float = 0.00025
-    """Each peer beyond those adds this to the time between two notices of frames."""
+    max_unpaced_peers: int = 8
+    notice_seconds_per_peer: float = 0.0005
+    """Each peer beyond those adds this to the time between two notices of new values."""
 
     listing_seconds: float = 90.0
     """A peer stays in the DHT's list this long after its last announcement."""
@@ -32,6 +32,8 @@ class MembershipLimits:
     """Refreshes come quickly at first, while the DHT itself may still be settling."""
     last_refresh_seconds: float = 30.0
     """Each refresh renews our listing, which therefore outlasts one that fails."""
+    readers_per_refresh: int = 8
+    """In a swarm that is not changing, about so many peers read the list when they renew it."""
     first_retry_seconds: float = 0.1
     """A link that is down is tried after this long, and twice as long each further time."""
     last_retry_seconds: float = 10.0

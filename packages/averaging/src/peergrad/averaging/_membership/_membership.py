@@ -73,11 +73,12 @@ class Membership:
             raise UsageError(f"dht must be an AsyncDHT or FixedPeers, not {type(dht).__name__}")
         self.table = PeerTable(limits)
         self.changes = ChangeNotifier()
-        """It is notified after each frame, each change to the table, and each value of our own.
+        """It is notified after each change to the table, and each value of our own.
 
-        Among many peers, frames that come within a few milliseconds share one notice.
+        Among many peers, values that come close together share one notice. A channel's receiver
+        notifies it itself, if readers must hear of a message.
         """
-        self._is_pausing = self._has_unreported_frames = False
+        self._is_pausing = self._has_unreported_values = False
         self._is_partial = is_partial
         self._limits = limits
         self._links = Links(
@@ -164,12 +165,13 @@ class Membership:
                 self.node.add_addresses(peer, self._listing.get(peer, ()))
                 self._tasks.spawn(self._keep_linked(peer))
 
-    async def refresh(self, *, announce: bool = False) -> None:
-        """Reads the list again. If that fails, the old one stays."""
+    async def refresh(self, *, announce: bool = False, read: bool = True) -> None:
+        """Renews our listing, reads the list again, or both. If that fails, the old list stays."""
         try:
             if announce:
                 await self._announce_again()
-            await self._read_listing()
+            if read:
+                await self._read_listing()
         except (NetworkError, PeerError) as error:
             logger.info("cannot refresh the list of averagers: %s", error)
 
@@ -198,9 +200,9 @@ class Membership:
         assert self._owner.is_current()
         if name := frame.attribute:
             self.table.update(sender, name, frame.data)
+            self._note_values()
         elif receiver := self._receivers.get(frame.channel):
             receiver(sender, frame.data)
-        self._note_frame()
 
     def link_down(self, peer: PeerId, *, was_up: bool) -> None:
         if was_up:
@@ -209,9 +211,9 @@ class Membership:
                 handler(peer)
         self.changes.notify()
 
-    def _note_frame(self) -> None:
-        """Readers go over the whole table, so a notice for each frame would cost its square."""
-        self._has_unreported_frames = self._is_pausing
+    def _note_values(self) -> None:
+        """Readers go over the whole table, so a notice for each value would cost its square."""
+        self._has_unreported_values = self._is_pausing
         if not self._is_pausing:
             self.changes.notify()
             if (extra := len(self.table.linked) - self._limits.max_unpaced_peers) > 0:
@@ -221,8 +223,8 @@ class Membership:
 
     def _end_pause(self) -> None:
         self._is_pausing = False
-        if self._has_unreported_frames:
-            self._note_frame()
+        if self._has_unreported_values:
+            self._note_values()
 
     async def _link_to_all(self, tasks: TaskOwner) -> None:
         """A newcomer that missed the others would take itself for the first."""
@@ -239,9 +241,21 @@ class Membership:
         while True:
             await asyncio.sleep(first * self.node.runtime.random.uniform(0.5, 1))
             await wait_at_most(pause - first, self._is_stale.wait())
+            should_read = self._is_stale.is_set() or self._is_our_turn_to_read()
             self._is_stale.clear()
             pause = min(2 * pause, self._limits.last_refresh_seconds)
-            await self.refresh(announce=True)
+            await self.refresh(announce=True, read=should_read)
+
+    def _is_our_turn_to_read(self) -> bool:
+        """If all read the list, its replicas would send the square of the swarm's size.
+
+        While our links agree with it, a few readers are enough. They link to whatever they find,
+        and a link from a peer that is not on one's list is a reason to read that.
+        """
+        peers, readers = self.table.listed, self._limits.readers_per_refresh
+        if peers != self.table.linked.keys() or len(peers) <= readers:
+            return True
+        return self.node.runtime.random.randrange(len(peers)) < readers
 
     async def _follow_addresses(self, announced: tuple[Address, ...]) -> None:
         async with contextlib.aclosing(self.node.watch_addresses()) as changes:

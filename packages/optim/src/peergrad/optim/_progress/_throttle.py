@@ -7,7 +7,9 @@ from peergrad.optim._progress._view import RunView
 from peergrad.utils import Clock, PerformanceEMA
 
 # Traffic follows the steps, however small the batches are.
-REPORTS_PER_STEP = 4
+MAX_REPORTS_PER_STEP = 4
+# Among many peers, each counts for little and their errors cancel, so they share these reports.
+SWARM_REPORTS_PER_STEP = 32
 # The others forecast from our rate, so they hear early if it is off by more than this part.
 RATE_TOLERANCE = 0.2
 
@@ -49,7 +51,9 @@ class ReportThrottle:
         """Call it with each report."""
         ours = target_samples * others.part_of(self.rate)
         self._reported_samples, self._reported_rate = samples, self.rate
-        self._next_report_at = samples + max(math.ceil(ours / REPORTS_PER_STEP), 1)
+        reports = SWARM_REPORTS_PER_STEP // (1 + len(others.compatible))
+        reports = min(max(reports, 1), MAX_REPORTS_PER_STEP)
+        self._next_report_at = samples + max(math.ceil(ours / reports), 1)
 
     def pace(
         self,

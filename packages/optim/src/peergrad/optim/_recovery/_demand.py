@@ -44,17 +44,17 @@ class RoundDemand:
 
     def needs(self, log: RoundLog, snapshot_bytes: int) -> Iterator[Need]:
         """A peer that has paused needs no rounds that are larger than a snapshot."""
-        limits, paused = self._limits, set()
+        limits, paused, latest = self._limits, set(), log.rounds[-1]
         totals = accumulate(each.nbytes for each in log.rounds[::-1][: limits.max_logged_rounds])
         yield Need(sum(each <= limits.spare_bytes for each in totals), is_fleeting=True)
         for report, tip, is_linked in self._peers():
             if report.phase is Phase.LOADING and tip is None:
                 yield Need(limits.min_logged_rounds)
             elif report.phase is Phase.LOADING and tip is not None:
-                yield Need(max(log.rounds[-1].history.rounds - tip.rounds, 0))
+                yield Need(max(latest.history.rounds - tip.rounds, 0))
             elif report.phase is Phase.REPLAYING:
                 yield Need(len(log.after(report.history)))
-            elif report.phase.has_called_step and report.history == log.rounds[-1].parent:
+            elif report.phase.has_called_step and report.history == latest.parent:
                 yield Need(1, is_fleeting=is_linked)
             elif report.phase.is_settled:
                 paused.add(report.history)

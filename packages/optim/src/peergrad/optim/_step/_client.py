@@ -260,7 +260,8 @@ class RunClient(AsyncResource):
             self.donor.is_settled = first.status.phase.is_settled
             if self._machine.has_joined:
                 self._absentees.set_role(Role.HOLDER)
-        self.donor.trim()
+        if actions or not isinstance(event, m.News):  # The donor hears the news by itself.
+            self.donor.trim()
         return actions
 
     def _note_end(self, end: End) -> None:

@@ -12,6 +12,7 @@ from peergrad.optim._ledger._lease import LeaseTerms
 from peergrad.optim._local._local_state import Batch, LocalState
 from peergrad.optim._local._updates import Snapshot
 from peergrad.optim._progress._end import End
+from peergrad.optim._progress._phases import Phase
 from peergrad.optim._state._history import History
 from peergrad.optim._step._autosave import Autosave
 from peergrad.optim._step._driver import ClientCall, StepDriver, Waits
@@ -109,6 +110,10 @@ class RunDriver(StepDriver):
         while self._local.history is before:
             self._start(self._client.wait_until_needed(), is_waiting=True)
             yield from self.step(None)
+
+    @property
+    def in_round(self) -> bool:
+        return self._client.position.status.phase is Phase.AVERAGING
 
     def use_loader(self, terms: LeaseTerms) -> Waits:
         before = self._local.history

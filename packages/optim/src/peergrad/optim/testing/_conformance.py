@@ -16,7 +16,6 @@ import torch
 from peergrad.dht import AsyncDHT
 from peergrad.optim._arguments import Optimizers
 from peergrad.optim._local._run_config import RunConfig
-from peergrad.optim._progress._phases import Phase
 from peergrad.optim._replica._ranks import Ranks
 from peergrad.optim._replica._replica import Replica
 from peergrad.optim.strategy import SampleTrigger, Strategy, StrategyError
@@ -190,8 +189,7 @@ class _Swarm:
                 self._aborted.add(result.id)
 
     def _kill_in_exchange(self, victim: _Trainer, write: StreamWrite) -> None:
-        status = victim.peer._driver.service.position.status  # noqa: SLF001
-        if write.sender is victim.host and status.phase is Phase.AVERAGING:
+        if write.sender is victim.host and victim.peer.in_round:
             victim.host.crash()
 
     def _require_one_state(self, trainers: Sequence[_Trainer], when: str) -> None:

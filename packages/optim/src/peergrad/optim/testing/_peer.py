@@ -113,6 +113,11 @@ class SimulatedPeer:
     def last_round(self) -> RoundResult | None:
         return self._local.last_round
 
+    @property
+    def in_round(self) -> bool:
+        """Tells whether the peer is in a group now, which is the hardest moment for a fault."""
+        return self._has_started and self._driver.in_round
+
     async def start(self) -> Self:
         """Joins the run or begins it, as the constructor of an `Optimizer` does."""
         await self._host.spawn(self._driver.service.start())
