@@ -61,9 +61,22 @@ def test_bursts_grow_on_a_fast_link_and_fall_when_it_slows():
         nonlocal now
         for _ in range(frames):
             now += pacer.frame_bytes / rate
-            pacer.note_sent(pacer.frame_bytes)
+            pacer.note_sent(size := pacer.frame_bytes)
+            pacer.note_backlog(size, backlog=1)
         return pacer.unsent_bytes, pacer.frame_bytes
 
     assert send(100, rate=2.5e6) == (UNSENT_BYTES, smallest_frame)
-    assert send(100, rate=1e9) == (MAX_BURST_BYTES, 4 * smallest_frame)
+    assert send(100, rate=1e9) == (MAX_BURST_BYTES, 8 * smallest_frame)
     assert send(4, rate=1e6) == (UNSENT_BYTES, smallest_frame)
+
+
+def test_frames_grow_while_the_kernel_takes_them_whole():
+    pacer = SendPacer(lambda: 0.0)
+    smallest_frame = pacer.frame_bytes
+    pacer.note_backlog(smallest_frame // 2, backlog=0)
+    assert pacer.frame_bytes == smallest_frame
+    for _ in range(5):
+        pacer.note_backlog(pacer.frame_bytes, backlog=0)
+    assert (pacer.frame_bytes, pacer.unsent_bytes) == (8 * smallest_frame, UNSENT_BYTES)
+    pacer.note_backlog(pacer.frame_bytes, backlog=1)
+    assert pacer.frame_bytes == smallest_frame

@@ -55,8 +55,10 @@ class ChunkPlanner:
     def _chunk_bytes(self, total_bytes: int) -> int:
         shares, sizes = self._group.shares.values(), self._sizes
         is_even = 2 * min(shares) >= max(shares)
-        chunks = (sizes.per_shard if is_even else sizes.per_uneven_shard) * sum(map(bool, shares))
-        least = sizes.min_bytes if is_even else sizes.min_uneven_bytes
+        owners = sum(map(bool, shares))
+        chunks = (sizes.per_shard if is_even else sizes.per_uneven_shard) * owners
+        growth = min(max(owners // sizes.owners_per_min_bytes, 1), sizes.max_growth)
+        least = sizes.min_bytes * growth if is_even else sizes.min_uneven_bytes
         return min(max(total_bytes // chunks, least), sizes.max_bytes)
 
     def _shard(

@@ -5,13 +5,12 @@ from typing import Self, TypeAlias
 
 from peergrad.p2p._base._framing import ByteChannel, frame
 from peergrad.p2p._base._peer_id import PeerId
-from peergrad.p2p._muxer._writer import MIN_FRAME_MESSAGES
-from peergrad.p2p._security._noise import MAX_PLAINTEXT_BYTES
+from peergrad.p2p._muxer._writer import MIN_FRAME_BYTES
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 # This is the usual size of a frame of bulk data.
-PIECE_BYTES = MIN_FRAME_MESSAGES * MAX_PLAINTEXT_BYTES
+PIECE_BYTES = MIN_FRAME_BYTES
 DEFAULT_MAX_MESSAGE_BYTES = 4 * 2**20
 
 

@@ -16,9 +16,8 @@ from peergrad.utils import Clock
 
 BURST_SECONDS = 0.025
 MAX_BURST_BYTES = 2**21
-# Frames are whole Noise messages, so that each can be decrypted in place.
-MIN_FRAME_MESSAGES = 4
-MAX_FRAME_MESSAGES = 16
+MIN_FRAME_BYTES = 4 * MAX_PLAINTEXT_BYTES
+MAX_FRAME_BYTES = 32 * MAX_PLAINTEXT_BYTES
 # A frame this small shares a Noise message with its header, and goes ahead of bulk data unless
 # that much is already waiting.
 SMALL_FRAME_BYTES = 2**13
@@ -41,10 +40,17 @@ class SendPacer:
         self._sample_bytes = 0
         self.unsent_bytes = UNSENT_BYTES
         """This much may wait in the kernel."""
-        self.frame_bytes = MIN_FRAME_MESSAGES * MAX_PLAINTEXT_BYTES
+        self.frame_bytes = self._paced_frame_bytes = MIN_FRAME_BYTES
+
+    def note_backlog(self, frame_bytes: int, backlog: int) -> None:
+        """A frame that the kernel takes whole holds nothing up, however seldom one is sent."""
+        if backlog:
+            self.frame_bytes = self._paced_frame_bytes
+        elif frame_bytes == self.frame_bytes:
+            self.frame_bytes = min(2 * frame_bytes, MAX_FRAME_BYTES)
 
     def note_sent(self, size: int) -> bool:
-        """Tells whether the sizes have changed. They fall at once, and at most double."""
+        """Tells whether `unsent_bytes` has changed. It falls at once, and at most doubles."""
         self._sample_bytes += size
         now, before = self._clock(), self.unsent_bytes
         seconds = now - self._sample_began_at
@@ -52,8 +58,9 @@ class SendPacer:
             return False
         wanted = int(self._sample_bytes * BURST_SECONDS / max(seconds, BURST_SECONDS))
         self.unsent_bytes = max(min(wanted, 2 * before, MAX_BURST_BYTES), UNSENT_BYTES)
-        messages = min(self.unsent_bytes // MAX_PLAINTEXT_BYTES, MAX_FRAME_MESSAGES)
-        self.frame_bytes = max(messages, MIN_FRAME_MESSAGES) * MAX_PLAINTEXT_BYTES
+        whole_messages = self.unsent_bytes // MAX_PLAINTEXT_BYTES * MAX_PLAINTEXT_BYTES
+        self._paced_frame_bytes = min(max(whole_messages, MIN_FRAME_BYTES), MAX_FRAME_BYTES)
+        self.frame_bytes = max(self.frame_bytes, self._paced_frame_bytes)
         self._sample_began_at, self._sample_bytes = now, 0
         return self.unsent_bytes != before
 
@@ -111,6 +118,7 @@ class FrameWriter:
         if self._pacer.note_sent(len(payload)):
             self._socket.limit_unsent(self._pacer.unsent_bytes)
         self._channel.send(header.encode(), payload)
+        self._pacer.note_backlog(len(payload), self._socket.backlog)
 
     def flush(self) -> None:
         """Sends the small frames that would otherwise wait for the loop's next turn."""

@@ -6,6 +6,7 @@ buffer, and decrypted from the socket's buffer straight into the memory of a wai
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from peergrad.utils import ProtocolError
 _HANDSHAKE_LENGTH_BYTES = 2
 # A body goes in about so many messages. On a slow link, each is then a sign of progress.
 _MESSAGES_PER_BODY = 4
+_MAX_SEND_BUFFERS = 8
 # From this size on, a turn of the loop costs less than copying the messages that follow.
 _WORTH_A_TURN_BYTES = 2**15
 
@@ -35,20 +37,29 @@ class PlaintextSink(Protocol):
         """Tells whether the reader of the next bytes has been woken, and has yet to ask."""
 
 
-class _SpareBuffer(threading.local):
-    """Keeps one outgoing buffer for all of a loop's connections, so that it stays in the cache.
+class _SendBuffers(threading.local):
+    """Reuses the outgoing buffers of a loop's connections, since new pages are slow to touch.
 
-    It is given back only if the kernel took all of it, since a transport keeps what is unsent.
+    A transport keeps what the kernel has not taken, so a buffer is free once its socket has no
+    backlog. The last one used goes first, as it is still in the cache.
     """
 
-    buffer: memoryview | None = None
+    def __init__(self) -> None:
+        self._buffers: list[tuple[memoryview, weakref.ref[Socket]]] = []
 
-    def take(self, size: int) -> memoryview:
-        buffer, self.buffer = self.buffer, None
-        return buffer if buffer and len(buffer) >= size else memoryview(bytearray(size))
+    def take(self, size: int, socket: Socket) -> memoryview:
+        for index, (buffer, user) in enumerate(self._buffers):
+            if len(buffer) >= size and not ((last := user()) and last.backlog):
+                del self._buffers[index]
+                break
+        else:
+            buffer = memoryview(bytearray(size))
+        self._buffers.insert(0, (buffer, weakref.ref(socket)))
+        del self._buffers[_MAX_SEND_BUFFERS:]
+        return buffer
 
 
-_spare = _SpareBuffer()
+_send_buffers = _SendBuffers()
 
 
 async def read_handshake_message(socket: Socket) -> bytes:
@@ -107,14 +118,13 @@ class SecureChannel(ByteChannel):
         step = min(step, self._max_plaintext_bytes)
         parts += [body[start : start + step] for start in range(0, len(body), step)]
         length, overhead = self._length, self._length.size + TAG_BYTES
-        output, end = _spare.take(len(parts[0]) + len(body) + len(parts) * overhead), 0
+        size = len(parts[0]) + len(body) + len(parts) * overhead
+        output, end = _send_buffers.take(size, self.socket), 0
         for part in parts:
             length.pack_into(output, end, len(part) + TAG_BYTES)
             start, end = end + length.size, end + len(part) + overhead
             self._sending.encrypt_into(part, output[start:end])
         self.socket.send(output[:end])
-        if not self.socket.backlog:
-            _spare.buffer = output
 
     def flush(self) -> None:
         if self._gathered:
