@@ -11,9 +11,9 @@ class ChunkSizes:
     """It is just under 32 full Noise messages. Smaller chunks cost more Python for each byte, and
     larger ones gain little for their memory. docs/internals/benchmarks.md has the sweep."""
     min_bytes: int = 2**18 - 2**11
-    owners_per_min_bytes: int = 4
-    max_growth: int = 3
-    """The least size grows with the group, whose many streams overlap with each other anyway."""
+    many_owners: int = 8
+    max_half_shard_bytes: int = 2**20
+    """Among many owners, a small shard has only two chunks, since their streams overlap anyway."""
     per_shard: int = 12
     """Several chunks let sending, summing and returning overlap, and keep scratch memory small."""
     per_uneven_shard: int = 64

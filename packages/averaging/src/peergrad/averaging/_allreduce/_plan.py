@@ -15,6 +15,8 @@ from peergrad.utils import serialize
 
 # Shards and chunks start at multiples of this many elements.
 ALIGNMENT = 256
+# A shard may be a block longer than its share, and a chunk a block shorter than its size.
+_ROUNDING_BYTES = 2 * ALIGNMENT * torch.float64.itemsize
 
 
 class ChunkPlanner:
@@ -57,8 +59,10 @@ class ChunkPlanner:
         is_even = 2 * min(shares) >= max(shares)
         owners = sum(map(bool, shares))
         chunks = (sizes.per_shard if is_even else sizes.per_uneven_shard) * owners
-        growth = min(max(owners // sizes.owners_per_min_bytes, 1), sizes.max_growth)
-        least = sizes.min_bytes * growth if is_even else sizes.min_uneven_bytes
+        least = sizes.min_bytes if is_even else sizes.min_uneven_bytes
+        if is_even and owners >= sizes.many_owners:
+            half = total_bytes // owners // 2 + _ROUNDING_BYTES
+            least = max(least, half) if half <= sizes.max_half_shard_bytes else least
         return min(max(total_bytes // chunks, least), sizes.max_bytes)
 
     def _shard(

@@ -2,13 +2,15 @@
 
 A loss halves one TCP connection's rate, or nearly so, and on a long path that takes many round
 trips to mend. Several connections share the harm. The controller measures the node's rate, widens
-the channels that wait for the network, and keeps that only if the rate has grown. It is the whole
+the channels on its long paths, and keeps that only if the rate has grown. It is the whole
 node's rate that counts, since on a full link one channel gains only what the others lose.
 
 Only the time in which some channel is waiting counts, so a trial may span several rounds.
 """
 
 import asyncio
+import logging
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +18,8 @@ from functools import partial
 from peergrad.p2p._bulk._channel import BulkChannel
 from peergrad.p2p._bulk._limits import BulkLimits
 from peergrad.utils import ChangeNotifier, Clock
+
+logger = logging.getLogger("peergrad.p2p")
 
 
 @dataclass
@@ -25,6 +29,7 @@ class _ChannelRecord:
     open_subflows: Callable[[int], None]
     """It begins to bring the channel up to so many."""
     bytes_delivered: int = 0
+    has_sent: bool = False
     may_ask_at: float = -float("inf")
 
 
@@ -41,7 +46,8 @@ class SubflowController:
         self._busy_ticks = ChangeNotifier()
         self._waiting: list[BulkChannel] = []
         """These waited for a long path at the last tick."""
-        self._busy_seconds = 0.0
+        self._width = self._fair_share = 0
+        self._round_trip = self._busy_seconds = 0.0
         self._busy_bytes = 0
 
     @property
@@ -63,9 +69,12 @@ class SubflowController:
             tasks.create_task(self._keep_trying())
 
     def _activate(self, channel: BulkChannel) -> None:
-        if channel not in self._active and not channel.is_closed:
+        if (record := self._records.get(channel)) is None:
+            return
+        record.has_sent = True
+        if channel not in self._active:
             self._active[channel] = None
-            self._records[channel].bytes_delivered = channel.bytes_delivered
+            record.bytes_delivered = channel.bytes_delivered
             self._has_work.set()
 
     # The ticks measure, and keep each channel supplied with subflows.
@@ -80,89 +89,118 @@ class SubflowController:
                 self._has_work.clear()
 
     def _tick(self, seconds: float) -> None:
-        delivered, waiting = 0, []
+        delivered, senders, waiting = 0, [], []
         for channel in list(self._active):
             record, control = self._records[channel], channel.control
             channel.tick()
-            delivered += (total := channel.bytes_delivered) - record.bytes_delivered
-            record.bytes_delivered = total
+            total = channel.bytes_delivered
+            sent, record.bytes_delivered = total - record.bytes_delivered, total
+            delivered += sent
             is_long = control.min_round_trip >= self._limits.min_round_trip_seconds
-            if control.is_backlogged and is_long:
-                waiting.append(channel)
-                self._supply(channel)
+            if is_long and (control.is_backlogged or record.has_sent):
+                senders.append(channel)
+                waiting += [channel] * control.is_backlogged
             elif not channel.subflow_count:
                 del self._active[channel]
+            record.has_sent = False
         was_busy, self._waiting = bool(self._waiting), waiting
+        if waiting:
+            self._round_trip = max(each.control.min_round_trip for each in waiting)
+            self._supply(senders)
         if was_busy and waiting:
             self._busy_seconds += seconds
             self._busy_bytes += delivered
             self._busy_ticks.notify()
 
-    def _supply(self, channel: BulkChannel) -> None:
-        record = self._records[channel]
-        wanted = min(channel.width, channel.subflow_count + self.room)
-        if wanted > channel.subflow_count and self._clock() >= record.may_ask_at:
-            record.may_ask_at = self._clock() + self._limits.open_seconds
-            record.open_subflows(wanted)
+    def _supply(self, senders: list[BulkChannel]) -> None:
+        """All get the same width, or TCP would share the link out by their widths."""
+        share = self._limits.max_subflows // len(senders)
+        self._fair_share = (
+            share if share > 1 else 0
+        )  # One is no better than the control connection.
+        for channel in senders:
+            record, channel.width = self._records[channel], min(self._width, self._fair_share)
+            wanted = min(channel.width, channel.subflow_count + self.room)
+            if wanted > channel.subflow_count and self._clock() >= record.may_ask_at:
+                record.may_ask_at = self._clock() + self._limits.reopen_seconds
+                record.open_subflows(wanted)
 
     # The trials read those measurements.
 
     async def _keep_trying(self) -> None:
         limits = self._limits
-        pause, should_narrow = limits.first_pause_seconds, False
+        pause, rate, should_narrow = 0.0, 0.0, False
         while True:
-            rate, has_changed = await self._measure(), False
+            earlier, rate = rate, await self._best_rate(pause, usual=rate)
+            if rate * limits.drop_factor < earlier:
+                pause, should_narrow = 0, False
             while (better := await self._try(rate, narrower=should_narrow)) is not None:
-                rate, has_changed = better, True
-            if has_changed:
-                pause = limits.first_pause_seconds
-            await self._send_for(pause)
+                pause, rate = 0, better
             should_narrow = not should_narrow and pause >= limits.narrow_after_seconds
-            pause = min(2 * pause, limits.max_pause_seconds)
+            least = limits.first_pause_seconds if self._width else limits.first_clean_pause_seconds
+            pause = min(max(limits.pause_factor * pause, least), limits.max_pause_seconds)
+
+    async def _best_rate(self, seconds: float, *, usual: float) -> float:
+        """Returns the best recent sample after `seconds`, or once that is far below `usual`.
+
+        A mean would count the end of each round, when few channels send, as a sign of loss.
+        """
+        limits, until = self._limits, self._busy_seconds + seconds
+        recent: deque[float] = deque(maxlen=limits.recent_samples)
+        await self._warm_up()
+        while len(recent) < limits.min_samples or self._busy_seconds < until:
+            recent.append(await self._sample())
+            if len(recent) == recent.maxlen and max(recent) * limits.drop_factor < usual:
+                break
+        return max(recent)
 
     async def _try(self, rate: float, *, narrower: bool) -> float | None:
-        """Takes the waiting channels one step, and returns the new rate if that step is kept."""
-        widths = {each: self._next_width(each, rate, narrower=narrower) for each in self._waiting}
-        before = {each: each.width for each in widths if each.width != widths[each]}
-        if not before:
+        """Takes the width one step, and returns the new rate if that step is kept."""
+        limits, before = self._limits, self._width
+        if (width := self._next_width(rate, narrower=narrower)) == before:
             return None
-        for channel in before:
-            channel.width = widths[channel]
-            if record := self._records.get(channel):
-                record.may_ask_at = self._clock()
-                self._supply(channel)
-        give_up_at = self._busy_seconds + self._limits.open_seconds
+        self._set_width(width)
+        give_up_at = self._busy_seconds + limits.open_seconds
         await self._busy_ticks.wait_until(
             lambda: (
-                all(each.subflow_count >= each.width for each in before)
+                all(each.subflow_count >= each.width for each in self._waiting)
                 or self._busy_seconds >= give_up_at
             )
         )
-        new_rate, gain = await self._measure(), self._limits.min_gain
-        is_kept = new_rate * gain > rate if narrower else new_rate >= rate * gain
-        for channel, width in before.items():
-            channel.width = min(channel.width if is_kept else width, channel.subflow_count)
+        await self._warm_up()
+        new_rate = await self._sample()
+        is_kept = new_rate >= rate * (limits.narrower_gain if narrower else limits.wider_gain)
+        verdict = "keeping" if is_kept else "undoing"
+        logger.debug("%s %d subflows: %.0f bytes/s against %.0f", verdict, width, new_rate, rate)
+        if not is_kept:
+            self._set_width(before)
         return new_rate if is_kept else None
 
-    def _next_width(self, channel: BulkChannel, rate: float, *, narrower: bool) -> int:
-        limits, width = self._limits, channel.width
+    def _next_width(self, rate: float, *, narrower: bool) -> int:
+        limits, width = self._limits, self._width
         if narrower:
             return max((each for each in limits.widths if each < width), default=width)
-        if rate * channel.control.min_round_trip < limits.min_bytes_per_round_trip:
+        is_slow = rate * self._round_trip < limits.min_bytes_per_round_trip
+        if is_slow or self._fair_share <= width:
             return width
-        wider = min((each for each in limits.widths if each > width), default=width)
-        fair_share = limits.max_subflows // len(self._waiting)
-        # One subflow is no better than the control connection.
-        return max(min(wider, fair_share), width) if fair_share > 1 else width
+        return min((each for each in limits.widths if each > width), default=width)
 
-    async def _measure(self) -> float:
-        """Returns the node's bytes a second."""
-        limits = self._limits
+    def _set_width(self, width: int) -> None:
+        self._width = width
+        for channel in self._active:
+            self._records[channel].may_ask_at = self._clock()
+            channel.width = min(channel.width, width)
+
+    async def _warm_up(self) -> None:
         await self._busy_ticks.wait()
-        round_trip = max((each.control.min_round_trip for each in self._waiting), default=0)
-        await self._send_for(limits.warm_up_round_trips * round_trip - limits.tick_seconds)
-        seconds, size = self._busy_seconds, self._busy_bytes
-        await self._send_for(max(limits.sample_round_trips * round_trip, limits.min_sample_seconds))
+        limits = self._limits
+        await self._send_for(limits.warm_up_round_trips * self._round_trip - limits.tick_seconds)
+
+    async def _sample(self) -> float:
+        """Returns the node's bytes a second."""
+        limits, seconds, size = self._limits, self._busy_seconds, self._busy_bytes
+        least_seconds = limits.sample_round_trips * self._round_trip
+        await self._send_for(max(least_seconds, limits.min_sample_seconds))
         await self._busy_ticks.wait_until(
             lambda: self._busy_bytes >= size + limits.min_sample_bytes
         )

@@ -31,6 +31,8 @@ class BulkLimits:
     """A subflow that neither side has used for this long is closed."""
     open_seconds: float = 5.0
     """Subflows that were asked for have this long to open."""
+    reopen_seconds: float = 15.0
+    """A channel that lacks some asks again this often."""
 
     warm_up_round_trips: int = 6
     """A sample leaves these out, since TCP's slow start takes about as many."""
@@ -38,10 +40,19 @@ class BulkLimits:
     min_sample_seconds: float = 0.5
     min_sample_bytes: int = 2**19
     """Less than this would measure the kernel's buffers."""
-    min_gain: float = 1.1
-    """The wider of two widths is kept only if the node sends so many times as fast with it."""
+    min_samples: int = 2
+    recent_samples: int = 12
+    """A trial is compared with the best of the samples before it, which are so many."""
+    wider_gain: float = 1.2
+    narrower_gain: float = 0.95
+    """A trial is kept only if the node sends so many times as fast with it."""
+    drop_factor: float = 2.0
+    """If the node's rate falls by this much, the next trial comes at once."""
     first_pause_seconds: float = 4.0
-    """After a trial that changed nothing, the next waits for this much sending, then for twice."""
+    """After a trial that was undone, the next waits for this much sending."""
+    first_clean_pause_seconds: float = 60.0
+    """It waits longer on a link that needs no subflows, which each trial slows for a moment."""
+    pause_factor: float = 4.0
     max_pause_seconds: float = 600.0
     narrow_after_seconds: float = 60.0
     """Once pauses are this long, every other trial is of fewer subflows."""

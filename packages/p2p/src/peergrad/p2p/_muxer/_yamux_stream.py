@@ -17,7 +17,7 @@ from peergrad.p2p._base._framing import find_frame, read_frame
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._muxer._frames import ACK, FIN, INITIAL_WINDOW_BYTES, RST, SYN, FrameType, Header
 from peergrad.p2p._muxer._limits import MuxerLimits
-from peergrad.p2p._muxer._liveness import Pinger
+from peergrad.p2p._muxer._liveness import MIN_ROUND_TRIP_SECONDS, Pinger
 from peergrad.p2p._muxer._receive_buffer import NO_SPACE, ReceiveBuffer, WindowBudget
 from peergrad.p2p._muxer._stream import DEFAULT_MAX_MESSAGE_BYTES, PIECE_BYTES, Bytes, Stream
 from peergrad.p2p._muxer._writer import FrameWriter
@@ -91,7 +91,10 @@ class YamuxStream(Stream):
 
     def widen_window(self, size: int) -> None:
         size = require_int("size", size, minimum=0)
-        if not (self._released or self._received_fin) and (growth := self._buffer.widen(size)):
+        is_needed = self._context.pinger.min_round_trip > MIN_ROUND_TRIP_SECONDS
+        if self._released or self._received_fin or not is_needed:
+            return
+        if growth := self._buffer.widen(size):
             self._send(FrameType.WINDOW_UPDATE, length=growth)
 
     async def at_end(self) -> bool:

@@ -18,7 +18,7 @@ from peergrad.utils import ProtocolError
 _HANDSHAKE_LENGTH_BYTES = 2
 # A body goes in about so many messages. On a slow link, each is then a sign of progress.
 _MESSAGES_PER_BODY = 4
-_MAX_SEND_BUFFERS = 8
+_MAX_SEND_BUFFERS = 4
 # From this size on, a turn of the loop costs less than copying the messages that follow.
 _WORTH_A_TURN_BYTES = 2**15
 
