@@ -14,7 +14,7 @@ ISOLATED = "PEERGRAD_BENCHMARK_IS_ISOLATED"
 
 
 def python_for(system: str) -> str:
-    return sys.executable if system == "peergrad" else str(RIVALS / "bin/python")
+    return sys.executable if system in ("peergrad", "cipher") else str(RIVALS / "bin/python")
 
 
 def isolate(systems: Collection[str] = ()) -> None:

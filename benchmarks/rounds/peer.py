@@ -20,6 +20,7 @@ from tools.worker import say, wait_for_command
 
 TICK_SECONDS = 0.005
 HIVEMIND_SECONDS = 120
+CIPHER_BYTES = 2**18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class Job:
     is_training: bool
     watches_loop: bool
     on_device: bool
+    repeats: int
     rank: int
     address: str
     """The first peer's. That one has none, and says its own."""
@@ -120,6 +122,24 @@ def start_gloo(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
     return average
 
 
+def start_cipher(job: Job, tensors: list[torch.Tensor]) -> Callable[[], object]:
+    """It works within the cache, so this is the least that AES-GCM can take."""
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+    if job.rank == 0:
+        say(address="none")
+    size = 2 * (job.peers - 1) * sum(each.nbytes for each in tensors) // job.peers
+    cipher, nonce = AESGCM(bytes(32)), bytes(12)
+    plain, sealed = bytearray(CIPHER_BYTES), bytearray(CIPHER_BYTES + 16)
+
+    def seal_and_open() -> None:
+        for _ in range(size // CIPHER_BYTES):
+            cipher.encrypt_into(nonce, plain, None, sealed)
+            cipher.decrypt_into(nonce, sealed, None, plain)
+
+    return seal_and_open
+
+
 def train_for_ever() -> None:
     layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     optimizer, batch = torch.optim.AdamW(layer.parameters()), torch.randn(16, 64, 128)
@@ -134,7 +154,12 @@ def peak_resident_bytes() -> int:
 
 
 def main() -> None:
-    start = {"peergrad": start_peergrad, "hivemind": start_hivemind, "gloo": start_gloo}
+    start = {
+        "peergrad": start_peergrad,
+        "hivemind": start_hivemind,
+        "gloo": start_gloo,
+        "cipher": start_cipher,
+    }
     job = Job(**json.loads(sys.argv[2]))
     device = torch.device("cpu")
     if job.on_device:
@@ -152,8 +177,9 @@ def main() -> None:
     while True:
         wait_for_command()
         started_at, loop_watch.worst = time.perf_counter(), 0
-        average()
-        say(seconds=time.perf_counter() - started_at)
+        for _ in range(job.repeats):
+            average()
+        say(seconds=(time.perf_counter() - started_at) / job.repeats)
         costs = {"stall": loop_watch.worst, "memory": peak_resident_bytes() - baseline}
         wait_for_command()
         findings = costs | {"is_right": values.hold_the_mean(job.codec), "digest": values.digest()}

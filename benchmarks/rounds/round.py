@@ -21,9 +21,15 @@ from tools.worker import Worker
 
 PEER = "benchmarks.rounds.peer"
 SYSTEMS = ("peergrad", "hivemind", "gloo")
+# It is no system, but only seals and opens the bytes that a round would.
+CIPHER = "cipher"
 CODECS = ("none", "fp16", "int8", "int4")
 # hivemind's processes go on working after a round has returned, which would slow the next in turn.
 SECONDS_BETWEEN_TURNS = 0.25
+
+
+class WrongResultError(Exception):
+    """A round or a download gave a wrong result, so its time means nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,8 @@ class Work:
     """Whether each peer trains a small transformer on another thread, without a pause."""
     watches_loop: bool = False
     on_device: bool = False
+    repeats: int = 1
+    """So many rounds follow each other with no pause, and count as one of their mean time."""
 
     @property
     def nbytes(self) -> int:
@@ -117,7 +125,7 @@ def _run_round(system: str, workers: Sequence[Worker], rounds: Rounds) -> None:
     rounds.stalls.append(max(each["stall"] for each in findings))
     rounds.memory = max(each["memory"] for each in findings)
     differ = system == "peergrad" and len({each["digest"] for each in findings}) > 1
-    rounds.wrong += differ or not all(each["is_right"] for each in findings)
+    rounds.wrong += system != CIPHER and (differ or not all(each["is_right"] for each in findings))
 
 
 def main() -> int:

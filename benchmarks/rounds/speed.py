@@ -14,9 +14,11 @@ from benchmarks.harness.results import DOCS
 from benchmarks.harness.rivals import isolate
 from benchmarks.rounds.download import time_downloads
 from benchmarks.rounds.round import (
+    CIPHER,
     SYSTEMS,
     Rounds,
     Work,
+    WrongResultError,
     equal_shapes,
     time_in_turns,
     time_rounds,
@@ -25,17 +27,13 @@ from benchmarks.rounds.round import (
 from benchmarks.rounds.speed_report import Row, plot_chunks, plot_rivals, seconds, table, write_page
 from benchmarks.training.accumulation import time_batches
 
-PARTS = ("rivals", "codecs", "scale", "memory", "download", "step", "load", "chunks")
+PARTS = ("rivals", "floor", "codecs", "scale", "memory", "download", "step", "load", "chunks")
 # Just under a whole number of Noise messages, as the default is.
 CHUNK_SIZES = [2**power - 2 ** (power - 9) for power in range(17, 24)]
 
 USUAL = Work(shapes=equal_shapes(25_000_000))
 MANY_PEERS = Work(peers=16, shapes=equal_shapes(6_000_000))
 TINY = Work(shapes=equal_shapes(1000))
-
-
-class WrongResultError(Exception):
-    """A round or a download gave a wrong result, so its time means nothing."""
 
 
 def compare(entries: Sequence[tuple[str, Work]]) -> list[Rounds]:
@@ -74,6 +72,15 @@ def against_rivals(hidden: int) -> Iterator[Row]:
             if each.wrong
         ]
         yield replace(row, against=row.against + "".join(faults))
+
+
+def against_floor() -> Iterator[Row]:
+    """The floor is gloo's round, and then sealing and opening its bytes on the same cores."""
+    for name, work, target in ("4 peers, 25M", USUAL, 1.3), ("16 peers, 6M", MANY_PEERS, 2):
+        entries = [(system, work) for system in ("peergrad", "gloo", CIPHER)]
+        ours, gloo, cipher = (each.median for each in compare(entries))
+        floor = f"the floor: gloo {seconds(gloo)}, AES-GCM {seconds(cipher)}"
+        yield Row(f"{name} values", seconds(ours), floor, ours / (gloo + cipher), target)
 
 
 def codecs() -> Iterator[Row]:
@@ -139,9 +146,10 @@ def main() -> int:
     parser.add_argument("--hidden", type=int, default=2048, help="the transformer layer's width")
     options = parser.parse_args()
     parts = options.parts or PARTS
-    isolate(SYSTEMS if {"rivals", "download"} & set(parts) else ())
+    isolate(SYSTEMS if {"rivals", "floor", "download"} & set(parts) else ())
 
-    sources = [against_rivals(options.hidden), codecs(), scale(), memory(), download(), step()]
+    sources = [against_rivals(options.hidden), against_floor(), codecs(), scale(), memory()]
+    sources += [download(), step()]
     rows = []
     for part, source in zip(PARTS, sources, strict=False):
         for row in source if part in parts else ():

@@ -68,6 +68,29 @@ def test_a_partition_heals_into_one_history(start_swarm, train_as_one):
     train_as_one(near + far)
 
 
+def test_two_trainers_that_cannot_reach_each_other_train_through_a_third(start_swarm, train_as_one):
+    swarm = start_swarm()
+    peers = [swarm.join() for _ in range(3)]
+    for peer in peers:
+        peer.train(min_peers=2)
+    train_as_one(peers)
+    swarm.internet.partition([peers[0].host], [peers[1].host])
+    train_as_one(peers, steps=5)
+    assert peers[0].is_relayed(peers[1].id)
+
+
+def test_trainers_behind_nats_punch_subflows_through_a_lossy_path(start_swarm, train_as_one):
+    swarm = start_swarm(round_trip=0.05)
+    link = {"nat": "preserving", "megabits": 50, "loss": 0.005, "congestion_control": "cubic"}
+    peers = [swarm.join(**link) for _ in range(2)]
+    for peer in peers:
+        peer.train(values=2_000_000, min_peers=2)
+    train_as_one(peers, steps=3)
+    direct = peers[0].host.run(f"ss -Htn state established dst {peers[1].host.public_ip}")
+    assert len(direct.splitlines()) > 4
+    assert swarm.seed.relay_usage()["bytes_relayed"] < MODEL_BYTES
+
+
 def test_a_trainer_whose_nat_gets_a_new_address_comes_back(start_swarm, train_as_one):
     swarm = start_swarm()
     peers = [swarm.join(nat="preserving") for _ in range(2)]

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from peergrad.averaging._matchmaking._shards import water_fill
 from peergrad.utils import UsageError
 
 
@@ -78,3 +79,29 @@ async def test_the_defaults_work_at_300_ms_and_5_mbit(swarm):
     for _ in range(2):
         results = await average_all(peers, [filled(1, 1_500_000) for _ in peers])
         assert {(len(result.weights), result.attempts) for result in results} == {(8, 1)}
+
+
+FAST, SLOW = {"bandwidth": 5e6}, {"bandwidth": 5e5}
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        [SLOW, *[FAST] * 3],
+        [FAST, *[SLOW] * 3],
+        [FAST, FAST, SLOW, SLOW],
+        [FAST | {"delay": 0.1}, *[FAST] * 3],
+    ],
+    ids=["one slow", "one fast", "two fast", "one distant"],
+)
+async def test_measured_shares_come_close_to_the_best_split(sim, swarm, links):
+    rates, size = [link["bandwidth"] for link in links], 1_000_000
+    best = max(
+        (1 + (len(rates) - 2) * share) * 4 * size / rate
+        for share, rate in zip(water_fill(rates), rates, strict=True)
+    )
+    peers = [await swarm.add(link) for link in links]
+    for _ in range(len(peers) + 2):  # After the first round, each peer in turn is probed.
+        began_at = sim.now
+        await average_all(peers, [filled(1, size) for _ in peers])
+    assert sim.now - began_at < 1.15 * best + 8 * max(link.get("delay", 0) for link in links)

@@ -142,6 +142,32 @@ async def test_a_healed_partition_ends_on_the_history_with_more_samples(
     assert "was at step 4, and has loaded step 10" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("pair", "when"),
+    [
+        ((0, 1), "in the middle"),
+        *(pytest.param((n, 2), "in the middle", marks=pytest.mark.large) for n in (0, 1)),
+        *(pytest.param((0, n), "from the start", marks=pytest.mark.large) for n in (1, 2)),
+    ],
+    ids=str,
+)
+async def test_each_of_three_counts_though_two_cannot_reach_each_other(
+    sim, join, assert_one_state, pair, when
+):
+    hosts = [sim.add_host(delay=0.02) for _ in range(3)]
+    cut = [hosts[pair[0]]], [hosts[pair[1]]]
+    if when == "from the start":
+        sim.partition(*cut)
+    peers = [await join(seed, host=host) for seed, host in enumerate(hosts)]
+    await asyncio.gather(*(peer.train(2) for peer in peers))
+    sim.partition(*cut)
+    await asyncio.gather(*(peer.train(40) for peer in peers))
+    assert_one_state(peers)
+    [third] = [peer for index, peer in enumerate(peers) if index not in pair]
+    for peer in peers:
+        assert sum(bool(each.weights.get(peer.id)) for each in third.rounds) >= 0.8 * 40
+
+
 async def test_a_learning_rate_that_differs_is_outvoted(join, caplog, learner, assert_one_state):
     peers = [await join(seed) for seed in range(3)]
     peers[2].inner.param_groups[0]["lr"] = 0.5

@@ -15,13 +15,14 @@ have finished: the commit settles that, by the digest.
 
 import asyncio
 import enum
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 import xxhash
 
+from peergrad.averaging._allreduce._bandwidth import BandwidthEstimator
 from peergrad.averaging._allreduce._chunk_stream import ChunkStream, RoundStreams
 from peergrad.averaging._allreduce._costs import CostMeter
 from peergrad.averaging._allreduce._header_channel import HeaderChannel
@@ -31,14 +32,14 @@ from peergrad.averaging._allreduce._input import PreparedInput, check_changed_by
 from peergrad.averaging._allreduce._limits import AllReduceLimits
 from peergrad.averaging._allreduce._member_tasks import MemberTasks, await_each, most_telling
 from peergrad.averaging._allreduce._plan import ChunkPlanner
-from peergrad.averaging._allreduce._prefetcher import ChunkPrefetcher
+from peergrad.averaging._allreduce._prefetcher import ChunkPrefetcher, count_prefetched
 from peergrad.averaging._allreduce._reducer import ShardReducer
 from peergrad.averaging._allreduce._segments import SegmentLayout, StagingAreas
 from peergrad.averaging._allreduce._whole import read_whole, reduce_whole, travels_whole
 from peergrad.averaging._allreduce._wire_pb2 import Confirmation, HeaderMessage, UploadHeader
 from peergrad.averaging._allreduce._workers import ResultChecker
 from peergrad.averaging._errors import AllReduceError
-from peergrad.averaging._group._group import Group
+from peergrad.averaging._group._group import Formation, Group
 from peergrad.averaging._group._schema import SchemaLookup
 from peergrad.averaging._tensors._memory import Staging, TensorReader, bytes_of
 from peergrad.averaging._tensors._reductions import clipping_factors
@@ -60,6 +61,7 @@ class AllReduceContext:
     runtime: Runtime
     limits: AllReduceLimits
     inbound: InboundStreams
+    bandwidth: BandwidthEstimator
     headers: HeaderChannel
     schema_of: SchemaLookup
     link: Callable[[PeerId], Awaitable[None]]
@@ -85,6 +87,7 @@ class AllReduceResult:
     """It covers the headers and all the staged bytes."""
     rates_up: list[float]
     rates_down: list[float]
+    probed: PeerId | None
 
 
 class _AllReducePhase(enum.IntEnum):
@@ -108,16 +111,15 @@ class AllReduce:
         ours: PreparedInput,
         staging: StagingAreas,
         costs: CostMeter,
-        search_ids: Mapping[PeerId, int],
+        formation: Formation,
     ) -> None:
-        """`search_ids` name the searches that formed the group, if matchmaking did that."""
         assert context.us in group.members
         self._context = context
         self._group = group
         self._ours = ours
         self._staging = staging
         self._costs = costs
-        self._search_ids = search_ids
+        self._search_ids, self._probed = formation.search_ids, formation.probed
         self._others = [member for member in group.members if member != context.us]
         self._is_whole = travels_whole(ours, staging.plain, len(group.members), context.limits)
         self._checker = ResultChecker(context.runtime.offload)
@@ -160,6 +162,7 @@ class AllReduce:
             digest=self._digest(),
             rates_up=self._rates_up,
             rates_down=[prefetcher.rate for prefetcher in prefetchers],
+            probed=self._probed,
         )
 
     def describe_wait(self) -> str:
@@ -294,11 +297,19 @@ class AllReduce:
         await stream.write_message(self._group.id.encode())
         self._tasks.spawn(reducer, self._download(reducer, target))
         if self._contributes:
+            await self._make_way_for_probe(reducer)
             sent = await self._send_values(reducer, target, start=0)
             if self._ours.buffers:
                 await self._reach(_AllReducePhase.CHUNKS)
                 await self._send_values(reducer, target, start=sent)
         stream.close_write()
+
+    async def _make_way_for_probe(self, reducer: PeerId) -> None:
+        if self._probed is not None and self._probed not in (reducer, self._context.us):
+            shard = [chunk for _, chunk in self._layout.shard_of(self._probed)]
+            timed = shard[: count_prefetched(shard, self._context.limits)]
+            nbytes = sum(chunk.nbytes for chunk in timed)
+            await asyncio.sleep(self._context.bandwidth.probe_seconds(nbytes))
 
     async def _send_values(self, reducer: PeerId, target: ChunkStream, *, start: int) -> int:
         """Sends as far as the segments are known, and returns the index of the next chunk."""

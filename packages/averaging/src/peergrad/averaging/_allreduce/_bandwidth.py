@@ -2,6 +2,9 @@
 
 Only the start of each upload counts. After it, a stream moves at the pace of the slowest member,
 which says only that the others' links are at least as fast.
+
+One fast link among slow ones never shows that way, since each slow peer divides its rate among all.
+So now and then a round *probes* one member: the others begin by sending only to it.
 """
 
 from collections.abc import Sequence
@@ -17,6 +20,9 @@ DECAY_FACTOR = 0.7
 RECOVERY_FACTOR = 1.1
 # One member may have sent a new stream's window before our own all-reduce began.
 HEAD_START_BYTES = 2**18
+# A probe makes a round a few hundredths longer.
+ROUNDS_PER_PROBE = 500
+MAX_PROBE_SECONDS = 5.0
 
 
 def initial_rate(initial_bytes: int, timed_bytes: int, seconds: float) -> float:
@@ -37,6 +43,18 @@ class BandwidthEstimator:
     def __init__(self) -> None:
         self._up: float | None = None
         self._down: float | None = None
+        self._rounds_until_probe = 0
+
+    @property
+    def wants_probe(self) -> bool:
+        return self._rounds_until_probe <= 0 < (self.estimate or 0) < MAX_BYTES_PER_SECOND
+
+    def note_probe(self) -> None:
+        self._rounds_until_probe = ROUNDS_PER_PROBE
+
+    def probe_seconds(self, initial_bytes: int) -> float:
+        """Says how long our other uploads wait, while the probed member times those bytes."""
+        return min(initial_bytes / self.estimate, MAX_PROBE_SECONDS) if self.estimate else 0
 
     @property
     def estimate(self) -> float | None:
@@ -48,6 +66,7 @@ class BandwidthEstimator:
         Those are timed briefly, so a busy processor can make them look slower than the `floor`,
         which the link is known to carry both ways.
         """
+        self._rounds_until_probe -= 1
         self._up, self._down = _updated(self._up, up, floor), _updated(self._down, down, floor)
 
 

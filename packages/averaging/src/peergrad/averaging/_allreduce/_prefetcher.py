@@ -11,6 +11,13 @@ from peergrad.averaging._tensors._memory import CACHE_LINE_BYTES, Chunk, Staging
 from peergrad.utils import Clock
 
 
+def count_prefetched(shard: list[Chunk], limits: AllReduceLimits) -> int:
+    """Says how many chunks of a shard its owner reads ahead, and times."""
+    wanted = len(shard) // limits.chunks_per_prefetched_chunk
+    affordable = limits.max_prefetched_bytes // max((chunk.nbytes for chunk in shard), default=1)
+    return max(min(wanted, affordable), limits.min_prefetched_chunks)
+
+
 class ChunkPrefetcher:
     """Fills a ring of slots with one sender's chunks. Call `recycle` after each `next`."""
 
@@ -21,9 +28,7 @@ class ChunkPrefetcher:
         self._shard = shard
         largest = max((chunk.nbytes for chunk in shard), default=1)
         self._slot_bytes = -(-largest // CACHE_LINE_BYTES) * CACHE_LINE_BYTES  # It suits any dtype.
-        wanted = len(shard) // limits.chunks_per_prefetched_chunk
-        affordable = limits.max_prefetched_bytes // largest
-        self._slots = max(min(wanted, affordable), limits.min_prefetched_chunks)
+        self._slots = count_prefetched(shard, limits)
         total = sum(chunk.nbytes for chunk in shard)
         window = max(total // limits.windows_per_shard, limits.min_total_window_bytes // senders)
         source.stream.limit_window(window)

@@ -14,7 +14,7 @@ import torch
 
 from peergrad.averaging._allreduce._all_reduce import AllReduceResult
 from peergrad.averaging._allreduce._apply import apply
-from peergrad.averaging._allreduce._bandwidth import BandwidthEstimator, sustained_rate
+from peergrad.averaging._allreduce._bandwidth import sustained_rate
 from peergrad.averaging._allreduce._costs import CostMeter
 from peergrad.averaging._allreduce._input import AllReduceInput, PreparedInput, prepare
 from peergrad.averaging._allreduce._segments import StagingAreas
@@ -80,7 +80,7 @@ class AsyncAverager(AsyncResource):
         super().__init__(parent=dht.parent)
         self._membership, self._node = dht, dht.node
         self._session = Session(dht, name, config, self._tasks)
-        self._bandwidth = BandwidthEstimator()
+        self._bandwidth = self._session.bandwidth
         self._staging = StagingAreas()
         self._one_call = asyncio.Lock()
         self._round_in_doubt: str | None = None
@@ -322,6 +322,7 @@ class AsyncAverager(AsyncResource):
             addresses=encode_addresses(self._node.addresses),
             bandwidth=self._bandwidth.estimate if declared is None else declared,
             measured=declared is None,
+            wants_probe=declared is None and self._bandwidth.wants_probe,
             hidden=self._node.reachability != Reachability.DIRECT,
         )
         return Search(offer=offer, patience=wanted.patience, wait_for=wanted.wait_for)
@@ -343,6 +344,10 @@ class AsyncAverager(AsyncResource):
             await asyncio.sleep(self._node.runtime.random.uniform(0, longest))
 
     def _note_bandwidth(self, result: AllReduceResult, costs: CostMeter) -> None:
+        if result.probed == self._node.peer_id:
+            self._bandwidth.note_probe()
+        elif result.probed is not None:
+            return  # Our uploads did not start together, so their rates do not add up.
         # What an aborted attempt sent may never have left.
         moved = min(costs.bytes_sent, costs.bytes_received) if costs.attempts == 1 else 0
         seconds = costs.seconds["exchange"] + costs.seconds["commit"]

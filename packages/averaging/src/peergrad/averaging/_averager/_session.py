@@ -6,9 +6,9 @@ in vain. A commit that we can no longer stop goes on in the table after its call
 """
 
 import asyncio
-from collections.abc import Mapping
 
 from peergrad.averaging._allreduce._all_reduce import AllReduce, AllReduceContext, AllReduceResult
+from peergrad.averaging._allreduce._bandwidth import BandwidthEstimator
 from peergrad.averaging._allreduce._costs import CostMeter
 from peergrad.averaging._allreduce._header_channel import HeaderChannel
 from peergrad.averaging._allreduce._headers import new_header
@@ -21,7 +21,7 @@ from peergrad.averaging._commit._commit import RoundVerdict
 from peergrad.averaging._commit._table import CommitTable
 from peergrad.averaging._commit._wire_pb2 import CommitMessage
 from peergrad.averaging._errors import AllReduceError
-from peergrad.averaging._group._group import Group
+from peergrad.averaging._group._group import Formation, Group
 from peergrad.averaging._group._schema import MAX_SCHEMA_BYTES
 from peergrad.averaging._matchmaking._matchmaker import Search
 from peergrad.averaging._matchmaking._rendezvous import Rendezvous
@@ -88,11 +88,13 @@ class Session:
             is_over=commits.is_over,
         )
         membership.add_channel(HEADER_CHANNEL, self._headers.receive, on_loss=self._headers.lose)
+        self.bandwidth = BandwidthEstimator()
         self._context = AllReduceContext(
             us=self._us,
             runtime=self._node.runtime,
             limits=self._limits.all_reduce,
             inbound=self._inbound,
+            bandwidth=self.bandwidth,
             headers=self._headers,
             schema_of=self._schema_of,
             link=membership.link,
@@ -100,8 +102,7 @@ class Session:
         )
         self._holding: asyncio.Task[None] | None = None
         self._all_reduce: AllReduce | None = None
-        self._search_ids: Mapping[PeerId, int] = {}
-        """These searches formed our group. One that was made by hand has none."""
+        self._formation = Formation()
         self._is_open = False
         self.group: Group | None = None
         """We are in this group. Any thread may read it."""
@@ -174,7 +175,7 @@ class Session:
 
     async def send_ahead(self, ours: PreparedInput, staging: StagingAreas) -> None:
         """Sends small tensors to the last group's members. The next search must follow at once."""
-        limits, members = self._limits.all_reduce, self._rendezvous.search_ids
+        limits, members = self._limits.all_reduce, self._rendezvous.formation.search_ids
         if travels_whole(ours, staging.plain, len(members), limits):
             values = await read_whole(ours, staging.plain, self._node.runtime.offload)
             self._leave_group()
@@ -220,7 +221,7 @@ class Session:
         self._note_addresses(group)
         self._commits.begin(group)
         if not self._commits.is_over(group.id):
-            all_reduce = AllReduce(self._context, group, ours, staging, costs, self._search_ids)
+            all_reduce = AllReduce(self._context, group, ours, staging, costs, self._formation)
             if result := await self._run_until_verdict(group.id, all_reduce, costs):
                 self._rendezvous.note_commit()
                 return result
@@ -271,7 +272,7 @@ class Session:
         self._commits.begin(group)
         if accepted:
             assert self.group is None, "we search only outside a group"
-            self.group, self._search_ids = group, self._rendezvous.search_ids
+            self.group, self._formation = group, self._rendezvous.formation
         else:
             self._commits.veto(group.id, f"{self._us} was no longer looking for a group")
 
@@ -283,7 +284,7 @@ class Session:
         """A round that we can still stop is aborted."""
         if self.group is not None:
             self._commits.veto(self.group.id, f"{self._us} left the round")
-            self.group, self._search_ids = None, {}
+            self.group, self._formation = None, Formation()
 
     def _note_addresses(self, group: Group) -> None:
         for member, addresses in group.addresses.items():

@@ -74,6 +74,16 @@ class Group:
             object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
 
 
+@dataclass(frozen=True)
+class Formation:
+    """Holds what matchmaking knows of a group beyond that. One that was made by hand has none."""
+
+    search_ids: Mapping[PeerId, int] = field(default_factory=dict)
+    """These searches brought the members together."""
+    probed: PeerId | None = None
+    """The others send to this member first, so that it can measure its link."""
+
+
 def parse_metadata(data: bytes) -> Any:
     try:
         return deserialize(data, max_bytes=MAX_METADATA_BYTES)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from peergrad.averaging._group._group import MAX_GROUP_SIZE, MAX_REASON_CHARACTERS, Group
+from peergrad.averaging._group._group import MAX_GROUP_SIZE, MAX_REASON_CHARACTERS, Formation, Group
 from peergrad.averaging._group._schema import SchemaLookup
 from peergrad.averaging._matchmaking import _wire_pb2 as wire
 from peergrad.averaging._matchmaking._grid import Line
@@ -21,7 +21,9 @@ from peergrad.averaging._matchmaking._limits import MatchmakingLimits
 from peergrad.averaging._matchmaking._selection import (
     Offers,
     check_offer,
+    choose_probed,
     describe_members,
+    formation_of,
     group_of,
     mismatches,
     pick_members,
@@ -101,8 +103,8 @@ class Matchmaker:
         self.line: Line | None = None
         """It is our place in the grid, unless there is none or we have left it."""
         self.outcome: Group | UsageError | None = None
-        self.search_ids: dict[PeerId, int] = {}
-        """These searches formed the last group that we accepted."""
+        self.formation = Formation()
+        """It is that of the last group that we accepted."""
         self.wake_at: float | None = None
 
     @property
@@ -253,11 +255,13 @@ class Matchmaker:
             if offers[peer].schema != offers[self._us].schema:
                 excluded[peer] = reason
                 self._refuse(peer, offers, reason)
+        described = describe_members(members, offers)
         invitation = wire.Invitation(
             topic=offers[self._us].topic,
             turn=self._view.turn,
             round_id=self._random.randbytes(16).hex(),
-            members=describe_members(members, offers),
+            members=described,
+            probed=choose_probed(described, offers),
             excluded=[
                 wire.ExcludedPeer(
                     peer_id=bytes(peer), reason=excluded[peer][:MAX_REASON_CHARACTERS]
@@ -288,8 +292,7 @@ class Matchmaker:
         if len(group.members) < search.offer.min_peers:
             raise ProtocolError("the leader formed a group smaller than our min_peers")
         self._search, self.outcome = None, group
-        search_ids = (member.search_id for member in invitation.members)
-        self.search_ids = dict(zip(group.members, search_ids, strict=True))
+        self.formation = formation_of(invitation, group)
         self._view.advance_to(invitation.turn)
         self._announce(wire.Availability(busy=wire.Busy(topic=search.offer.topic)))
         self._on_group(group, True)

@@ -1,8 +1,8 @@
 """The rendezvous runs the matchmaker on the membership's links and the node's clock."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from peergrad.averaging._group._group import Group
+from peergrad.averaging._group._group import Formation, Group
 from peergrad.averaging._group._schema import SchemaLookup
 from peergrad.averaging._matchmaking._limits import MatchmakingLimits
 from peergrad.averaging._matchmaking._matchmaker import Matchmaker, Search, parse_availability
@@ -69,9 +69,9 @@ class Rendezvous:
         return self._matchmaker.next_search_id
 
     @property
-    def search_ids(self) -> Mapping[PeerId, int]:
-        """These searches formed the last group that was found."""
-        return self._matchmaker.search_ids
+    def formation(self) -> Formation:
+        """It is that of the last group that was found."""
+        return self._matchmaker.formation
 
     async def find_group(self, search: Search) -> Group:
         """Raises `UsageError` if waiting cannot help. After any error, call `become_idle`."""

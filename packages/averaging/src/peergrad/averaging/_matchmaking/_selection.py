@@ -6,6 +6,7 @@ from random import Random
 from typing import TypeAlias
 
 from peergrad.averaging._group._group import (
+    Formation,
     Group,
     check_addresses,
     decode_addresses,
@@ -67,6 +68,23 @@ def describe_members(members: Sequence[PeerId], offers: Offers) -> list[wire.Mem
         )
         for peer in members
     ]
+
+
+def choose_probed(members: Sequence[wire.Member], offers: Offers) -> int | None:
+    """Between two members, shares make no difference. One with no share gets no values to time."""
+    wanting = (
+        index
+        for index, member in enumerate(members)
+        if member.share and offers[PeerId(member.peer_id)].wants_probe
+    )
+    return next(wanting, None) if len(members) > 2 else None
+
+
+def formation_of(invitation: wire.Invitation, group: Group) -> Formation:
+    search_ids = (member.search_id for member in invitation.members)
+    is_probing = invitation.HasField("probed") and invitation.probed < len(group.members)
+    probed = group.members[invitation.probed] if is_probing else None
+    return Formation(dict(zip(group.members, search_ids, strict=True)), probed)
 
 
 def group_of(invitation: wire.Invitation) -> Group:

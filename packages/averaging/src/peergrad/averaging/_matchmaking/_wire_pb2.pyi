@@ -26,7 +26,7 @@ class LeaderAnswer(_message.Message):
     def __init__(self, invitation: _Optional[_Union[Invitation, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("search_id", "topic", "schema", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "off_grid", "swarm_size", "hidden")
+    __slots__ = ("search_id", "topic", "schema", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "off_grid", "swarm_size", "hidden", "wants_probe")
     SEARCH_ID_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class Offer(_message.Message):
     OFF_GRID_FIELD_NUMBER: _ClassVar[int]
     SWARM_SIZE_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    WANTS_PROBE_FIELD_NUMBER: _ClassVar[int]
     search_id: int
     topic: str
     schema: bytes
@@ -55,7 +56,8 @@ class Offer(_message.Message):
     off_grid: bool
     swarm_size: int
     hidden: bool
-    def __init__(self, search_id: _Optional[int] = ..., topic: _Optional[str] = ..., schema: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ..., bandwidth: _Optional[float] = ..., measured: bool = ..., line: _Optional[str] = ..., off_grid: bool = ..., swarm_size: _Optional[int] = ..., hidden: bool = ...) -> None: ...
+    wants_probe: bool
+    def __init__(self, search_id: _Optional[int] = ..., topic: _Optional[str] = ..., schema: _Optional[bytes] = ..., min_peers: _Optional[int] = ..., weight: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., avoided: _Optional[_Iterable[bytes]] = ..., bandwidth: _Optional[float] = ..., measured: bool = ..., line: _Optional[str] = ..., off_grid: bool = ..., swarm_size: _Optional[int] = ..., hidden: bool = ..., wants_probe: bool = ...) -> None: ...
 
 class Idle(_message.Message):
     __slots__ = ()
@@ -92,18 +94,20 @@ class ExcludedPeer(_message.Message):
     def __init__(self, peer_id: _Optional[bytes] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Invitation(_message.Message):
-    __slots__ = ("round_id", "members", "excluded", "topic", "turn")
+    __slots__ = ("round_id", "members", "excluded", "topic", "turn", "probed")
     ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     EXCLUDED_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
+    PROBED_FIELD_NUMBER: _ClassVar[int]
     round_id: str
     members: _containers.RepeatedCompositeFieldContainer[Member]
     excluded: _containers.RepeatedCompositeFieldContainer[ExcludedPeer]
     topic: str
     turn: int
-    def __init__(self, round_id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., excluded: _Optional[_Iterable[_Union[ExcludedPeer, _Mapping]]] = ..., topic: _Optional[str] = ..., turn: _Optional[int] = ...) -> None: ...
+    probed: int
+    def __init__(self, round_id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., excluded: _Optional[_Iterable[_Union[ExcludedPeer, _Mapping]]] = ..., topic: _Optional[str] = ..., turn: _Optional[int] = ..., probed: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("search_id", "reason", "mismatch")

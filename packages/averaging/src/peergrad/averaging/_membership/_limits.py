@@ -38,5 +38,7 @@ class MembershipLimits:
     """A link that is down is tried after this long, and twice as long each further time."""
     last_retry_seconds: float = 10.0
     """It bounds how late a healed partition is noticed."""
+    detour_after_seconds: float = 2.0
+    """A new dial to a peer that was lost gets this head start over a circuit."""
     start_seconds: float = 5.0
     """Listings outlive their peers, so starting must not wait for all of them to answer."""

@@ -32,6 +32,7 @@ from peergrad.utils import (
     TaskOwner,
     ThreadOwner,
     UsageError,
+    race,
     wait_at_most,
 )
 
@@ -303,10 +304,20 @@ class Membership:
     async def _link_by_any_way(self, peer: PeerId) -> None:
         """The link between two peers may be all that has failed."""
         try:
-            await self._try_link(peer)
+            if peer in self.table.lost:
+                await race(self._try_link(peer), self._add_detour(peer))
+            else:  # A first dial may rightly be slow, as when it must punch a hole.
+                await self._try_link(peer)
         except UnreachableError:
             await self.node.connect_by_detour(peer)
             await self._try_link(peer)
+
+    async def _add_detour(self, peer: PeerId) -> None:
+        """Spares a dial that gets no answer its timeout. It goes on until it is cancelled."""
+        await asyncio.sleep(self._limits.detour_after_seconds)
+        with contextlib.suppress(UnreachableError):
+            await self.node.connect_by_detour(peer)
+        await asyncio.Future()
 
     async def _try_link(self, peer: PeerId) -> None:
         try:

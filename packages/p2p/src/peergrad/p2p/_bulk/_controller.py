@@ -122,7 +122,7 @@ class SubflowController:
             record, channel.width = self._records[channel], min(self._width, self._fair_share)
             wanted = min(channel.width, channel.subflow_count + self.room)
             if wanted > channel.subflow_count and self._clock() >= record.may_ask_at:
-                record.may_ask_at = self._clock() + self._limits.reopen_seconds
+                record.may_ask_at = self._clock() + self._limits.open_seconds
                 record.open_subflows(wanted)
 
     # The trials read those measurements.
@@ -160,6 +160,7 @@ class SubflowController:
         if (width := self._next_width(rate, narrower=narrower)) == before:
             return None
         self._set_width(width)
+        await self._busy_ticks.wait()  # That gives the channels their widths.
         give_up_at = self._busy_seconds + limits.open_seconds
         await self._busy_ticks.wait_until(
             lambda: (

@@ -29,10 +29,8 @@ class BulkLimits:
     extra_round_trips: int = 10
     idle_seconds: float = 120.0
     """A subflow that neither side has used for this long is closed."""
-    open_seconds: float = 5.0
-    """Subflows that were asked for have this long to open."""
-    reopen_seconds: float = 15.0
-    """A channel that lacks some asks again this often."""
+    open_seconds: float = 15.0
+    """Subflows have this long to open. A request for them may wait behind bulk data."""
 
     warm_up_round_trips: int = 6
     """A sample leaves these out, since TCP's slow start takes about as many."""

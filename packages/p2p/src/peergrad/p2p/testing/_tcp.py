@@ -136,8 +136,11 @@ class Endpoint(asyncio.Transport):
         view = memoryview(data)
         bandwidth = min(self.link.settings.bandwidth, self.other.link.settings.bandwidth)
         size = int(min(max(SEGMENT_SECONDS * bandwidth, PACKET_BYTES), MAX_SEGMENT_BYTES))
-        for start in range(0, len(view), size):
-            self._unsent.append(bytes(view[start : start + size]))
+        last = self._unsent[-1] if self._unsent and bandwidth < math.inf else None
+        if isinstance(last, bytes) and len(last) + len(view) <= size:
+            self._unsent[-1] = last + view  # Or each small write would wait for a turn of its own.
+        else:
+            self._unsent += (bytes(view[at : at + size]) for at in range(0, len(view), size))
         self._unsent_bytes += len(view)
         self._written_bytes += len(view)
         self.transmit()
