@@ -1,4 +1,4 @@
-"""Times averaging rounds on slow, long, lossy and unequal links, against the least that the links allow.
+"""Times averaging rounds on slow, long, lossy and unequal links, against their wire time.
 
 Each peer is a process on a host of its own, with default settings, and checks every value of every
 round. It needs Linux, iproute2 and nftables.

@@ -136,7 +136,7 @@ class Swarm:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trainers", type=int, nargs="+", default=[32, 128, 256])
-    parser.add_argument("--steps", type=int, default=3, help="of each kind")
+    parser.add_argument("--steps", type=int, help="of each kind; by default, fewer for more peers")
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
@@ -145,8 +145,8 @@ def main() -> int:
     print("|---|---|---|---|---|---|")
     targets = {}
     for size in options.trainers:
-        simulation = Simulation(seed=size)
-        calm, with_kills = simulation.run(Swarm(simulation, size).measure(options.steps))
+        simulation, steps = Simulation(seed=size), options.steps or min(max(128 // size, 1), 4)
+        calm, with_kills = simulation.run(Swarm(simulation, size).measure(steps))
         gc.unfreeze()
         for name, costs in {f"{size}": calm, f"{size}, with a kill": with_kills}.items():
             print(

@@ -398,10 +398,10 @@ async def test_a_member_that_waits_for_a_stream_is_not_blamed(swarm, monkeypatch
     *peers, broken = await swarm.fixed(3)
     open_stream = broken.node.open_stream
 
-    async def open_all_but_one(peer_id, protocol):
+    async def open_all_but_one(peer_id, protocol, **options):
         if (peer_id, protocol) == (peers[1].id, protocol_id("test")):
             await asyncio.Future()
-        return await open_stream(peer_id, protocol)
+        return await open_stream(peer_id, protocol, **options)
 
     monkeypatch.setattr(broken.node, "open_stream", open_all_but_one)
     await assert_blamed(broken, peers, "sent no stream", [[0, 1]] * 3)

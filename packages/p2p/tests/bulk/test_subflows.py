@@ -85,7 +85,7 @@ async def test_they_fill_it_through_a_hole_punch(sim):
 
 async def test_a_clean_path_keeps_none_and_a_short_one_tries_none(sim):
     clean, short = await Pair.of(sim, CLEAN), await Pair.of(sim, {"bandwidth": RATE})
-    await asyncio.gather(clean.send(15_000_000), short.send(15_000_000))
+    await asyncio.gather(clean.send(25_000_000), short.send(15_000_000))
     assert (len(clean.subflows), clean.connection.session.bulk.width) == (4, 0)
     assert not short.subflows
     await asyncio.sleep(BulkLimits().idle_seconds + 1)

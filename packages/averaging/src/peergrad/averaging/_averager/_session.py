@@ -263,7 +263,8 @@ class Session:
 
     async def _open_stream(self, member: PeerId) -> Stream:
         await self._membership.flush(member)  # Our header must not wait behind our values.
-        return await self._node.open_stream(member, self._protocol)
+        # Nor may our stream wait for an answer that is behind the member's values.
+        return await self._node.open_stream(member, self._protocol, lazy=True)
 
     def _schema_of(self, peer: PeerId) -> bytes:
         return self._our_schema if peer == self._us else self._schemas.values.get(peer, b"")

@@ -36,6 +36,8 @@ class MembershipLimits:
     """In a swarm that is not changing, about so many peers read the list when they renew it."""
     first_retry_seconds: float = 0.1
     """A link that is down is tried after this long, and twice as long each further time."""
+    retry_seconds_per_peer: float = 0.05
+    """Later tries are this far apart for each peer, since all look for one that has died."""
     last_retry_seconds: float = 10.0
     """It bounds how late a healed partition is noticed."""
     detour_after_seconds: float = 2.0

@@ -296,7 +296,8 @@ class Membership:
                     self._note_failure(peer, has_left=True)
                     return
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, self._limits.last_retry_seconds)
+                least = len(self.table.linked) * self._limits.retry_seconds_per_peer
+                pause = min(max(2 * pause, least), self._limits.last_retry_seconds)
                 self.node.add_addresses(peer, self._listing.get(peer, ()))
         finally:
             self._kept_linked.remove(peer)

@@ -137,10 +137,13 @@ class YamuxSession:
         """Tells whether it has ended with no go-away from either side."""
         return self._closed and not self._sent_go_away and not self._received_go_away
 
-    async def open_stream(self, protocol: str, *, urgent: bool = False) -> YamuxStream | None:
+    async def open_stream(
+        self, protocol: str, *, urgent: bool = False, lazy: bool = False
+    ) -> YamuxStream | None:
         """Returns None if the session was retired before the stream could be opened.
 
-        An `urgent` stream does not wait its turn, and opens as long as the session lasts.
+        An `urgent` stream does not wait its turn, and opens as long as the session lasts. A `lazy`
+        one does not wait for the peer to accept its protocol.
         """
         assert self._owner.is_current()
         if urgent:
@@ -159,7 +162,7 @@ class YamuxSession:
         if self._next_stream_id > MAX_STREAM_ID:
             self.retire()
         # Once the peer has accepted a protocol, later streams save the round trip.
-        if protocol not in self._accepted_protocols:
+        if not lazy and protocol not in self._accepted_protocols:
             try:
                 with self._acceptance_notice:
                     await stream.wait_until_accepted()

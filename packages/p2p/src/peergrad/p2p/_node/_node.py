@@ -227,13 +227,14 @@ class AsyncNode(AsyncResource):
         """Names whom to ask for a peer's addresses when the known ones fail. A DHT sets itself."""
         self._finder = finder
 
-    async def open_stream(self, peer_id: PeerId, protocol: str) -> Stream:
+    async def open_stream(self, peer_id: PeerId, protocol: str, *, lazy: bool = False) -> Stream:
         """Opens a raw stream over the connection to `peer_id`, dialling it if need be.
 
         If the peer does not serve `protocol`, this or the stream's first use raises
-        `UnsupportedProtocolError`.
+        `UnsupportedProtocolError`. A connection's first stream of each protocol waits a round trip
+        for the answer, unless it is `lazy`.
         """
-        stream, _ = await self._open_stream(peer_id, require_protocol(protocol))
+        stream, _ = await self._open_stream(peer_id, require_protocol(protocol), lazy=lazy)
         return stream
 
     def add_handler(self, protocol: str, handler: StreamHandler) -> None:
@@ -369,13 +370,15 @@ class AsyncNode(AsyncResource):
         await self._router.close()
         await self._connections.close()
 
-    async def _open_stream(self, peer_id: PeerId, protocol: str) -> tuple[Stream, Connection]:
+    async def _open_stream(
+        self, peer_id: PeerId, protocol: str, *, lazy: bool = False
+    ) -> tuple[Stream, Connection]:
         self._require_other(peer_id)
         while True:
             self._require_open()
             connection = await self._connection_to(peer_id)
             await self._traversal.puncher.give_time(connection)
-            if stream := await connection.session.open_stream(protocol):
+            if stream := await connection.session.open_stream(protocol, lazy=lazy):
                 return stream, connection
 
     async def _connection_to(self, peer_id: PeerId) -> Connection:

@@ -136,7 +136,8 @@ class Endpoint(asyncio.Transport):
         view = memoryview(data)
         bandwidth = min(self.link.settings.bandwidth, self.other.link.settings.bandwidth)
         size = int(min(max(SEGMENT_SECONDS * bandwidth, PACKET_BYTES), MAX_SEGMENT_BYTES))
-        last = self._unsent[-1] if self._unsent and bandwidth < math.inf else None
+        may_join = bandwidth < math.inf and self._assured_bytes < self._written_bytes
+        last = self._unsent[-1] if self._unsent and may_join else None
         if isinstance(last, bytes) and len(last) + len(view) <= size:
             self._unsent[-1] = last + view  # Or each small write would wait for a turn of its own.
         else:
