@@ -84,12 +84,18 @@ async def test_the_defaults_work_at_300_ms_and_5_mbit(swarm):
 FAST, SLOW = {"bandwidth": 5e6}, {"bandwidth": 5e5}
 
 
+async def time_round(sim, peers, size):
+    began_at = sim.now
+    await average_all(peers, [filled(1, size) for _ in peers])
+    return sim.now - began_at
+
+
 @pytest.mark.parametrize(
     "links",
     [
-        [SLOW, *[FAST] * 3],
+        pytest.param([SLOW, *[FAST] * 3], marks=pytest.mark.large),
         [FAST, *[SLOW] * 3],
-        [FAST, FAST, SLOW, SLOW],
+        pytest.param([FAST, FAST, SLOW, SLOW], marks=pytest.mark.large),
         [FAST | {"delay": 0.1}, *[FAST] * 3],
     ],
     ids=["one slow", "one fast", "two fast", "one distant"],
@@ -101,7 +107,16 @@ async def test_measured_shares_come_close_to_the_best_split(sim, swarm, links):
         for share, rate in zip(water_fill(rates), rates, strict=True)
     )
     peers = [await swarm.add(link) for link in links]
-    for _ in range(len(peers) + 2):  # After the first round, each peer in turn is probed.
-        began_at = sim.now
-        await average_all(peers, [filled(1, size) for _ in peers])
-    assert sim.now - began_at < 1.15 * best + 8 * max(link.get("delay", 0) for link in links)
+    allowed = 1.15 * best + 8 * max(link.get("delay", 0) for link in links)
+    seconds = [await time_round(sim, peers, size) for _ in range(len(peers) + 5)]
+    assert max(seconds[-4:]) < allowed  # After the first round, each peer in turn was probed.
+
+
+async def test_a_link_that_slows_after_its_probe_loses_its_share(sim, swarm):
+    peers = [await swarm.add(link) for link in (FAST, SLOW, SLOW, SLOW)]
+    for _ in range(6):
+        await time_round(sim, peers, 1_000_000)
+    peers[0].host.bandwidth = SLOW["bandwidth"]
+    seconds = [await time_round(sim, peers, 1_000_000) for _ in range(8)]
+    assert seconds[0] > 1.5 * 12
+    assert seconds[-1] < 1.1 * 12

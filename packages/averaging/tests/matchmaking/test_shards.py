@@ -34,4 +34,6 @@ def test_shares_for_known_and_unknown_bandwidths():
     assert shares_of([Offer(bandwidth=0)] * 3 + [Offer()] * 2) == pytest.approx([0, 0, 0, 0.5, 0.5])
     measured = [Offer(bandwidth=each, measured=True) for each in (10, 6, 9, 1)]
     assert shares_of(measured) == pytest.approx([1 / 3, 1 / 3, 1 / 3, 0])
+    measured = [Offer(bandwidth=each, measured=True) for each in (10.6, 5.4, 5.2, 5.1)]
+    assert shares_of(measured) == pytest.approx(water_fill([10.6, 5.4, 5.4, 5.4]))
     assert sum(shares_of([Offer(bandwidth=each) for each in (1e308, 1e308, 5e-324)])) == 1

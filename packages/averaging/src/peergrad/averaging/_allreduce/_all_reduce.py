@@ -244,8 +244,7 @@ class AllReduce:
         }
         reducer = ShardReducer(us, self._layout, prefetchers, self._context.runtime.offload)
         for member, target in inbound.items():
-            sending = reducer.send_results(target, keepalive_seconds=limits.stall_seconds / 3)
-            self._tasks.spawn(member, sending)
+            self._tasks.spawn(member, self._send_results(reducer, target))
         for index, (member, prefetcher) in enumerate(prefetchers.items()):
             filling = prefetcher.fill(self._staging.plain, index, self._context.runtime.clock)
             self._tasks.spawn(member, filling)
@@ -297,19 +296,27 @@ class AllReduce:
         await stream.write_message(self._group.id.encode())
         self._tasks.spawn(reducer, self._download(reducer, target))
         if self._contributes:
-            await self._make_way_for_probe(reducer)
+            if self._probed is not None and self._probed not in (reducer, self._context.us):
+                await self._make_way_for_probe([self._probed])
             sent = await self._send_values(reducer, target, start=0)
             if self._ours.buffers:
                 await self._reach(_AllReducePhase.CHUNKS)
                 await self._send_values(reducer, target, start=sent)
         stream.close_write()
 
-    async def _make_way_for_probe(self, reducer: PeerId) -> None:
-        if self._probed is not None and self._probed not in (reducer, self._context.us):
-            shard = [chunk for _, chunk in self._layout.shard_of(self._probed)]
-            timed = shard[: count_prefetched(shard, self._context.limits)]
-            nbytes = sum(chunk.nbytes for chunk in timed)
-            await asyncio.sleep(self._context.bandwidth.probe_seconds(nbytes))
+    async def _send_results(self, reducer: ShardReducer, target: ChunkStream) -> None:
+        if self._probed == self._context.us:  # Our means would slow the values that are timed.
+            await self._make_way_for_probe(self._others)
+        keepalive_seconds = self._context.limits.stall_seconds / 3
+        await reducer.send_results(target, keepalive_seconds=keepalive_seconds)
+
+    async def _make_way_for_probe(self, owners: list[PeerId]) -> None:
+        """Waits about as long as we need to send them the chunks that they time."""
+        nbytes = 0
+        for owner in owners:
+            shard = [chunk for _, chunk in self._layout.shard_of(owner)]
+            nbytes += sum(c.nbytes for c in shard[: count_prefetched(shard, self._context.limits)])
+        await asyncio.sleep(self._context.bandwidth.probe_seconds(nbytes))
 
     async def _send_values(self, reducer: PeerId, target: ChunkStream, *, start: int) -> int:
         """Sends as far as the segments are known, and returns the index of the next chunk."""

@@ -4,7 +4,8 @@ Only the start of each upload counts. After it, a stream moves at the pace of th
 which says only that the others' links are at least as fast.
 
 One fast link among slow ones never shows that way, since each slow peer divides its rate among all.
-So now and then a round *probes* one member: the others begin by sending only to it.
+So now and then a round *probes* one member: the others begin by sending only to it. What that finds
+stands until its next probe, since in other rounds it gets only as much as the slow ones send.
 """
 
 from collections.abc import Sequence
@@ -23,6 +24,9 @@ HEAD_START_BYTES = 2**18
 # A probe makes a round a few hundredths longer.
 ROUNDS_PER_PROBE = 500
 MAX_PROBE_SECONDS = 5.0
+# Rounds that differ by this factor from what a probe found may mean that the link has changed.
+DOUBT_FACTOR = 0.6
+ROUNDS_PER_PROBE_IN_DOUBT = 5
 
 
 def initial_rate(initial_bytes: int, timed_bytes: int, seconds: float) -> float:
@@ -43,21 +47,33 @@ class BandwidthEstimator:
     def __init__(self) -> None:
         self._up: float | None = None
         self._down: float | None = None
-        self._rounds_until_probe = 0
-
-    @property
-    def wants_probe(self) -> bool:
-        return self._rounds_until_probe <= 0 < (self.estimate or 0) < MAX_BYTES_PER_SECOND
-
-    def note_probe(self) -> None:
-        self._rounds_until_probe = ROUNDS_PER_PROBE
-
-    def probe_seconds(self, initial_bytes: int) -> float:
-        """Says how long our other uploads wait, while the probed member times those bytes."""
-        return min(initial_bytes / self.estimate, MAX_PROBE_SECONDS) if self.estimate else 0
+        self._probed_rate = 0.0
+        self._rounds_since_probe = ROUNDS_PER_PROBE
 
     @property
     def estimate(self) -> float | None:
+        has_outgrown_probe = DOUBT_FACTOR * (self._recent or 0) >= self._probed_rate
+        return self._recent if has_outgrown_probe else self._probed_rate
+
+    @property
+    def wants_probe(self) -> bool:
+        if not self._recent or self._recent >= MAX_BYTES_PER_SECOND:
+            return False
+        lower, higher = sorted([self._recent, self._probed_rate])
+        is_in_doubt = lower < DOUBT_FACTOR * higher
+        due = ROUNDS_PER_PROBE_IN_DOUBT if is_in_doubt else ROUNDS_PER_PROBE
+        return self._rounds_since_probe >= due
+
+    def note_probe(self) -> None:
+        """Call it after the `update` of a round that has probed us."""
+        self._probed_rate, self._rounds_since_probe = self._recent or 0, 0
+
+    def probe_seconds(self, initial_bytes: int) -> float:
+        """Says for how long to make way for a probe, in which we send those bytes."""
+        return min(initial_bytes / self.estimate, MAX_PROBE_SECONDS) if self.estimate else 0
+
+    @property
+    def _recent(self) -> float | None:
         return min(filter(None, [self._up, self._down]), default=None)
 
     def update(self, *, up: Sequence[float], down: Sequence[float], floor: float = 0) -> None:
@@ -66,7 +82,7 @@ class BandwidthEstimator:
         Those are timed briefly, so a busy processor can make them look slower than the `floor`,
         which the link is known to carry both ways.
         """
-        self._rounds_until_probe -= 1
+        self._rounds_since_probe += 1
         self._up, self._down = _updated(self._up, up, floor), _updated(self._down, down, floor)
 
 

@@ -344,15 +344,15 @@ class AsyncAverager(AsyncResource):
             await asyncio.sleep(self._node.runtime.random.uniform(0, longest))
 
     def _note_bandwidth(self, result: AllReduceResult, costs: CostMeter) -> None:
-        if result.probed == self._node.peer_id:
-            self._bandwidth.note_probe()
-        elif result.probed is not None:
+        if result.probed not in (None, self._node.peer_id):
             return  # Our uploads did not start together, so their rates do not add up.
         # What an aborted attempt sent may never have left.
         moved = min(costs.bytes_sent, costs.bytes_received) if costs.attempts == 1 else 0
         seconds = costs.seconds["exchange"] + costs.seconds["commit"]
         floor = sustained_rate(moved, len(result.headers) - 1, seconds)
         self._bandwidth.update(up=result.rates_up, down=result.rates_down, floor=floor)
+        if result.probed is not None:
+            self._bandwidth.note_probe()
 
 
 def _require_contributors(result: AllReduceResult) -> None:

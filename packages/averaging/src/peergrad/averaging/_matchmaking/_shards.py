@@ -1,12 +1,15 @@
 """A member's bandwidth decides its share, which is the relative size of its shard."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
 from peergrad.averaging._matchmaking._wire_pb2 import Offer
 
-# Measurements are rough, so one within this factor of the best counts as the best.
+# Measurements are rough, so those within this factor of each other may count as equal.
 MEASUREMENT_TOLERANCE = 2.0
+# If they are not all so close, a gap of this factor between two sets them apart too.
+MEASUREMENT_GAP = 1.5
 
 
 def reduces(offer: Offer) -> bool:
@@ -16,11 +19,9 @@ def reduces(offer: Offer) -> bool:
 def shares_of(offers: Sequence[Offer]) -> list[float]:
     """An unknown bandwidth counts as the mean of the known ones."""
     best = max(offer.bandwidth for offer in offers)
+    levels = _levels([offer.bandwidth for offer in offers if offer.measured and offer.bandwidth])
     known = [
-        best
-        if offer.measured and offer.bandwidth * MEASUREMENT_TOLERANCE >= best
-        else offer.bandwidth
-        for offer in offers
+        levels.get(offer.bandwidth, 0) if offer.measured else offer.bandwidth for offer in offers
     ]
     known = [each / best if each else 0 for each in known]
     usual = statistics.fmean([each for each in known if each] or [1])
@@ -45,3 +46,17 @@ def water_fill(bandwidths: Sequence[float]) -> list[float]:
     while (time := (extra + len(usable)) / sum(usable)) * usable[0] < 1:
         del usable[0]  # It needs longer than that for its own values alone.
     return [max(time * each - 1, 0) / extra for each in bandwidths]
+
+
+def _levels(measured: Sequence[float]) -> dict[float, float]:
+    """Sorts measurements into clusters, and maps each to the highest of its cluster."""
+    rates = sorted(measured, reverse=True)
+    are_alike = not rates or rates[-1] * MEASUREMENT_TOLERANCE >= rates[0]
+    levels: dict[float, float] = {}
+    level = last = math.inf
+    for rate in rates:
+        has_gap = rate * MEASUREMENT_GAP < last and not are_alike
+        if has_gap or rate * MEASUREMENT_TOLERANCE < level:
+            level = rate
+        levels[rate], last = level, rate
+    return levels
