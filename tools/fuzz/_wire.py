@@ -97,7 +97,12 @@ def connect(
         clock=asyncio.get_running_loop().time, limits=LIMITS.muxer, budget=budget
     )
     session = YamuxSession(
-        secure_channel(wire), THEM.peer_id, context, outbound=outbound, round_trip=0
+        secure_channel(wire),
+        THEM.peer_id,
+        context,
+        outbound=outbound,
+        round_trip=0,
+        bulk_limits=LIMITS.bulk,
     )
     connection = Connection(
         session=session,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from peergrad.averaging import Group, RoundTimeoutError
 from peergrad.averaging._allreduce import _all_reduce
 from peergrad.p2p.testing import current_host
 
@@ -65,6 +66,56 @@ async def test_values_that_a_link_has_dropped_are_sent_again(sim, swarm):
     result = await peers[1].average([torch.full((1000,), 3.0)], timeout=5)
     await early
     assert (ours[0][0], result.attempts) == (2, 1)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+async def test_a_member_that_missed_the_veto_of_a_given_group_hears_it_again(sim, swarm, first):
+    peers = await swarm.of(2)
+    group = Group(id="step 7", members=[peer.id for peer in peers])
+    early = peers[first].average([torch.ones(1000)], group=group)
+    await asyncio.sleep(1)
+    peers[0].host.reset_connections(peers[1].host)
+    await asyncio.sleep(3)
+    result = await peers[1 - first].average([torch.ones(1000)], group=group, timeout=1)
+    assert result == await early
+
+
+async def test_a_member_in_doubt_does_not_replace_values_that_another_has_yet_to_read(sim, swarm):
+    leader, late, hasty = peers = await swarm.of(3)
+    await average(peers)
+    calls = [peer.average([torch.ones(1000)]) for peer in (leader, late)]
+    await asyncio.sleep(0.2)
+    sim.block(leader.host, late.host)
+    with pytest.raises(RoundTimeoutError):
+        await hasty.average([torch.ones(1000)], timeout=0.5)
+    again = hasty.average([torch.ones(1000)])
+    await asyncio.sleep(0.1)
+    sim.heal()
+    assert [(len(each.weights), each.attempts) for each in await asyncio.gather(*calls)] == [
+        (3, 1)
+    ] * 2
+    again.cancel()
+
+
+async def test_a_large_attachment_does_not_go_ahead_of_the_offer(swarm):
+    peers, slow = await swarm.of(2), await swarm.add({"bandwidth": 250_000})
+    await asyncio.sleep(2)
+    for _ in range(2):
+        its_call = slow.average([torch.ones(100)], attachment=bytes(2**20))
+        await asyncio.gather(*(peer.average([torch.ones(100)]) for peer in peers))
+        assert len((await asyncio.wait_for(its_call, 1)).weights) == 3
+
+
+async def test_a_peer_that_leaves_leaves_no_header_behind(swarm):
+    await average(peers := await swarm.of(2))
+    given_up = peers[1].average([torch.ones(1000)])
+    await asyncio.sleep(1)
+    held = peers[0].averager._session._headers._received
+    assert held[peers[1].id]
+    given_up.cancel()
+    await peers[1].averager.close()
+    await asyncio.sleep(1)
+    assert not held
 
 
 async def test_the_sum_fuses_no_product_with_an_addition(swarm):

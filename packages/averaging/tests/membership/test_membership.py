@@ -5,14 +5,16 @@ import asyncio
 import pytest
 
 from peergrad.averaging import Attribute, Membership
+from peergrad.averaging._membership._directory import DHTDirectory
+from peergrad.averaging._membership._limits import MembershipLimits
 from peergrad.dht import AsyncDHT
 from peergrad.utils import ProtocolError, TaskOwner
 
 
 class Member:
-    def __init__(self, host, dht, values):
+    def __init__(self, host, dht, values, limits):
         self.host, self.id, self.parsed, self.log = host, dht.peer_id, 0, []
-        self.membership, self.tasks = Membership(dht, "test"), TaskOwner()
+        self.membership, self.tasks = Membership(dht, "test", limits=limits), TaskOwner()
         self.attributes = {name: Attribute(name, self.parse) for name in values}
         for name, value in values.items():
             self.membership.add_attribute(self.attributes[name], value)
@@ -35,12 +37,12 @@ class Member:
 def join(sim):
     seed = []
 
-    async def join(**values):
+    async def join(limits=None, **values):
         if not seed:
             seed.append(await AsyncDHT(node=await sim.add_host().start_node()).start())
         host = sim.add_host(delay=0.05)
         dht = await AsyncDHT(node=await host.start_node(seed[0].addresses)).start()
-        member = Member(host, dht, values)
+        member = Member(host, dht, values, limits)
         await host.spawn(member.membership.open(member.tasks))
         return member
 
@@ -123,3 +125,42 @@ async def test_a_replica_that_refuses_our_listing_does_not_fail_the_membership(s
     seed.add_validator(lambda _: False)
     await asyncio.sleep(300)
     assert member.tasks.failure is None
+
+
+async def test_a_few_peers_read_a_list_that_stays_and_that_heals_a_long_partition(
+    sim, join, monkeypatch
+):
+    members = [await join(MembershipLimits(readers_per_refresh=1)) for _ in range(6)]
+    await asyncio.sleep(60)
+    reads, read = [], DHTDirectory.read
+    monkeypatch.setattr(DHTDirectory, "read", lambda self: reads.append(self) or read(self))
+    await asyncio.sleep(120)
+    assert 0 < len(reads) < 6 * 4 / 2  # Each has renewed its listing four times.
+
+    side = [each.host for each in members[:3]]
+    sim.partition(side, [host for host in sim.hosts if host not in side])
+    await asyncio.sleep(200)
+    assert {len(each.membership.table.listed) for each in members} == {2}
+    sim.heal()
+    await asyncio.sleep(240)
+    assert {len(each.membership.table.linked) for each in members} == {5}
+
+
+async def test_values_that_come_together_share_a_notice_and_the_last_is_not_missed(join):
+    limits = MembershipLimits(max_unpaced_peers=0, notice_seconds_per_peer=0.1)
+    reader, writer = await join(limits, load=b""), await join(load=b"")
+    seen = []
+
+    async def watch():
+        while True:
+            await reader.membership.changes.wait()
+            seen.append(reader.attributes["load"].values[writer.id])
+
+    await asyncio.sleep(5)
+    watching = asyncio.create_task(watch())
+    for value in b"1", b"2", b"3":
+        writer.publish("load", value)
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.3)
+    watching.cancel()
+    assert list(dict.fromkeys(seen)) == [b"1", b"3"]

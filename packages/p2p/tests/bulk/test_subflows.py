@@ -7,7 +7,11 @@ from random import Random
 import pytest
 
 from peergrad.p2p import BrokenStreamError
+from peergrad.p2p._bulk._channel import MAX_CONTROL_BACKLOG_BYTES
+from peergrad.p2p._bulk._chunks import HEADER, MAX_CHUNK_BYTES
 from peergrad.p2p._bulk._limits import BulkLimits
+from peergrad.p2p._bulk._subflow import NumberedChunk
+from peergrad.p2p._muxer._frames import FrameType, Header
 from peergrad.p2p._node._limits import NodeLimits
 from peergrad.p2p._wire_pb2 import SubflowRequest
 
@@ -152,13 +156,64 @@ async def test_a_ping_does_not_wait_behind_bulk_data(sim):
     await sending
 
 
-async def test_what_was_written_before_a_node_closes_arrives(sim):
+@pytest.mark.parametrize("is_one_silent", [False, True])
+async def test_what_was_written_before_a_node_closes_arrives(sim, is_one_silent):
     await (pair := await Pair.of(sim, LOSSY)).widen()
     with await pair.client.open_stream(pair.server.peer_id, KEEP) as stream:
         await stream.write(data := Random(0).randbytes(1_000_000))
-    assert any(each.unacknowledged for each in pair.subflows)
+    busy = next(each for each in pair.subflows if each.unacknowledged)
+    busy._socket._transport.other.is_stranded = is_one_silent
+    began_at = sim.now
     await pair.client.close()
+    assert sim.now - began_at < (7 if is_one_silent else 1.5)
     assert await pair.kept.get() == data
+
+
+async def test_a_reset_that_follows_a_streams_end_leaves_it_whole(sim):
+    await (pair := await Pair.of(sim, LOSSY)).widen()
+    stream = await pair.client.open_stream(pair.server.peer_id, KEEP)
+    await stream.write(data := Random(0).randbytes(1_000_000))
+    stream.close_write()
+    stream.reset()
+    assert await pair.kept.get() == data
+
+
+async def test_chunks_that_go_back_to_the_control_connection_do_not_flood_it(sim):
+    await (pair := await Pair.of(sim, LOSSY)).widen()
+    bulk, socket, chunk = pair.connection.session.bulk, pair.connection.socket, bytes(2**18)
+    pair.subflows[0].unacknowledged += [NumberedChunk(0, chunk)] * 40
+    for each in reversed(list(pair.subflows)):
+        each.abort("a test")
+    assert MAX_CONTROL_BACKLOG_BYTES <= socket.backlog < MAX_CONTROL_BACKLOG_BYTES + 2 * len(chunk)
+    await asyncio.sleep(60)
+    assert not bulk._to_resend
+    assert pair.connection.socket is socket
+
+
+async def test_a_connection_that_ends_in_the_controllers_tick_does_not_stop_the_node(sim):
+    await (pair := await Pair.of(sim, LOSSY)).widen()
+    session = pair.connection.session
+    session.bulk.tick = lambda: session.abort("a test")
+    await asyncio.sleep(1)
+    assert pair.connection is None
+    await pair.send(100_000)
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "payload"),
+    [
+        (FrameType.ANNOUNCEMENT, 0, b""),
+        (FrameType.ANNOUNCEMENT, MAX_CHUNK_BYTES + 1, b""),
+        (FrameType.CHUNK, HEADER.size + 1, HEADER.pack(0, 1) + b"x"),
+    ],
+    ids=["an empty announcement", "a huge one", "a chunk with none"],
+)
+async def test_a_frame_that_no_sound_peer_sends_ends_the_connection(sim, kind, length, payload):
+    pair = await Pair.of(sim, CLEAN)
+    session = pair.connection.session
+    session._writer.send(Header(kind, 0, 99, length), memoryview(payload))
+    await asyncio.sleep(1)
+    assert session.was_cut
 
 
 async def test_a_reset_follows_the_chunks_and_harms_no_other_stream(sim):

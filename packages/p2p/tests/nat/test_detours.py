@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from peergrad.p2p import UnreachableError
+from peergrad.p2p import RelayLimits, UnreachableError
 from peergrad.p2p._nat._limits import NatLimits
 
 
@@ -33,6 +33,12 @@ async def test_a_detour_needs_no_reservation_and_gives_way_to_a_direct_connectio
 async def test_a_node_that_acts_as_no_relay_gives_none(sim):
     _, one, other = await parted_pair(sim, act_as_relay=False)
     with pytest.raises(UnreachableError, match=r"through another peer: .* does not serve"):
+        await one.connect_by_detour(other.peer_id)
+
+
+async def test_a_relay_that_would_cut_the_circuit_off_gives_none(sim):
+    _, one, other = await parted_pair(sim, act_as_relay=RelayLimits(circuit_bytes=10**6))
+    with pytest.raises(UnreachableError, match="the relay refused"):
         await one.connect_by_detour(other.peer_id)
 
 

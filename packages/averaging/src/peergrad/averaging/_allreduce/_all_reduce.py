@@ -281,7 +281,8 @@ class AllReduce:
         if headers.may_owe_confirmation:
             await self._reach(_AllReducePhase.CONFIRMATIONS)
             if us in self._confirmers:
-                ours = Confirmation(skip_reason=headers.header_of(us).skip_reason)
+                reason = headers.header_of(us).skip_reason
+                ours = Confirmation(round_id=self._group.id, skip_reason=reason)
                 channel.send(member, HeaderMessage(confirmation=ours).SerializeToString())
         if self._is_whole:
             return

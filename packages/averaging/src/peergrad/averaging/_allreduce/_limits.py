@@ -34,8 +34,8 @@ class AllReduceLimits:
     """A member that may itself be waiting gets this much longer, so that the cause is blamed."""
     early_stream_seconds: float = 30
     """A stream is held this long for a round that we have not been invited to."""
-    max_held_headers: int = 1024
-    """It bounds what peers that have since left can leave behind."""
+    max_held_headers: int = 4
+    """It is for each peer, which may go on to other rounds while it is in doubt about one."""
 
     max_whole_members: int = 8
     max_whole_bytes: int = 2**15

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)peergrad/averaging/_allreduce/_wire.proto\x12\x1cpeergrad.averaging.allreduce\"\x99\x01\n\rHeaderMessage\x12<\n\x06header\x18\x01 \x01(\x0b\x32*.peergrad.averaging.allreduce.UploadHeaderH\x00\x12\x42\n\x0c\x63onfirmation\x18\x02 \x01(\x0b\x32*.peergrad.averaging.allreduce.ConfirmationH\x00\x42\x06\n\x04kind\"\xb9\x01\n\x0cUploadHeader\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x11\n\tsearch_id\x18\t \x01(\x04\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x12\x0e\n\x06schema\x18\x06 \x01(\x0c\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\x13\n\x0bskip_reason\x18\x04 \x01(\t\x12\x0c\n\x04norm\x18\x05 \x01(\x01\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x0c\x12\x12\n\nattachment\x18\x08 \x01(\x0c\x12\x0e\n\x06values\x18\n \x03(\x0c\"#\n\x0c\x43onfirmation\x12\x13\n\x0bskip_reason\x18\x01 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)peergrad/averaging/_allreduce/_wire.proto\x12\x1cpeergrad.averaging.allreduce\"\x99\x01\n\rHeaderMessage\x12<\n\x06header\x18\x01 \x01(\x0b\x32*.peergrad.averaging.allreduce.UploadHeaderH\x00\x12\x42\n\x0c\x63onfirmation\x18\x02 \x01(\x0b\x32*.peergrad.averaging.allreduce.ConfirmationH\x00\x42\x06\n\x04kind\"\xb9\x01\n\x0cUploadHeader\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x11\n\tsearch_id\x18\t \x01(\x04\x12\x0c\n\x04plan\x18\x02 \x01(\x0c\x12\x0e\n\x06schema\x18\x06 \x01(\x0c\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\x13\n\x0bskip_reason\x18\x04 \x01(\t\x12\x0c\n\x04norm\x18\x05 \x01(\x01\x12\x0f\n\x07\x63hanged\x18\x07 \x01(\x0c\x12\x12\n\nattachment\x18\x08 \x01(\x0c\x12\x0e\n\x06values\x18\n \x03(\x0c\"5\n\x0c\x43onfirmation\x12\x13\n\x0bskip_reason\x18\x01 \x01(\t\x12\x10\n\x08round_id\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,5 +26,5 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_UPLOADHEADER']._serialized_start=232
   _globals['_UPLOADHEADER']._serialized_end=417
   _globals['_CONFIRMATION']._serialized_start=419
-  _globals['_CONFIRMATION']._serialized_end=454
+  _globals['_CONFIRMATION']._serialized_end=472
 # @@protoc_insertion_point(module_scope)

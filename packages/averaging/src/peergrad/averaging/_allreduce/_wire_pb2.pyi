@@ -38,7 +38,9 @@ class UploadHeader(_message.Message):
     def __init__(self, round_id: _Optional[str] = ..., search_id: _Optional[int] = ..., plan: _Optional[bytes] = ..., schema: _Optional[bytes] = ..., weight: _Optional[float] = ..., skip_reason: _Optional[str] = ..., norm: _Optional[float] = ..., changed: _Optional[bytes] = ..., attachment: _Optional[bytes] = ..., values: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Confirmation(_message.Message):
-    __slots__ = ("skip_reason",)
+    __slots__ = ("skip_reason", "round_id")
     SKIP_REASON_FIELD_NUMBER: _ClassVar[int]
+    ROUND_ID_FIELD_NUMBER: _ClassVar[int]
     skip_reason: str
-    def __init__(self, skip_reason: _Optional[str] = ...) -> None: ...
+    round_id: str
+    def __init__(self, skip_reason: _Optional[str] = ..., round_id: _Optional[str] = ...) -> None: ...

@@ -86,6 +86,7 @@ class Session:
             self._limits.all_reduce,
             send=lambda to, what: membership.send(to, HEADER_CHANNEL, what),
             is_over=commits.is_over,
+            on_late=commits.repeat_veto,
         )
         membership.add_channel(HEADER_CHANNEL, self._headers.receive, on_loss=self._headers.lose)
         self.bandwidth = BandwidthEstimator()
@@ -176,9 +177,13 @@ class Session:
     async def send_ahead(self, ours: PreparedInput, staging: StagingAreas) -> None:
         """Sends small tensors to the last group's members. The next search must follow at once."""
         limits, members = self._limits.all_reduce, self._rendezvous.formation.search_ids
-        if travels_whole(ours, staging.plain, len(members), limits):
-            values = await read_whole(ours, staging.plain, self._node.runtime.offload)
-            self._leave_group()
+        if not travels_whole(ours, staging.plain, len(members), limits):
+            return
+        if len(members) * len(ours.attachment) > limits.max_whole_bytes:
+            return  # Our offer would have to wait behind it.
+        values = await read_whole(ours, staging.plain, self._node.runtime.offload)
+        self._leave_group()
+        if not self._commits.has_undecided:
             header = new_header(ours, search_id=self._rendezvous.next_search_id)
             header.values.extend(values)
             linked = self._membership.table.linked

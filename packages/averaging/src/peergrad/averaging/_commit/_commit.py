@@ -151,6 +151,11 @@ class Commit:
                 self._answers[sender] = self._parse_verdict(message)
                 self._resolve()
 
+    def repeat_veto(self, peer: PeerId) -> None:
+        """Tells a late member of an abort before our report, which it may have missed."""
+        if self.verdict is not None and self._us not in self._digests and peer in self._members:
+            self._send_verdict(peer, CommitMessage.VETO)
+
     def pass_on_commit(self) -> None:
         """Passes a commit on before we leave, since we may be the only one who knows of it."""
         if self.verdict is not None and self.verdict.committed:

@@ -58,6 +58,10 @@ class CommitTable:
         if early := self._aborted_unseen.pop(group.id):
             self.receive(*early)
 
+    @property
+    def has_undecided(self) -> bool:
+        return bool(self._open)
+
     def commit_of(self, round_id: str) -> Commit | None:
         return self._open[round_id][0] if round_id in self._open else self._decided.get(round_id)
 
@@ -103,6 +107,13 @@ class CommitTable:
                 round_id, (sender, message), ttl=self._limits.remembered_seconds
             )
             self._on_decided(round_id)
+
+    def repeat_veto(self, peer: PeerId, round_id: str) -> None:
+        """Answers a member that has begun a round which is over here."""
+        if commit := self._decided.get(round_id):
+            commit.repeat_veto(peer)
+        elif early := self._aborted_unseen.get(round_id):
+            self._send(peer, early[1])
 
     def pass_on_commit(self) -> None:
         """Tells the members of our latest committed round its verdict, before we close."""

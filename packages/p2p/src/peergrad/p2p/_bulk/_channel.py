@@ -19,6 +19,8 @@ from peergrad.p2p._security._secure_channel import SecureChannel
 
 # A chunk takes about this long on its subflow, which is also how much may wait in the kernel.
 CHUNK_SECONDS = 0.02
+# Chunks that are sent again wait while the control connection has more than this to send.
+MAX_CONTROL_BACKLOG_BYTES = 2**22
 
 
 class ControlConnection(Protocol):
@@ -27,6 +29,10 @@ class ControlConnection(Protocol):
     @property
     def is_backlogged(self) -> bool:
         """Tells whether bulk data is waiting for the network."""
+
+    @property
+    def backlog(self) -> int:
+        """This much waits in its socket's buffer."""
 
     @property
     def bytes_left(self) -> int:
@@ -50,7 +56,7 @@ class BulkChannel:
         self.control = control
         self.inbox = ChunkInbox(limits)
         self._limits = limits
-        self._decoder = ChunkDecoder(self.inbox.put)
+        self._decoder = ChunkDecoder(self.inbox.put_announced)
         self._subflows: list[Subflow] = []
         self._width = self._next_number = 0
         self._to_resend: deque[NumberedChunk] = deque()
@@ -80,6 +86,10 @@ class BulkChannel:
     def is_in_use(self) -> bool:
         """Tells whether bulk data goes this way now."""
         return bool(self._width and self._subflows)
+
+    @property
+    def needs_ticks(self) -> bool:
+        return bool(self._subflows or self._to_resend)
 
     @property
     def has_room(self) -> bool:
@@ -125,16 +135,26 @@ class BulkChannel:
             self.chunk_bytes = min(max(size, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
         for subflow in list(self._subflows):
             subflow.tick(self.control.round_trip)
+        self._dispatch()
+
+    async def wait_until_acknowledged(self) -> None:
+        """Returns once the subflows have delivered all that they were given, or are gone."""
+        while self._unacknowledged_bytes and self.is_in_use:
+            self._has_changed.clear()
+            await self._has_changed.wait()
 
     def drop_subflows(self) -> None:
         """Gives the control connection all that is unacknowledged, ahead of its last words."""
         self._width = 0
         for subflow in list(self._subflows):
             subflow.abort("its connection is closing")
+        while self._to_resend:
+            self._resend_by_control()
 
     def close(self) -> None:
         """Call it once the control connection is gone."""
         self.is_closed = True
+        self._to_resend.clear()
         self.drop_subflows()
         self.inbox.clear()
 
@@ -167,12 +187,15 @@ class BulkChannel:
     def _dispatch(self) -> None:
         """Sends again what was lost, ahead of any new chunk, and wakes the writer."""
         while self._to_resend:
-            if not self.is_in_use:
-                number, data = self._to_resend.popleft()
-                self._unacknowledged_bytes -= len(data)
-                self.control.send_chunk(HEADER.pack(number, len(data)) + data)
-            elif subflow := self._free_subflow():
+            if subflow := self._free_subflow():
                 subflow.send(self._to_resend.popleft(), unsent_bytes=self.chunk_bytes)
+            elif not self.is_in_use and self.control.backlog < MAX_CONTROL_BACKLOG_BYTES:
+                self._resend_by_control()
             else:
                 break
         self._has_changed.set()
+
+    def _resend_by_control(self) -> None:
+        number, data = self._to_resend.popleft()
+        self._unacknowledged_bytes -= len(data)
+        self.control.send_chunk(HEADER.pack(number, len(data)) + data)

@@ -91,8 +91,10 @@ class SubflowController:
     def _tick(self, seconds: float) -> None:
         delivered, senders, waiting = 0, [], []
         for channel in list(self._active):
-            record, control = self._records[channel], channel.control
             channel.tick()
+            if (record := self._records.get(channel)) is None:
+                continue  # Whatever sends may end a connection, and so remove its channel.
+            control = channel.control
             total = channel.bytes_delivered
             sent, record.bytes_delivered = total - record.bytes_delivered, total
             delivered += sent
@@ -100,7 +102,7 @@ class SubflowController:
             if is_long and (control.is_backlogged or record.has_sent):
                 senders.append(channel)
                 waiting += [channel] * control.is_backlogged
-            elif not channel.subflow_count:
+            elif not channel.needs_ticks:
                 del self._active[channel]
             record.has_sent = False
         was_busy, self._waiting = bool(self._waiting), waiting
@@ -119,7 +121,9 @@ class SubflowController:
             share if share > 1 else 0
         )  # One is no better than the control connection.
         for channel in senders:
-            record, channel.width = self._records[channel], min(self._width, self._fair_share)
+            channel.width = min(self._width, self._fair_share)
+            if (record := self._records.get(channel)) is None:
+                continue
             wanted = min(channel.width, channel.subflow_count + self.room)
             if wanted > channel.subflow_count and self._clock() >= record.may_ask_at:
                 record.may_ask_at = self._clock() + self._limits.open_seconds
@@ -188,8 +192,9 @@ class SubflowController:
 
     def _set_width(self, width: int) -> None:
         self._width = width
-        for channel in self._active:
-            self._records[channel].may_ask_at = self._clock()
+        for record in self._records.values():
+            record.may_ask_at = self._clock()
+        for channel in list(self._active):
             channel.width = min(channel.width, width)
 
     async def _warm_up(self) -> None:

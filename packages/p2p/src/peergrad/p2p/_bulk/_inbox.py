@@ -46,6 +46,12 @@ class ChunkInbox:
             self._early[number] = data
             self._early_bytes += len(data)
 
+    def put_announced(self, number: int, data: bytes) -> None:
+        """Takes a chunk that came the same way as its announcement, and so cannot be early."""
+        if number >= self._announced:
+            raise ProtocolError("the peer sends chunks that it does not announce")
+        self.put(number, data)
+
     def clear(self) -> None:
         self._awaited.clear()
         self._early.clear()

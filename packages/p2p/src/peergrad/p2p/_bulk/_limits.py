@@ -15,9 +15,9 @@ class BulkLimits:
     """On a shorter path, one connection recovers from a loss fast enough."""
     min_bytes_per_round_trip: int = 6000
     """One connection keeps four packets under way through any loss that a path can bear."""
-    max_unacknowledged_bytes: int = 2**24 - 2**21
+    max_unacknowledged_bytes: int = 12 * 2**20
     """All of it may have to fit the control connection's backlog, when that closes."""
-    max_early_bytes: int = 2**26
+    max_early_bytes: int = 2**25
     """It bounds the chunks that have overtaken their announcement on the control connection."""
     max_pending_chunks: int = 2**14
     """It bounds their number, and that of the chunks which are announced and have not come."""
@@ -31,6 +31,8 @@ class BulkLimits:
     """A subflow that neither side has used for this long is closed."""
     open_seconds: float = 15.0
     """Subflows have this long to open. A request for them may wait behind bulk data."""
+    drain_seconds: float = 5.0
+    """A node that closes waits this long for what is on its subflows to arrive."""
 
     warm_up_round_trips: int = 6
     """A sample leaves these out, since TCP's slow start takes about as many."""

@@ -27,7 +27,7 @@ from peergrad.p2p._muxer._yamux_stream import YamuxStream
 from peergrad.p2p._security._upgrade import SecuredPeer, Upgrader
 from peergrad.p2p._transport._network import Listener, Network, explain
 from peergrad.p2p._transport._socket import Socket, SocketLimits
-from peergrad.utils import Runtime, TaskOwner, ThreadOwner, UsageError
+from peergrad.utils import Runtime, TaskOwner, ThreadOwner, UsageError, wait_at_most
 
 
 class ConnectionManager:
@@ -136,6 +136,7 @@ class ConnectionManager:
         assert self._owner.is_current()
         for listener in self._listeners:
             listener.close()
+        await wait_at_most(self._bulk_limits.drain_seconds, self.subflows.drain())
         await self._close_sockets(lambda _: True)
 
     async def _close_sockets(self, is_meant: Callable[[Socket], bool]) -> None:

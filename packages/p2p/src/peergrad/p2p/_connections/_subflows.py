@@ -74,6 +74,11 @@ class SubflowConnector:
         if self._connections.pop(connection.transcript, None):
             self._controller.remove(_bulk_of(connection))
 
+    async def drain(self) -> None:
+        """Lets what was written arrive, which the control connection alone may take long to do."""
+        for connection in list(self._connections.values()):
+            await _bulk_of(connection).wait_until_acknowledged()
+
     async def accept(self, peer: SecuredPeer) -> None:
         """Adds a subflow that the peer has dialled to the connection that it names, or raises."""
         connection = self._connections.get(await read_frame(peer.channel, MAX_MESSAGE_BYTES))

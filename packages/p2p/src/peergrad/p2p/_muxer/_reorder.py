@@ -23,7 +23,7 @@ class ReorderQueue:
         self._stream = stream
         self._on_empty = on_empty
         self._gaps: deque[_Gap] = deque()
-        self._end_flags = 0
+        self._ends: list[int] = []
 
     def add_gap(self) -> Callable[[bytes], None]:
         """Returns what takes the chunk."""
@@ -40,12 +40,14 @@ class ReorderQueue:
 
     def hold_end(self, header: Header) -> Header:
         """Keeps a frame's FIN or RST for later, and returns the rest of it."""
-        self._end_flags |= header.flags & (FIN | RST)
+        for flag in RST, FIN:
+            if header.flags & flag and flag not in self._ends and RST not in self._ends:
+                self._ends.append(flag)
         return header._replace(flags=0)
 
     def clear(self) -> None:
         self._gaps.clear()
-        self._end_flags = 0
+        self._ends.clear()
 
     def _deliver(self) -> None:
         while self._gaps and (chunk := self._gaps[0].chunk) is not None:
@@ -54,7 +56,6 @@ class ReorderQueue:
             if following:
                 self._stream.receive_data(memoryview(following))
         if not self._gaps:
-            flags, self._end_flags = self._end_flags, 0
             self._on_empty()
-            if flags:
-                self._stream.receive_frame_end(Header(FrameType.WINDOW_UPDATE, flags, 0, 0))
+            for flag in self._ends:
+                self._stream.receive_frame_end(Header(FrameType.WINDOW_UPDATE, flag, 0, 0))

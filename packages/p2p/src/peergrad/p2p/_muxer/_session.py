@@ -17,13 +17,14 @@ from typing import Protocol, TypeAlias, runtime_checkable
 from peergrad.p2p._base._errors import BrokenStreamError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._bulk._channel import BulkChannel
+from peergrad.p2p._bulk._chunks import MAX_CHUNK_BYTES
 from peergrad.p2p._bulk._limits import BulkLimits
 from peergrad.p2p._muxer._frames import MAX_STREAM_ID, RST, SYN, FrameDecoder, FrameType, Header
 from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._muxer._liveness import Pinger, Watchdog
 from peergrad.p2p._muxer._receive_buffer import NO_SPACE, WindowBudget
 from peergrad.p2p._muxer._reorder import ReorderQueue
-from peergrad.p2p._muxer._writer import FrameWriter
+from peergrad.p2p._muxer._writer import SMALL_FRAME_BYTES, FrameWriter
 from peergrad.p2p._muxer._yamux_stream import StreamContext, YamuxStream
 from peergrad.p2p._security._secure_channel import SecureChannel
 from peergrad.utils import (
@@ -220,8 +221,12 @@ class YamuxSession:
         return not self._writer.is_clear
 
     @property
+    def backlog(self) -> int:
+        return self._channel.socket.backlog
+
+    @property
     def bytes_left(self) -> int:
-        return self._channel.socket.bytes_sent - self._channel.socket.backlog
+        return self._channel.socket.bytes_sent - self.backlog
 
     @property
     def min_round_trip(self) -> float:
@@ -291,6 +296,8 @@ class YamuxSession:
 
     def _await_chunk(self, header: Header) -> None:
         assert self.bulk is not None
+        if not SMALL_FRAME_BYTES < header.length <= MAX_CHUNK_BYTES:
+            raise ProtocolError(f"the peer announced a chunk of {header.length:,} bytes")
         stream_id = header.stream_id
         if (stream := self._streams.get(stream_id)) is None:
             self.bulk.inbox.expect(header.length, lambda _: None)

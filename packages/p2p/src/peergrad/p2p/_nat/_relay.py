@@ -135,9 +135,11 @@ class Relay:
     def _way_to(self, target: PeerId, *, is_detour: bool) -> Connection | None:
         if (connection := self._pool.direct(target)) is None:
             return None
+        if not is_detour:
+            return connection if target in self._reservations else None
+        # A circuit that broke off at a limit would abort every round, also for the other members.
         is_of_our_swarm = connection.is_peergrad and not connection.is_relay_only
-        may_be_called = target in self._reservations or (is_detour and is_of_our_swarm)
-        return connection if may_be_called else None
+        return connection if is_of_our_swarm and self._limit is None else None
 
     async def _call(self, connection: Connection, caller: PeerId) -> Stream:
         async with deadline(
