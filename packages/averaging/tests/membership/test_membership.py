@@ -12,7 +12,7 @@ from peergrad.utils import ProtocolError, TaskOwner
 
 
 class Member:
-    def __init__(self, host, dht, values, limits):
+    def __init__(self, host, dht, values, limits=None):
         self.host, self.id, self.parsed, self.log = host, dht.peer_id, 0, []
         self.membership, self.tasks = Membership(dht, "test", limits=limits), TaskOwner()
         self.attributes = {name: Attribute(name, self.parse) for name in values}

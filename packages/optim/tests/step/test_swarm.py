@@ -168,6 +168,36 @@ async def test_each_of_three_counts_though_two_cannot_reach_each_other(
         assert sum(bool(each.weights.get(peer.id)) for each in third.rounds) >= 0.8 * 40
 
 
+@pytest.mark.parametrize("has_healed", [False, pytest.param(True, marks=pytest.mark.large)])
+async def test_two_peers_stay_together_when_the_third_between_them_dies(
+    sim, join, assert_one_state, has_healed
+):
+    *pair, third = peers = [await join(seed) for seed in range(3)]
+    sim.partition([pair[0].host], [pair[1].host])
+    seed = next(host for host in sim.hosts if host not in [peer.host for peer in peers])
+    seed.freeze()  # So that the detour goes through the third.
+    await asyncio.sleep(60)
+    seed.thaw()
+    await asyncio.sleep(40)
+    assert pair[0].host.nodes[0].relay_to(pair[1].id) == third.id
+    if has_healed:
+        sim.heal()
+        await asyncio.sleep(200)
+
+    def crash_in_a_round(write):
+        if write.sender is third.host and b"header" in write.data:
+            third.host.crash()
+            sim.watch_writes()
+
+    sim.watch_writes(before=crash_in_a_round)
+    doomed = third.train(4)
+    await asyncio.gather(*(peer.train(4) for peer in pair))
+    doomed.cancel()
+    assert third.host.frozen
+    assert_one_state(pair)
+    assert [set(each.weights) for each in pair[0].rounds] == [{peer.id for peer in pair}] * 4
+
+
 async def test_a_learning_rate_that_differs_is_outvoted(join, caplog, learner, assert_one_state):
     peers = [await join(seed) for seed in range(3)]
     peers[2].inner.param_groups[0]["lr"] = 0.5

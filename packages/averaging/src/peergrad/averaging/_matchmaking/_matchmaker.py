@@ -146,7 +146,7 @@ class Matchmaker:
         assert self._ours.HasField("offer")
         self._update_offer(search, now)
         offers = self._view.offers_like(self._ours.offer)
-        must_wait = self._view.round_under_way(search.offer.topic)
+        must_wait = self._view.round_under_way(search.offer.topic) or self._view.relinking
         willing = [] if must_wait else select(offers)
         chosen = willing if any(reduces(offers[peer]) for peer in willing) else []
         timers = [*self._banned_until.values(), *([self._leave_grid_at] if self.line else [])]
@@ -177,6 +177,8 @@ class Matchmaker:
             return "the tensors are being prepared"
         if view.round_under_way(self._search.offer.topic):
             return "the others are in a round that began without us"
+        if view.relinking:
+            return f"{len(view.relinking)} other peers have lost their relay, and may be back soon"
         offers, needed = view.offers_like(self._ours.offer), self._search.offer.min_peers
         causes = []
         if view.unreachable:

@@ -43,6 +43,10 @@ class AvailabilityView:
         return self._table.unreachable
 
     @property
+    def relinking(self) -> Collection[PeerId]:
+        return self._table.relinking
+
+    @property
     def grid(self) -> Grid | None:
         """It is None if the swarm fits in one group."""
         if self.group_size is None:

@@ -42,5 +42,7 @@ class MembershipLimits:
     """It bounds how late a healed partition is noticed."""
     detour_after_seconds: float = 2.0
     """A new dial to a peer that was lost gets this head start over a circuit."""
+    relink_seconds: float = 15.0
+    """No group forms for up to this long without a peer whose relay has died."""
     start_seconds: float = 5.0
     """Listings outlive their peers, so starting must not wait for all of them to answer."""

@@ -90,6 +90,8 @@ class Membership:
         self._loss_handlers: list[Callable[[PeerId], None]] = []
         self._listing: Listing = {}
         self._kept_linked: set[PeerId] = set()
+        self._relays: dict[PeerId, PeerId | None] = {}
+        """Each link runs through this relay, if through any."""
         self._is_stale = asyncio.Event()
         self._tasks: TaskOwner | None = None
         self._owner = ThreadOwner()
@@ -192,6 +194,7 @@ class Membership:
 
     def link_up(self, peer: PeerId, greeting: Greeting) -> None:
         self.table.link_up(peer)
+        self._relays[peer] = self.node.relay_to(peer)
         self.keep_linked([peer])
         for name, value in sorted(greeting.attributes.items()):
             self.table.update(peer, name, value)
@@ -208,9 +211,24 @@ class Membership:
     def link_down(self, peer: PeerId, *, was_up: bool) -> None:
         if was_up:
             self.table.link_down(peer)
+            if (relay := self._relays.pop(peer)) and not self.node.is_connected(relay):
+                self._expect_back(peer)
             for handler in self._loss_handlers:
                 handler(peer)
         self.changes.notify()
+
+    def _expect_back(self, peer: PeerId) -> None:
+        """Two peers that each went on without the other would part their run in two."""
+
+        async def expect() -> None:
+            is_back = self.changes.wait_until(lambda: peer not in self.table.relinking)
+            if not await wait_at_most(self._limits.relink_seconds, is_back):
+                self.table.relinking.discard(peer)
+                self.changes.notify()
+
+        if self._tasks is not None and not self._tasks.closed:
+            self.table.relinking.add(peer)
+            self._tasks.spawn(expect())
 
     def _note_values(self) -> None:
         """Readers go over the whole table, so a notice for each value would cost its square."""

@@ -60,6 +60,8 @@ class PeerTable:
         """The network has kept us from these, which may well be alive."""
         self.lost: set[PeerId] = set()
         """Our last link to these went down, or our last attempt at one failed."""
+        self.relinking: set[PeerId] = set()
+        """We lost these only with their relay, so they are likely to be back in a moment."""
         self.revision = 0
         """It grows whenever `listed` or the keys of `linked` change."""
 
@@ -79,6 +81,7 @@ class PeerTable:
         self.linked[peer] = set()
         self.unreachable.discard(peer)
         self.lost.discard(peer)
+        self.relinking.discard(peer)
         self.revision += 1
 
     def update(self, peer: PeerId, name: str, value: bytes) -> None:

@@ -1,5 +1,6 @@
 """Wires the parts of NAT traversal to a node's connections and handlers."""
 
+import logging
 from collections.abc import Collection, Sequence
 
 from peergrad.p2p._base._address import Address
@@ -16,6 +17,8 @@ from peergrad.p2p._nat._reachability import ReachabilityTracker
 from peergrad.p2p._nat._relay import Relay
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage
 from peergrad.utils import NetworkError, PeerError, Runtime, TaskOwner
+
+logger = logging.getLogger("peergrad.p2p")
 
 
 class NatTraversal:
@@ -101,6 +104,7 @@ class NatTraversal:
             socket.abort("the dial failed")
             raise
         await self._connections.shake_hands(socket, outbound=True, expected=peer_id)
+        logger.info("%s cannot be dialled, and is now reached through %s", peer_id, relay.peer_id)
 
     def _watch_if_circuit(self, connection: Connection) -> None:
         if connection.is_relayed and not self._tasks.closed:

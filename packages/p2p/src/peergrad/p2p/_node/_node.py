@@ -169,8 +169,12 @@ class AsyncNode(AsyncResource):
 
     def is_relayed(self, peer_id: PeerId) -> bool:
         """Tells whether new streams to a connected peer go through a relay."""
+        return self.relay_to(peer_id) is not None
+
+    def relay_to(self, peer_id: PeerId) -> PeerId | None:
+        """Returns the relay through which new streams to a connected peer go, if there is one."""
         connection = self._connections.pool.usable(peer_id)
-        return connection is not None and connection.is_relayed
+        return connection.socket.relay if connection else None
 
     def watch_addresses(self) -> AsyncGenerator[tuple[Address, ...], None]:
         """Yields `addresses` now, and whenever they or `reachability` change, until the end."""
