@@ -1,6 +1,6 @@
 """Measures rounds, downloads and steps against their targets, with the rivals in the same run.
 
-A whole run writes its tables and plots into docs/internals/benchmarks.md. It fails if a result is
+A whole run writes its tables and its plot into docs/internals/benchmarks.md. It fails if a result is
 wrong or a target is missed. It needs Linux, since peers run in a network namespace with no way out.
 """
 
@@ -24,7 +24,7 @@ from benchmarks.rounds.round import (
     time_rounds,
     transformer_layer,
 )
-from benchmarks.rounds.speed_report import Row, plot_chunks, plot_rivals, seconds, table, write_page
+from benchmarks.rounds.speed_report import Row, plot_chunks, seconds, table, write_page
 from benchmarks.training.accumulation import time_batches
 
 PARTS = ("rivals", "floor", "codecs", "scale", "memory", "download", "step", "load", "chunks")
@@ -165,7 +165,6 @@ def main() -> int:
             print(f"{name}, chunks of {size:,}: {seconds(each.median)}, {each.memory / 1e6:.0f} MB")
     if not options.parts:
         write_page(DOCS / "benchmarks.md", tables)
-        plot_rivals(rows, DOCS / "speed.png")
         plot_chunks(sweep, DOCS / "chunk-size.png")
     return int(not all(row.is_met for row in rows))
 

@@ -69,24 +69,6 @@ def write_page(path: Path, tables: Mapping[str, str]) -> None:
     path.write_text(text)
 
 
-def plot_rivals(rows: Sequence[Row], path: Path) -> None:
-    from matplotlib import pyplot
-
-    rows = [row for row in rows if row.medians]
-    figure, axes = pyplot.subplots(figsize=(9, 4.5), layout="constrained")
-    for offset, system in enumerate(("hivemind", "peergrad", "gloo"), start=-1):
-        ran = {at: row for at, row in enumerate(rows) if system in row.medians}
-        parts = [row.medians[system] / row.medians["hivemind"] for row in ran.values()]
-        bars = axes.barh([at + offset / 4 for at in ran], parts, height=1 / 4, label=system)
-        labels = [seconds(row.medians[system]) for row in ran.values()]
-        axes.bar_label(bars, labels, padding=3, fontsize="small")
-    axes.set_yticks(range(len(rows)), [row.name for row in rows])
-    axes.set(xlabel="Time, as a part of hivemind's", xlim=(0, 1.12))
-    axes.invert_yaxis()
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def plot_chunks(sweep: Mapping[str, Mapping[int, Rounds]], path: Path) -> None:
     from matplotlib import pyplot
 

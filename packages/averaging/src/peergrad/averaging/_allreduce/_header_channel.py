@@ -88,7 +88,7 @@ class HeaderChannel:
             if round_id in held:
                 return held[round_id].header
             if "" in held and held[""].header.search_id == search_id:
-                return held.pop("").header
+                return held[""].header  # It stays: its sender may never have heard of this round.
             await self._arrivals.wait()
 
     async def confirmation_from(self, sender: PeerId, round_id: str) -> Confirmation:
