@@ -1,6 +1,6 @@
 """Measures rounds, downloads and steps against their targets, with the rivals in the same run.
 
-A whole run writes its tables and its plot into docs/internals/benchmarks.md. It fails if a result is
+A whole run writes its tables and a plot into docs/internals/benchmarks.md. It fails if a result is
 wrong or a target is missed. It needs Linux, since peers run in a network namespace with no way out.
 """
 

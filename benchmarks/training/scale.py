@@ -62,31 +62,38 @@ class Swarm:
 
     async def measure(self, steps: int) -> tuple[Costs, Costs]:
         """Returns the costs of undisturbed steps, and of steps with a kill."""
+        gc.disable()
         seed = await AsyncDHT(node=await self._simulation.add_host().start_node()).start()
-        self._trainers.append(await self._join(seed))
-        self._trainers += await asyncio.gather(*(self._join(seed) for _ in range(self._size - 1)))
+        # The DHT forms first, since it is slow to simulate with records that move at each join.
+        first, *others = await asyncio.gather(*(self._connect(seed) for _ in range(self._size)))
+        self._trainers.append(await self._join(*first))
+        self._trainers += await asyncio.gather(*(self._join(*each) for each in others))
         await self._train(WARM_UP_STEPS)
         gc.freeze()  # Or each peer would pay for collections that go over all the others.
+        gc.enable()
         self._simulation.watch_writes(before=self._note_write)
         calm = await self._train(steps)
-        first = self._trainers[0].peer.global_step
+        step = self._trainers[0].peer.global_step
         victims = self._simulation.random.sample(self._trainers, steps)
-        self._victims = dict(enumerate(victims, first))
+        self._victims = dict(enumerate(victims, step))
         with_kills = await self._train(steps)
         self._simulation.watch_writes()
         if len({each.peer.shared_digest() for each in self._trainers}) != 1:
             raise AssertionError("the trainers hold different states")
         return calm, with_kills
 
-    async def _join(self, seed: AsyncDHT) -> Trainer:
+    async def _connect(self, seed: AsyncDHT) -> tuple[Host, AsyncDHT]:
         random = self._simulation.random
         host = self._simulation.add_host(delay=random.uniform(0.005, 0.025), bandwidth=12.5e6)
         await asyncio.sleep(random.uniform(0, self._size / 32))
+        return host, await AsyncDHT(node=await host.start_node(seed.addresses)).start()
+
+    async def _join(self, host: Host, dht: AsyncDHT) -> Trainer:
         layers = [torch.nn.Linear(8, 8) for _ in range(7)]
         model = torch.nn.Sequential(*layers, torch.nn.Linear(8, 1))
         peer = SimulatedPeer(
             torch.optim.SGD(model.parameters(), lr=0.01),
-            await AsyncDHT(node=await host.start_node(seed.addresses)).start(),
+            dht,
             host=host,
             run_id="benchmark",
             strategy=Synchronous(target_batch_size=self._target),
