@@ -24,6 +24,8 @@ HEAD_START_BYTES = 2**18
 # A probe makes a round a few hundredths longer.
 ROUNDS_PER_PROBE = 500
 MAX_PROBE_SECONDS = 5.0
+# From here on, no probe could find a link twice as fast.
+MAX_PROBED_BYTES_PER_SECOND = MAX_BYTES_PER_SECOND / 2
 # Rounds that differ by this factor from what a probe found may mean that the link has changed.
 DOUBT_FACTOR = 0.6
 ROUNDS_PER_PROBE_IN_DOUBT = 5
@@ -57,7 +59,7 @@ class BandwidthEstimator:
 
     @property
     def wants_probe(self) -> bool:
-        if not self._recent or self._recent >= MAX_BYTES_PER_SECOND:
+        if not self._recent or self._recent >= MAX_PROBED_BYTES_PER_SECOND:
             return False
         lower, higher = sorted([self._recent, self._probed_rate])
         is_in_doubt = lower < DOUBT_FACTOR * higher

@@ -312,17 +312,19 @@ class AsyncAverager(AsyncResource):
             group = None
 
     def _search_for(self, wanted: MatchmakingArguments, schema: bytes, weight: float) -> Search:
-        declared = self._config.bandwidth
+        declared, addresses = self._config.bandwidth, self._node.addresses
+        # Peers on one machine have no links, and a probe would only measure its processors.
+        is_local = bool(addresses) and all(each.is_loopback for each in addresses)
         offer = Offer(
             topic=wanted.topic,
             schema=schema_digest(schema),
             min_peers=self._config.min_peers,
             weight=weight,
             metadata=wanted.metadata,
-            addresses=encode_addresses(self._node.addresses),
+            addresses=encode_addresses(addresses),
             bandwidth=self._bandwidth.estimate if declared is None else declared,
             measured=declared is None,
-            wants_probe=declared is None and self._bandwidth.wants_probe,
+            wants_probe=declared is None and self._bandwidth.wants_probe and not is_local,
             hidden=self._node.reachability != Reachability.DIRECT,
         )
         return Search(offer=offer, patience=wanted.patience, wait_for=wanted.wait_for)

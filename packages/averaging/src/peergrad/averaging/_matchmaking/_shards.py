@@ -8,7 +8,7 @@ from peergrad.averaging._matchmaking._wire_pb2 import Offer
 
 # Measurements are rough, so those within this factor of each other may count as equal.
 MEASUREMENT_TOLERANCE = 2.0
-# A gap of this factor with nothing in between is no noise, though. A probe may show no more.
+# If they are not all so close, a gap of this factor between two sets them apart too.
 MEASUREMENT_GAP = 1.5
 
 
@@ -50,10 +50,13 @@ def water_fill(bandwidths: Sequence[float]) -> list[float]:
 
 def _levels(measured: Sequence[float]) -> dict[float, float]:
     """Sorts measurements into clusters, and maps each to the highest of its cluster."""
+    rates = sorted(measured, reverse=True)
+    are_alike = not rates or rates[-1] * MEASUREMENT_TOLERANCE >= rates[0]
     levels: dict[float, float] = {}
     level = last = math.inf
-    for rate in sorted(measured, reverse=True):
-        if rate * MEASUREMENT_GAP < last or rate * MEASUREMENT_TOLERANCE < level:
+    for rate in rates:
+        has_gap = rate * MEASUREMENT_GAP < last and not are_alike
+        if has_gap or rate * MEASUREMENT_TOLERANCE < level:
             level = rate
         levels[rate], last = level, rate
     return levels
