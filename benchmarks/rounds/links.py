@@ -52,8 +52,7 @@ class Case:
 
 
 _PAIR = Case(megabits=(100, 100), round_trip=0.1, values=12_000_000, target=1.15)
-# Each of four peers is probed in one of the rounds after the first.
-_NEAR = Case(megabits=(100,) * 4, values=6_000_000, warm_up_rounds=5, target=1.15)
+_NEAR = Case(megabits=(100,) * 4, values=6_000_000, target=1.15)
 _FOUR = replace(_NEAR, round_trip=0.1, values=25_000_000)
 CASES = {
     "lossy": replace(_PAIR, loss=0.001, warm_up_rounds=2, target=1.6),
@@ -64,7 +63,7 @@ CASES = {
     "four-clean": _FOUR,
     "near": _NEAR,
     "one-slow": replace(_NEAR, megabits=(100, 100, 100, 10), values=2_000_000, target=1.2),
-    "one-fast": replace(_NEAR, megabits=(500, 50, 50, 50), target=1.2),
+    "one-fast": replace(_NEAR, megabits=(500, 50, 50, 50), warm_up_rounds=5, target=1.2),
 }
 
 
