@@ -2,8 +2,8 @@
 
 A loss halves one TCP connection's rate, or nearly so, and on a long path that takes many round
 trips to mend. Several connections share the harm. The controller measures the node's rate, widens
-the channels on its long paths, and keeps that only if the rate has grown. It is the whole
-node's rate that counts, since on a full link one channel gains only what the others lose.
+the channels on its long paths, and keeps that only if the rate has grown. It is the whole node's
+rate that counts, since on a full link one channel gains only what the others lose.
 
 Only the time in which some channel is waiting counts, so a trial may span several rounds.
 """
@@ -117,9 +117,8 @@ class SubflowController:
     def _supply(self, senders: list[BulkChannel]) -> None:
         """All get the same width, or TCP would share the link out by their widths."""
         share = self._limits.max_subflows // len(senders)
-        self._fair_share = (
-            share if share > 1 else 0
-        )  # One is no better than the control connection.
+        # One subflow is no better than the control connection.
+        self._fair_share = share if share > 1 else 0
         for channel in senders:
             channel.width = min(self._width, self._fair_share)
             if (record := self._records.get(channel)) is None:
