@@ -182,7 +182,8 @@ async def test_two_peers_stay_together_when_the_third_between_them_dies(
     assert pair[0].host.nodes[0].relay_to(pair[1].id) == third.id
     if has_healed:
         sim.heal()
-        await asyncio.sleep(200)
+        await asyncio.sleep(700)
+        assert not pair[0].host.nodes[0].is_relayed(pair[1].id)
 
     def crash_in_a_round(write):
         if write.sender is third.host and b"header" in write.data:

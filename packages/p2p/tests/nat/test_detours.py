@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from peergrad.p2p import RelayLimits, UnreachableError
+from peergrad.p2p._nat._limits import NatLimits
 
 
 async def parted_pair(sim, **options):
@@ -24,7 +25,7 @@ async def test_a_detour_needs_no_reservation_and_gives_way_to_a_direct_connectio
     with await other.open_stream(one.peer_id, "/hold/1"):
         await asyncio.sleep(60)
         sim.heal()
-        await asyncio.sleep(120)
+        await asyncio.sleep(NatLimits().punch_pause_seconds + 60)
         assert one.is_connected(other.peer_id)
         assert not one.is_relayed(other.peer_id)
 

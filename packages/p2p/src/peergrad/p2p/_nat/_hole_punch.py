@@ -105,12 +105,10 @@ class HolePuncher:
                 and not direct.session.retired
             ):
                 relayed.session.retire()
-        pause = self._limits.first_punch_pause_seconds
         while not relayed.outbound and not relayed.session.retired:
             with contextlib.suppress(NetworkError, PeerError):
                 await self._try_both_ways(relayed)
-            await relayed.session.wait_until_retired(pause)
-            pause = min(2 * pause, self._limits.last_punch_pause_seconds)
+            await relayed.session.wait_until_retired(self._limits.punch_pause_seconds)
 
     async def _try_both_ways(self, relayed: Connection) -> None:
         info = await _identify.ask(relayed, self._limits.identify_seconds)

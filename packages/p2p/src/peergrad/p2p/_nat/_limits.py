@@ -52,9 +52,8 @@ class NatLimits:
     punch_attempts: int = 3
     punch_seconds: float = 30.0
     """It bounds the planning of one attempt."""
-    first_punch_pause_seconds: float = 40.0
-    last_punch_pause_seconds: float = 600.0
-    """After all attempts have failed, the circuit serves ever longer before the next ones."""
+    punch_pause_seconds: float = 600.0
+    """After all attempts have failed, the circuit serves this long before the next ones."""
     direct_wait_seconds: float = 1.0
     """A stream stays where it was opened, so the first ones wait for a direct connection."""
     direct_wait_round_trips: int = 12
