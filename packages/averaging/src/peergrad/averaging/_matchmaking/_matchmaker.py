@@ -12,11 +12,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 from peergrad.averaging._group._group import MAX_GROUP_SIZE, MAX_REASON_CHARACTERS, Formation, Group
 from peergrad.averaging._group._schema import SchemaLookup
 from peergrad.averaging._matchmaking import _wire_pb2 as wire
 from peergrad.averaging._matchmaking._grid import Line
+from peergrad.averaging._matchmaking._invitations import InvitationCodec
 from peergrad.averaging._matchmaking._limits import MatchmakingLimits
 from peergrad.averaging._matchmaking._selection import (
     Offers,
@@ -63,6 +65,10 @@ def _check_turn(turn: int) -> None:
         raise ProtocolError("its turn is out of range")
 
 
+def _encode(**kind: Any) -> bytes:
+    return wire.LeaderAnswer(**kind).SerializeToString()
+
+
 class Matchmaker:
     """Finds a group for one search at a time.
 
@@ -74,6 +80,7 @@ class Matchmaker:
         self,
         us: PeerId,
         view: AvailabilityView,
+        invitations: InvitationCodec,
         random: Random,
         limits: MatchmakingLimits,
         *,
@@ -85,6 +92,7 @@ class Matchmaker:
         """`send` takes a `LeaderAnswer`. `on_group(group, accepted)` hears of our groups."""
         self._us = us
         self._view = view
+        self._invitations = invitations
         self._capacity = view.group_size or MAX_GROUP_SIZE
         self._limits = limits
         self._random = random
@@ -134,8 +142,13 @@ class Matchmaker:
     def receive(self, sender: PeerId, answer: wire.LeaderAnswer) -> None:
         """Raises `ProtocolError` if the answer is malformed."""
         match answer.WhichOneof("kind"):
+            case "invitation" if invitation := self._invitations.restore(answer.invitation):
+                self._consider(sender, invitation)
             case "invitation":
-                self._consider(sender, answer.invitation)
+                self._send(sender, _encode(repeat_in_full=answer.invitation.round_id))
+            case "repeat_in_full":
+                if invitation := self._invitations.take_full(sender, answer.repeat_in_full):
+                    self._send(sender, _encode(invitation=invitation))
             case "refusal" if self._search and answer.refusal.search_id == self._search_id:
                 self._refused(answer.refusal)
 
@@ -234,6 +247,7 @@ class Matchmaker:
                 swarm_size=grid.size if grid else 0,
             )
         )
+        self._invitations.note_offer(self._us, availability.offer)
         self._announce(availability)
 
     def _lead(self, chosen: list[PeerId], offers: Offers) -> None:
@@ -271,7 +285,7 @@ class Matchmaker:
                 for peer in sorted(excluded)
             ],
         )
-        answer = wire.LeaderAnswer(invitation=invitation).SerializeToString()
+        answer = _encode(invitation=self._invitations.abridge(invitation))
         for peer in members[1:]:
             self._send(peer, answer)
             # Should the round abort before the peer says that it is busy, using its offer again
@@ -304,7 +318,7 @@ class Matchmaker:
         if peer == self._us:
             self._refused(refusal)
         else:
-            self._send(peer, wire.LeaderAnswer(refusal=refusal).SerializeToString())
+            self._send(peer, _encode(refusal=refusal))
 
     def _refused(self, refusal: wire.Refusal) -> None:
         kind, reason = MismatchError if refusal.mismatch else UsageError, refusal.reason

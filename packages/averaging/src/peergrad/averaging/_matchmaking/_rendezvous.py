@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from peergrad.averaging._group._group import Formation, Group
 from peergrad.averaging._group._schema import SchemaLookup
+from peergrad.averaging._matchmaking._invitations import InvitationCodec
 from peergrad.averaging._matchmaking._limits import MatchmakingLimits
 from peergrad.averaging._matchmaking._matchmaker import Matchmaker, Search, parse_availability
 from peergrad.averaging._matchmaking._view import AvailabilityView
@@ -14,6 +15,23 @@ from peergrad.p2p import PeerId
 from peergrad.utils import ThreadOwner
 
 _CHANNEL = "answer"
+
+
+class _Availabilities(Attribute[Availability]):
+    """It passes each offer on to `invitations`, since the next availability replaces it here."""
+
+    def __init__(
+        self,
+        parse: Callable[[bytes, Availability | None], Availability],
+        invitations: InvitationCodec,
+    ) -> None:
+        super().__init__("availability", parse)
+        self._invitations = invitations
+
+    def assume(self, peer: PeerId, value: Availability) -> None:
+        super().assume(peer, value)
+        if value.HasField("offer"):
+            self._invitations.note_offer(peer, value.offer)
 
 
 class Rendezvous:
@@ -36,13 +54,15 @@ class Rendezvous:
         self._is_capped = group_size is not None
         self._has_searched = False
         self._owner = ThreadOwner()
-        self._availability = availability = Attribute("availability", self._parse)
+        invitations = InvitationCodec(limits.full_members)
+        self._availability = availability = _Availabilities(self._parse, invitations)
         self._view = AvailabilityView(
             self._us, membership.table, availability, group_size=group_size, min_peers=min_peers
         )
         self._matchmaker = Matchmaker(
             self._us,
             self._view,
+            invitations,
             runtime.random,
             limits,
             schema_of=schema_of,
@@ -51,7 +71,7 @@ class Rendezvous:
             on_group=on_group,
         )
         membership.add_attribute(availability, Availability(idle=Idle()).SerializeToString())
-        membership.add_channel(_CHANNEL, self._receive)
+        membership.add_channel(_CHANNEL, self._receive, on_loss=invitations.forget)
 
     @property
     def peers(self) -> tuple[PeerId, ...]:

@@ -14,6 +14,7 @@ from peergrad.averaging._group._group import (
 )
 from peergrad.averaging._group._schema import SchemaLookup, describe_difference
 from peergrad.averaging._matchmaking import _wire_pb2 as wire
+from peergrad.averaging._matchmaking._invitations import describe_member
 from peergrad.averaging._matchmaking._shards import reduces, shares_of
 from peergrad.p2p import PeerId
 from peergrad.utils import ProtocolError, UsageError, require_number
@@ -57,17 +58,7 @@ def pick_members(
 
 def describe_members(members: Sequence[PeerId], offers: Offers) -> list[wire.Member]:
     shares = _shares({peer: offers[peer] for peer in members})
-    return [
-        wire.Member(
-            peer_id=bytes(peer),
-            search_id=offers[peer].search_id,
-            weight=offers[peer].weight,
-            share=shares[peer],
-            metadata=offers[peer].metadata,
-            addresses=offers[peer].addresses,
-        )
-        for peer in members
-    ]
+    return [describe_member(bytes(peer), offers[peer], shares[peer]) for peer in members]
 
 
 def choose_probed(members: Sequence[wire.Member], offers: Offers) -> int | None:

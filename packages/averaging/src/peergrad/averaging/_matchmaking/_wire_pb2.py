@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+peergrad/averaging/_matchmaking/_wire.proto\x12\x1epeergrad.averaging.matchmaking\"\xc8\x01\n\x0c\x41vailability\x12\x36\n\x05offer\x18\x01 \x01(\x0b\x32%.peergrad.averaging.matchmaking.OfferH\x00\x12\x34\n\x04idle\x18\x02 \x01(\x0b\x32$.peergrad.averaging.matchmaking.IdleH\x00\x12\x34\n\x04\x62usy\x18\x03 \x01(\x0b\x32$.peergrad.averaging.matchmaking.BusyH\x00\x12\x0c\n\x04turn\x18\x04 \x01(\x04\x42\x06\n\x04kind\"\x94\x01\n\x0cLeaderAnswer\x12@\n\ninvitation\x18\x01 \x01(\x0b\x32*.peergrad.averaging.matchmaking.InvitationH\x00\x12:\n\x07refusal\x18\x02 \x01(\x0b\x32\'.peergrad.averaging.matchmaking.RefusalH\x00\x42\x06\n\x04kind\"\xa3\x02\n\x05Offer\x12\x11\n\tsearch_id\x18\x01 \x01(\x04\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x0e\n\x06schema\x18\x03 \x01(\x0c\x12\x11\n\tmin_peers\x18\x04 \x01(\r\x12\x0e\n\x06weight\x18\x05 \x01(\x01\x12\x10\n\x08metadata\x18\x06 \x01(\x0c\x12\x11\n\taddresses\x18\x07 \x03(\x0c\x12\x0f\n\x07\x61voided\x18\x08 \x03(\x0c\x12\x16\n\tbandwidth\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08measured\x18\n \x01(\x08\x12\x0c\n\x04line\x18\x0b \x01(\t\x12\x10\n\x08off_grid\x18\x0c \x01(\x08\x12\x12\n\nswarm_size\x18\r \x01(\r\x12\x0e\n\x06hidden\x18\x0e \x01(\x08\x12\x13\n\x0bwants_probe\x18\x0f \x01(\x08\x42\x0c\n\n_bandwidth\"\x06\n\x04Idle\"\x15\n\x04\x42usy\x12\r\n\x05topic\x18\x01 \x01(\t\"p\n\x06Member\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x11\n\tsearch_id\x18\x02 \x01(\x04\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x10\n\x08metadata\x18\x05 \x01(\x0c\x12\x11\n\taddresses\x18\x06 \x03(\x0c\"/\n\x0c\x45xcludedPeer\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xd4\x01\n\nInvitation\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x37\n\x07members\x18\x02 \x03(\x0b\x32&.peergrad.averaging.matchmaking.Member\x12>\n\x08\x65xcluded\x18\x03 \x03(\x0b\x32,.peergrad.averaging.matchmaking.ExcludedPeer\x12\r\n\x05topic\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\x04\x12\x13\n\x06probed\x18\x06 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_probed\">\n\x07Refusal\x12\x11\n\tsearch_id\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08mismatch\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+peergrad/averaging/_matchmaking/_wire.proto\x12\x1epeergrad.averaging.matchmaking\"\xc8\x01\n\x0c\x41vailability\x12\x36\n\x05offer\x18\x01 \x01(\x0b\x32%.peergrad.averaging.matchmaking.OfferH\x00\x12\x34\n\x04idle\x18\x02 \x01(\x0b\x32$.peergrad.averaging.matchmaking.IdleH\x00\x12\x34\n\x04\x62usy\x18\x03 \x01(\x0b\x32$.peergrad.averaging.matchmaking.BusyH\x00\x12\x0c\n\x04turn\x18\x04 \x01(\x04\x42\x06\n\x04kind\"\xae\x01\n\x0cLeaderAnswer\x12@\n\ninvitation\x18\x01 \x01(\x0b\x32*.peergrad.averaging.matchmaking.InvitationH\x00\x12:\n\x07refusal\x18\x02 \x01(\x0b\x32\'.peergrad.averaging.matchmaking.RefusalH\x00\x12\x18\n\x0erepeat_in_full\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"\xa3\x02\n\x05Offer\x12\x11\n\tsearch_id\x18\x01 \x01(\x04\x12\r\n\x05topic\x18\x02 \x01(\t\x12\x0e\n\x06schema\x18\x03 \x01(\x0c\x12\x11\n\tmin_peers\x18\x04 \x01(\r\x12\x0e\n\x06weight\x18\x05 \x01(\x01\x12\x10\n\x08metadata\x18\x06 \x01(\x0c\x12\x11\n\taddresses\x18\x07 \x03(\x0c\x12\x0f\n\x07\x61voided\x18\x08 \x03(\x0c\x12\x16\n\tbandwidth\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08measured\x18\n \x01(\x08\x12\x0c\n\x04line\x18\x0b \x01(\t\x12\x10\n\x08off_grid\x18\x0c \x01(\x08\x12\x12\n\nswarm_size\x18\r \x01(\r\x12\x0e\n\x06hidden\x18\x0e \x01(\x08\x12\x13\n\x0bwants_probe\x18\x0f \x01(\x08\x42\x0c\n\n_bandwidth\"\x06\n\x04Idle\"\x15\n\x04\x42usy\x12\r\n\x05topic\x18\x01 \x01(\t\"\x85\x01\n\x06Member\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x11\n\tsearch_id\x18\x02 \x01(\x04\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x10\n\x08metadata\x18\x05 \x01(\x0c\x12\x11\n\taddresses\x18\x06 \x03(\x0c\x12\x13\n\x0bis_abridged\x18\x07 \x01(\x08\"/\n\x0c\x45xcludedPeer\x12\x0f\n\x07peer_id\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\xd4\x01\n\nInvitation\x12\x10\n\x08round_id\x18\x01 \x01(\t\x12\x37\n\x07members\x18\x02 \x03(\x0b\x32&.peergrad.averaging.matchmaking.Member\x12>\n\x08\x65xcluded\x18\x03 \x03(\x0b\x32,.peergrad.averaging.matchmaking.ExcludedPeer\x12\r\n\x05topic\x18\x04 \x01(\t\x12\x0c\n\x04turn\x18\x05 \x01(\x04\x12\x13\n\x06probed\x18\x06 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_probed\">\n\x07Refusal\x12\x11\n\tsearch_id\x18\x01 \x01(\x04\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x10\n\x08mismatch\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,19 +24,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_AVAILABILITY']._serialized_start=80
   _globals['_AVAILABILITY']._serialized_end=280
   _globals['_LEADERANSWER']._serialized_start=283
-  _globals['_LEADERANSWER']._serialized_end=431
-  _globals['_OFFER']._serialized_start=434
-  _globals['_OFFER']._serialized_end=725
-  _globals['_IDLE']._serialized_start=727
-  _globals['_IDLE']._serialized_end=733
-  _globals['_BUSY']._serialized_start=735
-  _globals['_BUSY']._serialized_end=756
-  _globals['_MEMBER']._serialized_start=758
-  _globals['_MEMBER']._serialized_end=870
-  _globals['_EXCLUDEDPEER']._serialized_start=872
-  _globals['_EXCLUDEDPEER']._serialized_end=919
-  _globals['_INVITATION']._serialized_start=922
-  _globals['_INVITATION']._serialized_end=1134
-  _globals['_REFUSAL']._serialized_start=1136
-  _globals['_REFUSAL']._serialized_end=1198
+  _globals['_LEADERANSWER']._serialized_end=457
+  _globals['_OFFER']._serialized_start=460
+  _globals['_OFFER']._serialized_end=751
+  _globals['_IDLE']._serialized_start=753
+  _globals['_IDLE']._serialized_end=759
+  _globals['_BUSY']._serialized_start=761
+  _globals['_BUSY']._serialized_end=782
+  _globals['_MEMBER']._serialized_start=785
+  _globals['_MEMBER']._serialized_end=918
+  _globals['_EXCLUDEDPEER']._serialized_start=920
+  _globals['_EXCLUDEDPEER']._serialized_end=967
+  _globals['_INVITATION']._serialized_start=970
+  _globals['_INVITATION']._serialized_end=1182
+  _globals['_REFUSAL']._serialized_start=1184
+  _globals['_REFUSAL']._serialized_end=1246
 # @@protoc_insertion_point(module_scope)

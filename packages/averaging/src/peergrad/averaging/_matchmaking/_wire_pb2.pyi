@@ -18,12 +18,14 @@ class Availability(_message.Message):
     def __init__(self, offer: _Optional[_Union[Offer, _Mapping]] = ..., idle: _Optional[_Union[Idle, _Mapping]] = ..., busy: _Optional[_Union[Busy, _Mapping]] = ..., turn: _Optional[int] = ...) -> None: ...
 
 class LeaderAnswer(_message.Message):
-    __slots__ = ("invitation", "refusal")
+    __slots__ = ("invitation", "refusal", "repeat_in_full")
     INVITATION_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_IN_FULL_FIELD_NUMBER: _ClassVar[int]
     invitation: Invitation
     refusal: Refusal
-    def __init__(self, invitation: _Optional[_Union[Invitation, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+    repeat_in_full: str
+    def __init__(self, invitation: _Optional[_Union[Invitation, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., repeat_in_full: _Optional[str] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("search_id", "topic", "schema", "min_peers", "weight", "metadata", "addresses", "avoided", "bandwidth", "measured", "line", "off_grid", "swarm_size", "hidden", "wants_probe")
@@ -70,20 +72,22 @@ class Busy(_message.Message):
     def __init__(self, topic: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("peer_id", "search_id", "weight", "share", "metadata", "addresses")
+    __slots__ = ("peer_id", "search_id", "weight", "share", "metadata", "addresses", "is_abridged")
     PEER_ID_FIELD_NUMBER: _ClassVar[int]
     SEARCH_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    IS_ABRIDGED_FIELD_NUMBER: _ClassVar[int]
     peer_id: bytes
     search_id: int
     weight: float
     share: float
     metadata: bytes
     addresses: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, peer_id: _Optional[bytes] = ..., search_id: _Optional[int] = ..., weight: _Optional[float] = ..., share: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    is_abridged: bool
+    def __init__(self, peer_id: _Optional[bytes] = ..., search_id: _Optional[int] = ..., weight: _Optional[float] = ..., share: _Optional[float] = ..., metadata: _Optional[bytes] = ..., addresses: _Optional[_Iterable[bytes]] = ..., is_abridged: bool = ...) -> None: ...
 
 class ExcludedPeer(_message.Message):
     __slots__ = ("peer_id", "reason")
