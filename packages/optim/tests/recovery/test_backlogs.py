@@ -172,6 +172,18 @@ async def test_a_joiner_with_no_room_for_its_backlog_says_so(sim, join, until):
         await joining
 
 
+async def test_a_joiner_that_large_rounds_outrun_says_so_within_minutes(sim, join, caplog):
+    settings = options() | {"width": 25_000}  # A round has 1 MB, and takes the joiner 20 s.
+    donor = await join(0, **settings)
+    await donor.train(1)
+    training, began_at = donor.train(1000, seconds=10), sim.now
+    with pytest.raises(NetworkError, match="cannot catch up"):
+        await join(1, host=sim.add_host(bandwidth=50_000), **settings)
+    training.cancel()
+    assert sim.now - began_at < 240
+    assert "waits for the rounds that commit meanwhile" in caplog.text
+
+
 async def test_a_backlog_that_is_damaged_on_disk_is_never_applied(
     sim, join, until, monkeypatch, caplog, assert_one_state
 ):

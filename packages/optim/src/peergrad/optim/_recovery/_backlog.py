@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Collection
 from typing import NoReturn
 
@@ -16,6 +17,8 @@ from peergrad.optim._recovery._spool import Spool
 from peergrad.optim._state._history import History
 from peergrad.p2p import PeerId
 from peergrad.utils import NetworkError, Runtime, race
+
+logger = logging.getLogger("peergrad.optim")
 
 
 class Backlog:
@@ -73,14 +76,24 @@ class Backlog:
         self._membership.changes.notify()
 
     async def _collect(self) -> NoReturn:
-        lag = setbacks = judged_at = 0
+        lag = setbacks = judged_count = 0
+        judged_at = self._clock()
         while True:
             await self._membership.changes.wait_until(lambda: self._lag > 0)
             await self._fetch()
-            # Large rounds come one at a time, and one says too little about the link.
-            if abs(len(self._log.rounds) - judged_at) >= MAX_ROUNDS_PER_REQUEST:
-                lag, earlier_lag, judged_at = self._lag, lag, len(self._log.rounds)
-                setbacks = setbacks + 1 if lag > earlier_lag > MAX_ROUNDS_PER_REQUEST else 0
+            # A few quick rounds say too little about the link.
+            is_overdue = self._clock() - judged_at >= self._limits.setback_seconds
+            if is_overdue or abs(len(self._log.rounds) - judged_count) >= MAX_ROUNDS_PER_REQUEST:
+                lag, earlier_lag = self._lag, lag
+                judged_count, judged_at = len(self._log.rounds), self._clock()
+                setbacks = setbacks + 1 if lag > earlier_lag > self._rounds_per_request else 0
+                if is_overdue and lag > self._rounds_per_request:
+                    logger.warning(
+                        "the run's state waits for the rounds that commit meanwhile: "
+                        "%d have arrived, and %d more are due",
+                        judged_count,
+                        lag,
+                    )
             if setbacks == self._limits.max_setbacks or self._is_full:
                 raise self.too_slow()
 
@@ -119,6 +132,12 @@ class Backlog:
         return [
             p for p, each in reports if each.phase.is_settled and each.history.rounds > tip.rounds
         ]
+
+    @property
+    def _rounds_per_request(self) -> int:
+        """A lag of no more than these may come from the round trip alone."""
+        fitting = self._limits.memory_allowance_bytes // max(self._downloads.round_bytes, 1)
+        return min(max(fitting, 1), MAX_ROUNDS_PER_REQUEST)
 
     @property
     def _is_full(self) -> bool:
