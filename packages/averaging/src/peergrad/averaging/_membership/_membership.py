@@ -2,8 +2,7 @@
 
 A peer announces itself in the directory before it reads the list. So of any two, the later one
 finds the earlier, and links to it. From then on all news comes over the links, and a stable swarm
-needs no lookup. A listed peer whose link is down is tried again, for as long as it is listed,
-directly and then through other peers.
+needs no lookup.
 
 The services above it share the links in two ways. An *attribute* is a value that each peer keeps
 all the others told of. A *channel* carries messages to one peer. Both keep their order, also among
@@ -13,17 +12,18 @@ each other.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 from urllib.parse import quote
 
-from peergrad.averaging._membership._directory import DHTDirectory, Directory, FixedPeers, Listing
+from peergrad.averaging._membership._directory import DHTDirectory, Directory, FixedPeers
 from peergrad.averaging._membership._limits import MembershipLimits
 from peergrad.averaging._membership._links import Links
 from peergrad.averaging._membership._table import Attribute, PeerTable
+from peergrad.averaging._membership._upkeep import LinkKeeper
 from peergrad.averaging._membership._wire_pb2 import Frame, Greeting
 from peergrad.dht import AsyncDHT, InvalidRecordError
-from peergrad.p2p import Address, AsyncNode, PeerId, UnreachableError
+from peergrad.p2p import Address, AsyncNode, PeerId
 from peergrad.utils import (
     AsyncResource,
     ChangeNotifier,
@@ -32,7 +32,6 @@ from peergrad.utils import (
     TaskOwner,
     ThreadOwner,
     UsageError,
-    race,
     wait_at_most,
 )
 
@@ -51,6 +50,9 @@ class Membership:
     Add the attributes and channels first, and then `open` it. A membership that `is_partial` links
     to all its peers only while they are few, and otherwise to those that it is asked for.
     """
+
+    _keeper: LinkKeeper
+    """It is made on opening, when we have tasks."""
 
     def __init__(
         self,
@@ -83,17 +85,13 @@ class Membership:
         self._is_partial = is_partial
         self._limits = limits
         self._links = Links(
-            self.node, f"/peergrad/averaging/3/{quote(name, safe='')}", self, limits
+            self.node, f"/peergrad/averaging/4/{quote(name, safe='')}", self, limits
         )
         self._ours: dict[str, bytes] = {}
         self._receivers: dict[str, Receiver] = {}
         self._loss_handlers: list[Callable[[PeerId], None]] = []
-        self._listing: Listing = {}
-        self._kept_linked: set[PeerId] = set()
-        self._relays: dict[PeerId, PeerId | None] = {}
-        """Each link runs through this relay, if through any."""
         self._is_stale = asyncio.Event()
-        self._tasks: TaskOwner | None = None
+        self._is_open = False
         self._owner = ThreadOwner()
 
     @property
@@ -120,19 +118,28 @@ class Membership:
         """Returns once the listed peers that answer soon are linked. `tasks` keep it current."""
         assert self._owner.is_current()
         self._links.open()
-        self._tasks = tasks
+        self._is_open = True
+        self._keeper = LinkKeeper(
+            self.node,
+            self._links,
+            self.table,
+            self.changes,
+            tasks,
+            self._limits,
+            on_left=self._note_left,
+        )
         announced = self.node.addresses
         await self._directory.announce()
         await self._read_listing()
-        for peer, addresses in self._listing.items():  # Here, a refusal still reaches the user.
+        for peer, addresses in self._keeper.listing.items():  # Here, a refusal reaches the user.
             self.node.add_addresses(peer, addresses)
-        await self._link_to_all(tasks)
+        await self._keeper.wait_for_first_links()
         tasks.spawn_vital(self._keep_fresh())
         tasks.spawn_vital(self._follow_addresses(announced))
 
     async def close(self) -> None:
         """Call it once the tasks that `open` was given have ended."""
-        if self._tasks is not None:
+        if self._is_open:
             await self._links.close()
             await self._directory.withdraw()
 
@@ -156,17 +163,12 @@ class Membership:
     async def link(self, peer: PeerId) -> None:
         """Returns once there is a link to `peer`, or raises `NetworkError` or `PeerError`."""
         self.keep_linked([peer])
-        await self._try_link(peer)
+        await self._keeper.try_link(peer)
 
     def keep_linked(self, peers: Iterable[PeerId]) -> None:
         """Keeps a link to each of `peers` for as long as it is listed or linked."""
         assert self._owner.is_current()
-        assert self._tasks is not None
-        for peer in peers:
-            if peer not in self._kept_linked and not self._tasks.closed:
-                self._kept_linked.add(peer)
-                self.node.add_addresses(peer, self._listing.get(peer, ()))
-                self._tasks.spawn(self._keep_linked(peer))
+        self._keeper.keep(peers)
 
     async def refresh(self, *, announce: bool = False, read: bool = True) -> None:
         """Renews our listing, reads the list again, or both. If that fails, the old list stays."""
@@ -194,8 +196,7 @@ class Membership:
 
     def link_up(self, peer: PeerId, greeting: Greeting) -> None:
         self.table.link_up(peer)
-        self._relays[peer] = self.node.relay_to(peer)
-        self.keep_linked([peer])
+        self._keeper.note_link_up(peer)
         for name, value in sorted(greeting.attributes.items()):
             self.table.update(peer, name, value)
         self.changes.notify()
@@ -211,24 +212,10 @@ class Membership:
     def link_down(self, peer: PeerId, *, was_up: bool) -> None:
         if was_up:
             self.table.link_down(peer)
-            if (relay := self._relays.pop(peer)) and not self.node.is_connected(relay):
-                self._expect_back(peer)
+            self._keeper.note_link_down(peer)
             for handler in self._loss_handlers:
                 handler(peer)
         self.changes.notify()
-
-    def _expect_back(self, peer: PeerId) -> None:
-        """Two peers that each went on without the other would part their run in two."""
-
-        async def expect() -> None:
-            is_back = self.changes.wait_until(lambda: peer not in self.table.relinking)
-            if not await wait_at_most(self._limits.relink_seconds, is_back):
-                self.table.relinking.discard(peer)
-                self.changes.notify()
-
-        if self._tasks is not None and not self._tasks.closed:
-            self.table.relinking.add(peer)
-            self._tasks.spawn(expect())
 
     def _note_values(self) -> None:
         """Readers go over the whole table, so a notice for each value would cost its square."""
@@ -244,16 +231,6 @@ class Membership:
         self._is_pausing = False
         if self._has_unreported_values:
             self._note_values()
-
-    async def _link_to_all(self, tasks: TaskOwner) -> None:
-        """A newcomer that missed the others would take itself for the first."""
-        links = {peer: tasks.spawn(self._links.link(peer)) for peer in sorted(self._kept_linked)}
-        if links:
-            await asyncio.wait(links.values(), timeout=self._limits.start_seconds)
-        for peer, link in links.items():
-            # A circuit takes many round trips to make, and a relay soon tells of a dead peer.
-            if not self.table.linked or any(each.relay for each in self._listing.get(peer, ())):
-                await asyncio.wait([link])
 
     async def _keep_fresh(self) -> None:
         pause = first = self._limits.first_refresh_seconds
@@ -292,63 +269,13 @@ class Membership:
 
     async def _read_listing(self) -> None:
         listing = await self._directory.read()
-        self._listing = {peer: each for peer, each in listing.items() if peer != self.node.peer_id}
-        peers: Collection[PeerId] = sorted(self._listing)
+        peers = sorted(listing.keys() - {self.node.peer_id})
+        self._keeper.listing = {peer: listing[peer] for peer in peers}
         self.table.set_listed(peers)
         if not self._is_partial or len(peers) < self._limits.max_fully_linked_peers:
             self.keep_linked(peers)
         self.changes.notify()
 
-    async def _keep_linked(self, peer: PeerId) -> None:
-        pause, clock = self._limits.first_retry_seconds, self.node.runtime.clock
-        try:
-            while True:
-                with contextlib.suppress(NetworkError, PeerError):
-                    await self._link_by_any_way(peer)
-                if self._links.is_up(peer):
-                    linked_at = clock()
-                    await self._links.wait_until_down(peer)
-                    if clock() - linked_at > pause:
-                        pause = self._limits.first_retry_seconds
-                elif peer not in self._listing:
-                    self._note_failure(peer, has_left=True)
-                    return
-                await asyncio.sleep(pause)
-                least = len(self.table.linked) * self._limits.retry_seconds_per_peer
-                pause = min(max(2 * pause, least), self._limits.last_retry_seconds)
-                self.node.add_addresses(peer, self._listing.get(peer, ()))
-        finally:
-            self._kept_linked.remove(peer)
-
-    async def _link_by_any_way(self, peer: PeerId) -> None:
-        """The link between two peers may be all that has failed."""
-        try:
-            if peer in self.table.lost:
-                await race(self._try_link(peer), self._add_detour(peer))
-            else:  # A first dial may rightly be slow, as when it must punch a hole.
-                await self._try_link(peer)
-        except UnreachableError:
-            await self.node.connect_by_detour(peer)
-            await self._try_link(peer)
-
-    async def _add_detour(self, peer: PeerId) -> None:
-        """Spares a dial that gets no answer its timeout. It goes on until it is cancelled."""
-        await asyncio.sleep(self._limits.detour_after_seconds)
-        with contextlib.suppress(UnreachableError):
-            await self.node.connect_by_detour(peer)
-        await asyncio.Future()
-
-    async def _try_link(self, peer: PeerId) -> None:
-        try:
-            await self._links.link(peer)
-        except (NetworkError, PeerError) as error:
-            logger.debug("cannot link to %s: %s", peer, error)
-            if not self._links.is_up(peer):
-                self._note_failure(peer, has_left=isinstance(error, PeerError))
-            raise
-
-    def _note_failure(self, peer: PeerId, *, has_left: bool) -> None:
-        self.table.link_failed(peer, has_left=has_left)
-        if has_left and self._is_partial and peer in self.table.listed:
+    def _note_left(self, peer: PeerId) -> None:
+        if self._is_partial and peer in self.table.listed:
             self.refresh_soon()  # Who links to whom depends on the list.
-        self.changes.notify()
