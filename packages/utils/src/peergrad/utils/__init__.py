@@ -13,6 +13,7 @@ from peergrad.utils._concurrency import (
     AcyclicTaskGroup,
     ChangeNotifier,
     drop_tracebacks,
+    outlast_cancellation,
     race,
     wait_at_most,
 )
@@ -72,6 +73,7 @@ __all__ = [
     "goodput",
     "looks_like_path",
     "map_leaves",
+    "outlast_cancellation",
     "race",
     "read_text_file",
     "redact",

@@ -88,6 +88,23 @@ async def wait_at_most(seconds: float | None, awaitable: Awaitable[object]) -> b
     return True
 
 
+async def outlast_cancellation(awaitable: Awaitable[T]) -> T:
+    """Awaits `awaitable`, which is never cancelled. A cancellation of ours waits for it to end.
+
+    It suits work on a thread, which cannot be stopped and may use memory that the caller frees.
+    """
+    work = asyncio.ensure_future(awaitable)
+    try:
+        return await asyncio.shield(work)
+    finally:
+        while not work.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([work])
+        if not work.cancelled():
+            work.exception()  # Nobody else may be left to ask, and it would be logged.
+        del work, awaitable  # An error's traceback has this frame.
+
+
 async def race(*coroutines: Coroutine[Any, Any, T]) -> T:
     """Returns or raises as the first of `coroutines` does, once the others have been cancelled.
 

@@ -31,8 +31,11 @@ async def await_each(
             for member in members:
                 await _blaming(member, step(member))
     except TimeoutError:
-        reason = f"{member} broke the all-reduce: it sent {what} for {seconds:g} s"
-        raise AllReduceError(reason, member) from None
+        raise blame(member, f"it sent {what} for {seconds:g} s") from None
+
+
+def blame(member: PeerId, cause: Exception | str) -> AllReduceError:
+    return AllReduceError(f"{member} broke the all-reduce: {cause}", member)
 
 
 def most_telling(errors: BaseException) -> AllReduceError | UsageError:
@@ -52,7 +55,7 @@ async def _blaming(member: PeerId, work: Coroutine[Any, Any, None]) -> None:
     except (CodecError, AllReduceError):
         raise
     except (ProtocolError, DeadlineError) as error:
-        raise AllReduceError(f"{member} broke the all-reduce: {error}", member) from None
+        raise blame(member, error) from None
     except PeergradError as error:
         # A reset says nothing about who began it, and a dead peer drops out by itself.
         raise AllReduceError(str(error)) from None

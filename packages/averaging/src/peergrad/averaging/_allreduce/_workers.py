@@ -1,7 +1,6 @@
 """Sums, codecs, checks and hashes run on worker threads, so that the loop only moves bytes."""
 
 import asyncio
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -10,11 +9,11 @@ from typing import TypeVar
 import torch
 import xxhash
 
+from peergrad.averaging._allreduce._member_tasks import blame
 from peergrad.averaging._allreduce._segments import Segment
-from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._tensors._memory import bytes_of
 from peergrad.p2p import PeerId
-from peergrad.utils import Offload, ProtocolError
+from peergrad.utils import Offload, ProtocolError, outlast_cancellation
 
 T = TypeVar("T")
 
@@ -26,16 +25,7 @@ async def compute(function: Callable[[], T], nbytes: int, offload: Offload) -> T
     """A cancellation waits for the thread, since the next attempt uses the same memory."""
     if nbytes <= MAX_BYTES_ON_LOOP:
         return function()
-    work = asyncio.ensure_future(offload(function))
-    try:
-        return await asyncio.shield(work)
-    finally:
-        while not work.done():
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([work])
-        if not work.cancelled():
-            work.exception()  # Nobody else may be left to ask, and it would be logged.
-        del work  # An error's traceback has this frame.
+    return await outlast_cancellation(offload(function))
 
 
 class ResultChecker:
@@ -67,5 +57,5 @@ class ResultChecker:
             try:
                 segment.check(staged)
             except ProtocolError as error:
-                raise AllReduceError(f"{sender} broke the all-reduce: {error}", sender) from None
+                raise blame(sender, error) from None
             self._digests[sender].update(bytes_of(staged))

@@ -1,6 +1,5 @@
 """Runs the collectives of one step on the averager, as `StepMachine` asks for them."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from peergrad.optim._progress._status import Status
 from peergrad.optim._step import _messages as m
 from peergrad.optim._step._limits import StepLimits
 from peergrad.p2p import AsyncNode, PeerId
+from peergrad.utils import outlast_cancellation
 
 T = TypeVar("T")
 
@@ -107,12 +107,7 @@ class Collectives:
         """A cancellation waits for the thread, so that two never use the contribution at once."""
         if self._is_quick:
             return function()
-        work = asyncio.ensure_future(self._offload(function))
-        try:
-            return await asyncio.shield(work)
-        finally:
-            if not work.done():
-                await asyncio.wait([work])
+        return await outlast_cancellation(self._offload(function))
 
 
 def _with_costs_of(first: RoundResult, second: RoundResult) -> RoundResult:

@@ -239,8 +239,7 @@ class Dialler:
             logger.warning("%s", error)
 
     async def _connect(self, address: Address, source: Address | None = None) -> Socket:
-        socket = self._connections.new_socket()
-        try:
+        with self._connections.new_socket().dialling() as socket:
             if address.relay is not None:
                 assert address.peer_id is not None
                 relay = await self._reach_relay(address.relay)
@@ -254,9 +253,6 @@ class Dialler:
                         await self._network.dial(other, socket, source=source)
                         return socket
                 await self._network.dial(last, socket, source=source)
-        except BaseException:
-            socket.abort("the dial failed")
-            raise
         return socket
 
     async def _reach_relay(self, relay: PeerId) -> Connection:

@@ -161,12 +161,8 @@ class SubflowConnector:
             )
 
     async def _connect(self, target: Address, source: Address | None) -> Socket:
-        socket = self._new_socket()
-        try:
+        with self._new_socket().dialling() as socket:
             await self._network.dial(target, socket, source=source)
-        except BaseException:
-            socket.abort("the dial failed")
-            raise
         return socket
 
     async def _introduce(self, connection: Connection, peer: SecuredPeer) -> None:

@@ -95,14 +95,10 @@ class NatTraversal:
 
     async def _dial_through(self, relay: Connection, peer_id: PeerId) -> None:
         relay.require_fit_to_relay()
-        socket = self._connections.new_socket()
-        try:
+        with self._connections.new_socket().dialling() as socket:
             await _circuits.open_circuit(
                 relay, peer_id, socket, self._limits, protocol=_circuits.DETOUR
             )
-        except BaseException:
-            socket.abort("the dial failed")
-            raise
         await self._connections.shake_hands(socket, outbound=True, expected=peer_id)
         logger.info("%s cannot be dialled, and is now reached through %s", peer_id, relay.peer_id)
 

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Self, cast
 
 from peergrad.p2p._base._address import Address, socket_address
 from peergrad.p2p._base._errors import BrokenStreamError
@@ -162,6 +162,15 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         finally:
             if self._transport is not None:
                 self._transport.abort()
+
+    @contextlib.contextmanager
+    def dialling(self) -> Iterator[Self]:
+        """Aborts the socket if the block fails, since it may be connected by then, or later."""
+        try:
+            yield self
+        except BaseException:
+            self.abort("the dial failed")
+            raise
 
     def call_or_abort(self, callback: Callable[[], None]) -> None:
         """Runs a callback that the connection needs. The loop would only log its failure."""
