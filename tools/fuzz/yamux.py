@@ -52,6 +52,9 @@ SEEDS = [
     + Header(FrameType.CHUNK, 0, 0, HEADER.size + len(CHUNK)).encode()
     + HEADER.pack(0, len(CHUNK))
     + CHUNK,
+    Header(FrameType.HEAD_START, 0, 0, 1000).encode()
+    + data_frame(b"8 bytes.", SYN)
+    + Header(FrameType.HEAD_START, 0, 1, 0).encode(),
     ACCEPTANCE + Header(FrameType.GO_AWAY, 0, 0, 0).encode() + data_frame(b"", RST, OUR_STREAM_ID),
 ]
 

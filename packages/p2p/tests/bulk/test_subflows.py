@@ -264,7 +264,7 @@ async def test_a_peer_cannot_add_a_subflow_to_anothers_connection(sim):
 
 async def test_a_request_that_names_a_services_port_is_refused(sim):
     pair = await Pair.of(sim, CLEAN)
-    with await pair.client.open_stream(pair.server.peer_id, "/peergrad/bulk/1") as stream:
+    with await pair.client.open_stream(pair.server.peer_id, "/peergrad/bulk/2") as stream:
         await stream.write_message(SubflowRequest(ports=[22]).SerializeToString())
         with pytest.raises(BrokenStreamError):
             await stream.read()

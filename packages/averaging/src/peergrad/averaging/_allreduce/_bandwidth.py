@@ -19,7 +19,7 @@ DECAY_FACTOR = 0.7
 # A direction that a round did not use gets the benefit of the doubt, or a peer that once lost its
 # share could never show that its link has recovered.
 RECOVERY_FACTOR = 1.1
-# One member may have sent a new stream's window before our own all-reduce began.
+# One member may have sent a new stream's initial window before our own all-reduce began.
 HEAD_START_BYTES = 2**18
 # A probe makes a round a few hundredths longer.
 ROUNDS_PER_PROBE = 500

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from peergrad.utils import ProtocolError
 
-PROTOCOL = "/peergrad/bulk/1"
+PROTOCOL = "/peergrad/bulk/2"
 MIN_CHUNK_BYTES = 2**15
 MAX_CHUNK_BYTES = 2**18
 HEADER = struct.Struct(">QI")

@@ -69,7 +69,7 @@ class ConnectionManager:
         self._sessions = SessionContext(
             clock=runtime.clock,
             limits=muxer_limits,
-            budget=WindowBudget(muxer_limits.window_budget_bytes),
+            budget=WindowBudget(size := muxer_limits.window_budget_bytes, reserve=size // 2),
             new_stream=network.new_stream if isinstance(network, StreamWatcher) else YamuxStream,
         )
         self._tasks = tasks

@@ -18,7 +18,7 @@ _VERSION = 0
 
 
 class FrameType(IntEnum):
-    """Names the kinds of frame. The last two are our own, for a session with a bulk channel."""
+    """Names the kinds of frame. The last three are our own, for a session with a bulk channel."""
 
     DATA = 0
     WINDOW_UPDATE = 1
@@ -28,6 +28,8 @@ class FrameType(IntEnum):
     """It is a `DATA` frame whose payload is the bulk channel's next chunk."""
     CHUNK = 5
     """Its payload is a chunk that has no subflow left to travel on."""
+    HEAD_START = 6
+    """It grants the session some window, or claims that for a stream."""
 
 
 _WITH_PAYLOAD = FrameType.DATA, FrameType.CHUNK
@@ -60,7 +62,7 @@ class FrameDecoder:
     """Passes payloads on as they arrive, so that it never holds more than one header."""
 
     def __init__(self, handler: FrameHandler, *, has_bulk_channel: bool = False) -> None:
-        self._last_type = FrameType.CHUNK if has_bulk_channel else FrameType.GO_AWAY
+        self._last_type = FrameType.HEAD_START if has_bulk_channel else FrameType.GO_AWAY
         self._handler = handler
         self._partial_header = b""
         self.header = Header(FrameType.DATA, 0, 0, 0)

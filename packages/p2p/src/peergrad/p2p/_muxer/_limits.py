@@ -17,6 +17,8 @@ class MuxerLimits:
     """It is enough for 1.3 Gbit/s over a round trip of 100 ms."""
     window_budget_bytes: int = 256 * 2**20
     """It bounds what all of a node's windows add up to, beyond their initial size."""
+    max_head_start_bytes: int = 2 * 2**20
+    """With the initial window, it lasts a round trip of 100 ms at about 190 Mbit/s."""
 
     tick_seconds: float = 0.5
     """The watchdog counts ticks, not seconds, so a stall of our loop is blamed on nobody."""

@@ -37,6 +37,10 @@ class Pinger:
         """Under load it is many times the idle one, since pings queue behind data."""
         self.min_round_trip = self.round_trip
 
+    @property
+    def is_path_long(self) -> bool:
+        return self.min_round_trip > MIN_ROUND_TRIP_SECONDS
+
     def measure(self) -> None:
         """Starts to measure `round_trip`, unless a measurement is under way."""
         if self._timed_ping_sent_at is None:

@@ -18,6 +18,8 @@ class WindowBudget:
     """Counts the bytes by which the windows of one node's streams may still grow."""
 
     left: int
+    reserve: int = 0
+    """Head starts leave this much, since they may lie unused for long."""
 
 
 class ReceiveBuffer:
@@ -114,10 +116,16 @@ class ReceiveBuffer:
         self._budget.left -= growth
         return growth
 
-    def release(self) -> None:
-        """Returns the window's growth to the budget, once no more bytes can come."""
+    def add_head_start(self, size: int) -> None:
+        """Grows the window by bytes that have been taken from the budget already."""
+        self._window += size
+
+    def release(self) -> int:
+        """Gives the window's growth back to the budget, and returns what of it was put to use."""
+        used = min(self._window, self.max_window, self.received) - INITIAL_WINDOW_BYTES
         self._budget.left += self._window - INITIAL_WINDOW_BYTES
         self._window = INITIAL_WINDOW_BYTES
+        return max(used, 0)
 
     def clear(self) -> None:
         """Drops the bytes that nobody will read."""

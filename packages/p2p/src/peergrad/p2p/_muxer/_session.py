@@ -20,6 +20,7 @@ from peergrad.p2p._bulk._channel import BulkChannel
 from peergrad.p2p._bulk._chunks import MAX_CHUNK_BYTES
 from peergrad.p2p._bulk._limits import BulkLimits
 from peergrad.p2p._muxer._frames import MAX_STREAM_ID, RST, SYN, FrameDecoder, FrameType, Header
+from peergrad.p2p._muxer._head_start import HeadStart
 from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._muxer._liveness import Pinger, Watchdog
 from peergrad.p2p._muxer._receive_buffer import NO_SPACE, WindowBudget
@@ -38,6 +39,8 @@ from peergrad.utils import (
 )
 
 logger = logging.getLogger("peergrad.p2p")
+
+_STREAM_FRAMES = FrameType.DATA, FrameType.WINDOW_UPDATE, FrameType.ANNOUNCEMENT
 
 StreamFactory: TypeAlias = Callable[[StreamContext, int, bool], YamuxStream]
 
@@ -86,11 +89,14 @@ class YamuxSession:
         self._watchdog = Watchdog(
             channel.socket, self._pinger, self.bulk, context.limits, in_use=lambda: not self.is_idle
         )
+        max_head_start = context.limits.max_head_start_bytes if self.bulk else 0
+        self._head_start = HeadStart(context.budget, max_head_start, self._writer.send)
         self._stream_context = StreamContext(
             peer_id=peer_id,
             writer=self._writer,
             pinger=self._pinger,
             budget=context.budget,
+            head_start=self._head_start,
             clock=context.clock,
             limits=context.limits,
             process=ProcessOwner(),
@@ -262,6 +268,9 @@ class YamuxSession:
         elif header.type == FrameType.GO_AWAY:
             self._received_go_away = True
             self.retire()
+        elif header.type == FrameType.HEAD_START:
+            claimant = self._streams.get(header.stream_id)
+            self._head_start.receive(header, claimant.add_head_start if claimant else None)
         elif header.type != FrameType.CHUNK:
             if header.flags & SYN:
                 self._accept_stream(header.stream_id)
@@ -280,7 +289,7 @@ class YamuxSession:
             stream.receive_data(data)
 
     def frame_ended(self, header: Header) -> None:
-        if header.type in (FrameType.PING, FrameType.GO_AWAY, FrameType.CHUNK):
+        if header.type not in _STREAM_FRAMES:
             return
         if stream := self._streams.get(header.stream_id):
             queue = self._reordering.get(header.stream_id)
@@ -353,6 +362,7 @@ class YamuxSession:
         self._retired.set()
         self._watchdog.stop()
         self._pinger.stop()
+        self._head_start.close()
         if self.bulk is not None:
             self.bulk.close()
         for stream in list(self._streams.values()):

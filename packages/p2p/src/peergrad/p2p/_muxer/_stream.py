@@ -46,7 +46,8 @@ class Stream(ByteChannel):
     def limit_window(self, max_bytes: int) -> None:
         """Keeps the window from growing past this, which bounds what can wait here unread.
 
-        It starts at 256 KiB, never shrinks, and by default grows to 16 MiB.
+        It starts at 256 KiB, never shrinks, and by default grows to 16 MiB. On a long path, one
+        stream at a time may get up to 2 MiB more, which an earlier one has left behind.
         """
 
     @abstractmethod

@@ -16,8 +16,9 @@ from peergrad.p2p._base._errors import BrokenStreamError, UnsupportedProtocolErr
 from peergrad.p2p._base._framing import find_frame, read_frame
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._muxer._frames import ACK, FIN, INITIAL_WINDOW_BYTES, RST, SYN, FrameType, Header
+from peergrad.p2p._muxer._head_start import HeadStart
 from peergrad.p2p._muxer._limits import MuxerLimits
-from peergrad.p2p._muxer._liveness import MIN_ROUND_TRIP_SECONDS, Pinger
+from peergrad.p2p._muxer._liveness import Pinger
 from peergrad.p2p._muxer._receive_buffer import NO_SPACE, ReceiveBuffer, WindowBudget
 from peergrad.p2p._muxer._stream import DEFAULT_MAX_MESSAGE_BYTES, PIECE_BYTES, Bytes, Stream
 from peergrad.p2p._muxer._writer import FrameWriter
@@ -40,6 +41,7 @@ class StreamContext:
     writer: FrameWriter
     pinger: Pinger
     budget: WindowBudget
+    head_start: HeadStart
     clock: Clock
     limits: MuxerLimits
     process: ProcessOwner
@@ -58,6 +60,7 @@ class YamuxStream(Stream):
         self._buffer = ReceiveBuffer(context.budget, context.clock, context.limits.max_window_bytes)
         self._first_flags = SYN if is_outbound else ACK
         self._send_window = INITIAL_WINDOW_BYTES
+        self._may_claim_head_start = True
         self._write_lock = asyncio.Lock()
         self._window_opened = asyncio.Event()
         self._reader: asyncio.Future[None] | None = None
@@ -91,8 +94,7 @@ class YamuxStream(Stream):
 
     def widen_window(self, size: int) -> None:
         size = require_int("size", size, minimum=0)
-        is_needed = self._context.pinger.min_round_trip > MIN_ROUND_TRIP_SECONDS
-        if self._released or self._received_fin or not is_needed:
+        if self._released or self._received_fin or not self._context.pinger.is_path_long:
             return
         if growth := self._buffer.widen(size):
             self._send(FrameType.WINDOW_UPDATE, length=growth)
@@ -254,6 +256,9 @@ class YamuxStream(Stream):
             raise ProtocolError("the peer wrote to a stream that it had finished")
         self._buffer.expect(size)
 
+    def add_head_start(self, size: int) -> None:
+        self._buffer.add_head_start(size)
+
     def offer_space(self) -> memoryview:
         """Returns the memory in which a reader awaits the next bytes, if one does."""
         return NO_SPACE if self._awaited_echo else self._buffer.space
@@ -279,6 +284,7 @@ class YamuxStream(Stream):
     def receive_frame_end(self, header: Header) -> None:
         if header.type == FrameType.WINDOW_UPDATE and header.length:
             self._send_window += header.length
+            self._may_claim_head_start = False
             self._window_opened.set()
         if header.flags & RST:
             self.break_off(BrokenStreamError(f"{self.peer_id} reset the stream"))
@@ -318,7 +324,8 @@ class YamuxStream(Stream):
             self._released = True
             if self._linger_timer is not None:
                 self._linger_timer.cancel()
-            self._buffer.release()
+            if (used := self._buffer.release()) and self._context.pinger.is_path_long:
+                self._context.head_start.grant(used)
             self._context.on_released(self._id)
 
     def _send(
@@ -359,6 +366,9 @@ class YamuxStream(Stream):
     async def _wait_for_window(self) -> int:
         while True:
             self._require_writable()
+            if self._may_claim_head_start:
+                self._may_claim_head_start = False
+                self._send_window += self._context.head_start.claim(self._id)
             if self._send_window > 0:
                 return self._send_window
             self._window_opened.clear()
