@@ -54,8 +54,8 @@ class Stream(ByteChannel):
     def widen_window(self, size: int) -> None:
         """Lets the peer send so many bytes at once, as far as the limits on windows allow.
 
-        A window that grows by itself takes several round trips to fill a long path. On a short
-        one that is quick, and this does nothing.
+        A window that grows by itself takes several round trips to fill a long path, or one whose
+        queues are full.
         """
 
     @abstractmethod

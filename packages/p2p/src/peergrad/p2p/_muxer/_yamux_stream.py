@@ -94,7 +94,7 @@ class YamuxStream(Stream):
 
     def widen_window(self, size: int) -> None:
         size = require_int("size", size, minimum=0)
-        if self._released or self._received_fin or not self._context.pinger.is_path_long:
+        if self._released or self._received_fin:
             return
         if growth := self._buffer.widen(size):
             self._send(FrameType.WINDOW_UPDATE, length=growth)
