@@ -78,6 +78,16 @@ async def test_a_dht_finds_the_donor(sim):
         assert_same(await transfer.download([ours.peer_id, theirs.peer_id]), donor.offer)
 
 
+async def test_a_download_fills_a_lossy_path(sim):
+    joiner, offer = await Joiner.start(sim, loss=0.02), shared(30 * MB)
+    donor = await joiner.add(offer, bandwidth=2 * MB)
+
+    got, seconds = await joiner.timed([donor])
+
+    assert_same(got, offer)
+    assert seconds < 1.5 * 15  # One connection would take 95 s, and the link needs 15 s.
+
+
 async def test_four_donors_give_at_once_and_each_as_fast_as_it_can(sim):
     joiner, offer = await Joiner.start(sim), shared(20 * MB)
     donors = [await joiner.add(offer, bandwidth=rate * MB) for rate in (1, 2, 3, 4, 100)]
