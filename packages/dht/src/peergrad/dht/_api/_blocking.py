@@ -1,6 +1,7 @@
 """Offers `AsyncDHT` to code that does not use asyncio."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Self, Unpack
 
 from peergrad.dht._api._dht import (
@@ -9,10 +10,13 @@ from peergrad.dht._api._dht import (
     AsyncDHT,
     check_node_arguments,
 )
+from peergrad.dht._api._environment import Environment
+from peergrad.dht._api._peer_cache import PeerCache
 from peergrad.dht._records._keys import Key
 from peergrad.dht._records._record import Record
 from peergrad.dht._records._validation import Validator
-from peergrad.p2p import Address, Addresses, Node, NodeOptions, PeerId
+from peergrad.p2p import Address, Addresses, IdentityInUseError, Node, NodeOptions, PeerId
+from peergrad.utils import PeergradError
 
 
 class DHT:
@@ -38,6 +42,35 @@ class DHT:
             if self._owns_node:
                 self._node.close()
             raise
+
+    @classmethod
+    def from_env(
+        cls,
+        *,
+        validators: Validator | Iterable[Validator] = (),
+        replicas: int = DEFAULT_REPLICAS,
+        **options: Unpack[NodeOptions],
+    ) -> Self:
+        """Joins as `peergrad run` says, through the `PEERGRAD_` variables. With none, as `DHT()`.
+
+        A keyword takes the place of its variable.
+        """
+        environment = Environment.read()
+        start = partial(
+            cls, validators=validators, replicas=replicas, **environment.options | options
+        )
+        if environment.peer_cache is None:
+            return start(environment.initial_peers)
+        cache = PeerCache(environment.peer_cache)
+        try:
+            dht = start([*environment.initial_peers, *cache.addresses])
+        except PeergradError as error:
+            if not cache.addresses or isinstance(error, IdentityInUseError):
+                raise
+            # The first peer must be able to begin again, and any other's error is about its seeds.
+            dht = start(environment.initial_peers)
+        dht.node.submit(cache.keep_current(dht.core))
+        return dht
 
     @property
     def node(self) -> Node:

@@ -117,6 +117,11 @@ class AsyncDHT(AsyncResource):
         """Tells whether this node holds no records, since no peer has been able to dial it."""
         return not self._neighbours.is_server
 
+    @property
+    def known_addresses(self) -> tuple[Address, ...]:
+        """The other nodes in this one's routing table can be dialled there, and joined through."""
+        return tuple(each for peer in self._neighbours.table.members() for each in peer.addresses())
+
     def add_validator(self, validator: Validator) -> None:
         """It also applies to reads of the records that are stored already."""
         self._validators.add(validator)
