@@ -102,6 +102,7 @@ def test_links_lead_somewhere(page):
     [
         ("README.md", "docs/*.md"),
         ("README.md", "docs/api/*.md"),
+        ("README.md", "docs/reference/*.md"),
         ("README.md", "docs/internals/README.md"),
         ("docs/internals/README.md", "[!R]*.md"),
     ],

@@ -32,6 +32,7 @@ LIBRARY_TESTS = [
     "packages/optim/tests/data",
     "packages/optim/tests/api/test_optimizer.py",
     "packages/optim/tests/strategies/test_power_sgd.py",
+    "tests/launcher",
     "tests/monitor",
 ]
 

@@ -13,6 +13,10 @@ COMMANDS = {
         "train a small language model with several peers on this machine",
         "peergrad.demo:configure",
     ),
+    "run": (
+        "run a script as a peer, and start it again if it crashes",
+        "peergrad.launcher:configure",
+    ),
     "monitor": (
         "watch a run on a web page, and save its checkpoints",
         "peergrad.monitor:configure",

@@ -1,4 +1,4 @@
-"""This module renders Prometheus's metrics. docs/monitor.md lists them, and they must stay."""
+"""Renders Prometheus's metrics. docs/reference/monitor-routes.md lists them, and they must stay."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""`/status.json` has this form. docs/monitor.md explains the fields, which must stay."""
+"""`/status.json` has this form. The fields in docs/reference/monitor-routes.md must stay."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -33,7 +33,7 @@ def run_command(
             name = flags.innermost_parser.prog
             if unknown:
                 flags.innermost_parser.error(_describe_unknown(unknown[0]))
-            _refuse_empty(words)
+            _refuse_empty(words[: words.index("--")] if "--" in words else words)
             flags.run(flags)
         finally:
             print(end="", flush=True)
