@@ -79,16 +79,19 @@ async def test_a_leader_does_not_repeat_the_metadata_of_a_large_group(sim, swarm
     assert 9 < (peers[0].host.bytes_sent - before) / 15 / 2000 < 11
 
 
-async def test_a_member_that_lacks_an_offer_still_takes_part(sim, swarm, monkeypatch):
-    peers, restored = await swarm.fixed(10), Counter()
+@pytest.mark.parametrize("group_size", [None, 16])
+async def test_a_member_that_lacks_an_offer_still_takes_part(sim, swarm, monkeypatch, group_size):
+    """An idle peer uses up their patience, so the member could lead once the leader is busy."""
+    *peers, _ = await swarm.fixed(11, group_size=group_size)
+    restored = Counter()
     restore = InvitationCodec.restore
 
     def restore_forgetfully(codec, invitation):
         restored[current_host()] += 1
-        for peer in peers if current_host() is peers[3].host else ():
+        for peer in peers if current_host() is peers[1].host else ():
             codec.forget(peer.id)
         return restore(codec, invitation)
 
     monkeypatch.setattr(InvitationCodec, "restore", restore_forgetfully)
     await average(sim, peers)
-    assert [restored[peer.host] for peer in peers] == [0, 1, 1, 2, 1, 1, 1, 1, 1, 1]
+    assert [restored[peer.host] for peer in peers] == [0, 2, 1, 1, 1, 1, 1, 1, 1, 1]

@@ -94,13 +94,15 @@ class CommitTable:
         round_id = message.round_id
         if self.is_known(round_id):
             self._step(round_id, lambda commit: commit.receive(sender, message))
-        elif message.kind != CommitMessage.VERDICT:
+        elif not (message.kind == CommitMessage.VERDICT and message.committed):
             # It overtook our invitation, or the leader died before sending that. Either way the
             # round has gone wrong, and we will never report on it.
             veto = CommitMessage(
                 round_id=round_id, kind=CommitMessage.VETO, reason=f"{self._us} was never invited"
             )
-            if message.kind != CommitMessage.VETO:
+            if message.kind == CommitMessage.VERDICT:  # The leader has passed a veto on.
+                message.kind = CommitMessage.VETO
+            elif message.kind != CommitMessage.VETO:
                 self._send(sender, veto)
                 message = veto
             self._aborted_unseen.set(

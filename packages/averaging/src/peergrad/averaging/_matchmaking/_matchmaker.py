@@ -106,6 +106,8 @@ class Matchmaker:
         self._offered: object = None
         self._leave_grid_at = 0.0
         self._enough_since: float | None = None
+        self._invited_until = -math.inf
+        """Until then we wait for an invitation in full, and lead no group against its sender's."""
         self._banned_until: dict[PeerId, float] = {}
         self._former_members: dict[PeerId, str] = {}
         self.line: Line | None = None
@@ -122,7 +124,7 @@ class Matchmaker:
     def seek(self, search: Search, now: float) -> None:
         assert self._search is None, "the last search has not ended"
         self._search, self.outcome, self._enough_since = search, None, None
-        self._search_id = self.next_search_id
+        self._search_id, self._invited_until = self.next_search_id, -math.inf
         self._leave_grid_at = now + search.patience + self._limits.takeover_seconds
         self._update_offer(search, now)
 
@@ -139,13 +141,14 @@ class Matchmaker:
         if culprit is not None and culprit != self._us:
             self._banned_until[culprit] = now + self._limits.ban_seconds
 
-    def receive(self, sender: PeerId, answer: wire.LeaderAnswer) -> None:
+    def receive(self, sender: PeerId, answer: wire.LeaderAnswer, now: float) -> None:
         """Raises `ProtocolError` if the answer is malformed."""
         match answer.WhichOneof("kind"):
             case "invitation" if invitation := self._invitations.restore(answer.invitation):
                 self._consider(sender, invitation)
             case "invitation":
                 self._send(sender, _encode(repeat_in_full=answer.invitation.round_id))
+                self._invited_until = now + self._limits.takeover_seconds
             case "repeat_in_full":
                 if invitation := self._invitations.take_full(sender, answer.repeat_in_full):
                     self._send(sender, _encode(invitation=invitation))
@@ -159,10 +162,12 @@ class Matchmaker:
         assert self._ours.HasField("offer")
         self._update_offer(search, now)
         offers = self._view.offers_like(self._ours.offer)
-        must_wait = self._view.round_under_way(search.offer.topic) or self._view.relinking
+        is_held = now < self._invited_until or bool(self._view.relinking)
+        must_wait = is_held or self._view.round_under_way(search.offer.topic)
         willing = [] if must_wait else select(offers)
         chosen = willing if any(reduces(offers[peer]) for peer in willing) else []
-        timers = [*self._banned_until.values(), *([self._leave_grid_at] if self.line else [])]
+        timers = [self._invited_until, *self._banned_until.values()]
+        timers += [self._leave_grid_at] if self.line else []
         self.wake_at = min((timer for timer in timers if timer > now), default=None)
         if self._us not in chosen:
             self._enough_since = None

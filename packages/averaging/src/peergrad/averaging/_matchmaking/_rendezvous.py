@@ -142,5 +142,5 @@ class Rendezvous:
 
     def _receive(self, sender: PeerId, message: bytes) -> None:
         assert self._owner.is_current()
-        self._matchmaker.receive(sender, LeaderAnswer.FromString(message))
+        self._matchmaker.receive(sender, LeaderAnswer.FromString(message), self._clock())
         self._membership.changes.notify()
