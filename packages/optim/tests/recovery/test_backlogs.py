@@ -180,8 +180,18 @@ async def test_a_joiner_that_large_rounds_outrun_says_so_within_minutes(sim, joi
     with pytest.raises(NetworkError, match="cannot catch up"):
         await join(1, host=sim.add_host(bandwidth=50_000), **settings)
     training.cancel()
-    assert sim.now - began_at < 240
+    assert sim.now - began_at < 360
     assert "waits for the rounds that commit meanwhile" in caplog.text
+
+
+async def test_a_joiner_outlasts_a_slow_spell_of_three_minutes(sim, join):
+    settings = options() | {"width": 25_000}
+    donor, host = await join(0, **settings), sim.add_host(bandwidth=50_000)
+    await donor.train(1)
+    training = donor.train(1000, seconds=10)
+    asyncio.get_running_loop().call_later(180, setattr, host, "bandwidth", 300_000)
+    assert (await join(1, host=host, **settings)).step > 18
+    training.cancel()
 
 
 async def test_a_backlog_that_is_damaged_on_disk_is_never_applied(

@@ -43,7 +43,7 @@ class RecoveryLimits:
     backlog_retry_seconds: float = 0.25
     max_setbacks: int = 3
     """So many runs of rounds in a row that leave us further behind show that the link is slow."""
-    setback_seconds: float = 30.0
+    setback_seconds: float = 60.0
     """Such a run has as many rounds as one request may ask for, or lasts this long."""
     notice_seconds: float = 10.0
     """A long download says this often how it is going, or it would look like a hang."""
