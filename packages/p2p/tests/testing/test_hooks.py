@@ -128,3 +128,23 @@ async def test_delayed_work_ends_like_a_thread(sim):
     assert not done
     await asyncio.sleep(1)
     assert done
+
+
+def test_no_hook_runs_while_the_simulation_shuts_down():
+    simulation, writes = Simulation(), []
+
+    async def answer_at_the_end(stream):
+        try:
+            await asyncio.Future()
+        finally:
+            await stream.write(b"goodbye")
+
+    async def main():
+        server = await simulation.add_host().start_node()
+        server.add_handler("/late/1", answer_at_the_end)
+        client = await simulation.add_host().start_node(server.addresses)
+        await client.open_stream(server.peer_id, "/late/1")
+        simulation.watch_writes(before=lambda write: writes.append(write.data))
+
+    simulation.run(main())
+    assert b"goodbye" not in writes

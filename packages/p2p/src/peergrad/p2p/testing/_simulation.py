@@ -148,6 +148,7 @@ class Simulation:
 
     async def _shut_down(self) -> None:
         hosts = self._internet.hosts.values()
+        self.watch_writes()  # A host that a hook crashed now could never close.
         self.heal()
         for host in hosts:
             host.revive()
