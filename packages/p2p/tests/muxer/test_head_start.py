@@ -32,9 +32,11 @@ class Pair:
         self.budget = connection.session._context.budget
         return self
 
-    async def upload(self):
+    async def upload(self, *, takes_head_start=True):
         began_at = self.sim.now
         with await self.client.open_stream(self.server.peer_id, PROTOCOL, lazy=True) as stream:
+            if takes_head_start:
+                stream.take_head_start()
             await stream.write(bytes(SIZE))
             stream.close_write()
             assert await stream.at_end()
@@ -46,6 +48,7 @@ class Pair:
 async def test_later_streams_save_a_round_trip(sim):
     pair = await Pair().start(sim, delay=0.05)
     assert [await pair.upload() for _ in range(3)] == pytest.approx([0.2, 0.1, 0.1], abs=0.01)
+    assert await pair.upload(takes_head_start=False) == pytest.approx(0.2, abs=0.01)
 
 
 async def test_what_is_granted_stays_within_the_last_streams_limit_and_goes_back_at_the_end(sim):

@@ -294,6 +294,9 @@ class AllReduce:
     async def _upload(self, reducer: PeerId) -> None:
         stream = self._cleanup.enter_context(await self._context.open_stream(reducer))
         target = self._streams.add_outbound(stream)
+        # Among more, values that came early would take memory, and spoil the timing for the shares.
+        if len(self._others) == 1:
+            stream.take_head_start()
         await stream.write_message(self._group.id.encode())
         self._tasks.spawn(reducer, self._download(reducer, target))
         if self._contributes:

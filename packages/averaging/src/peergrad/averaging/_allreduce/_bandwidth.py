@@ -20,7 +20,7 @@ DECAY_FACTOR = 0.7
 # share could never show that its link has recovered.
 RECOVERY_FACTOR = 1.1
 # One member may have sent a new stream's initial window before our own all-reduce began.
-HEAD_START_BYTES = 2**18
+EARLY_BYTES = 2**18
 # A probe makes a round a few hundredths longer.
 ROUNDS_PER_PROBE = 500
 MAX_PROBE_SECONDS = 5.0
@@ -40,7 +40,7 @@ def initial_rate(initial_bytes: int, timed_bytes: int, seconds: float) -> float:
 
 def sustained_rate(moved_bytes: int, others: int, seconds: float) -> float:
     """Returns the bytes a second that a whole round has shown the link to carry, at the least."""
-    return max(moved_bytes - others * HEAD_START_BYTES, 0) / max(seconds, MIN_SAMPLE_SECONDS)
+    return max(moved_bytes - others * EARLY_BYTES, 0) / max(seconds, MIN_SAMPLE_SECONDS)
 
 
 class BandwidthEstimator:

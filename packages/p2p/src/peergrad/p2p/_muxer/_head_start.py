@@ -2,8 +2,8 @@
 
 A new stream stalls after its initial window, until the peer's first update comes. On a long path
 that wastes most of a round trip for each stream. So when a stream that had grown ends, its receiver
-grants the session a *head start*. The next stream to use up its initial window claims that, and
-sends on at once. Only two of our own peers do this, since yamux has no such frame.
+grants the session a *head start*, which the sender may claim for a later stream. Only two of our
+own peers do this, since yamux has no such frame.
 """
 
 from collections.abc import Callable

@@ -46,8 +46,8 @@ class Stream(ByteChannel):
     def limit_window(self, max_bytes: int) -> None:
         """Keeps the window from growing past this, which bounds what can wait here unread.
 
-        It starts at 256 KiB, never shrinks, and by default grows to 16 MiB. On a long path, one
-        stream at a time may get up to 2 MiB more, which an earlier one has left behind.
+        It starts at 256 KiB, never shrinks, and by default grows to 16 MiB. A head start that the
+        peer takes comes on top.
         """
 
     @abstractmethod
@@ -56,6 +56,14 @@ class Stream(ByteChannel):
 
         A window that grows by itself takes several round trips to fill a long path, or one whose
         queues are full.
+        """
+
+    @abstractmethod
+    def take_head_start(self) -> None:
+        """Lets a stream that we have just opened send up to 2 MiB more before it must wait.
+
+        On a long path, the peer grants that much whenever such a stream of ours has ended. It
+        saves the round trip that the peer's first wider window would take.
         """
 
     @abstractmethod

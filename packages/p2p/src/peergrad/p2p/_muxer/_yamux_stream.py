@@ -60,7 +60,6 @@ class YamuxStream(Stream):
         self._buffer = ReceiveBuffer(context.budget, context.clock, context.limits.max_window_bytes)
         self._first_flags = SYN if is_outbound else ACK
         self._send_window = INITIAL_WINDOW_BYTES
-        self._may_claim_head_start = True
         self._write_lock = asyncio.Lock()
         self._window_opened = asyncio.Event()
         self._reader: asyncio.Future[None] | None = None
@@ -98,6 +97,12 @@ class YamuxStream(Stream):
             return
         if growth := self._buffer.widen(size):
             self._send(FrameType.WINDOW_UPDATE, length=growth)
+
+    def take_head_start(self) -> None:
+        self._context.process.require("stream")
+        if not (self._released or self._sent_fin):
+            self._send_window += self._context.head_start.claim(self._id)
+            self._window_opened.set()
 
     async def at_end(self) -> bool:
         self._require_readable()
@@ -284,7 +289,6 @@ class YamuxStream(Stream):
     def receive_frame_end(self, header: Header) -> None:
         if header.type == FrameType.WINDOW_UPDATE and header.length:
             self._send_window += header.length
-            self._may_claim_head_start = False
             self._window_opened.set()
         if header.flags & RST:
             self.break_off(BrokenStreamError(f"{self.peer_id} reset the stream"))
@@ -324,7 +328,9 @@ class YamuxStream(Stream):
             self._released = True
             if self._linger_timer is not None:
                 self._linger_timer.cancel()
-            if (used := self._buffer.release()) and self._context.pinger.is_path_long:
+            used = self._buffer.release()
+            # Whoever opens a stream can widen its own window at once.
+            if used and not self._is_outbound and self._context.pinger.is_path_long:
                 self._context.head_start.grant(used)
             self._context.on_released(self._id)
 
@@ -366,9 +372,6 @@ class YamuxStream(Stream):
     async def _wait_for_window(self) -> int:
         while True:
             self._require_writable()
-            if self._may_claim_head_start:
-                self._may_claim_head_start = False
-                self._send_window += self._context.head_start.claim(self._id)
             if self._send_window > 0:
                 return self._send_window
             self._window_opened.clear()
