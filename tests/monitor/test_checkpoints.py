@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from peergrad.averaging import NoStateError
-from peergrad.monitor._saver import RETRY_SECONDS, CheckpointSaver
-from peergrad.monitor._store import CheckpointStore, delete_from
+from peergrad.monitor._storage._saver import RETRY_SECONDS, CheckpointSaver
+from peergrad.monitor._storage._store import CheckpointStore, delete_from
 from peergrad.optim import list_checkpoints, load_checkpoint, save_checkpoint
 from peergrad.utils import UsageError
 
@@ -27,7 +27,7 @@ class FakeRun:
     step, lineage, failure = 0, OLD, None
 
     def status(self):
-        return SimpleNamespace(step=self.step, lineage=self.lineage)
+        return SimpleNamespace(step=self.step, lineage=self.lineage, finished=False)
 
     async def download_checkpoint(self, max_bytes):
         if self.failure:

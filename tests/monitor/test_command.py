@@ -15,7 +15,7 @@ from peergrad.cli import main
 from peergrad.optim import load_checkpoint
 
 ODD_NAME = 'a "b" \\ ü'
-DOCS = Path(__file__).parents[2] / "docs" / "monitor.md"
+DOCS = Path(__file__).parents[2] / "docs" / "reference" / "monitor-routes.md"
 
 
 def metrics_of(monitor):
@@ -41,6 +41,7 @@ def test_it_reports_a_run_and_saves_it_so_that_a_trainer_resumes(run, tmp_path):
     assert len(first.opt.status().peers) == len(first.opt.last_round.weights) == 2
     first.opt.publish(loss=1.0, norm=math.inf)
     second.opt.publish(loss=2.0)
+    monitor.status_once(lambda status: status["state"] == "training")
     status = monitor.status_once(lambda status: status["values"] == {"loss": 1.5, "norm": None})
     total = first.opt.status().total_samples
     assert (status["global_step"], status["total_samples"]) == (6, total)
@@ -57,6 +58,9 @@ def test_it_reports_a_run_and_saves_it_so_that_a_trainer_resumes(run, tmp_path):
     assert metrics["peergrad_global_step",] == metrics["peergrad_rounds_total",] == 6
     assert metrics["peergrad_checkpoint_step",] == 6
     assert metrics["peergrad_peers", "training"] == 2
+    assert [key[1] for key in metrics if key[0] == "peergrad_run_state" and metrics[key]] == [
+        "training"
+    ]
     assert metrics["peergrad_value", "norm"] == math.inf
     assert metrics["peergrad_peer_value", first.id, ODD_NAME, "loss"] == 1
     fields = [*status, *status["peers"][0], *status["rounds"][0], *status["checkpoints"]]
@@ -67,9 +71,8 @@ def test_it_reports_a_run_and_saves_it_so_that_a_trainer_resumes(run, tmp_path):
 
     for trainer in trainers:
         trainer.opt.close()
-    status = monitor.status_once(
-        lambda now: {each["activity"] for each in now["peers"]} == {"gone"}
-    )
+    status = monitor.status_once(lambda now: now["state"] == "trainers_gone")
+    assert {each["activity"] for each in status["peers"]} == {"gone"}
     assert (status["global_step"], status["counted_samples_per_second"]) == (6, 0)
     assert monitor.json("/history.json")[0].keys() == {
         "time",

@@ -37,7 +37,7 @@ def test_the_page_follows_a_run_and_keeps_the_peers_text_as_text(run, page):
     page.on("pageerror", faults.append)
     page.on("console", lambda message: faults.append(message.text))
     page.goto(monitor.url)
-    expect(page.locator("#notice")).to_contain_text("No peer of this run has been found")
+    expect(page.locator("#state")).to_contain_text("Not begun")
 
     first, second = trainers = [run.join(name=name, min_peers=2) for name in (MARKUP, "second")]
     for step in 3, 6, 9:
@@ -47,6 +47,7 @@ def test_the_page_follows_a_run_and_keeps_the_peers_text_as_text(run, page):
     second.opt.publish(loss=2.0)
     expect(page.locator("#loss")).to_have_text("1.5")
     expect(page.locator("#notice")).to_be_hidden()
+    expect(page.locator("#state")).to_contain_text("Training.")
     expect(page.locator("#eta")).to_contain_text("0 of 8 samples")
     expect(page.locator("#peers bdi")).to_have_text([MARKUP, "second"])
     expect(page.locator("#peers tr").first).to_contain_text("direct")
@@ -71,5 +72,6 @@ def test_the_page_follows_a_run_and_keeps_the_peers_text_as_text(run, page):
     assert all(url.startswith(monitor.url) for url in requested)
 
     monitor.process.terminate()
-    expect(page.locator("#notice")).to_contain_text("does not answer")
+    expect(page.locator("#state")).to_contain_text("does not answer")
+    expect(page).to_have_title("The monitor does not answer")
     expect(page.locator("#peers tr")).to_have_count(3)

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from peergrad.monitor._peers import MAX_GONE
-from peergrad.monitor._recorder import RunRecorder
-from peergrad.monitor._rounds import MAX_EXCLUSIONS, MAX_ROUNDS
-from peergrad.monitor._time_series import MAX_POINTS
+from peergrad.monitor._recording._peers import MAX_GONE
+from peergrad.monitor._recording._recorder import RunRecorder
+from peergrad.monitor._recording._rounds import MAX_EXCLUSIONS, MAX_ROUNDS
+from peergrad.monitor._recording._time_series import MAX_POINTS
 from peergrad.optim import Bulletin, PeerStatus, RoundReport, RunStatus
 from peergrad.p2p import Identity
 from peergrad.utils import Runtime

@@ -1,7 +1,7 @@
 """`peergrad monitor` observes a run, and gives a web page, metrics and checkpoints.
 
-All of it runs on its node's loop, but for writing checkpoints, which a worker thread does.
-`_recorder` gathers what the run's tracker hears into a `_report`, which `_server` serves. It never
+All of it runs on its node's loop, but for writing files, which a worker thread does.
+`_observer` gathers what the run's tracker hears into a `_report`, which `_server` serves. It never
 trains. Importing this package loads no torch, so that a mistaken flag is named at once.
 """
 

@@ -14,7 +14,7 @@ from peergrad.utils import UsageError, deferring_signals, require_int, require_n
 
 if TYPE_CHECKING:
     from peergrad.monitor._monitor import Monitor
-    from peergrad.monitor._store import CheckpointStore
+    from peergrad.monitor._storage._store import CheckpointStore
 
 CHECKPOINT_SECONDS, KEPT_CHECKPOINTS = 600.0, 3
 
@@ -42,7 +42,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="where to serve the page, which has no password (default: %(default)s)",
     )
     parser.add_argument(
-        "--checkpoint-dir", type=Path, metavar="FOLDER", help="save the run's state there"
+        "--checkpoint-dir",
+        type=Path,
+        metavar="FOLDER",
+        help="save checkpoints and charts there",
     )
     parser.add_argument(
         "--checkpoint-every",
@@ -99,7 +102,7 @@ def _checkpoint_flags(flags: argparse.Namespace) -> tuple[float, int]:
 
 def _claim_store(folder: Path, run_id: str, seconds_between: float, keep: int) -> "CheckpointStore":
     with deferring_signals():  # This import loads torch too.
-        from peergrad.monitor._store import CheckpointStore
+        from peergrad.monitor._storage._store import CheckpointStore
 
     return CheckpointStore(folder, run_id, seconds_between=seconds_between, keep=keep)
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from peergrad.monitor._report import RunReport
+from peergrad.monitor._report import RunReport, State
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 ACTIVITIES = ("training", "helping", "joining", "behind")
@@ -53,6 +53,10 @@ class _ReportCollector(Collector):
 
 def _of_run(report: RunReport) -> Iterator[Metric]:
     yield _gauge("run_info", "Names the run.", {(report.run_id,): 1}, "run_id")
+    states = {(each.value,): each is report.state for each in State}
+    yield _gauge("run_state", "It is 1 for the state that the run is in.", states, "state")
+    since = {(): report.state_since}
+    yield _gauge("run_state_since_timestamp_seconds", "When that state began.", since)
     for name, text in RUN_GAUGES.items():
         yield _gauge(name, text, {(): getattr(report, name)})
     for name, text in COUNTERS.items():

@@ -2,6 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
+
+
+class State(StrEnum):
+    """A run is in one of these."""
+
+    NOT_BEGUN = "not_begun"
+    TRAINING = "training"
+    WAITING_FOR_PEERS = "waiting_for_peers"
+    STALLED = "stalled"
+    TRAINERS_GONE = "trainers_gone"
+    FINISHED = "finished"
+    UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +81,11 @@ class RunReport:
     """Describes the whole run at one moment."""
 
     run_id: str
+    state: State
+    state_text: str
+    state_since: float
+    stalled_on: Sequence[str]
+    other_runs: Sequence[str]
     global_step: int
     total_samples: int
     samples: int

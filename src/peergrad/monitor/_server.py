@@ -12,8 +12,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from peergrad.monitor._metrics import CONTENT_TYPE, render_metrics
+from peergrad.monitor._recording._time_series import TimePoint
 from peergrad.monitor._report import RunReport
-from peergrad.monitor._time_series import TimePoint
 
 FILES = {
     "/": ("index.html", "text/html"),

@@ -1,7 +1,7 @@
 // Asks the monitor how the run is going, once a second, and shows it.
 
 import { Chart } from "./chart.js";
-import { bytes, count, duration, element, figure, rate } from "./format.js";
+import { bytes, count, duration, element, figure, moment, rate } from "./format.js";
 
 const REFRESH_MS = 1000;
 const PATIENCE_MS = 10000;
@@ -9,6 +9,7 @@ const ROUNDS_SHOWN = 10;
 const PEER_ID = /12D3KooW\w{44}/g;
 
 const byId = (id) => document.getElementById(id);
+let answeredAt = Date.now() / 1000;
 const valueCharts = new Map();
 const throughput = new Chart(
   "Samples a second",
@@ -35,16 +36,17 @@ function showCharts(history) {
   for (const chart of [throughput, ...valueCharts.values()]) chart.draw(points);
 }
 
-function showNotice(text) {
-  byId("notice").textContent = text;
-  byId("notice").hidden = !text;
+function showState(state, text, since) {
+  const age = Date.now() / 1000 - since;
+  byId("state").className = state;
+  byId("state-text").textContent = text;
+  byId("since").textContent = `Since ${moment(since, age > 43200 ? Infinity : 0)}`;
 }
 
-function noticeFor(run, present) {
-  if (run.checkpoints?.error) return `No checkpoint was saved: ${run.checkpoints.error}`;
-  if (present) return "";
-  if (run.peers.length) return "All the peers have gone.";
-  return "No peer of this run has been found yet. Is the run id the trainers'?";
+function showSilence() {
+  const text = "The monitor does not answer, so the run's state is unknown. The figures below are old.";
+  showState("silent", text, answeredAt);
+  document.title = "The monitor does not answer";
 }
 
 function showFigures(run) {
@@ -63,8 +65,9 @@ function showFigures(run) {
   for (const [id, text] of Object.entries(texts)) byId(id).textContent = text;
   byId("saved").hidden = !run.checkpoints;
   byId("progress").value = run.target_samples && run.samples / run.target_samples;
-  document.title = `${run.run_id}: step ${count(run.global_step)}`;
-  showNotice(noticeFor(run, present));
+  document.title = `${run.run_id}: ${run.state.replaceAll("_", " ")}, step ${count(run.global_step)}`;
+  byId("notice").textContent = `No checkpoint was saved: ${run.checkpoints?.error}`;
+  byId("notice").hidden = !run.checkpoints?.error;
 }
 
 const cell = (...children) => element("td", "", ...children);
@@ -154,8 +157,10 @@ async function ask(path) {
 async function refresh() {
   const answers = await Promise.all([ask("status.json"), ask("history.json")]).catch(() => null);
   setTimeout(refresh, REFRESH_MS);
-  if (!answers) return showNotice("The monitor does not answer. This is the last that it said.");
+  if (!answers) return showSilence();
   const [run, points] = answers;
+  answeredAt = Date.now() / 1000;
+  showState(run.state, run.state_text, run.state_since);
   showFigures(run);
   showCharts(points);
   showPeers(run.peers);

@@ -14,6 +14,7 @@ from peergrad.optim._checkpoint._folder import (
 from peergrad.optim._data._adaptive_loader import AdaptiveDataLoader
 from peergrad.optim._data._swarm_loader import SwarmDataLoader
 from peergrad.optim._ledger._ledger import Metric
+from peergrad.optim._progress._directory import RunListing
 from peergrad.optim._progress._end import RunFinishedError
 from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._strategies._adaptive import Adaptive
@@ -39,6 +40,7 @@ __all__ = [
     "ProgressTracker",
     "RoundReport",
     "RunFinishedError",
+    "RunListing",
     "RunStatus",
     "Strategy",
     "SwarmDataLoader",

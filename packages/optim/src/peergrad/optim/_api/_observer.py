@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -14,11 +14,12 @@ from peergrad.optim._arguments import require_run_id
 from peergrad.optim._checkpoint._format import to_checkpoint
 from peergrad.optim._local._updates import Snapshot
 from peergrad.optim._progress._absentees import Absentees, Role
+from peergrad.optim._progress._directory import RunListing, read_listings
 from peergrad.optim._progress._fork_choice import fork_choice_key
 from peergrad.optim._progress._membership import RunMembership, name_of_run
 from peergrad.optim._progress._phases import Phase
 from peergrad.optim._progress._status import Report, Status
-from peergrad.optim._progress._summary import RunStatus, summarize
+from peergrad.optim._progress._summary import PeerStatus, RunStatus, summarize
 from peergrad.optim._progress._throttle import ReportThrottle
 from peergrad.optim._recovery._downloads import DownloadNotices, fetch_frozen
 from peergrad.optim._recovery._frozen_cache import FrozenCache
@@ -27,6 +28,9 @@ from peergrad.optim._recovery._requests import Wanted
 from peergrad.optim._recovery._spool import Spool
 from peergrad.optim._state._history import DIGEST_BYTES, History
 from peergrad.optim._state._tree import tensor_bytes
+from peergrad.optim._step._departure import DepartureWatch
+from peergrad.optim._step._limits import StepLimits
+from peergrad.optim._step._patience import next_report_by
 from peergrad.optim._telemetry._bulletin import Bulletin
 from peergrad.optim._telemetry._subscriber import Subscriber
 from peergrad.p2p import PeerId
@@ -49,6 +53,7 @@ INQUIRY_SECONDS = 2.0
 RETRY_SECONDS, FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 0.5, 5.0, 30.0
 MAX_COUNT = 2**62
 DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
+_STEP_LIMITS = StepLimits()
 
 
 class AsyncProgressTracker(AsyncResource):
@@ -73,6 +78,7 @@ class AsyncProgressTracker(AsyncResource):
             raise UsageError(f"dht must be an AsyncDHT, not {type(dht).__name__}")
         require_plain_function("on_bulletin", on_bulletin, allow_none=True)
         super().__init__(parent=dht)
+        self._dht = dht
         self._us, self._runtime, self._clock = dht.peer_id, dht.node.runtime, dht.node.runtime.clock
         self._target = (
             None if target_samples is None else _require_count("target_samples", target_samples, 1)
@@ -81,6 +87,7 @@ class AsyncProgressTracker(AsyncResource):
         self._ours = Status(phase=Phase.WATCHING, history=_history_at(0))
         self._membership = RunMembership(dht, require_run_id(run_id), config_digest=b"")
         self._absentees = Absentees(dht, run_id, self._membership, Role.WATCHER)
+        self._departures = DepartureWatch(self._membership)
         self._transfer = AsyncStateTransfer(dht, name_of_run(run_id))
         self._limits = RecoveryLimits()
         self._frozen = FrozenCache(Spool(self._limits.max_disk_bytes))
@@ -95,6 +102,8 @@ class AsyncProgressTracker(AsyncResource):
         self.raise_if_unusable()
         reports, head = self._survey()
         status = summarize(reports, head, self._clock(), step=head.step)
+        peers = {p: self._judge(each, reports[p]) for p, each in status.peers.items()}
+        status = replace(status, peers=peers)
         return replace(status, total_samples=0) if head == _history_at(head.step) else status
 
     async def download_checkpoint(
@@ -120,6 +129,25 @@ class AsyncProgressTracker(AsyncResource):
         return await self._runtime.offload(
             lambda: to_checkpoint(history, state, toggled, shares_moments=True)
         )
+
+    async def list_runs(self) -> dict[str, RunListing]:
+        """Returns the runs that the swarm has had in the last 30 days, by their ids."""
+        self._require_open()
+        return await read_listings(self._dht)
+
+    async def find_silent_peers(self) -> Sequence[PeerId]:
+        """Returns the peers that the DHT lists as holding the run, and that send us no status."""
+        self._require_open()
+        await wait_at_most(INQUIRY_SECONDS, self._absentees.inquire())
+        return self._absentees.survey().silent
+
+    async def save_last_step(self, save: Callable[[], Awaitable[object]]) -> NoReturn:
+        """Awaits `save` whenever the last holders of the run's state close, until it is cancelled.
+
+        Their `close()` waits for that, within its timeout, so `save` can download a checkpoint.
+        """
+        self._require_open()
+        await self._departures.run(self._survey, save)
 
     def report(self, *, step: int, samples: int) -> None:
         """Tells the other trackers how many samples we have taken since reaching `step`.
@@ -222,11 +250,19 @@ class AsyncProgressTracker(AsyncResource):
         await self._transfer.close()
         await self._membership.close()
 
+    def _judge(self, peer: PeerStatus, report: Report) -> PeerStatus:
+        takes_batches = report.phase.is_settled and not (peer.is_waiting or report.pace.is_helper)
+        is_late = self._clock() > next_report_by(report, _STEP_LIMITS)
+        return replace(peer, is_overdue=takes_batches and is_late)
+
     def _survey(self) -> tuple[dict[PeerId, Report], History]:
         """Returns the peers of the commonest config, and their winning history."""
         everyone = {self._us: Report.of(self._ours, self._clock()), **self._membership.view.reports}
         settled = (each.status for each in everyone.values() if each.phase.is_settled)
         configs = Counter(each.config_digest for each in settled)
+        if not configs and all(each.phase is not Phase.REPORTING for each in everyone.values()):
+            # Nobody holds the state, so the run consists of those who wait to join it.
+            configs = Counter(filter(None, (e.status.config_digest for e in everyone.values())))
         config = max(configs, key=configs.__getitem__, default=b"")
         reports = {
             peer: each

@@ -143,6 +143,10 @@ class Report:
         batches = pace.batches + (samples - pace.samples) // (pace.batch_size or 1)
         return Counts(samples, batches).plus_batch(pace.batch_size)
 
+    def has_run_out(self, head: History) -> bool:
+        """Tells whether its loader has nothing more to deal before the round after `head`."""
+        return self.pace.is_idle and self.pace.toward == head.rounds + 1
+
     def is_near(self, history: History) -> bool:
         """Tells whether it is on `history`, or may be just one round away from it."""
         return self.history == history or abs(self.history.rounds - history.rounds) == 1

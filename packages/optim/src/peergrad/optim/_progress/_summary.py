@@ -24,6 +24,10 @@ class PeerStatus:
     samples: int
     """It has taken these toward the run's next step."""
     samples_per_second: float
+    is_waiting: bool = False
+    """It has called the next step or has run out of data, and so depends on the others."""
+    is_overdue: bool = False
+    """Only a tracker tells this: it should have reported more batches by now, and has not."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,4 +105,5 @@ def _describe(report: Report, head: History, now: float) -> PeerStatus:
         step=report.history.step,
         samples=samples,
         samples_per_second=status.pace.samples_per_second,
+        is_waiting=status.phase.has_called_step or report.has_run_out(head),
     )

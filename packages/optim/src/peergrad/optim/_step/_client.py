@@ -17,6 +17,7 @@ from peergrad.optim._edits._drift import Drift
 from peergrad.optim._local._contribution import Contribution
 from peergrad.optim._local._source import StateSource
 from peergrad.optim._progress._absentees import Absentees, Role
+from peergrad.optim._progress._directory import RunLister
 from peergrad.optim._progress._end import End, EndRecord
 from peergrad.optim._progress._membership import RunMembership, name_of_run
 from peergrad.optim._progress._phases import Phase
@@ -82,6 +83,7 @@ class RunClient(AsyncResource):
         self._notices = PeerNotices(membership, self._absentees, self._downloads, self._tasks)
         self._publisher = Publisher(dht.node, run_id, membership, bulletin)
         self._end = EndRecord(dht, run_id, membership, self._note_end)
+        self._lister = RunLister(dht, run_id, membership, lambda: self.position.status)
         self._departure = Departure(
             dht.peer_id, membership, lambda: self.position.status, self._clock
         )
@@ -137,7 +139,7 @@ class RunClient(AsyncResource):
     # These three are no requests, and may run beside one.
 
     async def announce_end(self, end: End) -> None:
-        await self._call(self._end.announce(end))
+        await asyncio.gather(self._call(self._end.announce(end)), self._call(self._lister.store()))
 
     async def linger(self, seconds: float) -> None:
         await self._call(self._departure.linger(seconds))
@@ -169,6 +171,7 @@ class RunClient(AsyncResource):
         )
         self._tasks.spawn_vital(self._absentees.keep_recorded())
         self._tasks.spawn_vital(self._end.keep_reading())
+        self._tasks.spawn_vital(self._lister.keep_listed())
         self._tasks.spawn_vital(self._departure.keep_acknowledging())
         self._publisher.open()
         self.donor.open(self._membership.changes, self._tasks)

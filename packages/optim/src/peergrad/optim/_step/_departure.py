@@ -2,22 +2,25 @@
 
 Two holders that leave at once must not each rely on the other. So a holder counts as staying only
 once it has acknowledged our departure. If it leaves later, it knows that it cannot rely on us.
+
+An observer that saves the run acknowledges only once it has tried to save the last holders' state.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import NamedTuple, NoReturn
 
 from peergrad.averaging import Attribute
 from peergrad.optim._progress._membership import RunMembership
-from peergrad.optim._progress._status import Status
+from peergrad.optim._progress._status import Report, Status
+from peergrad.optim._state._history import History
 from peergrad.p2p import PeerId
 from peergrad.utils import Clock, ProtocolError, deserialize, serialize
 
 logger = logging.getLogger("peergrad.optim")
 
-ATTRIBUTE = "departure/1"
+ATTRIBUTE = "departure/2"
 # At an ordinary end, the others commit the last step well within this time.
 QUIET_SECONDS = 1.0
 
@@ -28,6 +31,18 @@ class _Intention(NamedTuple):
     is_leaving: bool = False
     acknowledged: tuple[bytes, ...] = ()
     """It knows that these peers are leaving."""
+    is_saver: bool = False
+    """It is an observer, and wants the state before its last holder goes."""
+
+    def encode(self) -> bytes:
+        return serialize([self.is_leaving, list(self.acknowledged), self.is_saver])
+
+    @classmethod
+    def decode(cls, data: bytes, _: "_Intention | None" = None) -> "_Intention":
+        match deserialize(data):
+            case [bool(is_leaving), [*acknowledged], bool(is_saver)]:
+                return cls(is_leaving, tuple(acknowledged), is_saver)
+        raise ProtocolError("it says in a malformed way whether it is leaving")
 
 
 class Departure:
@@ -38,7 +53,7 @@ class Departure:
     ) -> None:
         self._us, self._membership, self._status, self._clock = us, membership, status, clock
         self._intentions = Attribute(ATTRIBUTE, self._parse)
-        membership.service.add_attribute(self._intentions, serialize(list(_Intention())))
+        membership.service.add_attribute(self._intentions, _Intention().encode())
         self._somebody_leaves = asyncio.Event()
         self._is_leaving = False
 
@@ -80,17 +95,56 @@ class Departure:
                 lacking += [peer] * (report.pace.is_helper or not report.history.is_final)
             elif report.phase.is_settled and bytes(self._us) in intention.acknowledged:
                 return []
+        for peer, intention in self._intentions.values.items():
+            if intention.is_saver and bytes(self._us) not in intention.acknowledged:
+                lacking.append(peer)
         return sorted(lacking)
 
     def _publish(self) -> None:
         leaving = sorted(bytes(p) for p, each in self._intentions.values.items() if each.is_leaving)
-        ours = [self._is_leaving, [] if self._is_leaving else leaving]
-        self._membership.service.publish(self._intentions, serialize(ours))
+        ours = _Intention(self._is_leaving, () if self._is_leaving else tuple(leaving))
+        self._membership.service.publish(self._intentions, ours.encode())
 
     def _parse(self, data: bytes, _: _Intention | None) -> _Intention:
-        match deserialize(data):
-            case [bool(is_leaving), [*acknowledged]]:
-                if is_leaving:
-                    self._somebody_leaves.set()
-                return _Intention(is_leaving, tuple(acknowledged))
-        raise ProtocolError("it says in a malformed way whether it is leaving")
+        if (intention := _Intention.decode(data)).is_leaving:
+            self._somebody_leaves.set()
+        return intention
+
+
+class DepartureWatch:
+    """This is an observer's side. It belongs to the node's loop."""
+
+    def __init__(self, membership: RunMembership) -> None:
+        self._service = membership.service
+        self._intentions = Attribute(ATTRIBUTE, _Intention.decode)
+        self._service.add_attribute(self._intentions, _Intention().encode())
+
+    async def run(
+        self,
+        survey: Callable[[], tuple[Mapping[PeerId, Report], History]],
+        save: Callable[[], Awaitable[object]],
+    ) -> NoReturn:
+        """`survey` gives the peers that the observer follows, and their latest history."""
+        released: set[PeerId] = set()
+        try:
+            self._publish(released)
+            while True:
+                leaving = {p for p, each in self._intentions.values.items() if each.is_leaving}
+                if (due := released & leaving) != leaving:
+                    reports, head = survey()
+                    staying = (each for peer, each in reports.items() if peer not in leaving)
+                    if any(each.can_make_step_after(head) for each in staying):
+                        due |= leaving - reports.keys()  # We do not follow those.
+                    else:
+                        await save()
+                        due = leaving
+                if due == released:
+                    await self._service.changes.wait()
+                else:
+                    self._publish(released := due)
+        finally:
+            self._service.publish(self._intentions, _Intention().encode())
+
+    def _publish(self, released: Collection[PeerId]) -> None:
+        ours = _Intention(acknowledged=tuple(sorted(map(bytes, released))), is_saver=True)
+        self._service.publish(self._intentions, ours.encode())

@@ -85,7 +85,7 @@ class StepDriver:
         self._throttle = ReportThrottle(self._clock, is_helper=options.is_helper)
         self._logger = StepLogger(self._us, verbose=options.verbose)
         self._duplicates = DuplicateBatches(self._us)
-        self._bulletin = BulletinDraft(self._us, options.name)
+        self._bulletin = BulletinDraft(self._us, options.name, options.min_peers)
         self._healing = Healing(local, is_helper=options.is_helper)
         self._options = options
         self._proposals = Proposals(local, self._us)

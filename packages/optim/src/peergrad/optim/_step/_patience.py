@@ -27,10 +27,14 @@ def working_until(
     """Returns until when we can count on a holder of a lease to call the round after `head`."""
     until = -math.inf
     for peer, report in view.compatible.items():
-        pace, rate = report.pace, report.pace.samples_per_second
-        has_run_out = pace.is_idle and pace.toward == head.rounds + 1
-        if str(peer) in lease_holders and not has_run_out:
-            to_next_report = max(pace.next_report_at - pace.samples, 0) / rate if rate else 0
-            seconds = to_next_report * limits.patience_batches + patience_for(report, limits)
-            until = max(until, max(report.paced_at, report.since) + seconds)
+        if str(peer) in lease_holders and not report.has_run_out(head):
+            until = max(until, next_report_by(report, limits))
     return until
+
+
+def next_report_by(report: Report, limits: StepLimits) -> float:
+    """Returns when a peer that takes batches has paused, unless it reports again."""
+    pace, rate = report.pace, report.pace.samples_per_second
+    to_next_report = max(pace.next_report_at - pace.samples, 0) / rate if rate else 0
+    seconds = to_next_report * limits.patience_batches + patience_for(report, limits)
+    return max(report.paced_at, report.since) + seconds

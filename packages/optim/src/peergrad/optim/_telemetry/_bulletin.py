@@ -49,6 +49,8 @@ class Bulletin:
     """Rounds have counted this many of the peer's samples since it started."""
     relayed_links: int
     """It reaches this many of the run's other peers through a relay."""
+    min_peers: int = 1
+    """It takes no step among fewer peers."""
     rounds: tuple[RoundReport, ...]
     """These came since its last bulletin. After a broken connection, some may come again."""
 
@@ -84,6 +86,7 @@ def _parse(message: wire.Bulletin, signer: PeerId) -> Bulletin:
         },
         contributed_samples=message.contributed_samples,
         relayed_links=message.relayed_links,
+        min_peers=message.min_peers,
         rounds=tuple(map(_parse_round, message.rounds)),
     )
 

@@ -27,9 +27,10 @@ class _Mean(NamedTuple):
 class BulletinDraft:
     """The training thread replaces its records and never changes them, so the loop may read."""
 
-    def __init__(self, us: PeerId, name: str | None) -> None:
+    def __init__(self, us: PeerId, name: str | None, min_peers: int = 1) -> None:
         self._us = us
         self._name = name
+        self._min_peers = min_peers
         self._means: Mapping[str, _Mean] = {}
         self._contributed_samples = 0
         self.rounds: tuple[wire.RoundReport, ...] = ()
@@ -66,6 +67,7 @@ class BulletinDraft:
     def without_rounds(self) -> wire.Bulletin:
         return wire.Bulletin(
             name=self._name,
+            min_peers=self._min_peers,
             values={name: mean.total / mean.calls for name, mean in self._means.items()},
             contributed_samples=self._contributed_samples,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from peergrad.monitor._means import means_by_name
+from peergrad.monitor._recording._means import means_by_name
 from peergrad.monitor._report import PeerEntry
 from peergrad.optim import Bulletin, PeerStatus
 from peergrad.p2p import PeerId
@@ -27,6 +27,11 @@ class ObservedPeers:
 
     def name_of(self, peer: PeerId) -> str | None:
         return self._bulletins[peer].name if peer in self._bulletins else None
+
+    def min_peers(self) -> int:
+        """Returns the fewest peers among which any that is here would take a step."""
+        heard = self._bulletins.keys() & self._present.keys()
+        return min((self._bulletins[peer].min_peers for peer in heard), default=1)
 
     def add(self, bulletin: Bulletin) -> None:
         self._bulletins[bulletin.peer_id] = replace(bulletin, rounds=())

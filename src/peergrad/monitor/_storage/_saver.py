@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from peergrad.monitor._inventory import Inventory
 from peergrad.monitor._report import CheckpointStatus
-from peergrad.monitor._store import CheckpointStore, delete_from, protect
+from peergrad.monitor._storage._inventory import Inventory
+from peergrad.monitor._storage._store import CheckpointStore, delete_from, protect
 from peergrad.optim import (
     AsyncProgressTracker,
     checkpoint_path,
@@ -40,19 +40,32 @@ class CheckpointSaver:
         self.state = CheckpointStatus(step=None, saved_at=None, error=None)
         self._inventory = Inventory()
         self._last_saved: tuple[str | None, int] = None, 0
+        self._one_save = asyncio.Lock()
 
     async def run(self) -> None:
         """The first is saved at once, so that a fault shows while the user is still looking."""
+        clock, seconds_between = self._runtime.clock, self._store.seconds_between
+        due_at, was_finished = clock(), False
         while True:
+            is_finished = self._tracker.status().finished
+            # The end is saved at once, since a script may exit without `close()`.
+            if clock() >= due_at or (is_finished and not was_finished):
+                pause = await self.save()
+                due_at = clock() + min(pause, seconds_between)
+            was_finished = is_finished
+            await asyncio.sleep(min(POLL_SECONDS, seconds_between))
+
+    async def save(self) -> float:
+        """Saves the run's step if it is new, and returns how long the next try can wait."""
+        async with self._one_save:
             try:
-                pause = self._store.seconds_between if await self._save() else POLL_SECONDS
+                return self._store.seconds_between if await self._save() else POLL_SECONDS
             # torch reports a failed allocation as a RuntimeError.
             except (PeergradError, OSError, MemoryError, RuntimeError) as error:
-                pause = RETRY_SECONDS
                 if (cause := str(error) or type(error).__name__) != self.state.error:
                     logger.warning("no checkpoint was saved: %s", cause)
                 self.state = replace(self.state, error=cause)
-            await asyncio.sleep(min(pause, self._store.seconds_between))
+                return RETRY_SECONDS
 
     async def _save(self) -> bool:
         """Returns whether the run had a step that the store lacked."""

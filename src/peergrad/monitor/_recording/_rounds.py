@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from peergrad.monitor._means import means_by_name
+from peergrad.monitor._recording._means import means_by_name
 from peergrad.monitor._report import ExclusionEntry, RoundEntry, RoundTotals
 from peergrad.optim import RoundReport
 from peergrad.p2p import PeerId
@@ -28,6 +28,12 @@ class ObservedRounds:
     @property
     def latest_step(self) -> int:
         return max(self._steps.values(), default=0)
+
+    @property
+    def longest_seconds(self) -> float | None:
+        """No member has spent longer than this on one of the latest rounds."""
+        reports = (each for members in self._reports.values() for each in members.values())
+        return max((sum(each.seconds.values()) for each in reports), default=None)
 
     def add(self, member: PeerId, report: RoundReport) -> None:
         """Counts a report once, however often it comes."""

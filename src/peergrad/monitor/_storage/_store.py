@@ -1,12 +1,15 @@
-"""The monitor keeps one run's latest checkpoints in a folder of its own."""
+"""The monitor keeps one run's charts and latest checkpoints in a folder of its own."""
 
 import os
 import shutil
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from peergrad.monitor._recording._time_series import SavedCharts
+from peergrad.monitor._storage._charts_file import ChartsFile
 from peergrad.optim import list_checkpoints
 from peergrad.utils import UsageError, read_text_file
 
@@ -25,14 +28,24 @@ class CheckpointStore:
         self._run_id = run_id
         self._lock = FileLock(self.folder / LOCK_FILE, timeout=0, thread_local=False)
         self._locked: os.stat_result | None = None
+        self._one_claim = threading.Lock()
+        self._charts = ChartsFile(self.folder, run_id)
         self.claim()
+
+    def read_charts(self) -> SavedCharts:
+        return self._charts.read()
+
+    def write_charts(self, charts: SavedCharts) -> None:
+        self.claim()
+        self._charts.write(charts)
 
     def claim(self) -> None:
         """Makes the folder, or takes it if any checkpoints in it are a monitor's of this run."""
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._take_lock()
-            self._mark()
+            with self._one_claim:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self._take_lock()
+                self._mark()
         except Timeout:
             raise UsageError(
                 f"another monitor saves its checkpoints in {self.folder}; choose another folder"

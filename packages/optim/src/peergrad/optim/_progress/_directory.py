@@ -1,0 +1,67 @@
+"""Lists a swarm's runs in the DHT, so that an observer can tell of one whose peers have gone."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from peergrad.dht import AsyncDHT, InvalidRecordError
+from peergrad.optim._progress._end import RECORD_SECONDS, STORING_SECONDS
+from peergrad.optim._progress._membership import RunMembership
+from peergrad.optim._progress._status import Status
+from peergrad.utils import NetworkError, PeerError, wait_at_most
+
+KEY = ("peergrad/runs",)
+CHECK_SECONDS, RENEW_SECONDS = 2.0, 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunListing:
+    """This is where a run last said that it stood. Short of its end, that may be a minute old."""
+
+    step: int
+    total_samples: int
+    finished: bool
+
+
+async def read_listings(dht: AsyncDHT) -> dict[str, RunListing]:
+    listings = {}
+    for run_id, record in (await dht.get_subkeys(KEY)).items():
+        match run_id, record.value:
+            case str(name), [int(step), int(samples), bool(finished), *_]:
+                listings[name] = RunListing(step=step, total_samples=samples, finished=finished)
+    return listings
+
+
+class RunLister:
+    """It belongs to the node's loop. One peer of the run renews the listing for all."""
+
+    def __init__(
+        self, dht: AsyncDHT, run_id: str, membership: RunMembership, status: Callable[[], Status]
+    ) -> None:
+        self._dht, self._run_id, self._membership, self._status = dht, run_id, membership, status
+
+    async def keep_listed(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            if self._is_our_turn():
+                await self.store()
+                await asyncio.sleep(RENEW_SECONDS - CHECK_SECONDS)
+
+    async def store(self) -> None:
+        """A listing only informs, so one that fails is left to the next renewal."""
+        history = self._status().history
+        value = [history.step, history.samples, history.is_final]
+        with contextlib.suppress(NetworkError, PeerError, InvalidRecordError):
+            store = self._dht.store(KEY, value, subkey=self._run_id, ttl=RECORD_SECONDS)
+            await wait_at_most(STORING_SECONDS, store)
+
+    def _is_our_turn(self) -> bool:
+        """It falls to the peer that is furthest on, and of those to the one with the highest id."""
+        ours = self._status()
+        return ours.phase.is_settled and all(
+            (each.history.progress, peer) < (ours.history.progress, self._dht.peer_id)
+            for peer, each in self._membership.view.compatible.items()
+            if each.phase.is_settled
+        )

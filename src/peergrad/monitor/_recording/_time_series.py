@@ -1,0 +1,75 @@
+"""The monitor keeps figures over all the time that it has watched, in few points."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from peergrad.monitor._recording._means import means_by_name
+
+MAX_POINTS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimePoint:
+    """Holds the means of some samples' figures, and the time and step of the last."""
+
+    time: float
+    global_step: int
+    throughput: Mapping[str, float]
+    values: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedCharts:
+    """These are the charts' points, and where the run stood at the last of them."""
+
+    points: list[TimePoint] = field(default_factory=list)
+    samples_per_point: int = 1
+    global_step: int = 0
+    total_samples: int = 0
+    finished: bool = False
+
+
+class TimeSeries:
+    """Collects samples. When it is full, neighbours merge, and later points take twice as many."""
+
+    def __init__(self, points: Sequence[TimePoint] = (), samples_per_point: int = 1) -> None:
+        self._points = list(points)
+        self._pending: list[TimePoint] = []
+        self.samples_per_point = samples_per_point
+        self._halve_if_full()
+
+    def add(self, sample: TimePoint) -> None:
+        self._pending.append(sample)
+        if len(self._pending) == self.samples_per_point:
+            self._points.append(_merge(self._pending))
+            self._pending = []
+        self._halve_if_full()
+
+    def add_gap(self) -> None:
+        """Breaks the charts' lines, for a time in which the run was not watched."""
+        self._points, self._pending = self.list_points(), []
+        if self._points and (last := self._points[-1]).throughput:
+            self._points.append(replace(last, throughput={}, values={}))
+        self._halve_if_full()
+
+    def list_points(self) -> list[TimePoint]:
+        return [*self._points, _merge(self._pending)] if self._pending else list(self._points)
+
+    def _halve_if_full(self) -> None:
+        while (count := len(self._points)) >= MAX_POINTS:
+            self._points = [_merge(self._points[at : at + 2]) for at in range(0, count, 2)]
+            self.samples_per_point *= 2
+
+
+def _merge(points: list[TimePoint]) -> TimePoint:
+    return TimePoint(
+        time=points[-1].time,
+        global_step=points[-1].global_step,
+        throughput=means_by_name(point.throughput for point in points),
+        # One overflow of the loss must not blank out half an hour.
+        values=means_by_name(
+            {name: value for name, value in point.values.items() if math.isfinite(value)}
+            for point in points
+        ),
+    )
