@@ -2,6 +2,7 @@
 
 import signal
 from itertools import takewhile
+from multiprocessing.shared_memory import SharedMemory
 
 import psutil
 import pytest
@@ -81,6 +82,36 @@ def test_only_a_further_ctrl_c_kills_a_script_that_takes_its_time(launch):
     assert "waiting for the script to end; Ctrl-C now kills it" in launcher.stderr.readline()
     launcher.send_signal(signal.SIGINT)
     assert (launcher.wait(), launcher.stdout.read()) == (137, "")
+
+
+def test_sigterm_still_reaches_a_script_that_has_outlived_another_signal(launch):
+    launcher = launch("""
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers := [signal.SIGHUP, signal.SIGTERM])
+        print("ready")
+        print(signal.sigwait(numbers).name)
+        print(signal.sigwait(numbers).name)
+    """)
+    for line, number in ("ready\n", signal.SIGHUP), ("SIGHUP\n", signal.SIGTERM):
+        assert launcher.stdout.readline() == line
+        launcher.send_signal(number)
+    assert (launcher.wait(), launcher.stdout.read()) == (0, "SIGTERM\n")
+
+
+def test_a_crash_leaves_no_unmarked_worker_and_no_shared_memory(launch):
+    text = """
+        import subprocess
+        from multiprocessing.shared_memory import SharedMemory
+        memory = SharedMemory(create=True, size=16)
+        unmarked = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"], env={})
+        if not (forked := os.fork()):
+            signal.pause()
+        print(memory.name, unmarked.pid, forked)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    name, *pids = launch(text, "--max-restarts", 0).communicate()[0].split()
+    assert [is_gone(int(pid)) for pid in pids] == [True, True]
+    with pytest.raises(FileNotFoundError):
+        SharedMemory(name)
 
 
 def test_a_signal_ends_the_pause_before_a_restart(launch):

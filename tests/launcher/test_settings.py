@@ -86,13 +86,11 @@ def test_a_restart_has_the_same_id_and_finds_the_swarm_though_the_seed_is_gone(l
         assert id_of(launcher).split() == [first, "gone"]
 
 
-def test_peers_that_were_met_through_other_seeds_are_not_joined(launch):
-    text = "print(os.environ['PEERGRAD_IDENTITY'], os.environ['PEERGRAD_PEER_CACHE'])"
-    one, other = [
-        launch(text, "--initial-peers", f"127.0.0.1:{port}").communicate()[0].split()
-        for port in (1, 2)
-    ]
-    assert (one[0] == other[0], one[1] == other[1]) == (True, False)
+@pytest.mark.parametrize(("name", "value"), [("PEERGRAD_OPEN", "yes"), ("PEERGRAD_PEER_CACHE", "")])
+def test_a_bad_variable_is_named_before_the_script_starts(capsys, monkeypatch, name, value):
+    Path("train.py").touch()
+    monkeypatch.setenv(name, value)
+    assert (main(["run", "train.py"]), name in capsys.readouterr().err) == (2, True)
 
 
 def test_a_module_runs_and_needs_no_separator():
@@ -112,6 +110,8 @@ def test_a_module_runs_and_needs_no_separator():
         ("--initial-peers nowhere -- train.py", "nowhere"),
         ("--secret-file missing -- train.py", "cannot read the"),
         ("--secret-file pipe -- train.py", "must be a plain file"),
+        ("--initial-peers pipe -- train.py", "must be a plain file"),
+        ("-- -m nowhere.train", "there is no module nowhere.train"),
         ("--token-file train.py -- train.py", "--token-file needs --identity"),
         ("--state-dir train.py/state -- train.py", "cannot keep this peer's state"),
         ("--max-restarts -1 -- train.py", "--max-restarts must be"),

@@ -68,6 +68,13 @@ def test_the_status_of_a_failed_rank_comes_through_torchrun(launch, status):
 
 
 @pytest.mark.large
+def test_torchrun_takes_none_of_the_scripts_flags_for_its_own(launch):
+    words = ["--r", "8", "--log", "--", "-m"]
+    launcher = launch("print(sys.argv[1:])", "--nproc-per-node", 1, arguments=words)
+    assert launcher.communicate()[0] == f"{words}\n"
+
+
+@pytest.mark.large
 def test_sigterm_reaches_every_rank(launch):
     launcher = launch(
         """

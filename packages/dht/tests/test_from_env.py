@@ -21,7 +21,7 @@ from peergrad.p2p import (
 )
 from peergrad.p2p._connections._limits import ConnectionLimits
 from peergrad.p2p._node._limits import NodeLimits
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, wait_at_most
 
 SECRET = "a secret of some length"
 IMPATIENT = NodeLimits(connections=ConnectionLimits(join_seconds=0.5))
@@ -138,6 +138,15 @@ def test_a_first_peer_whose_key_is_in_use_does_not_begin_alone(set_variables, tm
             DHT.from_env()
 
 
+async def test_peers_that_were_met_through_other_seeds_are_not_joined(sim, tmp_path):
+    seed = await AsyncDHT(node=await sim.add_host().start_node()).start()
+    ours = await AsyncDHT(node=await sim.add_host().start_node(seed.addresses)).start()
+    path, [address] = tmp_path / "peers", seed.addresses
+    await wait_at_most(10, PeerCache(path, [address]).keep_current(ours))
+    assert PeerCache(path, [address.with_peer(None)]).addresses == (address,)
+    assert PeerCache(path, ours.addresses).addresses == PeerCache(path).addresses == ()
+
+
 def test_a_damaged_cache_is_passed_over(set_variables, tmp_path, caplog):
     (tmp_path / "peers").write_bytes(bytes(100))
     set_variables(peer_cache="peers")
@@ -178,5 +187,5 @@ async def test_no_host_name_is_remembered_and_a_full_disk_is_named_once(sim, tmp
     await PeerCache(tmp_path / "missing" / "peers").keep_current(dht)
     await asyncio.sleep(10)
     keeping.cancel()
-    assert (tmp_path / "peers").read_text() == f"{plain}\n"
+    assert (tmp_path / "peers").read_text() == f"# Met through: nobody\n{plain}\n"
     assert caplog.text.count("cannot remember peers") == 1

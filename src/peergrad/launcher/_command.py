@@ -5,6 +5,8 @@ import logging
 import os
 import sys
 from contextlib import ExitStack
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from peergrad.launcher._settings import environment_for, refuse_settings
@@ -62,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _run(flags: argparse.Namespace) -> None:
     words = flags.words[1:] if flags.words[:1] == ["--"] else flags.words
     name = _name_of_script(words)
-    command = [*_interpreter(flags.nproc_per_node), *words]
+    command = _command_for(words, flags.nproc_per_node)
     default = MAX_RESTARTS if flags.peers is None else 0
     restarts = default if flags.max_restarts is None else flags.max_restarts
     require_int("--max-restarts", restarts, minimum=0)
@@ -87,6 +89,7 @@ def _run(flags: argparse.Namespace) -> None:
 def _name_of_script(words: list[str]) -> str:
     match words:
         case ["-m", module, *_]:
+            _require_module(module)
             return module
         case [] | ["-m"]:
             raise UsageError("name a script after --, as in `peergrad run -- train.py`")
@@ -97,9 +100,18 @@ def _name_of_script(words: list[str]) -> str:
     )
 
 
-def _interpreter(ranks: int | None) -> list[str]:
+def _require_module(name: str) -> None:
+    """It looks only for the outermost package, since finding more would run that one's code."""
+    top = name.partition(".")[0]
+    if not top or not (PathFinder.find_spec(top, [""]) or find_spec(top)):
+        raise UsageError(f"there is no module {redact(name)}")
+
+
+def _command_for(words: list[str], ranks: int | None) -> list[str]:
     if ranks is None:
-        return [sys.executable]
+        return [sys.executable, *words]
     require_int("--nproc-per-node", ranks, minimum=1, maximum=MAX_LOCAL_PROCESSES)
     torchrun = [sys.executable, "-m", "peergrad.launcher._torchrun"]
-    return [*torchrun, "--standalone", f"--nproc-per-node={ranks}"]
+    # Without `--`, torchrun would take some of the script's flags for abbreviations of its own.
+    script = ["-m", "--", *words[1:]] if words[0] == "-m" else ["--", *words]
+    return [*torchrun, "--standalone", f"--nproc-per-node={ranks}", *script]

@@ -49,13 +49,15 @@ def refuse_settings(flags: argparse.Namespace, reason: str) -> None:
 
 
 def _with_variables(flags: argparse.Namespace) -> argparse.Namespace:
-    settings = argparse.Namespace(**vars(flags))
-    for name in _ALL:
-        if getattr(flags, name) or (value := os.environ.get(variable_of(name))) is None:
+    settings = argparse.Namespace(**vars(flags), peer_cache=None)
+    for name in *_ALL, "peer_cache":
+        if getattr(settings, name) or (value := os.environ.get(variable_of(name))) is None:
             continue
         if not value.strip():
             raise UsageError(f"${variable_of(name)} is empty; give it a value, or unset it")
         if name == "open":
+            if value not in ("0", "1"):
+                raise UsageError(f"${variable_of(name)} must be 1 or 0")
             settings.open = value == "1"
         else:
             setattr(settings, name, value.strip().splitlines() if name in _LISTS else Path(value))
@@ -63,8 +65,9 @@ def _with_variables(flags: argparse.Namespace) -> argparse.Namespace:
 
 
 def _check(settings: argparse.Namespace) -> None:
-    for path in filter(None, (getattr(settings, name) for name in _FILES)):
-        if (given := Path(_absolute(path))).exists() and not given.is_file():
+    lists = (entry for name in _LISTS for entry in getattr(settings, name) or ())
+    for path in filter(None, [*(getattr(settings, name) for name in _FILES), *lists]):
+        if os.path.exists(given := _absolute(path)) and not Path(given).is_file():  # noqa: PTH110
             raise UsageError(f"{path} must be a plain file, since each restart reads it again")
     seeds = Address.parse_all(settings.initial_peers or ())
     if settings.initial_peers and not seeds:

@@ -27,11 +27,9 @@ class PeerState:
         self._folder = folder
 
     def added_to(self, environment: dict[str, str]) -> dict[str, str]:
-        # Peers that were met through other seeds may be of another swarm, and must not be joined.
-        swarm = _digest(environment.get(variable_of("initial_peers"), ""))
         defaults = {
             variable_of("identity"): str(self._folder / "peer.key"),
-            variable_of("peer_cache"): str(self._folder / f"peers-{swarm}.txt"),
+            variable_of("peer_cache"): str(self._folder / "peers.txt"),
         }
         return defaults | environment
 

@@ -72,6 +72,7 @@ class Script:
         )
         self._process = self._cleanup.enter_context(process)
         self._cleanup.callback(process.kill)
+        guard.add_session(process.pid)
 
     def _note_end(self, code: int) -> None:
         now, status = time.monotonic(), code if code >= 0 else SIGNAL_STATUS - code
@@ -101,30 +102,39 @@ def supervise(scripts: Sequence[Script]) -> int:
                 script.poll()
                 if script.status and not failure:
                     failure = script.status
-                    stopper.stop(signal.SIGTERM)
+                    if len(scripts) > 1 and not stopper.has_asked:
+                        logger.info("%s has failed, so the others are stopped", script.name)
+                    stopper.stop()
             stopper.report()
     return failure
 
 
 class _Stopper:
-    """Asks the scripts once to stop, and leaves them all the time that they take to save."""
+    """Passes each signal on once, and leaves the scripts all the time that they take to save."""
 
     def __init__(self, scripts: Sequence[Script]) -> None:
         self._scripts = scripts
         self._report_at: float | None = None
+        self._sent: set[signal.Signals] = set()
+
+    @property
+    def has_asked(self) -> bool:
+        return bool(self._sent)
 
     def pass_on(self, number: signal.Signals) -> None:
         """Only Ctrl-C kills, since some tools send SIGTERM to a process and to its group too."""
-        if self._report_at is not None and number == signal.SIGINT:
+        if self.has_asked and number == signal.SIGINT:
             for script in self._scripts:
                 script.kill()
-        self.stop(number)
-
-    def stop(self, number: signal.Signals) -> None:
-        if self._report_at is None:
-            self._report_at = time.monotonic() + NOTICE_SECONDS / 10
+        elif number not in self._sent:
+            self._sent.add(number)
+            self._report_at = self._report_at or time.monotonic() + NOTICE_SECONDS / 10
             for script in self._scripts:
                 script.stop(number)
+
+    def stop(self) -> None:
+        if not self.has_asked:
+            self.pass_on(signal.SIGTERM)
 
     def report(self) -> None:
         running = ", ".join(script.name for script in self._scripts if script.status is None)

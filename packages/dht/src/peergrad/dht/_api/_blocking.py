@@ -47,6 +47,7 @@ class DHT:
     def from_env(
         cls,
         *,
+        initial_peers: Addresses | None = None,
         validators: Validator | Iterable[Validator] = (),
         replicas: int = DEFAULT_REPLICAS,
         **options: Unpack[NodeOptions],
@@ -59,16 +60,17 @@ class DHT:
         start = partial(
             cls, validators=validators, replicas=replicas, **environment.options | options
         )
+        given = environment.initial_peers if initial_peers is None else initial_peers
         if environment.peer_cache is None:
-            return start(environment.initial_peers)
-        cache = PeerCache(environment.peer_cache)
+            return start(given)
+        cache = PeerCache(environment.peer_cache, seeds := Address.parse_all(given))
         try:
-            dht = start([*environment.initial_peers, *cache.addresses])
+            dht = start([*seeds, *cache.addresses])
         except PeergradError as error:
             if not cache.addresses or isinstance(error, IdentityInUseError):
                 raise
             # The first peer must be able to begin again, and any other's error is about its seeds.
-            dht = start(environment.initial_peers)
+            dht = start(seeds)
         dht.node.submit(cache.keep_current(dht.core))
         return dht
 

@@ -8,22 +8,30 @@ from pathlib import Path
 
 from peergrad.dht._api._dht import AsyncDHT
 from peergrad.p2p import Address
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, read_text_file
 
 logger = logging.getLogger("peergrad.dht")
 
 MAX_PEERS = 16
 CHECK_SECONDS = 2.0
+HEADING = "# Met through:"
 
 
 class PeerCache:
     """The file is a plain list of addresses. Losing it costs nothing while a seed is up."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, seeds: Sequence[Address] = ()) -> None:
         self._path = path
+        # Peers that were met through other seeds may be of another swarm, and must not be joined.
+        # Ids are left out, since a seed with no key file gets a new one at each start.
+        places = sorted({f"{seed.host}:{seed.port}" for seed in seeds})
+        self._heading = f"{HEADING} {' '.join(places) or 'nobody'}"
         self.addresses: tuple[Address, ...] = ()
         try:
-            self.addresses = Address.parse_all(path) if path.exists() else ()
+            known = Address.parse_all(path) if path.exists() else ()
+            heading = read_text_file("peer cache", path).splitlines()[0] if known else ""
+            if heading == self._heading or not heading.startswith(HEADING):
+                self.addresses = known
         except (UsageError, OSError) as error:
             logger.warning("ignoring the peers that were remembered: %s", error)
 
@@ -50,5 +58,6 @@ class PeerCache:
 
     def _write(self, addresses: Sequence[Address]) -> None:
         draft = self._path.with_name(f"{self._path.name}.draft")
-        draft.write_text("".join(f"{address}\n" for address in addresses), encoding="utf-8")
+        lines = self._heading, *addresses
+        draft.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         draft.replace(self._path)
