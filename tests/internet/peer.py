@@ -28,6 +28,9 @@ class Peer:
         self._dht = DHT(initial_peers, **options)
         return str(self._dht.peer_id)
 
+    def close(self):
+        self._dht.close()
+
     def addresses(self):
         return [str(address) for address in self._dht.addresses]
 

@@ -6,9 +6,11 @@ address vanish without an answer.
 """
 
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Literal, Self, TypeAlias
 
 from tools.netns.namespaces import Namespace, create_namespace
@@ -22,10 +24,24 @@ _MASQUERADE = {"preserving": "masquerade", "randomising": "masquerade fully-rand
 # A SYN that is dropped leaves no mapping and gets no reset, so TCP's simultaneous open can work.
 _NAT_RULES = """table ip home {
     chain postrouting { type nat hook postrouting priority srcnat; oifname eth0 %s; };
-    chain unsolicited { ct state invalid drop; iifname eth0 ct state new drop; };
+    chain unsolicited {
+        ct status dnat accept; ct state invalid drop; iifname eth0 ct state new drop;
+    };
     chain input { type filter hook input priority filter; jump unsolicited; };
     chain forward { type filter hook forward priority filter; jump unsolicited; };
 }"""
+_UPNP_RULES = """table inet filter {
+    chain miniupnpd {}; chain prerouting_miniupnpd {}; chain postrouting_miniupnpd {};
+    chain prerouting { type nat hook prerouting priority dstnat; jump prerouting_miniupnpd; };
+}"""
+# miniupnpd forwards nothing for a private address, so it claims one that nobody here can reach.
+_UPNP_SETTINGS = """ext_ifname=eth0
+ext_ip=11.0.0.1
+listening_ip=lan
+secure_mode=yes
+uuid=00000000-0000-4000-8000-000000000000
+allow 1024-65535 192.168.0.0/16 1024-65535
+"""
 _LOSS_RULES = """table inet loss {
     chain prerouting {
         type filter hook prerouting priority raw;
@@ -40,6 +56,7 @@ class Site:
     def __init__(self, number: int, router: Namespace, stack: ExitStack) -> None:
         self.number = number
         self._router = router
+        self._stack = stack
         self.edge = create_namespace(stack)
         self.has_nat = False
         self._port = port = f"site{number}"
@@ -97,6 +114,20 @@ class Site:
             f"ip address add 192.168.{self.number}.1/24 dev lan",
             "ip link set lan up",
         )
+
+    def start_upnp(self, folder: Path) -> None:
+        """Runs miniupnpd on the NAT, and returns once it answers."""
+        self.edge.run(["nft", _UPNP_RULES])
+        (settings := folder / "miniupnpd.conf").write_text(_UPNP_SETTINGS)
+        command = ["miniupnpd", "-d", "-f", str(settings), "-P", str(folder / "miniupnpd.pid")]
+        # It logs to stderr, and says there when it listens.
+        ready = "grep -m 1 -q 'HTTP listening' && echo '{\"ready\": true}'; cat >/dev/null"
+        script = ["sh", "-c", f'"$@" 2>&1 | ({ready})', "sh", *command]
+        self._stack.enter_context(Worker(self.edge.command(script))).expect("ready")
+
+    def forwarded_ports(self) -> list[int]:
+        rules = self.edge.run("nft list chain inet filter prerouting_miniupnpd")
+        return sorted(map(int, re.findall(r"dport (\d+)", rules)))
 
     def join_lan(self, host: Namespace, route_options: str) -> str:
         """Returns the host's address there."""

@@ -1,10 +1,9 @@
 """The commands make their files here, and never replace one that exists."""
 
 import os
-from functools import partial
 from pathlib import Path
 
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, create_private_file
 
 
 def require_absent(path: Path) -> None:
@@ -15,8 +14,7 @@ def require_absent(path: Path) -> None:
 def write_private_line(path: Path, line: str) -> None:
     require_absent(path)
     try:
-        with open(path, "x", encoding="ascii", opener=partial(os.open, mode=0o600)) as file:
-            print(line, file=file)
+        create_private_file(path, f"{line}\n".encode("ascii"))
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 

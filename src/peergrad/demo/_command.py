@@ -82,7 +82,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--announce", metavar="ADDRESS", help="what they must dial instead: a forwarded port"
     )
     host.add_argument("--guests", type=int, metavar="N", help="wait for so many demos to join")
-    parser.set_defaults(run=_run, relays=None, identity=None, token_file=None)
+    parser.set_defaults(run=_run, port_mapping=False, relays=None, identity=None, token_file=None)
 
 
 def _run(flags: argparse.Namespace) -> None:

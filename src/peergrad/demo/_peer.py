@@ -24,13 +24,14 @@ def main() -> None:
     job, size = decode(sys.stdin.buffer.readline()), int(sys.argv[1])
     assert isinstance(job, PeerJob)
     text = bytearray(sys.stdin.buffer.read(size))
+    logging.getLogger().addHandler(_LogToParent())
+
+    # On Windows, numpy's import hangs while another thread reads stdin, so the watch comes after.
+    from peergrad.demo._training import DemoTrainer
+
     may_begin = threading.Event()
     parent_watch = threading.Thread(target=_follow_parent, args=[may_begin], daemon=True)
     parent_watch.start()
-    logging.getLogger().addHandler(_LogToParent())
-
-    from peergrad.demo._training import DemoTrainer  # Slow to import, so the watch comes first.
-
     options = DemoAccess(secret=job.secret, is_open=job.is_open).options()
     with DHT(job.seeds, **options) as dht, DemoTrainer(job, dht, text) as trainer:
         _report(trainer.joined())

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import signal
+import subprocess
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
@@ -12,6 +14,11 @@ from peergrad.demo._messages import Message, PeerJob, decode, encode
 
 # The model is too small to gain from more.
 MAX_THREADS = 4
+
+if sys.platform == "win32":
+    KILLED_STATUS, _CREATION_FLAGS = 1, subprocess.CREATE_NEW_PROCESS_GROUP
+else:
+    KILLED_STATUS, _CREATION_FLAGS = -signal.SIGKILL, 0
 
 
 class PeerProcess:
@@ -32,7 +39,9 @@ class PeerProcess:
             stdin=PIPE,
             stdout=PIPE,
             env=os.environ | {"OMP_NUM_THREADS": str(min(threads, MAX_THREADS))},
-            start_new_session=True,  # Ctrl-C reaches only us, and we end the peers.
+            # Ctrl-C reaches only us, and we end the peers.
+            start_new_session=True,
+            creationflags=_CREATION_FLAGS,
         )
         peer = cls(process, on_message)
         peer._send(f"{encode(job)}\n".encode())  # Not an argument, since it holds the secret.

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
@@ -17,7 +16,7 @@ from peergrad.demo._messages import (
     PeerOutcome,
     PeerProgress,
 )
-from peergrad.demo._processes import PeerProcess
+from peergrad.demo._processes import KILLED_STATUS, PeerProcess
 from peergrad.utils import PeerError, WaitNotice
 
 logger = logging.getLogger("peergrad.demo")
@@ -125,7 +124,7 @@ class PeerSupervisor:
         assert self._chaos is not None
         victim = self._chaos.draw_victim(self._holders)
         self._peers[victim].kill()
-        if (status := await self._peers[victim].wait()) != -signal.SIGKILL:
+        if (status := await self._peers[victim].wait()) != KILLED_STATUS:
             raise _ended_early(victim, status)
         del self._peers[victim]
         self._holders.remove(victim)

@@ -57,7 +57,8 @@ class Findings:
 
 
 async def examine(seeds: Sequence[Address], options: NodeOptions) -> Findings:
-    async with AsyncNode(**(options | NodeOptions(listen=(), announce=(), relays=()))) as probe:
+    dials_only = NodeOptions(listen=(), announce=(), port_mapping=False, relays=())
+    async with AsyncNode(**(options | dials_only)) as probe:
         groups = Address.group_by_peer(seeds)
         results = await asyncio.gather(*(_try(probe, addresses) for addresses in groups))
     useful = [each for each in results if isinstance(each, SeedAnswer) and each.runs_dht]

@@ -111,6 +111,9 @@ def _advice_on_joined(joined: JoinedNode, options: NodeOptions) -> Iterator[str]
         yield f"Training works as it is. To depend on no relay, {_FORWARD}."
     else:
         yield f"Let a reachable peer relay, name a relay with --relays, or {_FORWARD}."
+    is_asked = options.get("port_mapping") or options.get("announce")
+    if joined.reachability != Reachability.DIRECT and not is_asked:
+        yield "At home, try --port-mapping (`port_mapping=True`), so that the router opens a port."
     if options.get("admission") == "open":
         yield "Anyone who can reach a peer can join this swarm. If it is not public, use a secret."
     bandwidth = joined.bandwidth

@@ -12,7 +12,8 @@ from peergrad.utils import UsageError
 
 _LISTS = "initial_peers", "listen", "announce", "relays"
 _FILES = "identity", "secret_file", "token_file"
-_ALL = *_LISTS, *_FILES, "open"
+_SWITCHES = "open", "port_mapping"
+_ALL = *_LISTS, *_FILES, *_SWITCHES
 
 
 def variable_of(name: str) -> str:
@@ -31,9 +32,7 @@ def environment_for(flags: argparse.Namespace) -> dict[str, str]:
     for name in _FILES:
         if path := getattr(settings, name):
             environment[variable_of(name)] = _absolute(path)
-    if settings.open:
-        environment[variable_of("open")] = "1"
-    return environment
+    return environment | {variable_of(name): "1" for name in _SWITCHES if getattr(settings, name)}
 
 
 def bare_environment() -> dict[str, str]:
@@ -55,10 +54,10 @@ def _with_variables(flags: argparse.Namespace) -> argparse.Namespace:
             continue
         if not value.strip():
             raise UsageError(f"${variable_of(name)} is empty; give it a value, or unset it")
-        if name == "open":
+        if name in _SWITCHES:
             if value not in ("0", "1"):
                 raise UsageError(f"${variable_of(name)} must be 1 or 0")
-            settings.open = value == "1"
+            setattr(settings, name, value == "1")
         else:
             setattr(settings, name, value.strip().splitlines() if name in _LISTS else Path(value))
     return settings

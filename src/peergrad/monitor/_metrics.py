@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from peergrad.monitor._report import RunReport, State
+from peergrad.monitor._report import RunReport, RunState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 ACTIVITIES = ("training", "helping", "joining", "behind")
@@ -53,7 +53,7 @@ class _ReportCollector(Collector):
 
 def _of_run(report: RunReport) -> Iterator[Metric]:
     yield _gauge("run_info", "Names the run.", {(report.run_id,): 1}, "run_id")
-    states = {(each.value,): each is report.state for each in State}
+    states = {(each.value,): each is report.state for each in RunState}
     yield _gauge("run_state", "It is 1 for the state that the run is in.", states, "state")
     since = {(): report.state_since}
     yield _gauge("run_state_since_timestamp_seconds", "When that state began.", since)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 
-class State(StrEnum):
+class RunState(StrEnum):
     """A run is in one of these."""
 
     NOT_BEGUN = "not_begun"
@@ -81,7 +81,7 @@ class RunReport:
     """Describes the whole run at one moment."""
 
     run_id: str
-    state: State
+    state: RunState
     state_text: str
     state_since: float
     stalled_on: Sequence[str]

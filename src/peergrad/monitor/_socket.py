@@ -1,10 +1,9 @@
 """The page's socket is opened first, so that a port in use is named before torch loads."""
 
 import errno
-import os
 import socket
 
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, describe_os_error
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8470
 
@@ -20,6 +19,6 @@ def open_socket(port: int, host: str = DEFAULT_HOST) -> socket.socket:
     try:
         return socket.create_server(address, family=family)
     except OSError as error:
-        cause = os.strerror(error.errno or 0)
+        cause = describe_os_error(error)
         advice = "; choose another, or 0 for any" if error.errno == errno.EADDRINUSE else ""
         raise UsageError(f"cannot serve on port {port} of {host}: {cause}{advice}") from None

@@ -113,3 +113,44 @@ def test_an_address_file_that_is_of_no_use_is_named(tmp_path, text, cause):
 def test_addresses_are_not_noted_under_the_text_of_an_id():
     with pytest.raises(UsageError, match="for text, use PeerId"):
         AsyncNode().add_addresses(PEER, "10.0.0.1:1")
+
+
+FOREIGN = [
+    f"/ip4/10.0.0.1/udp/80/quic-v1/p2p/{PEER}",
+    f"/ip4/10.0.0.1/udp/80/webrtc-direct/certhash/uEiAb/p2p/{PEER}",
+    f"/dns4/seed.example/tcp/443/tls/ws/p2p/{PEER}",
+    f"/dnsaddr/seed.example/p2p/{PEER}",
+    "/ip6zone/eth0/ip6/fe80::1/tcp/80",
+    "[fe80::1%eth0]:80",
+]
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+def test_a_pasted_list_keeps_what_we_can_dial_and_says_so(tmp_path, caplog, is_file):
+    circuit = f"/ip4/10.0.0.1/tcp/80/ipfs/{PEER}/p2p-circuit/ipfs/{PEER}"
+    (path := tmp_path / "peers").write_text(text := "\n".join([*FOREIGN, circuit]))
+    [address] = Address.parse_all(path if is_file else text)
+    assert str(address) == circuit.replace("ipfs", "p2p")
+    [warning] = caplog.messages
+    assert (
+        f"skipping 6 that this node cannot dial, such as this bad address '{FOREIGN[0]}" in warning
+    )
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"), [(0, "only TCP"), (2, "WebSocket"), (3, "TXT"), (4, "zone"), (5, "zone")]
+)
+def test_an_address_that_we_cannot_use_is_an_error_if_it_is_alone_or_to_listen_on(index, cause):
+    with pytest.raises(UsageError, match=cause):
+        AsyncNode(FOREIGN[index])
+    with pytest.raises(UsageError, match=cause):
+        AsyncNode(listen=["127.0.0.1:0", FOREIGN[index]])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({}, "beyond loopback"), ({"listen": "0.0.0.0:0", "announce": "a.example:1"}, "only one of")],
+)
+def test_port_mapping_needs_something_to_map(options, cause):
+    with pytest.raises(UsageError, match=cause):
+        AsyncNode(port_mapping=True, admission="open", **options)

@@ -13,6 +13,14 @@ PUBLIC_KEY = "1ed1e8fae2c4a144b8be8fd4b47bf3d3b34b871c3cacf6010f0e42d474fce27e"
 KEY_FILE = bytes.fromhex(
     "080112407e0830617c4a7de83925dfb2694556b12936c477a0e1feb2e148ec9da60fee7d" + PUBLIC_KEY
 )
+# kubo's `ipfs cid format` gave these.
+CIDS = [
+    "k51qzi5uqu5dhdmyb9bd18pypu2wp5lpv2xnskfmrqa4lb5knqryrotb05e7or",
+    "BAFZAAJAIAEJCAL72GWUZ2OR47OYXXN6B3RKWDMMKRXGKJXZY3RQT5KCZYN7LCM3L",
+    "f01720024080112202ffa35a99d3a3cfbb17bb7c1dc5561b18a8dcca4df38dc613ea859c37eb1336b",
+    "z5AanNVJCxnJ4fhdT9DsSUYvwjgHpsJ4pn4bueg8bvDe6b1tDj9rmdk",
+    "uAXIAJAgBEiAv-jWpnTo8-7F7t8HcVWGxio3MpN843GE-qFnDfrEzaw",
+]
 
 
 def test_a_peer_id_reads_in_each_form():
@@ -20,6 +28,11 @@ def test_a_peer_id_reads_in_each_form():
     assert PeerId(bytes(PeerId.parse(PEER))) == PeerId.parse(PEER)
     as_cid = PeerId.parse("bafzbeie5745rpv2m6tjyuugywy4d5ewrqgqqhfnf445he3omzpjbx5xqxe")
     assert str(as_cid) == "QmYyQSo1c1Ym7orWxLYvCrM2EmxFTANf8wXmmE7DWjhx5N"
+
+
+@pytest.mark.parametrize("cid", CIDS)
+def test_a_peer_id_reads_as_a_cid_in_each_base(cid):
+    assert PeerId.parse(cid) == PeerId.parse(PEER)
 
 
 @pytest.mark.parametrize("text", ["", PEER[:-1], PEER + "A", PEER.replace("D", "0"), "bafy", None])

@@ -212,7 +212,9 @@ async def test_a_frame_that_no_sound_peer_sends_ends_the_connection(sim, kind, l
     pair = await Pair.of(sim, CLEAN)
     session = pair.connection.session
     session._writer.send(Header(kind, 0, 99, length), memoryview(payload))
-    await asyncio.sleep(1)
+    stream = await session.open_stream("/any/1", lazy=True)
+    with pytest.raises(BrokenStreamError, match="says that this node broke yamux's rules"):
+        await stream.read()
     assert session.was_cut
 
 

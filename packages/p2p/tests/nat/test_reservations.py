@@ -8,11 +8,14 @@ import pytest
 from peergrad.p2p import (
     Admission,
     AdmissionError,
+    BrokenStreamError,
     Reachability,
     RelayLimits,
     UnreachableError,
     UnsupportedProtocolError,
 )
+from peergrad.p2p._nat._limits import NatLimits
+from peergrad.p2p._node._limits import NodeLimits
 
 SECRET = "correct horse battery staple"
 
@@ -154,3 +157,27 @@ async def test_places_that_far_nodes_took_in_doubt_are_soon_free_again(sim):
     await asyncio.sleep(60)
     assert [each.reachability for each in far] == [Reachability.DIRECT] * 2
     assert node.reachability == Reachability.RELAYED
+
+
+@pytest.mark.seeds(5)
+async def test_relays_with_limits_are_used_only_if_there_is_no_other(sim):
+    limits = RelayLimits(circuit_bytes=2**17)
+    seed, *stock = await start(sim), *[await start(sim, act_as_relay=limits) for _ in range(2)]
+    callee = await hidden(sim, seed, relays=[each.addresses[0] for each in stock])
+    await asyncio.sleep(30)
+    assert {each.relay for each in callee.addresses} == {each.peer_id for each in (seed, *stock)}
+    for _ in range(4):
+        await (caller := await hidden(sim)).connect(callee.addresses)
+        assert caller.relay_to(callee.peer_id) == seed.peer_id
+    await seed.close()
+    await caller.connect(callee.addresses)
+    with pytest.raises(BrokenStreamError, match="ends each circuit after 131,072 bytes"):
+        await check_echo(caller, callee)
+
+
+async def test_a_short_reservation_is_renewed_before_it_expires(sim):
+    relay = await start(sim, limits=NodeLimits(nat=NatLimits(reservation_seconds=4)))
+    await hidden(sim, relays=relay.addresses)
+    for _ in range(600):
+        await asyncio.sleep(0.1)
+        assert relay.relay_usage.reservations == 1

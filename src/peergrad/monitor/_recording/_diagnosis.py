@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from peergrad.monitor._recording._inquiry import Inquiry
-from peergrad.monitor._report import State
+from peergrad.monitor._report import RunState
 from peergrad.optim import RunStatus
 from peergrad.p2p import PeerId
 
@@ -22,7 +22,7 @@ MAX_NAMES = 5
 class Diagnosis:
     """It names a state. Its text may hold peers' own words, so escape it."""
 
-    state: State
+    state: RunState
     text: str
     stalled_on: Sequence[PeerId] = ()
     lasted: float = 0.0
@@ -60,15 +60,15 @@ class Diagnostician:
         step = status.step + 1
         if self._paused_at is not None and (lasted := now - self._paused_at) >= PAUSE_SECONDS:
             text = f"Stalled: step {step:,} waits for a batch from {self._names(overdue)}."
-            return Diagnosis(State.STALLED, text, overdue, lasted)
+            return Diagnosis(RunState.STALLED, text, overdue, lasted)
         limit = FIRST_ROUND_SECONDS
         if round_seconds is not None:
             limit = max(ROUND_FACTOR * round_seconds, MIN_ROUND_SECONDS)
         if self._called_at is not None and (lasted := now - self._called_at) >= limit:
             waiting = [peer for peer, each in status.peers.items() if each.is_waiting]
             text = f"Stalled: the round of step {step:,} among {self._names(waiting)} is overdue."
-            return Diagnosis(State.STALLED, text, waiting, lasted)
-        return Diagnosis(State.TRAINING, "Training.")
+            return Diagnosis(RunState.STALLED, text, waiting, lasted)
+        return Diagnosis(RunState.TRAINING, "Training.")
 
     def of_absent_run(
         self, inquiry: Inquiry, now: float, *, step: int, finished: bool
@@ -78,22 +78,24 @@ class Diagnostician:
         if finished:
             return _finished(step)
         if not inquiry.reaches_swarm:
-            return Diagnosis(State.UNKNOWN, "Unknown: the monitor can reach no peer of the swarm.")
+            return Diagnosis(
+                RunState.UNKNOWN, "Unknown: the monitor can reach no peer of the swarm."
+            )
         were_just_here = self._seen_at is not None and now - self._seen_at < LISTING_SECONDS
         if inquiry.silent_peers and not were_just_here:
             text = (
                 f"Unknown: the monitor cannot reach the {_count(inquiry.silent_peers, 'peer')} "
                 "that the swarm lists for this run. A dead peer stays listed for two minutes."
             )
-            return Diagnosis(State.UNKNOWN, text)
+            return Diagnosis(RunState.UNKNOWN, text)
         if step or self._seen_at is not None or self._run_id in inquiry.runs:
             text = f"All trainers have gone. The last step known is {step:,}."
-            return Diagnosis(State.TRAINERS_GONE, text)
+            return Diagnosis(RunState.TRAINERS_GONE, text)
         text = "Not begun: no peer has joined this run."
         if others := other_runs(self._run_id, inquiry):
             listed = _list([repr(each) for each in others])
             text += f" If its id is mistyped, note that the swarm has {listed}."
-        return Diagnosis(State.NOT_BEGUN, text)
+        return Diagnosis(RunState.NOT_BEGUN, text)
 
     def _names(self, peers: Sequence[PeerId]) -> str:
         return _list(sorted(self._name_of(peer) or str(peer)[-6:] for peer in peers))
@@ -116,18 +118,18 @@ def _short_of_peers(status: RunStatus, min_peers: int) -> Diagnosis | None:
         text = f"Waiting for peers: none holds the run's state, and {joining} would join it."
     elif present == helping and not joining:
         text = f"All trainers have gone. A helper holds step {status.step:,}."
-        return Diagnosis(State.TRAINERS_GONE, text)
+        return Diagnosis(RunState.TRAINERS_GONE, text)
     elif present < min_peers or present == helping:
         needed = f"min_peers is {min_peers}" if present < min_peers else "none is a trainer"
         text = f"Waiting for peers: the run has {present}, and {needed}."
         text += f" {joining} more would join it." if joining else ""
     else:
         return None
-    return Diagnosis(State.WAITING_FOR_PEERS, text)
+    return Diagnosis(RunState.WAITING_FOR_PEERS, text)
 
 
 def _finished(step: int) -> Diagnosis:
-    return Diagnosis(State.FINISHED, f"Finished at step {step:,}.")
+    return Diagnosis(RunState.FINISHED, f"Finished at step {step:,}.")
 
 
 def _since(earlier: float | None, now: float, *, holds: bool) -> float | None:

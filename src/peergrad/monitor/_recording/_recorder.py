@@ -9,7 +9,7 @@ from peergrad.monitor._recording._peers import ObservedPeers
 from peergrad.monitor._recording._rounds import ObservedRounds
 from peergrad.monitor._recording._throughput import ThroughputMeter
 from peergrad.monitor._recording._time_series import SavedCharts, TimePoint, TimeSeries
-from peergrad.monitor._report import RunReport, State
+from peergrad.monitor._report import RunReport, RunState
 from peergrad.optim import Bulletin, RunStatus
 from peergrad.p2p import PeerId
 from peergrad.utils import Runtime
@@ -18,7 +18,7 @@ logger = logging.getLogger("peergrad.monitor")
 
 MAX_OTHER_RUNS = 32
 # In these states there is nothing to measure, and the charts must not fill up with that.
-UNCHARTED = State.NOT_BEGUN, State.FINISHED, State.UNKNOWN
+UNCHARTED = RunState.NOT_BEGUN, RunState.FINISHED, RunState.UNKNOWN
 
 
 class RunRecorder:
@@ -42,7 +42,7 @@ class RunRecorder:
         self._step, self._total_samples = saved.global_step, saved.total_samples
         self._finished = saved.finished
         self._diagnostician = Diagnostician(run_id, self._peers.name_of)
-        self._diagnosis = Diagnosis(State.UNKNOWN, "Unknown: the monitor has only just started.")
+        self._diagnosis = Diagnosis(RunState.UNKNOWN, "Unknown: the monitor has only just started.")
         self._since = runtime.wall_clock()
         self._other_runs: list[str] = []
 
@@ -146,6 +146,6 @@ class RunRecorder:
                     self._step, self._total_samples = each.step, self._total_samples + each.samples
 
     def _counted_rate(self, status: RunStatus) -> float | None:
-        if self._diagnosis.state is State.UNKNOWN and not status.peers:
+        if self._diagnosis.state is RunState.UNKNOWN and not status.peers:
             return None
         return self._throughput.rate(self._runtime.clock()) if status.peers else 0.0

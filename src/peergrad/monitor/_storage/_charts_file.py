@@ -2,13 +2,12 @@
 
 import json
 import logging
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from peergrad.monitor._recording._time_series import SavedCharts, TimePoint
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, flush_to_disk
 
 logger = logging.getLogger("peergrad.monitor")
 
@@ -47,7 +46,7 @@ class ChartsFile:
         with draft.open("w", encoding="utf-8") as file:
             json.dump(tree, file)
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
         draft.replace(self.path)
 
 

@@ -27,9 +27,10 @@ from peergrad.utils._errors import (
     PeergradError,
     ProtocolError,
     UsageError,
+    describe_os_error,
 )
 from peergrad.utils._expiring import ExpiringStore
-from peergrad.utils._files import read_text_file
+from peergrad.utils._files import create_private_file, flush_to_disk, read_text_file
 from peergrad.utils._off_loop import enter_off_loop
 from peergrad.utils._ownership import ProcessOwner, ThreadOwner
 from peergrad.utils._performance import PerformanceEMA
@@ -65,11 +66,14 @@ __all__ = [
     "ThreadOwner",
     "UsageError",
     "WaitNotice",
+    "create_private_file",
     "deadline",
     "deferring_signals",
+    "describe_os_error",
     "deserialize",
     "drop_tracebacks",
     "enter_off_loop",
+    "flush_to_disk",
     "goodput",
     "looks_like_path",
     "map_leaves",

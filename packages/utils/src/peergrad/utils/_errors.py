@@ -1,5 +1,7 @@
 """Defines the error hierarchy. An error's type says whose fault it was."""
 
+import os
+
 
 class PeergradError(Exception):
     """Every error that peergrad raises on purpose derives from this one."""
@@ -35,3 +37,10 @@ class NetworkError(PeergradError):
 
 class DeadlineError(NetworkError, TimeoutError):
     """The time allowed for a call ran out."""
+
+
+def describe_os_error(error: OSError) -> str:
+    """Returns the system's words for a socket's error, without the details that Python adds."""
+    words = os.strerror(error.errno or 0)
+    is_known = error.errno and not words.startswith("Unknown error")  # It lacks Winsock's codes.
+    return words if is_known else error.strerror or str(error)

@@ -1,7 +1,10 @@
-"""Reads the small text files that people make by hand."""
+"""Reads the small text files that people make by hand, and makes files private and lasting."""
 
 import contextlib
 import os
+import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 
 from peergrad.utils._errors import UsageError
@@ -26,6 +29,34 @@ def read_text_file(name: str, path: str | os.PathLike[str]) -> str:
     if not text:
         raise UsageError(f"the {name} {path} is empty")
     return text
+
+
+def create_private_file(path: Path, content: bytes) -> None:
+    """Makes the file appear whole, for its owner alone. It raises `FileExistsError` if it is there.
+
+    Windows ignores a file's mode, but the draft inherits the access list of a private folder.
+    """
+    opener = partial(os.open, mode=0o600)
+    with tempfile.TemporaryDirectory(dir=path.parent) as private:
+        with open(draft := Path(private, "draft"), "xb", opener=opener) as file:
+            file.write(content)
+            file.flush()
+            flush_to_disk(file.fileno())
+        try:
+            os.link(draft, path)
+        except OSError:  # FAT and mounted cloud drives have no links. Neither way overwrites.
+            with open(path, "xb", opener=opener) as file:
+                file.write(content)
+
+
+def flush_to_disk(descriptor: int) -> None:
+    """Makes what was written outlast a power cut."""
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # There `fsync` leaves it in the drive's own cache.
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Network drives cannot do this.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def _read(name: str, path: str | os.PathLike[str]) -> bytes:

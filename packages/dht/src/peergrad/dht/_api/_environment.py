@@ -31,10 +31,10 @@ class Environment:
             options["identity"] = identity
         if secret := _path_of("secret_file") or _value_of("secret"):
             options["secret"] = secret
-        token, is_open = _path_of("token_file"), _value_of("open")
-        if is_open not in (None, "0", "1"):
-            raise UsageError("$PEERGRAD_OPEN must be 1 or 0")
-        if is_open == "1":
+        if _is_set("port_mapping"):
+            options["port_mapping"] = True
+        token = _path_of("token_file")
+        if _is_set("open"):
             if token or secret:
                 raise UsageError("$PEERGRAD_OPEN admits anyone, so it goes with no secret or token")
             options["admission"] = "open"
@@ -53,6 +53,12 @@ def _value_of(name: str) -> str | None:
     if (value := os.environ.get(variable)) is not None and not value.strip():
         raise UsageError(f"${variable} is empty; give it a value, or unset it")
     return value
+
+
+def _is_set(name: str) -> bool:
+    if (value := _value_of(name)) not in (None, "0", "1"):
+        raise UsageError(f"$PEERGRAD_{name.upper()} must be 1 or 0")
+    return value == "1"
 
 
 def _lines_of(name: str) -> list[str]:

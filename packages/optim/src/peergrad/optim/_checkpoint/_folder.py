@@ -22,7 +22,7 @@ from peergrad.optim._checkpoint._contents import (
 )
 from peergrad.optim._checkpoint._damage import CHECKSUMS_FILE, DamagedCheckpointError
 from peergrad.optim._checkpoint._format import history_of, require_checkpoint
-from peergrad.utils import UsageError, require_flag
+from peergrad.utils import UsageError, flush_to_disk, require_flag
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -159,7 +159,7 @@ def require_path(path: object, name: str = "path") -> Path:
 
 def _flush_file(path: Path) -> None:
     with path.open("rb+") as file:
-        os.fsync(file.fileno())
+        flush_to_disk(file.fileno())
 
 
 def _flush_folder(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Says where a peer can be dialled, in the TCP and relay subset of multiaddr."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -12,13 +13,23 @@ from peergrad.p2p._base._framing import encode_varint, frame, split_varint
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.utils import ProtocolError, UsageError, read_text_file, redact
 
+logger = logging.getLogger("peergrad.p2p")
+
 _HOST_CODES = {"ip4": 4, "ip6": 41, "dns": 53, "dns4": 54, "dns6": 55}
 _HOST_KINDS = {code: kind for kind, code in _HOST_CODES.items()}
 _TCP, _P2P, _CIRCUIT = encode_varint(6), encode_varint(421), encode_varint(290)
 
 _MULTIADDR = re.compile(
-    r"/(\w+)/([^/]+)/tcp/([^/]+)(?:/p2p/([^/]+)/p2p-circuit)?(?:/(?:p2p|ipfs)/([^/]+))?"
+    r"/(\w+)/([^/]+)/tcp/([^/]+)"
+    r"(?:/(?:p2p|ipfs)/([^/]+)/p2p-circuit)?(?:/(?:p2p|ipfs)/([^/]+))?"
 )
+# Other libp2p stacks list such addresses beside those that we can dial.
+_FOREIGN = {
+    r"/dnsaddr/.+": "/dnsaddr is not looked up; give the addresses that its TXT records list",
+    r"/ip6zone/.+|\[fe80:[0-9a-f:]+%[\w.-]+\]:.+": "an IPv6 address with a zone does not work",
+    r"/(ip|dns)[46]?/[^/]+/(udp/[0-9]+|tcp/[0-9]+(/p2p/\w+/p2p-circuit)?/(tls|wss?|https?|webrtc))"
+    r"(/.*)?": "only TCP addresses work, with nothing such as WebSocket on top",
+}
 _HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)(?:/p2p/([^/]+))?")
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)([\w-]{1,63}\.)*(?!\d+\.?\Z)[\w-]{1,63}\.?", re.ASCII)
 # This matches what stands around addresses in a message, a file or a printed list, but not the
@@ -28,6 +39,10 @@ _SEPARATORS = re.compile(
     r"|\[(?![\w:.%]+\]:)|\](?!:))+"
 )
 _FORMS = "write it as HOST:PORT, [IPV6]:PORT or /ip4/IP/tcp/PORT/p2p/PEER_ID"
+
+
+class _ForeignAddressError(UsageError):
+    """The address may be sound, but is of a kind that we cannot dial."""
 
 
 @dataclass(frozen=True, slots=True, repr=False, kw_only=True)
@@ -116,6 +131,9 @@ class Address:
     @classmethod
     def _parse(cls, text: str) -> Self:
         bare = text.strip().rstrip("/").removeprefix("tcp://")
+        for pattern, reason in _FOREIGN.items():
+            if re.fullmatch(pattern, bare):
+                raise _ForeignAddressError(reason)
         if match := _MULTIADDR.fullmatch(bare):
             kind, host, port, *ids = match.groups()
             relay, peer = (PeerId.parse(each) if each else None for each in ids)
@@ -170,16 +188,22 @@ def parse_addresses(
     """Reads the argument called `name`. Text that may come from a peer must open no file."""
     single = isinstance(given, str | bytes) or not isinstance(given, Iterable)
     addresses: list[Address] = []
+    skipped: list[UsageError] = []
     for item in given if isinstance(given, Iterable) and not single else [given]:
         if isinstance(item, Address):
             # What the user passes as a node's own option is the user's word.
             addresses.append(replace(item, _is_from_peer=False) if from_files else item)
         elif isinstance(item, str):
-            addresses += _parse_text_or_file(item) if from_files else _parse_text(item)
+            addresses += (_parse_text_or_file if from_files else _parse_text)(item, skipped)
         elif isinstance(item, os.PathLike) and from_files:
-            addresses += _parse_file(item)
+            addresses += _parse_file(item, skipped)
         else:
             raise UsageError(f"{name} takes addresses or strings, not {type(item).__name__}")
+    if skipped and not (addresses and dialled):
+        raise skipped[0]
+    if skipped:
+        text = "%s: skipping %d that this node cannot dial, such as this %s"
+        logger.warning(text, name, len(skipped), skipped[0])
     for address in addresses:
         if dialled and not (is_dialable(address) and (address.peer_id or not address.relay)):
             raise UsageError(
@@ -218,11 +242,13 @@ def is_wildcard(address: Address) -> bool:
     return address.host in ("0.0.0.0", "::")
 
 
-def _parse_text(text: str) -> list[Address]:
+def _parse_text(text: str, skipped: list[UsageError]) -> list[Address]:
     addresses = []
     for word in _words(text):
         try:
             addresses.append(Address._parse(word))  # noqa: SLF001
+        except _ForeignAddressError as error:
+            skipped.append(UsageError(f"bad address {word!r:.200}: {error}"))
         except UsageError as error:
             # A short word may be part of a secret, so all of the text decides what is quoted.
             is_plain = addresses or _MULTIADDR.match(word) or redact(text) == text
@@ -243,9 +269,9 @@ def _words(text: str) -> list[str]:
     return [word for word in _SEPARATORS.split(text) if word]
 
 
-def _parse_text_or_file(text: str) -> list[Address]:
+def _parse_text_or_file(text: str, skipped: list[UsageError]) -> list[Address]:
     try:
-        return _parse_text(text)
+        return _parse_text(text, skipped)
     except UsageError:
         if not os.path.exists(os.path.expanduser(text)):  # noqa: PTH110
             if re.search(r":(?!\\)|/(tcp|udp|p2p)/", text):  # It was meant as an address.
@@ -253,22 +279,26 @@ def _parse_text_or_file(text: str) -> list[Address]:
             raise UsageError(
                 f"bad address {redact(text)!r:.200}: {_FORMS}; nor is there a file of that name"
             ) from None
-    return _parse_file(text)
+    return _parse_file(text, skipped)
 
 
-def _parse_file(path: str | os.PathLike[str]) -> list[Address]:
+def _parse_file(path: str | os.PathLike[str], skipped: list[UsageError]) -> list[Address]:
     addresses: list[Address] = []
+    entries = 0
     for line in read_text_file("address file", path).splitlines():
         for word in _words(line.partition("#")[0]):
+            entries += 1
             try:
                 addresses.append(Address._parse(word))  # noqa: SLF001
+            except _ForeignAddressError as error:
+                skipped.append(UsageError(f"bad address {word!r:.200} in {path}: {error}"))
             except UsageError as error:
                 # It is not quoted, since this may be the secret's file, named by mistake.
                 raise UsageError(
-                    f"entry {len(addresses) + 1} of the address file {path} is a bad address: "
+                    f"entry {entries} of the address file {path} is a bad address: "
                     f"{_fault(word if addresses else line, error)}"
                 ) from None
-    if not addresses:
+    if not entries:
         raise UsageError(f"the address file {path} has no address")
     return addresses
 

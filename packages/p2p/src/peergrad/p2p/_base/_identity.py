@@ -1,10 +1,9 @@
 """Keeps a peer's Ed25519 key, in libp2p's encoding."""
 
 import base64
+import contextlib
 import os
 import re
-import tempfile
-from functools import partial
 from pathlib import Path
 from random import Random, SystemRandom
 from typing import Self
@@ -15,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from peergrad.p2p._base._framing import parse_protobuf
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._wire_pb2 import Key
-from peergrad.utils import ProtocolError, UsageError, read_text_file, redact
+from peergrad.utils import ProtocolError, UsageError, create_private_file, read_text_file, redact
 
 _ED25519 = 1
 _KEY_BYTES = 32
@@ -48,7 +47,8 @@ class Identity:
             )
         try:
             if not path.exists():
-                _create_once(path, cls()._encode())  # noqa: SLF001
+                with contextlib.suppress(FileExistsError):  # Another process has just made it.
+                    create_private_file(path, cls()._encode())  # noqa: SLF001
             with path.open("rb") as file:
                 data = file.read(_MAX_FILE_BYTES)
         except OSError as error:
@@ -130,22 +130,3 @@ def verify_signature(signer: PeerId, data: bytes, signature: bytes) -> bool:
 def _peer_id_of(public_key: bytes) -> PeerId:
     encoded = Key(type=_ED25519, data=public_key).SerializeToString()
     return PeerId(bytes([0, len(encoded)]) + encoded)
-
-
-def _create_once(path: Path, content: bytes) -> None:
-    """Makes the file appear whole, and never replaces one that another process just made."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent)  # With mode 0600.
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        try:
-            os.link(draft, path)
-        except OSError:  # FAT and mounted cloud drives have no links. Neither way overwrites.
-            with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
-                file.write(content)
-    except FileExistsError:
-        pass
-    finally:
-        Path(draft).unlink()

@@ -8,6 +8,7 @@ from typing import Self
 from peergrad.utils import UsageError, redact
 
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
+_BASE36 = "0123456789abcdefghijklmnopqrstuvwxyz"
 _INLINE, _SHA256 = 0x00, 0x12
 # No key is shorter, though the start of an id, as people abbreviate it, can be well-formed.
 _INLINE_SIZES = range(36, 43)
@@ -38,7 +39,7 @@ class PeerId:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads the base58 form (`12D3KooW...`, `Qm...`) or a base32 CID (`bafz...`)."""
+        """Reads the base58 form (`12D3KooW...`, `Qm...`) or a CID (`bafz...`, `k51...`)."""
         try:
             return cls(_decode(text.strip()))
         except (ValueError, AttributeError):
@@ -71,13 +72,32 @@ def _encode(data: bytes) -> str:
 def _decode(text: str) -> bytes:
     if len(text) > _MAX_TEXT_LENGTH:
         raise ValueError
-    if text.startswith("b"):
-        cid = base64.b32decode(text[1:] + "=" * (-len(text[1:]) % 8), casefold=True)
-        if not cid.startswith(_CID_PREFIX):
-            raise ValueError
-        return cid.removeprefix(_CID_PREFIX)
+    if text.startswith(("1", "Qm")):
+        return _decode_number(text, _BASE58)
+    if not (cid := _decode_multibase(text[:1], text[1:])).startswith(_CID_PREFIX):
+        raise ValueError
+    return cid.removeprefix(_CID_PREFIX)
+
+
+def _decode_multibase(prefix: str, digits: str) -> bytes:
+    """Knows the encodings that the multibase table marks as final, and base36, which kubo uses."""
+    match prefix:
+        case "b" | "B":
+            return base64.b32decode(digits + "=" * (-len(digits) % 8), casefold=True)
+        case "f" | "F":
+            return base64.b16decode(digits, casefold=True)
+        case "k" | "K":
+            return _decode_number(digits.lower(), _BASE36)
+        case "m" | "u" | "U":
+            return base64.b64decode(digits + "=" * (-len(digits) % 4), "-_", validate=True)
+        case "z":
+            return _decode_number(digits, _BASE58)
+    raise ValueError
+
+
+def _decode_number(text: str, alphabet: str) -> bytes:
     number = 0
     for character in text:
-        number = number * 58 + _BASE58.index(character)
-    zeros = len(text) - len(text.lstrip("1"))
+        number = number * len(alphabet) + alphabet.index(character)
+    zeros = len(text) - len(text.lstrip(alphabet[0]))
     return bytes(zeros) + number.to_bytes((number.bit_length() + 7) // 8)

@@ -1,7 +1,8 @@
 """Joins a session with what the node knows about the peer at its far end."""
 
+import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from peergrad.p2p._admission._address_policy import AddressPolicy
 from peergrad.p2p._base._address import Address
@@ -33,6 +34,10 @@ class Connection:
     """The peer has said that its connections go this far."""
     observed_address: Address | None = None
     """The peer sees our end there. It is None until the peer has said so."""
+    identifying: asyncio.Lock = field(default_factory=asyncio.Lock)
+    pinging: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Other stacks reset a second stream of these two protocols."""
+    latest_info: object = None
 
     @property
     def is_relayed(self) -> bool:

@@ -283,6 +283,8 @@ async def _dial_first(
         socket = None
         try:
             socket = await connect(address)
+            if socket.relay_limit and len(direct_only(addresses)) < len(addresses) - 1:
+                await asyncio.sleep(limits.limited_circuit_seconds)
             if len(addresses) > 1:  # One that accepts and stays silent must not hold up the rest.
                 await wait_at_most(limits.greeting_seconds, socket.wait_for_greeting())
             async with one_handshake:

@@ -1,6 +1,9 @@
 """Defines the bounds and timeouts of dialling, accepting and keeping connections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+USUAL_DESCRIPTORS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,8 @@ class ConnectionLimits:
     """An address gets this head start over the next, as in RFC 8305."""
     greeting_seconds: float = 5.0
     """Most listeners speak first, but the specification lets them wait for us."""
+    limited_circuit_seconds: float = 2.0
+    """A circuit that its relay will cut waits this long for one that has no limit."""
     punch_retries: int = 10
     """A host with no firewall refuses a hole punch that comes before its own."""
     punch_retry_seconds: float = 0.05
@@ -42,3 +47,10 @@ class ConnectionLimits:
     join_seconds: float = 10.0
     """It is long enough for a seed that is started at the same moment."""
     join_retry_seconds: float = 0.25
+
+    def within(self, descriptors: int) -> Self:
+        """With fewer descriptors than usual, a node must still leave some for the user's files."""
+        names = "max_connections", "high_water_connections", "max_inbound_handshakes"
+        part = min(descriptors / USUAL_DESCRIPTORS, 1)
+        scaled: dict[str, Any] = {name: max(int(part * getattr(self, name)), 1) for name in names}
+        return replace(self, **scaled)

@@ -2,7 +2,7 @@
 
 A session is open, then perhaps retired, then closed. A retired one opens no ordinary stream, says
 go-away once its last stream has ended, and closes when the peer has said so too, which cuts no
-stream. A frame that breaks yamux's rules raises `ProtocolError`, on which the socket is aborted.
+stream. A frame that breaks yamux's rules raises `ProtocolError`, on which we say so and abort.
 However the channel ends, every stream that is left fails.
 """
 
@@ -40,6 +40,7 @@ from peergrad.utils import (
 
 logger = logging.getLogger("peergrad.p2p")
 
+PROTOCOL_ERROR_CODE = 1
 _STREAM_FRAMES = FrameType.DATA, FrameType.WINDOW_UPDATE, FrameType.ANNOUNCEMENT
 
 StreamFactory: TypeAlias = Callable[[StreamContext, int, bool], YamuxStream]
@@ -244,7 +245,12 @@ class YamuxSession:
     # These make it the secure channel's `PlaintextSink`.
 
     def receive(self, data: bytes) -> None:
-        self._decoder.feed(data)
+        try:
+            self._decoder.feed(data)
+        except ProtocolError:
+            self._writer.send(Header(FrameType.GO_AWAY, 0, 0, PROTOCOL_ERROR_CODE))
+            self._channel.flush()
+            raise
 
     def offer_space(self) -> memoryview:
         stream = self._direct_reader()
@@ -266,6 +272,9 @@ class YamuxSession:
         if header.type == FrameType.PING:
             self._pinger.receive(header)
         elif header.type == FrameType.GO_AWAY:
+            if header.length == PROTOCOL_ERROR_CODE:
+                self.abort("the peer says that this node broke yamux's rules")
+                return
             self._received_go_away = True
             self.retire()
         elif header.type == FrameType.HEAD_START:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import IntEnum
+from typing import NamedTuple
 
 from peergrad.p2p._base._address import Address, direct_only
 from peergrad.p2p._base._errors import BrokenStreamError, UnreachableError
@@ -12,7 +13,7 @@ from peergrad.p2p._muxer._yamux_stream import YamuxStream
 from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._nat._messages import parse_peer_id, receive, send
 from peergrad.p2p._nat._stream_transport import StreamTransport
-from peergrad.p2p._nat._wire_pb2 import Hop, Peer, Stop
+from peergrad.p2p._nat._wire_pb2 import Hop, Limit, Peer, Stop
 from peergrad.p2p._transport._socket import Socket
 from peergrad.utils import Clock, ProtocolError, deadline
 
@@ -46,12 +47,22 @@ _REASONS: dict[int, str] = {
 }
 
 
-async def reserve(relay: Connection, limits: NatLimits) -> list[Address]:
-    """Returns the addresses that the relay gives for itself."""
+class Grant(NamedTuple):
+    """Holds what a relay has said of a reservation."""
+
+    addresses: list[Address]
+    """These are the relay's own."""
+    expires_at: int
+    """It is a Unix time by the relay's clock, or 0."""
+    is_limited: bool
+
+
+async def reserve(relay: Connection, limits: NatLimits) -> Grant:
     async with deadline(limits.relay_request_seconds, "the relay did not answer in time"):
         with await relay.open_own_stream(HOP) as stream:
             reply = await _request(stream, Hop(type=Hop.RESERVE))
-    return direct_only(relay.vet(Address.decode_all(reply.reservation.addresses, relay.peer_id)))
+    stated = relay.vet(Address.decode_all(reply.reservation.addresses, relay.peer_id))
+    return Grant(direct_only(stated), reply.reservation.expires_at, bool(_describe(reply.limit)))
 
 
 async def release(relay: Connection, limits: NatLimits) -> None:
@@ -67,7 +78,8 @@ async def open_circuit(
     async with deadline(limits.relay_request_seconds, "the relay did not answer in time"):
         stream = await relay.open_own_stream(protocol)
         try:
-            await _request(stream, Hop(type=Hop.CONNECT, peer=Peer(id=bytes(peer_id))))
+            reply = await _request(stream, Hop(type=Hop.CONNECT, peer=Peer(id=bytes(peer_id))))
+            socket.relay_limit = _describe(reply.limit)
             _connect_socket(stream, relay, peer_id, socket)
         except BaseException:
             stream.reset()
@@ -90,6 +102,7 @@ async def accept_circuit(
             await send(stream, Stop(type=Stop.STATUS, status=RelayStatus.MALFORMED_MESSAGE))
             return
         await send(stream, Stop(type=Stop.STATUS, status=RelayStatus.OK))
+    socket.relay_limit = _describe(request.limit)
     await _connect_socket(stream, relay, caller, socket).task
 
 
@@ -109,6 +122,11 @@ async def _request(stream: Stream, request: Hop) -> Hop:
         reason = _REASONS.get(reply.status, f"its status is {reply.status}")
         raise UnreachableError(f"the relay refused: {reason}")
     return reply
+
+
+def _describe(limit: Limit) -> str | None:
+    bounds = {f"{limit.size:,} bytes": limit.size, f"{limit.seconds:,} s": limit.seconds}
+    return " or ".join(text for text, bound in bounds.items() if bound) or None
 
 
 def _connect_socket(

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from peergrad.p2p._base._address import Address, direct_only
-from peergrad.p2p._base._errors import UnreachableError
+from peergrad.p2p._base._errors import BrokenStreamError, UnreachableError
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._connections._connection import Connection
 from peergrad.p2p._connections._dialler import Dialler
@@ -121,7 +121,7 @@ class HolePuncher:
                 return
             try:
                 await self._initiate(relayed)
-            except UnreachableError as error:
+            except (UnreachableError, BrokenStreamError) as error:
                 logger.debug("a hole punch failed: %s", error)
 
     async def _initiate(self, relayed: Connection) -> None:

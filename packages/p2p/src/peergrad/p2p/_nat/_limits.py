@@ -41,13 +41,22 @@ class NatLimits:
     max_addresses_per_relay: int = 3
     relay_ping_seconds: float = 10.0
     """The ping keeps our NAT's mapping alive, and shows up a relay that has gone silent."""
-    pings_per_renewal: int = 30
-    """That is every 5 minutes. The relay's own expiry is a date, and our clocks may differ."""
+    renewal_seconds: float = 300.0
+    """We renew sooner for an early expiry, and never later, since the relay's clock may differ."""
     first_relay_pause_seconds: float = 0.5
     """A relay that fails is left alone this long, and twice as long each further time."""
     last_relay_pause_seconds: float = 120.0
     max_remembered_relays: int = 1024
     remembered_relay_seconds: float = 24 * 3600.0
+
+    router_search_seconds: int = 2
+    router_request_seconds: int = 3
+    mapping_lease_seconds: int = 3600
+    """The router ends a mapping after this long, so a node that is killed leaves none for good."""
+    mapping_renewal_seconds: float = 300.0
+    """A router that has restarted has its mapping again within this time."""
+    mapping_attempts: int = 4
+    """The first asks for the port that we listen on, and the rest for random ones."""
 
     punch_attempts: int = 3
     punch_seconds: float = 30.0

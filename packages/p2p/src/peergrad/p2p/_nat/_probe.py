@@ -28,6 +28,8 @@ class ListenAddresses:
     chosen: tuple[Address, ...] = ()
     """These are those of `listening` whose hosts the user named."""
     announced: tuple[Address, ...] = ()
+    mapped: tuple[Address, ...] = ()
+    """The router says that it forwards these to us."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +82,14 @@ class ReachabilityProbe:
     def note_connection(self, connection: Connection) -> None:
         if not self.results:
             self._is_due.set()
+
+    def note_mapping(self, mapped: tuple[Address, ...]) -> None:
+        if mapped != self.listen_addresses.mapped:
+            if self.listen_addresses.mapped:  # A success may have rested on the earlier one.
+                self.results = [replace(each, reached=None) for each in self.results]
+            self.listen_addresses = replace(self.listen_addresses, mapped=mapped)
+            self._is_due.set()
+            self._on_change()
 
     def note_loss(self, connection: Connection) -> None:
         """A change of our address shows as connections that end with no goodbye."""
@@ -164,9 +174,8 @@ class ReachabilityProbe:
         if ours.announced or seen is None:
             return ours.announced or ours.listening
         # A cloud machine's public address is on none of its interfaces, and keeps the port.
-        mapped = [
-            replace(each, host=seen.host) for each in ours.listening if each.kind == seen.kind
-        ]
+        ports = *ours.mapped, *ours.listening
+        mapped = [replace(each, host=seen.host) for each in ports if each.kind == seen.kind]
         chosen = [each for each in ours.chosen if seen.is_loopback or not each.is_loopback]
         return list(dict.fromkeys([*mapped, *chosen, *filter(is_public, ours.listening)]))
 

@@ -136,6 +136,7 @@ class ReachabilityTracker:
         if self._is_first or not reached:  # Peers may come from any of our networks.
             return [
                 *(each for each in reached if each not in self._as_ours(ours.listening)),
+                *ours.mapped,
                 *ours.listening,
             ]
         return [*reached, *filter(is_public, ours.listening)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -54,6 +55,8 @@ class Reservations:
         self._is_needed = self._must_be_public = False
         self._holders: dict[PeerId, asyncio.Task[None]] = {}
         self._held: dict[PeerId, list[Address]] = {}
+        self._limited: set[PeerId] = set()
+        """These named relays cut their circuits, and so do not spare us the search for others."""
         self._former: ExpiringStore[PeerId, bool] = self._memory()
         self._failures: ExpiringStore[PeerId, _RelayBackoff] = self._memory()
         self._timer: asyncio.TimerHandle | None = None
@@ -86,9 +89,7 @@ class Reservations:
             return
         now, retries = self._runtime.clock(), []
         for relay in dict.fromkeys([*self._named, *self._candidates()]):
-            if relay in self._holders or (
-                relay not in self._named and len(self._holders) >= self._limits.wanted_relays
-            ):
+            if relay in self._holders or (relay not in self._named and self._has_enough):
                 continue
             if (failure := self._failures.get(relay)) and failure.retry_at > now:
                 retries.append(failure.retry_at - now)
@@ -106,8 +107,12 @@ class Reservations:
         if self._timer is not None:
             self._timer.cancel()
 
+    @property
+    def _has_enough(self) -> bool:
+        return len(self._holders.keys() - self._limited) >= self._limits.wanted_relays
+
     def _candidates(self) -> list[PeerId]:
-        if not self._is_needed or len(self._holders) >= self._limits.wanted_relays:
+        if not self._is_needed or self._has_enough:
             return []
         connected = [each.peer_id for each in self._pool.plain_connections if self._trusts(each)]
         self._runtime.random.shuffle(connected)  # Or all would crowd onto the seed.
@@ -127,14 +132,16 @@ class Reservations:
                     raise AdmissionError("this node admits it no longer")
                 if self._must_be_public and relay not in self.vouched_for:
                     await self._require_public(connection)
-                stated = await _circuits.reserve(connection, self._limits)
-                addresses = _circuit_addresses(connection, stated)
+                grant = await _circuits.reserve(connection, self._limits)
+                if grant.is_limited and relay in self._named:
+                    self._limited.add(relay)
+                addresses = _circuit_addresses(connection, grant.addresses)
                 self._held[relay] = addresses[: self._limits.max_addresses_per_relay]
                 self._dialler.add_addresses(relay, list(map(relay_of, self._held[relay])))
                 self._former.set(relay, True, ttl=self._limits.remembered_relay_seconds)
                 self._failures.pop(relay)
                 self._on_change()
-                await self._watch(connection)
+                await self._watch(connection, grant.expires_at)
         except (NetworkError, PeerError) as error:
             earlier = self._failures.get(relay)
             level = logging.WARNING if relay in self._named and not earlier else logging.DEBUG
@@ -155,11 +162,14 @@ class Reservations:
         if not any(is_public(each) or each.kind.startswith("dns") for each in addresses):
             raise UnreachableError("only our LAN can dial it, and our LAN can dial us")
 
-    async def _watch(self, relay: Connection) -> None:
+    async def _watch(self, relay: Connection, expires_at: int) -> None:
         """Returns when the reservation must be renewed, since it is time or the session is over."""
+        seconds, lifetime = self._limits.renewal_seconds, expires_at - self._runtime.wall_clock()
+        if lifetime > 0:  # Otherwise the relay's clock tells us nothing.
+            seconds = min(seconds, lifetime / 2)
         await asyncio.sleep(self._limits.first_relay_pause_seconds)
-        for _ in range(self._limits.pings_per_renewal):
-            if await relay.session.wait_until_retired(self._limits.relay_ping_seconds):
+        for _ in range(pings := math.ceil(seconds / self._limits.relay_ping_seconds)):
+            if await relay.session.wait_until_retired(seconds / pings):
                 return
             relay.session.check_life()
 

@@ -30,6 +30,9 @@ def add_node_flags(parser: "ArgumentParser") -> None:
         "--relays": "relays outside the swarm to hold a place at",
     }.items():
         parser.add_argument(flag, nargs="+", action="extend", metavar="ADDRESS", help=text)
+    parser.add_argument(
+        "--port-mapping", action="store_true", help="have the home router forward a port, by UPnP"
+    )
     for flag, text in {
         "--identity": "a key file, made if missing, which keeps the peer id over restarts",
         "--secret-file": f"a file with the swarm's secret (default: ${SECRET_VARIABLE}, if set)",
@@ -60,6 +63,7 @@ def node_options_from(flags: "Namespace") -> NodeOptions:
     return NodeOptions(
         listen=flags.listen,
         announce=flags.announce or (),
+        port_mapping=flags.port_mapping,
         relays=flags.relays or (),
         identity=flags.identity,
         secret=_UnprintableSecret(secret) if isinstance(secret, str) else secret,

@@ -1,14 +1,16 @@
 """Gathers the bounds and timeouts of all of a node's subsystems."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from peergrad.p2p._admission._limits import AdmissionLimits
 from peergrad.p2p._bulk._limits import BulkLimits
-from peergrad.p2p._connections._limits import ConnectionLimits
+from peergrad.p2p._connections._limits import USUAL_DESCRIPTORS, ConnectionLimits
 from peergrad.p2p._muxer._limits import MuxerLimits
 from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._protocols._limits import ProtocolLimits
 from peergrad.p2p._rpc._server import RpcLimits
+from peergrad.p2p._transport._descriptors import ask_for_descriptors
 from peergrad.p2p._transport._socket import SocketLimits
 
 
@@ -24,3 +26,7 @@ class NodeLimits:
     protocols: ProtocolLimits = field(default_factory=ProtocolLimits)
     nat: NatLimits = field(default_factory=NatLimits)
     rpc: RpcLimits = field(default_factory=RpcLimits)
+
+    @classmethod
+    def for_this_process(cls) -> Self:
+        return cls(connections=ConnectionLimits().within(ask_for_descriptors(USUAL_DESCRIPTORS)))

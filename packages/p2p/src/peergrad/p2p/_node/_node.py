@@ -27,6 +27,7 @@ from peergrad.p2p._connections._manager import ConnectionManager
 from peergrad.p2p._connections._router import Router, StreamHandler
 from peergrad.p2p._muxer._stream import Stream
 from peergrad.p2p._nat._circuits import open_circuit
+from peergrad.p2p._nat._port_mapping import PortMapper, require_mappable
 from peergrad.p2p._nat._probe import ListenAddresses
 from peergrad.p2p._nat._reachability import Reachability
 from peergrad.p2p._nat._relay_limits import RelayLimits, RelayUsage, as_limits
@@ -39,7 +40,16 @@ from peergrad.p2p._protocols._perf import Bandwidth
 from peergrad.p2p._rpc._service import Service, handler_for, protocol_id
 from peergrad.p2p._security._upgrade import OwnAddressError
 from peergrad.p2p._transport._network import Network, TcpNetwork
-from peergrad.utils import AsyncResource, Runtime, UsageError, deadline, redact
+from peergrad.utils import (
+    AsyncResource,
+    NetworkError,
+    PeerError,
+    Runtime,
+    UsageError,
+    deadline,
+    redact,
+    require_flag,
+)
 
 PeerFinder: TypeAlias = Callable[[PeerId], Coroutine[Any, Any, Addresses]]
 
@@ -53,6 +63,7 @@ class AsyncNode(AsyncResource):
             every interface if an initial peer's address is not loopback. `()` accepts none,
             not even through a relay, unless `relays` names one.
         announce: What to give out as `addresses`, in place of the listening ones.
+        port_mapping: Whether to have the home router forward a port to this node, by UPnP.
         relays: Relays to hold a place at, such as stock ones. They need no admission. A node that
             cannot be dialled also finds relays among its peers.
         act_as_relay: Whether to relay for peers once they can dial this node, or within limits.
@@ -70,6 +81,7 @@ class AsyncNode(AsyncResource):
         *,
         listen: Addresses | None = None,
         announce: Addresses = (),
+        port_mapping: bool = False,
         relays: Addresses = (),
         act_as_relay: RelayLimits | bool = True,
         identity: Identity | str | os.PathLike[str] | None = None,
@@ -89,7 +101,7 @@ class AsyncNode(AsyncResource):
         if is_open(admission) and shared_secret:
             raise UsageError('admission="open" admits anyone, so it cannot go with a secret')
         self._runtime, network = runtime or Runtime(), network or TcpNetwork()
-        self._limits = limits or NodeLimits()
+        self._limits = limits or NodeLimits.for_this_process()
         self._address_policy = choose_address_policy(
             network,
             self._runtime,
@@ -108,6 +120,10 @@ class AsyncNode(AsyncResource):
             # A seed's name may stand for loopback, which the policy has then made sure of.
             seeds = () if isinstance(self._address_policy, LoopbackPolicy) else self._seeds
             self._listen = parse_direct("listen", default_listen(seeds), dialled=False)
+        self._port_mapper: PortMapper | None = None
+        if require_flag("port_mapping", port_mapping):
+            require_mappable(self._listen, self._announce, network)
+            self._port_mapper = PortMapper(self._runtime, self._limits.nat)
         # It comes after all the other checks, since it may make a file.
         self._identity = load_identity(identity, self._runtime)
         self._finder: PeerFinder | None = None
@@ -238,8 +254,11 @@ class AsyncNode(AsyncResource):
         `UnsupportedProtocolError`. A connection's first stream of each protocol waits a round trip
         for the answer, unless it is `lazy`.
         """
-        stream, _ = await self._open_stream(peer_id, require_protocol(protocol), lazy=lazy)
-        return stream
+        require_protocol(protocol)
+        while True:
+            connection = await self._settled_connection(peer_id)
+            if stream := await connection.session.open_stream(protocol, lazy=lazy):
+                return stream
 
     def add_handler(self, protocol: str, handler: StreamHandler) -> None:
         """Calls `handler` with each stream that a peer opens for `protocol`.
@@ -266,17 +285,16 @@ class AsyncNode(AsyncResource):
         async with deadline(
             self._limits.protocols.query_seconds, lambda: f"{peer_id} did not answer a ping"
         ):
-            with await self.open_stream(peer_id, _ping.PROTOCOL) as stream:
-                return await _ping.ask(stream, self._runtime)
+            connection = await self._settled_connection(peer_id)
+            async with contextlib.nullcontext() if connection.is_peergrad else connection.pinging:
+                with await self.open_stream(peer_id, _ping.PROTOCOL) as stream:
+                    return await _ping.ask(stream, self._runtime)
 
     async def identify(self, peer_id: PeerId) -> PeerInfo:
         """Asks a peer to describe itself, and notes its addresses."""
-        async with deadline(
-            self._limits.protocols.query_seconds, lambda: f"{peer_id} did not identify itself"
-        ):
-            stream, connection = await self._open_stream(peer_id, _identify.PROTOCOL)
-            with stream:
-                info = await _identify.read_answer(stream, connection)
+        seconds = self._limits.protocols.query_seconds
+        async with deadline(seconds, lambda: f"{peer_id} did not identify itself"):
+            info = await _identify.ask(await self._settled_connection(peer_id), seconds)
         self.add_addresses(peer_id, info.addresses)
         return info
 
@@ -353,11 +371,14 @@ class AsyncNode(AsyncResource):
         self._reachability.listen(
             ListenAddresses(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
         )
+        if self._port_mapper is not None:
+            await self._port_mapper.open(bound, self._reachability.probe.note_mapping, self._tasks)
         if self._seeds:
             self._seeds = await join(
                 self._dialler, self._seeds, self._tasks, self._limits.connections
             )
         await self._reachability.open(self._seeds)
+        self._tasks.spawn_vital(self._keep_pushing_addresses())
 
     async def _bind(self, address: Address) -> tuple[Address, ...]:
         try:
@@ -373,17 +394,18 @@ class AsyncNode(AsyncResource):
         await self._connections.close_circuits()
         await self._router.close()
         await self._connections.close()
+        if self._port_mapper is not None:
+            await self._port_mapper.close()
 
-    async def _open_stream(
-        self, peer_id: PeerId, protocol: str, *, lazy: bool = False
-    ) -> tuple[Stream, Connection]:
+    async def _settled_connection(self, peer_id: PeerId) -> Connection:
+        """Gives a hole punch a little time to replace a new circuit."""
         self._require_other(peer_id)
         while True:
             self._require_open()
             connection = await self._connection_to(peer_id)
             await self._traversal.puncher.give_time(connection)
-            if stream := await connection.session.open_stream(protocol, lazy=lazy):
-                return stream, connection
+            if not connection.session.retired:
+                return connection
 
     async def _connection_to(self, peer_id: PeerId) -> Connection:
         try:
@@ -403,6 +425,21 @@ class AsyncNode(AsyncResource):
     async def _answer_identify(self, stream: Stream, connection: Connection) -> None:
         protocols = self._traversal.worth_naming(self._router.protocols_for(connection))
         await _identify.answer(stream, connection, self.peer_id, self.addresses, protocols)
+
+    async def _keep_pushing_addresses(self) -> None:
+        """Other stacks learn of a change only in this way. Our own peers have the DHT."""
+        told = self.addresses
+        async for addresses in self._reachability.watch():
+            for connection in self._connections.pool.connections if addresses != told else ():
+                if not connection.is_peergrad:
+                    self._tasks.spawn(self._push_identify(connection))
+            told = addresses
+
+    async def _push_identify(self, connection: Connection) -> None:
+        with contextlib.suppress(NetworkError, PeerError):
+            async with deadline(self._limits.protocols.query_seconds, "the push was not taken"):
+                with await connection.open_own_stream(_identify.PUSH) as stream:
+                    await self._answer_identify(stream, connection)
 
     async def _receive_credentials(self, stream: Stream, connection: Connection) -> None:
         await self._enforcer.receive_update(stream, connection.session)

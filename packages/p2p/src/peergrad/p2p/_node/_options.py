@@ -16,6 +16,7 @@ class NodeOptions(TypedDict, total=False):
 
     listen: Addresses | None
     announce: Addresses
+    port_mapping: bool
     relays: Addresses
     act_as_relay: RelayLimits | bool
     identity: Identity | str | os.PathLike[str] | None

@@ -14,6 +14,7 @@ from peergrad.p2p._wire_pb2 import Identify
 from peergrad.utils import ProtocolError, deadline
 
 PROTOCOL = "/ipfs/id/1.0.0"
+PUSH = "/ipfs/id/push/1.0.0"
 # go-libp2p may split its answer into several messages, and holds ours to these limits too.
 MAX_MESSAGE_BYTES = 8 * 2**10
 MAX_MESSAGES = 10
@@ -38,6 +39,7 @@ async def answer(
     addresses: Iterable[Address],
     protocols: Iterable[str],
 ) -> None:
+    """A push is the same message, on a stream that we have opened."""
     observed = connection.socket.remote_address
     message = Identify(
         public_key=encoded_public_key(our_id),
@@ -55,9 +57,21 @@ async def answer(
 
 
 async def ask(connection: Connection, seconds: float) -> PeerInfo:
+    """Callers share a query of another stack. One of ours is asked anew, to see its news."""
     async with deadline(seconds, lambda: f"{connection.peer_id} did not identify itself"):
-        with await connection.open_own_stream(PROTOCOL) as stream:
-            info = await read_answer(stream, connection)
+        if connection.is_peergrad:
+            return await _query(connection)
+        earlier = connection.latest_info
+        async with connection.identifying:
+            if connection.latest_info is earlier:
+                connection.latest_info = await _query(connection)
+            assert isinstance(connection.latest_info, PeerInfo)
+            return connection.latest_info
+
+
+async def _query(connection: Connection) -> PeerInfo:
+    with await connection.open_own_stream(PROTOCOL) as stream:
+        info = await read_answer(stream, connection)
     connection.observed_address = info.observed_address
     return info
 

@@ -9,6 +9,7 @@ import contextlib
 import os
 import socket
 import stat
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from ipaddress import ip_address
@@ -91,6 +92,20 @@ def identity_of(descriptor: int) -> FileIdentity | None:
     except OSError:
         return None
     return FileIdentity(status.st_dev, status.st_ino) if status.st_ino else None
+
+
+def ask_for_descriptors(count: int) -> int:
+    """Raises the process's limit toward `count`, and returns it. macOS begins with only 256."""
+    if sys.platform == "win32":
+        return count
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= count:
+        return count
+    allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return allowed
 
 
 def open_descriptors() -> list[int]:

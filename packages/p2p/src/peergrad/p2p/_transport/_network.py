@@ -2,22 +2,28 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import socket
 from abc import ABC, abstractmethod
+from asyncio.proactor_events import BaseProactorEventLoop
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import ifaddr
 
 from peergrad.p2p._base._address import Address, is_wildcard, socket_address
 from peergrad.p2p._transport._descriptors import private_descriptors
+from peergrad.utils import describe_os_error
 
 T = TypeVar("T")
 
+logger = logging.getLogger("peergrad.p2p")
+
 _BACKLOG = 1024
+_ACCEPT_PAUSE_SECONDS = 0.05
 # The kernel's probes keep a NAT's mapping of an idle connection alive, and end a dead one.
 KEEPALIVE_IDLE_SECONDS, KEEPALIVE_PAUSE_SECONDS, KEEPALIVE_PROBES = 20, 5, 4
 
@@ -89,8 +95,12 @@ class TcpNetwork:
                 opened.enter_context(raw)
                 _bind_listener(raw, local)
                 bound.append(socket_address(*raw.getsockname()[:2]))
-                server = await loop.create_server(make_protocol, sock=raw, backlog=_BACKLOG)
-                opened.callback(server.close)
+                if isinstance(loop, BaseProactorEventLoop):
+                    raw.listen(_BACKLOG)
+                    opened.callback(loop.create_task(_keep_accepting(raw, make_protocol)).cancel)
+                else:
+                    server = await loop.create_server(make_protocol, sock=raw, backlog=_BACKLOG)
+                    opened.callback(server.close)
             addresses = tuple(each for one in bound for each in _expand(one))
             return Listener(addresses=addresses, close=opened.pop_all().close)
 
@@ -120,7 +130,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, socket.gaierror):
         return "the host name was not found"
     if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno).lower()
+        return describe_os_error(error).lower()
     return str(error)
 
 
@@ -201,6 +211,20 @@ async def _sock_connect(
         loop.remove_writer(raw)
     if number := raw.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
         raise OSError(number, os.strerror(number))
+
+
+async def _keep_accepting(
+    listener: socket.socket, make_protocol: Callable[[], asyncio.BufferedProtocol]
+) -> NoReturn:
+    """The server of Windows's loop closes for good when a caller dies while it connects."""
+    loop = asyncio.get_running_loop()
+    while True:
+        try:
+            accepted, _ = await loop.sock_accept(listener)
+            await loop.connect_accepted_socket(make_protocol, accepted)
+        except OSError as error:
+            logger.debug("a connection could not be accepted: %s", error)
+            await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
 
 
 def _bind_listener(raw: socket.socket, local: tuple[Any, ...]) -> None:

@@ -67,6 +67,8 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._linger_timer: asyncio.TimerHandle | None = None
         self.remote_address: Address | None = None
         self.local_address: Address | None = None
+        self.relay_limit: str | None = None
+        """If it is a circuit that its relay will cut, this says when."""
         self.bytes_received = 0
         self.bytes_sent = 0
 
@@ -224,7 +226,7 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
 
     def eof_received(self) -> bool:
         self._push_what_is_held()
-        self.abort("the peer closed the connection")
+        self.abort(self._with_limit("the peer closed the connection"))
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -233,7 +235,8 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         if self._linger_timer is not None:
             self._linger_timer.cancel()
         try:
-            self._fail(f"the connection was lost ({exc})" if exc else "the connection was closed")
+            reason = f"the connection was lost ({exc})" if exc else "the connection was closed"
+            self._fail(self._with_limit(reason))
         finally:
             if self._consume is not None:  # Before `attach`, the handshake may still read from it.
                 # A dead connection's objects refer to each other, and wait for the collector.
@@ -248,6 +251,10 @@ class Socket(asyncio.BufferedProtocol, ByteChannel):
         self._writable.set()
         if self._on_drained is not None:
             self.call_or_abort(self._on_drained)
+
+    def _with_limit(self, reason: str) -> str:
+        limit = self.relay_limit
+        return f"{reason}; its relay ends each circuit after {limit}" if limit else reason
 
     def _linger(self, times_left: int, last_backlog: float) -> None:
         if times_left and self.backlog < last_backlog:
