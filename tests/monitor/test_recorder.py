@@ -147,3 +147,16 @@ def test_a_long_run_with_churn_takes_bounded_memory_and_keeps_its_whole_curve(wa
     # Each is the mean of the 32 seconds up to it.
     expected = [point.time - 15.5 for point in points[:-1]]
     assert [point.values["loss"] for point in points[:-1]] == pytest.approx(expected, abs=1)
+
+
+def test_a_gap_stays_in_the_charts_until_a_point_is_as_wide(watch):
+    def gaps_after(seconds):
+        for _ in range(seconds):
+            watch.now += 1
+            watch.recorder.sample(status_of(A))
+        return sum(not each.throughput for each in watch.recorder.history.list_points())
+
+    gaps_after(100)
+    watch.recorder.history.add_gap()
+    watch.now += 10
+    assert (gaps_after(2_000), gaps_after(20_000)) == (1, 0)

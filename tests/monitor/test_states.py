@@ -142,6 +142,7 @@ async def test_a_round_that_takes_far_longer_than_those_before_is_a_stall(new_sw
 
 
 @pytest.mark.parametrize("how", ["crash", "freeze"])
+@pytest.mark.large
 async def test_it_tells_trainers_that_have_died_from_a_run_that_has_not_begun(new_swarm, how):
     swarm = await new_swarm()
     trainers = [await swarm.train() for _ in range(2)]
@@ -156,6 +157,7 @@ async def test_it_tells_trainers_that_have_died_from_a_run_that_has_not_begun(ne
     assert swarm.report.global_step > 0
 
 
+@pytest.mark.large
 async def test_a_monitor_that_is_cut_off_does_not_blame_the_trainers(new_swarm, sim):
     swarm = await new_swarm()
     trainer = await swarm.train()
@@ -206,6 +208,63 @@ async def test_a_trainer_leaves_at_once_if_another_stays_or_the_monitor_cannot_s
         each.last_step = each.peer.global_step + 1
         await asyncio.wait_for(each.task, 10)
         assert bool(swarm.report.checkpoints.error) == has_failed
+
+
+async def test_weights_that_are_edited_at_the_end_hold_close_up_only_briefly(new_swarm, tmp_path):
+    swarm = await new_swarm()
+    await swarm.watch(folder=tmp_path)
+    trainer = await swarm.train()
+    await asyncio.sleep(20)
+    trainer.may_train.clear()
+    await asyncio.sleep(3)
+    with torch.no_grad():
+        trainer.model.weight.add_(1)
+    await asyncio.wait_for(trainer.host.spawn(trainer.peer.close()), 15)
+    assert "step()" in swarm.report.checkpoints.error
+    assert list(list_checkpoints(tmp_path)) == [1]
+
+
+async def test_the_download_of_an_earlier_step_gives_way_to_the_last(new_swarm, tmp_path):
+    swarm = await new_swarm()
+    await swarm.watch(folder=tmp_path)
+    swarm.monitor_host.bandwidth = 25_000  # A download takes over 40 s.
+    trainer = await swarm.train(width=512)
+    trainer.last_step = 2
+    await trainer.task
+    assert list(list_checkpoints(tmp_path)) == [2]
+
+
+async def test_a_trainer_says_so_if_it_loses_the_monitor_that_it_waits_for(
+    new_swarm, tmp_path, caplog
+):
+    swarm = await new_swarm()
+    await swarm.watch(folder=tmp_path)
+    trainer = await swarm.train()
+    await asyncio.sleep(20)
+    swarm.monitor_host.freeze()
+    await asyncio.wait_for(trainer.host.spawn(trainer.peer.close()), 15)
+    assert "was lost, and may not have saved the last step" in caplog.text
+
+
+async def test_a_run_whose_trainer_was_the_seed_ends_as_finished(new_swarm):
+    swarm = await new_swarm()
+    trainer = await swarm.train(total_steps=3)
+    await swarm.watch()
+    swarm.seed_host.crash()
+    await trainer.task
+    trainer.host.crash()
+    assert (await swarm.states_within(30))[-1] == "finished"
+
+
+async def test_the_end_of_an_earlier_run_of_that_id_hides_no_dead_run(new_swarm, tmp_path):
+    charts = json.loads(STORED_CHARTS.read_text()) | {"finished": True}
+    (tmp_path / "charts.json").write_text(json.dumps(charts))
+    swarm = await new_swarm()
+    trainer = await swarm.train()
+    trainer.last_step = 2
+    await trainer.task
+    await swarm.watch(folder=tmp_path)
+    assert (await swarm.states_within(10))[-1] == "trainers_gone"
 
 
 async def test_the_charts_and_the_end_outlast_a_restart_with_a_new_seed(new_swarm, tmp_path):

@@ -9,7 +9,7 @@ from typing import NoReturn
 from peergrad.dht import AsyncDHT
 from peergrad.monitor._recording._inquiry import inquire
 from peergrad.monitor._recording._recorder import RunRecorder
-from peergrad.monitor._recording._time_series import TimePoint
+from peergrad.monitor._recording._time_series import SAMPLE_SECONDS, TimePoint
 from peergrad.monitor._report import RunReport
 from peergrad.monitor._storage._saver import CheckpointSaver
 from peergrad.monitor._storage._store import CheckpointStore
@@ -18,7 +18,6 @@ from peergrad.utils import AsyncResource, UsageError
 
 logger = logging.getLogger("peergrad.monitor")
 
-SAMPLE_SECONDS = 1.0
 INQUIRY_SECONDS = 5.0
 CHARTS_SECONDS = 30.0
 
@@ -50,7 +49,7 @@ class RunObserver(AsyncResource):
         self._tasks.spawn_vital(self._keep_sampling())
         if self._saver:
             self._tasks.spawn_vital(self._saver.run())
-            self._tasks.spawn_vital(self._tracker.save_last_step(self._saver.save))
+            self._tasks.spawn_vital(self._tracker.save_last_step(self._saver.save_last))
             self._tasks.spawn_vital(self._keep_writing_charts())
 
     async def _close(self) -> None:

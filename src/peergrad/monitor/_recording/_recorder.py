@@ -10,7 +10,7 @@ from peergrad.monitor._recording._rounds import ObservedRounds
 from peergrad.monitor._recording._throughput import ThroughputMeter
 from peergrad.monitor._recording._time_series import SavedCharts, TimePoint, TimeSeries
 from peergrad.monitor._report import RunReport, RunState
-from peergrad.optim import Bulletin, RunStatus
+from peergrad.optim import Bulletin, RunListing, RunStatus
 from peergrad.p2p import PeerId
 from peergrad.utils import Runtime
 
@@ -55,12 +55,13 @@ class RunRecorder:
         if samples and self._peers.has_heard_from(bulletin.peer_id):
             self._throughput.add(samples, self._runtime.clock())
         self._peers.add(bulletin)
+        self._finished |= bulletin.finished  # Its status may have come and gone between samples.
 
     def add_inquiry(self, inquiry: Inquiry) -> None:
         """Call it only if no peer of the run has been heard since the inquiry began."""
         # The run may have gone on or ended while we were not looking.
         listing = inquiry.runs.get(self._run_id)
-        if listing is not None and (listing.finished or listing.step > self._step):
+        if listing is not None and self._is_outdated_by(listing):
             self._step, self._total_samples = listing.step, listing.total_samples
             self._finished = listing.finished
         self._other_runs = other_runs(self._run_id, inquiry)[:MAX_OTHER_RUNS]
@@ -125,6 +126,11 @@ class RunRecorder:
             total_samples=self._total_samples,
             finished=self._finished,
         )
+
+    def _is_outdated_by(self, listing: RunListing) -> bool:
+        """An end that we know only from our folder may be that of an earlier run of this id."""
+        is_end_doubtful = self._finished and not self._peers.list_peers()
+        return listing.finished or listing.step > self._step or is_end_doubtful
 
     def _note(self, diagnosis: Diagnosis) -> None:
         if diagnosis.text != self._diagnosis.text:

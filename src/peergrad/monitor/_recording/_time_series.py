@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 
 from peergrad.monitor._recording._means import means_by_name
 
 MAX_POINTS = 600
+SAMPLE_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,9 +59,23 @@ class TimeSeries:
         return [*self._points, _merge(self._pending)] if self._pending else list(self._points)
 
     def _halve_if_full(self) -> None:
-        while (count := len(self._points)) >= MAX_POINTS:
-            self._points = [_merge(self._points[at : at + 2]) for at in range(0, count, 2)]
+        while len(self._points) >= MAX_POINTS:
             self.samples_per_point *= 2
+            self._points = _halve(self._points, self.samples_per_point * SAMPLE_SECONDS)
+
+
+def _halve(points: list[TimePoint], seconds_per_point: float) -> list[TimePoint]:
+    """A gap stays for as long as it is wider than a point."""
+    groups: list[list[TimePoint]] = []
+    for point, following in zip_longest(points, points[1:]):
+        if not point.throughput:
+            if following is None or following.time - point.time > seconds_per_point:
+                groups.append([point])
+        elif groups and len(groups[-1]) == 1 and groups[-1][0].throughput:
+            groups[-1].append(point)
+        else:
+            groups.append([point])
+    return list(map(_merge, groups))
 
 
 def _merge(points: list[TimePoint]) -> TimePoint:

@@ -20,7 +20,7 @@ from peergrad.optim import (
     list_checkpoints,
     save_checkpoint,
 )
-from peergrad.utils import PeergradError, Runtime, UsageError
+from peergrad.utils import PeergradError, Runtime, UsageError, race
 
 logger = logging.getLogger("peergrad.monitor")
 
@@ -41,6 +41,8 @@ class CheckpointSaver:
         self._inventory = Inventory()
         self._last_saved: tuple[str | None, int] = None, 0
         self._one_save = asyncio.Lock()
+        self._downloading: tuple[str | None, int] | None = None
+        self._is_outdated = asyncio.Event()
 
     async def run(self) -> None:
         """The first is saved at once, so that a fault shows while the user is still looking."""
@@ -50,14 +52,22 @@ class CheckpointSaver:
             is_finished = self._tracker.status().finished
             # The end is saved at once, since a script may exit without `close()`.
             if clock() >= due_at or (is_finished and not was_finished):
-                pause = await self.save()
+                pause = await self._try_to_save()
                 due_at = clock() + min(pause, seconds_between)
             was_finished = is_finished
             await asyncio.sleep(min(POLL_SECONDS, seconds_between))
 
-    async def save(self) -> float:
+    async def save_last(self) -> None:
+        """The trainers wait only so long, so the download of an earlier step must give way."""
+        status = self._tracker.status()
+        if self._downloading != (status.lineage, status.step):
+            self._is_outdated.set()
+        await self._try_to_save()
+
+    async def _try_to_save(self) -> float:
         """Saves the run's step if it is new, and returns how long the next try can wait."""
         async with self._one_save:
+            self._is_outdated.clear()
             try:
                 return self._store.seconds_between if await self._save() else POLL_SECONDS
             # torch reports a failed allocation as a RuntimeError.
@@ -79,7 +89,10 @@ class CheckpointSaver:
         if (path := await offload(lambda: self._path_for(status.lineage, status.step))) is None:
             return False
         is_new_folder = not path.parent.exists()
-        checkpoint = await self._tracker.download_checkpoint(max_bytes=_memory_bytes())
+        self._downloading = status.lineage, status.step
+        download = self._tracker.download_checkpoint(max_bytes=_memory_bytes())
+        if not isinstance(checkpoint := await race(download, self._is_outdated.wait()), dict):
+            return False
         if (path := await offload(lambda: self._write(checkpoint))) is None:
             return False
         step = checkpoint["history"]["step"]

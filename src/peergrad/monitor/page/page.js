@@ -51,7 +51,8 @@ function showSilence() {
 
 function showFigures(run) {
   const present = run.peers.filter((peer) => peer.activity !== "gone").length;
-  const wait = run.seconds_to_next_step === null ? "" : `, ${duration(run.seconds_to_next_step)} to go`;
+  const isDue = run.state === "training" && run.seconds_to_next_step !== null;
+  const wait = isDue ? `, ${duration(run.seconds_to_next_step)} to go` : "";
   const texts = {
     run: run.run_id,
     step: count(run.global_step),
@@ -99,15 +100,16 @@ function fill(id, rows, whenEmpty) {
   byId(id).replaceChildren(...(rows.length ? rows : [element("tr", "", empty)]));
 }
 
-function showPeers(peers) {
+function showPeers(peers, stalledOn) {
   const total = peers.reduce((sum, peer) => sum + peer.contributed_samples, 0);
   const rows = peers.map((peer) => {
     const share = peer.contributed_samples / total || 0;
+    const activity = stalledOn.includes(peer.id) ? "stalled" : peer.activity;
     return element(
       "tr",
       peer.activity === "gone" ? "faint" : "",
       nameCell(peer),
-      cell(element("span", `activity ${peer.activity}`, peer.activity)),
+      cell(element("span", `activity ${activity}`, activity)),
       cell(linkOf(peer)),
       number(count(peer.step)),
       number(figure(peer.values.loss)),
@@ -163,7 +165,7 @@ async function refresh() {
   showState(run.state, run.state_text, run.state_since);
   showFigures(run);
   showCharts(points);
-  showPeers(run.peers);
+  showPeers(run.peers, run.stalled_on);
   showExclusions(run.exclusions, run.peers);
   showRounds(run.rounds.slice(0, ROUNDS_SHOWN));
 }

@@ -51,6 +51,8 @@ VERSION_CHECK_SECONDS = 30.0
 INQUIRY_SECONDS = 2.0
 # A donor that has declined is asked again, and the user hears of the wait, at these intervals.
 RETRY_SECONDS, FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 0.5, 5.0, 30.0
+# Peers that close take no further step, so a refusal that lasts this long is final.
+MAX_LAST_REFUSALS = 20
 MAX_COUNT = 2**62
 DEFAULT_MAX_CHECKPOINT_BYTES = 2**36
 _STEP_LIMITS = StepLimits()
@@ -119,8 +121,10 @@ class AsyncProgressTracker(AsyncResource):
         self._require_open()
         max_bytes = require_int("max_bytes", max_bytes, minimum=0)
         notice_at = self._clock() + FIRST_NOTICE_SECONDS
-        rounds = self._survey()[1].rounds
+        rounds, refusals = self._survey()[1].rounds, 0
         while not isinstance(snapshot := await self._download(rounds, max_bytes), Snapshot):
+            if self._departures.is_saving and (refusals := refusals + 1) > MAX_LAST_REFUSALS:
+                raise NoStateError(snapshot)
             if self._clock() >= notice_at:
                 logger.warning("the download of a checkpoint waits: %s", snapshot)
                 notice_at = self._clock() + NOTICE_SECONDS

@@ -67,8 +67,9 @@ class Departure:
         """Returns once no live peer depends on this one, or after `seconds`."""
         self._is_leaving = True
         self._publish()
-        began, has_warned = self._clock(), False
+        began, has_warned, savers = self._clock(), False, set[PeerId]()
         while dependants := self._dependants():
+            savers = set(dependants) - self._membership.view.compatible.keys()
             waited, step = self._clock() - began, self._status().history.step
             if waited >= seconds:
                 logger.warning(
@@ -81,6 +82,8 @@ class Departure:
                 logger.warning(text, seconds, dependants[0], step)
             until = seconds if has_warned else min(QUIET_SECONDS, seconds)
             await self._membership.service.wait_for_change(began + until)
+        if has_warned and (lost := sorted(savers - self._intentions.values.keys())):
+            logger.warning("the monitor %s was lost, and may not have saved the last step", lost[0])
 
     def _dependants(self) -> list[PeerId]:
         ours, lacking = self._status(), []
@@ -118,6 +121,8 @@ class DepartureWatch:
         self._service = membership.service
         self._intentions = Attribute(ATTRIBUTE, _Intention.decode)
         self._service.add_attribute(self._intentions, _Intention().encode())
+        self.is_saving = False
+        """The last holders are waiting for us."""
 
     async def run(
         self,
@@ -136,13 +141,15 @@ class DepartureWatch:
                     if any(each.can_make_step_after(head) for each in staying):
                         due |= leaving - reports.keys()  # We do not follow those.
                     else:
+                        self.is_saving = True
                         await save()
-                        due = leaving
+                        self.is_saving, due = False, leaving
                 if due == released:
                     await self._service.changes.wait()
                 else:
                     self._publish(released := due)
         finally:
+            self.is_saving = False
             self._service.publish(self._intentions, _Intention().encode())
 
     def _publish(self, released: Collection[PeerId]) -> None:

@@ -196,6 +196,7 @@ class RunDriver(StepDriver):
     def _save_or_conclude(self) -> Waits:
         """The end leaves nothing to the background, since the process may exit without closing."""
         local, history = self._local, self._local.history
+        self._bulletin.finished = history.is_final
         if not history.is_final:
             if self._autosave and (write := self._autosave.begin_if_due()) is not None:
                 self._submit(self._client.in_background(write))

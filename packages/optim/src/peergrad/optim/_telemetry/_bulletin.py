@@ -51,6 +51,8 @@ class Bulletin:
     """It reaches this many of the run's other peers through a relay."""
     min_peers: int = 1
     """It takes no step among fewer peers."""
+    finished: bool = False
+    """It holds the final state of the run."""
     rounds: tuple[RoundReport, ...]
     """These came since its last bulletin. After a broken connection, some may come again."""
 
@@ -87,6 +89,7 @@ def _parse(message: wire.Bulletin, signer: PeerId) -> Bulletin:
         contributed_samples=message.contributed_samples,
         relayed_links=message.relayed_links,
         min_peers=message.min_peers,
+        finished=message.finished,
         rounds=tuple(map(_parse_round, message.rounds)),
     )
 

@@ -33,6 +33,7 @@ class BulletinDraft:
         self._min_peers = min_peers
         self._means: Mapping[str, _Mean] = {}
         self._contributed_samples = 0
+        self.finished = False
         self.rounds: tuple[wire.RoundReport, ...] = ()
 
     def add_values(self, values: Mapping[str, float], step: int) -> None:
@@ -68,6 +69,7 @@ class BulletinDraft:
         return wire.Bulletin(
             name=self._name,
             min_peers=self._min_peers,
+            finished=self.finished,
             values={name: mean.total / mean.calls for name, mean in self._means.items()},
             contributed_samples=self._contributed_samples,
         )

@@ -48,7 +48,7 @@ class RoundReport(_message.Message):
     def __init__(self, step: _Optional[int] = ..., id: _Optional[str] = ..., samples: _Optional[int] = ..., contributors: _Optional[int] = ..., own_samples: _Optional[int] = ..., excluded: _Optional[_Mapping[str, str]] = ..., attempts: _Optional[int] = ..., seconds: _Optional[_Mapping[str, float]] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ...) -> None: ...
 
 class Bulletin(_message.Message):
-    __slots__ = ("name", "values", "contributed_samples", "relayed_links", "rounds", "min_peers")
+    __slots__ = ("name", "values", "contributed_samples", "relayed_links", "rounds", "min_peers", "finished")
     class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,13 +62,15 @@ class Bulletin(_message.Message):
     RELAYED_LINKS_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MIN_PEERS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
     name: str
     values: _containers.ScalarMap[str, float]
     contributed_samples: int
     relayed_links: int
     rounds: _containers.RepeatedCompositeFieldContainer[RoundReport]
     min_peers: int
-    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Mapping[str, float]] = ..., contributed_samples: _Optional[int] = ..., relayed_links: _Optional[int] = ..., rounds: _Optional[_Iterable[_Union[RoundReport, _Mapping]]] = ..., min_peers: _Optional[int] = ...) -> None: ...
+    finished: bool
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Mapping[str, float]] = ..., contributed_samples: _Optional[int] = ..., relayed_links: _Optional[int] = ..., rounds: _Optional[_Iterable[_Union[RoundReport, _Mapping]]] = ..., min_peers: _Optional[int] = ..., finished: bool = ...) -> None: ...
 
 class SignedBulletin(_message.Message):
     __slots__ = ("bulletin", "signature")

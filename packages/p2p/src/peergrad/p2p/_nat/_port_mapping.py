@@ -40,6 +40,8 @@ class PortMapper:
         self._runtime = runtime
         self._limits = limits
         self._mapping: tuple[Gateway, int] | None = None
+        self._leased: tuple[Address, ...] = ()
+        self._leased_until = 0.0
         self._failure: str | None = None
 
     async def open(
@@ -65,15 +67,20 @@ class PortMapper:
                 await gateway.delete(port)
 
     async def _try_to_map(self, listening: Sequence[Address]) -> tuple[Address, ...]:
+        """A mapping whose renewal has failed is likely to work until its lease ends."""
+        began, limits = self._runtime.clock(), self._limits
         try:
-            mapped = await self._map(_on_the_lan(listening))
+            self._leased = (await self._map(_on_the_lan(listening)),)
         except NetworkError as error:
+            if self._leased and began + limits.mapping_renewal_seconds < self._leased_until:
+                logger.debug("the port's mapping was not renewed: %s", error)
+                return self._leased
             if str(error) != self._failure:
                 logger.warning("no port is mapped, so this node may need a relay: %s", error)
             self._failure = str(error)
             return ()
-        self._failure = None
-        return (mapped,)
+        self._failure, self._leased_until = None, began + limits.mapping_lease_seconds
+        return self._leased
 
     async def _map(self, listening: Sequence[Address]) -> Address:
         gateway = await (await self._runtime.offload(_import_gateway)).find(self._limits)

@@ -38,9 +38,12 @@ class Gateway:
             requester = AiohttpRequester(timeout=limits.router_request_seconds)
             device = await UpnpFactory(requester, non_strict=True).async_create_device(location)
             for service in device.all_services:
+                # A router may list an idle kind of connection before the one that it uses.
                 if any(f":{kind}:" in service.service_type for kind in _CONNECTIONS):
-                    return cls(service, get_local_ip(location))
-        raise NetworkError("the router offers no forwarding of ports")
+                    status = await service.action("GetStatusInfo").async_call()
+                    if status["NewConnectionStatus"] == "Connected":
+                        return cls(service, get_local_ip(location))
+        raise NetworkError("the router has no connection on which it forwards ports")
 
     async def add(self, ports: Sequence[int], target: Address, seconds: int) -> int:
         """Forwards the first of `ports` that is free or ours already, and returns it."""

@@ -1,0 +1,28 @@
+"""The renewal of a mapping, at a router that is a mock. tests/internet has a real one."""
+
+import asyncio
+from unittest.mock import AsyncMock
+
+from peergrad.p2p import Address
+from peergrad.p2p._nat import _port_mapping
+from peergrad.p2p._nat._limits import NatLimits
+from peergrad.utils import NetworkError, TaskOwner
+
+
+async def test_a_mapping_outlasts_failed_renewals_until_its_lease_ends(sim, monkeypatch, caplog):
+    router = AsyncMock(our_host="192.168.0.2")
+    router.find.return_value, router.add.return_value = router, 4001
+    router.external_host.return_value = "192.0.2.1"
+    monkeypatch.setattr(_port_mapping, "_import_gateway", lambda: router)
+    mapper = _port_mapping.PortMapper(sim.add_host().runtime, NatLimits())
+    changes, tasks, mapped = [], TaskOwner("test"), (Address.parse("192.0.2.1:4001"),)
+    await mapper.open([Address.parse("192.168.0.2:4001")], changes.append, tasks)
+    router.find.side_effect = NetworkError("no router answers")
+    await asyncio.sleep(3100)
+    assert (set(changes), caplog.messages) == ({mapped}, [])
+    await asyncio.sleep(1000)
+    assert (changes[-1], len(caplog.messages)) == ((), 1)
+    router.find.side_effect = None
+    await asyncio.sleep(300)
+    assert changes[-1] == mapped
+    await tasks.close()
