@@ -30,6 +30,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("sim", [0, *later], indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    has_quick_case = set()
+    for item in items:
+        if item.get_closest_marker("large_after_first") and not item.get_closest_marker("large"):
+            if item.function in has_quick_case:
+                item.add_marker(pytest.mark.large)
+            has_quick_case.add(item.function)
+
+
 def pytest_collection_finish():
     """Keeps the garbage collector from scanning the modules, and open connections so often."""
     gc.collect()

@@ -48,6 +48,7 @@ async def test_a_listener_outlasts_an_accept_that_fails(monkeypatch):
             await late.connect(seed.addresses)
 
 
+@pytest.mark.large
 def test_peers_train_and_measure_with_a_coarse_clock():
     runtime = Runtime(clock=lambda: time.monotonic() // WINDOWS_TICK_SECONDS * WINDOWS_TICK_SECONDS)
 
@@ -68,6 +69,7 @@ def test_peers_train_and_measure_with_a_coarse_clock():
         assert other.node.run(other.node.core.measure_bandwidth(one.peer_id)).up > 0
 
 
+@pytest.mark.large_after_first
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such limit")
 @pytest.mark.parametrize(("hard", "expected"), [(256, 256), (1024, 1024)])
 async def test_a_seed_that_starts_with_256_descriptors_serves_300_peers(hard, expected):

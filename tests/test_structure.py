@@ -30,6 +30,7 @@ def classes(modules):
     return [(path, node) for path, node in nodes if isinstance(node, ast.ClassDef)]
 
 
+@pytest.mark.large
 def test_no_two_classes_share_a_name(classes):
     places = defaultdict(list)
     for path, node in classes:

@@ -4,6 +4,8 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 GAP = "…"
 
@@ -30,6 +32,7 @@ def texts_in(node):
         yield from texts_in(child)
 
 
+@pytest.mark.large
 def test_each_quoted_message_is_in_the_source():
     paths = [*ROOT.glob("packages/*/src/**/*.py"), *ROOT.glob("src/**/*.py")]
     texts = "\n".join(text for path in paths for text in texts_in(ast.parse(path.read_bytes())))

@@ -25,12 +25,14 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("status", [0, 2])
 def test_a_clean_exit_or_a_mistake_in_the_arguments_is_the_end(launch, status):
     launcher = launch(f"print('started'); sys.exit({status})")
     assert (*launcher.communicate(), launcher.returncode) == ("started\n", "", status)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     ("crash", "status", "cause"),
     [
@@ -55,6 +57,7 @@ def test_pauses_double_to_a_limit_and_start_afresh_after_a_long_run():
     assert RestartPolicy(0).pause_after_crash(SOUND_SECONDS) is None
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_reaches_the_script_which_then_is_not_restarted(launch, number):
     launcher = launch(f"""
@@ -114,6 +117,7 @@ def test_a_crash_leaves_no_unmarked_worker_and_no_shared_memory(launch):
         SharedMemory(name)
 
 
+@pytest.mark.large
 def test_a_signal_ends_the_pause_before_a_restart(launch):
     launcher = launch("sys.exit(1)")
     list(takewhile(lambda line: "in 2 s" not in line, launcher.stderr))
@@ -121,6 +125,7 @@ def test_a_signal_ends_the_pause_before_a_restart(launch):
     assert launcher.wait() == 143
 
 
+@pytest.mark.large
 def test_what_a_crash_leaves_is_gone_before_the_next_start(launch):
     launcher = launch(f"{WITH_A_DAEMON}input(); sys.exit(1)", "--max-restarts", 1)
     first = int(launcher.stdout.readline())

@@ -27,6 +27,7 @@ def id_of(launcher):
     return launcher.stdout.readline().strip() or pytest.fail(launcher.stderr.read())
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("way", ["flags", "variables"])
 def test_the_script_joins_with_no_address_or_secret_on_a_command_line(launch, monkeypatch, way):
     with DHT(secret=SECRET) as seed:
@@ -63,6 +64,7 @@ def test_two_launchers_cannot_share_a_state_folder(launch):
     assert second.returncode == 2
 
 
+@pytest.mark.large
 def test_a_restart_has_the_same_id_and_finds_the_swarm_though_the_seed_is_gone(launch):
     with DHT() as seed, DHT(seed.addresses) as other:
         launcher = launch(

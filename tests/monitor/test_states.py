@@ -108,6 +108,7 @@ async def test_it_follows_a_run_from_before_its_start_until_after_its_end(new_sw
     assert (swarm.report.global_step, swarm.observer.list_points()) == (20, [])
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("min_peers", [1, 2])
 async def test_a_stall_says_since_when_and_on_whom(new_swarm, min_peers):
     swarm = await new_swarm()
@@ -181,6 +182,7 @@ async def test_with_a_mistyped_id_it_names_the_runs_that_the_swarm_has(new_swarm
     assert swarm.report.state_text.endswith("the swarm has 'my-run' and 'another'.")
 
 
+@pytest.mark.large_after_first
 @pytest.mark.seeds(10)
 @pytest.mark.parametrize("total_steps", [None, 9], ids=["closed", "finished"])
 async def test_the_last_step_is_saved_though_it_is_not_due(new_swarm, tmp_path, total_steps):

@@ -90,6 +90,7 @@ async def time_round(sim, peers, size):
     return sim.now - began_at
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     "links",
     [
@@ -112,6 +113,7 @@ async def test_measured_shares_come_close_to_the_best_split(sim, swarm, links):
     assert max(seconds[-4:]) < allowed  # After the first round, each peer in turn was probed.
 
 
+@pytest.mark.large
 async def test_a_link_that_slows_after_its_probe_loses_its_share(sim, swarm):
     peers = [await swarm.add(link) for link in (FAST, SLOW, SLOW, SLOW)]
     for _ in range(6):

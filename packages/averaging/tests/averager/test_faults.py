@@ -261,6 +261,7 @@ def run_with_one_fault(size, kind, victim_rank, fault, at_write):
         return world.sim.run(main())
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("fault", ["crash", "freeze"])
 @pytest.mark.parametrize(
     ("size", "kind", "victim"),
@@ -432,6 +433,7 @@ def commit_on_reporting(commit, digest, finish=Commit.finish):
         commit._decide(RoundVerdict(committed=True))
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     ("method", "broken", "likely_seed"),
     [

@@ -107,6 +107,7 @@ def check_a_random_run(size, seed):
     return bool(committed)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("size", [2, 3, 4, 5])
 def test_members_that_nobody_lost_agree_under_any_faults(size):
     outcomes = [check_a_random_run(size, seed) for seed in range(2000)]

@@ -37,6 +37,7 @@ async def test_the_grid_follows_the_size_of_the_swarm(swarm):
     assert firsts(inputs) == [1.5] * 4
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(("size", "group_size"), [(3, 2), (5, 2), (7, 3), (10, 4)])
 async def test_a_swarm_that_fills_no_grid_still_mixes(swarm, size, group_size):
     peers, inputs = await swarm.fixed(size, group_size=group_size), [filled(i) for i in range(size)]

@@ -22,6 +22,7 @@ async def average(peers):
     return results[0]
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("sim", range(4), indirect=True)
 async def test_hidden_peers_neither_lead_nor_reduce_beside_those_that_can_be_dialled(swarm):
     hidden, dialable = await swarm.of(3, RANDOM_PORTS), await swarm.of(2)

@@ -127,6 +127,7 @@ async def test_a_replica_that_refuses_our_listing_does_not_fail_the_membership(s
     assert member.tasks.failure is None
 
 
+@pytest.mark.large
 async def test_a_few_peers_read_a_list_that_stays_and_that_heals_a_long_partition(
     sim, join, monkeypatch
 ):

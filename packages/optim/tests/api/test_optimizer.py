@@ -95,6 +95,7 @@ def test_unused_frozen_sparse_and_bf16_parameters_step_as_they_would_alone():
         torch.testing.assert_close(run(model, opt), run(*make()))
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     "make_scheduler",
     [

@@ -9,6 +9,7 @@ import pytest
 from peergrad.optim import DiLoCo, Synchronous
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 @pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=4), DiLoCo(inner_steps=1)])
 def test_peers_that_wait_in_different_runs_come_together(learner, wrap, strategy, overlap):

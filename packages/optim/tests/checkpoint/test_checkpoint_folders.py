@@ -25,6 +25,7 @@ def checkpoint():
     return torch.load(HERE / "checkpoint-format-2.pt", weights_only=True)
 
 
+@pytest.mark.large_after_first
 async def test_a_run_resumes_from_what_an_observer_saved(join, observe, strategy, tmp_path):
     peers = [await join(seed, strategy=strategy, norm=True) for seed in range(2)]
     await asyncio.gather(*(peer.train(2) for peer in peers))
@@ -38,6 +39,7 @@ async def test_a_run_resumes_from_what_an_observer_saved(join, observe, strategy
     await resumed.train(3)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("name", ["synchronous", "diloco"])
 async def test_an_observer_gets_one_whole_step_of_a_run_that_overlaps(join, observe, name):
     strategy = DiLoCo(inner_steps=4) if name == "diloco" else None

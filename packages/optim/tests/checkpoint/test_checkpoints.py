@@ -201,6 +201,7 @@ def test_the_present_format_has_a_stored_example(learner, wrap):
     assert checkpoint.keys() == stored(checkpoint["peergrad_format"]).keys()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("overlap", [pytest.param(False, marks=pytest.mark.large), True])
 async def test_restoring_one_peer_restarts_a_swarm_that_has_begun_anew(
     join, learner, assert_one_state, overlap

@@ -67,6 +67,7 @@ def test_only_a_peft_model_leaves_it_out_by_default(learner, wrap):
         opt.state_dict(save_frozen="no")
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("how", ["trained", "on_step", "loop"])
 @pytest.mark.parametrize(
     "strategy", [Synchronous(target_batch_size=4), DiLoCo(inner_steps=1)], ids=["sync", "diloco"]

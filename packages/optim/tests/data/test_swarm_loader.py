@@ -81,6 +81,7 @@ def test_one_peer_has_the_batches_of_a_shuffling_loader(peer, options):
     assert (loader.epoch, list(loader), alone.opt.global_step) == (2, [], 5)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=24), DiLoCo(inner_steps=3)])
 @pytest.mark.parametrize("options", [{}, WORKERS])

@@ -150,6 +150,7 @@ async def test_an_edit_that_all_make_alike_is_as_in_one_process(
     )
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("edit", "options"),
     [
@@ -225,6 +226,7 @@ async def test_a_layer_that_edits_its_weights_in_each_forward_pass_is_named(join
         assert peer.peer.state_dict()["history"]["step"] == peer.step
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("edit", [lambda peer: None, shrink])
 async def test_other_rounding_is_never_an_edit(join, caplog, edit):
     peers = [await join(0), await join(0, prepare=round_otherwise)]

@@ -22,6 +22,7 @@ def weights_of(peer):
     return copy.deepcopy(peer.peer.state_dict()["weights"])
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("name", ["0.weight", "ballast"])
 async def test_a_joiner_waits_out_a_swap_and_says_why(join, caplog, name):
     donor = await join(0, ballast=BALLAST)

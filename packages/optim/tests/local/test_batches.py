@@ -20,6 +20,7 @@ both_kinds = pytest.mark.parametrize(
 NAN = torch.full((4, 8), torch.nan)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("target", [4, 12, Adaptive(reference=12, largest=12)], ids=str)
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_only_the_batch_that_is_not_finite_is_dropped(learner, wrap, caplog, target, bad):

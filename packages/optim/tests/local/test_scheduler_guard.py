@@ -16,6 +16,7 @@ both_kinds = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.large_after_first
 @both_kinds
 @pytest.mark.parametrize("is_given", [True, False])
 @pytest.mark.parametrize(

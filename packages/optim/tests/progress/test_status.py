@@ -10,6 +10,7 @@ from peergrad.optim import ProgressTracker
 from peergrad.utils import ClosedError, UsageError
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_trainers_and_observers_see_the_same_run(sim, join, observe, until, overlap):
     options = {"target_batch_size": 600, "overlap": overlap}

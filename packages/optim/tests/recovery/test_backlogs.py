@@ -97,6 +97,7 @@ async def slow_join(sim, join, until, donor, **limits):
     return joining
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_joiners_share_one_snapshot_and_replay_from_disk_a_round_at_a_time(
     sim, join, until, monkeypatch, assert_one_state, overlap
@@ -172,6 +173,7 @@ async def test_a_joiner_with_no_room_for_its_backlog_says_so(sim, join, until):
         await joining
 
 
+@pytest.mark.large
 async def test_a_joiner_that_large_rounds_outrun_says_so_within_minutes(sim, join, caplog):
     settings = options() | {"width": 25_000}  # A round has 1 MB, and takes the joiner 20 s.
     donor = await join(0, **settings)
@@ -184,6 +186,7 @@ async def test_a_joiner_that_large_rounds_outrun_says_so_within_minutes(sim, joi
     assert "waits for the rounds that commit meanwhile" in caplog.text
 
 
+@pytest.mark.large
 async def test_a_joiner_outlasts_a_slow_spell_of_three_minutes(sim, join):
     settings = options() | {"width": 25_000}
     donor, host = await join(0, **settings), sim.add_host(bandwidth=50_000)

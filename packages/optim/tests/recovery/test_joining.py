@@ -64,6 +64,7 @@ async def test_a_joiner_contributes_after_one_download_that_outlasts_many_steps(
     late.assert_equals(reference, tolerance=1e-4, buffers=False)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("fault", ["dies", "freezes", "sends bad chunks"])
 async def test_a_donor_that_fails_is_replaced(sim, join, until, assert_one_state, fault):
     *healthy, broken = peers = [await join(0, ballast=BALLAST) for _ in range(3)]
@@ -79,6 +80,7 @@ async def test_a_donor_that_fails_is_replaced(sim, join, until, assert_one_state
     assert_one_state([*healthy, late])
 
 
+@pytest.mark.large
 @pytest.mark.usefixtures("no_detours")
 async def test_nothing_changes_until_all_of_the_state_has_arrived(sim, join, until):
     peers = [await join(0, ballast=BALLAST, host=sim.add_host(bandwidth=1e6)) for _ in range(2)]
@@ -124,6 +126,7 @@ async def test_a_joiner_whose_link_is_too_slow_says_what_it_needs(sim, join, lim
     assert needed == pytest.approx(0.64, rel=0.25)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(("missed", "loads"), [(10, 0), (20, 1)])
 async def test_a_few_missed_rounds_are_replayed_and_many_take_a_snapshot(
     join, learner, caplog, assert_one_state, missed, loads
@@ -165,6 +168,7 @@ def with_result(update, **fields):
     return replace(update, result=replace(update.result, **fields))
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     "damage",
     [

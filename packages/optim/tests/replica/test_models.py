@@ -73,6 +73,7 @@ def test_a_buffer_that_disappears_is_named(learner, wrap):
         alone.train(opt, 1)
 
 
+@pytest.mark.large
 async def test_frozen_parameters_cost_no_traffic_and_no_standing_memory(join):
     before, frozen_bytes = tensor_bytes(), 4 * 2**21
     peers = [await join(seed, ballast=2**21) for seed in range(2)]

@@ -52,6 +52,7 @@ def test_peers_with_different_scales_or_none_match_plain_pytorch(learner, wrap):
     learners[0].assert_equals(reference.replay(learners, 8), tolerance=1e-6)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("max_grad_norm", [pytest.param(None, marks=pytest.mark.large), 0.5])
 def test_scaling_and_overflows_leave_no_trace_with_any_strategy(
     learner, wrap, strategy, max_grad_norm

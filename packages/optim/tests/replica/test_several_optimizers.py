@@ -78,6 +78,7 @@ def test_a_scaler_unscales_for_both_and_an_overflow_steps_neither(learner, wrap)
     assert_equal(alone, plain)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("offload", [False, True])
 async def test_a_joiner_gets_both_under_every_strategy(
     join, strategy, offload, assert_one_shared_state
@@ -125,6 +126,7 @@ class Counting(torch.optim.SGD):
         self.calls = state["calls"]
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("second", [torch.optim.AdamW, Counting])
 @pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=4), DiLoCo(inner_steps=2)])
 def test_a_resumed_run_goes_on_as_one_that_never_stopped(learner, wrap, tmp_path, strategy, second):

@@ -73,6 +73,7 @@ class Remembering(nn.Identity):
         self.state = state
 
 
+@pytest.mark.large_after_first
 @both_loops
 @pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 async def test_extra_state_that_changes_with_each_batch(go_through_a_run, strategy, overlap):
@@ -214,6 +215,7 @@ def add_body(peer):
     peer.inner.add_param_group({"params": peer.model[0].parameters(), "lr": 0.02})
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 async def test_a_group_that_is_added_in_mid_run(go_through_a_run, learner, strategy, overlap):
     peers = await go_through_a_run(
@@ -350,6 +352,7 @@ def nest(gradient, last):
     return {"mode": "fast", "past": [(gradient * 1000).to(torch.int16)]}
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("make", [pack, tag, nest])
 async def test_optimizer_state_in_a_subclass_or_in_containers(go_through_a_run, make):
     peers = await go_through_a_run(optimizer=keeping(make))

@@ -43,6 +43,7 @@ async def train_and_close(peer, **options):
     return digest
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_peers_of_unequal_speed_end_at_total_steps(
     join, strategy, overlap, assert_one_end, caplog
@@ -74,6 +75,7 @@ async def test_a_schedule_that_follows_the_progress_ends_when_that_gets_there(
     assert peers[0].step == next(step for step, count in counts if count >= 10)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_any_peer_ends_the_run_for_all(join, strategy, overlap, assert_one_end):
     peers = [await join(seed, strategy=strategy, overlap=overlap) for seed in range(3)]
@@ -131,6 +133,7 @@ async def test_a_peer_with_no_new_batch_loses_no_work_on_the_fragment_that_is_du
     assert peers[0].history.samples == before + 4
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("missed", [2, 30])
 async def test_those_who_finish_wait_for_a_peer_that_is_evaluating(join, overlap, missed, caplog):
@@ -167,6 +170,7 @@ async def test_a_peer_that_is_downloading_gets_the_final_state(sim, join):
     assert (late.peer.finished, late.shared_digest) == (True, digest)
 
 
+@pytest.mark.large
 async def test_a_latecomer_gets_the_final_state_or_is_told(join, assert_one_end):
     first = await join(0, total_steps=2)
     await first.train()
@@ -195,6 +199,7 @@ async def test_a_peer_that_has_missed_the_end_and_its_holders_is_told(sim, join,
     assert late.step == 2
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("strategy", [EVERY_FEW, DiLoCo(inner_steps=4)], ids=["sync", "diloco"])
 async def test_after_a_partition_a_finished_history_beats_a_longer_one(
     sim, join, strategy, assert_one_end
@@ -209,6 +214,7 @@ async def test_after_a_partition_a_finished_history_beats_a_longer_one(
     assert alone.step == 2
 
 
+@pytest.mark.large_after_first
 async def test_a_finished_run_is_taken_further_from_its_checkpoint(join, strategy, assert_one_end):
     first = await join(0, strategy=strategy, total_steps=4)
     await first.train()
@@ -275,6 +281,7 @@ async def test_peers_must_not_differ_in_total_steps_but_may_leave_it_out(join, a
     assert_one_end(peers)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.seeds(4)
 @pytest.mark.parametrize("mistaken", [3, 99])
 async def test_a_checkpoint_with_a_mistaken_total_steps_leaves_the_run_alone(

@@ -83,6 +83,7 @@ async def test_a_finished_run_stays_so_until_total_steps_are_raised(join, tmp_pa
     assert (further.step, saved_in(tmp_path)[-1]) == (10, 10)
 
 
+@pytest.mark.large
 def test_checkpoints_of_another_lineage_are_neither_resumed_nor_displaced(learner, wrap, tmp_path):
     with wrap(alone := learner(0), run_id="trial", checkpoint_dir=tmp_path, total_steps=2) as trial:
         alone.train(trial, 2)
@@ -112,6 +113,7 @@ def test_a_fork_that_has_lost_keeps_its_checkpoints(learner, wrap, tmp_path):
     assert resumed.state_dict()["history"] == winner.state_dict()["history"]
 
 
+@pytest.mark.large
 async def test_peers_may_share_a_folder(join, tmp_path, caplog):
     peers = [await join(seed, checkpoint_dir=tmp_path, total_steps=20) for seed in range(3)]
     await asyncio.gather(*(peer.train(seconds=1) for peer in peers))
@@ -144,6 +146,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("renames", [0, 1, 2])
 def test_a_kill_at_any_point_of_a_save_leaves_a_checkpoint(
     learner, wrap, tmp_path, monkeypatch, renames

@@ -40,6 +40,7 @@ def update_ema(peer):
 WITH_EMA = {"shared_state": add_ema, "on_step": update_ema}
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_an_ema_is_the_same_on_peers_that_join_late_or_pause(join, strategy, overlap, caplog):
     options = {"strategy": strategy, "overlap": overlap, **WITH_EMA}
@@ -74,6 +75,7 @@ def with_plateau(peer):
     peer.scheduler = [ReduceLROnPlateau(peer.inner, factor=0.5, patience=0)]
 
 
+@pytest.mark.large_after_first
 @TWO_KINDS
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_a_plateau_scheduler_takes_each_agreed_value_once(join, strategy, overlap, caplog):

@@ -20,6 +20,7 @@ def with_clock(host, seconds):
     return host
 
 
+@pytest.mark.large
 @seeds
 async def test_of_peers_that_wait_together_the_earliest_gives_the_weights(sim, join, learner):
     """Their ids are in any order, and each one's clock is further behind."""
@@ -66,6 +67,7 @@ async def test_placeholder_weights_wait_for_a_run_and_say_so(join, learner, capl
         peer.assert_equals(learner(0))
 
 
+@pytest.mark.large
 @pytest.mark.usefixtures("no_detours")
 async def test_a_newcomer_that_cannot_dial_a_holder_keeps_trying_and_says_so(sim, join, caplog):
     holder, host = await join(0), sim.add_host()
@@ -115,6 +117,7 @@ async def test_a_dead_peer_that_held_nothing_is_not_waited_for(sim, join, observ
     assert sim.now - lost_at < 10
 
 
+@pytest.mark.large
 @pytest.mark.usefixtures("no_detours")
 async def test_a_helper_that_holds_the_run_is_waited_for(sim, join):
     trainer, helper, host = await join(0), await join(1, is_helper=True), sim.add_host()

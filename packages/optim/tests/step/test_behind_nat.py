@@ -13,6 +13,7 @@ def hidden_host(sim):
     return hidden_host
 
 
+@pytest.mark.large_after_first
 @pytest.mark.seeds(2)
 @pytest.mark.parametrize("keeps_ports", [True, False])
 async def test_they_start_together_and_a_late_joiner_gets_their_state(

@@ -24,6 +24,7 @@ async def test_every_gradient_is_exactly_one_step_stale(sim, join, learner, asse
     peers[0].assert_equals(learner(0).retrace(history, peers, overlap=True), tolerance=1e-5)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(("overlap", "busy"), [(False, (0, 0.75)), (True, (0.99, 1.001))])
 async def test_peers_compute_through_slow_rounds(sim, join, overlap, busy):
     options = {"overlap": overlap, "target_batch_size": 160}
@@ -56,6 +57,7 @@ def with_more_buffers(peer):
     return peer
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("batches", [1, 5])
 @pytest.mark.parametrize("local", [False, True])
 def test_a_lone_peers_buffers_are_those_of_one_process(learner, wrap, batches, local):
@@ -192,6 +194,7 @@ async def test_a_peer_that_replays_a_freeze_agrees_on_the_next_round(join, back_
     assert [each.trainable[0] for each in pauses.applied_rounds] == [1] * 4 + [0] * 3
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_errors_that_a_missed_round_may_have_counted_are_not_sent_again(join, overlap):
     options = {"overlap": overlap, "strategy": Synchronous(target_batch_size=32, codec="int4")}

@@ -46,6 +46,7 @@ async def test_newcomers_never_replace_the_weights_that_they_find(sim, join, lea
     first.assert_equals(learner(0))
 
 
+@pytest.mark.large
 async def test_the_global_batch_is_near_its_target_and_fast_peers_give_more(join):
     peers = [await join(target_batch_size=400) for _ in range(4)]
     paces = [0.02, 0.05, 0.1, 0.2]
@@ -56,6 +57,7 @@ async def test_the_global_batch_is_near_its_target_and_fast_peers_give_more(join
     assert last[peers[0].id] > 5 * last[peers[3].id] > 0
 
 
+@pytest.mark.large
 async def test_a_slow_first_batch_does_not_spoil_the_first_step(join):
     peers = [await join(target_batch_size=800) for _ in range(8)]
     await asyncio.gather(*(peer.take_batch(seconds=20) for peer in peers))
@@ -72,6 +74,7 @@ async def test_reports_are_paced_by_the_step_and_not_by_the_batch(join):
     assert peers[0].host.bytes_sent - sent < 15_000
 
 
+@pytest.mark.large
 async def test_a_late_joiner_gets_the_whole_state_and_contributes(join, assert_one_state):
     early = [await join(seed) for seed in range(2)]
     training = asyncio.gather(*(peer.train(30) for peer in early))
@@ -142,6 +145,7 @@ async def test_a_healed_partition_ends_on_the_history_with_more_samples(
     assert "was at step 4, and has loaded step 10" in caplog.text
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("pair", "when"),
     [
@@ -230,6 +234,7 @@ async def test_a_peer_that_differs_is_told_how_and_disturbs_nobody(sim, join, op
     assert (first.loads, sim.now) == (0, pytest.approx(3 * 1.6, abs=0.5))
 
 
+@pytest.mark.large
 async def test_a_peer_whose_batches_take_long_still_contributes(join):
     fast, slow = await join(), await join()
     await asyncio.gather(fast.train(30), slow.train(30, seconds=40))

@@ -115,6 +115,7 @@ async def test_the_scale_of_the_loss_does_not_matter(noisy):
     assert estimates[0] == estimates[1] > 0
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     ("rule", "optimizer", "factor"),
     [
@@ -224,6 +225,7 @@ async def test_a_joiner_and_a_checkpoint_carry_the_estimates(sim, noisy):
 HUGE = {"batch_size": 8, "pieces": 2, "weighted_square_norms": 1e308, "mean_square_norm": 1e308}
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     "report",
     [

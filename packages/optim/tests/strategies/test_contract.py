@@ -80,6 +80,7 @@ async def train(peers, until):
     await asyncio.gather(*(peer.train(until, sizes=(64,)) for peer in peers))
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     ("strategy", "overlap"),
     [(Signum(), False), (Signum(), True), (Signum(takes_local_steps=True), False)],
@@ -170,6 +171,7 @@ class Endless(MajorityVote):
         yield []
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     ("algorithm", "cause"),
     [

@@ -27,6 +27,7 @@ def through_a_file(checkpoint):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+@pytest.mark.large_after_first
 @both_ways
 async def test_a_late_joiner_contributes_after_one_slow_download(
     sim, join, strategy, overlap, assert_one_shared_state
@@ -43,6 +44,7 @@ async def test_a_late_joiner_contributes_after_one_slow_download(
     assert late.id in early[0].rounds[-1].weights
 
 
+@pytest.mark.large_after_first
 @both_ways
 async def test_a_paused_peer_replays_what_it_missed(
     join, strategy, overlap, assert_one_shared_state
@@ -56,6 +58,7 @@ async def test_a_paused_peer_replays_what_it_missed(
     assert len(peers[0].rounds[-1].weights) == 3
 
 
+@pytest.mark.large_after_first
 async def test_a_helper_carries_the_run_over_to_new_trainers(
     join, strategy, assert_one_shared_state
 ):
@@ -71,6 +74,7 @@ async def test_a_helper_carries_the_run_over_to_new_trainers(
     assert_one_shared_state([helper, late])
 
 
+@pytest.mark.large_after_first
 @both_ways
 async def test_a_checkpoint_from_the_middle_of_a_step_restarts_a_swarm(
     join, strategy, overlap, assert_one_shared_state
@@ -91,6 +95,7 @@ async def test_a_checkpoint_from_the_middle_of_a_step_restarts_a_swarm(
     assert len(restored.rounds[-1].weights) == 2
 
 
+@pytest.mark.large_after_first
 async def test_a_checkpoint_opens_with_another_strategy(join, strategy):
     for earlier in DiLoCo(inner_steps=2), PowerSGD(target_batch_size=8, rank=2):
         first = await join(0, strategy=earlier)
@@ -104,6 +109,7 @@ async def test_a_checkpoint_opens_with_another_strategy(join, strategy):
         await later.close()
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("offload", [pytest.param(False, marks=pytest.mark.large), True])
 async def test_bf16_models_learn_and_agree(join, strategy, offload, assert_one_shared_state):
     options = {"strategy": strategy, "dtype": torch.bfloat16, "offload": offload}
@@ -116,6 +122,7 @@ async def test_bf16_models_learn_and_agree(join, strategy, offload, assert_one_s
     assert first.loss(inputs) < loss_before
 
 
+@pytest.mark.large_after_first
 async def test_parameters_can_be_frozen_and_thawed_and_cost_nothing_meanwhile(
     join, strategy, assert_one_shared_state
 ):
@@ -140,6 +147,7 @@ async def test_parameters_can_be_frozen_and_thawed_and_cost_nothing_meanwhile(
     assert not torch.equal(peers[0].local.checkpoint()["weights"]["0.weight"], frozen)
 
 
+@pytest.mark.large_after_first
 async def test_a_death_in_mid_round_costs_the_others_nothing_but_time(sim, join, strategy, until):
     """Not even error feedback shows the aborted attempt, so the survivor ends as if alone."""
 

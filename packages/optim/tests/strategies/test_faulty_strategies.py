@@ -118,6 +118,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("takes_local_steps", [False, True])
 def test_each_fault_is_named_and_the_peer_can_save_and_go_on(learner, wrap, takes_local_steps):
     alone = learner()
@@ -136,6 +137,7 @@ def test_each_fault_is_named_and_the_peer_can_save_and_go_on(learner, wrap, take
         torch.testing.assert_close(*shared, rtol=0, atol=0, msg=cause)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("takes_local_steps", [False, True])
 def test_a_step_that_is_tried_again_is_the_one_that_never_failed(
     learner, wrap, monkeypatch, takes_local_steps

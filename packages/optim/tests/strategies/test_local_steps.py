@@ -12,6 +12,7 @@ from peergrad.optim._recovery._downloads import Downloads
 from peergrad.utils import UsageError
 
 
+@pytest.mark.large
 async def test_a_round_comes_at_the_mean_of_the_steps_so_fast_peers_take_more(sim, join):
     peers = [await join(strategy=DiLoCo(inner_steps=50)) for _ in range(3)]
     paces, sizes, began_at = [0.05, 0.1, 0.4], [1, 16, 4], sim.now
@@ -28,6 +29,7 @@ async def test_a_round_comes_at_the_mean_of_the_steps_so_fast_peers_take_more(si
     assert status.target_samples == pytest.approx(50 * sum(sizes), rel=0.05)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(("overlap", "busy"), [(False, (0, 0.7)), (True, (0.98, 1.001))])
 async def test_peers_compute_through_slow_rounds(sim, join, overlap, busy):
     options = {"overlap": overlap, "strategy": DiLoCo(inner_steps=20), "width": 4000}
@@ -49,6 +51,7 @@ def sequence(inner):
     return lr_scheduler.SequentialLR(inner, parts, [7])
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     "make",
     [
@@ -68,6 +71,7 @@ def test_a_lone_peer_of_local_sgd_is_plain_pytorch_with_any_scheduler(learner, w
     alone.assert_equals(reference.replay([reference], 20), tolerance=1e-6)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("strategy", [DiLoCo(inner_steps=3), LocalSGD(inner_steps=3)], ids=repr)
 def test_a_run_that_is_resumed_at_a_round_goes_on_as_if_unbroken(learner, wrap, strategy):
     unbroken, resumed = learner(0, dtype=torch.bfloat16), learner(1, dtype=torch.bfloat16)
@@ -220,6 +224,7 @@ async def test_a_round_alone_loses_to_more_work_that_no_round_has_counted_yet(
     assert all(weights[peer.id] > 4 * count for peer, count in zip(majority, taken, strict=True))
 
 
+@pytest.mark.large
 async def test_a_round_alone_wins_if_it_is_more_work(sim, join, until, assert_one_shared_state):
     *majority, loner = peers = await cut_off(sim, join, 3)
     training = [*(peer.train(3, seconds=5) for peer in majority), loner.train(3, seconds=1)]
@@ -245,6 +250,7 @@ async def test_several_peers_give_up_a_round_for_more_work(sim, join, until):
     assert len(large[0].rounds[0].weights) == 4
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_a_side_with_more_work_wins_while_it_waits_for_min_peers(sim, join, overlap):
     options = {"strategy": DiLoCo(inner_steps=10), "min_peers": 2, "overlap": overlap}

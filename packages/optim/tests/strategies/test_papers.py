@@ -99,6 +99,7 @@ def step_on_mean_gradients(reference, peers, reducers):
     return reference
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("feedback", [True, pytest.param(False, marks=pytest.mark.large)])
 @pytest.mark.parametrize("codec", [Int4(), TOP_K], ids=repr)
 async def test_synchronous_with_a_codec(train, model, codec, feedback):
@@ -107,6 +108,7 @@ async def test_synchronous_with_a_codec(train, model, codec, feedback):
     peers[0].assert_equals(step_on_mean_gradients(model(), peers, reducers), tolerance=1e-9)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("rank", [1, 2])
 async def test_power_sgd(train, model, rank):
     peers = await train(PowerSGD(target_batch_size=90, rank=rank))
@@ -144,6 +146,7 @@ class Worker:
         return sent
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_local_sgd(train, model, overlap):
     """Stich, 2019, with the first moment averaged too."""
@@ -168,6 +171,7 @@ async def test_local_sgd(train, model, overlap):
         assert_weights(peer.model.parameters(), worker.weights)
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     ("settings", "overlap", "lr", "momentum", "decay"),
     [

@@ -112,6 +112,7 @@ def test_a_product_does_not_depend_on_the_order_of_its_sums(rank):
     assert ((product - left @ right.T).abs() <= 1e-5 * (left.abs() @ right.abs().T)).all()
 
 
+@pytest.mark.large
 def test_autocast_around_the_step_does_not_round_the_carried_error(learner, wrap):
     """Lightning's manual optimization calls `step()` there."""
     learners = learner(), learner()

@@ -19,6 +19,7 @@ from peergrad.optim.testing import check_strategy
 from peergrad.utils import UsageError
 
 
+@pytest.mark.large_after_first
 def test_a_sound_strategy_passes_through_an_aborted_round_and_learns(strategy, caplog):
     generator = torch.get_rng_state()
     report = check_strategy(strategy)
@@ -173,6 +174,7 @@ def strategy_of(algorithm, *, lean=False):
     return Mine()
 
 
+@pytest.mark.large_after_first
 @pytest.mark.parametrize(
     ("algorithm", "fault"),
     [

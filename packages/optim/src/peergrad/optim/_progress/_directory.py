@@ -13,7 +13,7 @@ from peergrad.optim._progress._status import Status
 from peergrad.utils import NetworkError, PeerError, wait_at_most
 
 KEY = ("peergrad/runs",)
-CHECK_SECONDS, RENEW_SECONDS = 2.0, 60.0
+RENEW_SECONDS = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +41,14 @@ class RunLister:
         self, dht: AsyncDHT, run_id: str, membership: RunMembership, status: Callable[[], Status]
     ) -> None:
         self._dht, self._run_id, self._membership, self._status = dht, run_id, membership, status
+        self.has_joined = asyncio.Event()
 
     async def keep_listed(self) -> NoReturn:
+        await self.has_joined.wait()
         while True:
-            await asyncio.sleep(CHECK_SECONDS)
             if self._is_our_turn():
                 await self.store()
-                await asyncio.sleep(RENEW_SECONDS - CHECK_SECONDS)
+            await asyncio.sleep(RENEW_SECONDS)
 
     async def store(self) -> None:
         """A listing only informs, so one that fails is left to the next renewal."""
