@@ -1,6 +1,7 @@
 """The launcher runs as users run it, in a folder and a home of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -24,6 +25,8 @@ def _at_home(tmp_path, monkeypatch):
 def launch():
     """Starts `peergrad run` on a script with that text. Its output can be read by the line."""
     with ExitStack() as stack:
+        # Under `nohup`, the launcher would inherit that SIGHUP is ignored.
+        stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL))
 
         def launch(text, *flags, arguments=(), name="train.py"):
             Path(name).write_text("import os, signal, sys\n" + textwrap.dedent(text))
