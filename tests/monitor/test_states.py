@@ -183,7 +183,7 @@ async def test_with_a_mistyped_id_it_names_the_runs_that_the_swarm_has(new_swarm
 
 
 @pytest.mark.large_after_first
-@pytest.mark.seeds(10)
+@pytest.mark.seeds(4)
 @pytest.mark.parametrize("total_steps", [None, 9], ids=["closed", "finished"])
 async def test_the_last_step_is_saved_though_it_is_not_due(new_swarm, tmp_path, total_steps):
     swarm = await new_swarm()

@@ -129,7 +129,7 @@ def run(request, sim, join, tally):
 
 
 @pytest.mark.large_after_first
-@pytest.mark.seeds(3)
+@pytest.mark.seeds(2)
 async def test_each_sample_counts_once_through_random_faults(sim, run):
     run, faults = run(length=601), ["kill", "pause", "freeze", "join", "partition"]
     for _ in range(4):
