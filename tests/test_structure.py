@@ -51,6 +51,18 @@ def test_every_folder_has_an_init_to_hold_its_docstring(modules):
     assert [str(each) for each in folders if each / "__init__.py" not in modules] == []
 
 
+def test_no_failure_to_look_at_a_path_is_taken_for_its_absence(modules):
+    """`file_kind` says why."""
+    calls = [
+        f"{path}:{node.lineno}"
+        for path, tree in modules.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and not node.args
+        if getattr(node.func, "attr", None) in ("exists", "is_file", "is_dir")
+    ]
+    assert calls == []
+
+
 def test_no_folder_has_too_many_modules(modules):
     folders = [path.parent for path in modules if path.stem != "__init__"]
     assert {str(each) for each in folders if folders.count(each) > MAX_MODULES_PER_FOLDER} == set()

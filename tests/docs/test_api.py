@@ -156,6 +156,7 @@ def describe_command(main, words=()):
         flags = list(filter(is_shown, each.option_strings))
         if each.nargs != argparse.PARSER and (flags or not each.option_strings):
             facts = {key: vars(each)[key] for key in ("nargs", "choices", "required", "default")}
+            facts["required"] &= each.nargs != argparse.REMAINDER  # Pythons differ on that.
             given = [f"{key}={value}" for key, value in facts.items() if value]
             if each.dest != "help":
                 yield "    " + " ".join([*(flags or [each.metavar or each.dest]), *given])

@@ -1,6 +1,6 @@
 import pytest
 
-from peergrad.utils import UsageError, read_text_file
+from peergrad.utils import UsageError, file_kind, read_text_file
 
 
 def test_marks_and_line_ends_are_left_out(tmp_path):
@@ -25,3 +25,11 @@ def test_a_file_that_is_of_no_use_is_named(tmp_path, content, cause):
         (tmp_path / "file").write_bytes(content)
     with pytest.raises(UsageError, match=f"the note {tmp_path}/file.*{cause}"):
         read_text_file("note", tmp_path / "file")
+
+
+def test_a_path_is_absent_only_if_the_system_says_so(tmp_path):
+    (file := tmp_path / "file").touch()
+    kinds = map(file_kind, [tmp_path, file, tmp_path / "none", file / "below"])
+    assert list(kinds) == ["folder", "file", None, None]
+    with pytest.raises(OSError, match="name"):
+        file_kind(tmp_path / ("x" * 300))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from peergrad.cli._files import file_name, require_absent
 from peergrad.p2p import Identity
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, file_kind
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 
 def read_key(path: Path) -> Identity:
     """Unlike a node, it makes no key where one is missing."""
-    if not path.exists():
+    if not file_kind(path):
         raise UsageError(f"there is no key file {path}; `peergrad key new` makes one")
     return Identity.from_file(path)
 

@@ -93,7 +93,7 @@ def _name_of_script(words: list[str]) -> str:
             return module
         case [] | ["-m"]:
             raise UsageError("name a script after --, as in `peergrad run -- train.py`")
-        case [script, *_] if Path(script).is_file():
+        case [script, *_] if os.path.isfile(script):  # noqa: PTH113
             return os.path.realpath(script)
     raise UsageError(
         f"there is no script {redact(words[0])}; after --, name the Python file or -m and a module"

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 
 from peergrad.p2p import Address, AsyncNode, node_options_from
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, file_kind
 
 _LISTS = "initial_peers", "listen", "announce", "relays"
 _FILES = "identity", "secret_file", "token_file"
@@ -66,7 +66,7 @@ def _with_variables(flags: argparse.Namespace) -> argparse.Namespace:
 def _check(settings: argparse.Namespace) -> None:
     lists = (entry for name in _LISTS for entry in getattr(settings, name) or ())
     for path in filter(None, [*(getattr(settings, name) for name in _FILES), *lists]):
-        if os.path.exists(given := _absolute(path)) and not Path(given).is_file():  # noqa: PTH110
+        if os.path.exists(given := _absolute(path)) and file_kind(Path(given)) != "file":  # noqa: PTH110
             raise UsageError(f"{path} must be a plain file, since each restart reads it again")
     seeds = Address.parse_all(settings.initial_peers or ())
     if settings.initial_peers and not seeds:

@@ -125,7 +125,7 @@ def test_extra_state_that_is_a_tensor_loads_into_a_plain_model(checkpoint, tmp_p
     assert digest_of_tree(load_checkpoint(tmp_path / "saved")) == digest_of_tree(saved)
 
 
-@pytest.mark.filterwarnings("ignore:ComplexHalf support is experimental")
+@pytest.mark.filterwarnings("ignore:.*Complex.* support is experimental")
 def test_it_holds_every_dtype_shape_and_layout_that_a_state_can(checkpoint, tmp_path):
     dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
     noise = torch.randint(2, (96,), dtype=torch.uint8)

@@ -147,10 +147,10 @@ def test_a_damaged_step_can_be_saved_again_and_is_kept(tmp_path):
 
 
 def test_a_bad_sector_is_damage_and_being_denied_access_is_not(tmp_path, monkeypatch):
-    def open_or_fail(path, mode):
+    def open_or_fail(path, *arguments, **options):
         if path == file:
             raise OSError(code, os.strerror(code))
-        return open_path(path, mode)
+        return open_path(path, *arguments, **options)
 
     save_step(tmp_path, 1)
     file, open_path = save_step(tmp_path, 2) / "model.safetensors", Path.open

@@ -20,7 +20,7 @@ from peergrad.optim import (
     list_checkpoints,
     save_checkpoint,
 )
-from peergrad.utils import PeergradError, Runtime, UsageError, race
+from peergrad.utils import PeergradError, Runtime, UsageError, file_kind, race
 
 logger = logging.getLogger("peergrad.monitor")
 
@@ -88,7 +88,7 @@ class CheckpointSaver:
             return False
         if (path := await offload(lambda: self._path_for(status.lineage, status.step))) is None:
             return False
-        is_new_folder = not path.parent.exists()
+        is_new_folder = not file_kind(path.parent)
         self._downloading = status.lineage, status.step
         download = self._tracker.download_checkpoint(max_bytes=_memory_bytes())
         if not isinstance(checkpoint := await race(download, self._is_outdated.wait()), dict):
@@ -134,7 +134,7 @@ class CheckpointSaver:
             )
         if step == latest:
             return None
-        if (path := checkpoint_path(folder, step)).exists():
+        if file_kind(path := checkpoint_path(folder, step)):
             raise UsageError(f"{path} is damaged; delete it to have that step saved again")
         return path
 
@@ -142,7 +142,7 @@ class CheckpointSaver:
         """The store's own folder belongs to the lineage of its latest whole checkpoint."""
         top, own = self._store.folder, self._store.folder / f"lineage-{lineage}"
         is_ours = self._inventory.is_open_to(top, lineage)
-        return top if is_ours and not own.exists() else own
+        return top if is_ours and not file_kind(own) else own
 
 
 def _memory_bytes() -> int:

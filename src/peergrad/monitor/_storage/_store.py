@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from peergrad.monitor._recording._time_series import SavedCharts
 from peergrad.monitor._storage._charts_file import ChartsFile
 from peergrad.optim import list_checkpoints
-from peergrad.utils import UsageError, read_text_file
+from peergrad.utils import UsageError, file_kind, read_text_file
 
 # It marks the folder as the monitor's, since old checkpoints in it get deleted.
 OWNER_FILE = "run-id.txt"
@@ -52,7 +52,7 @@ class CheckpointStore:
             ) from None
         except OSError as error:
             self.close()
-            cause = "it is a file" if self.folder.is_file() else error.strerror
+            cause = "it is a file" if os.path.isfile(self.folder) else error.strerror  # noqa: PTH113
             raise UsageError(f"cannot keep checkpoints in {self.folder}: {cause}") from None
         except UsageError:
             self.close()
@@ -65,7 +65,7 @@ class CheckpointStore:
     def _take_lock(self) -> None:
         path = self.folder / LOCK_FILE
         # If the folder has been deleted, our lock is on a file that nobody else can see.
-        if not (self._locked and path.exists() and os.path.samestat(self._locked, path.stat())):
+        if not (self._locked and file_kind(path) and os.path.samestat(self._locked, path.stat())):
             self.close()
             self._lock.acquire()
             self._locked = path.stat()
@@ -74,7 +74,7 @@ class CheckpointStore:
         marker = self.folder / OWNER_FILE
         if not list_checkpoints(self.folder):
             marker.write_text(f"{self._run_id}\n", encoding="utf-8")
-        elif not marker.exists():
+        elif not file_kind(marker):
             raise UsageError(f"{self.folder} has checkpoints that no monitor saved; choose another")
         elif (owner := read_text_file("file", marker)) != self._run_id.strip():
             raise UsageError(f"{self.folder} has checkpoints of the run {owner!r}; choose another")
@@ -92,7 +92,7 @@ def _protection_of(checkpoint: Path) -> Path:
 
 def delete_from(folder: Path, checkpoints: Iterable[Path]) -> None:
     """Deletes these unless they are protected, and the drafts that a crash has left."""
-    for path in (each for each in checkpoints if not _protection_of(each).exists()):
+    for path in (each for each in checkpoints if not file_kind(_protection_of(each))):
         # So that a crash leaves no half of a checkpoint under a checkpoint's name.
         path.rename(path.with_name(f".{path.name}.old.partial"))
     for draft in folder.glob(".step-*.partial"):

@@ -24,7 +24,7 @@ from peergrad.optim._frameworks._optimizer import (
 from peergrad.optim._frameworks._ordering._dealt import FrameworkDeal
 from peergrad.optim._frameworks._ordering._loaders import PeerOrder
 from peergrad.optim.strategy import Strategy
-from peergrad.utils import UsageError, require_flag
+from peergrad.utils import UsageError, file_kind, require_flag
 
 try:
     from accelerate.optimizer import AcceleratedOptimizer
@@ -287,7 +287,7 @@ class PeerTrainer(Trainer):
         if (latest := max(states, key=lambda each: each.stat().st_mtime_ns, default=None)) is None:
             return None
         lineage = None
-        if (path := latest.with_name(OPTIMIZER_NAME)).is_file():
+        if file_kind(path := latest.with_name(OPTIMIZER_NAME)) == "file":
             saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             lineage = saved.get("lineage") or ""
         is_ours = CheckpointDirectory(self._options.checkpoint_dir).has_lineage(lineage)
@@ -298,7 +298,7 @@ class PeerTrainer(Trainer):
         if self._resumed_from is None or self.args.process_index:
             return None
         path = Path(self._resumed_from, OPTIMIZER_NAME)
-        return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
+        return torch.load(path, map_location="cpu", weights_only=True) if file_kind(path) else None
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler: Any = super()._get_train_sampler(*args, **kwargs)

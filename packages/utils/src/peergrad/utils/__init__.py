@@ -30,7 +30,7 @@ from peergrad.utils._errors import (
     describe_os_error,
 )
 from peergrad.utils._expiring import ExpiringStore
-from peergrad.utils._files import create_private_file, flush_to_disk, read_text_file
+from peergrad.utils._files import create_private_file, file_kind, flush_to_disk, read_text_file
 from peergrad.utils._off_loop import enter_off_loop
 from peergrad.utils._ownership import ProcessOwner, ThreadOwner
 from peergrad.utils._performance import PerformanceEMA
@@ -73,6 +73,7 @@ __all__ = [
     "deserialize",
     "drop_tracebacks",
     "enter_off_loop",
+    "file_kind",
     "flush_to_disk",
     "goodput",
     "looks_like_path",

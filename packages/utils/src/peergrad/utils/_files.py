@@ -1,16 +1,30 @@
-"""Reads the small text files that people make by hand, and makes files private and lasting."""
+"""Finds files, reads those that people make by hand, and makes files private and lasting."""
 
 import contextlib
 import os
+import stat
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from peergrad.utils._errors import UsageError
 from peergrad.utils._redaction import redact_path
 
 MAX_BYTES = 2**16
+
+
+def file_kind(path: Path) -> Literal["file", "folder", "other"] | None:
+    """Returns None if nothing is there, and raises `OSError` if the system cannot tell.
+
+    From Python 3.14, `Path.exists` and its like take a denied access or a failing disk for absence.
+    """
+    try:
+        mode = path.stat().st_mode
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return "file" if stat.S_ISREG(mode) else "folder" if stat.S_ISDIR(mode) else "other"
 
 
 def read_text_file(name: str, path: str | os.PathLike[str]) -> str:

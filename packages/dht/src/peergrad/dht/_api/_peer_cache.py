@@ -8,7 +8,7 @@ from pathlib import Path
 
 from peergrad.dht._api._dht import AsyncDHT
 from peergrad.p2p import Address
-from peergrad.utils import UsageError, read_text_file
+from peergrad.utils import UsageError, file_kind, read_text_file
 
 logger = logging.getLogger("peergrad.dht")
 
@@ -28,7 +28,7 @@ class PeerCache:
         self._heading = f"{HEADING} {' '.join(places) or 'nobody'}"
         self.addresses: tuple[Address, ...] = ()
         try:
-            known = Address.parse_all(path) if path.exists() else ()
+            known = Address.parse_all(path) if file_kind(path) else ()
             heading = read_text_file("peer cache", path).splitlines()[0] if known else ""
             if heading == self._heading or not heading.startswith(HEADING):
                 self.addresses = known

@@ -27,7 +27,7 @@ from peergrad.optim._checkpoint._tensor_files import (
     write_tensors,
 )
 from peergrad.optim._state._tree import UNLIMITED_BYTES, digest_of_tree, layout_of
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, file_kind
 
 FORMAT = "3"
 WEIGHTS_FILE, STATE_FILE = "model.safetensors", "state.safetensors"
@@ -88,7 +88,7 @@ def read_outline(folder: Path, *, verify: bool = True) -> dict[str, Any]:
 
 def _format_of(folder: Path, *, verify: bool) -> str:
     """The checksum comes first, so that a damaged number is not taken for a newer format."""
-    if is_verified := verify and (folder / CHECKSUMS_FILE).exists():
+    if is_verified := verify and file_kind(folder / CHECKSUMS_FILE):
         require_checksum(folder / STATE_FILE)
     with reading(folder / STATE_FILE):
         version = read_metadata(folder / STATE_FILE)["peergrad_folder"]

@@ -19,7 +19,7 @@ from peergrad.optim._checkpoint._damage import DamagedCheckpointError
 from peergrad.optim._checkpoint._folder import checkpoint_path, require_path, save_checkpoint
 from peergrad.optim._checkpoint._format import history_of, require_checkpoint
 from peergrad.optim._state._history import History
-from peergrad.utils import UsageError
+from peergrad.utils import UsageError, file_kind
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -39,7 +39,7 @@ class CheckpointDirectory:
 
     def __init__(self, path: object) -> None:
         self.path = require_path(path, "checkpoint_dir").absolute()
-        if any(each.is_file() for each in (self.path, *self.path.parents)):
+        if any(file_kind(each) == "file" for each in (self.path, *self.path.parents)):
             raise UsageError(f"checkpoint_dir must be a folder, and {self.path} cannot be one")
         self._damaged: set[Path] = set()
 
@@ -135,7 +135,7 @@ def _best_first(histories: Mapping[T, History]) -> list[T]:
 def _survey(folder: Path, faults: list[str]) -> dict[Path, History]:
     """Reads only their outlines, and adds to `faults` for each that it cannot read."""
     histories = {}
-    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+    for path in sorted(folder.iterdir()) if file_kind(folder) == "folder" else ():
         if _NAME.fullmatch(path.name):
             try:
                 history = history_of(read_outline(path, verify=False))
@@ -160,7 +160,7 @@ def _continues(history: History, line: dict[Path, History]) -> bool:
 
 
 def _replace(path: Path, successor: Path) -> None:
-    if path.exists():
+    if file_kind(path):
         _delete(path)
     successor.rename(path)
 

@@ -22,7 +22,7 @@ from peergrad.optim._checkpoint._contents import (
 )
 from peergrad.optim._checkpoint._damage import CHECKSUMS_FILE, DamagedCheckpointError
 from peergrad.optim._checkpoint._format import history_of, require_checkpoint
-from peergrad.utils import UsageError, flush_to_disk, require_flag
+from peergrad.utils import UsageError, file_kind, flush_to_disk, require_flag
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -87,7 +87,7 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """Returns the checkpoints called `step-N` in `folder` by their step, the earliest first."""
     # Not `glob`, which takes a folder that we may not read for an empty one.
-    entries = folder.iterdir() if folder.is_dir() else ()
+    entries = folder.iterdir() if file_kind(folder) == "folder" else ()
     matches = (_STEP_NAME.fullmatch(each.name) for each in entries)
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
@@ -95,7 +95,7 @@ def list_checkpoints(folder: Path) -> dict[int, Path]:
 def _is_damaged(folder: Path) -> bool:
     """A folder with neither of our own two files may be any model's, and is not ours to move."""
     try:
-        if any((folder / name).exists() for name in (STATE_FILE, CHECKSUMS_FILE)):
+        if any(file_kind(folder / name) for name in (STATE_FILE, CHECKSUMS_FILE)):
             read_outline(folder)
     except DamagedCheckpointError:
         return True
@@ -108,16 +108,16 @@ def _read(path: object, read: Reader) -> dict[str, Any]:
     folder = require_path(path)
     try:
         # The other files prove nothing, since a user may export a model beside the steps.
-        if (folder / STATE_FILE).exists():
+        if file_kind(folder / STATE_FILE):
             return read(folder)
         if saved := list_checkpoints(folder):
             step, checkpoint = _read_latest_whole(saved, read)
             _require_no_lineage_further_on(saved[step], step)
             return checkpoint
-        is_step = _STEP_NAME.fullmatch(folder.name) and folder.is_dir()
-        if is_step or any((folder / name).exists() for name in FILES):
+        is_step = _STEP_NAME.fullmatch(folder.name) and file_kind(folder) == "folder"
+        if is_step or any(file_kind(folder / name) for name in FILES):
             return read(folder)  # It has lost files, which is damage.
-        if folder.is_file():
+        if file_kind(folder) == "file":
             raise UsageError(f"{folder} is a file; pass a checkpoint's folder, or use torch.load")
     except OSError as error:
         raise UsageError(f"cannot read the checkpoint {folder}: {_cause(error)}") from None

@@ -1,6 +1,7 @@
 """Reads and loads the state of the inner optimizer and its scheduler, bit for bit."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -112,7 +113,10 @@ class OptimizerState:
 def _load_in_place(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """torch would replace the containers, and settings that are tensors, which others may hold."""
     groups, state = optimizer.param_groups, optimizer.state
-    optimizer.load_state_dict(saved | {"param_groups": list(map(_as_range, saved["param_groups"]))})
+    numbered = saved | {"param_groups": list(map(_as_range, saved["param_groups"]))}
+    # Newer torch warns of the cast that `_exactly` undoes, unless it is told to make none.
+    with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)():
+        optimizer.load_state_dict(numbered)
     moments = dict(optimizer.state)
     state.clear()
     state.update(moments)

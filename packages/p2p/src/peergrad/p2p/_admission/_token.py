@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
@@ -58,7 +59,8 @@ class Token:
         if not bare.startswith(_PREFIX):
             raise UsageError("the token has a later format than this version knows; upgrade")
         try:
-            data = base64.urlsafe_b64decode(bare.removeprefix(_PREFIX) + "==")
+            digits = re.sub("[^A-Za-z0-9_-]", "", bare.removeprefix(_PREFIX))
+            data = base64.urlsafe_b64decode(digits + "==")
             return decode_token(parse_protobuf(Signed, data))
         except (ValueError, ProtocolError):
             raise UsageError("the token is damaged; check that it was copied whole") from None

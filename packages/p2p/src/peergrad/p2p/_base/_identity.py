@@ -14,7 +14,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from peergrad.p2p._base._framing import parse_protobuf
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._wire_pb2 import Key
-from peergrad.utils import ProtocolError, UsageError, create_private_file, read_text_file, redact
+from peergrad.utils import (
+    ProtocolError,
+    UsageError,
+    create_private_file,
+    file_kind,
+    read_text_file,
+    redact,
+)
 
 _ED25519 = 1
 _KEY_BYTES = 32
@@ -46,7 +53,7 @@ class Identity:
                 "give a path, such as peer.key"
             )
         try:
-            if not path.exists():
+            if not file_kind(path):
                 with contextlib.suppress(FileExistsError):  # Another process has just made it.
                     create_private_file(path, cls()._encode())  # noqa: SLF001
             with path.open("rb") as file:
