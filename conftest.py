@@ -22,6 +22,7 @@ settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", default="0:200", help="the seeds of the fault simulation, FROM:TO")
+    parser.addoption("--episodes", default=1, type=int, help="how often faults strike in each")
 
 
 def pytest_generate_tests(metafunc):

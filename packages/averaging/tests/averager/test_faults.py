@@ -293,8 +293,7 @@ class Chaos:
 
     def __init__(self, world):
         self.world, self.sim, self.random = world, world.sim, world.sim.random
-        self.faults_left = self.random.randint(1, 4)
-        self.chance = self.random.choice([0.002, 0.02])
+        self.faults_left, self.chance, self.min_alive = 0, 0.0, 2
         self.struck = Counter()
         self.commit_messages = 0
         self.background = []
@@ -309,7 +308,8 @@ class Chaos:
     def strike(self, peer, fault):
         others = [each for each in self.world.peers if each is not peer]
         other, pause = self.random.choice(others), self.random.choice([0.1, 2, 6])
-        if fault in ("crash", "leave") and sum(not each.is_gone for each in others) < 2:
+        alive = sum(not each.is_gone for each in others)
+        if fault in ("crash", "leave") and alive < self.min_alive:
             fault = "freeze"
         self.struck[fault] += 1
         if fault == "crash":
@@ -344,26 +344,36 @@ class Chaos:
         random = self.random
         await asyncio.sleep(random.uniform(0, 0.6) if joins_late else 0)
         with contextlib.suppress(ClosedError):  # It crashed first, and the simulation has ended.
-            await peer.start()
+            if peer.averager is None:
+                await peer.start()
         for _ in range(1 if joins_late else 2):
             if not peer.is_gone:
                 weight, poisoned = random.choice([0, 1, 1, 2, 5]), random.random() < 0.05
                 await peer.average(weight, poisoned, patience=1, timeout=random.choice([0.3, 7, 7]))
 
-    async def run(self):
-        world = self.world
-        world.before_write = self.maybe_strike
-        late = self.random.choice([None, self.random.choice(world.peers)])
-        lives = {peer: peer.host.spawn(self.live(peer, peer is late)) for peer in world.peers}
+    async def run(self, episodes):
+        self.world.before_write = self.maybe_strike
+        for left in reversed(range(episodes)):
+            self.min_alive = 3 if left else 2  # A pair has too few ways to fail to spend long on.
+            await self.suffer()
+            await self.recover()
+        self.world.check_safety()
+
+    async def suffer(self):
+        self.faults_left = self.random.randint(1, 4)
+        self.chance = self.random.choice([0.002, 0.02])
+        alive = [peer for peer in self.world.peers if not peer.is_gone]
+        late = self.random.choice([None, self.random.choice(alive)])
+        lives = {peer: peer.host.spawn(self.live(peer, peer is late)) for peer in alive}
         while not all(life.done() or peer.is_gone for peer, life in lives.items()):
             await asyncio.wait(lives.values(), timeout=0.2)
         for life in filter(asyncio.Task.done, lives.values()):
             life.result()
-        world.check_safety()
 
+    async def recover(self):
         self.faults_left = 0
         self.sim.heal()
-        alive = [peer for peer in world.peers if not peer.is_gone]
+        alive = [peer for peer in self.world.peers if not peer.is_gone]
         for peer in alive:
             if peer.host.frozen:
                 self.thaw(peer)
@@ -374,19 +384,18 @@ class Chaos:
                 if results[0] and results[0].weights.keys() == {peer.id for peer in alive}:
                     break
                 await asyncio.sleep(1)
-        world.check_safety()
 
 
-def run_chaos(seed, codec=None):
+def run_chaos(seed, codec=None, episodes=1):
     with pytest.MonkeyPatch.context() as patch:
         size = [3, 3, 4, 3, 4, 3, 3, 5][seed % 8]
         # A delay of about a round lets faults fall while a worker thread prepares or applies.
         offload_delay = 0.1 if seed % 3 == 0 else 0
         whole = seed % 11 < 5
         chaos = Chaos(World(seed, size, patch, seed % 5 < 2, codec, offload_delay, whole))
-        chaos.sim.run(chaos.run())
+        chaos.sim.run(chaos.run(episodes))
     assert chaos.commit_messages, "no fault was aimed at the commit"
-    return chaos.struck
+    return chaos.struck + Counter(rounds=len(chaos.world.commits))
 
 
 def pytest_generate_tests(metafunc):
@@ -401,20 +410,28 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seeds", batches)
 
 
-def test_random_faults_break_no_guarantee_and_progress_follows_healing(seeds, caplog):
+def test_random_faults_break_no_guarantee_and_progress_follows_healing(seeds, caplog, request):
     caplog.set_level(logging.ERROR)
-    struck, failures = Counter(), {}
+    counts, failures = Counter(), {}
+    episodes = 1 if seeds is REGRESSION_SEEDS else request.config.getoption("--episodes")
     for seed in seeds:
         try:
-            struck += run_chaos(seed, CODECS.get(seed % 7))
+            counts += run_chaos(seed, CODECS.get(seed % 7), episodes)
             assert not caplog.records, caplog.text
         except Exception as error:
             failures[seed] = repr(error)
             print(f"seed {seed} failed: {error!r}; repeat it with --seeds {seed}:{seed + 1}")
         caplog.clear()
+    print(dict(counts))
     assert failures == {}
     if seeds == DEFAULT_SEEDS[:SEEDS_PER_BATCH]:  # Any one batch may miss a kind by chance.
-        assert struck.keys() == set(Chaos.FAULTS)
+        assert counts.keys() == {*Chaos.FAULTS, "rounds"}
+
+
+@pytest.mark.large_after_first
+@pytest.mark.parametrize("seed", range(4))
+def test_a_group_that_lives_through_many_episodes_of_faults_keeps_the_guarantees(seed):
+    assert run_chaos(seed, CODECS.get(seed), episodes=10)["rounds"] >= 10
 
 
 def commit_without_an_acknowledgement(commit, propose=Commit._propose_if_complete):
