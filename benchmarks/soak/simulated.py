@@ -1,12 +1,13 @@
 """Trains for weeks of virtual time, while tokens expire and thousands of peers come and go.
 
-A seed and two trainers last throughout, and renew their tokens each day. A visitor comes every
-quarter of an hour, and soon closes, crashes, falls silent, or outstays its token.
+A seed with a monitor and two trainers last throughout, and renew their tokens each day. A visitor
+comes every quarter of an hour, and soon closes, crashes, falls silent, or outstays its token.
 """
 
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import logging
 import sys
@@ -18,12 +19,14 @@ from benchmarks.harness.results import report_targets
 from benchmarks.soak.measures import count_records, count_references
 from benchmarks.soak.trends import Trends
 from peergrad.dht import AsyncDHT
+from peergrad.monitor._observer import RunObserver
 from peergrad.optim import Synchronous
 from peergrad.optim.testing import SimulatedPeer
 from peergrad.p2p import Addresses, Identity, Token, TokenAdmission
 from peergrad.p2p.testing import Simulation
 from peergrad.utils import ClosedError
 
+RUN_ID = "soak"
 DAY_SECONDS, VISIT_SECONDS, STAY_SECONDS = 86_400, 900, 120
 BATCH_SECONDS, BATCHES_PER_STEP = 30.0, 8
 SLACK = {"references": 0, "DHT records": 5, "seconds a step": 0}
@@ -39,17 +42,21 @@ class SoakMember:
         self._organiser, self._identity = organiser, Identity(random=simulation.random)
         self._admission = TokenAdmission(self._token(token_seconds))
         self.peer: SimulatedPeer | None = None
+        self.observer: RunObserver | None = None
         self.stepped_at = self.host.runtime.clock()
 
     async def connect(self, seeds: Addresses = ()) -> None:
         node = await self.host.start_node(seeds, identity=self._identity, admission=self._admission)
         self.dht = await AsyncDHT(node=node).start()
 
+    async def watch_run(self) -> None:
+        self.observer = await self.host.spawn(RunObserver(self.dht, RUN_ID, None).start())
+
     async def join_run(self) -> None:
         weights = torch.zeros(16, requires_grad=True)
         inner = torch.optim.SGD([weights], lr=0.01)
         strategy = Synchronous(target_batch_size=BATCHES_PER_STEP)
-        self.peer = SimulatedPeer(inner, self.dht, host=self.host, run_id="soak", strategy=strategy)
+        self.peer = SimulatedPeer(inner, self.dht, host=self.host, run_id=RUN_ID, strategy=strategy)
         await self.host.spawn(self.peer.start())
         self._training = self.host.spawn(self._train(self.peer, weights))
 
@@ -100,6 +107,7 @@ async def soak(simulation: Simulation, visits: int, trends: Trends) -> bool:
     }
     seed, *trainers = lasting.values()
     await seed.connect()
+    await seed.watch_run()
     for each in trainers:
         await each.connect(seed.dht.addresses)
         await each.join_run()
@@ -113,10 +121,11 @@ async def soak(simulation: Simulation, visits: int, trends: Trends) -> bool:
         seconds = (trainers[0].stepped_at - stepped_at) / (first.global_step - step)
         trends.add("first", {"seconds a step": round(seconds)})
         for name, each in lasting.items():
-            held = count_references(each.dht, each.peer)
+            held = count_references(each.dht, each.peer, each.observer)
             trends.add(name, {"references": held, "DHT records": count_records(each.dht)})
             if number * VISIT_SECONDS % DAY_SECONDS == 0:
                 each.renew_token()
+                print(f"Day {number * VISIT_SECONDS // DAY_SECONDS}: {name} holds {held:,}")
     await asyncio.gather(first.finish(), second.finish())
     print(f"The run took {first.global_step:,} steps, and {visits:,} peers came and went.\n")
     return first.shared_digest() == second.shared_digest()
@@ -127,6 +136,7 @@ def main() -> int:
     parser.add_argument("--days", type=float, default=30)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # The dead hosts stay in memory, and each collection scans them.
     logging.disable(logging.WARNING)
     simulation, trends = Simulation(), Trends(SLACK)
     visits = max(round(options.days * DAY_SECONDS / VISIT_SECONDS), 1)
