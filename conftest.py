@@ -31,6 +31,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("sim", [0, *later], indirect=True)
 
 
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("torch_from"):
+        pytest.importorskip("torch", minversion=marker.args[0])
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     has_quick_case = set()

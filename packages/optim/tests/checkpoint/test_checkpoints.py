@@ -77,6 +77,7 @@ def test_a_strategys_state_of_format_2_opens_whole(learner, wrap, name, strategy
     torch.testing.assert_close(saved["strategy"], checkpoint["strategy"], rtol=0, atol=0)
 
 
+@pytest.mark.torch_from("2.7")
 def test_a_checkpoint_of_format_2_opens_whole(learner, wrap):
     checkpoint, restored = stored(2), learner(width=2, norm=True)
     restored.model.bfloat16()
@@ -90,6 +91,7 @@ def test_a_checkpoint_of_format_2_opens_whole(learner, wrap):
     assert saved["kinds"] == KINDS | {"master_dtype": "float32"}
 
 
+@pytest.mark.torch_from("2.7")
 def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
     checkpoint, opt = stored(3), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
@@ -101,10 +103,18 @@ def test_a_checkpoint_of_format_3_opens_whole(learner, wrap):
     assert digest_of_tree(opt.state_dict()) == digest_of_tree(saved)
 
 
+@pytest.mark.torch_from("2.7")
 def test_a_checkpoint_of_format_4_opens_whole(learner, wrap):
     checkpoint, opt = stored(4), wrap(learner(width=2, norm=True))
     opt.load_state_dict(checkpoint)
     assert digest_of_tree(as_format(4, opt.state_dict())) == digest_of_tree(checkpoint)
+
+
+def test_an_edited_checkpoint_of_another_torch_may_lack_our_private_keys(learner, wrap):
+    checkpoint, opt = stored(4), wrap(learner(width=2, norm=True))
+    del checkpoint["scheduler"]["_is_initial"]
+    opt.load_state_dict(checkpoint)
+    assert opt.global_step == checkpoint["history"]["step"]
 
 
 class Scaled(torch.nn.Identity):
@@ -125,6 +135,7 @@ def with_extra_states(learner, scale):
     return made
 
 
+@pytest.mark.torch_from("2.7")
 def test_a_checkpoint_of_format_5_opens_whole(learner, wrap):
     checkpoint, opt = stored(5), wrap(restored := with_extra_states(learner, 1.0))
     opt.load_state_dict(checkpoint)
@@ -133,6 +144,7 @@ def test_a_checkpoint_of_format_5_opens_whole(learner, wrap):
     assert not restored.model[1].bias.requires_grad
 
 
+@pytest.mark.torch_from("2.7")
 def test_a_checkpoint_of_format_7_opens_whole(learner, wrap):
     """It is of a run that was ended in mid-epoch, so this also pins the order of the data."""
     checkpoint, ema = stored(7), torch.nn.Linear(2, 1)

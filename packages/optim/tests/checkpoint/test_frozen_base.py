@@ -169,6 +169,7 @@ def test_its_folder_does_not_pass_for_a_whole_model(learner, wrap, tmp_path):
         load_checkpoint(tmp_path / "saved")
 
 
+@pytest.mark.torch_from("2.7")
 def test_a_checkpoint_of_format_6_and_a_folder_of_format_3_open_on_their_base(learner, wrap):
     """This also pins the fingerprints, of several blocks and of a part of a word."""
     stored = torch.load(HERE / "checkpoint-format-6.pt", weights_only=True)

@@ -11,6 +11,8 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, StepLR
 from peergrad.optim import DiLoCo, LocalSGD, Synchronous, load_checkpoint, save_checkpoint
 from peergrad.utils import MismatchError, UsageError
 
+pytestmark = pytest.mark.torch_from("2.9")
+
 
 def split(learner, second=torch.optim.AdamW):
     named = dict(learner.model.named_parameters())

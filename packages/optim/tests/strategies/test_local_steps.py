@@ -61,6 +61,7 @@ def sequence(inner):
         partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # torch 2.6 sets it off by itself.
 def test_a_lone_peer_of_local_sgd_is_plain_pytorch_with_any_scheduler(learner, wrap, make):
     alone, reference = learner(), learner()
     for each in alone, reference:

@@ -31,6 +31,7 @@ def test_a_sound_strategy_passes_through_an_aborted_round_and_learns(strategy, c
 
 
 @pytest.mark.large
+@pytest.mark.torch_from("2.9")
 def test_it_takes_other_shapes_optimizers_and_sizes_of_a_round():
     def optimizer(weights):
         return [torch.optim.Muon(weights[:1]), torch.optim.AdamW(weights[1:])]

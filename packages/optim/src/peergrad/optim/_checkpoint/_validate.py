@@ -11,6 +11,9 @@ from peergrad.optim._state._hyperparameters import shared_settings
 from peergrad.optim._state._state import State
 from peergrad.utils import MismatchError
 
+# Only some versions of torch have these, and each does without them in a state that it loads.
+_OPTIONAL_KEYS = "verbose", "_is_initial", "decoupled_weight_decay"
+
 
 def require_fit(saved: State, ours: State) -> None:
     """They must be of one model."""
@@ -33,9 +36,10 @@ def _require_like(saved: Any, ours: Any, name: str) -> None:
         raise MismatchError(f"in the checkpoint, {name} is {_sort_of(saved)}, not {_sort_of(ours)}")
     if isinstance(ours, dict):
         for key in ours:
-            if key not in saved:
+            if key in saved:
+                _require_like(saved[key], ours[key], f"{name}[{key!r}]")
+            elif key not in _OPTIONAL_KEYS:
                 raise MismatchError(f"in the checkpoint, {name} lacks {key!r}")
-            _require_like(saved[key], ours[key], f"{name}[{key!r}]")
     elif isinstance(ours, list | tuple):
         for index, item in enumerate(ours):
             _require_like(saved[index], item, f"{name}[{index}]")
