@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import gc
 import logging
 import types
@@ -15,6 +16,7 @@ _SHARED = (
     asyncio.AbstractEventLoop,
     contextvars.Context,
     logging.Logger,
+    type(functools.lru_cache(id)),  # Ours have bounds, which take weeks to reach.
 )
 
 
@@ -23,7 +25,7 @@ def count_records(dht: AsyncDHT) -> int:
 
 
 def count_references(*roots: object) -> int:
-    """Counts those that lead from `roots`, short of the simulator and of what all peers share."""
+    """Counts those that lead from `roots`, short of caches, the simulator and shared things."""
     seen, pending, count = set(map(id, roots)), list(roots), 0
     while pending:
         holder = pending.pop()
