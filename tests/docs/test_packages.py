@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ["utils", "p2p", "dht", "averaging", "optim"]
+PACKAGES = ["utils", "p2p", "dht", "averaging", "optim", "remote"]
 DOCS = sorted(ROOT.glob("docs/**/*.md"))
 PACKAGE_READMES = [ROOT / "packages" / name / "README.md" for name in PACKAGES]
 PAGES = [*sorted([*ROOT.glob("*.md"), *ROOT.glob("[!.]*/README.md")]), *PACKAGE_READMES, *DOCS]

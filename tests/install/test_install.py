@@ -32,6 +32,7 @@ LIBRARY_TESTS = [
     "packages/optim/tests/data",
     "packages/optim/tests/api/test_optimizer.py",
     "packages/optim/tests/strategies/test_power_sgd.py",
+    "packages/remote/tests/test_saving.py",
     "tests/launcher",
     "tests/monitor",
 ]
@@ -76,7 +77,7 @@ def wheels(snapshot, tmp_path_factory):
     command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation"]
     run(*command, source, *source.glob("packages/*"), cwd=folder, PEERGRAD_SIBLINGS="ranges")
     shutil.rmtree(source)
-    assert len(list(folder.glob("*-py3-none-any.whl"))) == 6
+    assert len(list(folder.glob("*-py3-none-any.whl"))) == 7
     return folder
 
 

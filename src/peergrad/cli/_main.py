@@ -17,6 +17,10 @@ COMMANDS = {
         "run a script as a peer, and start it again if it crashes",
         "peergrad.launcher:configure",
     ),
+    "serve": (
+        "serve modules, which other peers can then call and train",
+        "peergrad.cli._serve:configure",
+    ),
     "monitor": (
         "watch a run on a web page, and save its checkpoints",
         "peergrad.monitor:configure",
@@ -56,6 +60,6 @@ class _ShowVersions(Action):
     def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version  # Slow to import.
 
-        for suffix in "", "-utils", "-p2p", "-dht", "-averaging", "-optim":
+        for suffix in "", "-utils", "-p2p", "-dht", "-averaging", "-optim", "-remote":
             print(f"peergrad{suffix}", version(f"peergrad{suffix}"))
         parser.exit()

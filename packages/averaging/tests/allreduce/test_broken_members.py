@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from peergrad.averaging._allreduce import _headers
-from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._allreduce._inbound import protocol_id
 from peergrad.averaging._allreduce._wire_pb2 import UploadHeader
+from peergrad.averaging._channel._chunk_stream import ChunkStream
 from peergrad.p2p.testing import current_host
 
 SIZE = 600_000  # Four chunks to a shard.

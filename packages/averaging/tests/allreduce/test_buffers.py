@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from peergrad.averaging import Averager, FixedPeers, Group, NoContributorsError
-from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._allreduce._inbound import protocol_id
 from peergrad.averaging._allreduce._limits import AllReduceLimits
 from peergrad.averaging._allreduce._wire_pb2 import HeaderMessage
 from peergrad.averaging._averager._limits import AveragerLimits
+from peergrad.averaging._channel._chunk_stream import ChunkStream
 from peergrad.averaging._group._schema import describe_difference
 from peergrad.averaging._tensors._module_buffers import MAX_BUFFERS, decode_mask, encode_mask
 from peergrad.p2p import Node

@@ -19,7 +19,7 @@ from peergrad.averaging import (
     TopK,
     as_codec,
 )
-from peergrad.averaging._allreduce._chunk_stream import ChunkStream
+from peergrad.averaging._channel._chunk_stream import ChunkStream
 from peergrad.p2p.testing import current_host
 from peergrad.utils import MismatchError, UsageError
 

@@ -4,7 +4,9 @@ from peergrad.averaging._allreduce._encoded import EncodedTensors
 from peergrad.averaging._averager._averager import AsyncAverager
 from peergrad.averaging._averager._blocking import Averager
 from peergrad.averaging._averager._result import RoundResult
-from peergrad.averaging._codecs._choices import ByName, ByRole, BySize, as_codec
+from peergrad.averaging._channel._channel import TensorChannel
+from peergrad.averaging._channel._encoded_tree import EncodedTree
+from peergrad.averaging._codecs._choices import ByName, ByRole, BySize, as_codec, name_of_codec
 from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
 from peergrad.averaging._codecs._feedback import ErrorFeedback
 from peergrad.averaging._codecs._floats import BFloat16, Float16
@@ -48,6 +50,7 @@ __all__ = [
     "Device",
     "DownloadedState",
     "EncodedTensors",
+    "EncodedTree",
     "ErrorFeedback",
     "ExactNorm",
     "Fence",
@@ -67,6 +70,7 @@ __all__ = [
     "RoundTimeoutError",
     "SharedState",
     "StateTransfer",
+    "TensorChannel",
     "TensorInfo",
     "TensorSource",
     "TopK",
@@ -77,4 +81,5 @@ __all__ = [
     "is_out_of_memory",
     "keeping_subnormals",
     "move",
+    "name_of_codec",
 ]

@@ -11,6 +11,7 @@ from peergrad.optim._checkpoint._folder import (
     load_checkpoint,
     save_checkpoint,
 )
+from peergrad.optim._checkpoint._state_file import digest_of_state, load_state_file, save_state_file
 from peergrad.optim._data._adaptive_loader import AdaptiveDataLoader
 from peergrad.optim._data._swarm_loader import SwarmDataLoader
 from peergrad.optim._ledger._ledger import Metric
@@ -47,7 +48,10 @@ __all__ = [
     "Synchronous",
     "checkpoint_lineage",
     "checkpoint_path",
+    "digest_of_state",
     "list_checkpoints",
     "load_checkpoint",
+    "load_state_file",
     "save_checkpoint",
+    "save_state_file",
 ]

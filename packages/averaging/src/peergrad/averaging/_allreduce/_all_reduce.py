@@ -23,7 +23,6 @@ import torch
 import xxhash
 
 from peergrad.averaging._allreduce._bandwidth import BandwidthEstimator
-from peergrad.averaging._allreduce._chunk_stream import ChunkStream, RoundStreams
 from peergrad.averaging._allreduce._costs import CostMeter
 from peergrad.averaging._allreduce._header_channel import HeaderChannel
 from peergrad.averaging._allreduce._headers import HeaderExchange
@@ -34,10 +33,12 @@ from peergrad.averaging._allreduce._member_tasks import MemberTasks, await_each,
 from peergrad.averaging._allreduce._plan import ChunkPlanner
 from peergrad.averaging._allreduce._prefetcher import ChunkPrefetcher, count_prefetched
 from peergrad.averaging._allreduce._reducer import ShardReducer
+from peergrad.averaging._allreduce._round_streams import RoundStreams
 from peergrad.averaging._allreduce._segments import SegmentLayout, StagingAreas
 from peergrad.averaging._allreduce._whole import read_whole, reduce_whole, travels_whole
 from peergrad.averaging._allreduce._wire_pb2 import Confirmation, HeaderMessage, UploadHeader
 from peergrad.averaging._allreduce._workers import ResultChecker
+from peergrad.averaging._channel._chunk_stream import ChunkStream
 from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._group._group import Formation, Group
 from peergrad.averaging._group._schema import SchemaLookup

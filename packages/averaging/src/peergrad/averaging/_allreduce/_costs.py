@@ -4,19 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from peergrad.averaging._channel._chunk_stream import Traffic
 from peergrad.utils import Clock
 
 PHASES = ("prepare", "matchmaking", "exchange", "commit", "apply")
 
 
 @dataclass
-class CostMeter:
+class CostMeter(Traffic):
     """Sums the costs of all the attempts of one call."""
 
     clock: Clock
     attempts: int = 0
-    bytes_sent: int = 0
-    bytes_received: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
 
     @contextmanager

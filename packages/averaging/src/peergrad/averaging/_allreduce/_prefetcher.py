@@ -5,8 +5,8 @@ import asyncio
 import torch
 
 from peergrad.averaging._allreduce._bandwidth import initial_rate
-from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._allreduce._limits import AllReduceLimits
+from peergrad.averaging._channel._chunk_stream import ChunkStream
 from peergrad.averaging._tensors._memory import CACHE_LINE_BYTES, Chunk, Staging, bytes_of
 from peergrad.utils import Clock
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 import xxhash
 
-from peergrad.averaging._allreduce._chunk_stream import ChunkStream
 from peergrad.averaging._allreduce._prefetcher import ChunkPrefetcher
 from peergrad.averaging._allreduce._segments import ReducedSegment, SegmentLayout
 from peergrad.averaging._allreduce._workers import compute
+from peergrad.averaging._channel._chunk_stream import ChunkStream
 from peergrad.averaging._errors import AllReduceError
 from peergrad.averaging._tensors._memory import Chunk, bytes_of
 from peergrad.averaging._tensors._reductions import WeightedMean

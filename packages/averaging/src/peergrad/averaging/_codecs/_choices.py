@@ -36,6 +36,11 @@ def as_codec(codec: str | CodecChoice) -> CodecChoice:
     raise UsageError(f"unknown codec {codec!r:.80}; give a Codec object, or one of {names}")
 
 
+def name_of_codec(choice: CodecChoice) -> str:
+    """Returns the name that `as_codec` knows it by, or else its `repr`."""
+    return next((name for name, each in NAMED.items() if each == choice), None) or repr(choice)
+
+
 def choose(choice: CodecChoice, tensor: TensorInfo) -> Codec:
     with blaming_codec(choice, "codec_for"):
         if not isinstance(codec := choice.codec_for(tensor), Codec):

@@ -47,6 +47,11 @@ class _ArrayView:
         }
 
 
+def view_of(tensor: torch.Tensor) -> memoryview:
+    """Returns the memory of a tensor that `is_flat_on_cpu`, which is left as it was."""
+    return np.asarray(_ArrayView(tensor)).data
+
+
 class TensorReader:
     """Reads our own values by chunk. Those on a device cross only when the network is ready."""
 
@@ -62,8 +67,7 @@ class TensorReader:
             if fence is not None and not tensor.is_cpu:
                 parts.append(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
             else:
-                view = _ArrayView(tensor if is_flat_on_cpu(tensor) else _flat_copy(tensor))
-                parts.append(np.asarray(view).data)
+                parts.append(view_of(tensor if is_flat_on_cpu(tensor) else _flat_copy(tensor)))
         self._starts = {
             dtype: [0, *itertools.accumulate(map(len, parts))]
             for dtype, parts in self._parts.items()

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import xxhash
 
 from peergrad.averaging._codecs._codec import CodecChoice
+from peergrad.averaging._codecs._trees import TensorEncoding, accept
 from peergrad.averaging._tensors._packed_state import PackedState
-from peergrad.averaging._transfer._encoding import TensorEncoding, accept
 from peergrad.averaging._transfer._states import TensorSource
 from peergrad.utils import ProtocolError
 

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from peergrad.averaging._codecs._codec import CodecChoice
+from peergrad.averaging._codecs._trees import encode
 from peergrad.averaging._errors import DeclinedError
 from peergrad.averaging._tensors._packed_state import PackedState, memory_of
-from peergrad.averaging._transfer._encoding import encode
 from peergrad.averaging._transfer._limits import TransferLimits
 from peergrad.averaging._transfer._manifest import Manifest, StateChunk
 from peergrad.averaging._transfer._messages import (

@@ -18,15 +18,16 @@ from peergrad.optim._checkpoint._format import FORMAT as CHECKPOINT_FORMAT
 from peergrad.optim._checkpoint._format import from_checkpoint, history_of, require_checkpoint
 from peergrad.optim._checkpoint._left_out import lacking
 from peergrad.optim._checkpoint._tensor_files import (
-    from_bytes,
     has_stock_form,
     read_metadata,
+    read_packed,
     read_tensor,
     read_tensors,
-    to_bytes,
+    without_values,
+    write_packed,
     write_tensors,
 )
-from peergrad.optim._state._tree import UNLIMITED_BYTES, digest_of_tree, layout_of
+from peergrad.optim._state._tree import digest_of_tree, layout_of
 from peergrad.utils import UsageError, file_kind
 
 FORMAT = "3"
@@ -49,11 +50,8 @@ def write_files(checkpoint: dict[str, Any], folder: Path) -> None:
         model |= stock
         rest[part] = checkpoint[part] | dict.fromkeys(stock)
     write_tensors(folder / weights_file, model, {"format": "pt"})
-    packed = PackedState.of(rest)
-    state = {str(index): to_bytes(each) for index, each in enumerate(packed.tensors)}
-    # It is no part of the metadata, since safetensors limits the size of a header.
-    state["outline"] = torch.frombuffer(bytearray(packed.outline), dtype=torch.uint8)
-    write_tensors(folder / STATE_FILE, state, {"peergrad_folder": FORMAT, "weights": weights_file})
+    metadata = {"peergrad_folder": FORMAT, "weights": weights_file}
+    write_packed(folder / STATE_FILE, PackedState.of(rest), metadata)
     write_checksums(folder, [weights_file, STATE_FILE])
 
 
@@ -61,10 +59,7 @@ def read_files(folder: Path, *, verify: bool = True) -> dict[str, Any]:
     if _format_of(folder, verify=verify) == "1":
         return _read_format_1(folder, verify=verify)
     with reading(path := folder / STATE_FILE):
-        stored = read_tensors(path)
-        packed = _without_values(stored["outline"].numpy().tobytes())
-        tensors = [from_bytes(stored[str(i)], like=each) for i, each in enumerate(packed.tensors)]
-        checkpoint = _unpack(PackedState(packed.outline, tensors))
+        checkpoint = _unpack(read_packed(path))
         parts = [checkpoint[part] for part in _MODEL_PARTS if part in checkpoint]
     with reading(path := _weights_path(folder)):
         model = read_tensors(path)
@@ -78,7 +73,7 @@ def read_outline(folder: Path, *, verify: bool = True) -> dict[str, Any]:
     if _format_of(folder, verify=verify) == "1":
         return _read_format_1(folder, verify=verify)
     with reading(path := folder / STATE_FILE):
-        checkpoint = _unpack(_without_values(read_tensor(path, "outline").numpy().tobytes()))
+        checkpoint = _unpack(without_values(read_tensor(path, "outline").numpy().tobytes()))
     if checkpoint["peergrad_format"] > CHECKPOINT_FORMAT:
         require_checkpoint(checkpoint)  # It says to upgrade.
     if history_of(checkpoint) is None:
@@ -112,7 +107,7 @@ def _weights_path(folder: Path) -> Path:
 def _read_format_1(folder: Path, *, verify: bool) -> dict[str, Any]:
     """It has no checksums, so it is checked against its `state_digest` and its tied copies."""
     with reading(path := folder / STATE_FILE):
-        packed = _without_values(base64.b64decode(read_metadata(path)["outline"]))
+        packed = without_values(base64.b64decode(read_metadata(path)["outline"]))
         stored = read_tensors(path)
         tensors = [stored[str(index)] for index in range(len(stored))]
         if list(map(layout_of, tensors)) != list(map(layout_of, packed.tensors)):
@@ -139,10 +134,6 @@ def _read_format_1(folder: Path, *, verify: bool) -> dict[str, Any]:
             "on purpose, load it with verify=False",
         )
     return checkpoint
-
-
-def _without_values(outline: bytes) -> PackedState:
-    return PackedState.empty(outline, device="meta", max_bytes=UNLIMITED_BYTES)
 
 
 def _unpack(packed: PackedState) -> dict[str, Any]:

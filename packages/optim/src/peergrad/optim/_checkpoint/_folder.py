@@ -1,6 +1,5 @@
 """Saves a checkpoint as a folder, whole or not at all, and finds the one to load among several."""
 
-import errno
 import logging
 import os
 import re
@@ -22,7 +21,8 @@ from peergrad.optim._checkpoint._contents import (
 )
 from peergrad.optim._checkpoint._damage import CHECKSUMS_FILE, DamagedCheckpointError
 from peergrad.optim._checkpoint._format import history_of, require_checkpoint
-from peergrad.utils import UsageError, file_kind, flush_to_disk, require_flag
+from peergrad.optim._checkpoint._tensor_files import flush_file, flush_folder
+from peergrad.utils import UsageError, file_kind, require_flag
 
 logger = logging.getLogger("peergrad.optim")
 
@@ -46,13 +46,13 @@ def save_checkpoint(state_dict: dict[str, Any], path: str | os.PathLike[str]) ->
         draft.mkdir(parents=True)
         write_files(checkpoint, draft)
         for file in draft.iterdir():
-            _flush_file(file)
-        _flush_folder(draft)
+            flush_file(file)
+        flush_folder(draft)
         if is_taken:
             aside = folder.rename(folder.with_name(f"{folder.name}.damaged-{secrets.token_hex(4)}"))
             logger.warning("%s was damaged, and is now called %s", folder, aside.name)
         draft.rename(folder)
-        _flush_folder(folder.parent)
+        flush_folder(folder.parent)
     except (OSError, SafetensorError) as error:
         raise UsageError(f"cannot write the checkpoint {folder}: {_cause(error)}") from None
     finally:
@@ -155,23 +155,6 @@ def require_path(path: object, name: str = "path") -> Path:
         return Path(path).expanduser()
     except RuntimeError:
         raise UsageError(f"{path} is in the home of a user who does not exist") from None
-
-
-def _flush_file(path: Path) -> None:
-    with path.open("rb+") as file:
-        flush_to_disk(file.fileno())
-
-
-def _flush_folder(folder: Path) -> None:
-    if os.name == "posix":  # Windows cannot open a folder.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot flush a folder.
-                raise
-        finally:
-            os.close(descriptor)
 
 
 def _cause(error: Exception) -> str:

@@ -1,7 +1,9 @@
 """Writes and reads safetensors files, with tensors of any layout and device."""
 
 import contextlib
+import errno
 import functools
+import os
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 
-from peergrad.averaging import move
+from peergrad.averaging import PackedState, move
+from peergrad.optim._state._tree import UNLIMITED_BYTES
+from peergrad.utils import flush_to_disk
 
 # The pages that have been read count as our memory until the file is closed.
 _MAPPED_BYTES = 2**24
@@ -22,13 +26,13 @@ def has_stock_form(value: object) -> bool:
     return isinstance(value, torch.Tensor) and _is_supported(value.dtype, is_scalar=not value.dim())
 
 
-def to_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def _to_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a vector of uint8, which any version of safetensors can hold."""
     # `view` would keep the odd stride that a single element may have.
     return _dense_on_cpu(tensor).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def from_bytes(data: torch.Tensor, *, like: torch.Tensor) -> torch.Tensor:
+def _from_bytes(data: torch.Tensor, *, like: torch.Tensor) -> torch.Tensor:
     if (data.dtype, data.shape) != (torch.uint8, (like.nbytes,)):
         raise ValueError("a tensor has the wrong size")
     if not like.numel():
@@ -78,6 +82,41 @@ def read_tensor(path: Path, name: str) -> torch.Tensor:
 def read_metadata(path: Path) -> dict[str, str]:
     with safe_open(path, framework="pt") as file:
         return file.metadata() or {}
+
+
+def write_packed(path: Path, packed: PackedState, metadata: dict[str, str]) -> None:
+    tensors = {str(index): _to_bytes(each) for index, each in enumerate(packed.tensors)}
+    # It is no part of the metadata, since safetensors limits the size of a header.
+    tensors["outline"] = torch.frombuffer(bytearray(packed.outline), dtype=torch.uint8)
+    write_tensors(path, tensors, metadata)
+
+
+def read_packed(path: Path) -> PackedState:
+    stored = read_tensors(path)
+    packed = without_values(stored["outline"].numpy().tobytes())
+    tensors = [_from_bytes(stored[str(i)], like=each) for i, each in enumerate(packed.tensors)]
+    return PackedState(packed.outline, tensors)
+
+
+def without_values(outline: bytes) -> PackedState:
+    return PackedState.empty(outline, device="meta", max_bytes=UNLIMITED_BYTES)
+
+
+def flush_file(path: Path) -> None:
+    with path.open("rb+") as file:
+        flush_to_disk(file.fileno())
+
+
+def flush_folder(folder: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a folder.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot flush a folder.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def _dense_on_cpu(tensor: torch.Tensor) -> torch.Tensor:

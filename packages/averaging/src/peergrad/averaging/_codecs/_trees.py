@@ -1,4 +1,4 @@
-"""The donor chooses which tensors of a state travel encoded, and the downloader checks that."""
+"""A sender chooses which tensors of a tree travel encoded, and the receiver checks that."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -45,20 +45,20 @@ def encode(
 def accept(
     packed: PackedState, signatures: Mapping[int, str], choice: CodecChoice
 ) -> dict[int, TensorEncoding]:
-    """Raises `ProtocolError` unless we would have encoded those tensors just as the donor did."""
+    """Raises `ProtocolError` unless we would have encoded those tensors just as the sender did."""
     infos, encodings = _describe(packed) if signatures else [], {}
     for position, theirs in signatures.items():
         if not 0 <= position < len(infos):
             raise ProtocolError(f"it encodes tensor {position} of {len(infos)}")
         try:
             ours = _encoding_for(info := infos[position], choice)
-        except CodecError as error:  # Perhaps it is only this donor's state that it cannot handle.
+        except CodecError as error:  # Perhaps it is only this sender's tree that it cannot handle.
             raise ProtocolError(str(error)) from error
         if ours is None or ours.signature != theirs:
             raise ProtocolError(
                 f"it sends {info.name!r:.{MAX_QUOTED_CHARACTERS}} with the codec "
                 f"{theirs!r:.{MAX_QUOTED_CHARACTERS}}, and here that tensor takes "
-                f"{ours.signature if ours else 'none'!r}; give both transfers the same `codec`"
+                f"{ours.signature if ours else 'none'!r}; give both sides the same `codec`"
             )
         encodings[position] = ours
     return encodings

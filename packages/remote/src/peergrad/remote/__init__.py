@@ -1,0 +1,16 @@
+"""Calls and trains PyTorch modules that live on other peers."""
+
+from peergrad.remote._calling._module import RemoteModule
+from peergrad.remote._errors import NoServerError, TooFewExpertsError
+from peergrad.remote._experts._mixture import RemoteMixtureOfExperts
+from peergrad.remote._serving._blocking import ModuleServer
+from peergrad.remote._serving._server import AsyncModuleServer
+
+__all__ = [
+    "AsyncModuleServer",
+    "ModuleServer",
+    "NoServerError",
+    "RemoteMixtureOfExperts",
+    "RemoteModule",
+    "TooFewExpertsError",
+]

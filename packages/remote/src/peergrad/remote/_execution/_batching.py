@@ -1,0 +1,52 @@
+"""Joins the tensors of several requests along their batch dimension, and parts the results."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from peergrad.averaging import EncodedTree, PackedState
+from peergrad.remote._trees import tensors_in, with_tensors
+from peergrad.utils import serialize
+
+
+class NotBatchedError(Exception):
+    """An output has no row for each row of the inputs, so nobody can say whose it is."""
+
+
+def describe_batch(trees: Sequence[EncodedTree], dim: int) -> tuple[Hashable, int] | None:
+    """Returns what requests must share in order to be joined, and the number of rows in these.
+
+    It returns None unless all their tensors have that dimension, and agree on its size.
+    """
+    shapes = [tree.shapes() for tree in trees]
+    sizes = {each.shape[dim] if each.dim() > dim else 0 for s in shapes for each in s.tensors}
+    if len(sizes) != 1 or 0 in sizes:
+        return None
+    return tuple(_without_rows(each, dim) for each in shapes), sizes.pop()
+
+
+def join(trees: Sequence[Any], dim: int) -> Any:
+    if len(trees) == 1:
+        return trees[0]
+    columns = zip(*map(tensors_in, trees), strict=True)
+    return with_tensors(trees[0], (torch.cat(each, dim) for each in columns))
+
+
+def part(tree: Any, rows: Sequence[int], dim: int) -> list[Any]:
+    if len(rows) == 1:
+        return [tree]
+    tensors = tensors_in(tree)
+    if not tensors or any(each.dim() <= dim or each.shape[dim] != sum(rows) for each in tensors):
+        raise NotBatchedError
+    columns = [each.detach().split_with_sizes(rows, dim) for each in tensors]
+    return [with_tensors(tree, each) for each in zip(*columns, strict=True)]
+
+
+def _without_rows(shapes: PackedState, dim: int) -> bytes:
+    """Unlike a tuple, its bytes tell 1 from True."""
+    rest: list[Any] = [
+        {None: (str(each.dtype), *each.shape[:dim], *each.shape[dim + 1 :])}
+        for each in shapes.tensors
+    ]
+    return serialize(PackedState(shapes.outline, rest).unpack())
