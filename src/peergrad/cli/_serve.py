@@ -96,10 +96,10 @@ def _build_modules(flags: Namespace) -> dict[str, "torch.nn.Module"]:
         if equals and "(" not in name:
             built = {name: _build(path)}
         elif not isinstance(built := _build(word), dict | torch.nn.ModuleDict):
-            raise UsageError(f"{word} needs a name, as in block={word}")
+            raise UsageError(f"{_describe(word)} needs a name: put one and = in front of it")
         for name, module in built.items():
             if not isinstance(module, torch.nn.Module):
-                raise UsageError(f"{word} gives a {type(module).__name__}, and not an nn.Module")
+                raise UsageError(f"{name!r} is a {type(module).__name__}, and not an nn.Module")
             if name in modules:
                 raise UsageError(f"two modules have the name {name!r}")
             modules[name] = module.eval() if flags.eval else module
@@ -129,7 +129,8 @@ def _build(text: str, *first: object) -> Any:
         return target(*first, *arguments, **keywords)
     except Exception as error:
         hint = "; name a file without its .py" if ".py" in path else ""
-        raise UsageError(f"cannot build {text}: {type(error).__name__}: {error}{hint}") from None
+        cause = f"{type(error).__name__}: {error}{hint}"
+        raise UsageError(f"cannot build {_describe(text)}: {cause}") from None
 
 
 def _parse_arguments(text: str, brackets: str) -> tuple[list[Any], dict[str, Any]]:
@@ -140,4 +141,9 @@ def _parse_arguments(text: str, brackets: str) -> tuple[list[Any], dict[str, Any
                     list(map(ast.literal_eval, arguments)),
                     {str(each.arg): ast.literal_eval(each.value) for each in keywords},
                 )
-    raise UsageError(f"the arguments in {text} must be literals, as in Linear(8, 8, bias=False)")
+    raise UsageError(f"the arguments of {_describe(text)} must be literals, as in (8, bias=False)")
+
+
+def _describe(text: str) -> str:
+    """A message that quoted the whole argument would have it hidden as a possible secret."""
+    return " from ".join(reversed(text.partition("(")[0].split(":", 1)))

@@ -34,7 +34,7 @@ class Randomness:
         self, function: Callable[[], T], device: torch.device, mode: Hashable, seed: int | None
     ) -> tuple[T, bool]:
         """Returns the result, and whether it depends on the seed. It may call `function` twice."""
-        devices = [CPU] if device.type == "cpu" else [CPU, device]
+        devices = [CPU, device] if has_own_generator(device) else [CPU]
         if mode not in self._drawing:
             before = Randomness._seedings, _bytes_of(devices)
             result = function()
@@ -56,6 +56,10 @@ class Randomness:
         if not has_drawn:
             self._drawing.discard(mode)
         return result, has_drawn
+
+
+def has_own_generator(device: torch.device) -> bool:
+    return device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state")
 
 
 def kind_of_generator(device: torch.device) -> str:
