@@ -84,7 +84,7 @@ async def test_a_slow_link_is_no_stall(sim):
     ("tree", "cause"),
     [
         ([torch.eye(2).to_sparse()], "only dense tensors"),
-        ([object()], "object is not supported"),
+        ({"cache": [object()]}, "a object in 'cache', and only tensors"),
         (["x" * 2**20], "the limit is 1,048,576"),
         ([torch.zeros(1).expand(2**33)], "the limit is 17,179,869,184"),
     ],

@@ -42,11 +42,11 @@ def asking(x, **keywords):
 
 
 async def test_requests_that_are_alike_share_a_batch_of_bounded_size(simulated):
-    inputs = [torch.randn(shape) for shape in [(5, 1), (5, 2), (5, 3), (4, 1), (5, 3), (5, 1)]]
+    inputs = [torch.randn(shape) for shape in [(5, 1), (5, 2), (5, 4), (4, 1), (5, 3), (5, 1)]]
     requests = [*map(asking, inputs[:-1]), asking(inputs[-1], factor=2)]
-    options = {"batch_dim": {"m": 1}, "max_batch_size": 6}
+    options = {"batch_dim": {"m": 1}, "max_batch_size": 7}
     results = await all_at_once(simulated, module := Recorder(), requests, **options)
-    assert module.batches == [(5, 6), (4, 1), (5, 3), (5, 1)]
+    assert module.batches == [(5, 1), (5, 6), (4, 1), (5, 3), (5, 1)]
     torch.testing.assert_close(results, [*map(torch.tanh, inputs[:-1]), inputs[-1].tanh() * 2])
 
 
@@ -60,29 +60,55 @@ async def test_backward_passes_share_a_batch_too(simulated):
 
     inputs = [torch.randn(rows, 3) for rows in (1, 2, 3, 4)]
     results = await all_at_once(simulated, module := Recorder(), map(training, inputs), batch_dim=0)
-    assert module.batches[0] == (10, 3)
-    assert len(module.batches) <= 3
+    assert module.batches[:2] == [(1, 3), (9, 3)]
+    assert len(module.batches) <= 4
     torch.testing.assert_close(results, [x * (1 - x.tanh() ** 2) for x in inputs])
 
 
 async def test_an_error_fails_no_other_request_of_its_batch(simulated):
-    inputs = [torch.full([1], value) for value in (1.0, 13.0, 2.0)]
-    first, bad, last = await all_at_once(simulated, Recorder(), map(asking, inputs), batch_dim=0)
+    inputs = [torch.full([1], value) for value in (1.0, 1.0, 13.0, 2.0)]
+    _, first, bad, last = await all_at_once(simulated, Recorder(), map(asking, inputs), batch_dim=0)
     assert (type(bad), bad.kind) == (RemoteError, "ValueError")
-    torch.testing.assert_close([first, last], [inputs[0].tanh(), inputs[2].tanh()])
+    torch.testing.assert_close([first, last], [inputs[0].tanh(), inputs[3].tanh()])
 
 
 @pytest.mark.parametrize(
     ("inner", "batch_dim"),
-    [(nn.BatchNorm1d(3), 0), (nn.Softmax(0), None), (lambda x: x.sum(), 0)],
-    ids=["batch norm", "not allowed", "no rows"],
+    [(nn.BatchNorm1d(3), 0), (nn.Softmax(0), None), (lambda x: x.sum(), 0), (lambda x: x.T[:2], 0)],
+    ids=["batch norm", "not allowed", "no rows", "rows by chance"],
 )
 async def test_requests_whose_rows_would_mix_run_alone(simulated, inner, batch_dim):
-    inputs = [torch.randn(2, 3), torch.randn(2, 3)]
+    inputs = [torch.randn(2 if isinstance(inner, nn.Module) else 1, 3) for _ in range(3)]
     results = await all_at_once(
         simulated, Recorder(inner), map(asking, inputs), batch_dim=batch_dim
     )
     torch.testing.assert_close(results, list(map(inner, inputs)))
+
+
+async def test_a_plain_output_is_each_callers_own(simulated, caplog):
+    module = nn.Identity()
+    module.forward = lambda x: (x, x.max().item())
+    requests = [asking(torch.full([1], value)) for value in range(3)]
+    results = await all_at_once(simulated, module, requests, batch_dim=0)
+    assert [largest for _, largest in results] == [0, 1, 2]
+    assert "one by one" in caplog.text
+
+
+async def test_small_requests_do_not_keep_a_large_one_out(simulated):
+    await simulated.serve({"m": nn.Identity()}, seconds=0.1, max_bytes=100_000)
+    small, large = await simulated.caller(), await simulated.caller(timeout=5)
+
+    async def keep_asking():
+        while not waiting.done():
+            await small.ask("m", torch.ones(2000))
+
+    async def ask_later():
+        await asyncio.sleep(1)
+        return (await large.ask("m", torch.ones(24_000)))[0].sum()
+
+    waiting = asyncio.create_task(ask_later())
+    await asyncio.gather(*(keep_asking() for _ in range(3)))
+    assert waiting.result() == 24_000
 
 
 async def test_a_module_that_draws_can_repeat_each_request_that_waited(simulated):

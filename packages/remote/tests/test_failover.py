@@ -89,7 +89,7 @@ async def test_servers_whose_weights_differ_are_never_mixed(simulated, caplog):
     await shares(caller, 4)
     outputs, forward = await caller.forward("m", X)
     first.host.crash()
-    with pytest.raises(NoServerError, match=r"repeat the forward pass.*weights are not those"):
+    with pytest.raises(NoServerError, match=r"take over the backward pass.*weights are not those"):
         await caller.backward(forward, X)
     assert "differ in their weights" in caplog.text
     backward = asyncio.create_task(caller.backward(forward, X))
@@ -128,6 +128,23 @@ async def test_a_call_waits_for_a_server_only_so_long_and_a_closed_one_is_withdr
     with pytest.raises(NoServerError, match="nobody serves 'm'; this swarm serves no module"):
         await caller.ask("m", X)
     assert 10 <= sim.now - started_at < 11
+
+
+async def test_the_time_with_a_live_server_costs_no_patience(simulated):
+    first = await simulated.serve({"m": nn.Tanh()}, seconds=10)
+    call = asyncio.create_task((await simulated.caller(patience=2)).ask("m", X))
+    await asyncio.sleep(5)
+    first.host.crash()
+    await asyncio.sleep(0.5)
+    second = await simulated.serve({"m": nn.Tanh()})
+    assert (await call)[1] == second.peer_id
+
+
+async def test_a_tensor_that_is_no_buffer_sets_servers_apart_too(simulated):
+    modules = [nn.Tanh(), nn.Tanh()]
+    modules[0].scale, modules[1].scale = torch.ones(1), torch.zeros(1)
+    servers = [await simulated.serve({"m": each}) for each in modules]
+    assert len({each._modules["m"].weights for each in servers}) == 2
 
 
 async def test_a_server_stays_listed_for_as_long_as_it_lives(simulated):

@@ -153,6 +153,27 @@ def test_an_expert_that_is_lost_between_the_passes_raises_or_adds_nothing(swarm,
     assert x.grad.abs().amax(1).min() > 0
 
 
+def test_top_1_routing_goes_on_to_the_last_server_that_is_left(swarm, experts):
+    servers = [swarm.serve({name: each}) for name, each in experts.items()]
+    layer, x = mixture(swarm, k=1, patience=0), torch.randn(1, 4)
+    layer(torch.randn(200, 4))
+    rows, columns = layer.gate(x)[0].split(GRID)
+    worst = int((rows[:, None] + columns).argmin())
+    for server in servers[:worst] + servers[worst + 1 :]:
+        server.close()
+    torch.testing.assert_close(layer(x), mix_locally(layer, experts, x, among=[NAMES[worst]])[0])
+
+
+def test_a_broken_experts_nan_reaches_no_healthy_token_in_either_pass(swarm):
+    swarm.serve({NAMES[0]: Expert(), NAMES[1]: (broken := Expert())})
+    layer, x = mixture(swarm, k=2), torch.randn(3, 4, requires_grad=True)
+    broken.fault = lambda x: (x - x).sqrt()[:, :1].expand(-1, 5)
+    layer(x).sum().backward()
+    assert x.grad.isfinite().all()
+    broken.fault = lambda x: torch.full([len(x), 5], torch.nan)
+    assert layer(torch.cat([x, torch.full([1, 4], torch.nan)]))[:3].isfinite().all()
+
+
 def test_mistakes_are_named(swarm):
     swarm.serve({"fnn.0.0": Expert()})
     with pytest.raises(TooFewExpertsError, match=r"0 experts of 'ffn'.* serves 'fnn\.0\.0'"):

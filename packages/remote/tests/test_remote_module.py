@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from peergrad.averaging import Int8
 from peergrad.p2p import RemoteError
-from peergrad.remote import ModuleServer, NoServerError, RemoteModule
+from peergrad.remote import ModuleServer, NoServerError, RemoteMixtureOfExperts, RemoteModule
 from peergrad.utils import ClosedError, UsageError
 
 KEPT_OR_REPEATED = pytest.mark.parametrize("kept", [2**30, 0], ids=["kept", "repeated"])
@@ -101,6 +102,59 @@ def test_a_frozen_module_keeps_its_weights_its_buffers_and_its_mode(swarm, kept)
     assert not remote(x.detach()).requires_grad
 
 
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", None)
+        self.register_buffer("table", torch.ones(1), persistent=False)
+        self.length = 1
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.mask, self.table = len(x), torch.ones(1), torch.arange(len(x))
+        return x * self.table * self.mask
+
+
+@KEPT_OR_REPEATED
+def test_a_frozen_module_may_fill_its_caches(swarm, kept):
+    swarm.serve({"m": Caching()}, max_kept_bytes=kept)
+    RemoteModule(swarm.dht, "m", patience=0)(
+        x := torch.ones(3, requires_grad=True)
+    ).sum().backward()
+    assert x.grad.tolist() == [0, 1, 2]
+
+
+def test_a_pass_that_cannot_be_repeated_raises(swarm):
+    def disturbed(x):
+        torch.rand(extra_draws.pop() if extra_draws else 0)
+        return nn.functional.dropout(x)
+
+    extra_draws = [7, 7]
+    swarm.serve({"m": Function(disturbed)}, max_kept_bytes=0)
+    outputs = RemoteModule(swarm.dht, "m")(torch.ones(9, requires_grad=True))
+    with pytest.raises(RemoteError, match="cannot be repeated"):
+        outputs.sum().backward()
+
+
+def test_what_is_kept_counts_all_the_memory_under_a_view(swarm):
+    server = swarm.serve({"m": Function(lambda x: x.repeat(100_000)[:1])}, max_kept_bytes=10**6)
+    for _ in range(5):
+        RemoteModule(swarm.dht, "m")(torch.ones(1, requires_grad=True))
+    assert len(server._core._responder.kept._passes) == 2
+
+
+@pytest.mark.large
+def test_a_compiled_model_may_hold_remote_modules(swarm):
+    swarm.serve({"m.0": nn.Tanh()})
+    mixture = RemoteMixtureOfExperts(swarm.dht, "m", in_features=4, grid_size=[1], k=1)
+    model = nn.Sequential(nn.Linear(4, 4), RemoteModule(swarm.dht, "m.0"), mixture)
+    compiled = torch.compile(model, backend="eager")
+    with warnings.catch_warnings(action="ignore"):  # The compiler reads the `grad` of each input.
+        for rows in 2, 3, 4:
+            x = torch.randn(rows, 4, requires_grad=True)
+            assert_same(*(torch.autograd.grad(each(x).sum(), x) for each in (compiled, model)))
+
+
 def test_the_callers_autocast_holds_on_the_server(swarm):
     swarm.serve({"linear": (local := nn.Linear(8, 8))})
     x, results = torch.randn(2, 8, requires_grad=True), []
@@ -136,6 +190,15 @@ def test_a_codec_holds_both_ways_and_the_server_must_know_one_that_has_no_name(s
         RemoteModule(swarm.dht, "does not", codec=own)(x)
 
 
+class Unprintable(Exception):  # noqa: N818
+    def __str__(self):
+        raise self
+
+
+def mumble(x):
+    raise Unprintable
+
+
 def leave(x):
     raise SystemExit("no\nmore")
 
@@ -144,8 +207,9 @@ def leave(x):
     ("module", "kind", "text"),
     [
         (nn.Linear(3, 3), "RuntimeError", "shapes cannot be multiplied"),
+        (Function(mumble), "Unprintable", "failed"),
         (Function(leave), "SystemExit", "no\nmore"),
-        (Function(lambda x: {x}), "UsageError", "its outputs cannot be sent.*set is not"),
+        (Function(lambda x: {x}), "UsageError", "its outputs cannot be sent: there is a set"),
         (Function(lambda x: x.exp().mul_(2)), "RuntimeError", "modified by an inplace operation"),
     ],
 )
@@ -165,7 +229,7 @@ def test_mistakes_are_named(swarm):
         RemoteModule(swarm.dht, "haed", patience=0)(x)
     with pytest.raises(UsageError, match=r"takes 16,777,2\d\d bytes, and its max_bytes is 10,000"):
         remote(torch.ones(2**22))
-    with pytest.raises(UsageError, match=r"arguments of 'block' cannot be sent.*range is not"):
+    with pytest.raises(UsageError, match=r"arguments of 'block' cannot be sent: there is a range"):
         remote(range(2))
     with pytest.raises(UsageError, match="no second derivative"):
         torch.autograd.grad(remote(x).sum(), x, create_graph=True)

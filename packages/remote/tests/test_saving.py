@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from peergrad.optim import DamagedCheckpointError
-from peergrad.remote import RemoteModule
+from peergrad.remote import RemoteModule, load_server_state
 from peergrad.utils import MismatchError, UsageError
 
 STORED = Path(__file__).with_name("server-format-1")
@@ -91,7 +91,10 @@ def folder(tmp_path):
 
 
 def test_a_folder_of_format_1_opens_whole(swarm, folder):
-    state = swarm.serve(**trained(), checkpoint_dir=folder).state_dict()
+    (parts := trained())["optimizer"].param_groups[0]["lr"] = 0.5
+    state = swarm.serve(**parts, checkpoint_dir=folder).state_dict()
+    torch.testing.assert_close(load_server_state(folder)["modules"], state["modules"])
+    assert state["optimizer"]["param_groups"][0]["lr"] == 0.5
     weights, moments = state["modules"]["m"], state["optimizer"]["state"][2]
     assert (state["steps"], len(state["counted"]), weights["1.num_batches_tracked"]) == (1, 1, 1)
     assert weights["1.bias"].tolist() == pytest.approx([-0.1, -0.1])
@@ -122,6 +125,13 @@ def test_a_damaged_file_is_named_and_never_replaced(swarm, folder, damage):
     with pytest.raises(DamagedCheckpointError, match=r"server\.safetensors"):
         swarm.serve(**trained(), checkpoint_dir=folder)
     assert path.read_bytes() == damaged
+
+
+def test_a_state_that_was_loaded_is_saved_though_it_has_as_many_steps(swarm, folder):
+    (state := load_server_state(folder))["modules"]["m"]["1.bias"].fill_(7)
+    with swarm.serve(**trained(), checkpoint_dir=folder) as server:
+        server.load_state_dict(state)
+    assert load_server_state(folder)["modules"]["m"]["1.bias"].tolist() == [7, 7]
 
 
 def test_a_folder_belongs_to_one_server_and_a_failed_last_save_raises(swarm, folder):

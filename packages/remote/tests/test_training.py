@@ -49,6 +49,17 @@ def test_a_backward_pass_uses_the_present_weights(swarm):
     assert torch.equal(x.grad, present)
 
 
+def test_a_caller_in_eval_mode_gets_its_gradient_and_trains_nothing(swarm):
+    served = nn.Linear(3, 1)
+    served.register_buffer("expanded", torch.arange(2).expand(2, 2))
+    server = swarm.serve({"m": served}, optimizer=sgd(served))
+    remote, x = RemoteModule(swarm.dht, "m"), torch.ones(3, requires_grad=True)
+    remote.eval()(x).backward()
+    assert (server.steps, x.grad.tolist()) == (0, served.weight[0].tolist())
+    remote.train()(x).backward()
+    assert server.steps == 1
+
+
 def test_the_gradient_of_a_step_is_clipped(swarm):
     served = nn.Linear(3, 1, bias=False)
     before = served.weight.detach().clone()
@@ -113,7 +124,7 @@ def test_an_optimizer_that_raises_stops_the_server_and_nothing_is_saved(swarm, t
     remote = RemoteModule(swarm.dht, "m", patience=0)
     remote(torch.ones(1)).backward()
     optimizer.register_step_post_hook(lambda *_: 1 / 0)
-    with pytest.raises(NoServerError, match="repeat the forward pass"):
+    with pytest.raises(NoServerError, match="can take over the backward pass"):
         remote(torch.ones(1)).backward()
     with pytest.raises(InternalError, match="its optimizer raised ZeroDivisionError"):
         server.wait_closed()

@@ -51,6 +51,13 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint-dir", type=Path, metavar="FOLDER", help="resume from here, and save here"
     )
+    parser.add_argument(
+        "--max-kept-bytes",
+        type=int,
+        default=2**30,
+        metavar="N",
+        help="the most to keep of forward passes for their backward passes (default: 1 GiB)",
+    )
     parser.set_defaults(run=_run)
 
 
@@ -76,6 +83,7 @@ def _run(flags: Namespace) -> None:
             optimizer=optimizer,
             batch_dim=flags.batch_dim,
             max_grad_norm=flags.max_grad_norm,
+            max_kept_bytes=flags.max_kept_bytes,
             checkpoint_dir=flags.checkpoint_dir,
         ) as server,
         contextlib.suppress(KeyboardInterrupt),

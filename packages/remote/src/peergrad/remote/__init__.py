@@ -5,6 +5,7 @@ from peergrad.remote._errors import NoServerError, TooFewExpertsError
 from peergrad.remote._experts._mixture import RemoteMixtureOfExperts
 from peergrad.remote._serving._blocking import ModuleServer
 from peergrad.remote._serving._server import AsyncModuleServer
+from peergrad.remote._serving._state import load_server_state
 
 __all__ = [
     "AsyncModuleServer",
@@ -13,4 +14,5 @@ __all__ = [
     "RemoteMixtureOfExperts",
     "RemoteModule",
     "TooFewExpertsError",
+    "load_server_state",
 ]

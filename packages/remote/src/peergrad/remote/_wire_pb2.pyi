@@ -27,12 +27,14 @@ class Pass(_message.Message):
     def __init__(self, name: _Optional[str] = ..., id: _Optional[bytes] = ..., seed: _Optional[int] = ..., codec: _Optional[str] = ..., training: bool = ..., autocast: _Optional[str] = ..., expects_backward: bool = ..., differentiable: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Provenance(_message.Message):
-    __slots__ = ("weights", "generator")
+    __slots__ = ("weights", "generator", "draws")
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     GENERATOR_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
     weights: bytes
     generator: str
-    def __init__(self, weights: _Optional[bytes] = ..., generator: _Optional[str] = ...) -> None: ...
+    draws: bytes
+    def __init__(self, weights: _Optional[bytes] = ..., generator: _Optional[str] = ..., draws: _Optional[bytes] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("call", "backward_id", "provenance")

@@ -36,7 +36,10 @@ class EncodedTree:
 
         A tensor that holds NaN or infinity travels as it is, whatever the codec.
         """
-        packed = PackedState.of(tree)
+        try:
+            packed = PackedState.of(tree)
+        except UsageError as error:
+            raise UsageError(_describe_stranger(tree, "") or str(error)) from None
         _require_sendable(packed)
         encoded, encodings = encode(packed, codec)
         payloads = [each.detach() for each in encoded.tensors]
@@ -84,6 +87,19 @@ class EncodedTree:
 
 def size_of(packed: PackedState) -> int:
     return len(packed.outline) + sum(each.nbytes for each in packed.tensors)
+
+
+def _describe_stranger(tree: Any, path: str) -> str | None:
+    if isinstance(tree, dict | list | tuple):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        found = (_describe_stranger(each, key if type(key) is str else path) for key, each in items)
+        return next(filter(None, found), None)
+    if isinstance(tree, torch.Tensor | int | float | str | bytes | bytearray | None):
+        return None
+    return (
+        f"there is a {type(tree).__name__}{f' in {path!r}' if path else ''}, and only tensors, "
+        "numbers, text, bytes and None can travel, in dicts, lists and tuples"
+    )
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:

@@ -63,12 +63,20 @@ class Caller:
     """Any number of threads may use it at once. Copies of a model share it."""
 
     def __init__(
-        self, dht: DHT, codec: str | CodecChoice, *, timeout: float | None, patience: float
+        self,
+        dht: DHT,
+        codec: str | CodecChoice,
+        *,
+        timeout: float | None,
+        patience: float,
+        refuses_nan: bool = False,
     ) -> None:
+        """With `refuses_nan`, a pass fails if it answers finite gradients with others."""
         if not isinstance(dht, DHT):
             raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
         self._node, self._codec = dht.node, as_codec(codec)
         self._codec_name, self._random = name_of_codec(self._codec), dht.node.core.runtime.random
+        self._refuses_nan = refuses_nan
         self.client = ModuleClient(
             dht.core,
             self._codec,
@@ -169,12 +177,12 @@ class Caller:
     ) -> _Gradients:
         rest_saved, rest_gradients = iter(saved), iter(gradients)
         inputs = [[next(rest_saved) for _ in range(each.input_count)] for each in passes]
-        requests = {}
+        requests, sent = {}, {}
         for index, each in enumerate(passes):
             given = {position: next(rest_gradients) for position in each.receipt.differentiable}
             if any(gradient is not None for gradient in given.values()):
                 tree = {"gradients": [given.get(position) for position in range(each.output_count)]}
-                encoded = EncodedTree.of(tree, self._codec)
+                sent[index], encoded = tensors_in(tree), EncodedTree.of(tree, self._codec)
                 requests[index] = each.receipt, self._random.randbytes(16), encoded
 
         def send(again: dict[int, EncodedTree | None]) -> dict[int, Any]:
@@ -197,7 +205,10 @@ class Caller:
         for index in outcomes.keys() - losses.keys():
             try:
                 call = passes[index].receipt.call
-                results[index] = _decode_gradients(outcomes[index], call, inputs[index])
+                answer = _decode_gradients(outcomes[index], call, inputs[index])
+                if self._refuses_nan:
+                    _require_finite(tensors_in(answer), [*inputs[index], *sent[index]], call)
+                results[index] = answer
             except ProtocolError as error:
                 losses[index] = error
         if losses:
@@ -250,6 +261,25 @@ async def _settle(
     if len(arguments) == 1:
         return [await settle(arguments[0])]
     return await asyncio.gather(*map(settle, arguments))
+
+
+def run_eagerly(function: Callable[..., T], *arguments: Any) -> T:
+    """`torch.compiler.disable` takes seconds to import its compiler, so it is no decorator here."""
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+    return function(*arguments)
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """A sum is far quicker than a mask, but it may overflow."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def _require_finite(answer: list[torch.Tensor], given: list[torch.Tensor], call: Pass) -> None:
+    """In float16 an overflow is how a `GradScaler` finds its scale, so it must see that."""
+    may_overflow = call.autocast == "float16" or any(e.dtype == torch.float16 for e in given)
+    if not (may_overflow or all(map(is_finite, answer))) and all(map(is_finite, given)):
+        raise ProtocolError(f"{call.name!r} has answered finite gradients with NaN or infinity")
 
 
 def _device_of(inputs: Sequence[torch.Tensor]) -> torch.device:

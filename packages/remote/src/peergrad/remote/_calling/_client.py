@@ -58,8 +58,8 @@ class _Attempts:
     """A backward pass belongs to the server of its forward pass, as long as that one lives."""
     server: ServerId | None = None
     refusals: dict[ServerId, Reply] = field(default_factory=dict)
-    waiting_since: float | None = None
-    """Since then it has had no server, not even a busy one."""
+    waited: float = 0.0
+    """It has been without a server for so many seconds in all, since one was last busy."""
 
     def describe(self) -> str:
         whom = f"an answer from {self.server.peer}" if self.server else "a server that is free"
@@ -186,12 +186,13 @@ class ModuleClient(AsyncResource):
         seconds = None if attempts.home else self._clock() - started_at
         self._servers.note_reply(server, answer.reply, seconds)
         if answer.reply.outcome == Reply.BUSY:
-            attempts.waiting_since = None
+            attempts.waited = 0.0
         return answer
 
     async def _choose(self, attempts: _Attempts, *, may_move: bool) -> KnownServer | None:
         """Waits for a server that is ready. It returns None only if the request may not move."""
         attempts.server, name = None, attempts.request.call.name
+        began_at, waited_before = self._clock(), attempts.waited
         while True:
             lookup = self._directory.servers_of(name, max_age=REFRESH_SECONDS)
             candidates = self._candidates(attempts, lookup.values)
@@ -200,16 +201,15 @@ class ModuleClient(AsyncResource):
             if not (may_move or is_home_up):
                 return None
             self._servers.probe(candidates)
+            now = self._clock()
+            attempts.waited = waited_before + now - began_at
             if best := self._servers.best_of([home] if home and is_home_up else candidates):
                 return best
-            now = self._clock()
-            if attempts.waiting_since is None:
-                attempts.waiting_since = now
+            has_looked = lookup.read_at >= began_at
             # A server that has not failed is either busy, or about to answer its first probe.
             if has_none := all(each.failure for each in candidates):
-                self._directory.servers_of(name, max_age=SEARCH_SECONDS)
-            has_looked = lookup.read_at >= attempts.waiting_since - SEARCH_SECONDS
-            is_late = now >= attempts.waiting_since + self._patience
+                self._directory.servers_of(name, max_age=SEARCH_SECONDS if has_looked else 0)
+            is_late = attempts.waited >= self._patience
             are_all_refusing = not candidates and any(
                 each.outcome == Reply.REFUSED for each in attempts.refusals.values()
             )
@@ -243,15 +243,11 @@ class ModuleClient(AsyncResource):
             if refusal is not None and refusal.outcome == Reply.REFUSED:
                 raise UsageError(f"{server.peer} refuses the call of {name!r}: {refusal.text}")
             reason = refusal.text if refusal else known and known.failure
-            reasons.append(
-                f"{server.peer}: {reason or 'its weights are not those of the forward pass'}"
-            )
+            reason = reason or "its weights are not those of the forward pass"
+            reasons.append(reason if str(server.peer) in reason else f"{server.peer}: {reason}")
         shown = "; ".join(reasons[:MAX_REASONS_SHOWN])
         if attempts.home:
-            raise NoServerError(
-                f"no server of {name!r} can take the backward pass, so repeat the forward pass "
-                f"too ({shown})"
-            )
+            raise NoServerError(f"no server of {name!r} can take over the backward pass ({shown})")
         if reasons:
             raise NoServerError(f"no server of {name!r} answers ({shown})")
         if error is not None:

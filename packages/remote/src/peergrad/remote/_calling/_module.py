@@ -6,7 +6,7 @@ from torch import nn
 
 from peergrad.averaging import CodecChoice
 from peergrad.dht import DHT
-from peergrad.remote._calling._caller import Call, Caller
+from peergrad.remote._calling._caller import Call, Caller, run_eagerly
 from peergrad.utils import PeergradError, require_name
 
 
@@ -37,7 +37,9 @@ class RemoteModule(nn.Module):
         self._caller = Caller(dht, codec, timeout=timeout, patience=patience)
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        call = Call(self.name, arguments, keywords)
+        return run_eagerly(self._call, Call(self.name, arguments, keywords))
+
+    def _call(self, call: Call) -> Any:
         outcomes = self._caller.forward([call], training=self.training)
         if isinstance(outcomes[0], PeergradError):
             raise outcomes.pop()  # type: ignore[misc]

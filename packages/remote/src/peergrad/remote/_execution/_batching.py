@@ -7,7 +7,7 @@ import torch
 
 from peergrad.averaging import EncodedTree, PackedState
 from peergrad.remote._trees import tensors_in, with_tensors
-from peergrad.utils import serialize
+from peergrad.utils import map_leaves, serialize
 
 
 class NotBatchedError(Exception):
@@ -33,14 +33,23 @@ def join(trees: Sequence[Any], dim: int) -> Any:
     return with_tensors(trees[0], (torch.cat(each, dim) for each in columns))
 
 
+def has_rows(tree: Any, rows: int, dim: int) -> bool:
+    """A plain value, other than None, may depend on any of the rows."""
+    leaves: list[Any] = []
+    map_leaves(tree, leaves.append)
+    return all(
+        each is None or (isinstance(each, torch.Tensor) and each.shape[dim:][:1] == (rows,))
+        for each in leaves
+    )
+
+
 def part(tree: Any, rows: Sequence[int], dim: int) -> list[Any]:
     if len(rows) == 1:
         return [tree]
-    tensors = tensors_in(tree)
-    if not tensors or any(each.dim() <= dim or each.shape[dim] != sum(rows) for each in tensors):
+    if not has_rows(tree, sum(rows), dim):
         raise NotBatchedError
-    columns = [each.detach().split_with_sizes(rows, dim) for each in tensors]
-    return [with_tensors(tree, each) for each in zip(*columns, strict=True)]
+    columns = [each.detach().split_with_sizes(rows, dim) for each in tensors_in(tree)]
+    return [with_tensors(tree, (each[index] for each in columns)) for index in range(len(rows))]
 
 
 def _without_rows(shapes: PackedState, dim: int) -> bytes:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from peergrad.utils import ChangeNotifier, Clock, Offload, PeerError, WaitNotice
 
@@ -19,6 +19,8 @@ logger = logging.getLogger("peergrad.remote")
 # Even a batch that takes no time by the clock must move its callers back in the order.
 MIN_BATCH_SECONDS = 1e-6
 SMOOTHING = 0.2
+# It outlasts a caller's longest pause after a refusal.
+CLAIM_SECONDS = 3.0
 
 
 class BusyError(PeerError):
@@ -35,6 +37,14 @@ class ExecutorLimits:
     max_requests: int = 2048
     max_wait_seconds: float = 30.0
     """A request that has waited this long is sent away, since another server may be free."""
+
+
+class _Claim(NamedTuple):
+    """Saves room for a large request that was refused, which small ones could keep out for ever."""
+
+    caller: Hashable
+    nbytes: int
+    until: float
 
 
 @dataclass(eq=False)
@@ -75,6 +85,7 @@ class Executor(Generic[J, R]):
         self._accounts: dict[Hashable, Account] = {}
         self._changes = ChangeNotifier()
         self._requests = self._nbytes = 0
+        self._claim: _Claim | None = None
         self._turn_seconds = 0.0
         """The caller of the latest batch had had so much time. A new one begins with as much."""
         self._job_seconds = 0.0
@@ -94,11 +105,18 @@ class Executor(Generic[J, R]):
     def admit(self, caller: Hashable, nbytes: int) -> Iterator[Account]:
         """Holds room for a request, or raises `BusyError`."""
         account, limits = self._accounts.get(caller) or Account(self._turn_seconds), self._limits
-        if not (
-            _has_room(limits.max_requests, self._requests, account.requests, 1)
-            and _has_room(limits.max_bytes, self._nbytes, account.nbytes, nbytes)
-        ):
+        if not _has_room(limits.max_requests, self._requests, account.requests, 1):
             raise BusyError("its queue is full")
+        claim = self._claim if self._claim and self._claim.until > self._clock() else None
+        is_claimed = claim is not None and claim.caller != caller
+        used = self._nbytes + (claim.nbytes if claim and is_claimed else 0)
+        has_room = _has_room(limits.max_bytes, used, account.nbytes, nbytes)
+        if not (is_claimed or account.requests):
+            self._claim = (
+                None if has_room else _Claim(caller, nbytes, self._clock() + CLAIM_SECONDS)
+            )
+        if not has_room:
+            raise BusyError("its queue has no room for so many bytes")
         self._accounts[caller] = account
         self._charge(account, 1, nbytes)
         try:

@@ -1,14 +1,28 @@
 """A pass runs in its caller's mode, and must leave no trace in the module."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import nn
 
 Buffers: TypeAlias = dict[tuple[nn.Module, str], torch.Tensor]
 """It has each buffer by the module that holds it, and its name there."""
+
+
+class Stamp(NamedTuple):
+    """It changes with a module's weights, its persistent buffers and its mode."""
+
+    parameters: list[tuple[int, int]]
+    buffers: set[tuple[int, int]]
+    modes: list[bool]
+
+    def continues(self, earlier: "Stamp") -> bool:
+        """A pass may add a buffer, such as a mask that it caches."""
+        is_same = (self.parameters, self.modes) == (earlier.parameters, earlier.modes)
+        return is_same and self.buffers >= earlier.buffers
 
 
 class ModuleView:
@@ -27,9 +41,18 @@ class ModuleView:
         }
         tensors = [*self.parameters, *self.buffers.values()]
         self.device = tensors[0].device if tensors else torch.device("cpu")
-        versions = [(id(each), _version_of(each)) for each in tensors]
-        self.stamp = versions, [part.training for part in self.parts]
-        """It changes with the module's weights, its buffers and its mode."""
+        self.stamp = Stamp(
+            [(id(each), _version_of(each)) for each in self.parameters],
+            {(id(e), _version_of(e)) for key, e in self.buffers.items() if _is_persistent(*key)},
+            [part.training for part in self.parts],
+        )
+
+    def constants(self) -> list[torch.Tensor]:
+        """Returns the tensors that the module's `state_dict()` leaves out."""
+        attributes = (each for part in self.parts for each in vars(part).values())
+        return [each for key, each in self.buffers.items() if not _is_persistent(*key)] + [
+            each for each in attributes if isinstance(each, torch.Tensor)
+        ]
 
     def mixes_rows(self, *, training: bool) -> bool:
         """Tells whether a batch norm would take its statistics over the batch."""
@@ -49,35 +72,58 @@ class ModuleView:
                 stack.callback(setattr, part, "training", True)
                 part.training = False
             for (part, name), buffer in self.buffers.items():
-                stack.callback(setattr, part, name, buffer)
-                setattr(part, name, copies[buffer])
+                stack.callback(_restore, part, name, buffer, copies[buffer])
+                part._buffers[name] = copies[buffer]  # noqa: SLF001
             yield changed
-            changed |= {(part, name): getattr(part, name) for part, name in self.buffers}
+            changed |= {key: getattr(*key) for key in self.buffers if _is_persistent(*key)}
 
     @torch.no_grad()
     def adopt(self, changed: Buffers) -> None:
         """Keeps what a pass has made of the buffers, unless that is no longer finite."""
         for (part, name), new in changed.items():
             old = self.buffers[part, name]
-            if new is None or (new.shape, new.dtype) != (old.shape, old.dtype):
+            is_writable = old.layout == torch.strided and 0 not in old.stride()
+            if new is None or not is_writable or (new.shape, new.dtype) != (old.shape, old.dtype):
                 setattr(part, name, None if new is None else new.detach())
             else:
                 old.copy_(new.where(new.isfinite(), old))
 
 
-@contextmanager
-def counting_saved_bytes() -> Iterator[list[int]]:
-    """The list gets the size of each tensor that autograd keeps, other than a weight."""
-    sizes = []
+class HeldTensors:
+    """Counts the memory that a graph keeps alive, apart from the weights."""
 
-    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-        base = tensor if tensor._base is None else tensor._base  # noqa: SLF001
-        if not isinstance(base, nn.Parameter):
-            sizes.append(tensor.numel() * tensor.itemsize)
+    def __init__(self) -> None:
+        self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        """They are weak, since the graph refers to this object, and they refer to the graph."""
+        self.nbytes = 0
+
+    def counting_saved(self) -> torch.autograd.graph.saved_tensors_hooks:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, _unpack)
+
+    def add(self, tensors: Iterable[torch.Tensor]) -> None:
+        for base in map(base_of, tensors):
+            if id(base) not in self._seen and not isinstance(base, nn.Parameter):
+                self._seen[id(base)] = base
+                self.nbytes += base.numel() * base.itemsize
+
+    def _pack(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+        self.add([tensor])
         return tensor.detach(), _version_of(tensor)
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
-        yield sizes
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view keeps all of this alive."""
+    return tensor if tensor._base is None else tensor._base  # noqa: SLF001
+
+
+def _is_persistent(part: nn.Module, name: str) -> bool:
+    return name not in part._non_persistent_buffers_set  # noqa: SLF001
+
+
+def _restore(part: nn.Module, name: str, buffer: torch.Tensor, copy: torch.Tensor) -> None:
+    """A cache that the pass has replaced stays, since a plain attribute may note its size."""
+    if _is_persistent(part, name) or getattr(part, name) is copy:
+        part._buffers[name] = buffer  # noqa: SLF001
 
 
 def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:

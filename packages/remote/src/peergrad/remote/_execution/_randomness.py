@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import ClassVar, TypeVar
 
 import torch
+import xxhash
 
 T = TypeVar("T")
 
@@ -32,14 +33,14 @@ class Randomness:
 
     def run(
         self, function: Callable[[], T], device: torch.device, mode: Hashable, seed: int | None
-    ) -> tuple[T, bool]:
-        """Returns the result, and whether it depends on the seed. It may call `function` twice."""
+    ) -> tuple[T, bytes]:
+        """Returns the result, with a digest of its draws if it made any. It may run it twice."""
         devices = [CPU, device] if has_own_generator(device) else [CPU]
         if mode not in self._drawing:
             before = Randomness._seedings, _bytes_of(devices)
             result = function()
             if (Randomness._seedings, _bytes_of(devices)) == before:
-                return result, False
+                return result, b""
             del result
             self._drawing.add(mode)
         if seed is None:
@@ -50,12 +51,13 @@ class Randomness:
             try:
                 seeded = _bytes_of(devices)
                 result = function()
-                has_drawn = _bytes_of(devices) != seeded
+                after = _bytes_of(devices)
             finally:
                 _set(devices, saved)
-        if not has_drawn:
+        if after == seeded:
             self._drawing.discard(mode)
-        return result, has_drawn
+            return result, b""
+        return result, xxhash.xxh3_64_digest(b"".join(after))
 
 
 def has_own_generator(device: torch.device) -> bool:

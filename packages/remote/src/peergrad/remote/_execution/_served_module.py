@@ -5,7 +5,8 @@ its inputs and its seed. The graph of a pass that ran alone is kept only to save
 """
 
 import logging
-from collections.abc import Sequence
+import traceback
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,8 @@ from torch import nn
 
 from peergrad.averaging import CodecChoice, Device, EncodedTree, is_out_of_memory
 from peergrad.optim import digest_of_state
-from peergrad.remote._execution._batching import NotBatchedError, join, part
-from peergrad.remote._execution._isolation import Buffers, ModuleView, counting_saved_bytes
+from peergrad.remote._execution._batching import NotBatchedError, has_rows, join, part
+from peergrad.remote._execution._isolation import Buffers, HeldTensors, ModuleView, Stamp, base_of
 from peergrad.remote._execution._randomness import Randomness, kind_of_generator
 from peergrad.remote._execution._trainer import Trainer
 from peergrad.remote._protocol._exchange import Answer
@@ -28,6 +29,7 @@ from peergrad.utils import InternalError, UsageError, drop_tracebacks
 logger = logging.getLogger("peergrad.remote")
 
 MAX_ERROR_CHARACTERS = 2000
+MAX_KNOWN_LAYOUTS = 1024
 AUTOCAST_DTYPES = {"": None, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -39,7 +41,7 @@ class Graph:
     """These are the inputs that need a gradient."""
     outputs: Any
     buffers: Buffers
-    stamp: object
+    stamp: Stamp
     nbytes: int
 
 
@@ -52,6 +54,8 @@ class Job:
     codec: CodecChoice
     inputs: EncodedTree
     gradients: EncodedTree | None = None
+    key: Hashable | None = None
+    """It is the same for jobs that may be joined."""
     rows: int = 1
     graph: Graph | None = None
     """A forward pass may leave one here, and a backward pass may bring one."""
@@ -70,7 +74,10 @@ class ServedModule:
         self.name, self.module, self.batch_dim = name, module, batch_dim
         self._trainer = trainer if trainer and trainer.trained_among(module.parameters()) else None
         self._randomness = Randomness()
-        self._stamp: object = None
+        self._stamp: Stamp | None = None
+        self._constants = b""
+        self._has_rows: dict[Hashable, bool] = {}
+        """For each kind of request that has run alone, it says whether all outputs had its rows."""
         self._has_warned = False
         self.weights = b""
         """It is the digest of a frozen module, as of its last batch."""
@@ -81,24 +88,51 @@ class ServedModule:
 
     def look(self) -> ModuleView:
         view = ModuleView(self.module)
-        if view.stamp != self._stamp and not self.is_trained:
-            tensors = [*view.parameters, *view.buffers.values()]
-            self.weights = digest_of_state([repr(self.module), view.stamp[1], tensors])
+        if not self.is_trained and not (self._stamp and view.stamp.continues(self._stamp)):
+            if self._stamp is None:  # Caches among these would soon differ from server to server.
+                self._constants = digest_of_state(view.constants())
+            state = [repr(self.module), view.stamp.modes, self._constants, self.module.state_dict()]
+            self.weights = digest_of_state(state)
         self._stamp = view.stamp
         return view
 
     def run(self, jobs: Sequence[Job]) -> list[Answer]:
         """If anything goes wrong with several together, each is run alone."""
-        if len(jobs) > 1:
+        first, *others = jobs
+        if others and not first.gradients and first.key not in self._has_rows:
+            # A size may equal the rows by chance, but not for two numbers of rows.
+            return [self._run_alone(first), *self._run_joined_or_alone(others)]
+        return self._run_joined_or_alone(jobs)
+
+    def _run_joined_or_alone(self, jobs: Sequence[Job]) -> list[Answer]:
+        if len(jobs) > 1 and (jobs[0].gradients or self._may_part(jobs[0].key)):
             try:
                 if self._may_join(jobs, view := self.look()):
                     return self._run(jobs, view)
             except InternalError:
                 raise
             except BaseException as error:
-                self._warn_if_never_batched(error)
+                if isinstance(error, NotBatchedError):
+                    self._has_rows[jobs[0].key] = False
                 drop_tracebacks(error)
         return [self._run_alone(job) for job in jobs]
+
+    def _may_part(self, key: Hashable) -> bool:
+        if self._has_rows.get(key) is False and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%r runs requests one by one, since it returns more than tensors with their rows "
+                "in batch_dim=%d",
+                self.name,
+                self.batch_dim,
+            )
+        return self._has_rows.get(key, False)
+
+    def _note_rows(self, job: Job, outputs: Any) -> None:
+        if self.batch_dim is not None and job.key is not None and job.key not in self._has_rows:
+            if len(self._has_rows) >= MAX_KNOWN_LAYOUTS:
+                self._has_rows.clear()
+            self._has_rows[job.key] = has_rows(outputs, job.rows, self.batch_dim)
 
     def _may_join(self, jobs: Sequence[Job], view: ModuleView) -> bool:
         ids = [job.request.backward_id for job in jobs if job.gradients]
@@ -119,7 +153,8 @@ class ServedModule:
         except BaseException as error:  # Even `SystemExit` is only the module's answer.
             logger.debug("%r raised", self.name, exc_info=True)
             kind = "OutOfMemoryError" if is_out_of_memory(error) else type(error).__name__
-            text = str(error)[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+            text = str(traceback.TracebackException(type(error), error, None))  # `str` may raise.
+            text = text[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
             drop_tracebacks(error)
         if view is not None:
             _require_working(view.device)
@@ -137,18 +172,20 @@ class ServedModule:
         return self._backward(jobs, view) if jobs[0].gradients else self._forward(jobs, view)
 
     def _forward(self, jobs: Sequence[Job], view: ModuleView) -> list[Answer]:
-        graph, has_drawn = self._trace(jobs, view)
+        graph, draws = self._trace(jobs, view)
+        if len(jobs) == 1:
+            self._note_rows(jobs[0], graph.outputs)
         outputs = tensors_in(graph.outputs)
         differentiable = [index for index, each in enumerate(outputs) if each.requires_grad]
-        is_pinned = has_drawn and not self.is_trained
-        generator = kind_of_generator(view.device) if is_pinned else ""
-        provenance = Provenance(weights=self.weights, generator=generator)
+        provenance = Provenance(weights=self.weights)
+        if draws and not self.is_trained:
+            provenance.generator, provenance.draws = kind_of_generator(view.device), draws
         # A weight that is returned as it is may be stepped while it is being sent.
-        own = (each.clone() if _is_weight(each) else each for each in outputs)
+        own = (e.clone() if isinstance(base_of(e), nn.Parameter) else e for e in outputs)
         trees = self._encode(jobs, "outputs", with_tensors(graph.outputs, own))
         if len(jobs) == 1 and differentiable:
             jobs[0].graph = graph
-        reply = partial(Reply, differentiable=differentiable, has_drawn=has_drawn)
+        reply = partial(Reply, differentiable=differentiable, has_drawn=bool(draws))
         return [Answer(reply(provenance=provenance), [tree]) for tree in trees]
 
     def _backward(self, jobs: Sequence[Job], view: ModuleView) -> list[Answer]:
@@ -157,9 +194,14 @@ class ServedModule:
             job.graph = None
         if len(jobs) > 1 or graph is None or graph.stamp != view.stamp:
             del graph
-            graph, _ = self._trace(jobs, view)
+            graph, draws = self._trace(jobs, view)
+            if any(job.request.provenance.draws not in (b"", draws) for job in jobs):
+                raise RuntimeError(
+                    "the forward pass cannot be repeated, since another thread of a server's "
+                    "process has drawn from torch's generator during it"
+                )
         ids, trainer = [job.request.backward_id for job in jobs], self._trainer
-        if trainer is not None and ids[0] in trainer.counted:
+        if trainer and (ids[0] in trainer.counted or not jobs[0].request.call.training):
             trainer = None
         weights = trainer.trained_among(view.parameters) if trainer else []
         try:
@@ -197,32 +239,34 @@ class ServedModule:
                 outputs, gradients = zip(*pairs, strict=True)
                 torch.autograd.backward(outputs, gradients, inputs=wanted)
 
-    def _trace(self, jobs: Sequence[Job], view: ModuleView) -> tuple[Graph, bool]:
-        """Runs the module, and tells whether it has drawn random numbers."""
+    def _trace(self, jobs: Sequence[Job], view: ModuleView) -> tuple[Graph, bytes]:
+        """Runs the module. The bytes are a digest of its random draws, or empty if it made none."""
         call = jobs[0].request.call
         inputs = join([_decode(job.inputs, "inputs", view) for job in jobs], self.batch_dim or 0)
-        needs_graph = call.expects_backward and (self.is_trained or bool(call.differentiable))
+        needs_graph = call.expects_backward and bool(
+            call.differentiable or (self.is_trained and call.training)
+        )
 
         def trace() -> Graph:
-            tensors = tensors_in(inputs)
+            tensors, held = tensors_in(inputs), HeldTensors()
             for index in call.differentiable if needs_graph else ():
                 tensors[index] = tensors[index].detach().requires_grad_()
             with (
                 view.isolated(training=call.training) as buffers,
                 torch.set_grad_enabled(needs_graph),
                 _autocast(call, view.device),
-                counting_saved_bytes() if needs_graph else nullcontext(list[int]()) as sizes,
+                held.counting_saved() if needs_graph else nullcontext(),
             ):
                 # The module may change its inputs in place, and we may need them again.
                 arguments, keywords = with_tensors(inputs, (each.clone() for each in tensors))
                 outputs = self.module(*arguments, **keywords)
-            held = [*tensors, *tensors_in(outputs), *buffers.values()]
+            held.add(tensors_in([tensors, outputs, list(buffers.values())]))
             return Graph(
                 leaves=[each for each in tensors if each.requires_grad],
                 outputs=outputs,
                 buffers=buffers if self.is_trained else {},
                 stamp=view.stamp,
-                nbytes=sum(sizes) + sum(e.numel() * e.itemsize for e in held if e is not None),
+                nbytes=held.nbytes,
             )
 
         seed = call.seed if len(jobs) == 1 else None
@@ -238,15 +282,6 @@ class ServedModule:
         except UsageError as error:
             raise UsageError(f"its {role} cannot be sent: {error}") from None
 
-    def _warn_if_never_batched(self, error: BaseException) -> None:
-        if isinstance(error, NotBatchedError) and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "%r runs its requests one by one, since an output lacks the rows of batch_dim=%d",
-                self.name,
-                self.batch_dim,
-            )
-
 
 def _decode(tree: EncodedTree, role: str, view: ModuleView) -> Any:
     return tree.decode(view.device).unpack()[role]
@@ -255,10 +290,6 @@ def _decode(tree: EncodedTree, role: str, view: ModuleView) -> Any:
 def _autocast(call: Pass, device: torch.device) -> torch.autocast | nullcontext[None]:
     dtype = AUTOCAST_DTYPES[call.autocast]
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype)
-
-
-def _is_weight(tensor: torch.Tensor) -> bool:
-    return any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base))  # noqa: SLF001
 
 
 def _require_working(device: torch.device) -> None:

@@ -22,6 +22,8 @@ class Trainer:
         self.counted: dict[bytes, None] = {}
         """It has the ids of the latest backward requests that have counted, oldest first."""
         self.steps = 0
+        self.revision = 0
+        """Unlike `steps`, it also counts loads, and never goes back."""
         self.is_intact = True
         """It is False once the optimizer has raised, perhaps halfway through the weights."""
 
@@ -45,6 +47,7 @@ class Trainer:
         # Fused optimizers, and those that write to `.data`, would leave kept graphs looking valid.
         torch.autograd.graph.increment_version(parameters)
         self.steps += 1
+        self.revision += 1
         self.counted |= dict.fromkeys(requests)
         while len(self.counted) > MAX_REMEMBERED_REQUESTS:
             del self.counted[next(iter(self.counted))]

@@ -13,10 +13,11 @@ from torch import nn
 
 from peergrad.averaging import CodecChoice, move
 from peergrad.dht import DHT
-from peergrad.remote._calling._caller import Answered, Call, Caller
+from peergrad.remote._calling._caller import Answered, Call, Caller, is_finite, run_eagerly
 from peergrad.remote._errors import TooFewExpertsError
 from peergrad.remote._experts._beam_search import NO_CELL, Prefix, find_best_cells, unflatten
 from peergrad.utils import (
+    DeadlineError,
     NetworkError,
     PeergradError,
     ProtocolError,
@@ -31,6 +32,7 @@ logger = logging.getLogger("peergrad.remote")
 
 CPU = torch.device("cpu")
 MAX_CELLS = 2**40
+# A routing that finds more experts to be dead or broken is progress, and does not count.
 MAX_ROUTINGS = 3
 POLL_SECONDS = 0.25
 QUIET_SECONDS = 60.0
@@ -94,10 +96,14 @@ class RemoteMixtureOfExperts(nn.Module):
         self.gate = nn.Linear(in_features, sum(self.grid_size), bias=False)
         self.balancing_loss = None
         self._patience = require_number("patience", patience, allow_zero=True)
-        self._caller = Caller(dht, codec, timeout=require_number("timeout", timeout), patience=0)
+        timeout = require_number("timeout", timeout)
+        self._caller = Caller(dht, codec, timeout=timeout, patience=0, refuses_nan=True)
         self._warned_at = -math.inf
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return run_eagerly(self._mix, inputs)
+
+    def _mix(self, inputs: torch.Tensor) -> torch.Tensor:
         if not isinstance(inputs, torch.Tensor) or inputs.shape[-1:] != (self.gate.in_features,):
             found = (
                 list(inputs.shape) if isinstance(inputs, torch.Tensor) else type(inputs).__name__
@@ -131,7 +137,9 @@ class RemoteMixtureOfExperts(nn.Module):
     ) -> tuple[list[_Route], list[Answered]]:
         """Returns the routes that were answered, which give each token at least `k_min`."""
         failures: dict[int, PeergradError] = {}
-        for _ in range(MAX_ROUTINGS):
+        routings = 0
+        while routings < MAX_ROUTINGS:
+            known = set(failures)
             routes = _routes_of(self._choose(scores, failures))
             rows = move(torch.cat([each.tokens for each in routes]), tokens.device)
             pieces = tokens.index_select(0, rows).split_with_sizes(
@@ -152,6 +160,8 @@ class RemoteMixtureOfExperts(nn.Module):
             if (fewest := _fewest_answers(answered, len(tokens))) >= self.k_min:
                 self._warn("forward", failures.values())
                 return answered, passes
+            new = (error for cell, error in failures.items() if cell not in known)
+            routings += all(isinstance(each, DeadlineError) for each in new)
         raise TooFewExpertsError(
             f"a token has {fewest} answers from the experts of {self.prefix!r}, and k_min is "
             f"{self.k_min}: {_describe(failures.values())}"
@@ -277,7 +287,7 @@ def _check_answer(call: Call, outcome: Answered | PeergradError) -> Answered | P
         return ProtocolError(
             f"{call.name!r} must return one float tensor with a row for each token"
         )
-    if not outputs.isfinite().all() and tokens.isfinite().all():
+    if not is_finite(outputs) and not is_finite(outputs[tokens.isfinite().all(1)]):
         return ProtocolError(f"{call.name!r} has answered finite tokens with NaN or infinity")
     return outcome
 

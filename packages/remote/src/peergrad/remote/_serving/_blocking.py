@@ -13,7 +13,22 @@ from peergrad.utils import UsageError
 
 
 class ModuleServer:
-    """Serves modules in the background until it is closed. See `AsyncModuleServer`."""
+    """Serves modules to the swarm, on one thread of its own, until it is closed.
+
+    Args:
+        modules: The modules by their names. Each runs on the device of its first weight.
+        optimizer: Trains the modules whose weights it holds, with a step for each batch of backward
+            passes. Any other module is frozen.
+        batch_dim: Lets requests that wait be joined along this dimension of all their tensors. A
+            dict gives it by name. Use it only for a module that treats each row by itself.
+        max_batch_size: The most rows that requests are joined into, by default 512.
+        max_bytes: The most that the requests in the queue may take together, by default 1 GiB.
+        max_kept_bytes: The most to keep of forward passes, so that a backward pass need not repeat
+            one. By default 1 GiB.
+        max_grad_norm: Clips the gradient of each step to this norm.
+        codecs: The codecs that callers may use, beside those that have names.
+        checkpoint_dir: A folder to resume from. It is saved to every five minutes, and on closing.
+    """
 
     def __init__(
         self,
@@ -32,15 +47,18 @@ class ModuleServer:
 
     @property
     def steps(self) -> int:
-        """See `AsyncModuleServer.steps`."""
+        """The optimizer has taken so many steps, with those of a state that was loaded."""
         return self._core.steps
 
     def state_dict(self) -> dict[str, Any]:
-        """See `AsyncModuleServer.state_dict`."""
+        """Returns a copy, on the CPU, of the trained modules and the optimizer between two steps.
+
+        Its `"modules"` has each module's own `state_dict()`, by its name.
+        """
         return self._node.run(self._core.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """See `AsyncModuleServer.load_state_dict`."""
+        """Loads what `state_dict` gave. One of other modules raises, and changes nothing."""
         self._node.run(self._core.load_state_dict(state))
 
     def wait_closed(self) -> None:

@@ -18,7 +18,7 @@ MAX_MODULES = 4096
 
 
 class ServerOptions(TypedDict, total=False):
-    """These are the keywords of `AsyncModuleServer`."""
+    """These are the keywords of `ModuleServer`."""
 
     batch_dim: int | Mapping[str, int] | None
     max_batch_size: int

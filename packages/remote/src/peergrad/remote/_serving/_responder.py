@@ -95,8 +95,8 @@ class Responder:
         return answer
 
     async def _execute(self, account: Account, job: Job) -> Answer:
-        key, job.rows = _batch_of(job)
-        answer, waited = await self.executor.submit(account, job, key=key, rows=job.rows)
+        job.key, job.rows = _batch_of(job)
+        answer, waited = await self.executor.submit(account, job, key=job.key, rows=job.rows)
         answer.reply.waited = waited
         return answer
 

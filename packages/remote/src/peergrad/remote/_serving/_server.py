@@ -44,22 +44,7 @@ SAVE_SECONDS = 300.0
 
 
 class AsyncModuleServer(AsyncResource):
-    """Serves modules to the swarm, on one thread of its own. Once started, they are announced.
-
-    Args:
-        modules: The modules by their names. Each runs on the device of its first weight.
-        optimizer: Trains the modules whose weights it holds, with a step for each batch of backward
-            passes. Any other module is frozen.
-        batch_dim: Lets requests that wait be joined along this dimension of all their tensors. A
-            dict gives it by name. Use it only for a module that treats each row by itself.
-        max_batch_size: The most rows that requests are joined into, by default 512.
-        max_bytes: The most that the requests in the queue may take together, by default 1 GiB.
-        max_kept_bytes: The most to keep of forward passes, so that a backward pass need not repeat
-            one. By default 1 GiB.
-        max_grad_norm: Clips the gradient of each step to this norm.
-        codecs: The codecs that callers may use, beside those that have names.
-        checkpoint_dir: A folder to resume from. It is saved to every five minutes, and on closing.
-    """
+    """Runs a `ModuleServer` on the running event loop, with its modules on another thread."""
 
     def __init__(
         self,
@@ -89,8 +74,8 @@ class AsyncModuleServer(AsyncResource):
             raise UsageError("the optimizer holds no weight of these modules that needs a gradient")
         self._state = ServerState(trained, self._trainer) if self._trainer else None
         self._folder = StateFolder(settings.checkpoint_dir) if settings.checkpoint_dir else None
-        self._saved_steps: int | None = None
-        """It is None until the folder has been opened, and -1 if its state is not of our line."""
+        self._saved_revision: int | None = None
+        """It is None until the folder has been opened."""
         self._fence = Fence(weight for each in modules.values() for weight in each.parameters())
         self._id = ServerId(dht.peer_id, self._runtime.random.getrandbits(63))
         self._thread: DeviceThread | None = None
@@ -98,20 +83,13 @@ class AsyncModuleServer(AsyncResource):
 
     @property
     def steps(self) -> int:
-        """The optimizer has taken so many steps, with those of a state that was loaded."""
         return self._trainer.steps if self._trainer else 0
 
     async def state_dict(self) -> dict[str, Any]:
-        """Returns a copy, on the CPU, of the trained modules and the optimizer between two steps.
-
-        Its `"modules"` has each module's own `state_dict()`, by its name.
-        """
         return await self._call(self._on_device(self._require_state().snapshot))
 
     async def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Loads what `state_dict` gave. One of other modules raises, and changes nothing."""
         await self._call(self._on_device(partial(self._require_state().load, state)))
-        self._saved_steps = -1
 
     async def answer(self, inbound: Inbound) -> None:
         """Answers a caller on this very node."""
@@ -172,13 +150,14 @@ class AsyncModuleServer(AsyncResource):
             self._trainer.optimizer.zero_grad(set_to_none=True)
         if self._folder and self._state:
             self._folder.open(self._state)
-            self._saved_steps = self.steps
+            self._saved_revision = self._state.revision
         for each in self._modules.values():
             each.look()
 
     def _has_unsaved_steps(self) -> bool:
-        is_intact = self._trainer is not None and self._trainer.is_intact
-        return is_intact and self._saved_steps not in (None, self.steps)
+        if self._trainer is None or not self._trainer.is_intact:
+            return False
+        return self._saved_revision not in (None, self._trainer.revision)
 
     def _save_and_release(self) -> None:
         if self._folder and self._state:
@@ -195,11 +174,12 @@ class AsyncModuleServer(AsyncResource):
         while True:
             await asyncio.sleep(SAVE_SECONDS)
             if self._has_unsaved_steps():
+                revision = self._require_state().revision  # The snapshot is at least as new.
                 state = await self.state_dict()
                 try:
                     save = partial(self._folder.save, state)
                     await outlast_cancellation(self._runtime.offload(save))
-                    self._saved_steps = state["steps"]
+                    self._saved_revision = revision
                 except UsageError as error:
                     logger.warning("the server's state was not saved: %s", error)
                 del state, save

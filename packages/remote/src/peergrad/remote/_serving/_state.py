@@ -1,6 +1,7 @@
 """Gives and takes the state of a server that trains, and keeps it in a folder."""
 
 import copy
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,17 @@ class ServerState:
             "counted": list(self._trainer.counted),
         }
 
+    @property
+    def revision(self) -> int:
+        return self._trainer.revision
+
+    def resume(self, state: object) -> None:
+        """Keeps the learning rates that it was given, since no scheduler sets them."""
+        rates = [group.get("lr") for group in self._trainer.optimizer.param_groups]
+        self.load(state)
+        for group, rate in zip(self._trainer.optimizer.param_groups, rates, strict=True):
+            group |= {} if rate is None else {"lr": rate}
+
     def snapshot(self) -> dict[str, Any]:
         state: dict[str, Any] = with_tensors(view := self.view(), copy_to_host(tensors_in(view)))
         return state
@@ -54,6 +66,7 @@ class ServerState:
                 raise MismatchError(
                     f"{key} is {saved or 'absent'} in the saved state, and {own or 'absent'} here"
                 )
+        self._trainer.revision += 1
         # torch would go on to step the very tensors that it is given.
         self._trainer.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
         for name, module in self._modules.items():
@@ -93,7 +106,7 @@ class StateFolder:
             raise UsageError(f"cannot use {self._path} as a folder: {error.strerror}") from None
         if is_saved:
             try:
-                state.load(load_state_file(self._path / STATE_FILE, like=state.view()))
+                state.resume(load_state_file(self._path / STATE_FILE, like=state.view()))
             except MismatchError as error:
                 raise MismatchError(f"cannot resume from {self._path}: {error}") from None
 
@@ -102,6 +115,15 @@ class StateFolder:
 
     def close(self) -> None:
         self._lock.release()
+
+
+def load_server_state(checkpoint_dir: str | os.PathLike[str]) -> dict[str, Any]:
+    """Returns the `ModuleServer.state_dict()` that was last saved in that folder."""
+    path = Path(os.path.expanduser(checkpoint_dir), STATE_FILE)
+    if not os.path.lexists(path):
+        raise UsageError(f"no server has saved its state in {path.parent}")
+    state: dict[str, Any] = load_state_file(path)
+    return state
 
 
 def _describe(state: dict[str, Any]) -> dict[str, str]:
