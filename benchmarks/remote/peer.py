@@ -47,21 +47,22 @@ def serve_peergrad(width: int, address: str) -> Any:
 
 
 def serve_hivemind(width: int, address: str) -> Any:
-    import hivemind
+    from hivemind.moe.server import ModuleBackend, Server
+    from hivemind.utils.tensor_descr import BatchTensorDescriptor
 
     from benchmarks.harness.hivemind_dht import address_of, start_hivemind_dht
 
     dht, backends = start_hivemind_dht(address), {}
     for name in NAMES:
-        backends[name] = hivemind.ModuleBackend(
+        backends[name] = ModuleBackend(
             name,
             expert := FeedForward(width),
             optimizer=torch.optim.Adam(expert.parameters()),
-            args_schema=(hivemind.BatchTensorDescriptor(width),),
-            outputs_schema=hivemind.BatchTensorDescriptor(width),
+            args_schema=(BatchTensorDescriptor(width),),
+            outputs_schema=BatchTensorDescriptor(width),
             max_batch_size=MAX_BATCH_SIZE,
         )
-    hivemind.moe.Server(dht, backends, num_connection_handlers=2, device="cpu", start=True)
+    Server(dht, backends, num_connection_handlers=2, device="cpu", start=True)
     return address_of(dht)
 
 
@@ -74,12 +75,12 @@ def peergrad_experts(width: int, address: str) -> list[Expert]:
 
 
 def hivemind_experts(width: int, address: str) -> list[Expert]:
-    import hivemind
+    from hivemind.moe.server.dht_handler import get_experts
 
     from benchmarks.harness.hivemind_dht import start_hivemind_dht
 
     dht = start_hivemind_dht(address)
-    while None in (experts := hivemind.moe.get_experts(dht, NAMES)):
+    while None in (experts := get_experts(dht, NAMES)):
         time.sleep(0.2)
     return list(experts)
 

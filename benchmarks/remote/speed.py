@@ -30,6 +30,8 @@ class Work(NamedTuple):
 
 
 THROUGHPUT = [Work(8, rows, backward) for rows in (8, 2048) for backward in (False, True)]
+# No other caller then changes an expert between two passes, so no forward pass is repeated.
+ONE_CALLER_EACH = Work(4, 2048, True)
 LATENCY = Work(1, 1, False)
 
 
@@ -73,7 +75,7 @@ def measure_failover(width: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=256, help="hivemind's own benchmark has 1024")
-    parser.add_argument("--seconds", type=float, default=4, help="the time of each turn")
+    parser.add_argument("--seconds", type=float, default=3, help="the time of each turn")
     options = parser.parse_args()
     isolate(["hivemind"])
     targets, callers = {}, {}
@@ -84,9 +86,10 @@ def main() -> int:
             callers[system] = start(stack, system, "caller", options.width, address)
         print("| Samples a second | peergrad | hivemind | Local | Against hivemind | Of local |")
         print("|---|---|---|---|---|---|")
-        for work in THROUGHPUT:
+        for work in *THROUGHPUT, ONE_CALLER_EACH:
             ours, theirs, local = measure(callers, work, options.seconds, field=0)
-            name = f"{work.rows:,} rows, {'both passes' if work.has_backward else 'forward'}"
+            passes = "both passes" if work.has_backward else "forward"
+            name = f"{work.callers} callers, {work.rows:,} rows, {passes}"
             rates = f"{ours:,.0f} | {theirs:,.0f} | {local:,.0f}"
             print(f"| {name} | {rates} | {ours / theirs:.2f} | {ours / local:.0%} |", flush=True)
             targets[name] = ours >= min(MIN_GAIN * theirs, MIN_SHARE_OF_LOCAL * local)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from peergrad.averaging import ByRole, EncodedTree, Int8, Lossless, PackedState, TensorChannel, TopK
-from peergrad.utils import DeadlineError, ProtocolError, UsageError, serialize
+from peergrad.averaging._channel._wire_pb2 import Head
+from peergrad.utils import DeadlineError, ProtocolError, UsageError
 
 CPU, NONE = torch.device("cpu"), Lossless()
 
@@ -32,12 +33,13 @@ async def cross(sim, tree, codec=NONE, receivers_codec=None, **link):
     [arrived] = await receiver.receive_trees(receivers_codec or codec)
     await sending
     assert arrived.nbytes == receiver.announced_bytes
-    return arrived.decode(CPU).unpack()
+    return arrived.decode(CPU)
 
 
-async def test_every_kind_of_tensor_and_plain_value_arrives_as_it_was(sim):
+@pytest.mark.parametrize("rows", [1, 300])
+async def test_every_kind_of_tensor_and_plain_value_arrives_as_it_was(sim, rows):
     tensors = [
-        torch.randn(300, 1000),
+        torch.randn(rows, 1000),
         torch.randn(3, 5).T,
         torch.randn(1).expand(4),
         torch.randn(2, dtype=torch.complex64).conj(),
@@ -55,7 +57,7 @@ async def test_every_kind_of_tensor_and_plain_value_arrives_as_it_was(sim):
 
 def test_a_contiguous_tensor_is_not_copied_either_way():
     tensor = torch.randn(100)
-    [decoded] = EncodedTree.of([tensor], NONE).decode(CPU).tensors
+    [decoded] = EncodedTree.of([tensor], NONE).decode(CPU)
     assert decoded.data_ptr() == tensor.data_ptr()
 
 
@@ -94,17 +96,33 @@ def test_what_cannot_travel_is_refused_at_once(tree, cause):
         EncodedTree.of(tree, NONE)
 
 
-HUGE = PackedState.of([torch.empty(2**40, device="meta")]).outline
+def head_of(*outlines, **fields):
+    return Head(trees=[Head.Tree(outline=each) for each in outlines], **fields).SerializeToString()
+
+
+SMALL, HUGE = (PackedState.of([torch.empty(size, device="meta")]).outline for size in (1, 2**40))
 
 
 @pytest.mark.parametrize(
-    "head", [5, (b"", [b""]), (b"", [(b"\xc1", {})]), (b"", [(HUGE, {})]), (b"", [(b"\1", {})] * 5)]
+    "head",
+    [
+        b"\xff",
+        head_of(b"\xc1"),
+        head_of(HUGE),
+        head_of(*[b"\1"] * 5),
+        head_of(SMALL, payloads=b"1"),
+    ],
+    ids=["garbage", "outline", "size", "trees", "payloads"],
 )
 async def test_a_malformed_head_is_a_protocol_error(sim, head):
+    async def receive(channel):
+        await channel.receive_header()
+        await channel.receive_trees(NONE)
+
     ours, theirs = await connect(sim)
-    await theirs.write_message(serialize(head))
+    await theirs.write_message(head)
     with pytest.raises(ProtocolError):
-        await TensorChannel(ours, stall_seconds=5).receive_header()
+        await receive(TensorChannel(ours, stall_seconds=5))
 
 
 async def test_a_live_peer_that_stops_in_mid_message_is_given_up_in_either_direction(sim):
@@ -113,7 +131,7 @@ async def test_a_live_peer_that_stops_in_mid_message_is_given_up_in_either_direc
     with pytest.raises(DeadlineError, match="for 5 s"):
         await TensorChannel(ours, stall_seconds=5).send(b"", [tree])
     ours, theirs = await connect(sim)
-    await theirs.write_message(serialize((b"", [(tree.outline, {})])))
+    await theirs.write_message(head_of(tree.outline.data))
     await (channel := TensorChannel(ours, stall_seconds=5)).receive_header()
     with pytest.raises(DeadlineError, match="for 5 s"):
         await channel.receive_trees(NONE)

@@ -52,7 +52,7 @@ class SimulatedCaller:
         )
         tree = EncodedTree.of({"inputs": ((inputs,), keywords)}, Lossless())
         outputs, receipt = await self.host.spawn(self.client.forward(call, tree))
-        return outputs.decode(CPU).unpack()["outputs"], (receipt, tree)
+        return outputs.decode(CPU)["outputs"], (receipt, tree)
 
     async def backward(self, forward, gradient, *, backward_id=None):
         (receipt, inputs), backward_id = forward, backward_id or self._random.randbytes(16)
@@ -60,7 +60,7 @@ class SimulatedCaller:
         for given in None, inputs:
             request = self.client.backward(receipt, backward_id, gradients, given)
             if tree := await self.host.spawn(request):
-                return tree.decode(CPU).tensors[0]
+                return tree.decode(CPU)["gradients"][0]
         raise AssertionError("a request with its inputs got no answer")
 
     async def ask(self, name, inputs, **keywords):

@@ -6,6 +6,7 @@ from peergrad.averaging._averager._blocking import Averager
 from peergrad.averaging._averager._result import RoundResult
 from peergrad.averaging._channel._channel import TensorChannel
 from peergrad.averaging._channel._encoded_tree import EncodedTree
+from peergrad.averaging._channel._outline import Outline
 from peergrad.averaging._codecs._choices import ByName, ByRole, BySize, as_codec, name_of_codec
 from peergrad.averaging._codecs._codec import Codec, CodecChoice, TensorInfo
 from peergrad.averaging._codecs._feedback import ErrorFeedback
@@ -64,6 +65,7 @@ __all__ = [
     "Membership",
     "NoContributorsError",
     "NoStateError",
+    "Outline",
     "PackedState",
     "RoundFailedError",
     "RoundResult",

@@ -2,49 +2,29 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Self
+
+from google.protobuf.message import DecodeError
 
 from peergrad.averaging._channel._chunk_stream import ChunkStream, Traffic
-from peergrad.averaging._channel._encoded_tree import (
-    MAX_OUTLINE_BYTES,
-    MAX_TREE_BYTES,
-    EncodedTree,
-    size_of,
-)
+from peergrad.averaging._channel._encoded_tree import EncodedTree
+from peergrad.averaging._channel._outline import MAX_OUTLINE_BYTES, Outline
+from peergrad.averaging._channel._wire_pb2 import Head
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._stalls import TICK_SECONDS
 from peergrad.averaging._tensors._memory import view_of
-from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.p2p import Stream
-from peergrad.utils import DeadlineError, ProtocolError, deserialize, serialize
+from peergrad.utils import DeadlineError, ProtocolError
 
 # A sender sees progress only by the chunk, so one must be quick even on a slow and shared link.
 CHUNK_BYTES = 2**18
+# Up to this size, copying the payloads into the head is quicker than sending frames for them.
+MAX_INLINE_BYTES = 2**15
 MAX_TREES = 4
 _MAX_HEAD_BYTES = 2 * MAX_TREES * MAX_OUTLINE_BYTES
 
 
-@dataclass(frozen=True)
-class _Announced:
-    """Describes a tree whose chunks are still to be read."""
-
-    shapes: PackedState
-    signatures: dict[int, str]
-
-    @classmethod
-    def parse(cls, fields: object) -> Self:
-        match fields:
-            case bytes(outline), dict(signatures) if len(outline) <= MAX_OUTLINE_BYTES and all(
-                (type(at), type(text)) == (int, str) for at, text in signatures.items()
-            ):
-                shapes = PackedState.empty(outline, device="meta", max_bytes=MAX_TREE_BYTES)
-                return cls(shapes, signatures)
-        raise ProtocolError("it described its tensors in a malformed way")
-
-
 class TensorChannel:
-    """Carries nested tensors and plain values over a stream, with no copy.
+    """Carries nested tensors and plain values over a stream, with no copy of a large one.
 
     One task uses it at a time. What is malformed raises `ProtocolError`, and a message that makes
     no progress for `stall_seconds` raises `DeadlineError`.
@@ -54,22 +34,23 @@ class TensorChannel:
         self._stream, traffic = stream, Traffic()
         self._chunks = ChunkStream(stream, traffic, stall_seconds=stall_seconds)
         self._stall_timer = _StallTimer(self._chunks, traffic)
-        self._announced: list[_Announced] = []
+        self._head, self._outlines = Head(), list[Outline]()
 
     @property
     def announced_bytes(self) -> int:
         """The trees behind the last header take this much, once they are decoded."""
-        return sum(size_of(each.shapes) for each in self._announced)
+        return sum(each.nbytes for each in self._outlines)
 
     async def send(self, header: bytes, trees: Sequence[EncodedTree] = ()) -> None:
-        outlines = [
-            (tree.outline, {at: each.signature for at, each in tree.encodings.items()})
-            for tree in trees
-        ]
-        head = serialize((header, outlines), max_bytes=_MAX_HEAD_BYTES)
+        head, chunks = Head(header=header), list(_chunks_of(trees))
+        for tree in trees:
+            signatures = {at: each.signature for at, each in tree.encodings.items()}
+            head.trees.add(outline=tree.outline.data, signatures=signatures)
+        if sum(map(len, chunks)) <= MAX_INLINE_BYTES:
+            head.payloads, chunks = b"".join(chunks), []
         with self._stall_timer:
-            await self._stream.write_message(head)
-            for index, chunk in enumerate(_chunks_of(trees)):
+            await self._stream.write_message(head.SerializeToString())
+            for index, chunk in enumerate(chunks):
                 await self._chunks.send(index, chunk)
 
     async def receive_header(self) -> bytes:
@@ -77,18 +58,31 @@ class TensorChannel:
         if await self._stream.at_end():
             raise ProtocolError("it ended its stream without a message")
         with self._stall_timer:
-            head = await self._stream.read_message(max_bytes=_MAX_HEAD_BYTES)
-        match deserialize(head):
-            case bytes(header), list(outlines) if len(outlines) <= MAX_TREES:
-                self._announced = list(map(_Announced.parse, outlines))
-                return header
-        raise ProtocolError("it sent a malformed message")
+            data = await self._stream.read_message(max_bytes=_MAX_HEAD_BYTES)
+        try:
+            self._head = head = Head.FromString(data)
+        except DecodeError:
+            raise ProtocolError("it sent a malformed message") from None
+        if len(head.trees) > MAX_TREES:
+            raise ProtocolError(f"it sent {len(head.trees):,} trees in one message")
+        self._outlines = [Outline.parse(each.outline) for each in head.trees]
+        return head.header
 
     async def receive_trees(self, codec: CodecChoice) -> list[EncodedTree]:
         """Reads those behind the last header, which `codec` must have encoded."""
-        trees = [EncodedTree.empty(each.shapes, each.signatures, codec) for each in self._announced]
-        chunks = list(_chunks_of(trees))
-        self._stream.widen_window(sum(map(len, chunks)))
+        trees = [
+            EncodedTree.empty(outline, each.signatures, codec)
+            for outline, each in zip(self._outlines, self._head.trees, strict=True)
+        ]
+        chunks, inline = list(_chunks_of(trees)), memoryview(self._head.payloads)
+        size = sum(map(len, chunks))
+        if len(inline) != (size if size <= MAX_INLINE_BYTES else 0):
+            raise ProtocolError("its payloads are not of the size that it has announced")
+        if size <= MAX_INLINE_BYTES:
+            for chunk in chunks:
+                chunk[:], inline = inline[: len(chunk)], inline[len(chunk) :]
+            return trees
+        self._stream.widen_window(size)
         with self._stall_timer:
             for index, chunk in enumerate(chunks):
                 await self._chunks.receive(index, chunk, may_wait=False)

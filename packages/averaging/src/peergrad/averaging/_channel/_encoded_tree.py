@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 
+from peergrad.averaging._channel._outline import MAX_OUTLINE_BYTES, MAX_TREE_BYTES, Outline, size_of
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._codecs._trees import TensorEncoding, accept, encode
 from peergrad.averaging._tensors._bus import copy_to_host, move
@@ -14,21 +15,15 @@ from peergrad.averaging._tensors._device import HOST, Device
 from peergrad.averaging._tensors._packed_state import PackedState
 from peergrad.utils import UsageError
 
-MAX_TREE_BYTES = 2**34
-# The loop parses an outline, which takes it up to a few tenths of a second.
-MAX_OUTLINE_BYTES = 2**20
-
 
 @dataclass(frozen=True, eq=False)
 class EncodedTree:
     """Holds a tree's outline, and on the host the bytes that stand for each of its tensors."""
 
-    outline: bytes
+    outline: Outline
     payloads: list[torch.Tensor]
     encodings: Mapping[int, TensorEncoding]
     """By position, these payloads are a codec's. The others are the tensors themselves."""
-    nbytes: int
-    """The tree takes this much once it is decoded."""
 
     @classmethod
     def of(cls, tree: Any, codec: CodecChoice) -> Self:
@@ -42,36 +37,31 @@ class EncodedTree:
             raise UsageError(_describe_stranger(tree, "") or str(error)) from None
         _require_sendable(packed)
         encoded, encodings = encode(packed, codec)
-        payloads = [each.detach() for each in encoded.tensors]
-        scattered = [i for i, each in enumerate(payloads) if each.is_conj() or not _is_flat(each)]
-        for index, copy in zip(
-            scattered, copy_to_host([payloads[i] for i in scattered]), strict=True
-        ):
-            payloads[index] = copy
-        return cls(packed.outline, payloads, encodings, size_of(packed))
+        copies = iter(copy_to_host([each for each in encoded.tensors if not _is_flat(each)]))
+        payloads = [each.detach() if _is_flat(each) else next(copies) for each in encoded.tensors]
+        return cls(Outline.parse(packed.outline), payloads, encodings)
 
     @classmethod
-    def empty(cls, shapes: PackedState, signatures: Mapping[int, str], codec: CodecChoice) -> Self:
+    def empty(cls, outline: Outline, signatures: Mapping[int, str], codec: CodecChoice) -> Self:
         """Makes room for what a peer has announced, or raises `ProtocolError`."""
-        encodings = accept(shapes, signatures, codec)
+        encodings = accept(outline.shapes, signatures, codec)
         payloads = [
             HOST.empty([encodings[index].nbytes], torch.uint8)
             if index in encodings
             else HOST.empty(each.shape, each.dtype)
-            for index, each in enumerate(shapes.tensors)
+            for index, each in enumerate(outline.shapes.tensors)
         ]
-        return cls(shapes.outline, payloads, encodings, size_of(shapes))
+        return cls(outline, payloads, encodings)
 
-    def shapes(self) -> PackedState:
-        """Returns the tree with tensors of the right shapes and dtypes, which must not be read."""
-        if not self.encodings:
-            return PackedState(self.outline, self.payloads)
-        return PackedState.empty(self.outline, device="meta")
+    @property
+    def nbytes(self) -> int:
+        """The tree takes this much once it is decoded."""
+        return self.outline.nbytes
 
-    def decode(self, device: torch.device) -> PackedState:
+    def decode(self, device: torch.device) -> Any:
         """Tensors on the CPU may share this object's memory. A bad payload is a `ProtocolError`."""
         tensors = []
-        for index, like in enumerate(self.shapes().tensors):
+        for index, like in enumerate(self.outline.shapes.tensors):
             tensor = self.payloads[index]
             if encoding := self.encodings.get(index):
                 encoding.bound.require_finite(tensor)
@@ -79,14 +69,10 @@ class EncodedTree:
                 out = place.empty(like.shape, like.dtype)
                 tensor = encoding.bound.decode_sum([tensor], [1.0], out)
             tensors.append(move(tensor, device).detach())
-        return PackedState(self.outline, tensors)
+        return self.outline.fill(tensors)
 
     def copy(self) -> Self:
         return replace(self, payloads=copy_to_host(self.payloads))
-
-
-def size_of(packed: PackedState) -> int:
-    return len(packed.outline) + sum(each.nbytes for each in packed.tensors)
 
 
 def _describe_stranger(tree: Any, path: str) -> str | None:
@@ -103,7 +89,7 @@ def _describe_stranger(tree: Any, path: str) -> str | None:
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:
-    return is_flat_on_cpu(tensor) or (tensor.is_cpu and not tensor.numel())
+    return is_flat_on_cpu(tensor) and not tensor.is_conj()
 
 
 def _require_sendable(packed: PackedState) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 import torch
 import xxhash
 
-from peergrad.averaging import CodecChoice, EncodedTree, PackedState, as_codec, move, name_of_codec
+from peergrad.averaging import CodecChoice, EncodedTree, Outline, as_codec, move, name_of_codec
 from peergrad.dht import DHT
 from peergrad.remote._calling._client import ModuleClient, Receipt
 from peergrad.remote._trees import tensors_in, with_tensors
@@ -44,7 +44,8 @@ class Call(NamedTuple):
 class Answered:
     """Holds a forward pass whose outputs are not yet part of the graph."""
 
-    inputs: PackedState
+    outline: Outline
+    inputs: list[torch.Tensor]
     outputs: Any
     receipt: Receipt
 
@@ -54,7 +55,7 @@ class _Pending:
     """Describes a pass until its backward pass. It holds no tensor, so the graph can free those."""
 
     receipt: Receipt
-    outline: bytes
+    outline: Outline
     input_count: int
     output_count: int
 
@@ -115,8 +116,9 @@ class Caller:
             except ProtocolError as error:
                 results.append(error)
             else:
-                inputs = PackedState(sent.outline, own)
-                results.append(Answered(inputs=inputs, outputs=outputs, receipt=outcome[1]))
+                results.append(
+                    Answered(outline=sent.outline, inputs=own, outputs=outputs, receipt=outcome[1])
+                )
         if any(isinstance(each, Answered) and each.receipt.has_drawn for each in results):
             torch.rand((), device="cpu")  # As after a local module, the next seed is another.
         return results
@@ -130,8 +132,8 @@ class Caller:
         pending = [
             _Pending(
                 receipt=each.receipt,
-                outline=each.inputs.outline,
-                input_count=len(each.inputs.tensors),
+                outline=each.outline,
+                input_count=len(each.inputs),
                 output_count=len(own),
             )
             for each, own in zip(passes, outputs, strict=True)
@@ -140,7 +142,7 @@ class Caller:
             partial(self._backward, pending, on_losses),
             [outputs[n][i] for n, i in places],
             torch.empty(0, device="cpu", requires_grad=True),  # A server may train on integers.
-            *(tensor for each in passes for tensor in each.inputs.tensors),
+            *(tensor for each in passes for tensor in each.inputs),
         )
         for (n, i), tensor in zip(places, attached, strict=True):
             outputs[n][i] = tensor
@@ -193,9 +195,7 @@ class Caller:
         outcomes = send(dict.fromkeys(requests))
         outcomes |= send(
             {
-                index: EncodedTree.of(
-                    PackedState(passes[index].outline, inputs[index]).unpack(), self._codec
-                )
+                index: EncodedTree.of(passes[index].outline.fill(inputs[index]), self._codec)
                 for index, outcome in outcomes.items()
                 if outcome is None
             }
@@ -287,10 +287,10 @@ def _device_of(inputs: Sequence[torch.Tensor]) -> torch.device:
 
 
 def _decode_outputs(tree: EncodedTree, receipt: Receipt, device: torch.device) -> Any:
-    packed, positions = tree.decode(device), receipt.differentiable
-    inexact = {i for i, e in enumerate(packed.tensors) if e.is_floating_point() or e.is_complex()}
+    shapes, positions = tree.outline.shapes.tensors, receipt.differentiable
+    inexact = {i for i, e in enumerate(shapes) if e.is_floating_point() or e.is_complex()}
     is_expected = receipt.call.expects_backward or not positions
-    match packed.unpack():
+    match tree.decode(device):
         case {"outputs": outputs, **rest} if (
             not rest and is_expected and positions == sorted(inexact.intersection(positions))
         ):
@@ -300,7 +300,7 @@ def _decode_outputs(tree: EncodedTree, receipt: Receipt, device: torch.device) -
 
 def _decode_gradients(tree: EncodedTree, call: Pass, inputs: Sequence[torch.Tensor]) -> _Gradients:
     wanted = [inputs[position] for position in call.differentiable]
-    match tree.decode(_device_of(inputs)).unpack():
+    match tree.decode(_device_of(inputs)):
         case {"gradients": list(given)} if len(given) == len(wanted) and all(
             each is None or (isinstance(each, torch.Tensor) and each.shape == like.shape)
             for each, like in zip(given, wanted, strict=True)

@@ -1,11 +1,12 @@
 """Joins the tensors of several requests along their batch dimension, and parts the results."""
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 
-from peergrad.averaging import EncodedTree, PackedState
+from peergrad.averaging import EncodedTree, Outline
 from peergrad.remote._trees import tensors_in, with_tensors
 from peergrad.utils import map_leaves, serialize
 
@@ -19,11 +20,10 @@ def describe_batch(trees: Sequence[EncodedTree], dim: int) -> tuple[Hashable, in
 
     It returns None unless all their tensors have that dimension, and agree on its size.
     """
-    shapes = [tree.shapes() for tree in trees]
-    sizes = {each.shape[dim] if each.dim() > dim else 0 for s in shapes for each in s.tensors}
-    if len(sizes) != 1 or 0 in sizes:
+    sizes = {each.shape[dim:][:1] for tree in trees for each in tree.outline.shapes.tensors}
+    if len(sizes) != 1 or not any(rows := sizes.pop()):
         return None
-    return tuple(_without_rows(each, dim) for each in shapes), sizes.pop()
+    return tuple(_without_rows(tree.outline, dim) for tree in trees), rows[0]
 
 
 def join(trees: Sequence[Any], dim: int) -> Any:
@@ -52,10 +52,11 @@ def part(tree: Any, rows: Sequence[int], dim: int) -> list[Any]:
     return [with_tensors(tree, (each[index] for each in columns)) for index in range(len(rows))]
 
 
-def _without_rows(shapes: PackedState, dim: int) -> bytes:
+@lru_cache(32)
+def _without_rows(outline: Outline, dim: int) -> bytes:
     """Unlike a tuple, its bytes tell 1 from True."""
-    rest: list[Any] = [
+    layouts = (
         {None: (str(each.dtype), *each.shape[:dim], *each.shape[dim + 1 :])}
-        for each in shapes.tensors
-    ]
-    return serialize(PackedState(shapes.outline, rest).unpack())
+        for each in outline.shapes.tensors
+    )
+    return serialize(outline.fill(layouts))

@@ -284,7 +284,7 @@ class ServedModule:
 
 
 def _decode(tree: EncodedTree, role: str, view: ModuleView) -> Any:
-    return tree.decode(view.device).unpack()[role]
+    return tree.decode(view.device)[role]
 
 
 def _autocast(call: Pass, device: torch.device) -> torch.autocast | nullcontext[None]:
