@@ -14,6 +14,8 @@ from peergrad.utils import ChangeNotifier, NetworkError, PeerError, TaskOwner
 T = TypeVar("T")
 
 MAX_NAMES_SHOWN = 16
+# A read costs a few kB for each server under the key, so a key with more is read less often.
+MANY_SERVERS = 32
 
 
 @dataclass
@@ -67,6 +69,7 @@ class Directory:
 
     def _get(self, key: Key, decode: Callable[[object], T | None], max_age: float) -> Lookup[T]:
         lookup = self._lookups.setdefault(key, Lookup())
+        max_age *= max(len(lookup.values) / MANY_SERVERS, 1)
         if not lookup.is_running and self._clock() - lookup.read_at >= max_age:
             lookup.is_running = True
             self._tasks.spawn_vital(self._read(key, decode, lookup))

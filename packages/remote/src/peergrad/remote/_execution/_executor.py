@@ -161,7 +161,6 @@ class Executor(Generic[J, R]):
         while True:
             await self._changes.wait_until(self._in_turn)
             await self._run(self._take_batch())
-            await asyncio.sleep(0)  # The replies are counted before the next batch is chosen.
 
     def _in_turn(self) -> list[Account]:
         """While memory is short, a caller must first take the replies that it has."""
