@@ -67,7 +67,7 @@ def test_the_version_of_each_package_is_shown(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     shown = dict(line.split() for line in capsys.readouterr().out.splitlines())
-    assert len(shown) == 6
+    assert len(shown) == 7
     assert shown["peergrad-dht"] == version("peergrad-dht")
 
 
