@@ -52,7 +52,12 @@ async def test_a_loaded_server_is_avoided_and_calls_at_once_are_spread(simulated
 
 @pytest.mark.large
 @pytest.mark.parametrize(("fault", "seconds"), [("crash", 0.3), ("freeze", 6.5)])
-async def test_a_fault_at_each_message_costs_little_and_changes_nothing(simulated, fault, seconds):
+@pytest.mark.parametrize("is_chunked", [False, True])
+async def test_a_fault_at_each_message_costs_little_and_changes_nothing(
+    simulated, monkeypatch, fault, seconds, is_chunked
+):
+    if is_chunked:
+        monkeypatch.setattr("peergrad.averaging._channel._channel.MAX_INLINE_BYTES", 0)
     sim, module = simulated.sim, block()
     await simulated.serve({"m": copy.deepcopy(module)}, delay=0.015)
     for at_write in range(1, 30):
@@ -77,7 +82,8 @@ async def test_a_fault_at_each_message_costs_little_and_changes_nothing(simulate
         await caller.client.close()
         if len(writes) < at_write:
             break
-    assert 12 < at_write < 29
+    # Each pass has a request and a reply, and a chunk takes two further writes.
+    assert len(writes) == (12 if is_chunked else 4)
 
 
 async def test_servers_whose_weights_differ_are_never_mixed(simulated, caplog):
