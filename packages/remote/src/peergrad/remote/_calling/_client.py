@@ -10,7 +10,7 @@ from peergrad.averaging import CodecChoice, EncodedTree
 from peergrad.dht import AsyncDHT
 from peergrad.p2p import RemoteError
 from peergrad.remote._calling._servers import KnownServer, ServerTable
-from peergrad.remote._directory._directory import Directory
+from peergrad.remote._directory._directory import ModuleDirectory
 from peergrad.remote._directory._records import Listing
 from peergrad.remote._errors import NoServerError
 from peergrad.remote._protocol._exchange import Answer, ServerId, exchange
@@ -76,7 +76,7 @@ class ModuleClient(AsyncResource):
         self._node, self._clock = dht.node, dht.node.runtime.clock
         self._codec, self._timeout, self._patience = codec, timeout, patience
         self._changes = ChangeNotifier()
-        self._directory = Directory(dht, self._tasks, self._changes)
+        self._directory = ModuleDirectory(dht, self._tasks, self._changes)
         self._servers = ServerTable(dht.node, self._tasks, self._changes)
         self._last_servers: dict[str, ServerId] = {}
         """Each is still called while it answers, in case the DHT has lost its record."""

@@ -19,7 +19,7 @@ MANY_SERVERS = 32
 
 
 @dataclass
-class Lookup(Generic[T]):
+class CachedLookup(Generic[T]):
     """Holds what was last read under one key."""
 
     values: dict[ServerId, T] = field(default_factory=dict)
@@ -33,18 +33,18 @@ class Lookup(Generic[T]):
         return self.read_at > -math.inf
 
 
-class Directory:
+class ModuleDirectory:
     """Answers at once with what it has, and begins a lookup if that is older than `max_age`."""
 
     def __init__(self, dht: AsyncDHT, tasks: TaskOwner, changes: ChangeNotifier) -> None:
         self._dht, self._tasks, self._changes = dht, tasks, changes
         self._clock = dht.node.runtime.clock
-        self._lookups: dict[Key, Lookup[Any]] = {}
+        self._lookups: dict[Key, CachedLookup[Any]] = {}
 
-    def servers_of(self, name: str, *, max_age: float) -> Lookup[records.Listing]:
+    def servers_of(self, name: str, *, max_age: float) -> CachedLookup[records.Listing]:
         return self._get(records.name_key(name), records.Listing.decode, max_age)
 
-    def children_of(self, prefix: str, *, max_age: float) -> Lookup[list[int]]:
+    def children_of(self, prefix: str, *, max_age: float) -> CachedLookup[list[int]]:
         return self._get(records.prefix_key(prefix), lambda v: records.items_of(v, int), max_age)
 
     def reread_prefixes(self, name: str, *, max_age: float) -> None:
@@ -67,8 +67,10 @@ class Directory:
         quoted = ", ".join(f"{name!r:.80}" for name in shown)
         return f"the swarm serves {quoted}{', and perhaps more' * has_more}"
 
-    def _get(self, key: Key, decode: Callable[[object], T | None], max_age: float) -> Lookup[T]:
-        lookup = self._lookups.setdefault(key, Lookup())
+    def _get(
+        self, key: Key, decode: Callable[[object], T | None], max_age: float
+    ) -> CachedLookup[T]:
+        lookup = self._lookups.setdefault(key, CachedLookup())
         max_age *= max(len(lookup.values) / MANY_SERVERS, 1)
         if not lookup.is_running and self._clock() - lookup.read_at >= max_age:
             lookup.is_running = True
@@ -76,7 +78,7 @@ class Directory:
         return lookup
 
     async def _read(
-        self, key: Key, decode: Callable[[object], T | None], lookup: Lookup[T]
+        self, key: Key, decode: Callable[[object], T | None], lookup: CachedLookup[T]
     ) -> None:
         try:
             found = records.values_by_server(await self._dht.get_subkeys(key))

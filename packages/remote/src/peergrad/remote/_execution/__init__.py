@@ -2,5 +2,5 @@
 
 `Executor` belongs to the loop. It admits requests, and decides which of them form the next batch.
 All else runs on the one thread that owns the device: a `ServedModule` turns a batch of `Job`s into
-answers, with `Randomness` to make a pass repeatable, and a `Trainer` to step the optimizer.
+answers, with `PassSeeder` to make a pass repeatable, and a `Trainer` to step the optimizer.
 """

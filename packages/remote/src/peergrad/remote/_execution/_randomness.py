@@ -21,7 +21,7 @@ class NeedsSeedError(Exception):
     """A batch of several passes has drawn random numbers, so each must run alone."""
 
 
-class Randomness:
+class PassSeeder:
     """Remembers in which of its modes one module drew random numbers the last time."""
 
     _seeding: ClassVar = threading.Lock()
@@ -37,15 +37,15 @@ class Randomness:
         """Returns the result, with a digest of its draws if it made any. It may run it twice."""
         devices = [CPU, device] if has_own_generator(device) else [CPU]
         if mode not in self._drawing:
-            before = Randomness._seedings, _bytes_of(devices)
+            before = PassSeeder._seedings, _bytes_of(devices)
             result = function()
-            if (Randomness._seedings, _bytes_of(devices)) == before:
+            if (PassSeeder._seedings, _bytes_of(devices)) == before:
                 return result, b""
             del result
             self._drawing.add(mode)
         if seed is None:
             raise NeedsSeedError
-        with Randomness._seeding:
+        with PassSeeder._seeding:
             saved = [_state_of(each) for each in devices]
             _set(devices, [torch.Generator(each).manual_seed(seed).get_state() for each in devices])
             try:
@@ -83,7 +83,7 @@ def _bytes_of(devices: list[torch.device]) -> list[bytes]:
 
 
 def _set(devices: list[torch.device], states: list[torch.Tensor]) -> None:
-    Randomness._seedings += 1  # noqa: SLF001
+    PassSeeder._seedings += 1  # noqa: SLF001
     for device, state in zip(devices, states, strict=True):
         if device.type == "cpu":
             torch.set_rng_state(state)

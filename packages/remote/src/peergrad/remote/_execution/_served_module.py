@@ -19,7 +19,7 @@ from peergrad.averaging import CodecChoice, Device, EncodedTree, is_out_of_memor
 from peergrad.optim import digest_of_state
 from peergrad.remote._execution._batching import NotBatchedError, has_rows, join, part
 from peergrad.remote._execution._isolation import Buffers, HeldTensors, ModuleView, Stamp, base_of
-from peergrad.remote._execution._randomness import Randomness, kind_of_generator
+from peergrad.remote._execution._randomness import PassSeeder, kind_of_generator
 from peergrad.remote._execution._trainer import Trainer
 from peergrad.remote._protocol._exchange import Answer
 from peergrad.remote._trees import tensors_in, with_tensors
@@ -73,7 +73,7 @@ class ServedModule:
     ) -> None:
         self.name, self.module, self.batch_dim = name, module, batch_dim
         self._trainer = trainer if trainer and trainer.trained_among(module.parameters()) else None
-        self._randomness = Randomness()
+        self._seeder = PassSeeder()
         self._stamp: Stamp | None = None
         self._constants = b""
         self._has_rows: dict[Hashable, bool] = {}
@@ -270,7 +270,7 @@ class ServedModule:
             )
 
         seed = call.seed if len(jobs) == 1 else None
-        return self._randomness.run(trace, view.device, call.training, seed)
+        return self._seeder.run(trace, view.device, call.training, seed)
 
     def _encode(self, jobs: Sequence[Job], role: str, tree: Any) -> list[EncodedTree]:
         parts = part(tree, [job.rows for job in jobs], self.batch_dim or 0)

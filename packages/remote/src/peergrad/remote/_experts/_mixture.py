@@ -40,7 +40,7 @@ MAX_REASONS_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class _Route:
+class _Assignment:
     """Says which tokens go to one expert."""
 
     cell: int
@@ -134,7 +134,7 @@ class RemoteMixtureOfExperts(nn.Module):
 
     def _call_experts(
         self, tokens: torch.Tensor, scores: list[torch.Tensor]
-    ) -> tuple[list[_Route], list[Answered]]:
+    ) -> tuple[list[_Assignment], list[Answered]]:
         """Returns the routes that were answered, which give each token at least `k_min`."""
         failures: dict[int, PeergradError] = {}
         routings = 0
@@ -207,7 +207,7 @@ class RemoteMixtureOfExperts(nn.Module):
             cells: torch.Tensor = end.value
             return cells
 
-    def _join(self, routes: Sequence[_Route], outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _join(self, routes: Sequence[_Assignment], outputs: Sequence[torch.Tensor]) -> torch.Tensor:
         for route, each in zip(routes, outputs, strict=True):
             if each.shape[1:] != outputs[0].shape[1:]:
                 raise UsageError(
@@ -217,7 +217,7 @@ class RemoteMixtureOfExperts(nn.Module):
         return torch.cat(list(outputs))
 
     def _weigh(
-        self, scores: Sequence[torch.Tensor], routes: Sequence[_Route], rows: torch.Tensor
+        self, scores: Sequence[torch.Tensor], routes: Sequence[_Assignment], rows: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the weight of each answered row, and the balancing loss."""
         device = rows.device
@@ -236,7 +236,7 @@ class RemoteMixtureOfExperts(nn.Module):
         return log_chances[rows, columns].exp(), loss
 
     def _check_backward(
-        self, routes: Sequence[_Route], tokens: int, losses: dict[int, PeergradError]
+        self, routes: Sequence[_Assignment], tokens: int, losses: dict[int, PeergradError]
     ) -> None:
         answered = [each for index, each in enumerate(routes) if index not in losses]
         if (fewest := _fewest_answers(answered, tokens)) < self.backward_k_min:
@@ -270,11 +270,13 @@ def _require_grid(sizes: object) -> tuple[int, ...]:
     return grid
 
 
-def _routes_of(cells: torch.Tensor) -> list[_Route]:
+def _routes_of(cells: torch.Tensor) -> list[_Assignment]:
     ordered, places = cells.flatten().sort(stable=True)
     distinct, counts = torch.unique_consecutive(ordered, return_counts=True)
     tokens = (places // cells.shape[1]).split_with_sizes(counts.tolist())
-    return [_Route(*each) for each in zip(distinct.tolist(), tokens, strict=True) if each[0] >= 0]
+    return [
+        _Assignment(*each) for each in zip(distinct.tolist(), tokens, strict=True) if each[0] >= 0
+    ]
 
 
 def _check_answer(call: Call, outcome: Answered | PeergradError) -> Answered | PeergradError:
@@ -292,7 +294,7 @@ def _check_answer(call: Call, outcome: Answered | PeergradError) -> Answered | P
     return outcome
 
 
-def _fewest_answers(routes: Sequence[_Route], tokens: int) -> int:
+def _fewest_answers(routes: Sequence[_Assignment], tokens: int) -> int:
     if not routes:
         return 0
     return int(torch.cat([each.tokens for each in routes]).bincount(minlength=tokens).min())

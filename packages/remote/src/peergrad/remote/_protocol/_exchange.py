@@ -50,13 +50,13 @@ class Inbound(Protocol):
     async def send(self, answer: Answer) -> None: ...
 
 
-class Endpoint(Protocol):
+class Answerer(Protocol):
     """This is a server as the exchange sees it."""
 
     async def answer(self, inbound: Inbound) -> None: ...
 
 
-own_endpoints: weakref.WeakValueDictionary[ServerId, Endpoint] = weakref.WeakValueDictionary()
+own_servers: weakref.WeakValueDictionary[ServerId, Answerer] = weakref.WeakValueDictionary()
 """A node cannot connect to itself, so its callers find its own servers here."""
 
 
@@ -69,9 +69,9 @@ async def exchange(
 ) -> Answer:
     """Raises `NetworkError` or `PeerError` if the server is gone or broken."""
     if server.peer == node.peer_id:
-        if (endpoint := own_endpoints.get(server)) is None:
+        if (answerer := own_servers.get(server)) is None:
             raise UnsupportedProtocolError("this peer's own server has closed")
-        await endpoint.answer(own := _OwnInbound(node, request, trees))
+        await answerer.answer(own := _OwnInbound(node, request, trees))
         return own.answer
     with await node.open_stream(server.peer, server.protocol, lazy=True) as stream:
         stream.take_head_start()
@@ -85,13 +85,13 @@ async def exchange(
         return Answer(reply, await channel.receive_trees(codec))
 
 
-async def answer_stream(endpoint: Endpoint, stream: Stream) -> None:
-    """Cancels the endpoint's work if the caller gives up or is lost."""
+async def answer_stream(answerer: Answerer, stream: Stream) -> None:
+    """Cancels the answerer's work if the caller gives up or is lost."""
     channel = TensorChannel(stream, stall_seconds=STALL_SECONDS)
     async with deadline(STALL_SECONDS, "the caller has sent no request"):
         request = _parse(Request, await channel.receive_header())
     inbound = _StreamInbound(stream, channel, request)
-    await race(endpoint.answer(inbound), inbound.wait_until_abandoned())
+    await race(answerer.answer(inbound), inbound.wait_until_abandoned())
 
 
 class _StreamInbound:

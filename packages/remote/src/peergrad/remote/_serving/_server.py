@@ -17,7 +17,7 @@ from peergrad.remote._directory._announcer import Announcer
 from peergrad.remote._execution._device_thread import DeviceThread
 from peergrad.remote._execution._served_module import ServedModule
 from peergrad.remote._execution._trainer import Trainer
-from peergrad.remote._protocol._exchange import Inbound, ServerId, answer_stream, own_endpoints
+from peergrad.remote._protocol._exchange import Inbound, ServerId, answer_stream, own_servers
 from peergrad.remote._serving._kept_passes import KEEP_SECONDS
 from peergrad.remote._serving._options import (
     ServerOptions,
@@ -123,13 +123,13 @@ class AsyncModuleServer(AsyncResource):
         if self._folder:
             self._tasks.spawn_vital(self._keep_saving())
         self._dht.node.add_handler(self._id.protocol, partial(answer_stream, responder))
-        own_endpoints[self._id] = self
+        own_servers[self._id] = self
         self._tasks.spawn_vital(announcer.follow_addresses())
         await announcer.announce()
         self._tasks.spawn_vital(announcer.keep_announcing())
 
     async def _close(self) -> None:
-        own_endpoints.pop(self._id, None)
+        own_servers.pop(self._id, None)
         await self._dht.node.remove_handler(self._id.protocol)
         self._responder.kept.clear()
         try:
