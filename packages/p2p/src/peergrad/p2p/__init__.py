@@ -13,6 +13,7 @@ from peergrad.p2p._base._errors import (
     UnreachableError,
     UnsupportedProtocolError,
 )
+from peergrad.p2p._base._framing import parse_protobuf
 from peergrad.p2p._base._identity import Identity, verify_signature
 from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._muxer._stream import Stream
@@ -57,6 +58,7 @@ __all__ = [
     "UnsupportedProtocolError",
     "add_node_flags",
     "node_options_from",
+    "parse_protobuf",
     "rpc",
     "verify_signature",
 ]

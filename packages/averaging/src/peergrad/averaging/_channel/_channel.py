@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 
-from google.protobuf.message import DecodeError
-
 from peergrad.averaging._channel._chunk_stream import ChunkStream, Traffic
 from peergrad.averaging._channel._encoded_tree import EncodedTree
 from peergrad.averaging._channel._outline import MAX_OUTLINE_BYTES, Outline
@@ -12,7 +10,7 @@ from peergrad.averaging._channel._wire_pb2 import Head
 from peergrad.averaging._codecs._codec import CodecChoice
 from peergrad.averaging._stalls import TICK_SECONDS
 from peergrad.averaging._tensors._memory import view_of
-from peergrad.p2p import Stream
+from peergrad.p2p import Stream, parse_protobuf
 from peergrad.utils import DeadlineError, ProtocolError
 
 # A sender sees progress only by the chunk, so one must be quick even on a slow and shared link.
@@ -59,10 +57,7 @@ class TensorChannel:
             raise ProtocolError("it ended its stream without a message")
         with self._stall_timer:
             data = await self._stream.read_message(max_bytes=_MAX_HEAD_BYTES)
-        try:
-            self._head = head = Head.FromString(data)
-        except DecodeError:
-            raise ProtocolError("it sent a malformed message") from None
+        self._head = head = parse_protobuf(Head, data)
         if len(head.trees) > MAX_TREES:
             raise ProtocolError(f"it sent {len(head.trees):,} trees in one message")
         self._outlines = [Outline.parse(each.outline) for each in head.trees]

@@ -5,16 +5,19 @@ import contextlib
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
-
-from google.protobuf.message import DecodeError, Message
+from typing import NamedTuple, Protocol
 
 from peergrad.averaging import CodecChoice, EncodedTree, TensorChannel
-from peergrad.p2p import AsyncNode, BrokenStreamError, PeerId, Stream, UnsupportedProtocolError
+from peergrad.p2p import (
+    AsyncNode,
+    BrokenStreamError,
+    PeerId,
+    Stream,
+    UnsupportedProtocolError,
+    parse_protobuf,
+)
 from peergrad.remote._wire_pb2 import Reply, Request
-from peergrad.utils import Offload, ProtocolError, deadline, race
-
-M = TypeVar("M", bound=Message)
+from peergrad.utils import Offload, deadline, race
 
 STALL_SECONDS = 60.0
 
@@ -81,7 +84,7 @@ async def exchange(
         # A server that refuses does not read on, but its reply has come.
         with contextlib.suppress(BrokenStreamError):
             await channel.send(request.SerializeToString(), trees)
-        reply = _parse(Reply, await channel.receive_header())
+        reply = parse_protobuf(Reply, await channel.receive_header())
         return Answer(reply, await channel.receive_trees(codec))
 
 
@@ -89,7 +92,7 @@ async def answer_stream(answerer: Answerer, stream: Stream) -> None:
     """Cancels the answerer's work if the caller gives up or is lost."""
     channel = TensorChannel(stream, stall_seconds=STALL_SECONDS)
     async with deadline(STALL_SECONDS, "the caller has sent no request"):
-        request = _parse(Request, await channel.receive_header())
+        request = parse_protobuf(Request, await channel.receive_header())
     inbound = _StreamInbound(stream, channel, request)
     await race(answerer.answer(inbound), inbound.wait_until_abandoned())
 
@@ -134,10 +137,3 @@ class _OwnInbound:
 
 async def _copy(trees: Sequence[EncodedTree], offload: Offload) -> list[EncodedTree]:
     return await offload(lambda: [tree.copy() for tree in trees])
-
-
-def _parse(kind: type[M], data: bytes) -> M:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise ProtocolError(f"it sent a malformed {kind.__name__.lower()}") from None
