@@ -10,7 +10,9 @@ import contextlib
 import gc
 import itertools
 import logging
+import math
 import sys
+import time
 from datetime import UTC, datetime
 
 import torch
@@ -98,8 +100,10 @@ async def _visit(simulation: Simulation, organiser: Identity, seeds: Addresses, 
         await visitor.close()
 
 
-async def soak(simulation: Simulation, visits: int, trends: Trends) -> bool:
-    """Returns whether the lasting trainers end with one state."""
+async def soak(
+    simulation: Simulation, visits: int, trends: Trends, until: float
+) -> dict[str, bool]:
+    """It stops short of `visits` once the real clock has reached `until`."""
     organiser = Identity(random=simulation.random)
     lasting = {
         name: SoakMember(simulation, organiser, 2 * DAY_SECONDS)
@@ -126,22 +130,30 @@ async def soak(simulation: Simulation, visits: int, trends: Trends) -> bool:
             if number * VISIT_SECONDS % DAY_SECONDS == 0:
                 each.renew_token()
                 print(f"Day {number * VISIT_SECONDS // DAY_SECONDS}: {name} holds {held:,}")
+        if time.monotonic() >= until:
+            break
     await asyncio.gather(first.finish(), second.finish())
-    print(f"The run took {first.global_step:,} steps, and {visits:,} peers came and went.\n")
-    return first.shared_digest() == second.shared_digest()
+    days, steps = number * VISIT_SECONDS / DAY_SECONDS, first.global_step
+    print(f"The run took {steps:,} steps in {days:.1f} days, and {number:,} peers came and went.\n")
+    return {
+        "the run lasts all its days": number == visits,
+        "the trainers end with one state": first.shared_digest() == second.shared_digest(),
+    }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=float, default=30)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="the most real time")
     options = parser.parse_args()
     torch.set_num_threads(1)
     gc.set_threshold(100_000)  # The dead hosts stay in memory, and each collection scans them.
     logging.disable(logging.WARNING)
     simulation, trends = Simulation(), Trends(SLACK)
     visits = max(round(options.days * DAY_SECONDS / VISIT_SECONDS), 1)
-    agree = simulation.run(soak(simulation, visits, trends), max_seconds=None)
-    return report_targets(trends.report() | {"the trainers end with one state": agree})
+    until = time.monotonic() + 60 * options.minutes
+    outcome = simulation.run(soak(simulation, visits, trends, until), max_seconds=None)
+    return report_targets(trends.report() | outcome)
 
 
 if __name__ == "__main__":

@@ -78,3 +78,10 @@ def test_a_deadlock_is_reported_with_the_seed():
 def test_a_hung_run_is_ended():
     with pytest.raises(DeadlineError, match="still running"):
         Simulation().run(asyncio.Event().wait())
+
+
+async def test_a_host_that_has_dialled_from_every_port_begins_again(sim):
+    listener, host = await sim.add_host().start_node(), sim.add_host()
+    node = await host.start_node()
+    assert max(host._free_port() for _ in range(2**16)) == 2**16 - 1
+    assert await node.connect(listener.addresses) == listener.peer_id

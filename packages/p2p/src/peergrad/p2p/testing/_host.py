@@ -95,7 +95,7 @@ class Host(SimulatedNetwork):
         self._process = Process(context)
         self.access_link = Link(self, self._process, internet.random)
         self._crashed = False
-        self._ports = itertools.count(1024)
+        self._ports = (1024 + each % (2**16 - 1024) for each in itertools.count())
         self._listeners: dict[int, Callable[[], asyncio.BufferedProtocol]] = {}
         self._loopback_ports: set[int] = set()
         self._nodes: list[AsyncNode] = []
@@ -153,7 +153,7 @@ class Host(SimulatedNetwork):
     ) -> Listener:
         if not (is_wildcard(address) or address.host in (self.ip, LOOPBACK)):
             raise OSError(errno.EADDRNOTAVAIL, f"this host is {self.ip}")
-        port = address.port or next(port for port in self._ports if port not in self._listeners)
+        port = address.port or self._free_port()
         if port in self._listeners:
             raise OSError(errno.EADDRINUSE, "the port is taken")
         self._listeners[port] = make_protocol
@@ -170,7 +170,7 @@ class Host(SimulatedNetwork):
     async def dial(
         self, address: Address, protocol: asyncio.BufferedProtocol, *, source: Address | None = None
     ) -> None:
-        dial = _Dial(self, protocol, source.port if source else next(self._ports))
+        dial = _Dial(self, protocol, source.port if source else self._free_port())
         ip = self._internet.names.get(address.host, address.host)
         if ip == LOOPBACK:
             await self._dial_loopback(dial, address.port)
@@ -207,6 +207,10 @@ class Host(SimulatedNetwork):
 
     def new_stream(self, context: StreamContext, stream_id: int, is_outbound: bool) -> YamuxStream:
         return self._internet.new_stream(self, context, stream_id, is_outbound)
+
+    def _free_port(self) -> int:
+        """A host that runs for weeks comes round to its first ports again."""
+        return next(port for port in self._ports if port not in self._listeners)
 
     async def _dial_loopback(self, dial: _Dial, port: int) -> None:
         await asyncio.sleep(0)
