@@ -26,10 +26,14 @@ def digest_of_state(state: Any) -> bytes:
     return digest_of_tree(to_portable(state))
 
 
-def save_state_file(state: Any, path: Path) -> None:
-    """Replaces the file, whole or not at all. Only one process may be writing it."""
+def save_state_file(state: Any, path: Path, *, label: str = "") -> None:
+    """Replaces the file, whole or not at all. Only one process may be writing it.
+
+    `read_state_label` gives `label` without reading the rest.
+    """
     portable, draft = to_portable(state), path.with_name(f".{path.name}.partial")
     metadata = {"peergrad_state": FORMAT, "digest": digest_of_tree(portable).hex()}
+    metadata |= {"label": label} if label else {}
     try:
         try:
             write_packed(draft, PackedState.of(portable), metadata)
@@ -43,13 +47,26 @@ def save_state_file(state: Any, path: Path) -> None:
         raise UsageError(f"cannot write {path}: {cause}") from None
 
 
-def load_state_file(path: Path, *, like: Any = None) -> Any:
-    """Values that could not be saved, such as functions, are taken from the state `like`."""
+def load_state_file(path: Path, *, like: Any = None, is_restored: bool = True) -> Any:
+    """Values that could not be saved, such as functions, are taken from the state `like`.
+
+    A state that was in a portable form already stays in that, unless it `is_restored`.
+    """
     with reading(path):
-        metadata = read_metadata(path)
-        if (version := metadata["peergrad_state"]) != FORMAT:
-            raise UsageError(f"{path} has format {version:.20}; upgrade peergrad-optim for it")
+        metadata = _read_metadata(path)
         portable = read_packed(path).unpack()
         if digest_of_tree(portable).hex() != metadata["digest"]:
             raise damaged(path.parent, f"{path.name} does not match its digest")
-    return from_portable(portable, like)
+    return from_portable(portable, like) if is_restored else portable
+
+
+def read_state_label(path: Path) -> str:
+    with reading(path):
+        return _read_metadata(path)["label"]
+
+
+def _read_metadata(path: Path) -> dict[str, str]:
+    metadata = read_metadata(path)
+    if (version := metadata["peergrad_state"]) != FORMAT:
+        raise UsageError(f"{path} has format {version:.20}; upgrade peergrad-optim for it")
+    return metadata

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from peergrad.optim._data._dealer import split_between_ranks
+from peergrad.optim._data._cutter import split_between_ranks
 
 
 class ShardRequest(NamedTuple):

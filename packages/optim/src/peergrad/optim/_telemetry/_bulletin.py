@@ -13,6 +13,7 @@ from peergrad.utils import ProtocolError, UsageError, require_name, serialize
 MAX_VALUES = 32
 MAX_ROUNDS = 64
 MAX_PHASES = 16
+MAX_STAGES = 256
 MAX_REASON_CHARACTERS = 1000
 
 
@@ -38,6 +39,26 @@ class RoundReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StageReport:
+    """A peer of a pipeline gives this account of its stage."""
+
+    stages: int
+    """The pipeline has this many."""
+    stage: int | None
+    """The peer holds this one, or is loading it."""
+    queued: int
+    """So many micro-batches have arrived, and wait for a pass."""
+    seconds_per_batch: float
+    """Both passes of a micro-batch take this long. It is 0 until they have been timed."""
+    utilization: float
+    """The peer spent this part of its last step in passes."""
+    is_paused: bool
+    """It is outside `step()`, or has been stuck in one piece of work."""
+    vacant: tuple[int, ...]
+    """As far as it knows, these stages have no replica."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Bulletin:
     """`peer_id` has signed this about itself. Its text is the peer's own, so escape it."""
 
@@ -53,6 +74,8 @@ class Bulletin:
     """It takes no step among fewer peers."""
     finished: bool = False
     """It holds the final state of the run."""
+    pipeline: StageReport | None = None
+    """Only a peer of a `Pipeline` has it."""
     rounds: tuple[RoundReport, ...]
     """These came since its last bulletin. After a broken connection, some may come again."""
 
@@ -90,7 +113,26 @@ def _parse(message: wire.Bulletin, signer: PeerId) -> Bulletin:
         relayed_links=message.relayed_links,
         min_peers=message.min_peers,
         finished=message.finished,
+        pipeline=_parse_stage(message.pipeline) if message.HasField("pipeline") else None,
         rounds=tuple(map(_parse_round, message.rounds)),
+    )
+
+
+def _parse_stage(message: wire.StageReport) -> StageReport:
+    if not (
+        max([message.stage, *message.vacant]) < message.stages <= MAX_STAGES
+        and 0 <= message.seconds_per_batch < math.inf
+        and 0 <= message.utilization <= 1
+    ):
+        raise ProtocolError("the account of its stage is malformed")
+    return StageReport(
+        stages=message.stages,
+        stage=message.stage if message.HasField("stage") else None,
+        queued=message.queued,
+        seconds_per_batch=message.seconds_per_batch,
+        utilization=message.utilization,
+        is_paused=message.is_paused,
+        vacant=tuple(sorted(set(message.vacant))),
     )
 
 

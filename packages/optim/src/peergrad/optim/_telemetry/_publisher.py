@@ -1,13 +1,19 @@
 """Keeps this peer's bulletin, and streams it to observers. With none, nothing is sent."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, NamedTuple
 
 from peergrad.optim._local._updates import MAX_SAMPLES_PER_PEER, Round
 from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._telemetry import _wire_pb2 as wire
-from peergrad.optim._telemetry._bulletin import MAX_ROUNDS, MAX_VALUES, sign
+from peergrad.optim._telemetry._bulletin import (
+    MAX_ROUNDS,
+    MAX_VALUES,
+    RoundReport,
+    StageReport,
+    sign,
+)
 from peergrad.p2p import AsyncNode, PeerId, Service, rpc
 from peergrad.utils import UsageError, wait_at_most
 
@@ -34,6 +40,7 @@ class BulletinDraft:
         self._means: Mapping[str, _Mean] = {}
         self._contributed_samples = 0
         self.finished = False
+        self.describe_stage: Callable[[], StageReport] | None = None
         self.rounds: tuple[wire.RoundReport, ...] = ()
 
     def add_values(self, values: Mapping[str, float], step: int) -> None:
@@ -48,28 +55,35 @@ class BulletinDraft:
     def add_round(self, update: Round) -> None:
         result = update.result
         ours = min(int(result.weights.get(self._us, 0)), MAX_SAMPLES_PER_PEER)
-        self._contributed_samples += ours
         if update.is_replayed:
+            self._contributed_samples += ours
             return
-        report = wire.RoundReport(
+        report = RoundReport(
             step=update.history.step,
             id=result.id,
             samples=update.samples,
             contributors=len(result.weights),
             own_samples=ours,
-            excluded={str(peer): reason for peer, reason in result.excluded.items()},
+            excluded=result.excluded,
             attempts=result.attempts,
             seconds=result.seconds,
             bytes_sent=result.bytes_sent,
             bytes_received=result.bytes_received,
         )
-        self.rounds = (*self.rounds, report)[-MAX_ROUNDS:]
+        self.add_report(report)
+
+    def add_report(self, report: RoundReport) -> None:
+        self._contributed_samples += report.own_samples
+        excluded = {str(peer): reason for peer, reason in report.excluded.items()}
+        fields: dict[str, Any] = {**vars(report), "excluded": excluded}
+        self.rounds = (*self.rounds, wire.RoundReport(**fields))[-MAX_ROUNDS:]
 
     def without_rounds(self) -> wire.Bulletin:
         return wire.Bulletin(
             name=self._name,
             min_peers=self._min_peers,
             finished=self.finished,
+            pipeline=self.describe_stage and wire.StageReport(**vars(self.describe_stage())),
             values={name: mean.total / mean.calls for name, mean in self._means.items()},
             contributed_samples=self._contributed_samples,
         )

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%peergrad/optim/_telemetry/_wire.proto\x12\x18peergrad.optim.telemetry\"\x07\n\x05\x45mpty\"\x8e\x03\n\x0bRoundReport\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x14\n\x0c\x63ontributors\x18\x04 \x01(\x04\x12\x13\n\x0bown_samples\x18\x05 \x01(\x04\x12\x45\n\x08\x65xcluded\x18\x06 \x03(\x0b\x32\x33.peergrad.optim.telemetry.RoundReport.ExcludedEntry\x12\x10\n\x08\x61ttempts\x18\x07 \x01(\x04\x12\x43\n\x07seconds\x18\x08 \x03(\x0b\x32\x32.peergrad.optim.telemetry.RoundReport.SecondsEntry\x12\x12\n\nbytes_sent\x18\t \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\n \x01(\x04\x1a/\n\rExcludedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x97\x02\n\x08\x42ulletin\x12\x0c\n\x04name\x18\x01 \x01(\t\x12>\n\x06values\x18\x02 \x03(\x0b\x32..peergrad.optim.telemetry.Bulletin.ValuesEntry\x12\x1b\n\x13\x63ontributed_samples\x18\x03 \x01(\x04\x12\x15\n\rrelayed_links\x18\x04 \x01(\x04\x12\x35\n\x06rounds\x18\x05 \x03(\x0b\x32%.peergrad.optim.telemetry.RoundReport\x12\x11\n\tmin_peers\x18\x06 \x01(\x04\x12\x10\n\x08\x66inished\x18\x07 \x01(\x08\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"5\n\x0eSignedBulletin\x12\x10\n\x08\x62ulletin\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%peergrad/optim/_telemetry/_wire.proto\x12\x18peergrad.optim.telemetry\"\x07\n\x05\x45mpty\"\x8e\x03\n\x0bRoundReport\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07samples\x18\x03 \x01(\x04\x12\x14\n\x0c\x63ontributors\x18\x04 \x01(\x04\x12\x13\n\x0bown_samples\x18\x05 \x01(\x04\x12\x45\n\x08\x65xcluded\x18\x06 \x03(\x0b\x32\x33.peergrad.optim.telemetry.RoundReport.ExcludedEntry\x12\x10\n\x08\x61ttempts\x18\x07 \x01(\x04\x12\x43\n\x07seconds\x18\x08 \x03(\x0b\x32\x32.peergrad.optim.telemetry.RoundReport.SecondsEntry\x12\x12\n\nbytes_sent\x18\t \x01(\x04\x12\x16\n\x0e\x62ytes_received\x18\n \x01(\x04\x1a/\n\rExcludedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x9e\x01\n\x0bStageReport\x12\x0e\n\x06stages\x18\x01 \x01(\x04\x12\x12\n\x05stage\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06queued\x18\x03 \x01(\x04\x12\x19\n\x11seconds_per_batch\x18\x04 \x01(\x01\x12\x13\n\x0butilization\x18\x05 \x01(\x01\x12\x11\n\tis_paused\x18\x06 \x01(\x08\x12\x0e\n\x06vacant\x18\x07 \x03(\x04\x42\x08\n\x06_stage\"\xd0\x02\n\x08\x42ulletin\x12\x0c\n\x04name\x18\x01 \x01(\t\x12>\n\x06values\x18\x02 \x03(\x0b\x32..peergrad.optim.telemetry.Bulletin.ValuesEntry\x12\x1b\n\x13\x63ontributed_samples\x18\x03 \x01(\x04\x12\x15\n\rrelayed_links\x18\x04 \x01(\x04\x12\x35\n\x06rounds\x18\x05 \x03(\x0b\x32%.peergrad.optim.telemetry.RoundReport\x12\x11\n\tmin_peers\x18\x06 \x01(\x04\x12\x10\n\x08\x66inished\x18\x07 \x01(\x08\x12\x37\n\x08pipeline\x18\x08 \x01(\x0b\x32%.peergrad.optim.telemetry.StageReport\x1a-\n\x0bValuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"5\n\x0eSignedBulletin\x12\x10\n\x08\x62ulletin\x18\x01 \x01(\x0c\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,12 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_ROUNDREPORT_EXCLUDEDENTRY']._serialized_end=427
   _globals['_ROUNDREPORT_SECONDSENTRY']._serialized_start=429
   _globals['_ROUNDREPORT_SECONDSENTRY']._serialized_end=475
-  _globals['_BULLETIN']._serialized_start=478
-  _globals['_BULLETIN']._serialized_end=757
-  _globals['_BULLETIN_VALUESENTRY']._serialized_start=712
-  _globals['_BULLETIN_VALUESENTRY']._serialized_end=757
-  _globals['_SIGNEDBULLETIN']._serialized_start=759
-  _globals['_SIGNEDBULLETIN']._serialized_end=812
+  _globals['_STAGEREPORT']._serialized_start=478
+  _globals['_STAGEREPORT']._serialized_end=636
+  _globals['_BULLETIN']._serialized_start=639
+  _globals['_BULLETIN']._serialized_end=975
+  _globals['_BULLETIN_VALUESENTRY']._serialized_start=930
+  _globals['_BULLETIN_VALUESENTRY']._serialized_end=975
+  _globals['_SIGNEDBULLETIN']._serialized_start=977
+  _globals['_SIGNEDBULLETIN']._serialized_end=1030
 # @@protoc_insertion_point(module_scope)

@@ -47,8 +47,26 @@ class RoundReport(_message.Message):
     bytes_received: int
     def __init__(self, step: _Optional[int] = ..., id: _Optional[str] = ..., samples: _Optional[int] = ..., contributors: _Optional[int] = ..., own_samples: _Optional[int] = ..., excluded: _Optional[_Mapping[str, str]] = ..., attempts: _Optional[int] = ..., seconds: _Optional[_Mapping[str, float]] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ...) -> None: ...
 
+class StageReport(_message.Message):
+    __slots__ = ("stages", "stage", "queued", "seconds_per_batch", "utilization", "is_paused", "vacant")
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_PER_BATCH_FIELD_NUMBER: _ClassVar[int]
+    UTILIZATION_FIELD_NUMBER: _ClassVar[int]
+    IS_PAUSED_FIELD_NUMBER: _ClassVar[int]
+    VACANT_FIELD_NUMBER: _ClassVar[int]
+    stages: int
+    stage: int
+    queued: int
+    seconds_per_batch: float
+    utilization: float
+    is_paused: bool
+    vacant: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, stages: _Optional[int] = ..., stage: _Optional[int] = ..., queued: _Optional[int] = ..., seconds_per_batch: _Optional[float] = ..., utilization: _Optional[float] = ..., is_paused: bool = ..., vacant: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Bulletin(_message.Message):
-    __slots__ = ("name", "values", "contributed_samples", "relayed_links", "rounds", "min_peers", "finished")
+    __slots__ = ("name", "values", "contributed_samples", "relayed_links", "rounds", "min_peers", "finished", "pipeline")
     class ValuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +81,7 @@ class Bulletin(_message.Message):
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MIN_PEERS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
     name: str
     values: _containers.ScalarMap[str, float]
     contributed_samples: int
@@ -70,7 +89,8 @@ class Bulletin(_message.Message):
     rounds: _containers.RepeatedCompositeFieldContainer[RoundReport]
     min_peers: int
     finished: bool
-    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Mapping[str, float]] = ..., contributed_samples: _Optional[int] = ..., relayed_links: _Optional[int] = ..., rounds: _Optional[_Iterable[_Union[RoundReport, _Mapping]]] = ..., min_peers: _Optional[int] = ..., finished: bool = ...) -> None: ...
+    pipeline: StageReport
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Mapping[str, float]] = ..., contributed_samples: _Optional[int] = ..., relayed_links: _Optional[int] = ..., rounds: _Optional[_Iterable[_Union[RoundReport, _Mapping]]] = ..., min_peers: _Optional[int] = ..., finished: bool = ..., pipeline: _Optional[_Union[StageReport, _Mapping]] = ...) -> None: ...
 
 class SignedBulletin(_message.Message):
     __slots__ = ("bulletin", "signature")
