@@ -8,12 +8,6 @@ import torch
 from peergrad.utils import map_leaves
 
 
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    leaves: list[Any] = []
-    map_leaves(tree, leaves.append)
-    return [each for each in leaves if isinstance(each, torch.Tensor)]
-
-
 def with_tensors(tree: Any, others: Iterable[Any]) -> Any:
     """Returns a copy of the tree that has `others` in the places of its tensors."""
     rest = iter(others)

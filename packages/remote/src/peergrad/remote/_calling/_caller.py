@@ -11,8 +11,9 @@ import xxhash
 
 from peergrad.averaging import CodecChoice, EncodedTree, Outline, as_codec, move, name_of_codec
 from peergrad.dht import DHT
+from peergrad.optim import tensors_in
 from peergrad.remote._calling._client import ModuleClient, Receipt
-from peergrad.remote._trees import tensors_in, with_tensors
+from peergrad.remote._trees import with_tensors
 from peergrad.remote._wire_pb2 import Pass
 from peergrad.utils import (
     ClosedError,

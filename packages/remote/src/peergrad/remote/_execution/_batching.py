@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from peergrad.averaging import EncodedTree, Outline
-from peergrad.remote._trees import tensors_in, with_tensors
+from peergrad.optim import tensors_in
+from peergrad.remote._trees import with_tensors
 from peergrad.utils import map_leaves, serialize
 
 

@@ -6,7 +6,8 @@ module therefore runs unseeded at first, and again with its pass's seed if a gen
 
 import platform
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import ClassVar, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ import xxhash
 T = TypeVar("T")
 
 CPU = torch.device("cpu")
+_seeding = threading.Lock()
 
 
 class NeedsSeedError(Exception):
@@ -24,7 +26,6 @@ class NeedsSeedError(Exception):
 class PassSeeder:
     """Remembers in which of its modes one module drew random numbers the last time."""
 
-    _seeding: ClassVar = threading.Lock()
     _seedings: ClassVar = 0
     """It changes whenever any thread sets the generators, which could hide another's draws."""
 
@@ -35,7 +36,7 @@ class PassSeeder:
         self, function: Callable[[], T], device: torch.device, mode: Hashable, seed: int | None
     ) -> tuple[T, bytes]:
         """Returns the result, with a digest of its draws if it made any. It may run it twice."""
-        devices = [CPU, device] if has_own_generator(device) else [CPU]
+        devices = _with_generators(device)
         if mode not in self._drawing:
             before = PassSeeder._seedings, _bytes_of(devices)
             result = function()
@@ -45,19 +46,27 @@ class PassSeeder:
             self._drawing.add(mode)
         if seed is None:
             raise NeedsSeedError
-        with PassSeeder._seeding:
-            saved = [_state_of(each) for each in devices]
-            _set(devices, [torch.Generator(each).manual_seed(seed).get_state() for each in devices])
-            try:
-                seeded = _bytes_of(devices)
-                result = function()
-                after = _bytes_of(devices)
-            finally:
-                _set(devices, saved)
-        if after == seeded:
+        with seeded(device, seed):
+            fresh = _bytes_of(devices)
+            result = function()
+            after = _bytes_of(devices)
+        if after == fresh:
             self._drawing.discard(mode)
             return result, b""
         return result, xxhash.xxh3_64_digest(b"".join(after))
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """The block draws from `seed`, and leaves the generators as they were. One runs at a time."""
+    devices = _with_generators(device)
+    with _seeding:
+        saved = [_state_of(each) for each in devices]
+        try:
+            _set(devices, [torch.Generator(each).manual_seed(seed).get_state() for each in devices])
+            yield
+        finally:
+            _set(devices, saved)
 
 
 def has_own_generator(device: torch.device) -> bool:
@@ -69,6 +78,10 @@ def kind_of_generator(device: torch.device) -> str:
     name_of = getattr(torch.get_device_module(device), "get_device_name", None)
     hardware = name_of(device) if name_of else f"{platform.machine()} {device.type}"
     return f"torch {torch.__version__.partition('+')[0]} on {hardware}"
+
+
+def _with_generators(device: torch.device) -> list[torch.device]:
+    return [CPU, device] if has_own_generator(device) else [CPU]
 
 
 def _state_of(device: torch.device) -> torch.Tensor:

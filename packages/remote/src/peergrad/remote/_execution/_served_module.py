@@ -16,13 +16,13 @@ import torch
 from torch import nn
 
 from peergrad.averaging import CodecChoice, Device, EncodedTree, is_out_of_memory
-from peergrad.optim import digest_of_state
+from peergrad.optim import digest_of_state, tensors_in
 from peergrad.remote._execution._batching import NotBatchedError, has_rows, join, part
 from peergrad.remote._execution._isolation import Buffers, HeldTensors, ModuleView, Stamp, base_of
 from peergrad.remote._execution._randomness import PassSeeder, kind_of_generator
 from peergrad.remote._execution._trainer import Trainer
 from peergrad.remote._protocol._exchange import Answer
-from peergrad.remote._trees import tensors_in, with_tensors
+from peergrad.remote._trees import with_tensors
 from peergrad.remote._wire_pb2 import Pass, Provenance, Reply, Request
 from peergrad.utils import InternalError, UsageError, drop_tracebacks
 

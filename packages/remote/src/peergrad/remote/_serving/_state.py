@@ -11,9 +11,9 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from peergrad.averaging import copy_to_host
-from peergrad.optim import load_state_file, save_state_file
+from peergrad.optim import load_state_file, save_state_file, tensors_in
 from peergrad.remote._execution._trainer import Trainer
-from peergrad.remote._trees import tensors_in, with_tensors
+from peergrad.remote._trees import with_tensors
 from peergrad.utils import MismatchError, UsageError, file_kind
 
 FORMAT = 1
