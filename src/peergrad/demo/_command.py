@@ -12,7 +12,7 @@ from peergrad.demo._host import HostDemo
 from peergrad.demo._invitation import DemoAccess, parse_join
 from peergrad.demo._messages import DemoConfig, PeerJob
 from peergrad.demo._monitoring import start_monitor
-from peergrad.demo._plans import BATCH_SIZE, CODECS, RUN_ID, STRATEGIES
+from peergrad.demo._plans import BATCH_SIZE, CODECS, RUN_ID, STAGES, STRATEGIES
 from peergrad.demo._supervisor import PeerSupervisor
 from peergrad.demo._verdict import DemoResult, conclude
 from peergrad.demo.text import name_of_text, read_text
@@ -20,10 +20,10 @@ from peergrad.monitor import DEFAULT_PORT, open_socket
 from peergrad.p2p import Address, node_options_from
 from peergrad.utils import UsageError, race, require_int, require_number
 
-MAX_PEERS = 64
+PEERS, MAX_PEERS = 4, 64
 CHAOS_SECONDS = 4.0
 STEPS = 350
-HOST_FLAGS = ("steps", "strategy", "codec", "listen", "announce", "guests")
+HOST_FLAGS = ("steps", "stages", "strategy", "codec", "listen", "announce", "guests")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="text to train on (default: the source of Python's standard library)",
     )
-    parser.add_argument("--peers", type=int, default=4, help="processes (default: %(default)s)")
+    parser.add_argument(
+        "--peers", type=int, help=f"processes (default: {PEERS}, or two for each stage)"
+    )
     parser.add_argument(
         "--chaos",
         type=float,
@@ -70,6 +72,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     host = parser.add_argument_group("for the demo that begins the run")
     host.add_argument("--steps", type=int, help=f"optimizer steps (default: {STEPS})")
     host.add_argument(
+        "--stages", type=int, choices=STAGES, help="split the model into a pipeline of so many"
+    )
+    host.add_argument(
         "--strategy",
         choices=STRATEGIES,
         help=f"what the peers average, and when (default: {STRATEGIES[0]})",
@@ -86,6 +91,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(flags: argparse.Namespace) -> None:
+    if flags.peers is None:
+        flags.peers = 2 * flags.stages if flags.stages else PEERS
     if require_int("--peers", flags.peers, minimum=1) > MAX_PEERS:
         raise UsageError(f"--peers must be at most {MAX_PEERS}, since each is a process")
     chaos = None if flags.chaos is None else _plan_chaos(flags.peers, flags.chaos)
@@ -109,7 +116,13 @@ def _as_host(flags: argparse.Namespace, access: DemoAccess) -> HostDemo:
         strategy=flags.strategy or STRATEGIES[0],
         codec=flags.codec or CODECS[0],
         target_batch_size=BATCH_SIZE * flags.peers,
+        stages=flags.stages or 0,
     )
+    if config.stages and config.strategy != STRATEGIES[0]:
+        raise UsageError("--stages trains synchronously, and takes no other --strategy")
+    if config.stages and flags.peers < (least := config.stages + (flags.chaos is not None)):
+        spare = ", and one for --chaos to kill" * (flags.chaos is not None)
+        raise UsageError(f"--peers must be at least {least}: one for each stage{spare}")
     if config.strategy == "powersgd" and config.codec != "none":
         raise UsageError("--strategy powersgd compresses in its own way, and takes no --codec")
     return HostDemo(

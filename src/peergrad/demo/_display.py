@@ -33,8 +33,10 @@ class ProgressDisplay:
         self._rows = {number: self._add_row(number) for number in range(1, peers + 1)}
 
     def show_progress(self, number: int, progress: PeerProgress) -> None:
-        self._losses[number], self._samples[number] = progress.loss, progress.samples
-        details = f"loss {progress.loss:.3f}  {progress.samples:>6,} samples"
+        self._losses[number], details = progress.loss, f"loss {progress.loss:.3f}"
+        if progress.samples is not None:
+            self._samples[number] = progress.samples
+            details += f"  {progress.samples:>6,} samples"
         self._bars.update(self._rows[number], completed=progress.step, details=details)
         next_line_at = self._printed_step + max(self._steps // PLAIN_LINES, 1)
         is_due = self._printed_step < min(next_line_at, self._steps) <= progress.step
@@ -49,8 +51,9 @@ class ProgressDisplay:
 
     def show_join(self, number: int, joined: PeerJoined) -> None:
         self._bars.update(self._rows[number], completed=joined.step, details="joined")
-        loss = f"a held-out loss of {joined.held_out_loss:.3f}"
-        print(f"peer {number} joined at step {joined.step}, with {loss}", flush=True)
+        loss = joined.held_out_loss
+        details = "" if loss is None else f", with a held-out loss of {loss:.3f}"
+        print(f"peer {number} joined at step {joined.step}{details}", flush=True)
 
     def show_log(self, number: int, logged: PeerLogged) -> None:
         print(f"peer {number}: {logged.text}", file=sys.stderr, flush=True)
@@ -69,11 +72,11 @@ class ProgressDisplay:
     def _print_line(self, step: int) -> None:
         """The figures are each peer's latest, since a line cannot wait for one that may die."""
         self._printed_step = step
+        samples = f"  {sum(self._samples.values()):>7,} samples" if self._samples else ""
         print(
             f"step {step:>{len(str(self._steps))}}/{self._steps}"
             f"  loss {statistics.fmean(self._losses.values()):.3f}"
-            f"  {sum(self._samples.values()):>7,} samples"
-            f"  {time.monotonic() - self._started_at:3.0f} s",
+            f"{samples}  {time.monotonic() - self._started_at:3.0f} s",
             flush=True,
         )
 
@@ -82,8 +85,8 @@ def show_result(result: DemoResult) -> None:
     outcomes = result.outcomes
     first = outcomes[min(outcomes)]
     print(f"\nHeld-out loss: {first.loss_before:.3f} before, {first.loss_after:.3f} after")
-    megabytes = max(outcome.bytes_sent for outcome in outcomes.values()) / 1e6
-    print(f"Sent in rounds: up to {megabytes:,.1f} MB a peer")
+    if sent := [each.bytes_sent for each in outcomes.values() if each.bytes_sent is not None]:
+        print(f"Sent in rounds: up to {max(sent) / 1e6:,.1f} MB a peer")
     print("\nGenerated text:")
     encoding = sys.stdout.encoding or "ascii"
     for line in first.sample.split("\n"):

@@ -13,6 +13,8 @@ class DemoConfig:
     strategy: str
     codec: str
     target_batch_size: int
+    stages: int = 0
+    """With 0, each peer holds the whole model."""
     guest: int = 0
     """Guests count from 1. The host has 0."""
 
@@ -30,6 +32,11 @@ class PeerJob:
     secret: str | None = field(repr=False)
     is_open: bool = False
     checkpoint_dir: str | None = None
+    stage: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"guest {self.config.guest}, " * bool(self.config.guest) + f"peer {self.number}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +44,8 @@ class PeerJoined:
     """The peer holds the run's state, and waits to be told to begin."""
 
     step: int
-    held_out_loss: float
+    held_out_loss: float | None
+    """One stage cannot tell it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +54,8 @@ class PeerProgress:
 
     step: int
     loss: float
-    samples: int
+    samples: int | None
+    """The peer has read so many, if it holds the whole model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +68,7 @@ class PeerOutcome:
     """This is the held-out loss of the weights that this peer drew."""
     loss_after: float
     sample: str
-    bytes_sent: int
+    bytes_sent: int | None
     """It counts the tensor data of rounds."""
 
 

@@ -27,13 +27,15 @@ def main() -> None:
     logging.getLogger().addHandler(_LogToParent())
 
     # On Windows, numpy's import hangs while another thread reads stdin, so the watch comes after.
+    from peergrad.demo._pipeline import DemoStageTrainer
     from peergrad.demo._training import DemoTrainer
 
     may_begin = threading.Event()
     parent_watch = threading.Thread(target=_follow_parent, args=[may_begin], daemon=True)
     parent_watch.start()
     options = DemoAccess(secret=job.secret, is_open=job.is_open).options()
-    with DHT(job.seeds, **options) as dht, DemoTrainer(job, dht, text) as trainer:
+    make_trainer = DemoStageTrainer if job.config.stages else DemoTrainer
+    with DHT(job.seeds, **options) as dht, make_trainer(job, dht, text) as trainer:
         _report(trainer.joined())
         may_begin.wait()
         for progress in trainer.train():

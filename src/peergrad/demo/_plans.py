@@ -11,6 +11,7 @@ BATCH_SIZE = 8
 # The first of each is the default.
 STRATEGIES = ("synchronous", "powersgd", "local-sgd", "diloco", "streaming-diloco")
 CODECS = ("none", "fp16", "bf16", "int8", "int4", "int2", "topk")
+STAGES = (2, 3, 4)
 # Few, since the whole run is a few hundred steps.
 INNER_STEPS = 10
 FRAGMENTS = 2

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
@@ -21,6 +22,9 @@ from peergrad.utils import PeerError, WaitNotice
 
 logger = logging.getLogger("peergrad.demo")
 
+# A new replica of a stage spends its first calls of `step()` on catching up.
+SETTLING_STEPS = 4
+
 
 class PeerSupervisor:
     """Handles the messages of all the peer processes, and the kills of `--chaos`, in one queue."""
@@ -36,6 +40,8 @@ class PeerSupervisor:
         self._events: asyncio.Queue[tuple[int, Message | None]] = asyncio.Queue()
         self._peers: dict[int, PeerProcess] = {}
         self._holders: set[int] = set()
+        self._stages: dict[int, int | None] = {}
+        self._steps_taken = Counter[int]()
         self._outcomes: dict[int, PeerOutcome] = {}
         self._has_begun = False
         self._kill_at: float | None = None
@@ -43,8 +49,9 @@ class PeerSupervisor:
 
     async def __aenter__(self) -> Self:
         try:
+            stages = self._job.config.stages
             for number in range(1, self._job.peers + 1):
-                await self._start(number)
+                await self._start(number, (number - 1) % stages if stages else None)
         except BaseException:
             await self.__aexit__()
             raise
@@ -69,9 +76,10 @@ class PeerSupervisor:
             await self._take_next_event()
         return self._outcomes
 
-    async def _start(self, number: int) -> None:
+    async def _start(self, number: int, stage: int | None) -> None:
+        self._stages[number] = stage
         self._peers[number] = await PeerProcess.start(
-            replace(self._job, number=number),
+            replace(self._job, number=number, stage=stage),
             self._text,
             on_message=lambda message: self._events.put_nowait((number, message)),
         )
@@ -98,6 +106,7 @@ class PeerSupervisor:
             case PeerJoined():
                 self._admit(number, message)
             case PeerProgress():
+                self._steps_taken[number] += 1
                 self._display.show_progress(number, message)
             case PeerOutcome():
                 self._outcomes[number] = message
@@ -112,17 +121,26 @@ class PeerSupervisor:
             self._display.show_join(number, joined)
             self._peers[number].begin()
 
+    def _in_step(self) -> dict[int, int | None]:
+        """Returns the peers that could carry their stage, or the whole model, on alone."""
+        return {
+            number: stage
+            for number in sorted(self._holders)
+            if (stage := self._stages[number]) is None
+            or self._steps_taken[number] >= SETTLING_STEPS
+        }
+
     def _plan_kill(self) -> None:
         # Once a peer has finished, the training is over and there is nothing left to disturb.
         is_training = self._has_begun and not self._outcomes
-        if not (is_training and self._chaos and self._chaos.can_spare_one_of(self._holders)):
+        if not (is_training and self._chaos and self._chaos.victims(self._in_step())):
             self._kill_at = None
         elif self._kill_at is None:
             self._kill_at = asyncio.get_running_loop().time() + self._chaos.draw_delay()
 
     async def _replace_a_peer(self) -> None:
         assert self._chaos is not None
-        victim = self._chaos.draw_victim(self._holders)
+        victim = self._chaos.draw_victim(self._in_step())
         self._peers[victim].kill()
         if (status := await self._peers[victim].wait()) != KILLED_STATUS:
             raise _ended_early(victim, status)
@@ -131,7 +149,7 @@ class PeerSupervisor:
         self._kill_at = None
         self.kills += 1
         replacement = self._job.peers + self.kills
-        await self._start(replacement)
+        await self._start(replacement, self._stages[victim])
         self._display.show_kill(victim, replacement)
 
 

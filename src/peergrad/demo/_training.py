@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Self
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 from peergrad.demo._messages import PeerJob, PeerJoined, PeerOutcome, PeerProgress
 from peergrad.demo._plans import BATCH_SIZE, RUN_ID, make_plan
@@ -19,7 +20,7 @@ HELD_OUT_ROWS = 256
 SAMPLE_BYTES = 300
 
 
-class _Rows:
+class EndlessRows:
     """Gives any text the same length, since a guest may bring a text of its own."""
 
     def __init__(self, rows: torch.Tensor) -> None:
@@ -44,31 +45,29 @@ class DemoTrainer:
         self._peer_id = str(dht.peer_id)
         self._training, self._held_out = split_into_rows(text, HELD_OUT_ROWS)
         self._model = ByteTransformer()
-        self._loss_before = self._evaluate()
+        self._loss_before = held_out_loss(self._model, self._held_out)
         inner = torch.optim.AdamW(self._model.parameters(), lr=LEARNING_RATE)
         self._optimizer = Optimizer(
             inner,
             dht,
             run_id=RUN_ID,
-            name=f"guest {config.guest}, " * bool(config.guest) + f"peer {job.number}",
+            name=job.name,
             strategy=plan.strategy,
             overlap=plan.overlap,
             total_steps=config.steps,
             checkpoint_dir=job.checkpoint_dir,
             model=self._model,
-            scheduler=torch.optim.lr_scheduler.LambdaLR(
-                inner, lambda at: _schedule(at, config.steps)
-            ),
+            scheduler=make_scheduler(inner, config.steps),
             min_peers=job.min_peers,
         )
 
     def joined(self) -> PeerJoined:
-        return PeerJoined(step=self._step, held_out_loss=self._evaluate())
+        return PeerJoined(step=self._step, held_out_loss=held_out_loss(self._model, self._held_out))
 
     def train(self) -> Iterator[PeerProgress]:
         model, optimizer, rows, samples = self._model, self._optimizer, self._training, 0
         step = self._step
-        for batch in SwarmDataLoader(_Rows(rows), optimizer, batch_size=BATCH_SIZE):
+        for batch in SwarmDataLoader(EndlessRows(rows), optimizer, batch_size=BATCH_SIZE):
             loss = model.loss(batch.long())
             torch.autograd.backward(loss)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -82,12 +81,11 @@ class DemoTrainer:
                 yield PeerProgress(step=step, loss=loss.item(), samples=samples)
 
     def outcome(self) -> PeerOutcome:
-        return PeerOutcome(
-            peer_id=self._peer_id,
-            digest=self._model.digest(),
-            loss_before=self._loss_before,
-            loss_after=self._evaluate(),
-            sample=self._model.generate(b"\n\n", SAMPLE_BYTES).decode(errors="replace"),
+        return outcome_of(
+            self._model,
+            self._held_out,
+            self._peer_id,
+            self._loss_before,
             bytes_sent=self._bytes_sent,
         )
 
@@ -101,9 +99,32 @@ class DemoTrainer:
     def _step(self) -> int:
         return min(self._optimizer.global_step * self._plan.steps_per_round, self._steps)
 
-    @torch.no_grad()
-    def _evaluate(self) -> float:
-        return self._model.loss(self._held_out).item()
+
+@torch.no_grad()
+def held_out_loss(model: ByteTransformer, rows: torch.Tensor) -> float:
+    return model.loss(rows).item()
+
+
+def outcome_of(
+    model: ByteTransformer,
+    held_out: torch.Tensor,
+    peer_id: str,
+    loss_before: float,
+    *,
+    bytes_sent: int | None,
+) -> PeerOutcome:
+    return PeerOutcome(
+        peer_id=peer_id,
+        digest=model.digest(),
+        loss_before=loss_before,
+        loss_after=held_out_loss(model, held_out),
+        sample=model.generate(b"\n\n", SAMPLE_BYTES).decode(errors="replace"),
+        bytes_sent=bytes_sent,
+    )
+
+
+def make_scheduler(optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
+    return LambdaLR(optimizer, lambda at: _schedule(at, steps))
 
 
 def _schedule(step: int, steps: int) -> float:

@@ -12,6 +12,8 @@ WIDTH = 128
 HEADS = 4
 LAYERS = 2
 HELD_OUT_FRACTION = 0.1
+# For each number of stages, these are the places in the body at which they begin and end.
+_STAGE_BOUNDS = {2: (0, 1, 4), 3: (0, 1, 2, 4), 4: (0, 0, 1, 2, 4)}
 
 
 class TransformerBlock(nn.Module):
@@ -67,6 +69,24 @@ class ByteTransformer(nn.Module):
     def digest(self) -> str:
         weights = nn.utils.parameters_to_vector(self.parameters()).detach()
         return hashlib.sha256(weights.numpy().tobytes()).hexdigest()[:16]
+
+
+class ByteStage(nn.Module):
+    """Holds one of 2 to 4 stages of a `ByteTransformer`, under the names that that has."""
+
+    def __init__(self, index: int, stages: int) -> None:
+        super().__init__()
+        whole, bounds = ByteTransformer(), _STAGE_BOUNDS[stages]
+        self.is_first = index == 0
+        if self.is_first:
+            self.bytes, self.positions = whole.bytes, whole.positions
+        self.body = whole.body[bounds[index] : bounds[index + 1]]
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self.is_first:
+            hidden = self.bytes(hidden) + self.positions.weight[: hidden.shape[1]]
+        outputs: torch.Tensor = self.body(hidden)
+        return outputs
 
 
 def split_into_rows(text: bytearray, held_out_rows: int) -> tuple[torch.Tensor, torch.Tensor]:

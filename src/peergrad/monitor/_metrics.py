@@ -27,6 +27,11 @@ PEER_GAUGES = {
     "contributed_samples": "That rounds have counted, since the peer started.",
     "relayed": "Whether a relay carries any of the peer's links.",
 }
+STAGE_GAUGES = {
+    "queued": "Micro-batches that wait for a pass.",
+    "batches_per_second": "That the stage's replicas could pass together.",
+    "utilization": "The part of the last step that they spent in passes.",
+}
 COUNTERS = {
     "rounds": "Rounds that the monitor has heard of.",
     "bytes_sent": "Tensor data that all members sent in those rounds.",
@@ -49,6 +54,8 @@ class _ReportCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _of_run(self._report)
         yield from _of_peers(self._report)
+        if self._report.stages:
+            yield from _of_stages(self._report)
 
 
 def _of_run(report: RunReport) -> Iterator[Metric]:
@@ -83,6 +90,15 @@ def _of_peers(report: RunReport) -> Iterator[Metric]:
         for name, value in peer.values.items()
     }
     yield _gauge("peer_value", "What one peer publishes.", values, "peer_id", "peer_name", "name")
+
+
+def _of_stages(report: RunReport) -> Iterator[Metric]:
+    stages = {(str(each.index),): each for each in report.stages}
+    replicas = {key: 0 if each.is_vacant else len(each.replicas) for key, each in stages.items()}
+    yield _gauge("stage_replicas", "The peers that hold a pipeline's stage.", replicas, "stage")
+    for name, text in STAGE_GAUGES.items():
+        figures = {key: getattr(each, name) for key, each in stages.items()}
+        yield _gauge(f"stage_{name}", text, figures, "stage")
 
 
 def _gauge(

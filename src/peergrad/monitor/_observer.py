@@ -31,7 +31,9 @@ class RunObserver(AsyncResource):
         saved = store.read_charts() if store else None
         self._recorder = RunRecorder(run_id, dht.node.runtime, dht.node.is_relayed, saved)
         self._tracker = AsyncProgressTracker(dht, run_id, on_bulletin=self._recorder.add)
-        self._saver = store and CheckpointSaver(self._tracker, store, dht.node.runtime)
+        self._saver = store and CheckpointSaver(
+            self._tracker, store, dht.node.runtime, self._recorder.is_pipeline
+        )
         self._written = self._recorder.charts()
         self._write_error: str | None = None
         self._inquiries: asyncio.Task[NoReturn] | None = None

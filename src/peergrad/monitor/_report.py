@@ -34,6 +34,20 @@ class PeerEntry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StageEntry:
+    """Describes one stage of a pipeline. Peers go by their ids."""
+
+    index: int
+    replicas: Sequence[str]
+    loading: Sequence[str]
+    is_vacant: bool
+    is_paused: bool
+    queued: int
+    batches_per_second: float | None
+    utilization: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RoundEntry:
     """Describes one round, from the reports of all its members."""
 
@@ -98,4 +112,6 @@ class RunReport:
     rounds: Sequence[RoundEntry]
     exclusions: Sequence[ExclusionEntry]
     totals: RoundTotals
+    stages: Sequence[StageEntry] = ()
+    bottleneck: int | None = None
     checkpoints: CheckpointStatus | None = None

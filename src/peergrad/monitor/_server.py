@@ -21,6 +21,7 @@ FILES = {
     "/page.js": ("page.js", "text/javascript"),
     "/chart.js": ("chart.js", "text/javascript"),
     "/format.js": ("format.js", "text/javascript"),
+    "/stages.js": ("stages.js", "text/javascript"),
     "/icon.svg": ("icon.svg", "image/svg+xml"),
 }
 HEADERS = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from peergrad.monitor._recording._inquiry import Inquiry
-from peergrad.monitor._report import RunState
+from peergrad.monitor._report import RunState, StageEntry
 from peergrad.optim import RunStatus
 from peergrad.p2p import PeerId
 
@@ -41,19 +41,27 @@ class Diagnostician:
         self._paused_at: float | None = None
 
     def of_live_run(
-        self, status: RunStatus, now: float, *, min_peers: int, round_seconds: float | None
+        self,
+        status: RunStatus,
+        now: float,
+        *,
+        min_peers: int,
+        round_seconds: float | None,
+        stages: Sequence[StageEntry] = (),
     ) -> Diagnosis:
         """`round_seconds` is the time of the longest recent round."""
         self._seen_at = now
-        if (diagnosis := _short_of_peers(status, min_peers)) is not None:
+        if diagnosis := _short_of_stages(status, stages) or _short_of_peers(status, min_peers):
             self._position = None  # The wait for peers is no part of a stall.
             return diagnosis
+        if self._position != (position := (status.lineage, status.step)):
+            self._position, self._called_at, self._paused_at = position, None, None
+        if stages:
+            return self._of_pipeline(status, now, stages, round_seconds)
         trainers = {p: e for p, e in status.peers.items() if e.activity in ("training", "behind")}
         overdue = [peer for peer, each in trainers.items() if each.is_overdue]
         working = [p for p, each in trainers.items() if not (each.is_overdue or each.is_waiting)]
         is_called = any(each.is_waiting for each in trainers.values())
-        if self._position != (position := (status.lineage, status.step)):
-            self._position, self._called_at, self._paused_at = position, None, None
         self._paused_at = _since(self._paused_at, now, holds=bool(overdue) and not working)
         self._called_at = _since(self._called_at, now, holds=is_called and not working)
 
@@ -61,9 +69,7 @@ class Diagnostician:
         if self._paused_at is not None and (lasted := now - self._paused_at) >= PAUSE_SECONDS:
             text = f"Stalled: step {step:,} waits for a batch from {self._names(overdue)}."
             return Diagnosis(RunState.STALLED, text, overdue, lasted)
-        limit = FIRST_ROUND_SECONDS
-        if round_seconds is not None:
-            limit = max(ROUND_FACTOR * round_seconds, MIN_ROUND_SECONDS)
+        limit = _round_limit(round_seconds)
         if self._called_at is not None and (lasted := now - self._called_at) >= limit:
             waiting = [peer for peer, each in status.peers.items() if each.is_waiting]
             text = f"Stalled: the round of step {step:,} among {self._names(waiting)} is overdue."
@@ -97,6 +103,26 @@ class Diagnostician:
             text += f" If its id is mistyped, note that the swarm has {listed}."
         return Diagnosis(RunState.NOT_BEGUN, text)
 
+    def _of_pipeline(
+        self,
+        status: RunStatus,
+        now: float,
+        stages: Sequence[StageEntry],
+        round_seconds: float | None,
+    ) -> Diagnosis:
+        """A pipeline is always in a round, and any one of its stages can hold that up."""
+        paused, step = [each for each in stages if each.is_paused], status.step + 1
+        self._paused_at = _since(self._paused_at, now, holds=bool(paused))
+        self._called_at = now if self._called_at is None else self._called_at
+        if self._paused_at is not None and (lasted := now - self._paused_at) >= PAUSE_SECONDS:
+            peers = [PeerId.parse(peer) for each in paused for peer in each.replicas]
+            text = f"Stalled: step {step:,} waits for {self._names(peers)}, of {_stages(paused)}."
+            return Diagnosis(RunState.STALLED, text, peers, lasted)
+        if (lasted := now - self._called_at) >= _round_limit(round_seconds):
+            text = f"Stalled: the round of step {step:,} is overdue."
+            return Diagnosis(RunState.STALLED, text, list(status.peers), lasted)
+        return Diagnosis(RunState.TRAINING, "Training.")
+
     def _names(self, peers: Sequence[PeerId]) -> str:
         return _list(sorted(self._name_of(peer) or str(peer)[-6:] for peer in peers))
 
@@ -105,6 +131,25 @@ def other_runs(run_id: str, inquiry: Inquiry) -> list[str]:
     """Returns the swarm's other runs, those most like `run_id` first."""
     others = [each for each in inquiry.runs if each != run_id]
     return difflib.get_close_matches(run_id, others, n=len(others) or 1, cutoff=0)
+
+
+def _round_limit(round_seconds: float | None) -> float:
+    if round_seconds is None:
+        return FIRST_ROUND_SECONDS
+    return max(ROUND_FACTOR * round_seconds, MIN_ROUND_SECONDS)
+
+
+def _short_of_stages(status: RunStatus, stages: Sequence[StageEntry]) -> Diagnosis | None:
+    if status.finished or not (vacant := [each for each in stages if each.is_vacant]):
+        return None
+    text = (
+        f"Waiting for peers: {_stages(vacant)} {'has' if len(vacant) == 1 else 'have'} no replica."
+    )
+    return Diagnosis(RunState.WAITING_FOR_PEERS, text)
+
+
+def _stages(stages: Sequence[StageEntry]) -> str:
+    return _list([f"stage {each.index}" for each in stages])
 
 
 def _short_of_peers(status: RunStatus, min_peers: int) -> Diagnosis | None:

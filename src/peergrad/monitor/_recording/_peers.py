@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from peergrad.monitor._recording._means import means_by_name
-from peergrad.monitor._report import PeerEntry
+from peergrad.monitor._recording._stages import list_stages
+from peergrad.monitor._report import PeerEntry, StageEntry
 from peergrad.optim import Bulletin, PeerStatus
 from peergrad.p2p import PeerId
 
@@ -59,6 +60,11 @@ class ObservedPeers:
     def list_peers(self) -> list[PeerEntry]:
         peers = map(self._describe, self._last_steps)
         return sorted(peers, key=lambda peer: (peer.activity == "gone", peer.name or "", peer.id))
+
+    def list_stages(self) -> list[StageEntry]:
+        heard = (self._bulletins[peer] for peer in self._present if peer in self._bulletins)
+        reports = {each.peer_id: each.pipeline for each in heard if each.pipeline}
+        return list_stages(reports, self._present)
 
     def _describe(self, peer: PeerId) -> PeerEntry:
         status, bulletin = self._present.get(peer), self._bulletins.get(peer)

@@ -7,6 +7,7 @@ from peergrad.monitor._recording._diagnosis import Diagnosis, Diagnostician, oth
 from peergrad.monitor._recording._inquiry import Inquiry
 from peergrad.monitor._recording._peers import ObservedPeers
 from peergrad.monitor._recording._rounds import ObservedRounds
+from peergrad.monitor._recording._stages import bottleneck_of
 from peergrad.monitor._recording._throughput import ThroughputMeter
 from peergrad.monitor._recording._time_series import SavedCharts, TimePoint, TimeSeries
 from peergrad.monitor._report import RunReport, RunState
@@ -78,6 +79,7 @@ class RunRecorder:
                 self._runtime.clock(),
                 min_peers=self._peers.min_peers(),
                 round_seconds=self._rounds.longest_seconds,
+                stages=self._peers.list_stages(),
             )
             self._note(diagnosis)
         if self._diagnosis.state in UNCHARTED:
@@ -97,6 +99,7 @@ class RunRecorder:
 
     def report(self, status: RunStatus) -> RunReport:
         self._update(status)
+        stages = self._peers.list_stages()
         return RunReport(
             run_id=self._run_id,
             state=self._diagnosis.state,
@@ -116,7 +119,12 @@ class RunRecorder:
             rounds=self._rounds.list_rounds(),
             exclusions=self._rounds.list_exclusions(self._peers.name_of),
             totals=self._rounds.totals,
+            stages=stages,
+            bottleneck=bottleneck_of(stages),
         )
+
+    def is_pipeline(self) -> bool:
+        return bool(self._peers.list_stages())
 
     def charts(self) -> SavedCharts:
         return SavedCharts(

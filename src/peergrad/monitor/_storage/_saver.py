@@ -7,6 +7,7 @@ another lineage, and gets a subfolder, so that neither its work nor the earlier 
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,13 @@ class CheckpointSaver:
     """Saves each new step that is due. It names a failure in `state`, and tries again."""
 
     def __init__(
-        self, tracker: AsyncProgressTracker, store: CheckpointStore, runtime: Runtime
+        self,
+        tracker: AsyncProgressTracker,
+        store: CheckpointStore,
+        runtime: Runtime,
+        is_pipeline: Callable[[], bool],
     ) -> None:
+        self._is_pipeline = is_pipeline
         self._tracker = tracker
         self._store = store
         self._runtime = runtime
@@ -79,6 +85,8 @@ class CheckpointSaver:
 
     async def _save(self) -> bool:
         """Returns whether the run had a step that the store lacked."""
+        if self._is_pipeline():
+            raise UsageError("a pipeline's peers save their own stages; give each a checkpoint_dir")
         offload = self._runtime.offload
         if self.state.step is None:
             latest = await offload(lambda: self._inventory.latest_step(self._store.folder))

@@ -2,6 +2,7 @@
 
 import { Chart } from "./chart.js";
 import { bytes, count, duration, element, figure, moment, rate } from "./format.js";
+import { showStages } from "./stages.js";
 
 const REFRESH_MS = 1000;
 const PATIENCE_MS = 10000;
@@ -164,6 +165,7 @@ async function refresh() {
   answeredAt = Date.now() / 1000;
   showState(run.state, run.state_text, run.state_since);
   showFigures(run);
+  showStages(run);
   showCharts(points);
   showPeers(run.peers, run.stalled_on);
   showExclusions(run.exclusions, run.peers);
