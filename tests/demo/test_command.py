@@ -161,3 +161,12 @@ def test_ctrl_c_ends_a_replacement_that_is_still_starting():
         demo.communicate()
     assert demo.returncode == 130
     assert [peer.is_running() for peer in peers] == [False, False]
+
+
+@pytest.mark.large
+def test_a_pipeline_trains_through_kills():
+    output = run_demo("--stages 3 --peers 4 --steps 100 --chaos 1").stdout
+    before, after = losses_in(output)
+    assert after < 3 < 5 < before
+    assert len(set(digests_in(output).values())) == 1
+    assert "killed and replaced" in output

@@ -15,8 +15,12 @@ PROSE = "The quick brown fox jumps over the lazy dög.\n" * 100
 @pytest.mark.parametrize(("peers", "survivors"), [(2, 1), (3, 2), (4, 2), (64, 32)])
 def test_chaos_leaves_half_of_the_peers_holding_the_state(peers, survivors):
     chaos = Chaos(peers=peers, mean_seconds=1)
-    assert chaos.can_spare_one_of(range(survivors + 1))
-    assert not chaos.can_spare_one_of(range(survivors))
+    assert chaos.victims(dict.fromkeys(range(survivors + 1))) == [*range(survivors + 1)]
+    assert not chaos.victims(dict.fromkeys(range(survivors)))
+
+
+def test_chaos_spares_the_last_replica_of_a_stage():
+    assert Chaos(peers=6, mean_seconds=1).victims({1: 0, 2: 1, 3: 2, 5: 1}) == [2, 5]
 
 
 @pytest.mark.parametrize(

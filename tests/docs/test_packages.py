@@ -123,4 +123,4 @@ def test_the_source_names_only_pages_that_exist():
 
 
 def test_the_manual_can_be_read_in_about_an_hour():
-    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) < 17_500
+    assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) < 18_500

@@ -57,7 +57,8 @@ def names_in(folder):
 def start_saver(sim, tmp_path):
     async def start_saver():
         host, run = sim.add_host(), FakeRun()
-        saver = CheckpointSaver(run, store_in(tmp_path), (await host.start_node()).runtime)
+        runtime = (await host.start_node()).runtime
+        saver = CheckpointSaver(run, store_in(tmp_path), runtime, is_pipeline=lambda: False)
         host.spawn(saver.run())
         return run, saver
 

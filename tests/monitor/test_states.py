@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -10,10 +11,12 @@ import pytest
 import torch
 
 from peergrad.dht import AsyncDHT
+from peergrad.monitor._metrics import render_metrics
 from peergrad.monitor._observer import RunObserver
 from peergrad.monitor._storage._store import CheckpointStore
 from peergrad.optim import Synchronous, list_checkpoints, load_checkpoint
 from peergrad.optim.testing import SimulatedPeer
+from peergrad.remote._pipeline._core import AsyncPipeline
 from peergrad.utils import ClosedError, UsageError
 
 STORED_CHARTS = Path(__file__).with_name("charts-format-1.json")
@@ -323,3 +326,64 @@ def test_damaged_charts_are_set_aside(tmp_path, caplog, text):
 def test_charts_of_a_later_format_are_refused(tmp_path):
     with pytest.raises(UsageError, match="upgrade peergrad"):
         charts_in(tmp_path, json.dumps({"peergrad_charts": 2}))
+
+
+class StagePeer:
+    """Each piece of its work takes `seconds`."""
+
+    def __init__(self, host, dht, stage, seconds):
+        self.host, self.id, self.seconds = host, str(dht.peer_id), seconds
+        self.may_train = asyncio.Event()
+        self.may_train.set()
+        self.core = AsyncPipeline(
+            dht,
+            self._compute,
+            run_id="my-run",
+            stages=[lambda: torch.nn.Linear(2, 2)] * 3,
+            stage=stage,
+            loss=torch.nn.functional.mse_loss,
+            optimizer=lambda module: torch.optim.SGD(module.parameters(), 0.01),
+            strategy=Synchronous(target_batch_size=4),
+            name=f"of stage {stage}",
+        )
+        host.spawn(self._train())
+
+    async def _compute(self, function):
+        await asyncio.sleep(self.seconds)
+        return function()
+
+    async def _train(self):
+        batches = itertools.repeat((torch.ones(1, 2), torch.ones(1, 2)))
+        with contextlib.suppress(ClosedError):
+            await (await self.core.start()).arrive()
+            while await self.may_train.wait():
+                await self.core.step(batches)
+
+
+async def test_a_pipelines_stages_are_listed_and_one_that_lacks_is_named(new_swarm, tmp_path):
+    swarm = await new_swarm()
+    await swarm.watch(folder=tmp_path)
+    first, middle = [StagePeer(*await swarm.connect(), stage, 0.1 + stage) for stage in range(2)]
+    await asyncio.sleep(10)
+    assert swarm.report.state_text == "Waiting for peers: stage 2 has no replica."
+
+    last = StagePeer(*await swarm.connect(), 2, 0.1)
+    await asyncio.sleep(60)
+    report = swarm.report
+    assert (report.state, report.bottleneck) == ("training", 1)
+    assert [each.replicas for each in report.stages] == [
+        [each.id] for each in (first, middle, last)
+    ]
+    assert report.stages[1].batches_per_second == pytest.approx(1 / 2.2)
+    assert report.total_samples == 4 * report.global_step > 0
+    assert report.values["loss"] > 0
+    assert "save their own stages" in report.checkpoints.error
+    assert b'peergrad_stage_replicas{stage="1"} 1.0' in render_metrics(report)
+
+    last.may_train.clear()
+    await asyncio.sleep(60)
+    assert (swarm.report.state, swarm.report.stalled_on) == ("stalled", [last.id])
+    middle.host.crash()
+    await asyncio.sleep(5)
+    assert swarm.report.state_text == "Waiting for peers: stage 1 has no replica."
+    await swarm.stop_watching()

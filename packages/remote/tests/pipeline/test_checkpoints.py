@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -172,3 +173,14 @@ async def test_a_checkpoint_of_another_pipeline_is_refused(sim, run, tmp_path, c
     with pytest.raises(UsageError, match="must be a folder"):
         await run.add(0, checkpoint_dir=next((tmp_path / "0").glob("stage-*")))
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+@pytest.mark.torch_from("2.7")
+async def test_a_checkpoint_of_format_1_resumes(sim, run, tmp_path):
+    shutil.copytree(Path(__file__).with_name("stage-format-1"), tmp_path, dirs_exist_ok=True)
+    peers = await asyncio.gather(*(run.add(checkpoint_dir=tmp_path) for _ in range(3)))
+    weights = await peers[0].call("gather_state_dict")
+    assert (run.step, weights["head.bias"].sum().item()) == (2, pytest.approx(-0.30738146))
+    await run.train(3)
+    optimizer = peers[0].core._holder.stage.part._replica.optimizer
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.3 * 0.99**3)
