@@ -223,7 +223,7 @@ class SimulatedRun:
 
     def __init__(self, sim, audit):
         self.sim, self.audit, self.peers, self.seed = sim, audit, [], None
-        self.seed_host, self.seconds = sim.add_host(), 0.05
+        self.seed_host, self.seconds, self.delay = sim.add_host(), 0.05, 0.005
         self._numbers, self.marks = itertools.count(), {}
         self.options = {
             "run_id": "run",
@@ -250,7 +250,7 @@ class SimulatedRun:
         return await AsyncDHT(node=await host.start_node((await self.seed).addresses)).start()
 
     async def add(self, stage=None, *, seconds=None, waits=True, **options):
-        peer = SimulatedReplica(self, self.sim.add_host(delay=0.005), seconds or self.seconds)
+        peer = SimulatedReplica(self, self.sim.add_host(delay=self.delay), seconds or self.seconds)
         peer.dht = await self.join(peer.host)
         peer.core = AsyncPipeline(peer.dht, peer.compute, **self.options | options, stage=stage)
         await peer.call("start")

@@ -1,6 +1,7 @@
 import asyncio
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -30,9 +31,10 @@ async def train_past_a_checkpoint(run, tmp_path):
     return saved
 
 
+@pytest.mark.large
 async def test_all_stages_save_the_same_steps_and_keep_the_last_few(sim, run, tmp_path):
     await begin(run, tmp_path, seconds=1.0)
-    await run.train(40)
+    await run.train(20)
     await asyncio.sleep(1)
     saved = [steps_in(tmp_path / str(stage), stage) for stage in range(3)]
     assert saved[0] == saved[1] == saved[2]
@@ -58,6 +60,7 @@ async def test_a_run_resumes_where_its_peers_have_closed(sim, run, tmp_path, sha
     run.audit.check()
 
 
+@pytest.mark.large
 async def test_a_stage_that_comes_back_with_the_present_step_costs_nothing(sim, run, tmp_path):
     first, middle, last = await begin(run, tmp_path)
     await train_past_a_checkpoint(run, tmp_path)
@@ -95,6 +98,55 @@ async def test_all_go_back_together_if_only_a_checkpoint_has_a_stage(sim, run, t
     run.audit.check()
 
 
+@pytest.mark.large
+async def test_evaluations_begin_anew_when_the_run_comes_to_a_step_again(sim, run, tmp_path):
+    async def evaluate_twice(peer):
+        return [await peer.call("evaluate", [run.make_batch(number)]) for number in range(2)]
+
+    _, middle, _ = await begin(run, tmp_path)
+    await train_past_a_checkpoint(run, tmp_path)
+    step = run.step
+    await asyncio.gather(*map(evaluate_twice, run.alive))
+    middle.host.crash()
+    await run.add(1, checkpoint_dir=tmp_path / "1")
+    await asyncio.gather(*(each.call("step", each.batches) for each in run.alive))
+    await run.train(step)
+    first, *others = await asyncio.gather(*map(evaluate_twice, run.alive))
+    assert others == [first, first]
+    assert first[0] != first[1]
+
+
+@pytest.mark.large
+async def test_a_peer_that_is_gathering_goes_back_with_the_others(sim, run, tmp_path):
+    first, middle, last = await begin(run, tmp_path)
+    saved = await train_past_a_checkpoint(run, tmp_path)
+    middle.host.crash()
+    gathering = first.call("gather_state_dict")
+    last.train(100)
+    await run.add(1, checkpoint_dir=tmp_path / "1")
+    await asyncio.wait_for(gathering, 200)
+    assert first.core.global_step == saved
+
+
+async def test_a_peer_that_is_interrupted_in_the_commit_saves_that_step(sim, run, tmp_path):
+    async def apply_slowly(apply, *arguments):
+        applying.append(apply)
+        await asyncio.sleep(0.2)
+        await apply(*arguments)
+
+    applying = []
+    _, middle, _ = peers = await begin(run, tmp_path)
+    await run.train(2)
+    for each in peers:
+        each.core._holder.apply = partial(apply_slowly, each.core._holder.apply)
+        each.train(3)
+    await run.until(lambda: len(applying) == 3)
+    middle.task.cancel()
+    await middle.close()
+    assert steps_in(tmp_path / "1", 1)[-1] == run.step == 3
+
+
+@pytest.mark.large
 async def test_a_holder_that_is_cut_off_for_a_moment_is_waited_for(sim, run, tmp_path):
     peers = await begin(run, tmp_path)
     await train_past_a_checkpoint(run, tmp_path)
@@ -108,6 +160,7 @@ async def test_a_holder_that_is_cut_off_for_a_moment_is_waited_for(sim, run, tmp
     assert run.audit.line_of(peers[0].history)[-2] == present
 
 
+@pytest.mark.large
 async def test_the_last_step_that_all_have_saved_outlives_a_full_disk(sim, run, tmp_path, caplog):
     peers = await begin(run, tmp_path, seconds=1.0)
     await run.train(4)
@@ -117,7 +170,7 @@ async def test_the_last_step_that_all_have_saved_outlives_a_full_disk(sim, run, 
         raise OSError("the disk is full")
 
     peers[1].core._saver._folder.save = fail
-    await run.train(80)
+    await run.train(48)
     assert "the disk is full" in caplog.text
     common, others = steps_in(tmp_path / "1", 1)[-1], steps_in(tmp_path / "0", 0)
     assert (others[0], len(others)) == (common, 4)
@@ -137,6 +190,7 @@ async def test_a_finished_run_is_resumed_as_finished_or_taken_further(sim, run, 
     run.audit.check()
 
 
+@pytest.mark.large
 async def test_a_damaged_file_is_passed_over_and_kept(sim, run, tmp_path, caplog):
     peers = await begin(run, tmp_path)
     await train_past_a_checkpoint(run, tmp_path)

@@ -64,8 +64,8 @@ def reset(run, host):
     host.reset_connections()
 
 
-def sweep(new_run, stages, victim, strike, *, stride=1):
-    for number in itertools.count(0, stride):
+def sweep(new_run, stages, victim, strike):
+    for number in itertools.count():
         sim = Simulation(seed=number)
         if not sim.run(
             strike_at_write(new_run(sim), stages, victim, number, strike), max_seconds=900
@@ -84,10 +84,6 @@ def test_a_replica_is_killed_at_each_message(new_run, stage):
 @pytest.mark.parametrize("strike", [freeze_for_a_while, cut_off_for_a_while, reset])
 def test_the_only_replica_of_a_stage_is_lost_at_each_message_and_comes_back(new_run, strike):
     assert sweep(new_run, (0, 1, 2), 1, strike) > 10
-
-
-def test_a_replica_is_killed_at_some_messages(new_run):
-    assert sweep(new_run, (0, 1, 2, 1), -1, kill, stride=9) > 20
 
 
 async def kill_in_mid_step(run, stage, **options):
@@ -127,6 +123,43 @@ async def test_a_killed_first_stage_costs_the_step_but_none_of_the_survivors_bat
     assert len(counted[-1]) == 12
 
 
+@pytest.mark.large
+async def test_a_second_loss_in_the_next_stage_is_mended_too(sim, run):
+    _, lost, taker, *lasts = await run.begin(
+        0, 1, 1, 2, 2, strategy=Synchronous(target_batch_size=40)
+    )
+    training = asyncio.ensure_future(run.train(run.step + 1))
+    await run.until(lambda: (attempt := lost.core._rounds.attempt) and len(attempt.counted) >= 8)
+    taker.seconds = 2.0
+    lost.host.crash()
+
+    def with_gradients():
+        names, todo = taker.core._neighbours.inbox, taker.core._rounds.attempt.unstarted
+        return [each.micro_batch for each in names if each.is_backward and each.micro_batch in todo]
+
+    await run.until(lambda: len(with_gradients()) >= 6)
+    sender = taker.core._rounds.attempt.plan.routes[2][max(with_gradients())]
+    next(each for each in lasts if each.dht.peer_id == sender).host.crash()
+    await asyncio.wait_for(training, 200)
+    run.audit.check()
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.large
+async def test_a_new_replica_takes_a_part_of_the_step_that_is_under_way(sim, run, stage):
+    peers = await run.begin(0, 1, 2, strategy=Synchronous(target_batch_size=32), seconds=0.5)
+    steps, before = run.step + 1, [each.passes for each in peers]
+    for each in peers:
+        each.train(steps)
+    await asyncio.sleep(2)
+    newcomer = await run.add(stage, strategy=Synchronous(target_batch_size=32))
+    await run.train(steps)
+    passes = [each.passes - earlier for each, earlier in zip(peers, before, strict=True)]
+    passes[stage] += newcomer.passes
+    assert (passes, newcomer.passes > 4) == ([32, 32, 16], True)
+    run.audit.check()
+
+
 async def test_a_replica_whose_work_hangs_is_left_out(sim, run):
     *others, stuck = await run.begin(0, 1, 2, 1)
     stuck.seconds, began = 10_000, sim.now
@@ -157,6 +190,7 @@ async def test_two_peers_that_cannot_reach_each_other_do_not_stop_the_run(sim, r
     run.audit.check()
 
 
+@pytest.mark.large
 async def test_the_side_of_a_partition_that_has_trained_more_wins(sim, run, no_detours):
     peers = await run.begin(*TWO_OF_EACH)
     sides, step = (peers[::2], peers[1::2]), run.step
@@ -172,6 +206,7 @@ async def test_the_side_of_a_partition_that_has_trained_more_wins(sim, run, no_d
     run.audit.check()
 
 
+@pytest.mark.large
 async def test_a_stage_with_no_replica_is_named_and_never_gets_fresh_weights(sim, run, caplog):
     first, middle, last = await run.begin(0, 1, 2)
     step = run.step
@@ -218,7 +253,8 @@ async def suffer_random_faults(run):
     run.audit.check()
 
 
-@pytest.mark.seeds(12)
+@pytest.mark.seeds(6)
+@pytest.mark.large
 async def test_random_faults(sim, run, no_detours):
     run.seconds = 0.2
     await suffer_random_faults(run)

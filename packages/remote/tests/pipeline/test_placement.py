@@ -4,8 +4,11 @@ from collections import Counter
 import pytest
 
 from peergrad.optim import Synchronous
+from peergrad.remote._pipeline._rounds._planning import Planning
+from peergrad.remote._pipeline._rules._plan import StageMove
 
 
+@pytest.mark.large
 async def test_peers_that_start_together_spread_over_the_stages(sim, run):
     peers = await asyncio.gather(*(run.add() for _ in range(6)))
     await run.train(12)
@@ -19,6 +22,7 @@ async def test_a_newcomer_takes_the_slowest_stage_and_loads_its_state(sim, run):
     assert (newcomer.core.stage, newcomer.history) == (2, peers[2].history)
 
 
+@pytest.mark.large
 async def test_a_spare_replica_moves_when_the_bottleneck_does(sim, run):
     run.options["strategy"] = Synchronous(target_batch_size=16)
     peers = [await run.add(seconds=[0.05, 0.2, 0.1]) for _ in range(4)]
@@ -37,6 +41,28 @@ async def test_the_last_replica_of_a_stage_never_moves(sim, run):
     assert [each.core.module for each in peers] == modules
 
 
+@pytest.mark.large
+async def test_a_peer_that_is_to_move_stays_if_the_other_replica_has_just_gone(
+    sim, run, monkeypatch
+):
+    *_, other = await run.begin(0, 2, 1, seconds=[0.01, 0.2, 0.01])
+    mover = await run.add(seconds=[0.01, 0.2, 0.01])
+    await run.train(run.step + 3)
+    monkeypatch.setattr(Planning, "_settled_move", lambda *_: StageMove(mover.dht.peer_id, 2))
+    apply = mover.core._holder.apply
+
+    async def apply_slowly(*arguments):
+        await asyncio.sleep(0.1)
+        other.host.crash()
+        await asyncio.sleep(1)
+        await apply(*arguments)
+
+    mover.core._holder.apply = apply_slowly
+    await run.train(run.step + 2)
+    assert mover.core.stage == 1
+
+
+@pytest.mark.large
 async def test_a_peer_that_was_given_a_stage_stays_there(sim, run):
     peers = await run.begin(0, 0, 0, 1, 2, seconds=[0.001, 1.0, 0.001])
     await run.train(run.step + 8)
@@ -54,7 +80,7 @@ async def test_a_spare_takes_over_from_the_last_replica_of_a_stage_that_closes(s
 
 
 @pytest.mark.parametrize("speeds", [(4, 4, 4, 1, 1, 1), (1, 1, 1, 4, 4, 4), (4, 1, 1, 4, 1, 4)])
-@pytest.mark.large_after_first
+@pytest.mark.large
 async def test_unequal_peers_find_the_best_placement(sim, run, speeds):
     run.options["strategy"] = Synchronous(target_batch_size=20)
     costs = [0.1, 0.1, 0.2]  # The last stage has one call for both its passes.

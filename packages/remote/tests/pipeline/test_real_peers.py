@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from torch.nn import functional
 from peergrad.dht import DHT
 from peergrad.optim import Synchronous
 from peergrad.remote import Pipeline
+from peergrad.utils import ClosedError
 
 BATCHES = [(x, x.sum(1, keepdim=True)) for x in torch.linspace(-1, 1, 96).view(3, 4, 8)]
 
@@ -115,6 +117,25 @@ def test_ctrl_c_in_a_pass_loses_no_batch_and_no_step(start):
     state = on_all(train_through_it)[0][1]
     train_alone(model, 2)
     torch.testing.assert_close(state, model.state_dict())
+
+
+def test_a_signals_handler_can_close_a_peer_in_a_call_and_it_saves(start, tmp_path):
+    pipelines, on_all = start(make_model(), checkpoint_dir=tmp_path)
+    for _ in range(2):
+        on_all(lambda pipeline: pipeline.step(BATCHES))
+    first = pipelines[0]
+    previous = signal.signal(signal.SIGTERM, lambda *_: first.close())
+
+    def signal_when_read():
+        signal.raise_signal(signal.SIGTERM)
+        yield from BATCHES
+
+    try:
+        with pytest.raises(ClosedError):
+            first.step(signal_when_read())
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert list(tmp_path.glob("stage-0-step-000002-*"))
 
 
 def test_no_activation_or_gradient_waits_for_the_cycle_collector(start):

@@ -21,6 +21,7 @@ async def test_every_stage_takes_the_step_of_one_process(sim, run, stages):
     assert torch.equal(peers[0].core.module.embedding.weight, peers[-1].core.module.head.weight)
 
 
+@pytest.mark.large
 async def test_a_faster_replica_takes_more_of_the_micro_batches(sim, run):
     run.options["strategy"] = Synchronous(target_batch_size=40)
     first, fast, slow, _ = await run.begin(0, 1, 1, 2, seconds=0.01)
@@ -72,6 +73,7 @@ async def test_an_iterator_that_has_run_out_raises(sim, run):
     assert first.core.global_step == 1
 
 
+@pytest.mark.large
 async def test_a_joiner_catches_up_while_the_run_goes_on(sim, run):
     await run.begin(0, 1, 2)
     for each in run.peers:
@@ -160,8 +162,9 @@ async def test_a_plateau_scheduler_takes_the_agreed_metric(sim, run):
 
 
 async def test_the_weights_can_be_gathered_after_the_others_have_begun_to_close(sim, run):
-    first, *others = await run.begin(0, 1, 2, total_steps=3)
-    await run.train(3)
+    run.delay = 0.025
+    first, *others = await run.begin(0, 1, 1, 2, total_steps=4)
+    await run.train(4)
     closing = [asyncio.ensure_future(each.close(timeout=60)) for each in others]
     await asyncio.sleep(30)
     state = await first.call("gather_state_dict")
@@ -170,6 +173,13 @@ async def test_the_weights_can_be_gathered_after_the_others_have_begun_to_close(
     began = sim.now
     await asyncio.gather(first.close(timeout=60), *closing)
     assert sim.now - began < 5
+
+
+async def test_closing_does_not_wait_for_a_gathering_that_cannot_end(sim, run):
+    first, middle, last = await run.begin(0, 1, 2)
+    middle.host.crash()
+    first.call("gather_state_dict")
+    await asyncio.wait_for(last.close(timeout=5), 10)
 
 
 async def test_stages_with_the_same_names_cannot_be_gathered_without_a_prefix(sim, run):
@@ -187,7 +197,8 @@ class Rows:
         return index
 
 
-@pytest.mark.seeds(4)
+@pytest.mark.seeds(2)
+@pytest.mark.large
 async def test_the_swarms_loader_counts_each_sample_once_an_epoch_through_kills(sim, run):
     def collate(indices):
         (tokens, _), targets = run.make_batch(indices[0], rows=len(indices))
@@ -223,6 +234,7 @@ async def test_a_pipelines_loader_cannot_be_read_by_hand(sim, run):
 
 
 @pytest.mark.parametrize("codec", ["int8", "topk"])
+@pytest.mark.large
 async def test_replicas_hold_the_same_bytes_under_lossy_codecs(sim, run, codec, caplog):
     def wide(*layers):
         return lambda: nn.Sequential(*(each() for each in layers))

@@ -5,9 +5,9 @@ import contextlib
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from queue import Empty, SimpleQueue
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, NamedTuple, Self, TypeVar, Unpack
 
 import torch
 from torch import nn
@@ -22,6 +22,13 @@ T = TypeVar("T")
 CLOSE_SECONDS = 60.0
 # A wait with no timeout would miss a signal that goes to another thread.
 _SIGNAL_CHECK_SECONDS = 0.1
+
+
+class _RunningCall(NamedTuple):
+    """This thread is waiting for that future."""
+
+    future: Future[Any]
+    thread: int
 
 
 class _CallerThread:
@@ -89,6 +96,7 @@ class Pipeline:
             raise UsageError(f"dht must be a DHT, not {type(dht).__name__}")
         self._node, self._thread, self._process = dht.node, _CallerThread(), ProcessOwner()
         self._in_call = threading.Lock()
+        self._running: _RunningCall | None = None
         self._core = AsyncPipeline(dht.core, self._thread, **options)
         self.batch_feed = self._core.batch_feed
         self._close_core = self._node.adopt(self._core, owner=self)
@@ -167,10 +175,12 @@ class Pipeline:
             return
         waiting = 0.0 if sys.exception() else timeout
         try:
-            # A signal's handler may close it in the middle of a call.
-            if not (self._core.closed or self._in_call.locked()):
-                with contextlib.suppress(ClosedError, InternalError):
+            with contextlib.suppress(ClosedError, InternalError):
+                if (running := self._running) is None:
                     self._run(lambda: self._core.leave(waiting))
+                elif running.thread == threading.get_ident():  # A signal's handler has called us.
+                    self._cut_short(running.future)
+                    self._serve(self._node.submit(self._core.leave(0.0)))
         finally:
             self._close_core()
 
@@ -188,15 +198,25 @@ class Pipeline:
         if not self._in_call.acquire(blocking=False):
             raise UsageError("another call of this Pipeline is still running")
         try:
-            future = self._node.submit(call())
-            try:
-                with torch.inference_mode(False):
-                    self._thread.serve(future)
-            except BaseException:
-                future.cancel()
-                with contextlib.suppress(ClosedError, InternalError):
-                    self._node.run(self._core.wait_for_last_call())
-                raise
-            return future.result()
+            self._running = _RunningCall(self._node.submit(call()), threading.get_ident())
+            result: T = self._serve(self._running.future)
+            return result
+        except CancelledError:
+            raise ClosedError("the Pipeline was closed during the call") from None
         finally:
+            self._running = None
             self._in_call.release()
+
+    def _serve(self, future: Future[T]) -> T:
+        try:
+            with torch.inference_mode(False):
+                self._thread.serve(future)
+        except BaseException:
+            self._cut_short(future)
+            raise
+        return future.result()
+
+    def _cut_short(self, future: Future[Any]) -> None:
+        future.cancel()
+        with contextlib.suppress(ClosedError, InternalError):
+            self._node.run(self._core.wait_for_last_call())

@@ -25,7 +25,7 @@ from peergrad.remote._pipeline._rounds._attempt import AttemptContext
 from peergrad.remote._pipeline._rounds._neighbours import Neighbours
 from peergrad.remote._pipeline._rounds._planning import Planning
 from peergrad.remote._pipeline._rounds._rounds import PipelineRounds
-from peergrad.remote._pipeline._rules._status import Goal, ReplicaActivity, losses_at
+from peergrad.remote._pipeline._rules._status import Goal, ReplicaActivity, generation_of, losses_at
 from peergrad.remote._pipeline._settings import PipelineOptions, PipelineSettings
 from peergrad.remote._pipeline._state._donor import StageDonor
 from peergrad.remote._pipeline._state._downloads import StageDownloads
@@ -75,8 +75,8 @@ class AsyncPipeline(AsyncResource):
         )
         self._one_call = asyncio.Lock()
         self._metric: Metric | None = None
-        self._evaluations = 0, 0
-        """At this step, `evaluate` has been called so often."""
+        self._evaluations = (0, 0), 0
+        """At this step of this generation, `evaluate` has been called so often."""
         self._announced_end: int | None = None
 
     @property
@@ -143,6 +143,7 @@ class AsyncPipeline(AsyncResource):
             await service.start()
             self._depend_on(service)
         await self._roster.presence.open(self._tasks, self._describe_stage)
+        self._tasks.spawn_vital(self._roster.keep_acknowledging())
         self._tasks.spawn_vital(self._keep_inquiring())
 
     async def _close(self) -> None:
@@ -193,7 +194,8 @@ class AsyncPipeline(AsyncResource):
 
     async def _evaluate(self, batches: Iterable[Any] | None) -> float:
         step, roster = self.global_step, self._roster
-        index = self._evaluations[1] if self._evaluations[0] == step else 0
+        place = step, generation_of(self._holder.latest.history) if self._holder.latest else 0
+        index = self._evaluations[1] if self._evaluations[0] == place else 0
         if index >= limits.MAX_EVALUATIONS:
             raise UsageError(f"a step can be evaluated at most {limits.MAX_EVALUATIONS} times")
 
@@ -202,7 +204,7 @@ class AsyncPipeline(AsyncResource):
             return (has_result or self.global_step != step) and self._holder.record is not None
 
         await self._work(Goal.EVALUATE, is_over, batches)
-        self._evaluations = step, index + 1
+        self._evaluations = place, index + 1
         if len(losses := losses_at(step, roster.statuses)) > index:
             return losses[index]
         logger.warning(
@@ -268,10 +270,14 @@ class AsyncPipeline(AsyncResource):
 
         def may_go() -> bool:
             ours, staying = roster.ours, [e for e in roster.statuses.values() if not e.is_closing]
-            is_held = any((e.stage, e.history) == (ours.stage, ours.history) for e in staying)
-            # A download that is under way is worth more than the timeout.
+            # Two holders that close at the same moment must not each rely on the other.
+            relied_on = (each for each in staying if roster.us in each.acknowledged)
+            is_held = any((e.stage, e.history) == (ours.stage, ours.history) for e in relied_on)
+            # A download that can finish is worth more than the timeout.
+            is_whole = len(roster.target().holders) == roster.stages
             is_wanted = any(
-                e.is_gathering or (e.is_loading and e.stage == ours.stage) for e in staying
+                (each.is_gathering and is_whole) or (each.is_loading and each.stage == ours.stage)
+                for each in staying
             )
             is_over = roster.clock() >= until and not (timeout and is_wanted)
             return ours.history is None or is_held or not staying or is_over

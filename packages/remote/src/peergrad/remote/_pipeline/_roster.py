@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from peergrad.averaging import Attribute
 from peergrad.dht import AsyncDHT
@@ -80,6 +80,13 @@ class Roster:
         """Any move but into a plan or on within it voids the plans that name our serial."""
         serial = self.ours.serial + (activity not in _WITHIN_A_PLAN)
         self.update(activity=activity, serial=serial, **changes)
+
+    async def keep_acknowledging(self) -> NoReturn:
+        while True:
+            closing = frozenset(peer for peer, each in self.statuses.items() if each.is_closing)
+            if closing != self.ours.acknowledged:
+                self.update(acknowledged=closing)
+            await self.changes.wait()
 
     def target(self) -> Target:
         statuses, may_go_back = self.statuses, self._may_go_back()

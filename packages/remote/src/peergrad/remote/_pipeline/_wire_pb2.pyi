@@ -14,7 +14,7 @@ class SavedStage(_message.Message):
     def __init__(self, stage: _Optional[int] = ..., history: _Optional[bytes] = ...) -> None: ...
 
 class StatusMessage(_message.Message):
-    __slots__ = ("activity", "goal", "serial", "stage", "is_pinned", "history", "round_id", "prepared_id", "plan_id", "reductions", "is_stuck", "is_gathering", "unlinked", "batch_rows", "evaluation_batches", "seconds", "checkpoints", "generation", "has_seen_run", "generator", "ties", "failure", "evaluated", "losses")
+    __slots__ = ("activity", "goal", "serial", "stage", "is_pinned", "history", "round_id", "prepared_id", "plan_id", "reductions", "is_stuck", "is_gathering", "unlinked", "batch_rows", "evaluation_batches", "seconds", "checkpoints", "generation", "has_seen_run", "generator", "ties", "failure", "evaluated", "losses", "unstarted", "acknowledged")
     class SecondsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,8 @@ class StatusMessage(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     EVALUATED_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
+    UNSTARTED_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
     activity: int
     goal: int
     serial: int
@@ -77,7 +79,9 @@ class StatusMessage(_message.Message):
     failure: str
     evaluated: bytes
     losses: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, activity: _Optional[int] = ..., goal: _Optional[int] = ..., serial: _Optional[int] = ..., stage: _Optional[int] = ..., is_pinned: bool = ..., history: _Optional[bytes] = ..., round_id: _Optional[bytes] = ..., prepared_id: _Optional[bytes] = ..., plan_id: _Optional[bytes] = ..., reductions: _Optional[int] = ..., is_stuck: bool = ..., is_gathering: bool = ..., unlinked: _Optional[_Iterable[bytes]] = ..., batch_rows: _Optional[float] = ..., evaluation_batches: _Optional[int] = ..., seconds: _Optional[_Mapping[int, float]] = ..., checkpoints: _Optional[_Iterable[_Union[SavedStage, _Mapping]]] = ..., generation: _Optional[int] = ..., has_seen_run: bool = ..., generator: _Optional[str] = ..., ties: _Optional[_Mapping[int, str]] = ..., failure: _Optional[str] = ..., evaluated: _Optional[bytes] = ..., losses: _Optional[_Iterable[float]] = ...) -> None: ...
+    unstarted: _containers.RepeatedScalarFieldContainer[int]
+    acknowledged: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, activity: _Optional[int] = ..., goal: _Optional[int] = ..., serial: _Optional[int] = ..., stage: _Optional[int] = ..., is_pinned: bool = ..., history: _Optional[bytes] = ..., round_id: _Optional[bytes] = ..., prepared_id: _Optional[bytes] = ..., plan_id: _Optional[bytes] = ..., reductions: _Optional[int] = ..., is_stuck: bool = ..., is_gathering: bool = ..., unlinked: _Optional[_Iterable[bytes]] = ..., batch_rows: _Optional[float] = ..., evaluation_batches: _Optional[int] = ..., seconds: _Optional[_Mapping[int, float]] = ..., checkpoints: _Optional[_Iterable[_Union[SavedStage, _Mapping]]] = ..., generation: _Optional[int] = ..., has_seen_run: bool = ..., generator: _Optional[str] = ..., ties: _Optional[_Mapping[int, str]] = ..., failure: _Optional[str] = ..., evaluated: _Optional[bytes] = ..., losses: _Optional[_Iterable[float]] = ..., unstarted: _Optional[_Iterable[int]] = ..., acknowledged: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class PlanMessage(_message.Message):
     __slots__ = ("id", "attempt", "revises", "history", "goal", "generation", "members", "seconds", "mover", "destination")

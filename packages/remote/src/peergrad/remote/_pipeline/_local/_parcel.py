@@ -12,7 +12,7 @@ from peergrad.optim import tensors_in
 from peergrad.remote._trees import with_tensors
 from peergrad.utils import ProtocolError
 
-_PLACEHOLDER = torch.empty(0)
+_PLACEHOLDER, _HOST = torch.empty(0), torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,5 +83,11 @@ class Parcel:
         )
 
 
-_HOST = torch.device("cpu")
 VOID = Parcel()
+
+
+def open_targets(tree: EncodedTree, device: torch.device) -> Any:
+    match tree.decode(device):
+        case {"targets": targets}:
+            return targets
+    raise ProtocolError("the targets of a micro-batch are malformed")

@@ -18,7 +18,7 @@ from peergrad.remote._execution._isolation import ModuleView
 from peergrad.remote._execution._randomness import kind_of_generator, seeded
 from peergrad.remote._pipeline._limits import MAX_TEXT_CHARACTERS
 from peergrad.remote._pipeline._local._gradients import GradientSums
-from peergrad.remote._pipeline._local._parcel import VOID, Parcel
+from peergrad.remote._pipeline._local._parcel import VOID, Parcel, open_targets
 from peergrad.remote._pipeline._rules._record import RoundRecord
 from peergrad.remote._pipeline._settings import PipelineSettings
 from peergrad.remote._trees import with_tensors
@@ -121,6 +121,7 @@ class LocalStage:
         module, rows = self.part.module, given.rows
         with torch.set_grad_enabled(trains):
             inputs, leaves, targets = self._open(given)
+            decoded = open_targets(targets, self.device) if self.is_last else None
             with (
                 self._naming_errors("in its forward pass"),
                 seeded(self.device, seed),
@@ -129,7 +130,7 @@ class LocalStage:
                 try:
                     outputs = _call(module, inputs)
                     if self.is_last:
-                        loss, weight = self._loss(outputs, targets, rows)
+                        loss, weight = self._loss(outputs, decoded, rows)
                 finally:
                     torch.clear_autocast_cache()  # The user's autocast may outlast the next step.
                 if not self.is_last:
@@ -189,8 +190,8 @@ class LocalStage:
         copies = (move(each, self.device, copy=True) for each in tensors_in(given.inputs))
         return with_tensors(given.inputs, copies), [], targets
 
-    def _loss(self, outputs: Any, targets: EncodedTree, rows: int) -> tuple[torch.Tensor, float]:
-        result = self._settings.loss(outputs, targets.decode(self.device)["targets"])
+    def _loss(self, outputs: Any, targets: Any, rows: int) -> tuple[torch.Tensor, float]:
+        result = self._settings.loss(outputs, targets)
         loss, count = result if isinstance(result, tuple) and len(result) == 2 else (result, rows)
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             raise UsageError("loss must return a mean as a tensor of one value, or (mean, count)")

@@ -14,15 +14,20 @@ from typing import TypeVar
 
 from peergrad.p2p import PeerId
 from peergrad.remote._pipeline._compute import Compute
+from peergrad.remote._pipeline._limits import MAX_MEMBERS
 from peergrad.remote._pipeline._local._parcel import VOID, Parcel
 from peergrad.remote._pipeline._local._source import EvaluationSource, HeldBatch, TrainingSource
 from peergrad.remote._pipeline._local._stage import LocalStage, MicroBatch, SpoiltError
 from peergrad.remote._pipeline._roster import Roster
 from peergrad.remote._pipeline._rounds._neighbours import Neighbours, ParcelName
 from peergrad.remote._pipeline._rules._plan import Plan
+from peergrad.remote._pipeline._rules._planner import ready_at
 from peergrad.remote._pipeline._settings import PipelineSettings
 
 T = TypeVar("T")
+
+# With fewer micro-batches left, a new plan would cost more than a further replica saves.
+MIN_TO_SHARE = 4
 
 
 class BrokenPlanError(Exception):
@@ -64,8 +69,9 @@ class Attempt:
         self._us, self._clock = context.roster.us, context.roster.clock
         self._usual_round_trip = round_trip
         self.plan = plan
-        self._todo = set(plan.micro_batches_of(self._us))
-        self._unread = deque(sorted(self._todo) if stage.index == 0 else ())
+        self._begun: set[int] = set()
+        self._take_micro_batches()
+        self._invited = set(plan.members)
         self._in_flight: dict[int, float] = {}
         self._kept: dict[ParcelName, Parcel | None] = {}
         self._kept_bytes = 0
@@ -78,10 +84,14 @@ class Attempt:
     def queued(self) -> int:
         return sum(name.attempt == self.plan.attempt for name in self._context.neighbours.inbox)
 
+    @property
+    def unstarted(self) -> tuple[int, ...]:
+        return tuple(sorted(self._todo))
+
     def follow(self, plan: Plan, failed: set[PeerId]) -> None:
         """Takes a plan that revises ours. What we had sent to the `failed` peers may be lost."""
         earlier, self.plan = self.plan, plan
-        self._todo |= {*plan.micro_batches_of(self._us)} - {*earlier.micro_batches_of(self._us)}
+        self._take_micro_batches()
         for name, parcel in self._kept.items():
             receiver = self._receiver_of(name, plan)
             if receiver in failed or receiver != self._receiver_of(name, earlier):
@@ -95,6 +105,7 @@ class Attempt:
 
         def can_go_on() -> bool:
             require_intact()
+            self._invite_newcomers()
             return not (self._todo or self._in_flight) or self._next_pass(window) is not None
 
         while self._todo or self._in_flight:
@@ -106,6 +117,26 @@ class Attempt:
             except SpoiltError:
                 text = f"a micro-batch has given NaN or infinity in stage {self._stage.index}"
                 raise LostWorkError(text, name.micro_batch) from None
+
+    def _take_micro_batches(self) -> None:
+        self._todo = {*self.plan.micro_batches_of(self._us)} - self._begun
+        self._unread = deque(self.unstarted if self._stage.index == 0 else ())
+
+    def _invite_newcomers(self) -> None:
+        """Breaks the plan, once for each peer that has become ready to share what is left to us."""
+        roster, plan = self._context.roster, self.plan
+        self._invited |= plan.members.keys()
+        if not plan.trains or len(self._todo) < MIN_TO_SHARE or len(plan.members) == MAX_MEMBERS:
+            return
+        for peer, each in ready_at(plan.history, roster.statuses).items():
+            is_alike = (each.stage, each.generator) == (self._stage.index, self._stage.generator)
+            if (
+                is_alike
+                and peer not in self._invited
+                and not each.unlinked & roster.statuses.keys()
+            ):
+                self._invited.add(peer)
+                raise BrokenPlanError(f"{peer} can take a part of stage {each.stage}")
 
     def _window(self) -> int:
         """Returns how many micro-batches must be in flight for this peer never to be idle."""
@@ -119,6 +150,8 @@ class Attempt:
 
     def _next_pass(self, window: int) -> ParcelName | None:
         inbox, attempt = self._context.neighbours.inbox, self.plan.attempt
+        for name in [each for each in inbox if self._has_come_twice(each)]:
+            del inbox[name]
         arrived = [name for name in inbox if name.attempt == attempt]
         if back := [e for e in arrived if e.is_backward and e.micro_batch in self._in_flight]:
             return min(back)
@@ -130,10 +163,17 @@ class Attempt:
             (e for e in arrived if not e.is_backward and e.micro_batch in self._todo), default=None
         )
 
+    def _has_come_twice(self, name: ParcelName) -> bool:
+        is_awaited = name.is_backward and name.micro_batch in self._in_flight
+        return (
+            name.attempt == self.plan.attempt and name.micro_batch in self._begun and not is_awaited
+        )
+
     async def _forward(self, name: ParcelName) -> None:
         index, stage = name.micro_batch, self._stage
         given = await self._read() if self._unread else self._context.neighbours.inbox.pop(name)
         self._todo.remove(index)
+        self._begun.add(index)
         if isinstance(given, Parcel) and given.is_void:
             if not stage.is_last:
                 self._send(name, VOID)
@@ -166,24 +206,18 @@ class Attempt:
         if self._stage.index > 0:
             self._send(names[True], gradients)
         for name in names:
-            self._context.neighbours.inbox.pop(name, None)  # It has come twice.
             if (parcel := self._kept.get(name)) and not self._is_worth_keeping(name):
                 self._kept[name], self._kept_bytes = None, self._kept_bytes - parcel.nbytes
 
     def _is_worth_keeping(self, name: ParcelName) -> bool:
-        """Nobody could take over from the only replica of a stage."""
+        """Nobody could take over from a stage's only replica, unless it has just lost another."""
         stage = self.plan.members[self._receiver_of(name, self.plan)].stage
         has_room = self._kept_bytes <= self._context.settings.max_kept_bytes
-        return has_room and len(self.plan.replicas[stage]) > 1
+        return has_room and (len(self.plan.replicas[stage]) > 1 or bool(self.plan.revises))
 
     def _send(self, name: ParcelName, parcel: Parcel) -> None:
         self._kept[name], self._kept_bytes = parcel, self._kept_bytes + parcel.nbytes
-        # If its gradients are here already, we are only repeating the part of a lost replica.
-        if (
-            name.is_backward
-            or name._replace(is_backward=True) not in self._context.neighbours.inbox
-        ):
-            self._context.neighbours.send(self._receiver_of(name, self.plan), name, parcel)
+        self._context.neighbours.send(self._receiver_of(name, self.plan), name, parcel)
 
     def _receiver_of(self, name: ParcelName, plan: Plan) -> PeerId:
         return plan.routes[self._stage.index + (-1 if name.is_backward else 1)][name.micro_batch]

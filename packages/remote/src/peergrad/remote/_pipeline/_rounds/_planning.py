@@ -49,7 +49,7 @@ class Planning:
         if plan is not None:
             self._last = plan
             self.lost.clear()
-            self._roster.enter(ReplicaActivity.WORKING, plan_id=plan.id, reductions=0)
+            self._roster.enter(ReplicaActivity.WORKING, plan_id=plan.id, reductions=0, unstarted=())
         return plan
 
     def _receive(self, sender: PeerId, message: bytes) -> None:

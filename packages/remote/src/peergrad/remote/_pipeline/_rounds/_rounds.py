@@ -85,7 +85,9 @@ class PipelineRounds:
         else:
             self._broken_plans = 0
             self.forget_work()
-        self._roster.enter(ReplicaActivity.AWAY)
+        self._roster.enter(
+            ReplicaActivity.AWAY, unstarted=self.attempt.unstarted if self.attempt else ()
+        )
         if self._broken_plans > PLANS_WITHOUT_PAUSE:
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -129,7 +131,7 @@ class PipelineRounds:
             self.steps += 1
             meter.end_step(attempt, reports, reductions.results, record.history.step)
         self._note_drops(attempt, has_stepped=record.factor is not None)
-        if roster.us in records.dissenters(plan, reports):
+        if roster.us in records.dissenters(plan, reports) and self._holder.is_spare:
             logger.warning(
                 "the weights of stage %d differ from those of its other replicas, so this peer "
                 "loads theirs; unlike hardware may cause that, and so does any edit of the module",
@@ -138,7 +140,8 @@ class PipelineRounds:
             self._holder.give_up(next_stage=stage.index)
         elif self._saver and record.is_saved:
             await self._saver.begin()
-        if plan.move and plan.move.peer == roster.us and not record.history.is_final:
+        is_to_move = plan.move is not None and plan.move.peer == roster.us
+        if plan.move and is_to_move and self._holder.is_spare and not record.history.is_final:
             self._holder.give_up(next_stage=plan.move.stage)
 
     async def _enter(
@@ -156,7 +159,7 @@ class PipelineRounds:
 
         def begin() -> None:
             stage.begin_attempt()
-            if stage.index == 0 and plan.micro_batches_of(self._roster.us):
+            if source is self._source or self._roster.us in plan.routes[0]:
                 source.rewind()
 
         await self._context.compute(begin)

@@ -40,6 +40,8 @@ class SpeedModel:
     def seconds(self, peer: PeerId, stage: int) -> float:
         if (measured := self._measured.get(peer, {}).get(stage)) is not None:
             return measured
+        if peer not in self._slowness and (others := self._times_in(stage)):
+            return statistics.median(others)
         return math.exp(self._slowness.get(peer, self._typical) + self._costs[stage])
 
     def capacities(self, placement: Placement) -> list[float]:
@@ -47,6 +49,9 @@ class SpeedModel:
         for peer, stage in placement.items():
             capacities[stage] += 1 / self.seconds(peer, stage)
         return capacities
+
+    def _times_in(self, stage: int) -> list[float]:
+        return [times[stage] for times in self._measured.values() if stage in times]
 
 
 def neediest_stage(us: PeerId, statuses: Statuses, stages: int, possible: Collection[int]) -> int:

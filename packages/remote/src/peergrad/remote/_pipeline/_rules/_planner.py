@@ -1,6 +1,7 @@
 """The leader of a round picks its members, and routes its micro-batches by their speeds."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
@@ -104,8 +105,8 @@ def make_plan(plan_id: bytes, members: Statuses, speeds: SpeedModel, target: int
 def revise(broken: Plan, fresh: Plan, members: Statuses, speeds: SpeedModel) -> Plan:
     """Returns a plan in which only the lost members' passes are done again, or else `fresh`.
 
-    Each survivor keeps its micro-batches, so none counts twice in a stage. Those of a lost first
-    stage cannot be repeated, since their data is gone, and later stages have summed them already.
+    Each survivor keeps the micro-batches that it has begun, so none counts twice in a stage. Those
+    of a lost first stage cannot be repeated: their data is gone, and later stages have summed them.
     """
     survivors = broken.members.keys() & members.keys()
     if (broken.history, broken.goal) != (fresh.history, fresh.goal):
@@ -115,15 +116,32 @@ def revise(broken: Plan, fresh: Plan, members: Statuses, speeds: SpeedModel) -> 
     if not (broken.routes[0] and survivors >= set(broken.routes[0])):
         return fresh
     routes = [list(each) for each in broken.routes]
-    for lost in (each for each in broken.members if each not in survivors):
-        stage, _, generator = broken.members[lost]
-        able = [peer for peer in fresh.replicas[stage] if members[peer].generator == generator]
-        if (indices := broken.micro_batches_of(lost)) and not able:
+    for (stage, generator), indices in _open_micro_batches(broken, fresh, members).items():
+        able = {
+            peer: speeds.seconds(peer, stage)
+            for peer in fresh.replicas[stage]
+            if members[peer].generator == generator and (stage > 0 or members[peer].batch_rows)
+        }
+        if not able:
             return fresh
-        takers = _in_order_of_finishing({peer: speeds.seconds(peer, stage) for peer in able})
-        for index in indices:
-            routes[stage][index] = next(takers)
+        for index, peer in zip(sorted(indices), _in_order_of_finishing(able), strict=False):
+            routes[stage][index] = peer
     return replace(fresh, attempt=broken.attempt, revises=broken.id, routes=routes)
+
+
+def _open_micro_batches(
+    broken: Plan, fresh: Plan, members: Statuses
+) -> dict[tuple[int, str], list[int]]:
+    """Returns those to deal anew, by their stage and the generator that a repeat must have."""
+    found = defaultdict[tuple[int, str], list[int]](list)
+    for peer, (stage, _, generator) in broken.members.items():
+        indices = broken.micro_batches_of(peer)
+        if peer in members:
+            is_dealt_anew = broken.trains and broken.replicas[stage] != fresh.replicas[stage]
+            indices = [*{*indices} & {*members[peer].unstarted}] if is_dealt_anew else []
+        if indices:
+            found[stage, generator] += indices
+    return found
 
 
 def _goal_of(members: Statuses) -> Goal:

@@ -57,12 +57,16 @@ class ReplicaStatus:
     """It holds its part of this plan's result, which others may have committed."""
     plan_id: bytes = b""
     """It is in this plan, or still has the work that it did there."""
+    unstarted: tuple[int, ...] = ()
+    """It has not begun these of its micro-batches in that plan, which has broken."""
     reductions: int = 0
     """It is ready for so many of its plan's reductions."""
     is_stuck: bool = False
     is_gathering: bool = False
     unlinked: frozenset[PeerId] = frozenset()
     """It has no link to these members of its last plan."""
+    acknowledged: frozenset[PeerId] = frozenset()
+    """It knows that these are closing, and so will not count on them to hold its stage."""
     batch_rows: float = 0.0
     """Its batches have about so many rows. It has none to give if this is 0."""
     evaluation_batches: int = 0
@@ -102,6 +106,8 @@ class ReplicaStatus:
             stage=self.stage,
             history=encode_history(self.history),
             unlinked=sorted(map(bytes, self.unlinked)),
+            acknowledged=sorted(map(bytes, self.acknowledged)),
+            unstarted=self.unstarted,
             seconds=self.seconds,
             checkpoints=[
                 SavedStage(stage=s, history=encode_history(h)) for s, h in self.checkpoints
@@ -125,6 +131,8 @@ class ReplicaStatus:
             stage=message.stage if message.HasField("stage") else None,
             history=decode_history(message.history),
             unlinked=frozenset(map(decode_peer, message.unlinked)),
+            acknowledged=frozenset(map(decode_peer, message.acknowledged)),
+            unstarted=tuple(message.unstarted),
             seconds=dict(sorted(message.seconds.items())),
             checkpoints=tuple((stage, history) for stage, history in saved if history),
             ties=dict(message.ties),
@@ -137,16 +145,24 @@ class ReplicaStatus:
 Statuses: TypeAlias = Mapping[PeerId, ReplicaStatus]
 """It has those of the linked peers that share our settings, and our own, in the order of ids."""
 
-_CONVERTED = "activity goal stage history unlinked seconds checkpoints ties evaluated losses"
-_PLAIN_FIELDS = [each.name for each in fields(ReplicaStatus) if each.name not in _CONVERTED.split()]
+_PLAIN_FIELDS = [
+    each.name for each in fields(ReplicaStatus) if each.type in (bool, int, float, bytes, str)
+]
+
+
+def generation_of(history: History) -> int:
+    """It rises when the run goes back, which may then come to the same steps again."""
+    return history.stage // 2
 
 
 def losses_at(step: int, statuses: Statuses) -> tuple[float, ...]:
     """Returns the results of the run's evaluations at that step, as far as any peer has them."""
-    known = [each for each in statuses.values() if each.evaluated and each.evaluated.step == step]
-    latest = max((each.history.stage // 2 for each in statuses.values() if each.history), default=0)
-    # The run may have gone back, and come to that step again.
-    current = (e.losses for e in known if e.evaluated and e.evaluated.stage // 2 == latest)
+    latest = max((generation_of(e.history) for e in statuses.values() if e.history), default=0)
+    current = (
+        each.losses
+        for each in statuses.values()
+        if each.evaluated and (each.evaluated.step, generation_of(each.evaluated)) == (step, latest)
+    )
     return max(current, key=len, default=())
 
 
@@ -177,6 +193,7 @@ def _is_within_limits(message: StatusMessage) -> bool:
         and (message.batch_rows == 0 or 1 <= message.batch_rows < math.inf)
         and all(1e-9 <= each <= 1e9 for each in message.seconds.values())
         and message.evaluation_batches <= limits.MAX_MICRO_BATCHES
+        and len(message.unstarted) <= limits.MAX_MICRO_BATCHES
         and message.generation < 2**62
         and len(message.checkpoints) <= limits.MAX_LISTED_CHECKPOINTS
         and len(message.losses) <= limits.MAX_EVALUATIONS

@@ -16,7 +16,12 @@ from peergrad.averaging import NoStateError
 from peergrad.optim import History, RunFinishedError
 from peergrad.p2p import PeerId
 from peergrad.remote._errors import StageError
-from peergrad.remote._pipeline._limits import FINISHED_SECONDS, PATIENCE_SECONDS, RETRY_SECONDS
+from peergrad.remote._pipeline._limits import (
+    FINISHED_SECONDS,
+    PATIENCE_SECONDS,
+    RETRY_SECONDS,
+    STUCK_SECONDS,
+)
 from peergrad.remote._pipeline._local._stage import StageUpdate
 from peergrad.remote._pipeline._roster import Roster
 from peergrad.remote._pipeline._rules._placement import neediest_stage
@@ -28,7 +33,7 @@ from peergrad.remote._pipeline._state._donor import StageRequest
 from peergrad.remote._pipeline._state._downloads import StageDownloads, split_record
 from peergrad.remote._pipeline._state._holder import StageHolder
 from peergrad.remote._pipeline._state._saver import StageSaver
-from peergrad.utils import MismatchError, NetworkError, ProtocolError, WaitNotice
+from peergrad.utils import MismatchError, NetworkError, ProtocolError, WaitNotice, wait_at_most
 
 logger = logging.getLogger("peergrad.remote")
 
@@ -78,6 +83,14 @@ class TargetFollower:
 
     async def settle_doubt(self) -> None:
         """Takes the round that we have prepared, if it turns out that others have committed it."""
+        roster = self._roster
+
+        def is_settled() -> bool:
+            prepared = roster.ours.prepared_id
+            in_it = (e.is_in_plan and e.plan_id == prepared for e in roster.statuses.values())
+            return not (prepared and any(in_it)) or bool(self._witnesses())
+
+        await wait_at_most(STUCK_SECONDS, roster.changes.wait_until(is_settled))
         if witnesses := self._witnesses():
             await self._try(partial(self._adopt, witnesses))
 
@@ -125,12 +138,12 @@ class TargetFollower:
             return reason
         if (stage := self._stage_for(target)) is None:
             return self._describe_wait(target)
+        if ours.history not in (None, history) and target.fallback is not None:
+            return self._describe_wait(target)
         if holder.stage is None or holder.stage.index != stage:
             return partial(self._build, stage)
         if history is None or ours.history == history:
             return None
-        if ours.history is not None and target.fallback is not None:
-            return self._describe_wait(target)
         if (stage, history) in ours.checkpoints:
             return partial(self._resume, stage, history)
         holders = target.holders.get(stage, ())
@@ -264,7 +277,8 @@ class TargetFollower:
     def _note_lag(self, lag: int) -> bool:
         """Tells whether we are closer than ever, and raises if we have long not been."""
         is_closer, self._least_lag = lag < self._least_lag, min(lag, self._least_lag)
-        self._fruitless = 0 if is_closer else self._fruitless + 1
+        # A download that has failed says nothing of our link.
+        self._fruitless = 0 if is_closer else self._fruitless + (not self._setback)
         if self._fruitless > MAX_FRUITLESS_DOWNLOADS:
             assert self._holder.stage is not None
             trained = [each for each in self._holder.stage.part.parameters if each.requires_grad]

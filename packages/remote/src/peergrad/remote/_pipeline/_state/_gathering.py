@@ -11,6 +11,7 @@ from peergrad.optim import History, ModelPart
 from peergrad.p2p import PeerId
 from peergrad.remote._pipeline._limits import FINISHED_SECONDS, RETRY_SECONDS
 from peergrad.remote._pipeline._roster import Roster
+from peergrad.remote._pipeline._rules._status import ReplicaActivity
 from peergrad.remote._pipeline._settings import PipelineSettings
 from peergrad.remote._pipeline._state._donor import StageRequest
 from peergrad.remote._pipeline._state._downloads import StageDownloads, split_record
@@ -54,6 +55,9 @@ class WeightGatherer:
         history, parts = self._roster.target().history, []
         lacking = [s for s in range(self._roster.stages) if not self._holders_of(s, history)]
         self._follower.require_unfinished_or_held(not lacking, patience=FINISHED_SECONDS)
+        if lacking and self._roster.us in self._roster.target().takers:
+            await self._follower.align()  # The run is going back, and we hold one of its stages.
+            self._roster.enter(ReplicaActivity.AWAY)
         try:
             if lacking:
                 raise NoStateError(f"stage {lacking[0]} has no replica")

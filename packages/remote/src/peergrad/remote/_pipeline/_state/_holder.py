@@ -58,12 +58,23 @@ class StageHolder:
     def record(self) -> RoundRecord | None:
         return self.stage.record if self.stage else None
 
+    @property
+    def is_spare(self) -> bool:
+        """It holds while another peer that stays has our stage as of our round, or is about to."""
+        roster, record = self._roster, self.record
+        return record is not None and any(
+            each.stage == roster.ours.stage
+            and (each.history == record.history or each.prepared_id == record.id)
+            for peer, each in roster.statuses.items()
+            if peer != roster.us and not each.is_closing
+        )
+
     def prepare(self, prepared: PreparedRound | None) -> None:
         self.prepared = prepared
         self._roster.update(prepared_id=prepared.plan.id if prepared else b"")
 
     def give_up(self, *, next_stage: int) -> None:
-        """Call it only if another peer holds the stage."""
+        assert self.is_spare
         assert self.stage is not None
         self.stage.record = None
         self._roster.update(stage=next_stage, history=None, plan_id=b"")

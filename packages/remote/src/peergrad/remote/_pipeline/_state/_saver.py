@@ -54,11 +54,11 @@ class StageSaver:
         self._roster.update(checkpoints=listed)
 
     async def load(self, stage: int, history: History) -> None:
-        """It loads nothing if the file has gone or is damaged, and we then no longer list that."""
+        """It loads nothing if the file has gone or is damaged, or is no longer the run's target."""
         if (saved := await self._offload(partial(self._folder.load, stage, history))) is None:
             await self.survey()
             self._require_some_whole()
-        else:
+        elif self._roster.target().history == history:
             await self._holder.load(*saved, f"the checkpoint in {self._folder.path}")
             logger.info("stage %d resumes from step %d", stage, history.step)
 
