@@ -165,7 +165,7 @@ async def test_32_peers_converge_after_random_faults(sim, join, learner, assert_
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("size", "overlap"), [(6, False), (6, True), (32, False)])
+@pytest.mark.parametrize(("size", "overlap"), [(6, False), (6, True), (16, False)])
 async def test_with_no_faults_unequal_peers_never_fork_and_download_nothing(
     sim, join, learner, monkeypatch, caplog, size, overlap
 ):

@@ -30,6 +30,7 @@ async def strike_at_write(run, stages, victim, number, strike):
     await run.train(run.step + 1)
     run.sim.watch_writes()
     await asyncio.gather(*filter(None, struck))
+    await run.finish_training()
     for _ in range(2):
         await run.train(run.step + 1)
     assert len({each.history for each in run.alive}) == 1

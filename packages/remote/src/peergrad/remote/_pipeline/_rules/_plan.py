@@ -162,7 +162,7 @@ def _is_within_limits(message: PlanMessage, stages: int) -> bool:
         and {each.stage for each in members} == set(range(stages))
         and sum(len(each.micro_batches) for each in members) <= stages * MAX_MICRO_BATCHES
         and message.goal < len(Goal)
-        and message.generation < 2**62
+        and message.generation < 2**60
         and message.destination < stages
         and 0 <= message.seconds < math.inf
     )

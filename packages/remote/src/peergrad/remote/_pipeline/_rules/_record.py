@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 from peergrad.optim import History, Ledger, ModelPart, Proposal
 from peergrad.p2p import PeerId
 from peergrad.remote._pipeline._rules._plan import Plan
-from peergrad.remote._pipeline._rules._status import decode_history, encode_history
+from peergrad.remote._pipeline._rules._status import decode_history, encode_history, generation_of
 from peergrad.remote._pipeline._settings import PipelineSettings
 from peergrad.remote._pipeline._wire_pb2 import MemberReport
 from peergrad.utils import ProtocolError, deserialize
@@ -107,8 +107,8 @@ def next_record(
         history = last.history.extend(sum(each.samples for each in reports.values()), plan.id)
     else:
         history = last.history.extend_by_empty_round(plan.id)
-    if plan.generation > history.stage:
-        history = replace(history, stage=plan.generation).with_new_lineage()
+    if plan.generation > generation_of(history):
+        history = replace(history, stage=2 * plan.generation).with_new_lineage()
     is_asked_to_end = any(each.ends_run for each in proposals.values())
     history = history.with_end(
         is_asked_to_end or ledger.has_all_data or ledger.has_all_steps(history.step)

@@ -75,7 +75,7 @@ class ReplicaStatus:
     checkpoints: tuple[tuple[int, History], ...] = ()
     """Its folder has these stages, at these histories."""
     generation: int = 0
-    """It has given a history up, so the next round must have at least this `History.stage`."""
+    """It has given a history up, so the next round must be of at least this generation."""
     has_seen_run: bool = False
     generator: str = ""
     """Peers draw the same numbers from one seed only if this is the same."""
@@ -151,7 +151,10 @@ _PLAIN_FIELDS = [
 
 
 def generation_of(history: History) -> int:
-    """It rises when the run goes back, which may then come to the same steps again."""
+    """It rises when the run goes back, which may then come to the same steps again.
+
+    A history's `stage`, which is no stage of a pipeline, holds it beside the bit for the run's end.
+    """
     return history.stage // 2
 
 
@@ -194,7 +197,7 @@ def _is_within_limits(message: StatusMessage) -> bool:
         and all(1e-9 <= each <= 1e9 for each in message.seconds.values())
         and message.evaluation_batches <= limits.MAX_MICRO_BATCHES
         and len(message.unstarted) <= limits.MAX_MICRO_BATCHES
-        and message.generation < 2**62
+        and message.generation < 2**60
         and len(message.checkpoints) <= limits.MAX_LISTED_CHECKPOINTS
         and len(message.losses) <= limits.MAX_EVALUATIONS
         and max(map(len, texts)) <= limits.MAX_TEXT_CHARACTERS

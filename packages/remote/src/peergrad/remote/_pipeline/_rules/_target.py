@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from peergrad.optim import History
 from peergrad.p2p import PeerId
-from peergrad.remote._pipeline._rules._status import Statuses
+from peergrad.remote._pipeline._rules._status import Statuses, generation_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,14 +56,9 @@ def choose_target(statuses: Statuses, stages: int, *, may_go_back: bool) -> Targ
     fallback = next((each for each in others if not each.vacant), None)
     if fallback is None or _of(best).is_final:
         return best
-    if may_go_back or any(each.generation > _of(best).stage for each in statuses.values()):
+    if may_go_back or any(each.generation > generation_of(_of(best)) for each in statuses.values()):
         return replace(fallback, abandoned=best.history)
     return replace(best, fallback=fallback.history)
-
-
-def generation_after(abandoned: History) -> int:
-    """Returns the `History.stage` that supersedes it. An odd one would mean a finished run."""
-    return abandoned.stage + 2 - abandoned.stage % 2
 
 
 def _holders_by_history(statuses: Statuses) -> dict[History, dict[int, list[PeerId]]]:

@@ -26,8 +26,8 @@ from peergrad.remote._pipeline._local._stage import StageUpdate
 from peergrad.remote._pipeline._roster import Roster
 from peergrad.remote._pipeline._rules._placement import neediest_stage
 from peergrad.remote._pipeline._rules._record import RoundRecord
-from peergrad.remote._pipeline._rules._status import ReplicaActivity, encode_history
-from peergrad.remote._pipeline._rules._target import Target, generation_after
+from peergrad.remote._pipeline._rules._status import ReplicaActivity, encode_history, generation_of
+from peergrad.remote._pipeline._rules._target import Target
 from peergrad.remote._pipeline._settings import PipelineSettings
 from peergrad.remote._pipeline._state._donor import StageRequest
 from peergrad.remote._pipeline._state._downloads import StageDownloads, split_record
@@ -165,13 +165,13 @@ class TargetFollower:
         if target.vacant != self._vacant and target.vacant and roster.ours.seconds:
             logger.warning("%r is waiting: %s", run_id, roster.describe_vacancy(target))
         self._vacant = target.vacant
-        if (lost := target.abandoned) and roster.ours.generation < generation_after(lost):
+        if (lost := target.abandoned) and roster.ours.generation <= generation_of(lost):
             logger.warning(
                 "%r goes back from step %d to step %d on all its stages, since that is the latest "
                 "of which every stage can be had; the steps between are lost",
                 *(run_id, lost.step, history.step),
             )
-            roster.update(generation=generation_after(lost))
+            roster.update(generation=generation_of(lost) + 1)
 
     def _reason_to_hold_off(self, target: Target) -> str | None:
         roster, history = self._roster, target.history
