@@ -73,7 +73,10 @@ def main() -> int:
         tree = EncodedTree.of([torch.randn(ROWS, CONTEXT, WIDTH)], as_codec(codec))
         print(f"{codec}: {tree.payloads[0].nbytes / ROWS / CONTEXT:.0f} bytes a token, each way")
         for seed in range(options.seeds):
-            simulation, steps = Simulation(seed), options.steps * (6 if goals.get(seed) else 5) // 5
+            simulation, steps = (
+                Simulation(seed=seed),
+                options.steps * (6 if goals.get(seed) else 5) // 5,
+            )
             losses = simulation.run(train(simulation, rows, codec, steps, options.steps, seed))
             goal = goals.setdefault(seed, losses[-1])
             reached = (WINDOW + at for at, loss in enumerate(losses) if loss <= goal)

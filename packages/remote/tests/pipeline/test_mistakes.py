@@ -22,6 +22,7 @@ from peergrad.utils import MismatchError, UsageError
         ({"tied": [("a", "b")]}, "names by stage"),
         ({"tied": [{2: "a", -1: "b"}]}, "one name in each of two stages"),
         ({"tied": [{0: "wte.weight", 2: "head.weight"}]}, "stage 0 .* no weight 'wte.weight'"),
+        ({"optimizer": torch.optim.AdamW}, "gets a module and not its parameters"),
         ({"codec": "zip"}, "unknown codec"),
     ],
 )
@@ -105,6 +106,36 @@ async def test_a_bad_loss_is_named(sim, run, loss, message):
     peers = [await run.add(stage, loss=loss) for stage in range(3)]
     errors = await asyncio.gather(*(each.train(1) for each in peers), return_exceptions=True)
     assert all(message in str(each) for each in errors)
+
+
+async def test_a_bad_batch_before_the_first_step_is_named_on_every_peer(sim, run):
+    peers = [await run.add(stage) for stage in range(3)]
+    peers[0].batches = [{"tokens": torch.zeros(2)}]
+    errors = await asyncio.gather(*(each.train(1) for each in peers), return_exceptions=True)
+    assert all("a batch must be a pair" in str(each) for each in errors)
+
+
+async def test_a_stage_that_gets_no_gradient_says_so(sim, run, caplog):
+    peers = [await run.add(stage, tied=[]) for stage in range(3)]
+    peers[1].core.module.register_forward_hook(
+        lambda *a: a[2] | {"hidden": a[2]["hidden"].detach()}
+    )
+    await run.train(2)
+    assert [caplog.text.count(f"stage {each} has had no gradient") for each in range(3)] == [
+        1,
+        1,
+        0,
+    ]
+
+
+async def test_a_loader_that_is_begun_again_for_each_step_gets_a_warning(sim, run, caplog):
+    first, *others = [await run.add(stage) for stage in range(3)]
+    batches = [run.make_batch(number) for number in range(10)]
+    for each in others:
+        each.train(4)
+    for source, warnings in (batches, 0), (batches, 0), (iter(batches), 1), (iter(batches), 1):
+        await first.call("step", source)
+        assert caplog.text.count("give it the same loader") == warnings
 
 
 async def test_a_run_of_optimizers_cannot_be_joined(sim, run):

@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 
 from peergrad.optim import Synchronous
-from peergrad.remote._pipeline._rounds._planning import Planning
+from peergrad.remote._pipeline._rules._placement import MovePolicy, SpeedModel
 from peergrad.remote._pipeline._rules._plan import StageMove
+from peergrad.remote._pipeline._rules._status import ReplicaStatus
 
 
 @pytest.mark.large
@@ -48,7 +49,7 @@ async def test_a_peer_that_is_to_move_stays_if_the_other_replica_has_just_gone(
     *_, other = await run.begin(0, 2, 1, seconds=[0.01, 0.2, 0.01])
     mover = await run.add(seconds=[0.01, 0.2, 0.01])
     await run.train(run.step + 3)
-    monkeypatch.setattr(Planning, "_settled_move", lambda *_: StageMove(mover.dht.peer_id, 2))
+    monkeypatch.setattr(MovePolicy, "next_move", lambda *_: StageMove(mover.dht.peer_id, 2))
     apply = mover.core._holder.apply
 
     async def apply_slowly(*arguments):
@@ -90,3 +91,17 @@ async def test_unequal_peers_find_the_best_placement(sim, run, speeds):
     for peer, speed in zip(peers, speeds, strict=True):
         capacities[peer.core.stage] += speed
     assert list(capacities.values()) == [5, 5, 5]
+
+
+def test_peers_stop_moving_back_and_forth_on_noisy_timings():
+    """Whichever peer is alone in its stage seems a fifth slower than the others."""
+    policy, stages, moves = MovePolicy(), {"a": 0, "b": 1, "c": 0}, 0
+    for _ in range(100):
+        crowded = max(0, 1, key=list(stages.values()).count)
+        statuses = {
+            peer: ReplicaStatus(stage=stage, seconds={stage: 1.0 if stage == crowded else 1.2})
+            for peer, stage in stages.items()
+        }
+        if move := policy.next_move(statuses, SpeedModel(statuses, 2)):
+            stages[move.peer], moves = move.stage, moves + 1
+    assert 1 < moves < 5

@@ -175,6 +175,16 @@ async def test_the_weights_can_be_gathered_after_the_others_have_begun_to_close(
     assert sim.now - began < 5
 
 
+async def test_the_first_stage_can_evaluate_alone_while_the_others_close(sim, run):
+    first, *others = await run.begin(0, 1, 1, 2, total_steps=4)
+    await run.train(4)
+    closing = [asyncio.ensure_future(each.close(timeout=60)) for each in others]
+    await asyncio.sleep(5)
+    for number in range(2):
+        assert await asyncio.wait_for(first.call("evaluate", [run.make_batch(number)]), 10) > 0
+    await asyncio.wait_for(asyncio.gather(first.close(timeout=60), *closing), 5)
+
+
 async def test_closing_does_not_wait_for_a_gathering_that_cannot_end(sim, run):
     first, middle, last = await run.begin(0, 1, 2)
     middle.host.crash()

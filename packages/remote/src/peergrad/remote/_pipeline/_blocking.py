@@ -139,7 +139,7 @@ class Pipeline:
     def evaluate(self, batches: Iterable[Any] | None = None) -> float:
         """Returns the mean loss over `batches` in eval mode, the same on every peer.
 
-        All peers call it at the same step with the same data, which one peer of the first stage
+        Peers that call it at one step must give the same data, which one peer of the first stage
         reads. If none of those calls it, this warns and returns NaN after the next step.
         """
         return self._run(lambda: self._core.evaluate(batches))

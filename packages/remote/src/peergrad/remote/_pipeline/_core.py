@@ -22,7 +22,7 @@ from peergrad.remote._pipeline._local._source import EvaluationSource, TrainingS
 from peergrad.remote._pipeline._local._stage import LocalStage
 from peergrad.remote._pipeline._roster import Roster
 from peergrad.remote._pipeline._rounds._attempt import AttemptContext
-from peergrad.remote._pipeline._rounds._neighbours import Neighbours
+from peergrad.remote._pipeline._rounds._neighbours import NeighbourStreams
 from peergrad.remote._pipeline._rounds._planning import Planning
 from peergrad.remote._pipeline._rounds._rounds import PipelineRounds
 from peergrad.remote._pipeline._rules._status import Goal, ReplicaActivity, generation_of, losses_at
@@ -62,7 +62,9 @@ class AsyncPipeline(AsyncResource):
         provide = StageDonor(holder, offload).provide
         self._transfer = AsyncStateTransfer(dht, roster.presence.name, provide=provide)
         self._averager = AsyncAverager(roster.membership, roster.presence.name)
-        self._neighbours = Neighbours(node, settings.run_id, settings.codec, roster.changes, tasks)
+        self._neighbours = NeighbourStreams(
+            node, settings.run_id, settings.codec, roster.changes, tasks
+        )
         downloads = StageDownloads(self._transfer, roster)
         self._follower = TargetFollower(settings, roster, holder, downloads, self._saver)
         self._gatherer = WeightGatherer(settings, roster, holder, downloads, self._follower)
@@ -165,8 +167,8 @@ class AsyncPipeline(AsyncResource):
         self._roster.update(failure="")
         try:
             result = await work
-        except StageError as error:
-            failure = str(error)[: limits.MAX_TEXT_CHARACTERS] if error.__cause__ else ""
+        except UsageError as error:
+            failure = self._describe_failure(error)[: limits.MAX_TEXT_CHARACTERS]
             raise
         finally:
             self._rounds.forget_work()
@@ -176,8 +178,16 @@ class AsyncPipeline(AsyncResource):
         await self._conclude()
         return result
 
+    def _describe_failure(self, error: UsageError) -> str:
+        """Returns nothing unless the fault is in this peer's own stage or batches."""
+        if isinstance(error, StageError):
+            return str(error) if error.__cause__ else ""
+        return (
+            f"stage {self._roster.ours.stage} failed: {error}" if type(error) is UsageError else ""
+        )
+
     async def _step(self, batches: Iterable[Any] | None) -> None:
-        await self._compute(partial(self.batch_feed.use, () if batches is None else batches))
+        await self._compute(partial(self._source.use, () if batches is None else batches))
         entry, taken = self.global_step, self._rounds.steps
 
         def has_stepped() -> bool:
@@ -285,7 +295,21 @@ class AsyncPipeline(AsyncResource):
         what = (
             f"this peer is closing, and only it holds stage {roster.ours.stage} for those that stay"
         )
-        await roster.wait_until(may_go, lambda: what)
+        while True:
+            await roster.wait_until(lambda: may_go() or self._is_asked_to_evaluate(), lambda: what)
+            if may_go():
+                return
+            await self._work(Goal.STEP, lambda: not self._is_asked_to_evaluate())
+            roster.enter(ReplicaActivity.CLOSING)
+
+    def _is_asked_to_evaluate(self) -> bool:
+        """A script may evaluate on the first stage alone, after the others have left their loop."""
+        ours = self._roster.ours
+        return ours.stage != 0 and any(
+            (each.stage, each.goal, each.history) == (0, Goal.EVALUATE, ours.history)
+            for each in self._roster.statuses.values()
+            if each.activity is ReplicaActivity.READY or each.is_in_plan
+        )
 
     async def _keep_inquiring(self) -> NoReturn:
         """While a stage lacks, it matters who is silent, and what others have saved for us."""

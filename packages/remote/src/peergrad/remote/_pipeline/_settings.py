@@ -73,7 +73,10 @@ class PipelineSettings:
             raise TypeError(f"Pipeline() is missing the keyword argument {missing[0]!r}")
         stages = _require_stages(options["stages"])
         require_plain_function("loss", options["loss"])
-        _require_factory("optimizer", options["optimizer"], "lambda m: AdamW(m.parameters())")
+        example = "lambda module: AdamW(module.parameters())"
+        _require_factory("optimizer", optimizer := options["optimizer"], example)
+        if isinstance(getattr(optimizer, "func", optimizer), type):
+            raise UsageError(f"optimizer gets a module and not its parameters, as in `{example}`")
         if (scheduler := options.get("scheduler")) is not None:
             _require_factory("scheduler", scheduler, "lambda optimizer: StepLR(optimizer, 100)")
         stage, norm = options.get("stage"), options.get("max_grad_norm")

@@ -1,5 +1,6 @@
 """The first stage reads the user's batches, and keeps each until a round has committed it."""
 
+import logging
 import statistics
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
@@ -7,10 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from peergrad.optim import BatchFeed, FedBatch, Ledger, tensors_in
+from peergrad.optim import BatchFeed, FedBatch, Ledger, digest_of_state, tensors_in
 from peergrad.remote._pipeline._limits import MAX_MICRO_BATCHES
 from peergrad.remote._pipeline._local._stage import MicroBatch
 from peergrad.utils import UsageError
+
+logger = logging.getLogger("peergrad.remote")
 
 _SIZES_KEPT = 64
 
@@ -32,7 +35,15 @@ class TrainingSource:
         self.feed = feed
         self._held: list[HeldBatch] = []
         self._taken = 0
+        self._source: object = None
+        self._is_new_source = self._has_warned = False
+        self._beginning: bytes | None = None
         self._sizes = deque[int](maxlen=_SIZES_KEPT)
+
+    def use(self, batches: Iterable[Any]) -> None:
+        self.feed.use(batches)
+        self._is_new_source |= batches is not self._source
+        self._source = batches
 
     def prepare(self) -> float:
         """Returns the rows that a batch should have, or 0 if there is none to give."""
@@ -76,7 +87,19 @@ class TrainingSource:
             raise
         self._held.append(HeldBatch(fed, micro_batch))
         self._sizes.append(micro_batch.rows)
+        if self._is_new_source and not self._has_warned:
+            self._check_beginning(micro_batch)
         return True
+
+    def _check_beginning(self, first: MicroBatch) -> None:
+        """`step(iter(loader))` would train on the same few batches for ever."""
+        earlier, self._beginning = self._beginning, digest_of_state([first.inputs, first.targets])
+        self._is_new_source, self._has_warned = False, earlier == self._beginning
+        if self._has_warned:
+            logger.warning(
+                "step() has had new batches that begin as the last did; give it the same loader "
+                "each time, so that it reads on"
+            )
 
 
 class EvaluationSource:

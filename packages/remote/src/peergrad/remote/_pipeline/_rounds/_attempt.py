@@ -19,7 +19,7 @@ from peergrad.remote._pipeline._local._parcel import VOID, Parcel
 from peergrad.remote._pipeline._local._source import EvaluationSource, HeldBatch, TrainingSource
 from peergrad.remote._pipeline._local._stage import LocalStage, MicroBatch, SpoiltError
 from peergrad.remote._pipeline._roster import Roster
-from peergrad.remote._pipeline._rounds._neighbours import Neighbours, ParcelName
+from peergrad.remote._pipeline._rounds._neighbours import NeighbourStreams, ParcelName
 from peergrad.remote._pipeline._rules._plan import Plan
 from peergrad.remote._pipeline._rules._planner import ready_at
 from peergrad.remote._pipeline._settings import PipelineSettings
@@ -49,7 +49,7 @@ class AttemptContext:
 
     settings: PipelineSettings
     roster: Roster
-    neighbours: Neighbours
+    neighbours: NeighbourStreams
     compute: Compute
 
 

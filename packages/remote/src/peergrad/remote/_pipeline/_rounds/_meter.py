@@ -8,7 +8,7 @@ from peergrad.averaging import RoundResult
 from peergrad.optim import RoundReport
 from peergrad.remote._pipeline._roster import Roster
 from peergrad.remote._pipeline._rounds._attempt import Attempt
-from peergrad.remote._pipeline._rounds._neighbours import Neighbours
+from peergrad.remote._pipeline._rounds._neighbours import NeighbourStreams
 from peergrad.remote._pipeline._rules._record import Reports
 
 _NEW_TIMING_WEIGHT = 0.3
@@ -18,7 +18,7 @@ _LEAST_SECONDS = 1e-6
 class RoundMeter:
     """Its phases have the names of an averager's, with the passes as `prepare`."""
 
-    def __init__(self, roster: Roster, neighbours: Neighbours) -> None:
+    def __init__(self, roster: Roster, neighbours: NeighbourStreams) -> None:
         self._roster, self._neighbours = roster, neighbours
         self._seconds = defaultdict[str, float](float)
         self._phase_began = self._plan_began = 0.0

@@ -39,7 +39,7 @@ class _Outbox:
         self.changes = ChangeNotifier()
 
 
-class Neighbours:
+class NeighbourStreams:
     """A parcel may come before the plan that it belongs to, so the inbox takes any."""
 
     def __init__(

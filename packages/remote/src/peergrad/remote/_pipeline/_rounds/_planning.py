@@ -8,13 +8,11 @@ from peergrad.p2p import PeerId
 from peergrad.remote._pipeline._limits import PATIENCE_SECONDS
 from peergrad.remote._pipeline._roster import Roster
 from peergrad.remote._pipeline._rules import _planner as planner
-from peergrad.remote._pipeline._rules._placement import SpeedModel, best_move
-from peergrad.remote._pipeline._rules._plan import ID_BYTES, Plan, StageMove
-from peergrad.remote._pipeline._rules._status import ReplicaActivity, Statuses
+from peergrad.remote._pipeline._rules._placement import MovePolicy, SpeedModel
+from peergrad.remote._pipeline._rules._plan import ID_BYTES, Plan
+from peergrad.remote._pipeline._rules._status import ReplicaActivity
 
 CHANNEL = "plan"
-# A move must look best in so many plans in a row, or noise would keep peers moving.
-PLANS_BEFORE_MOVE = 3
 
 
 class Planning:
@@ -25,8 +23,7 @@ class Planning:
         self._offered: Plan | None = None
         self._last: Plan | None = None
         self._could_lead_since: float | None = None
-        self._move: StageMove | None = None
-        self._plans_for_move = 0
+        self._moves = MovePolicy()
         self.lost: set[PeerId] = set()
         """Our link to these has gone down since the last plan came, if only for a moment."""
         roster.membership.add_channel(CHANNEL, self._receive, on_loss=self.lost.add)
@@ -92,23 +89,14 @@ class Planning:
         plan = planner.make_plan(self._random.randbytes(ID_BYTES), members, speeds, self._target)
         if self._last is not None:
             plan = planner.revise(self._last, plan, members, speeds)
-        if plan.trains and not plan.checks_weights:  # That may send another replica away.
-            plan = replace(plan, move=self._settled_move(members, speeds))
+        # A check of the weights may send another replica away.
+        is_settled = not (plan.checks_weights or any(e.is_loading for e in statuses.values()))
+        if plan.trains and is_settled:
+            plan = replace(plan, move=self._moves.next_move(members, speeds))
         encoded = plan.encode()
         for peer in (each for each in plan.members if each != roster.us):
             roster.membership.send(peer, CHANNEL, encoded)
         return plan
-
-    def _settled_move(self, members: Statuses, speeds: SpeedModel) -> StageMove | None:
-        is_settled = not any(each.is_loading for each in self._roster.statuses.values())
-        move = best_move(members, speeds) if is_settled else None
-        # Peers of like speeds take turns at being the best to move, so only the stage is compared.
-        is_same = move is not None and self._move is not None and move.stage == self._move.stage
-        self._move, self._plans_for_move = move, self._plans_for_move + 1 if is_same else 1
-        if move is None or self._plans_for_move < PLANS_BEFORE_MOVE:
-            return None
-        self._move = None
-        return move
 
     def _describe_wait(self) -> str:
         roster, history = self._roster, self._roster.ours.history

@@ -114,6 +114,7 @@ class PipelineRounds:
         report = await self._report(attempt, stage, update, proposal)
         if plan.goal is not Goal.EVALUATE:
             self._holder.prepare(PreparedRound(plan, update, list(attempt.batches.values())))
+        self._note_gradients(attempt, stage, update)
         del update
         meter.end_phase("exchange")
         reports = await reductions.commit(report)
@@ -142,6 +143,7 @@ class PipelineRounds:
             await self._saver.begin()
         is_to_move = plan.move is not None and plan.move.peer == roster.us
         if plan.move and is_to_move and self._holder.is_spare and not record.history.is_final:
+            logger.info("this peer moves to stage %d, so that the run goes faster", plan.move.stage)
             self._holder.give_up(next_stage=plan.move.stage)
 
     async def _enter(
@@ -238,6 +240,13 @@ class PipelineRounds:
                 for each, batches in self._batches:
                     if each == attempt and index in batches:
                         batches[index].is_spoilt = True
+
+    def _note_gradients(self, attempt: Attempt, stage: LocalStage, update: StageUpdate) -> None:
+        """In one process, a part of the model that is cut off would at least show in its `grad`."""
+        is_trained = any(each.requires_grad for each in stage.part.parameters)
+        if not self.steps and attempt.counted and is_trained and not update.gradients:
+            text = "stage %d has had no gradient, and so does not train; is its output detached?"
+            logger.warning(text, stage.index)
 
     def _note_drops(self, attempt: Attempt, *, has_stepped: bool) -> None:
         if count := len(attempt.batches.keys() - set(attempt.counted)):

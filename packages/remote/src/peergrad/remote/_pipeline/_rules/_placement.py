@@ -13,8 +13,8 @@ from peergrad.p2p import PeerId
 from peergrad.remote._pipeline._rules._plan import StageMove
 from peergrad.remote._pipeline._rules._status import Statuses
 
-# A move costs a download, and timings are noisy, so it must promise this much.
-MIN_GAIN = 1.08
+MIN_GAIN, MAX_GAIN = 0.08, 0.6
+PLANS_BEFORE_MOVE, PLANS_TO_FORGET = 3, 200
 # A lone slow replica may be a slow peer or a costly stage. This small pull says that it is the
 # peer, until a peer that has held two stages tells them apart.
 _PULL_TO_EQUAL_COSTS = 0.01
@@ -64,8 +64,37 @@ def neediest_stage(us: PeerId, statuses: Statuses, stages: int, possible: Collec
     return placement[us]
 
 
-def best_move(members: Statuses, speeds: SpeedModel) -> StageMove | None:
-    """Returns the first move toward a clearly better placement. It never empties a stage."""
+class MovePolicy:
+    """A move costs a download and timings are noisy, so the leader is slow to ask for one."""
+
+    def __init__(self) -> None:
+        self._wanted: StageMove | None = None
+        self._plans_for_it = self._plans_since_move = 0
+        self._left: dict[PeerId, int | None] = {}
+        """Each peer that we have moved of late came from this stage."""
+        self._min_gain = MIN_GAIN
+
+    def next_move(self, members: Statuses, speeds: SpeedModel) -> StageMove | None:
+        """Call it once for each plan."""
+        self._plans_since_move += 1
+        if self._plans_since_move == PLANS_TO_FORGET:
+            self._left, self._min_gain = {}, MIN_GAIN
+        move, wanted = best_move(members, speeds, self._min_gain), self._wanted
+        # Peers of like speeds take turns at being the best to move, so only the stage is compared.
+        is_same = move is not None and wanted is not None and move.stage == wanted.stage
+        self._wanted, self._plans_for_it = move, self._plans_for_it + 1 if is_same else 1
+        if move is None or self._plans_for_it < PLANS_BEFORE_MOVE:
+            return None
+        if self._left.get(move.peer) == move.stage:  # The timings are too noisy for that margin.
+            self._min_gain = min(4 * self._min_gain, MAX_GAIN)
+        self._left = {peer: each for peer, each in self._left.items() if peer in members}
+        self._left[move.peer] = members[move.peer].stage
+        self._wanted, self._plans_since_move = None, 0
+        return move
+
+
+def best_move(members: Statuses, speeds: SpeedModel, min_gain: float) -> StageMove | None:
+    """Returns the first move toward a placement that gains so much. It never empties a stage."""
     placement = {peer: each.stage or 0 for peer, each in members.items()}
     if any(stage not in members[peer].seconds for peer, stage in placement.items()):
         return None
@@ -82,7 +111,7 @@ def best_move(members: Statuses, speeds: SpeedModel) -> StageMove | None:
         if moves is None or outcomes[moves] <= sorted(capacities):
             return None
         first = first or moves[0]
-        if outcomes[moves][0] >= MIN_GAIN * present:
+        if outcomes[moves][0] >= (1 + min_gain) * present:
             return first
         placement |= dict(moves)
     return None

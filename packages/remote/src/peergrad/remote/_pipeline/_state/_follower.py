@@ -270,7 +270,9 @@ class TargetFollower:
             try:
                 return await self._replay(stage, ours, donors)
             except NoStateError as error:
-                logger.info("the rounds since step %d cannot be had: %s", ours.step, error)
+                logger.info(
+                    "this peer loads a snapshot, and not the rounds since %d: %s", ours.step, error
+                )
         self._roster.enter(ReplicaActivity.LOADING)
         return await self._load_snapshot(stage, donors)
 
