@@ -2,8 +2,15 @@
 
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
+import torch
+
+from peergrad.dht import DHT
+from peergrad.optim import Synchronous
+from peergrad.remote import Pipeline
 
 pytestmark = pytest.mark.examples
 
@@ -75,3 +82,30 @@ def test_the_page_follows_a_run_and_keeps_the_peers_text_as_text(run, page):
     expect(page.locator("#state")).to_contain_text("does not answer")
     expect(page).to_have_title("The monitor does not answer")
     expect(page.locator("#peers tr")).to_have_count(3)
+
+
+def test_the_page_draws_a_pipelines_stages(run, page):
+    from playwright.sync_api import expect
+
+    def join(name):
+        return Pipeline(
+            stack.enter_context(DHT(run.seed.addresses)),
+            run_id="my run",
+            stages=[lambda: torch.nn.Linear(2, 2)] * 2,
+            loss=torch.nn.functional.mse_loss,
+            optimizer=lambda module: torch.optim.SGD(module.parameters(), 0.01),
+            strategy=Synchronous(target_batch_size=4),
+            name=name,
+        )
+
+    page.goto(run.monitor().url)
+    with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
+        first = join(MARKUP)
+        expect(page.locator("#stages .vacant")).to_have_text("Stage 1No replica")
+        expect(page.locator("#state")).to_contain_text("stage 1 has no replica")
+        batches = [(torch.ones(2, 2), torch.ones(2, 2))] * 2
+        list(threads.map(lambda each: each.step(batches), pipelines := [first, join("second")]))
+        expect(page.locator("#stages bdi")).to_have_text([MARKUP, "second"])
+        expect(page.locator("#limit")).to_contain_text(re.compile("Stage [01] .* the run"))
+        expect(page.locator("#stages .slowest")).to_have_count(1)
+        list(threads.map(Pipeline.close, pipelines))

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import logging
 import math
 from functools import partial
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from peergrad.optim import RunFinishedError, SwarmDataLoader, Synchronous
-from peergrad.utils import UsageError
+from peergrad.utils import NetworkError, UsageError
 
 
 @pytest.mark.parametrize("stages", [(0, 1, 2), (0, 0, 1, 1, 1, 2, 2)])
@@ -86,6 +87,20 @@ async def test_a_joiner_catches_up_while_the_run_goes_on(sim, run):
     assert joiner.passes > 0
     assert joiner.history == run.peers[0].history
     run.audit.check()
+
+
+@pytest.mark.large
+async def test_a_joiner_whose_link_is_too_slow_is_told_what_it_must_carry(sim, run):
+    run.options |= {"stages": [partial(nn.Linear, 128, 128)] * 2, "tied": []}
+    run.options |= {"loss": nn.functional.mse_loss, "strategy": Synchronous(target_batch_size=1)}
+    run.new_batches = lambda: itertools.repeat((torch.ones(1, 128), torch.ones(1, 128)))
+    for each in await run.begin(0, 1, seconds=1.0):
+        each.train(10_000)
+    joiner = await run.add(1, waits=False)
+    joiner.host.bandwidth = 5_000
+    with pytest.raises(NetworkError, match=r"cannot catch up with stage 1.* 0\.1 MB"):
+        await joiner.arrival
+    assert run.step > 20
 
 
 async def test_a_peer_that_has_paused_replays_what_it_missed(sim, run, monkeypatch):

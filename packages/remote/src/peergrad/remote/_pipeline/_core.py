@@ -25,6 +25,7 @@ from peergrad.remote._pipeline._rounds._attempt import AttemptContext
 from peergrad.remote._pipeline._rounds._neighbours import NeighbourStreams
 from peergrad.remote._pipeline._rounds._planning import Planning
 from peergrad.remote._pipeline._rounds._rounds import PipelineRounds
+from peergrad.remote._pipeline._rules import _departure as departure
 from peergrad.remote._pipeline._rules._status import Goal, ReplicaActivity, generation_of, losses_at
 from peergrad.remote._pipeline._settings import PipelineOptions, PipelineSettings
 from peergrad.remote._pipeline._state._donor import StageDonor
@@ -182,9 +183,9 @@ class AsyncPipeline(AsyncResource):
         """Returns nothing unless the fault is in this peer's own stage or batches."""
         if isinstance(error, StageError):
             return str(error) if error.__cause__ else ""
-        return (
-            f"stage {self._roster.ours.stage} failed: {error}" if type(error) is UsageError else ""
-        )
+        if type(error) is not UsageError:
+            return ""
+        return f"stage {self._roster.ours.stage} failed: {error}"
 
     async def _step(self, batches: Iterable[Any] | None) -> None:
         await self._compute(partial(self._source.use, () if batches is None else batches))
@@ -194,9 +195,8 @@ class AsyncPipeline(AsyncResource):
             """A step that is taken again after the run has gone back is as good as the next."""
             ours = self._roster.ours.history
             has_caught_up = self.global_step > entry and ours == self._roster.target().history
-            return self.finished or (
-                ours is not None and (has_caught_up or self._rounds.steps > taken)
-            )
+            has_taken_part = self._rounds.steps > taken
+            return self.finished or (ours is not None and (has_caught_up or has_taken_part))
 
         await self._work(Goal.STEP, has_stepped)
         if self._holder.latest and self._holder.latest.loss is not None:
@@ -270,7 +270,7 @@ class AsyncPipeline(AsyncResource):
             self._announced_end = record.history.stage
 
     async def _leave(self, timeout: float) -> None:
-        roster = self._roster
+        roster, us = self._roster, self._roster.us
         await self._follower.settle_doubt()
         roster.enter(ReplicaActivity.CLOSING)
         if self._saver:
@@ -279,37 +279,24 @@ class AsyncPipeline(AsyncResource):
         until = roster.clock() + timeout
 
         def may_go() -> bool:
-            ours, staying = roster.ours, [e for e in roster.statuses.values() if not e.is_closing]
-            # Two holders that close at the same moment must not each rely on the other.
-            relied_on = (each for each in staying if roster.us in each.acknowledged)
-            is_held = any((e.stage, e.history) == (ours.stage, ours.history) for e in relied_on)
-            # A download that can finish is worth more than the timeout.
-            is_whole = len(roster.target().holders) == roster.stages
-            is_wanted = any(
-                (each.is_gathering and is_whole) or (each.is_loading and each.stage == ours.stage)
-                for each in staying
+            if not departure.is_last_holder(us, roster.statuses):
+                return True
+            # A download is worth more than the timeout.
+            is_wanted = departure.is_being_downloaded(
+                us, roster.statuses, roster.target(), roster.stages
             )
-            is_over = roster.clock() >= until and not (timeout and is_wanted)
-            return ours.history is None or is_held or not staying or is_over
+            return roster.clock() >= until and not (timeout and is_wanted)
 
-        what = (
-            f"this peer is closing, and only it holds stage {roster.ours.stage} for those that stay"
-        )
+        def is_asked() -> bool:
+            return departure.is_asked_to_evaluate(us, roster.statuses)
+
+        what = f"this peer is closing, and no other holds stage {roster.ours.stage}"
         while True:
-            await roster.wait_until(lambda: may_go() or self._is_asked_to_evaluate(), lambda: what)
+            await roster.wait_until(lambda: may_go() or is_asked(), lambda: what)
             if may_go():
                 return
-            await self._work(Goal.STEP, lambda: not self._is_asked_to_evaluate())
+            await self._work(Goal.STEP, lambda: not is_asked())
             roster.enter(ReplicaActivity.CLOSING)
-
-    def _is_asked_to_evaluate(self) -> bool:
-        """A script may evaluate on the first stage alone, after the others have left their loop."""
-        ours = self._roster.ours
-        return ours.stage != 0 and any(
-            (each.stage, each.goal, each.history) == (0, Goal.EVALUATE, ours.history)
-            for each in self._roster.statuses.values()
-            if each.activity is ReplicaActivity.READY or each.is_in_plan
-        )
 
     async def _keep_inquiring(self) -> NoReturn:
         """While a stage lacks, it matters who is silent, and what others have saved for us."""

@@ -176,6 +176,8 @@ class Roster:
         status = ReplicaStatus.decode(data)
         if status.failure and status.stage is not None:
             self.failures[status.stage] = status.failure
+        elif status.activity is ReplicaActivity.COMMITTING and status.stage is not None:
+            self.failures.pop(status.stage, None)
         return status
 
 

@@ -37,7 +37,7 @@ from peergrad.utils import MismatchError, NetworkError, ProtocolError, WaitNotic
 
 logger = logging.getLogger("peergrad.remote")
 
-MAX_FRUITLESS_DOWNLOADS = 8
+MAX_FRUITLESS_DOWNLOADS = 3
 
 Action: TypeAlias = Callable[[], Awaitable[None]]
 
@@ -162,9 +162,10 @@ class TargetFollower:
         if not roster.ours.has_seen_run:
             roster.update(has_seen_run=True)
         # Peers that start together are not all there at once, which is no news.
-        if target.vacant != self._vacant and target.vacant and roster.ours.seconds:
+        vacant = tuple(each for each in target.vacant if each not in target.holders)
+        if vacant != self._vacant and vacant and roster.ours.seconds:
             logger.warning("%r is waiting: %s", run_id, roster.describe_vacancy(target))
-        self._vacant = target.vacant
+        self._vacant = vacant
         if (lost := target.abandoned) and roster.ours.generation <= generation_of(lost):
             logger.warning(
                 "%r goes back from step %d to step %d on all its stages, since that is the latest "
@@ -184,7 +185,9 @@ class TargetFollower:
             return f"it has finished at step {end.step}, and no live peer holds that"
         if history is not None:
             is_held = not (history.is_final and target.vacant)
-            if is_held or roster.ours.history != history or self._is_waiting_in_a_call():
+            # A peer that has only just resumed its stage needs no other, until it asks for a round.
+            is_ready = roster.ours.activity is ReplicaActivity.READY
+            if is_held or is_ready or roster.ours.history != history:
                 self.require_unfinished_or_held(is_held, patience=FINISHED_SECONDS)
             return None
         if any(each.has_seen_run for each in roster.statuses.values()):
@@ -196,9 +199,6 @@ class TargetFollower:
             )
         self._require_equal_ties()
         return None
-
-    def _is_waiting_in_a_call(self) -> bool:
-        return self._roster.ours.activity is ReplicaActivity.READY
 
     def _require_working_stages(self) -> None:
         """Before the first step, the fault is likely the script's, and nothing can be lost."""

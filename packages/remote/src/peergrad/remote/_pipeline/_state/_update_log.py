@@ -14,6 +14,8 @@ MAX_ROUNDS_FOR_JOINER = 1024
 MAX_ROUNDS_FOR_ABSENTEE = 16
 # A reply is applied once all of it has come, so this bounds a joiner's memory beyond one round.
 MAX_REPLY_BYTES = 2**28
+# A joiner learns only between two replies whether it is gaining on the run.
+MAX_REPLY_ROUNDS = 16
 
 
 class LoggedRound(NamedTuple):
@@ -76,4 +78,4 @@ class UpdateLog:
             if (nbytes := nbytes + each.nbytes) > MAX_REPLY_BYTES and found:
                 break
             found.append(each.tree)
-        return found
+        return found[:MAX_REPLY_ROUNDS]
