@@ -14,8 +14,9 @@ from torch import nn
 from torch.nn import functional
 
 from peergrad.dht import DHT
-from peergrad.optim import Synchronous
+from peergrad.optim import ModelPart, Synchronous
 from peergrad.remote import Pipeline
+from peergrad.remote._pipeline._local._gradients import GradientSums
 from peergrad.utils import ClosedError
 
 BATCHES = [(x, x.sum(1, keepdim=True)) for x in torch.linspace(-1, 1, 96).view(3, 4, 8)]
@@ -76,6 +77,22 @@ def test_the_gathered_weights_are_those_of_plain_training(start, frozen):
     losses, (state, *_) = zip(*on_all(train), strict=True)
     assert losses == (pytest.approx(train_alone(model, 4)),) * 3
     torch.testing.assert_close(state, model.state_dict())
+
+
+def replace_grad(weight):
+    weight.grad = weight.grad.clone()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_are_summed_in_float32_even_if_a_hook_replaces_them(dtype):
+    module = nn.Linear(1, 1, bias=False).to(dtype)
+    module.weight.register_post_accumulate_grad_hook(replace_grad)
+    part = ModelPart(module, torch.optim.SGD(module.parameters()), None)
+    gradients = GradientSums(part, Synchronous(target_batch_size=1))
+    for value in 1024, 1, 1:
+        module(torch.full([1], value, dtype=dtype)).backward()
+        assert gradients.collect()
+    assert gradients.sums[0].item() == 1026
 
 
 @pytest.mark.devices

@@ -28,18 +28,18 @@ class GradientSums:
         self._has_feedback = strategy.error_feedback
         self._errors: dict[int, torch.Tensor] = {}
         self._next_errors: dict[int, torch.Tensor] = {}
+        self._in_grad: set[int] = set()
+        """Autograd keeps these sums in the parameters' own `grad`, which takes no copy."""
         self.sums: dict[int, torch.Tensor] = {}
 
     def collect(self) -> bool:
         """Call it after each backward pass. It returns whether the sums are still finite."""
         for index, gradient in self._part.gradients().items():
             parameter, dtype = self._part.parameters[index], self._like[index].dtype
-            if (
-                gradient is parameter.grad
-                and gradient.dtype == dtype
-                and self._owns(index, gradient)
-            ):
-                self.sums[index] = gradient  # Autograd adds to it in place, which takes no copy.
+            if index not in self.sums and gradient is parameter.grad and gradient.dtype == dtype:
+                self._in_grad.add(index)
+            if index in self._in_grad:
+                self.sums[index] = gradient
                 continue
             if index in self.sums:
                 self.sums[index] += gradient
@@ -49,7 +49,7 @@ class GradientSums:
         return self._part.are_finite(list(self.sums.values()))
 
     def clear(self) -> None:
-        self.sums, self._next_errors = {}, {}
+        self.sums, self._next_errors, self._in_grad = {}, {}, set()
         self._part.module.zero_grad()
 
     def commit(self) -> None:
@@ -88,9 +88,6 @@ class GradientSums:
                     mean = codec.decode_mean(payloads, [1] * len(payloads), like.shape, like.dtype)
                 totals[index] = mean.mul_(count)
         return totals
-
-    def _owns(self, index: int, gradient: torch.Tensor) -> bool:
-        return self.sums.get(index, gradient) is gradient
 
 
 def _like_sum_of(weight: torch.Tensor) -> torch.Tensor:
