@@ -31,6 +31,7 @@ from peergrad.optim._progress._summary import PeerStatus, RunStatus
 from peergrad.optim._recovery._spool import Spool, SpooledTree
 from peergrad.optim._state._history import History
 from peergrad.optim._state._tree import decode_tree, encode_tree, tensors_in
+from peergrad.optim._step._autosave import pause_after_save
 from peergrad.optim._strategies._adaptive import Adaptive
 from peergrad.optim._strategies._diloco import DiLoCo, LocalSGD
 from peergrad.optim._strategies._power_sgd import PowerSGD
@@ -77,6 +78,7 @@ __all__ = [
     "list_checkpoints",
     "load_checkpoint",
     "load_state_file",
+    "pause_after_save",
     "read_state_label",
     "require_path",
     "require_values",

@@ -90,5 +90,9 @@ class Autosave:
         elif self._is_failing:
             self._is_failing = False
             logger.warning("saving to %s works again", path)
-        interval = min(max(now - self._began_at, SHORTEST_SECONDS), LONGEST_SECONDS)
-        self._due_at = now + max(interval, PAUSE_PER_SAVING_TIME * (now - began_at))
+        self._due_at = now + pause_after_save(in_run=now - self._began_at, took=now - began_at)
+
+
+def pause_after_save(*, in_run: float, took: float) -> float:
+    """Returns the seconds until the next, from the peer's time in the run and that of the save."""
+    return max(min(max(in_run, SHORTEST_SECONDS), LONGEST_SECONDS), PAUSE_PER_SAVING_TIME * took)

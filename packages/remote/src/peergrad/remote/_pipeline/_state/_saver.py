@@ -6,7 +6,7 @@ import math
 from functools import partial
 from typing import Any
 
-from peergrad.optim import DamagedCheckpointError, History, ModelPart
+from peergrad.optim import DamagedCheckpointError, History, ModelPart, pause_after_save
 from peergrad.remote._pipeline._limits import MAX_LISTED_CHECKPOINTS
 from peergrad.remote._pipeline._local._checkpoints import StageFolder
 from peergrad.remote._pipeline._roster import Roster
@@ -16,9 +16,6 @@ from peergrad.utils import Offload, TaskOwner, UsageError, WaitNotice
 
 logger = logging.getLogger("peergrad.remote")
 
-# The interval grows with the peer's time in the run, so a fault of the disk shows at the start.
-SHORTEST_SECONDS, LONGEST_SECONDS = 2.0, 300.0
-PAUSE_PER_SAVING_TIME = 5
 # torch reports a failed allocation as a RuntimeError.
 _FAULTS = OSError, UsageError, MemoryError, RuntimeError
 
@@ -99,8 +96,7 @@ class StageSaver:
         else:
             text = "saving to %s fails, so step %d is not saved, but no earlier one is lost: %s"
             logger.warning(text, path, history.step, str(error) or type(error).__name__)
-        interval = min(max(now - self._began_at, SHORTEST_SECONDS), LONGEST_SECONDS)
-        self._due_at = now + max(interval, PAUSE_PER_SAVING_TIME * (now - began_at))
+        self._due_at = now + pause_after_save(in_run=now - self._began_at, took=now - began_at)
 
     def _require_some_whole(self) -> None:
         if self._folder.faults and not self._roster.ours.checkpoints:
