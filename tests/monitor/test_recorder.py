@@ -1,13 +1,14 @@
 """What the monitor makes of statuses and bulletins, on a clock of the test's."""
 
 import math
+import weakref
 
 import pytest
 
 from peergrad.monitor._recording._peers import MAX_GONE
 from peergrad.monitor._recording._recorder import RunRecorder
 from peergrad.monitor._recording._rounds import MAX_EXCLUSIONS, MAX_ROUNDS
-from peergrad.monitor._recording._time_series import MAX_POINTS
+from peergrad.monitor._recording._time_series import MAX_POINTS, TimePoint, TimeSeries
 from peergrad.optim import Bulletin, PeerStatus, RoundReport, RunStatus
 from peergrad.p2p import Identity
 from peergrad.utils import Runtime
@@ -147,6 +148,16 @@ def test_a_long_run_with_churn_takes_bounded_memory_and_keeps_its_whole_curve(wa
     # Each is the mean of the 32 seconds up to it.
     expected = [point.time - 15.5 for point in points[:-1]]
     assert [point.values["loss"] for point in points[:-1]] == pytest.approx(expected, abs=1)
+
+
+def test_a_point_that_spans_an_hour_keeps_none_of_its_samples():
+    series, samples = TimeSeries(samples_per_point=4096), []
+    for second in range(1000):
+        sample = TimePoint(time=second, global_step=0, throughput={}, values={"loss": second})
+        series.add(sample)
+        samples.append(weakref.ref(sample))
+    assert not any(each() for each in samples[:-1])
+    assert [point.values for point in series.list_points()] == [{"loss": pytest.approx(499.5)}]
 
 
 def test_a_gap_stays_in_the_charts_until_a_point_is_as_wide(watch):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 
-from peergrad.monitor._recording._means import means_by_name
+from peergrad.monitor._recording._means import RunningMeans
 
 MAX_POINTS = 600
 SAMPLE_SECONDS = 1.0
@@ -32,31 +32,55 @@ class SavedCharts:
     finished: bool = False
 
 
+class _Bucket:
+    """Merges samples as they come, since after some weeks a point takes thousands."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._time, self._step = 0.0, 0
+        self._throughput, self._values = RunningMeans(), RunningMeans()
+
+    def add(self, sample: TimePoint) -> None:
+        self.count += 1
+        self._time, self._step = sample.time, sample.global_step
+        self._throughput.add(sample.throughput)
+        # One overflow of the loss must not blank out half an hour.
+        self._values.add({name: x for name, x in sample.values.items() if math.isfinite(x)})
+
+    def to_point(self) -> TimePoint:
+        return TimePoint(
+            time=self._time,
+            global_step=self._step,
+            throughput=dict(self._throughput.means),
+            values=dict(self._values.means),
+        )
+
+
 class TimeSeries:
     """Collects samples. When it is full, neighbours merge, and later points take twice as many."""
 
     def __init__(self, points: Sequence[TimePoint] = (), samples_per_point: int = 1) -> None:
         self._points = list(points)
-        self._pending: list[TimePoint] = []
+        self._pending = _Bucket()
         self.samples_per_point = samples_per_point
         self._halve_if_full()
 
     def add(self, sample: TimePoint) -> None:
-        self._pending.append(sample)
-        if len(self._pending) == self.samples_per_point:
-            self._points.append(_merge(self._pending))
-            self._pending = []
+        self._pending.add(sample)
+        if self._pending.count == self.samples_per_point:
+            self._points.append(self._pending.to_point())
+            self._pending = _Bucket()
         self._halve_if_full()
 
     def add_gap(self) -> None:
         """Breaks the charts' lines, for a time in which the run was not watched."""
-        self._points, self._pending = self.list_points(), []
+        self._points, self._pending = self.list_points(), _Bucket()
         if self._points and (last := self._points[-1]).throughput:
             self._points.append(replace(last, throughput={}, values={}))
         self._halve_if_full()
 
     def list_points(self) -> list[TimePoint]:
-        return [*self._points, _merge(self._pending)] if self._pending else list(self._points)
+        return self._points + ([self._pending.to_point()] if self._pending.count else [])
 
     def _halve_if_full(self) -> None:
         while len(self._points) >= MAX_POINTS:
@@ -79,13 +103,7 @@ def _halve(points: list[TimePoint], seconds_per_point: float) -> list[TimePoint]
 
 
 def _merge(points: list[TimePoint]) -> TimePoint:
-    return TimePoint(
-        time=points[-1].time,
-        global_step=points[-1].global_step,
-        throughput=means_by_name(point.throughput for point in points),
-        # One overflow of the loss must not blank out half an hour.
-        values=means_by_name(
-            {name: value for name, value in point.values.items() if math.isfinite(value)}
-            for point in points
-        ),
-    )
+    bucket = _Bucket()
+    for point in points:
+        bucket.add(point)
+    return bucket.to_point()
