@@ -27,6 +27,15 @@ def test_a_module_on_a_device_trains_from_inputs_on_one(swarm, device, codec):
     torch.testing.assert_close(ours, [expected, x.grad, local.state_dict()], rtol=0, atol=5e-3)
 
 
+def test_a_peer_serves_a_backward_pass_while_its_own_waits_on_the_same_device(swarm, device):
+    """Autograd has one thread for each device, and the caller's pass waits on that."""
+    swarm.serve({"m": nn.Linear(4, 4).to(device)})
+    x = torch.ones(2, 4).to(device).requires_grad_()
+    with torch.autograd.set_multithreading_enabled(True):  # The stand-in has turned it off.
+        RemoteModule(swarm.dht, "m", timeout=20)(x).sum().backward()
+    assert x.grad.shape == x.shape
+
+
 def test_dropout_on_a_device_is_repeated(swarm, device):
     if not has_own_generator(device):
         pytest.skip("the stand-in has no generator")

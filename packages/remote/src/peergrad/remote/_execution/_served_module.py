@@ -234,8 +234,12 @@ class ServedModule:
             if gradient is not None and output.requires_grad
         ]
         if pairs and (wanted := [*graph.leaves, *weights]):
-            # Activation checkpointing runs parts of the module again here.
-            with view.isolated(training=jobs[0].request.call.training):
+            with (
+                # Activation checkpointing runs parts of the module again here.
+                view.isolated(training=jobs[0].request.call.training),
+                # Autograd has one thread for a device, on which a call of ours may be waiting.
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 outputs, gradients = zip(*pairs, strict=True)
                 torch.autograd.backward(outputs, gradients, inputs=wanted)
 
