@@ -4,9 +4,11 @@ import copy
 import gc
 import signal
 import weakref
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from torch import nn
 from torch.nn import functional
 
 from peergrad.dht import DHT
-from peergrad.optim import ModelPart, Synchronous
+from peergrad.optim import ModelPart, ProgressTracker, SwarmDataLoader, Synchronous
 from peergrad.remote import Pipeline
 from peergrad.remote._pipeline._local._gradients import GradientSums
 from peergrad.utils import ClosedError
@@ -47,13 +49,14 @@ def start():
             pipelines = [Pipeline(dht, **defaults | options) for dht in dhts]
             return pipelines, lambda function: list(threads.map(function, pipelines))
 
+        start.seed = seed
         yield start
 
 
-def train_alone(model, steps, device="cpu"):
+def train_alone(model, steps, device="cpu", batches=BATCHES):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for _ in range(steps):
-        losses = [functional.mse_loss(model(x.to(device)), y.to(device)) for x, y in BATCHES]
+        losses = [functional.mse_loss(model(x.to(device)), y.to(device)) for x, y in batches]
         (loss := sum(losses) / len(losses)).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -77,6 +80,51 @@ def test_the_gathered_weights_are_those_of_plain_training(start, frozen):
     losses, (state, *_) = zip(*on_all(train), strict=True)
     assert losses == (pytest.approx(train_alone(model, 4)),) * 3
     torch.testing.assert_close(state, model.state_dict())
+
+
+class Shards:
+    """It is a stream of the rows of `BATCHES`."""
+
+    num_shards = len(BATCHES)
+
+    def shard(self, num_shards, index):
+        return list(zip(*BATCHES[index], strict=True))
+
+
+@pytest.mark.large
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_trains_a_list_of_optimizers_as_it_would_one(start, workers):
+    def train_on_the_stream(pipeline):
+        batches = SwarmDataLoader(Shards(), pipeline, batch_size=4, epochs=3, num_workers=workers)
+        while not pipeline.finished:
+            pipeline.step(batches)
+        return pipeline.gather_state_dict()
+
+    def one_for_each_weight(module):
+        return [torch.optim.SGD([each], lr=0.05) for each in module.parameters()]
+
+    model, steps = make_model(), defaultdict(list)
+    (first, *_), on_all = start(model, optimizer=one_for_each_weight)
+    first.module.register_forward_pre_hook(lambda _, x: steps[first.global_step].extend(x))
+    state, inputs = on_all(train_on_the_stream)[0], list(map(torch.cat, steps.values()))
+    rows = torch.cat([x for x, _ in BATCHES]).tolist()
+    assert sorted(torch.cat(inputs).tolist()) == sorted(rows * 3)
+    for x in inputs:
+        train_alone(model, 1, batches=[(x, x.sum(1, keepdim=True))])
+    torch.testing.assert_close(state, model.state_dict())
+
+
+@pytest.mark.large
+def test_a_users_value_reaches_a_monitor_beside_the_loss(start):
+    pipelines, on_all = start(make_model())
+    loss = on_all(lambda pipeline: pipeline.step(BATCHES))[1]
+    pipelines[1].publish(validation=torch.tensor(0.25))
+    bulletins = SimpleQueue()
+    with ProgressTracker(start.seed, "run", on_bulletin=bulletins.put):
+        while "validation" not in (values := bulletins.get(timeout=30).values):
+            pass
+    assert values == pytest.approx({"validation": 0.25, "loss": loss})
 
 
 def replace_grad(weight):
