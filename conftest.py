@@ -67,7 +67,8 @@ def device(request):
     from tools.devices import choose_device
 
     # The stand-in changes torch for good, so these tests have a process to themselves.
-    assert request.node.get_closest_marker("devices")
+    is_alone = all(each.get_closest_marker("devices") for each in request.session.items)
+    assert is_alone, "select the device tests alone, with -m devices"
     ours = Device.of(choose_device())
     with ours.using(type(ours.stream)(ours.place)) if ours.has_streams else nullcontext():
         yield ours.place

@@ -133,7 +133,8 @@ class Learner:
         if kind == "ddp":
             self.model = torch.nn.parallel.DistributedDataParallel(self.model)
         else:
-            mesh = torch.distributed.init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+            shape = (torch.distributed.get_world_size(),)
+            mesh = torch.distributed.init_device_mesh(torch.device(self.device).type, shape)
             fully_shard(self.model[0], mesh=mesh)
             fully_shard(self.model, mesh=mesh)
         self.optimize_with(type(self.inner))

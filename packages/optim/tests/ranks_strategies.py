@@ -1,29 +1,44 @@
 """One rank under `torchrun`, which takes each strategy through a run under DDP and under FSDP2.
 
-The first rank also runs the peers of one process that the two ranks are compared with.
+The first rank also runs the peers of one process that the two ranks are compared with. Its
+argument says whether they all train on "cpu" or on "cuda".
 """
 
 import copy
 import itertools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from conftest import STRATEGIES, Learner
+import conftest
+from conftest import STRATEGIES
 from peergrad.averaging import NoContributorsError
 from peergrad.dht import DHT
 from peergrad.optim import Adaptive, DiLoCo, Optimizer, Synchronous
 from peergrad.optim._state._shards import gather, local_part
 from peergrad.utils import UsageError
 
-dist.init_process_group("gloo")
+device = sys.argv[1]
+if device == "cuda":
+    # NCCL lets two ranks share one GPU only if it takes them for two hosts.
+    os.environ |= {"NCCL_HOSTID": f"rank-{os.environ['RANK']}", "NCCL_SOCKET_IFNAME": "lo"}
+    torch.cuda.set_device(0)
+dist.init_process_group("nccl" if device == "cuda" else "gloo")
+assert_close = partial(torch.testing.assert_close, check_device=False)
 is_first = dist.get_rank() == 0
 # A target that could move would follow the times, which no twin can repeat.
 STRATEGIES["adaptive"] = Synchronous(target_batch_size=Adaptive(reference=32, largest=32))
+
+
+class Learner(conftest.Learner):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, device=device, **options)
 
 
 class WithMuon(Learner):
@@ -55,10 +70,10 @@ def assert_same_step(ours, theirs, tolerance):
         contexts = [s["strategy"]["goodput"]["context"] for s in (ours, theirs)]
         noise = ([each[key] for key in ("variance", "square_norm")] for each in contexts)
         assert contexts[0]["observations"]
-        torch.testing.assert_close(*noise, rtol=0.01, atol=0)
+        assert_close(*noise, rtol=0.01, atol=0)
         ours, theirs = (s | {"strategy": {}} for s in (ours, theirs))
     parts = ([list(s["weights"].values()), s["strategy"]] for s in (ours, theirs))
-    torch.testing.assert_close(*parts, rtol=0, atol=tolerance)
+    assert_close(*parts, rtol=0, atol=tolerance)
 
 
 def join_and_train_alone(run, ranks):
@@ -121,7 +136,7 @@ def drop_a_batch_of_one_rank(run, kind):
     saved = opt.state_dict()
     assert saved["history"]["samples"] == (20 if kind == "ddp" else 16)
     if is_first or kind == "ddp":
-        torch.testing.assert_close(saved["weights"], dict(plain.model.state_dict()))
+        assert_close(saved["weights"], dict(plain.model.state_dict()))
 
 
 def hold_the_agreed_weights(run, kind):
@@ -135,8 +150,8 @@ def hold_the_agreed_weights(run, kind):
 
     own, agreed = weights(), list(checkpoint_of(opt)["weights"].values())
     with opt.agreed_weights():
-        torch.testing.assert_close(weights(), agreed, rtol=0, atol=0)
-    torch.testing.assert_close(weights(), own, rtol=0, atol=0)
+        assert_close(weights(), agreed, rtol=0, atol=0)
+    assert_close(weights(), own, rtol=0, atol=0)
     assert not torch.equal(own[0], agreed[0])
 
 

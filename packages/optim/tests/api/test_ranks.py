@@ -60,7 +60,14 @@ def test_two_ranks_join_train_and_give_their_state_as_one_peer(learner, wrap, tm
 
 @pytest.mark.large
 def test_two_ranks_do_what_one_process_does_with_every_strategy():
-    assert run_two_ranks("ranks_strategies.py").count("passed") == 20
+    assert run_two_ranks("ranks_strategies.py", "cpu").count("passed") == 20
+
+
+@pytest.mark.devices
+def test_they_do_so_too_over_nccl(device):
+    if device.type != "cuda":
+        pytest.skip("it needs NCCL")
+    assert run_two_ranks("ranks_strategies.py", device.type).count("passed") == 20
 
 
 @pytest.mark.large
