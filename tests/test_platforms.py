@@ -69,9 +69,9 @@ def test_peers_train_and_measure_with_a_coarse_clock():
         assert other.node.run(other.node.core.measure_bandwidth(one.peer_id)).up > 0
 
 
-@pytest.mark.large_after_first
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such limit")
 @pytest.mark.parametrize(("hard", "expected"), [(256, 256), (1024, 1024)])
+@pytest.mark.large
 async def test_a_seed_that_starts_with_256_descriptors_serves_300_peers(hard, expected):
     command = [sys.executable, "-c", FEW_DESCRIPTORS, str(hard)]
     seed = await asyncio.create_subprocess_exec(

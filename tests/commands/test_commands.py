@@ -102,6 +102,7 @@ def test_a_token_is_printed_or_written_and_shown(output_of):
     assert Path("a token").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.large
 def test_the_commands_files_get_a_machine_into_a_seeds_swarm(output_of):
     output_of("key", "new", "organiser.key")
     output_of("secret", "new", "swarm.secret")

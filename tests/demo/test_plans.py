@@ -66,6 +66,7 @@ async def bytes_of_a_round(sim, strategy, codec):
 
 
 @pytest.mark.parametrize("strategy", [each for each in STRATEGIES if each != "powersgd"])
+@pytest.mark.large_after_first
 async def test_every_strategy_takes_every_codec(sim, strategy):
     assert len({make_plan(strategy, codec, 8).strategy for codec in CODECS}) == len(CODECS)
     sent = {codec: await bytes_of_a_round(sim, strategy, codec) for codec in CODECS}

@@ -27,8 +27,8 @@ def id_of(launcher):
     return launcher.stdout.readline().strip() or pytest.fail(launcher.stderr.read())
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("way", ["flags", "variables"])
+@pytest.mark.large
 def test_the_script_joins_with_no_address_or_secret_on_a_command_line(launch, monkeypatch, way):
     with DHT(secret=SECRET) as seed:
         Path("seeds.txt").write_text(str(seed.addresses[0]))
@@ -57,6 +57,7 @@ def test_each_launcher_of_a_script_has_an_id_that_it_keeps(launch):
     ] * 3
 
 
+@pytest.mark.large
 def test_two_launchers_cannot_share_a_state_folder(launch):
     id_of(launch(SHOW_ID, "--state-dir", "state"))
     second = launch(SHOW_ID, "--state-dir", "state")
@@ -95,6 +96,7 @@ def test_a_bad_variable_is_named_before_the_script_starts(capsys, monkeypatch, n
     assert (main(["run", "train.py"]), name in capsys.readouterr().err) == (2, True)
 
 
+@pytest.mark.large
 def test_a_module_runs_and_needs_no_separator():
     Path("trainer.py").write_text("import sys; print(sys.argv[1:])")
     command = [Path(sys.executable).with_name("peergrad"), "run"]

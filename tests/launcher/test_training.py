@@ -36,6 +36,7 @@ def test_a_local_peer_that_fails_stops_the_others(launch):
     assert launcher.returncode == 3
 
 
+@pytest.mark.large
 def test_local_peers_ignore_the_swarm_that_the_environment_names(launch, monkeypatch):
     monkeypatch.setenv("PEERGRAD_INITIAL_PEERS", "127.0.0.1:1")
     monkeypatch.setenv("PEERGRAD_OPEN", "1")

@@ -95,6 +95,7 @@ def new_swarm(sim):
     return new_swarm
 
 
+@pytest.mark.large
 async def test_it_follows_a_run_from_before_its_start_until_after_its_end(new_swarm):
     swarm = await new_swarm()
     await swarm.watch()
@@ -111,8 +112,8 @@ async def test_it_follows_a_run_from_before_its_start_until_after_its_end(new_sw
     assert (swarm.report.global_step, swarm.observer.list_points()) == (20, [])
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("min_peers", [1, 2])
+@pytest.mark.large
 async def test_a_stall_says_since_when_and_on_whom(new_swarm, min_peers):
     swarm = await new_swarm()
     alice, bob = [await swarm.train(name=name, min_peers=min_peers) for name in ("alice", "bob")]
@@ -134,6 +135,7 @@ async def test_a_stall_says_since_when_and_on_whom(new_swarm, min_peers):
     assert await swarm.states_within(30) == ["stalled", "training"]
 
 
+@pytest.mark.large
 async def test_a_round_that_takes_far_longer_than_those_before_is_a_stall(new_swarm):
     swarm = await new_swarm()
     first = await swarm.train(width=512)
@@ -360,6 +362,7 @@ class StagePeer:
                 await self.core.step(batches)
 
 
+@pytest.mark.large
 async def test_a_pipelines_stages_are_listed_and_one_that_lacks_is_named(new_swarm, tmp_path):
     swarm = await new_swarm()
     await swarm.watch(folder=tmp_path)

@@ -91,6 +91,7 @@ def test_the_relays_rate_is_in_megabits():
         (["--listen", "127.0.0.1:{port}"], {}, "address already in use"),
     ],
 )
+@pytest.mark.large_after_first
 def test_a_mistake_gives_one_line(tmp_path, arguments, variables, cause):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command = [COMMAND, *(each.format(port=taken.getsockname()[1]) for each in arguments)]

@@ -119,6 +119,7 @@ def test_it_joins_through_a_remembered_peer_when_the_seed_is_gone(set_variables,
             assert dht.node.peers == (other.peer_id,)
 
 
+@pytest.mark.large
 def test_dead_remembered_peers_stop_no_first_peer_and_hide_no_dead_seed(set_variables, tmp_path):
     remembered, seed = dead_address(), dead_address()
     (tmp_path / "peers").write_text(str(remembered))
@@ -158,6 +159,7 @@ def peers_in(path):
     return {address.peer_id for address in Address.parse_all(path)}
 
 
+@pytest.mark.large
 async def test_the_cache_has_live_peers_first_and_outlasts_an_outage(sim, tmp_path):
     async def add(seeds=()):
         return await AsyncDHT(node=await sim.add_host().start_node(seeds)).start()

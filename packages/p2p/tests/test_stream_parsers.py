@@ -355,6 +355,7 @@ async def outcome(case, pieces):
 
 
 @each_case
+@pytest.mark.large_after_first
 async def test_valid_input_gives_the_same_result_however_it_is_split(sim, case):
     data = case.valid
     assert await case.parse([data]) == await case.parse(bytewise(data)) == case.expected
@@ -363,6 +364,7 @@ async def test_valid_input_gives_the_same_result_however_it_is_split(sim, case):
 
 
 @each_case
+@pytest.mark.large_after_first
 async def test_input_cut_short_at_any_byte_never_passes_for_the_whole(sim, case):
     for size in range(len(case.valid)):
         assert await outcome(case, [case.valid[:size]]) != case.expected, size
@@ -375,6 +377,7 @@ edits = st.tuples(st.integers(0, 300), st.integers(0, 3), st.binary(max_size=3))
 @each_case
 @settings(max_examples=40)
 @given(st.lists(edits, min_size=1, max_size=3), st.integers(0, 300), st.binary(max_size=30))
+@pytest.mark.large_after_first
 def test_damaged_or_arbitrary_input_gives_a_result_or_a_documented_error(case, edits, at, junk):
     data = case.valid
     for position, size, insertion in edits:

@@ -115,6 +115,7 @@ def test_a_broken_expert_is_left_out_or_routed_around_or_named(
         mixture(swarm, k=6, k_min=6)(x)
 
 
+@pytest.mark.large
 def test_a_late_expert_is_left_out_and_not_waited_for_again(swarm, experts):
     _, others = serve_apart(swarm, experts, NAMES[1])
     release, layer, x = threading.Event(), mixture(swarm, k=2, timeout=2), torch.randn(50, 4)

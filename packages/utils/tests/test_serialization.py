@@ -84,6 +84,7 @@ def test_nesting_is_limited_both_ways():
         deserialize(b"\x91" * 100_000 + b"\x00")
 
 
+@pytest.mark.large
 def test_the_number_of_containers_is_limited_both_ways():
     assert len(deserialize(serialize([[]] * 249_999))) == 249_999
     with pytest.raises(UsageError, match="250,000"):

@@ -62,6 +62,7 @@ FAULTS = [
 @pytest.mark.parametrize(("rank", "at_chunk"), [(0, 1), (2, 3)])
 @pytest.mark.parametrize("direction", ["values", "means"])
 @pytest.mark.parametrize(("fault", "cause"), FAULTS, ids=[fault.__name__ for fault, _ in FAULTS])
+@pytest.mark.large_after_first
 async def test_a_bad_stream_is_its_senders_fault(
     swarm, monkeypatch, fault, cause, direction, rank, at_chunk
 ):

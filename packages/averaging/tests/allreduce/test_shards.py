@@ -101,6 +101,7 @@ async def time_round(sim, peers, size):
     ],
     ids=["one slow", "one fast", "two fast", "one distant"],
 )
+@pytest.mark.large
 async def test_measured_shares_come_close_to_the_best_split(sim, swarm, links):
     rates, size = [link["bandwidth"] for link in links], 1_000_000
     best = max(

@@ -428,8 +428,8 @@ def test_random_faults_break_no_guarantee_and_progress_follows_healing(seeds, ca
         assert counts.keys() == {*Chaos.FAULTS, "rounds"}
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.large
 def test_a_group_that_lives_through_many_episodes_of_faults_keeps_the_guarantees(seed):
     assert run_chaos(seed, CODECS.get(seed), episodes=10)["rounds"] >= 10
 
@@ -463,6 +463,7 @@ def commit_on_reporting(commit, digest, finish=Commit.finish):
     ],
     ids=lambda item: getattr(item, "__name__", ""),
 )
+@pytest.mark.large
 def test_the_simulation_catches_a_broken_commit(monkeypatch, method, broken, likely_seed):
     """A change to the protocol moves the faults. If this gets slow, `-rP` shows the new seed."""
     monkeypatch.setattr(Commit, method, broken)

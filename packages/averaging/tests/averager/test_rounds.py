@@ -186,6 +186,7 @@ async def test_a_timeout_says_what_was_missing_and_the_next_round_works(sim, swa
 
 @pytest.mark.parametrize("fault", ["crash", "freeze", "cancel", "close"])
 @pytest.mark.parametrize("victim", range(3))
+@pytest.mark.large_after_first
 async def test_the_survivors_of_a_fault_in_mid_transfer_average_without_it(swarm, fault, victim):
     peers = await swarm.of(3, {"bandwidth": 1e6})
     inputs = [filled(3**index, 200_000) for index in range(3)]

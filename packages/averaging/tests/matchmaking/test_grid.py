@@ -20,6 +20,7 @@ def firsts(inputs):
     return [tensors[0][0].item() for tensors in inputs]
 
 
+@pytest.mark.large
 async def test_the_grid_follows_the_size_of_the_swarm(swarm):
     peers = []
     for size, rounds in [(2, 1), (4, 2), (8, 3)]:

@@ -71,6 +71,7 @@ async def average(sim, peers):
         assert tensor.tolist() == pytest.approx([(len(peers) - 1) / 2] * 10)
 
 
+@pytest.mark.large
 async def test_a_leader_does_not_repeat_the_metadata_of_a_large_group(sim, swarm):
     peers = await swarm.fixed(16)
     before = peers[0].host.bytes_sent

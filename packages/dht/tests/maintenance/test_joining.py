@@ -24,6 +24,7 @@ async def assert_one_swarm(dhts, key="roll call"):
         assert sorted(await dht.get_subkeys(key)) == list(range(len(dhts)))
 
 
+@pytest.mark.large
 async def test_peers_that_join_at_once_find_each_others_subkeys(tables):
     seed = await tables.join()
 

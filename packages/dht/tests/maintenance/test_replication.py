@@ -47,6 +47,7 @@ async def test_records_go_to_the_nearest_nodes_survive_losses_and_are_repaired(s
 @pytest.mark.parametrize(
     "sim", [200, *(pytest.param(seed, marks=pytest.mark.large) for seed in (0, 400))], indirect=True
 )
+@pytest.mark.large
 async def test_a_record_that_nobody_reads_outlives_all_its_first_holders(sim, tables):
     dhts = await tables.swarm(12, replicas=3)
     await dhts[0].store("key", "value", ttl=DAY, owned=True)
@@ -60,6 +61,7 @@ async def test_a_record_that_nobody_reads_outlives_all_its_first_holders(sim, ta
     assert (record.value, record.ttl) == ("value", pytest.approx(DAY - sim.now + stored_at, abs=1))
 
 
+@pytest.mark.large
 async def test_records_follow_a_growing_swarm_and_outlive_its_first_node(sim, tables):
     first, keys = await tables.join(replicas=3), list(range(20))
     await first.store_many({key: key for key in keys}, ttl=3600)
@@ -78,6 +80,7 @@ async def test_a_node_that_closes_first_finishes_its_hand_over(sim, tables):
     assert (await second.get("key")).value == bytes(2**20)
 
 
+@pytest.mark.large
 async def test_a_newcomer_gets_a_large_record_from_few_of_its_holders(tables):
     dhts = await tables.swarm(7)
     await dhts[0].store("key", bytes(2**20), ttl=DAY)

@@ -140,6 +140,7 @@ async def test_a_withdrawal_beats_our_own_store_that_is_still_on_its_way(sim, ta
     assert await server.get("key") is None
 
 
+@pytest.mark.large
 async def test_many_keys_share_their_requests(tables):
     writer, reader, *_ = await tables.swarm(10)
     stored = {key: str(key) for key in range(600)}

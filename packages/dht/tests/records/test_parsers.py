@@ -101,6 +101,7 @@ def is_forged(entry):
 
 
 @given(keys)
+@pytest.mark.large
 def test_a_key_comes_back_but_not_if_cut_short_or_extended(key):
     data = encode_key(key)
     assert repr(decode_key(data)) == repr(key)

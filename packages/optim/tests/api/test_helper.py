@@ -10,8 +10,8 @@ from peergrad.optim import Helper
 from peergrad.utils import ClosedError, MismatchError, UsageError
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.large
 async def test_a_run_outlives_all_of_its_trainers(join, learner, assert_one_state, overlap):
     helper = await join(7, is_helper=True, norm=True, overlap=overlap)
     helping = helper.help(10)

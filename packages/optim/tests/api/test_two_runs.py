@@ -9,9 +9,9 @@ import pytest
 from peergrad.optim import DiLoCo, Synchronous
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
 @pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=4), DiLoCo(inner_steps=1)])
+@pytest.mark.large
 def test_peers_that_wait_in_different_runs_come_together(learner, wrap, strategy, overlap):
     """Each batch calls a step, and the peers take the runs in opposite orders, so they cross."""
     both_have_joined = threading.Barrier(2)

@@ -28,8 +28,8 @@ def add_noise_to_steps(peer, part):
     peer.inner.register_step_post_hook(disturb)
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize(("part", "loads"), [(0.001, range(1, 2)), (0.2, range(4, 7))])
+@pytest.mark.large
 async def test_rounding_costs_one_download_and_a_fault_one_each_time(join, caplog, part, loads):
     peers = [await join(seed, target_batch_size=12) for seed in range(3)]
     for peer in peers:

@@ -208,6 +208,7 @@ def round_otherwise(peer):
 @pytest.mark.parametrize(
     "hardware", [lambda peer: None, pytest.param(round_otherwise, marks=pytest.mark.large)]
 )
+@pytest.mark.large
 async def test_a_layer_that_edits_its_weights_in_each_forward_pass_is_named(join, hardware):
     def renormalise(peer):
         def hook(layer, inputs):

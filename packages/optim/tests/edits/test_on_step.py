@@ -26,8 +26,8 @@ def prepare(peer):
     peer.model.register_buffer("steps", torch.zeros((), dtype=torch.int64))
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, pytest.param(True, marks=pytest.mark.large)])
+@pytest.mark.large
 async def test_its_edits_are_the_same_on_peers_that_train_replay_join_and_help(
     join, caplog, assert_one_shared_state, strategy, overlap
 ):

@@ -10,8 +10,8 @@ from peergrad.optim import ProgressTracker
 from peergrad.utils import ClosedError, UsageError
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.large
 async def test_trainers_and_observers_see_the_same_run(sim, join, observe, until, overlap):
     options = {"target_batch_size": 600, "overlap": overlap}
     fast, slow, helper = [await join(is_helper=index == 2, **options) for index in range(3)]

@@ -126,8 +126,8 @@ async def test_a_joiner_whose_link_is_too_slow_says_what_it_needs(sim, join, lim
     assert needed == pytest.approx(0.64, rel=0.25)
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize(("missed", "loads"), [(10, 0), (20, 1)])
+@pytest.mark.large
 async def test_a_few_missed_rounds_are_replayed_and_many_take_a_snapshot(
     join, learner, caplog, assert_one_state, missed, loads
 ):
@@ -228,6 +228,7 @@ async def test_a_step_that_is_cut_short_is_never_served_as_the_runs_state(join, 
     assert [peer.loads for peer in peers] == [0, 1]
 
 
+@pytest.mark.large
 async def test_a_step_waits_for_a_replay_as_long_as_the_link_needs(sim, join):
     limits = StepLimits(joining_patience_seconds=0)
     *steady, late = peers = [

@@ -65,7 +65,7 @@ async def test_a_donors_damaged_answer_is_a_protocol_error_or_a_mismatch(trained
     assert refused > 50
 
 
-@pytest.mark.large_after_first
+@pytest.mark.large
 async def test_a_damaged_checkpoint_is_refused_or_loads_and_trains(trained):
     peer = await trained()
     worker, checkpoint, failures = peer.local, copy.deepcopy(peer.local.checkpoint()), []

@@ -31,6 +31,7 @@ def train_scaled(learner, opt, scaler, until, *, unscale=False):
         scaler.update(max(scaler.get_scale() / 2, 4.0) if overflows else None)
 
 
+@pytest.mark.large
 def test_peers_with_different_scales_or_none_match_plain_pytorch(learner, wrap):
     # Not Adam, whose steps hardly depend on the gradients' scale.
     *learners, reference = [learner(seed, optimizer=torch.optim.SGD) for seed in (0, 1, 2, 0)]

@@ -367,6 +367,7 @@ async def test_optimizer_state_in_a_subclass_or_in_containers(go_through_a_run, 
     [io.BytesIO(), collections.deque(), collections.namedtuple("Pair", "a")(1), Opaque(), 2**70],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.large_after_first
 def test_optimizer_state_that_cannot_travel_is_named_at_once(learner, wrap, strategy, value):
     alone = learner(optimizer=keeping(lambda *_: value))
     opt = wrap(alone, strategy=strategy)

@@ -142,7 +142,7 @@ async def test_each_sample_counts_once_through_random_faults(sim, run):
     await run.end()
 
 
-@pytest.mark.large_after_first
+@pytest.mark.large
 async def test_unequal_peers_wait_only_for_their_first_lease_and_at_the_end(run, until, caplog):
     run = run(length=400, min_peers=3)
     peers = [await run.add(seconds) for seconds in (0.2, 0.4, 0.6)]
@@ -179,7 +179,7 @@ async def test_the_last_samples_are_dealt_again_if_their_holder_is_lost(run, fau
     await run.end()
 
 
-@pytest.mark.large_after_first
+@pytest.mark.large
 async def test_all_peers_restart_in_mid_epoch_from_folders_of_different_ages(run, until, tmp_path):
     run = run(length=400)
     older, newer = [await run.add(0.3, checkpoint_dir=tmp_path / name) for name in "ab"]

@@ -43,8 +43,8 @@ async def train_and_close(peer, **options):
     return digest
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.large
 async def test_peers_of_unequal_speed_end_at_total_steps(
     join, strategy, overlap, assert_one_end, caplog
 ):
@@ -214,7 +214,7 @@ async def test_after_a_partition_a_finished_history_beats_a_longer_one(
     assert alone.step == 2
 
 
-@pytest.mark.large_after_first
+@pytest.mark.large
 async def test_a_finished_run_is_taken_further_from_its_checkpoint(join, strategy, assert_one_end):
     first = await join(0, strategy=strategy, total_steps=4)
     await first.train()

@@ -99,6 +99,7 @@ def test_checkpoints_of_another_lineage_are_neither_resumed_nor_displaced(learne
     assert wrap(learner(3), run_id="restarted", checkpoint_dir=tmp_path).global_step == 7
 
 
+@pytest.mark.large
 def test_a_fork_that_has_lost_keeps_its_checkpoints(learner, wrap, tmp_path):
     with wrap(alone := learner(0), run_id="lost", checkpoint_dir=tmp_path) as lost:
         alone.train(lost, 1)

@@ -58,6 +58,7 @@ async def test_a_checkpoint_wins_over_the_fresh_weights_of_earlier_peers(join, s
     assert {peer.applied_rounds[-1].parent for peer in [*fresh, restored]} == {saved.history}
 
 
+@pytest.mark.large
 async def test_placeholder_weights_wait_for_a_run_and_say_so(join, learner, caplog):
     waiting = [asyncio.create_task(join(seed, begins_run=False)) for seed in (1, 2)]
     await asyncio.sleep(1000)

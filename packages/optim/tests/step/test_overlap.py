@@ -105,6 +105,7 @@ async def test_the_statistics_of_unlike_peers_move_as_fast_as_without_overlap(jo
     assert count == pytest.approx(8 * batches, rel=0.15)
 
 
+@pytest.mark.large
 async def test_buffers_that_never_forget_do_not_drift_apart(join):
     peers = [await join(seed, overlap=True, norm=True, target_batch_size=16) for seed in range(2)]
     for peer, pace in zip(peers, [1, -1], strict=True):

@@ -100,6 +100,7 @@ async def test_with_min_peers_unmet_a_step_waits_and_says_why(join, caplog):
     assert first.rounds[0].weights == {first.id: 64, second.id: 4}
 
 
+@pytest.mark.large
 async def test_a_paused_peer_holds_the_others_up_once_and_then_catches_up(
     sim, join, assert_one_state
 ):
@@ -131,6 +132,7 @@ async def test_the_survivors_of_a_crash_count_each_of_their_samples_once(
     survivors[0].assert_equals(learner(0).replay(peers, 10), tolerance=1e-5)
 
 
+@pytest.mark.large
 async def test_a_healed_partition_ends_on_the_history_with_more_samples(
     sim, join, caplog, assert_one_state
 ):

@@ -59,6 +59,7 @@ async def train(peers, until, **options):
     ],
     ids=["lossless", "int4", "powersgd"],
 )
+@pytest.mark.large
 async def test_unequal_peers_find_a_known_noise_scale_and_agree(noisy, strategy, assert_one_state):
     peers = [await noisy(seed, strategy=strategy) for seed in range(3)]
     sizes = [(1, 3), (8,), (2, 14)]

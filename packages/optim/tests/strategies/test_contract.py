@@ -102,6 +102,7 @@ async def test_it_trains_takes_a_joiner_and_replays(
     assert peers[0].loss(inputs) < loss_before
 
 
+@pytest.mark.large
 def test_it_does_what_a_plain_loop_does_and_resumes_from_a_checkpoint(learner, wrap):
     first, second, plain = (learner(seed, optimizer=torch.optim.SGD) for seed in (0, 1, 0))
     with wrap(first, strategy=Signum(4)) as opt:
@@ -242,6 +243,7 @@ class Projecting(TakingTurns):
         return super().apply(replace(outcome, means=means))
 
 
+@pytest.mark.large
 def test_autocast_around_the_step_does_not_reach_the_strategy(learner, wrap):
     plain, cast = learner(), learner()
     plain.train(wrap(plain, strategy=signum_with(TakingTurns), run_id="plain"), 1)

@@ -27,8 +27,8 @@ def through_a_file(checkpoint):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@pytest.mark.large_after_first
 @both_ways
+@pytest.mark.large
 async def test_a_late_joiner_contributes_after_one_slow_download(
     sim, join, strategy, overlap, assert_one_shared_state
 ):
@@ -190,6 +190,7 @@ async def test_tensors_take_codecs_by_their_names_and_roles(join):
         assert lossy == [True, False, False, False, statistics_are_lossy, False, False, False]
 
 
+@pytest.mark.large
 def test_a_wrapped_model_takes_the_same_codecs(learner, wrap):
     strategy = Synchronous(target_batch_size=4, codec=ByName({"0.weight": "int4"}))
     plain, wrapped = learner(), learner()

@@ -137,8 +137,8 @@ def test_each_fault_is_named_and_the_peer_can_save_and_go_on(learner, wrap, take
         torch.testing.assert_close(*shared, rtol=0, atol=0, msg=cause)
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("takes_local_steps", [False, True])
+@pytest.mark.large
 def test_a_step_that_is_tried_again_is_the_one_that_never_failed(
     learner, wrap, monkeypatch, takes_local_steps
 ):
@@ -168,6 +168,7 @@ def test_a_state_that_it_fails_to_load_changes_nothing(learner, wrap, monkeypatc
     second.assert_equals(learner(1))
 
 
+@pytest.mark.large
 def test_it_resumes_from_the_checkpoint_of_a_strategy_with_no_such_state(learner, wrap):
     first, second = learner(), learner(1)
     first.train(opt := wrap(first), 2)

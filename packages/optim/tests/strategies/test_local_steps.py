@@ -72,8 +72,8 @@ def test_a_lone_peer_of_local_sgd_is_plain_pytorch_with_any_scheduler(learner, w
     alone.assert_equals(reference.replay([reference], 20), tolerance=1e-6)
 
 
-@pytest.mark.large_after_first
 @pytest.mark.parametrize("strategy", [DiLoCo(inner_steps=3), LocalSGD(inner_steps=3)], ids=repr)
+@pytest.mark.large
 def test_a_run_that_is_resumed_at_a_round_goes_on_as_if_unbroken(learner, wrap, strategy):
     unbroken, resumed = learner(0, dtype=torch.bfloat16), learner(1, dtype=torch.bfloat16)
     first, second = wrap(unbroken, strategy=strategy), wrap(resumed, strategy=strategy, run_id="2")
@@ -167,6 +167,7 @@ def test_more_fragments_than_tensors_are_refused(learner, wrap):
         wrap(learner(), strategy=DiLoCo(inner_steps=5, fragments=5))
 
 
+@pytest.mark.large
 def test_a_joiner_keeps_the_state_that_its_optimizer_was_built_with(learner, wrap):
     first, late = (learner(seed, optimizer=torch.optim.Adagrad) for seed in range(2))
     with wrap(first, strategy=DiLoCo(inner_steps=2)) as founder:

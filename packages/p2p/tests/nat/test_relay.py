@@ -205,6 +205,7 @@ async def test_a_seed_serves_many_times_its_connections_and_keeps_the_reserved(s
         await asyncio.sleep(1)
 
 
+@pytest.mark.large
 async def test_idle_circuits_end_so_that_a_seed_can_trim_their_callers(sim):
     seed = await start(sim, limits=with_room_for(3, 5), act_as_relay=RelayLimits(reservations=1))
     busy, callee = await hidden(sim, seed, listen=()), await hidden(sim, seed)

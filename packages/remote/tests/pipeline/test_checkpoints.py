@@ -76,6 +76,7 @@ async def test_a_stage_that_comes_back_with_the_present_step_costs_nothing(sim, 
     run.audit.check()
 
 
+@pytest.mark.large
 async def test_all_go_back_together_if_only_a_checkpoint_has_a_stage(sim, run, tmp_path, caplog):
     first, middle, last = await begin(run, tmp_path)
     saved = await train_past_a_checkpoint(run, tmp_path)
@@ -176,6 +177,7 @@ async def test_the_last_step_that_all_have_saved_outlives_a_full_disk(sim, run, 
     assert (others[0], len(others)) == (common, 4)
 
 
+@pytest.mark.large
 async def test_a_finished_run_is_resumed_as_finished_or_taken_further(sim, run, tmp_path):
     for total_steps, was_finished in (3, False), (3, True), (5, False):
         peers = await begin(run, tmp_path, total_steps=total_steps)

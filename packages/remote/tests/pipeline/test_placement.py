@@ -35,6 +35,7 @@ async def test_a_spare_replica_moves_when_the_bottleneck_does(sim, run):
     run.audit.check()
 
 
+@pytest.mark.large
 async def test_the_last_replica_of_a_stage_never_moves(sim, run):
     peers = [await run.add(seconds=[0.001, 1.0, 0.001]) for _ in range(3)]
     modules = [each.core.module for each in peers]
