@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 from peergrad.optim import Adaptive, DiLoCo, Helper, PowerSGD, Synchronous
 from peergrad.optim._local._local_state import Batch
+from peergrad.utils import UsageError
 from tools.devices import BusMeter
 
 pytestmark = pytest.mark.devices
@@ -98,6 +100,52 @@ def test_real_threads_keep_in_order_with_the_training_stream(
         assert train_with_a_scaler(ours, opt, 4) < 2.0**127
         serving.result()
     assert_one_run(opt.state_dict(), helper.state_dict(), strategy, device)
+
+
+@contextmanager
+def capturing(device):
+    """Only CUDA really captures, and any other device just says that it does."""
+    if device.type == "cuda":
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            torch.ones(1, device=device)  # torch warns of an empty graph.
+            yield
+    else:
+        with pytest.MonkeyPatch.context() as patch:
+            module = torch.get_device_module(device)
+            patch.setattr(module, "is_current_stream_capturing", lambda: True, raising=False)
+            yield
+
+
+def test_a_step_is_refused_while_a_graph_is_captured(learner, wrap, device):
+    ours = learner(device=device)
+    opt = wrap(ours, target=8, batch_size=4)
+    ours.compute_batch(4, 0)
+    with capturing(device), pytest.raises(UsageError, match="cannot be captured"):
+        opt.step()
+    opt.step()
+    assert opt.global_step == 0
+    ours.train(opt, 1)
+    ours.assert_equals(learner(device=device).replay([ours], 1), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"offload": True}], ids=str)
+@pytest.mark.parametrize("strategy", INT4.values(), ids=INT4)
+async def test_weights_and_gradients_stay_where_a_graph_found_them(join, device, strategy, options):
+    def tensors_of(peer):
+        tensors = [*peer.model.state_dict().values(), *(p.grad for p in peer.model.parameters())]
+        return [getattr(each, "held", each).detach() for each in tensors]
+
+    def capture(peer):
+        peer.backward(torch.randn(4, 8))
+        peer.model.zero_grad = partial(peer.model.zero_grad, set_to_none=False)
+        peer.captured = tensors_of(peer)
+
+    options = options | {"strategy": strategy, "norm": True, "max_grad_norm": 0.5}
+    await (other := await join(0, **options)).train(1)
+    peer = await join(1, device=device, prepare=capture, **options)
+    await other.close()
+    await peer.train(4)
+    assert [x.data_ptr() for x in tensors_of(peer)] == [x.data_ptr() for x in peer.captured]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -66,6 +66,12 @@ class Device:
         return self.has_streams and _works(lambda: pinned_bytes(1))
 
     @property
+    def is_capturing(self) -> bool:
+        """If so, the calling thread's kernels are being recorded in a graph, and do not run."""
+        module = getattr(torch, self.place.type, None)
+        return getattr(module, "is_current_stream_capturing", lambda: False)()
+
+    @property
     def stream(self) -> torch.Stream:
         """The calling thread queues its kernels on this."""
         return torch.accelerator.current_stream(self.place)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from peergrad.averaging import RoundResult
+from peergrad.averaging import Device, RoundResult
 from peergrad.dht import DHT
 from peergrad.optim._api._join_guard import JoinGuard
 from peergrad.optim._api._lockstep import Lockstep, start_local_state
@@ -332,6 +332,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, closure: Callable[[], Any] | None, given: int | None) -> Any:
         self._require_changeable()
+        if Device.of(self._local.replica.parameters[0].device).is_capturing:
+            raise UsageError(
+                "step() cannot be captured in a CUDA graph, whose replays would never reach the"
+                " swarm; capture the forward and backward passes, and call step() after each replay"
+            )
         self._scheduler_guard.check(self, self.global_step)
         if self._ranks.count > 1:
             self._join_guard.check()
