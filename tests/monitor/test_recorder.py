@@ -98,6 +98,12 @@ def test_values_are_means_over_the_peers_that_are_up_to_date(watch):
     assert watch.report(B).values["loss"] == 2
 
 
+def test_numbered_peers_are_listed_in_the_order_of_their_numbers(watch):
+    for peer, name in {A: "peer 10", B: "peer 2", C: "laptop 30"}.items():
+        watch.hear(peer, name=name)
+    assert [peer.name for peer in watch.report(A, B, C).peers] == ["laptop 30", "peer 2", "peer 10"]
+
+
 def test_a_peer_is_relayed_if_any_of_its_links_is(watch):
     watch.hear(A, name="a", relayed_links=1)
     watch.hear(B, name="b")

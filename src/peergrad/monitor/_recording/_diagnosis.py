@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from peergrad.monitor._recording._inquiry import Inquiry
+from peergrad.monitor._recording._peers import natural_key
 from peergrad.monitor._report import RunState, StageEntry
 from peergrad.optim import RunStatus
 from peergrad.p2p import PeerId
@@ -124,7 +125,8 @@ class Diagnostician:
         return Diagnosis(RunState.TRAINING, "Training.")
 
     def _names(self, peers: Sequence[PeerId]) -> str:
-        return _list(sorted(self._name_of(peer) or str(peer)[-6:] for peer in peers))
+        names = (self._name_of(peer) or str(peer)[-6:] for peer in peers)
+        return _list(sorted(names, key=natural_key))
 
 
 def other_runs(run_id: str, inquiry: Inquiry) -> list[str]:

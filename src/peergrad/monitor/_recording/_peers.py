@@ -1,5 +1,6 @@
 """The monitor lists the run's peers, and the last few that have gone."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -59,7 +60,9 @@ class ObservedPeers:
 
     def list_peers(self) -> list[PeerEntry]:
         peers = map(self._describe, self._last_steps)
-        return sorted(peers, key=lambda peer: (peer.activity == "gone", peer.name or "", peer.id))
+        return sorted(
+            peers, key=lambda peer: (peer.activity == "gone", natural_key(peer.name or ""), peer.id)
+        )
 
     def list_stages(self) -> list[StageEntry]:
         heard = (self._bulletins[peer] for peer in self._present if peer in self._bulletins)
@@ -81,3 +84,8 @@ class ObservedPeers:
             relayed_links=relayed_links,
             values=bulletin.values if bulletin else {},
         )
+
+
+def natural_key(name: str) -> str:
+    """Returns a key under which "peer 2" sorts before "peer 10"."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name)
