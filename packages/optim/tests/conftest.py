@@ -260,6 +260,11 @@ class SimulatedLearner(Learner):
     def is_behind(self):
         return self.client.position.is_behind(self.client.view, self.host.runtime.clock())
 
+    def sees_training(self, peers):
+        """To be seen is not enough, since a slow peer may take many steps to catch up."""
+        seen = self.driver.status().peers
+        return all(each.id in seen and seen[each.id].activity == "training" for each in peers)
+
     @property
     def history(self):
         return self.local.history

@@ -194,8 +194,8 @@ class Swarm:
 
     async def converge(self):
         async with asyncio.timeout(300):
-            await asyncio.sleep(20)
-            while any(len(p.driver.status().peers) < len(self.alive) for p in self.alive):
+            await asyncio.sleep(20)  # The last pause or swap may still be going on.
+            while not all(peer.sees_training(self.alive) for peer in self.alive):
                 self.require_no_error()
                 await asyncio.sleep(1)
             self.last_step = max(peer.step for peer in self.alive) + 5

@@ -93,15 +93,10 @@ class Swarm:
 
     async def converge(self):
         async with asyncio.timeout(120):
-            while not all(map(self.sees_all_train, self.alive)):
+            while not all(peer.sees_training(self.alive) for peer in self.alive):
                 self.require_no_error()
                 await asyncio.sleep(1)
             await self.finish(max(peer.step for peer in self.alive) + 4)
-
-    def sees_all_train(self, peer):
-        """To be seen is not enough, since a slow peer may take many steps to catch up."""
-        seen = peer.driver.status().peers
-        return all(each.id in seen and seen[each.id].activity == "training" for each in self.alive)
 
     async def finish(self, last_step):
         self.last_step = last_step
