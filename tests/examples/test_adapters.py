@@ -6,6 +6,7 @@ has one batch from each, so with `keep_order=True` its result is known.
 
 import contextlib
 import copy
+import gc
 import itertools
 import os
 import queue
@@ -818,6 +819,7 @@ for name in "lightning", "transformers":
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Each run has the collector search all other objects.
     for adapter in with_transformers, with_lightning:
         with DHT() if os.environ["RANK"] == "0" else contextlib.nullcontext() as own:
             folder, strategy = Path(adapter.__name__), Synchronous(target_batch_size=32)

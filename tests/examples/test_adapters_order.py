@@ -1,6 +1,7 @@
 """The adapters deal the data out, or else give each peer an order of its own."""
 
 import contextlib
+import gc
 import itertools
 import os
 import queue
@@ -526,6 +527,7 @@ def check_two_ranks(peers, rank):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Each run has the collector search all other objects.
     with contextlib.ExitStack() as stack:
         rank = int(os.environ["RANK"])
         check_two_ranks([None if rank else stack.enter_context(DHT()) for _ in range(2)], rank)

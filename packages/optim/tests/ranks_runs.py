@@ -1,6 +1,7 @@
 """One rank under `torchrun`, which trains whole runs on dealt data, with an EMA and a restart."""
 
 import copy
+import gc
 import itertools
 import os
 import sys
@@ -18,6 +19,7 @@ from peergrad.optim._state._shards import gather
 from peergrad.utils import MismatchError
 
 dist.init_process_group("gloo")
+gc.freeze()  # Each Optimizer has the collector search all other objects.
 LENGTH, EPOCHS = 27, 2  # The last batch of an epoch has three samples, for two ranks.
 
 

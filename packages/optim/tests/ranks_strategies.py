@@ -5,6 +5,7 @@ argument says whether they all train on "cpu" or on "cuda".
 """
 
 import copy
+import gc
 import itertools
 import os
 import sys
@@ -196,6 +197,7 @@ def gather_objects(ours):
     return everyones
 
 
+gc.freeze()  # Each Optimizer has the collector search all other objects.
 for kind, (name, strategy) in itertools.product(["ddp", "fsdp"], STRATEGIES.items()):
     with Run(strategy) as run:
         ranks = Learner(10 + dist.get_rank(), width=5).over_ranks(kind)
