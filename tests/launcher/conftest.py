@@ -28,10 +28,10 @@ def launch():
         # Under `nohup`, the launcher would inherit that SIGHUP is ignored.
         stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL))
 
-        def launch(text, *flags, arguments=(), name="train.py"):
+        def launch(text, *flags, arguments=(), name="train.py", stdout=subprocess.PIPE):
             Path(name).write_text("import os, signal, sys\n" + textwrap.dedent(text))
             command = [COMMAND, "run", *map(str, flags), "--", name, *arguments]
-            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+            pipes = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": subprocess.PIPE}
             launcher = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
             stack.callback(launcher.kill)
             return launcher

@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from peergrad.launcher._output import script_output
 from peergrad.launcher._settings import environment_for, refuse_settings
 from peergrad.launcher._state import claim_state
 from peergrad.launcher._supervisor import Script, supervise
@@ -80,7 +81,10 @@ def _run(flags: argparse.Namespace) -> None:
             refuse_settings(flags, "--peers makes a swarm of its own")
             swarm = stack.enter_context(local_swarm(count, ranks=flags.nproc_per_node or 1))
             environments = {f"peer {index}": each for index, each in enumerate(swarm)}
-        scripts = [Script(label, command, each, restarts) for label, each in environments.items()]
+        scripts = []
+        for label, environment in environments.items():
+            stdout = stack.enter_context(script_output(is_shared=len(environments) > 1))
+            scripts.append(Script(label, command, environment, restarts, stdout))
         status = supervise(scripts)
     if status:
         raise SystemExit(status)

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from peergrad.launcher._guard import Guard
+from peergrad.launcher._output import output_environment
 from peergrad.launcher._restarts import RestartPolicy
 
 logger = logging.getLogger("peergrad.launcher")
@@ -25,12 +26,17 @@ class Script:
     """It is running, waiting to start, or has ended for good with a `status`."""
 
     def __init__(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], max_restarts: int
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        max_restarts: int,
+        stdout: int | None,
     ) -> None:
         self.name = name
         self._command = command
-        # Or a service's log would get the script's lines late, and lose the last ones in a crash.
-        self._environment = {"PYTHONUNBUFFERED": "1", **environment}
+        self._environment = {**output_environment(), **environment}
+        self._stdout = stdout
         self._policy = RestartPolicy(max_restarts)
         self._process: subprocess.Popen[bytes] | None = None
         self._cleanup = ExitStack()
@@ -68,7 +74,10 @@ class Script:
         self._cleanup.callback(guard.close)
         # In a session of its own, it gets a Ctrl-C only once, from us.
         process = subprocess.Popen(
-            self._command, env=self._environment | guard.mark, start_new_session=True
+            self._command,
+            env=self._environment | guard.mark,
+            stdout=self._stdout,
+            start_new_session=True,
         )
         self._process = self._cleanup.enter_context(process)
         self._cleanup.callback(process.kill)
