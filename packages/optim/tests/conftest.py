@@ -168,10 +168,11 @@ class Learner:
             self.scheduler.step()
         return self
 
-    def retrace(self, history, peers, *, overlap=False):
+    def retrace(self, history, peers, *, overlap=False, may_begin_fresh=False):
         """Takes plain steps up to `history`, on the batches that each of its rounds counts.
 
         A batch must have been drawn at the weights that the step calls for, and counts only once.
+        With `may_begin_fresh`, a peer that has just loaded a step may count in the very next.
         """
         known = {each.history: each for peer in peers for each in peer.applied_rounds}
         rounds = []
@@ -179,21 +180,30 @@ class Learner:
             rounds.insert(0, known[history])
             history = rounds[0].parent
         unused = {peer.id: copy.deepcopy(peer.drawn_at) for peer in peers}
+        loaded = {
+            (peer.id, each.history)
+            for peer in peers
+            for each in peer.updates
+            if may_begin_fresh and overlap and not isinstance(each, Round)
+        }
         stale = copy.deepcopy(self)
         for index, each in enumerate(rounds):
             source = stale if overlap else self
             drawn_at = rounds[max(index - overlap, 0)].parent
-            source.model.zero_grad()
+            self.model.zero_grad()
+            stale.model.zero_grad()
             for peer, samples in each.result.weights.items():
+                is_fresh = (peer, each.parent) in loaded
+                batches = unused[peer][each.parent if is_fresh else drawn_at]
                 while samples:
-                    # With overlap, the first weights serve the first two steps.
-                    batch = unused[peer][drawn_at].pop(-1 if index else 0)
+                    # With overlap, a peer's first weights may serve two steps.
+                    batch = batches.pop(0 if is_fresh or not index else -1)
                     samples -= len(batch)
-                    (source.loss(batch) * len(batch) / each.samples).backward()
-            for ours, theirs in zip(
-                self.model.parameters(), source.model.parameters(), strict=True
-            ):
-                ours.grad = theirs.grad
+                    loss = (self if is_fresh else source).loss(batch)
+                    (loss * len(batch) / each.samples).backward()
+            for ours, theirs in zip(self.model.parameters(), stale.model.parameters(), strict=True):
+                if theirs.grad is not None:
+                    ours.grad = theirs.grad if ours.grad is None else ours.grad + theirs.grad
             stale.model.load_state_dict(self.model.state_dict())
             self.inner.step()
             self.scheduler.step()

@@ -110,9 +110,9 @@ class Swarm:
             if task.done():
                 task.result()
 
-    def assert_equals_plain_pytorch(self, learner):
+    def assert_equals_plain_pytorch(self, learner, **options):
         reference = learner(0, **MODEL)
-        reference.retrace(self.alive[0].history, self.everyone, overlap=self.overlap)
+        reference.retrace(self.alive[0].history, self.everyone, overlap=self.overlap, **options)
         self.alive[0].assert_equals(reference, tolerance=1e-5, buffers=False)
 
 
@@ -122,7 +122,7 @@ async def survive(swarm, faults, learner, assert_one_state):
     await swarm.converge()
     assert_one_state(swarm.alive)
     assert swarm.alive[0].rounds[-1].weights.keys() == {peer.id for peer in swarm.alive}
-    swarm.assert_equals_plain_pytorch(learner)
+    swarm.assert_equals_plain_pytorch(learner, may_begin_fresh=True)
 
 
 def pytest_generate_tests(metafunc):
@@ -142,6 +142,18 @@ def pytest_generate_tests(metafunc):
 async def test_small_swarms_converge_after_random_faults(sim, join, learner, assert_one_state):
     swarm = Swarm(sim, join, size=5, overlap=sim.seed % 3 == 2)
     await survive(swarm, Swarm.FAULTS * 2, learner, assert_one_state)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("sim", [3668], indirect=True)
+async def test_peers_that_load_a_step_and_are_cut_off_bring_fresh_gradients_to_the_next(
+    sim, join, learner, assert_one_state
+):
+    """A change to the protocol moves the faults, and this may then need another seed."""
+    swarm = Swarm(sim, join, size=5, overlap=True)
+    await survive(swarm, Swarm.FAULTS * 2, learner, assert_one_state)
+    with pytest.raises(AssertionError, match="not close"):
+        swarm.assert_equals_plain_pytorch(learner)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
