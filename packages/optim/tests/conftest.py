@@ -180,12 +180,9 @@ class Learner:
             rounds.insert(0, known[history])
             history = rounds[0].parent
         unused = {peer.id: copy.deepcopy(peer.drawn_at) for peer in peers}
-        loaded = {
-            (peer.id, each.history)
-            for peer in peers
-            for each in peer.updates
-            if may_begin_fresh and overlap and not isinstance(each, Round)
-        }
+        # A peer may load a step that it has already passed, so only its first arrival matters.
+        arrivals = {(p.id, each.history): each for p in peers for each in reversed(p.updates)}
+        loaded = {key for key, each in arrivals.items() if not isinstance(each, Round)}
         stale = copy.deepcopy(self)
         for index, each in enumerate(rounds):
             source = stale if overlap else self
@@ -193,7 +190,7 @@ class Learner:
             self.model.zero_grad()
             stale.model.zero_grad()
             for peer, samples in each.result.weights.items():
-                is_fresh = (peer, each.parent) in loaded
+                is_fresh = may_begin_fresh and overlap and (peer, each.parent) in loaded
                 batches = unused[peer][each.parent if is_fresh else drawn_at]
                 while samples:
                     # With overlap, a peer's first weights may serve two steps.
