@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
 
+from peergrad.remote._execution._fork_guard import fork_guard
+
 T = TypeVar("T")
 
 _Work: TypeAlias = tuple[Callable[[], Any], Future[Any]]
@@ -17,6 +19,7 @@ class DeviceThread:
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[_Work | None] = SimpleQueue()
+        self._guard = fork_guard()
         self._thread = threading.Thread(target=self._serve, name="peergrad-executor", daemon=True)
         self._thread.start()
 
@@ -29,17 +32,18 @@ class DeviceThread:
         self._queue.put(None)
 
     def _serve(self) -> None:
-        while _run(self._queue.get()):
+        while self._run(self._queue.get()):
             pass
 
-
-def _run(work: _Work | None) -> bool:
-    if work is None:
-        return False
-    function, future = work
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-    return True
+    def _run(self, work: _Work | None) -> bool:
+        if work is None:
+            return False
+        function, future = work
+        if future.set_running_or_notify_cancel():
+            try:
+                with self._guard.delaying_forks():
+                    result = function()
+                future.set_result(result)
+            except BaseException as error:
+                future.set_exception(error)
+        return True
