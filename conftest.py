@@ -4,6 +4,7 @@ import asyncio
 import gc
 import inspect
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from concurrent.futures import thread as thread_pools
 from contextlib import nullcontext
 
 import pytest
+import pytest_timeout
 from hypothesis import settings
 
 from peergrad.p2p import AsyncNode, UnreachableError
@@ -52,6 +54,14 @@ def pytest_collection_modifyitems(items):
             if item.function in has_quick_case:
                 item.add_marker(pytest.mark.large)
             has_quick_case.add(item.function)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_exception_interact(node):
+    """pytest-timeout stops its timer at a failure, though a stuck thread may hang the teardown."""
+    limit = pytest_timeout.get_env_settings(node.config)
+    if limit.timeout and isinstance(node, pytest.Item):
+        node.config.hook.pytest_timeout_set_timer(item=node, settings=limit)
 
 
 def pytest_collection_finish():
@@ -123,6 +133,18 @@ def pytest_pyfunc_call(pyfuncitem):
     runner = given.get("world") or given.get("sim") or asyncio
     runner.run(test)
     return True
+
+
+@pytest.fixture
+def unforked_workers():
+    """For peers on threads. A forked loader worker would inherit the locks that another holds."""
+    usual = multiprocessing.get_start_method()
+    if usual == "fork":
+        slow_imports = {"torch._dynamo", "transformers.trainer", "peergrad.optim", "pytest"}
+        multiprocessing.set_forkserver_preload(sorted(slow_imports & sys.modules.keys()))
+        multiprocessing.set_start_method("forkserver", force=True)
+    yield
+    multiprocessing.set_start_method(usual, force=True)
 
 
 @pytest.fixture

@@ -166,6 +166,7 @@ def assert_one_model(models, futures):
     return optimizers[0]
 
 
+@pytest.mark.usefixtures("unforked_workers")
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("strategy", [EVERY_BATCH, DiLoCo(inner_steps=5)], ids=["sync", "diloco"])
 def test_no_sample_counts_twice_in_an_epoch_whatever_the_peers_seeds(start, strategy, workers):

@@ -92,6 +92,7 @@ def test_one_peer_has_the_batches_of_a_shuffling_loader(peer, options):
 
 
 @pytest.mark.large_after_first
+@pytest.mark.usefixtures("unforked_workers")
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("strategy", [Synchronous(target_batch_size=24), DiLoCo(inner_steps=3)])
 @pytest.mark.parametrize("options", [{}, WORKERS])
@@ -105,6 +106,7 @@ def test_peers_share_the_epochs_and_end_together(peer, strategy, overlap, option
     assert torch.equal(peers[0].model.first, peers[1].model.first)
 
 
+@pytest.mark.usefixtures("unforked_workers")
 @pytest.mark.parametrize("options", [{}, WORKERS])
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_stream_is_dealt_by_the_shard(peer, count, options):

@@ -92,7 +92,7 @@ class Shards:
 
 
 @pytest.mark.large
-@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.usefixtures("unforked_workers")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_stream_trains_a_list_of_optimizers_as_it_would_one(start, workers):
     def train_on_the_stream(pipeline):
