@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from peergrad.remote import RemoteModule
+from peergrad.remote._execution import _fork_guard
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely"),
@@ -27,47 +28,71 @@ def forks_and_seeds(is_as_expected=lambda: True):
     return os.waitpid(child, 0)[1] == 0
 
 
-class Noise(nn.Module):
-    """It draws for a while, and then calls `then`."""
-
-    def __init__(self, then):
+class Doing(nn.Module):
+    def __init__(self, action):
         super().__init__()
-        self.then, self.has_begun, self.is_running = then, threading.Event(), False
+        self.action, self.has_begun, self.is_running = action, threading.Event(), False
 
     def forward(self, x):
         self.is_running = True
         self.has_begun.set()
-        for _ in range(10):
-            torch.randn(1 << 20)
-        x = self.then(x)
+        self.action()
         self.is_running = False
         return x
 
 
-@pytest.mark.parametrize(
-    "is_nested", [False, pytest.param(True, marks=pytest.mark.large)], ids=["alone", "nested"]
-)
-def test_a_fork_waits_until_a_served_module_has_finished_drawing(swarm, is_nested):
-    swarm.serve({"inner": nn.Identity()})
-    noise = Noise(RemoteModule(swarm.dht, "inner") if is_nested else nn.Identity())
-    swarm.serve({"noise": noise})
+@pytest.fixture
+def begin(swarm):
+    """Serves a module that does `action`, and returns it with a call of it that has begun."""
     with ThreadPoolExecutor() as threads:
-        call = threads.submit(RemoteModule(swarm.dht, "noise"), torch.ones(2))
-        assert noise.has_begun.wait(20)
-        assert forks_and_seeds(lambda: not noise.is_running)
-        assert call.result().tolist() == [1, 1]
+
+        def begin(action, name="module"):
+            swarm.serve({name: (module := Doing(action))})
+            call = threads.submit(RemoteModule(swarm.dht, name), torch.ones(1))
+            assert module.has_begun.wait(20)
+            return module, call
+
+        yield begin
 
 
-def test_two_served_modules_may_fork_at_once(swarm):
+def test_a_fork_waits_until_a_served_module_has_finished_drawing(begin):
+    module, call = begin(lambda: [torch.randn(1 << 20) for _ in range(10)])
+    assert forks_and_seeds(lambda: not module.is_running)
+    assert call.result().item() == 1
+
+
+def test_two_served_modules_may_fork_at_once(begin, caplog):
+    def fork_together():
+        both.wait()
+        assert forks_and_seeds()
+
     both = threading.Barrier(2, timeout=20)
+    calls = [begin(fork_together, name)[1] for name in "ab"]
+    assert [each.result().item() for each in calls] == [1, 1]
+    assert "has forked during" not in caplog.text
 
-    class Forking(nn.Module):
-        def forward(self, x):
-            both.wait()
-            return x * forks_and_seeds()
 
-    for name in "ab":
-        swarm.serve({name: Forking()})
-    with ThreadPoolExecutor() as threads:
-        calls = [threads.submit(RemoteModule(swarm.dht, name), torch.ones(1)) for name in "ab"]
-        assert [each.result().item() for each in calls] == [1, 1]
+def test_a_batch_that_waits_for_the_fork_delays_it_only_for_a_while(begin, monkeypatch, caplog):
+    monkeypatch.setattr(_fork_guard, "MAX_WAIT_SECONDS", 0.01)
+    _, call = begin((has_forked := threading.Event()).wait)
+    assert forks_and_seeds()
+    has_forked.set()
+    assert call.result().item() == 1
+    assert "has forked during a served module's batch" in caplog.text
+
+
+def test_ctrl_c_is_not_lost_while_a_fork_waits(begin, monkeypatch):
+    def press(*_):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+
+    def fork_and_wait():
+        forks_and_seeds()
+        threading.Event().wait(20)
+
+    _, call = begin((may_end := threading.Event()).wait)
+    monkeypatch.setattr(_fork_guard.fork_guard()._changed, "wait_for", press)
+    with pytest.raises(KeyboardInterrupt):
+        fork_and_wait()
+    may_end.set()
+    assert call.result().item() == 1

@@ -5,17 +5,22 @@ inherits the lock with nobody to release it, and a `DataLoader` worker hangs as 
 """
 
 import functools
+import logging
 import os
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# New work waits only so long for a fork, since the work that delays the fork may be waiting for it.
-_YIELD_SECONDS = 1.0
+logger = logging.getLogger("peergrad.remote")
+
+# A batch may itself be waiting for the thread that forks, or for a batch that the fork holds back.
+MAX_WAIT_SECONDS = 30.0
+_INTERRUPT_DELAY = 0.5
 
 
 class ForkGuard:
-    """Several threads may work at once, and each of them may fork."""
+    """Several threads may work at once, and each may fork. None begins while a fork is waiting."""
 
     def __init__(self) -> None:
         self._reset()
@@ -27,7 +32,7 @@ class ForkGuard:
     @contextmanager
     def delaying_forks(self) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._forking, _YIELD_SECONDS)
+            self._changed.wait_for(lambda: not self._forking)
             self._working.add(threading.get_ident())
         try:
             yield
@@ -39,17 +44,29 @@ class ForkGuard:
     def _before(self) -> None:
         self._changed.acquire()
         self._forking.add(threading.get_ident())
-        self._changed.wait_for(lambda: self._working <= self._forking)
+        try:
+            if not self._changed.wait_for(lambda: self._working <= self._forking, MAX_WAIT_SECONDS):
+                logger.warning(
+                    "this process has forked during a served module's batch, after waiting %g s "
+                    "for it. If a DataLoader hangs, give it multiprocessing_context='spawn'",
+                    MAX_WAIT_SECONDS,
+                )
+        except (KeyboardInterrupt, SystemExit):
+            self._was_interrupted = True
 
     def _after(self) -> None:
+        was_interrupted, self._was_interrupted = self._was_interrupted, False
         self._forking.discard(threading.get_ident())
         self._changed.notify_all()
         self._changed.release()
+        if was_interrupted:  # Python drops what a fork's hook raises, so it must come again later.
+            threading.Timer(_INTERRUPT_DELAY, os.kill, [os.getpid(), signal.SIGINT]).start()
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
         self._working: set[int] = set()
         self._forking: set[int] = set()
+        self._was_interrupted = False
 
 
 @functools.cache
