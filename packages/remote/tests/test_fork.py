@@ -88,7 +88,8 @@ def test_ctrl_c_is_not_lost_while_a_fork_waits(begin, monkeypatch):
 
     def fork_and_wait():
         forks_and_seeds()
-        threading.Event().wait(20)
+        for _ in range(400):  # The interrupt comes between waits, as it does between polls.
+            may_end.wait(0.05)
 
     _, call = begin((may_end := threading.Event()).wait)
     monkeypatch.setattr(_fork_guard.fork_guard()._changed, "wait_for", press)

@@ -4,10 +4,10 @@ torch locks its generator during a draw, without the GIL. A child that was forke
 inherits the lock with nobody to release it, and a `DataLoader` worker hangs as it seeds itself.
 """
 
+import _thread
 import functools
 import logging
 import os
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,7 +60,7 @@ class ForkGuard:
         self._changed.notify_all()
         self._changed.release()
         if was_interrupted:  # Python drops what a fork's hook raises, so it must come again later.
-            threading.Timer(_INTERRUPT_DELAY, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Timer(_INTERRUPT_DELAY, _thread.interrupt_main).start()
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
