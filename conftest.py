@@ -5,10 +5,8 @@ import gc
 import inspect
 import logging
 import multiprocessing
-import os
 import signal
 import sys
-from concurrent.futures import thread as thread_pools
 from contextlib import nullcontext
 
 import pytest
@@ -20,11 +18,6 @@ from peergrad.p2p.testing import Simulation
 
 # A shell ignores Ctrl-C in its background jobs, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-# Tests run peers on a pool's threads, and those fork loader workers. In older Pythons, such a child
-# tries to join its own thread as it ends, and so exits with 1. Newer ones do this themselves.
-if sys.version_info < (3, 14) and hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=thread_pools._threads_queues.clear)  # noqa: SLF001
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

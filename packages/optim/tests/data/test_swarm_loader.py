@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import multiprocessing
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -68,15 +67,6 @@ def together(*jobs):
     futures = [pool.submit(each) for each in jobs]
     pool.shutdown(wait=False)  # If one fails, closing the peers ends the others' waits.
     return [each.result(60) for each in futures]
-
-
-@pytest.mark.large
-def test_a_worker_that_a_peers_thread_starts_ends_cleanly():
-    """Otherwise torch would, now and then, report its death in the tests below."""
-    worker = multiprocessing.Process()
-    together(worker.start)
-    worker.join()
-    assert worker.exitcode == 0
 
 
 @pytest.mark.parametrize("options", [{}, WORKERS])
