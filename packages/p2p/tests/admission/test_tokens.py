@@ -28,9 +28,12 @@ def token_for(identity, seconds=3600, organiser=ORGANISER):
     return Token.issue(organiser, identity.peer_id, expires=START + timedelta(seconds=seconds))
 
 
-async def member(sim, through=None, **token_options):
+async def member(sim, through=None, *, file=None, **token_options):
     identity = Identity(random=sim.random)
-    rule = TokenAdmission(token_for(identity, **token_options))
+    token = token_for(identity, **token_options)
+    if file:
+        file.write_text(str(token))
+    rule = TokenAdmission(file or token)
     seeds = through.addresses if through else ()
     node = await sim.add_host().start_node(seeds, identity=identity, admission=rule)
     node.add_handler("/hold/1", lambda stream: stream.at_end())
@@ -162,6 +165,37 @@ async def test_a_token_that_is_renewed_in_time_keeps_its_connections(sim):
     with pytest.raises(BrokenStreamError):
         await stream.read()
     assert sim.now == pytest.approx(500, abs=0.1)
+
+
+async def test_a_new_token_in_the_file_keeps_connections_or_restores_them(sim, tmp_path):
+    seed = await member(sim)
+    peer = await member(sim, seed, file=(file := tmp_path / "token"), seconds=200)
+    stream = await peer.open_stream(seed.peer_id, "/hold/1")
+    await asyncio.sleep(135)
+    file.write_text(str(token_for(peer.identity, seconds=500)))
+    with pytest.raises(BrokenStreamError):
+        await stream.read()
+    assert sim.now == pytest.approx(500, abs=0.1)
+    await asyncio.sleep(200)
+    file.write_text(str(token_for(peer.identity)))
+    assert await peer.ping(seed.peer_id) > 0
+
+
+async def test_a_token_file_of_no_use_is_named_once_and_changes_nothing(sim, tmp_path, caplog):
+    seed = await member(sim)
+    peer = await member(sim, seed, file=(file := tmp_path / "token"), seconds=100)
+    peer.rule.renew(token := token_for(peer.identity))  # The file's older one must not come back.
+    stream = await peer.open_stream(seed.peer_id, "/hold/1")
+    for text in file.read_text(), "", str(token_for(seed.identity)):
+        file.write_text(text)
+        await asyncio.sleep(200)
+    file.unlink()
+    await asyncio.sleep(200)
+    await stream.write(b"still open")
+    assert peer.rule.token == token
+    empty, anothers = caplog.messages
+    assert "is empty" in empty
+    assert f"{file} is not taken up: the new token must have the same peer" in anothers
 
 
 async def test_a_revocation_reaches_far_peers_and_later_ones(sim):

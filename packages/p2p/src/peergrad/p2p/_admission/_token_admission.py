@@ -1,7 +1,9 @@
 """Admits peers by their tokens, and spreads revocations."""
 
+import logging
 import os
 import threading
+from pathlib import Path
 
 from peergrad.p2p._admission._rule import Admission, Applicant
 from peergrad.p2p._admission._token import (
@@ -19,6 +21,8 @@ from peergrad.p2p._base._peer_id import PeerId
 from peergrad.p2p._wire_pb2 import Signed, TokenCredentials
 from peergrad.utils import ProtocolError, UsageError, read_text_file
 
+logger = logging.getLogger("peergrad.p2p")
+
 # Each takes 150 bytes of every handshake.
 MAX_REVOCATIONS = 1000
 # Timers stand still while a laptop sleeps, and the date does not.
@@ -29,12 +33,18 @@ _REVOCATION = "peergrad-revocation-1:"
 class TokenAdmission(Admission):
     """Shows `token`, and admits the peers that have a valid token from the same organiser.
 
-    `token` is a `Token`, its text, or the `Path` of a file that holds that. Revocations travel with
-    each peer's token, so one that any peer knows reaches them all.
+    `token` is a `Token`, its text, or the `Path` of a file that holds that. A new token in that
+    file is taken up within a minute. Revocations travel with each peer's token, so one that any
+    peer knows reaches them all.
     """
 
     def __init__(self, token: Token | str | os.PathLike[str]) -> None:
         self._token = _as_token(token)
+        self._file: Path | None = None
+        if isinstance(token, os.PathLike):
+            self._file = Path(os.path.expanduser(token)).absolute()
+        self._last_read: Token | str = self._token
+        """This is what the file last held, or why that was of no use."""
         self._revocations: dict[bytes, Signed] = {}
         self._lock = threading.Lock()
 
@@ -61,12 +71,14 @@ class TokenAdmission(Admission):
             )
 
     def credentials(self) -> bytes:
+        self._follow_file()
         with self._lock:
             revocations = list(self._revocations.values())
         token = encode_token(self._token)
         return TokenCredentials(token=token, revocations=revocations).SerializeToString()
 
     async def check(self, applicant: Applicant) -> float:
+        self._follow_file()
         if not applicant.credentials:
             raise AdmissionError("the token is missing; this swarm needs one from its organiser")
         try:
@@ -86,6 +98,20 @@ class TokenAdmission(Admission):
             self._check_token(self._token, applicant)
         except AdmissionError as error:
             raise RefusedError(f"no peer would admit this node: {error}") from None
+
+    def _follow_file(self) -> None:
+        """Each handshake and each check calls it, so a peer that has been dropped recovers too."""
+        if self._file is None or not os.path.isfile(self._file):  # noqa: PTH113
+            return  # It may have been a pipe, which would block us now.
+        before = self._last_read
+        try:
+            if (found := _as_token(self._file)) != before:
+                self.renew(found)
+            self._last_read = found
+        except UsageError as error:
+            self._last_read = str(error)
+            if self._last_read != before:
+                logger.warning("the token in %s is not taken up: %s", self._file, error)
 
     def _check_token(self, token: Token, applicant: Applicant) -> float:
         if token.organiser != self._token.organiser:
