@@ -47,6 +47,15 @@ def test_with_nothing_set_it_begins_a_swarm_on_loopback(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_script_that_ignores_the_swarm_it_was_given_is_warned(set_variables, caplog):
+    with DHT() as seed:
+        set_variables(initial_peers=seed.addresses[0])
+        with DHT.from_env(), DHT(seed.addresses):
+            assert not caplog.records
+        with DHT():
+            assert "to join that, call DHT.from_env()" in caplog.text
+
+
 @pytest.mark.parametrize("way", ["secret", "secret_file"])
 def test_it_joins_with_the_secret_and_the_key(set_variables, tmp_path, way):
     (tmp_path / "secret").write_text(SECRET)

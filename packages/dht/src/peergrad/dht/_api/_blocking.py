@@ -10,7 +10,7 @@ from peergrad.dht._api._dht import (
     AsyncDHT,
     check_node_arguments,
 )
-from peergrad.dht._api._environment import Environment
+from peergrad.dht._api._environment import Environment, warn_if_swarm_is_named
 from peergrad.dht._api._peer_cache import PeerCache
 from peergrad.dht._records._keys import Key
 from peergrad.dht._records._record import Record
@@ -32,6 +32,8 @@ class DHT:
         **options: Unpack[NodeOptions],
     ) -> None:
         check_node_arguments(node, Node, initial_peers, options)
+        if node is None and not initial_peers:
+            warn_if_swarm_is_named()
         self._owns_node = node is None
         self._node = node or Node(initial_peers, **options)
         try:

@@ -3,6 +3,7 @@
 Each variable is named after the command's flag: `--secret-file` gives `PEERGRAD_SECRET_FILE`.
 """
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Self
 
 from peergrad.p2p import NodeOptions, TokenAdmission
 from peergrad.utils import UsageError
+
+logger = logging.getLogger("peergrad.dht")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,15 @@ class Environment:
             initial_peers=_lines_of("initial_peers"),
             options=options,
             peer_cache=_path_of("peer_cache"),
+        )
+
+
+def warn_if_swarm_is_named() -> None:
+    """A launched script that calls `DHT()` by mistake would train alone."""
+    if os.environ.get("PEERGRAD_INITIAL_PEERS"):
+        logger.warning(
+            "this DHT begins a new swarm, though `peergrad run` or $PEERGRAD_INITIAL_PEERS names "
+            "one; to join that, call DHT.from_env() with no initial_peers"
         )
 
 
