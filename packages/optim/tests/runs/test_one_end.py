@@ -297,6 +297,21 @@ async def test_a_checkpoint_with_a_mistaken_total_steps_leaves_the_run_alone(
     assert first.step == 9
 
 
+@pytest.mark.large_after_first
+@pytest.mark.parametrize("resumes", [None, "from its folder", "by hand"])
+async def test_a_run_that_begins_again_from_step_0_says_so(join, tmp_path, caplog, resumes):
+    first = await join(0, checkpoint_dir=tmp_path)
+    await first.train(3)
+    await asyncio.sleep(60)  # It renews the run's listing.
+    await first.close()
+    second = await join(1, checkpoint_dir=tmp_path if resumes == "from its folder" else None)
+    if resumes == "by hand":
+        await second.peer.load_state_dict(load_checkpoint(tmp_path))
+    await second.train(5)
+    text = "has begun again from step 0, since no peer in reach holds its step 3"
+    assert caplog.text.count(text) == (resumes is None)
+
+
 def test_finish_may_be_called_in_on_step_and_in_agreed_weights(learner, wrap):
     alone = learner()
     opt = wrap(alone, on_step=lambda opt: opt.global_step == 3 and opt.finish())
@@ -343,16 +358,23 @@ def test_a_loop_that_ignores_the_end_is_warned(learner, wrap, caplog):
     assert "the last 10 calls of step() have changed nothing" in caplog.text
 
 
-def test_close_does_not_wait_after_an_exception(learner, wrap, caplog):
+@pytest.mark.parametrize("ending", [ZeroDivisionError, SystemExit, KeyboardInterrupt])
+def test_close_waits_after_a_request_to_stop_but_not_after_an_error(learner, wrap, caplog, ending):
+    def end():
+        try:
+            raise ending
+        finally:
+            first.close(timeout=0.01)
+
     caplog.set_level(logging.WARNING)
     first = wrap(alone := learner())
     alone.train(first, 1)
     wrap(learner(), wrapper=Helper)  # It never asks for the state.
     while len(first.status().peers) < 2:
         pass
-    with pytest.raises(ZeroDivisionError), first:
-        _ = 1 / 0
-    assert not caplog.records
+    with pytest.raises(ending):
+        end()
+    assert ("still lacks step 1" in caplog.text) == (ending is not ZeroDivisionError)
 
 
 @pytest.mark.parametrize("total_steps", [0, 2.5, "10", True])

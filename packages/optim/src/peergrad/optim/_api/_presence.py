@@ -84,7 +84,7 @@ class RunPresence:
         phase = Phase.LOADING if history is None else Phase.ACCUMULATING if share else Phase.READY
         if history is not None:
             self._absentees.set_role(Role.HOLDER)
-            self._lister.has_joined.set()
+            self._lister.note_held(history)
         history = history or _NO_HISTORY
         pace = Pace(
             toward=history.rounds + 1,

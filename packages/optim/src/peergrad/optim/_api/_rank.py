@@ -247,8 +247,10 @@ def start_rank(
 
 
 def leave_run(rank: FirstRank | OtherRank, local: LocalState, ranks: Ranks, timeout: float) -> None:
-    """Does what comes before `close`. While an exception is being handled, it waits for nobody."""
-    seconds = 0 if sys.exception() else timeout
+    """Does what comes before `close`. While an error is being handled, it waits for nobody."""
+    # Ctrl-C and a signal's `sys.exit` are how runs are stopped, so they must not cost a step.
+    is_orderly = isinstance(sys.exception(), SystemExit | KeyboardInterrupt | None)
+    seconds = timeout if is_orderly and not local.source.is_torn else 0
     # A state that is sharded can be saved and served only by all ranks together.
     with_ranks = ranks.count > 1 and local.replica.is_sharded
     if with_ranks and (sys.exception() or ranks.is_cut_off or ranks.is_in_call):

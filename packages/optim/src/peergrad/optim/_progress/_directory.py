@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
@@ -10,7 +11,10 @@ from peergrad.dht import AsyncDHT, InvalidRecordError
 from peergrad.optim._progress._end import RECORD_SECONDS, STORING_SECONDS
 from peergrad.optim._progress._membership import RunMembership
 from peergrad.optim._progress._status import Status
+from peergrad.optim._state._history import History
 from peergrad.utils import NetworkError, PeerError, wait_at_most
+
+logger = logging.getLogger("peergrad.optim")
 
 KEY = ("peergrad/runs",)
 RENEW_SECONDS = 60.0
@@ -41,10 +45,24 @@ class RunLister:
         self, dht: AsyncDHT, run_id: str, membership: RunMembership, status: Callable[[], Status]
     ) -> None:
         self._dht, self._run_id, self._membership, self._status = dht, run_id, membership, status
-        self.has_joined = asyncio.Event()
+        self._has_joined = asyncio.Event()
+        self._first_step: History | None = None
+        self._earlier: RunListing | None = None
+        """This was listed when we joined at step 0."""
+
+    def note_held(self, history: History) -> None:
+        """Call it whenever this peer has joined the run, and says what it holds."""
+        self._has_joined.set()
+        if history.step and self._first_step is None:
+            self._first_step = history
+            self._warn_if_begun_again()
 
     async def keep_listed(self) -> NoReturn:
-        await self.has_joined.wait()
+        await self._has_joined.wait()
+        if self._first_step is None:
+            with contextlib.suppress(NetworkError, PeerError):
+                self._earlier = (await read_listings(self._dht)).get(self._run_id)
+            self._warn_if_begun_again()
         while True:
             if self._is_our_turn():
                 await self.store()
@@ -57,6 +75,19 @@ class RunLister:
         with contextlib.suppress(NetworkError, PeerError, InvalidRecordError):
             store = self._dht.store(KEY, value, subkey=self._run_id, ttl=RECORD_SECONDS)
             await wait_at_most(STORING_SECONDS, store)
+
+    def _warn_if_begun_again(self) -> None:
+        """Only our first step tells, since a script may load a checkpoint once it has joined."""
+        first, earlier = self._first_step, self._earlier
+        if first is None or earlier is None or first.rounds > 1 or earlier.finished:
+            return
+        if earlier.step > max(first.step, self._status().history.step):
+            logger.warning(
+                "the run %r has begun again from step 0, since no peer in reach holds its step %d; "
+                "a run outlasts its peers only with checkpoint_dir",
+                self._run_id,
+                earlier.step,
+            )
 
     def _is_our_turn(self) -> bool:
         """It falls to the peer that is furthest on, and of those to the one with the highest id."""

@@ -263,7 +263,7 @@ class RunClient(AsyncResource):
             self.donor.is_settled = first.status.phase.is_settled
             if self._machine.has_joined:
                 self._absentees.set_role(Role.HOLDER)
-                self._lister.has_joined.set()
+                self._lister.note_held(first.status.history)
         if actions or not isinstance(event, m.News):  # The donor hears the news by itself.
             self.donor.trim()
         return actions

@@ -79,7 +79,8 @@ class Departure:
             if waited >= QUIET_SECONDS and not has_warned:
                 has_warned = True
                 text = "close() waits up to %g s for %s, which lacks step %d; no other holder stays"
-                logger.warning(text, seconds, dependants[0], step)
+                who = f"the monitor {first}" if (first := dependants[0]) in savers else first
+                logger.warning(text, seconds, who, step)
             until = seconds if has_warned else min(QUIET_SECONDS, seconds)
             await self._membership.service.wait_for_change(began + until)
         if has_warned and (lost := sorted(savers - self._intentions.values.keys())):
