@@ -5,11 +5,12 @@ import weakref
 
 import pytest
 
+from peergrad.monitor._recording._inquiry import Inquiry
 from peergrad.monitor._recording._peers import MAX_GONE
 from peergrad.monitor._recording._recorder import RunRecorder
 from peergrad.monitor._recording._rounds import MAX_EXCLUSIONS, MAX_ROUNDS
 from peergrad.monitor._recording._time_series import MAX_POINTS, TimePoint, TimeSeries
-from peergrad.optim import Bulletin, PeerStatus, RoundReport, RunStatus
+from peergrad.optim import Bulletin, PeerStatus, RoundReport, RunListing, RunStatus
 from peergrad.p2p import Identity
 from peergrad.utils import Runtime
 
@@ -137,6 +138,22 @@ def test_the_last_step_stays_when_the_trainers_leave_and_follows_a_restart(watch
         assert (report.global_step, report.total_samples) == (3, 300)
     report = watch.report(B, step=1)
     assert (report.global_step, [each.step for each in report.rounds]) == (1, [1])
+
+
+def test_a_run_that_has_gone_back_says_so_until_it_has_made_up_the_steps(watch):
+    texts = []
+    for step in 83, 0, 82, 83:
+        watch.recorder.sample(status_of(A, step=step))
+        texts.append(watch.report(A, step=step).state_text)
+    assert texts == ["Training.", *["Training. The run has gone back from step 83."] * 2, texts[0]]
+
+
+@pytest.mark.parametrize(("step", "state"), [(20, "finished"), (25, "trainers_gone")])
+def test_a_listed_end_does_not_count_once_the_run_has_gone_past_it(watch, step, state):
+    watch.recorder.sample(status_of(A, step=step))
+    listing = RunListing(step=20, total_samples=2000, finished=True)
+    watch.recorder.add_inquiry(Inquiry(reaches_swarm=True, runs={"run": listing}))
+    assert (watch.report().state, watch.report().global_step) == (state, step)
 
 
 def test_a_long_run_with_churn_takes_bounded_memory_and_keeps_its_whole_curve(watch):

@@ -138,9 +138,10 @@ async def test_a_stall_says_since_when_and_on_whom(new_swarm, min_peers):
 @pytest.mark.large
 async def test_a_round_that_takes_far_longer_than_those_before_is_a_stall(new_swarm):
     swarm = await new_swarm()
-    first = await swarm.train(width=512)
-    await swarm.train(width=512)
+    first = await swarm.train(width=512, min_peers=2)
     await swarm.watch()
+    await asyncio.sleep(300)  # This wait for a peer says nothing of how long a round may take.
+    await swarm.train(width=512, min_peers=2)
     await asyncio.sleep(20)
     first.host.bandwidth = 5_000
     assert await swarm.states_within(100) == ["training", "stalled"]

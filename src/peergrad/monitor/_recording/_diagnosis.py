@@ -12,7 +12,7 @@ from peergrad.p2p import PeerId
 
 # Shorter pauses, as for an evaluation or a checkpoint, are part of training.
 PAUSE_SECONDS = 30.0
-# A round is stuck after this many times the longest of late, within these bounds.
+# A round is stuck after this many times the longest of late, but no sooner than the minimum.
 ROUND_FACTOR, MIN_ROUND_SECONDS, FIRST_ROUND_SECONDS = 3, 60.0, 600.0
 # The DHT lists a dead peer for up to two minutes.
 LISTING_SECONDS = 150.0

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from peergrad.monitor._recording._diagnosis import Diagnosis, Diagnostician, other_runs
 from peergrad.monitor._recording._inquiry import Inquiry
@@ -42,6 +43,7 @@ class RunRecorder:
         self._throughput = ThroughputMeter()
         self._step, self._total_samples = saved.global_step, saved.total_samples
         self._finished = saved.finished
+        self._step_before_rewind = 0
         self._diagnostician = Diagnostician(run_id, self._peers.name_of)
         self._diagnosis = Diagnosis(RunState.UNKNOWN, "Unknown: the monitor has only just started.")
         self._since = runtime.wall_clock()
@@ -81,6 +83,9 @@ class RunRecorder:
                 round_seconds=self._rounds.longest_seconds,
                 stages=self._peers.list_stages(),
             )
+            if diagnosis.state is RunState.TRAINING and self._step < self._step_before_rewind:
+                addition = f" The run has gone back from step {self._step_before_rewind:,}."
+                diagnosis = replace(diagnosis, text=diagnosis.text + addition)
             self._note(diagnosis)
         if self._diagnosis.state in UNCHARTED:
             self.history.add_gap()
@@ -137,8 +142,12 @@ class RunRecorder:
 
     def _is_outdated_by(self, listing: RunListing) -> bool:
         """An end that we know only from our folder may be that of an earlier run of this id."""
-        is_end_doubtful = self._finished and not self._peers.list_peers()
-        return listing.finished or listing.step > self._step or is_end_doubtful
+        if listing.step > self._step:
+            return True
+        if not self._peers.list_peers():
+            return listing.finished or self._finished
+        # We may have seen the run go on past an end that is still listed.
+        return listing.finished and listing.step == self._step
 
     def _note(self, diagnosis: Diagnosis) -> None:
         if diagnosis.text != self._diagnosis.text:
@@ -152,6 +161,7 @@ class RunRecorder:
         if any(peer.activity != "joining" for peer in status.peers.values()):
             if status.step < self._step:
                 self._rounds.rewind(status.step)
+                self._step_before_rewind = 0 if self._finished else self._step
             self._step, self._total_samples = status.step, status.total_samples
             self._finished = status.finished
         else:  # The trainers have gone, perhaps with steps made since we last looked.

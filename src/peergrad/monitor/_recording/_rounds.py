@@ -31,9 +31,12 @@ class ObservedRounds:
 
     @property
     def longest_seconds(self) -> float | None:
-        """No member has spent longer than this on one of the latest rounds."""
-        reports = (each for members in self._reports.values() for each in members.values())
-        return max((sum(each.seconds.values()) for each in reports), default=None)
+        """No member has spent longer than this on one of the latest rounds.
+
+        Matchmaking does not count, since a wait for peers can take hours in a sound run.
+        """
+        times = (each.seconds for members in self._reports.values() for each in members.values())
+        return max((sum(t.values()) - t.get("matchmaking", 0) for t in times), default=None)
 
     def add(self, member: PeerId, report: RoundReport) -> None:
         """Counts a report once, however often it comes."""
