@@ -2,6 +2,7 @@
 
 import asyncio
 from random import Random
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -14,6 +15,7 @@ from peergrad.p2p import (
     UnreachableError,
     UnsupportedProtocolError,
 )
+from peergrad.p2p._nat import _circuits
 from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._node._limits import NodeLimits
 
@@ -181,3 +183,41 @@ async def test_a_short_reservation_is_renewed_before_it_expires(sim):
     for _ in range(600):
         await asyncio.sleep(0.1)
         assert relay.relay_usage.reservations == 1
+
+
+async def limited_relays(sim, count):
+    return [await start(sim, act_as_relay=RelayLimits(circuit_bytes=2**17)) for _ in range(count)]
+
+
+@pytest.mark.seeds(3)
+async def test_relays_with_limits_that_were_met_first_give_way_to_those_with_none(sim):
+    limited, full = await limited_relays(sim, 2), [await start(sim) for _ in range(2)]
+    callee = await hidden(sim, limited[0])
+    await callee.connect(limited[1].addresses)
+    await asyncio.sleep(10)
+    assert relays_of(callee) == {each.peer_id for each in limited}
+    await callee.connect(full[0].addresses)
+    await asyncio.sleep(10)
+    assert relays_of(callee) == {limited[0].peer_id, full[0].peer_id}
+    await check_echo(await hidden(sim, callee), callee)
+    await callee.connect(full[1].addresses)
+    await asyncio.sleep(10)
+    assert relays_of(callee) == {each.peer_id for each in full}
+    for each in full:
+        each.host.crash()
+    await asyncio.sleep(60)
+    assert relays_of(callee) == {each.peer_id for each in limited}
+
+
+async def test_among_many_relays_with_limits_a_node_asks_each_once_and_keeps_two(sim, monkeypatch):
+    relays = await limited_relays(sim, 8)
+    monkeypatch.setattr(_circuits, "reserve", reserve := AsyncMock(wraps=_circuits.reserve))
+    node = await hidden(sim, relays[0])
+    for relay in relays[1:]:
+        await node.connect(relay.addresses)
+    for _ in range(200):
+        await asyncio.sleep(0.01)
+        assert len(relays_of(node)) <= 2
+    await asyncio.sleep(NatLimits().renewal_seconds + 30)
+    assert [each.relay_usage.reservations for each in relays] == [1, 1, 0, 0, 0, 0, 0, 0]
+    assert reserve.call_count == len(relays) + 2  # The two have been renewed.

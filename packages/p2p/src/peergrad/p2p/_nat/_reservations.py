@@ -55,8 +55,8 @@ class Reservations:
         self._is_needed = self._must_be_public = False
         self._holders: dict[PeerId, asyncio.Task[None]] = {}
         self._held: dict[PeerId, list[Address]] = {}
-        self._limited: set[PeerId] = set()
-        """These named relays cut their circuits, and so do not spare us the search for others."""
+        self._limited: ExpiringStore[PeerId, bool] = self._memory()
+        """These relays cut their circuits, and so do not spare us the search for others."""
         self._former: ExpiringStore[PeerId, bool] = self._memory()
         self._failures: ExpiringStore[PeerId, _RelayBackoff] = self._memory()
         self._timer: asyncio.TimerHandle | None = None
@@ -89,7 +89,7 @@ class Reservations:
             return
         now, retries = self._runtime.clock(), []
         for relay in dict.fromkeys([*self._named, *self._candidates()]):
-            if relay in self._holders or (relay not in self._named and self._has_enough):
+            if relay in self._holders or not self._wants(relay):
                 continue
             if (failure := self._failures.get(relay)) and failure.retry_at > now:
                 retries.append(failure.retry_at - now)
@@ -109,7 +109,25 @@ class Reservations:
 
     @property
     def _has_enough(self) -> bool:
-        return len(self._holders.keys() - self._limited) >= self._limits.wanted_relays
+        full = sum(relay not in self._limited for relay in self._holders)
+        return full >= self._limits.wanted_relays
+
+    def _wants(self, relay: PeerId) -> bool:
+        """One that is known to have limits is asked again only for a place that is empty."""
+        if relay in self._named:
+            return True
+        if relay not in self._limited:
+            return not self._has_enough
+        taken = sum(each not in self._named or each not in self._limited for each in self._holders)
+        return taken < self._limits.wanted_relays
+
+    def _drop_surplus(self) -> None:
+        """Relays with limits that the user did not name keep only the places that others leave."""
+        room = self._limits.wanted_relays - sum(each not in self._limited for each in self._held)
+        spares = [each for each in self._held if each in self._limited and each not in self._named]
+        for relay in spares[max(room, 0) :]:
+            del self._held[relay]
+            self._holders[relay].cancel()
 
     def _candidates(self) -> list[PeerId]:
         if not self._is_needed or self._has_enough:
@@ -133,13 +151,16 @@ class Reservations:
                 if self._must_be_public and relay not in self.vouched_for:
                     await self._require_public(connection)
                 grant = await _circuits.reserve(connection, self._limits)
-                if grant.is_limited and relay in self._named:
-                    self._limited.add(relay)
+                if grant.is_limited:
+                    self._limited.set(relay, True, ttl=self._limits.remembered_relay_seconds)
+                else:
+                    self._limited.pop(relay)
                 addresses = _circuit_addresses(connection, grant.addresses)
                 self._held[relay] = addresses[: self._limits.max_addresses_per_relay]
                 self._dialler.add_addresses(relay, list(map(relay_of, self._held[relay])))
                 self._former.set(relay, True, ttl=self._limits.remembered_relay_seconds)
                 self._failures.pop(relay)
+                self._drop_surplus()
                 self._on_change()
                 await self._watch(connection, grant.expires_at)
         except (NetworkError, PeerError) as error:
