@@ -138,6 +138,44 @@ def test_a_pasted_list_keeps_what_we_can_dial_and_says_so(tmp_path, caplog, is_f
 
 
 @pytest.mark.parametrize(
+    "other",
+    [
+        f"/unix/run/ipfs.sock/p2p/{PEER}",
+        f"/onion3/{'a2' * 28}:4001/p2p/{PEER}",
+        f"/onion/{'a2' * 8}:4001",
+        f"/garlic32/{'a2' * 26}",
+        "/memory/1234",
+        f"/p2p/{PEER}/p2p-circuit",
+        f"/p2p/{PEER}/p2p-circuit/p2p/{PEER}",
+        f"/p2p-circuit/p2p/{PEER}",
+        f"/webrtc/p2p/{PEER}",
+        "/ip4/10.0.0.2/sctp/80",
+        "/dns/seed.example/https",
+        f"/ip4/10.0.0.2/tcp/80/ipfs/{PEER}/p2p-circuit/webrtc",
+    ],
+)
+def test_a_multiaddr_of_another_transport_is_skipped_by_name(caplog, other):
+    assert Address.parse_all(f"{other} 10.0.0.1:80") == (Address.parse("10.0.0.1:80"),)
+    [warning] = caplog.messages
+    assert f"skipping 1 that this node cannot dial, such as this bad address '{other}'" in warning
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        "/ipv4/10.0.0.2/tcp/80",
+        "/ip4/10.0.0.2/tpc/80",
+        f"/ip4/10.0.0.2/tcp/80/p2p/{PEER}/p2p-circut/p2p/{PEER}",
+        f"/p2p/{PEER}",  # A stray space has cut it off, and the address would accept any peer.
+        "/unx/run/ipfs.sock",
+    ],
+)
+def test_a_typing_mistake_in_a_list_is_refused_by_name(mistake):
+    with pytest.raises(UsageError, match=f"bad address '{mistake}'"):
+        Address.parse_all(f"10.0.0.1:80 {mistake}")
+
+
+@pytest.mark.parametrize(
     ("index", "cause"), [(0, "only TCP"), (2, "WebSocket"), (3, "TXT"), (4, "zone"), (5, "zone")]
 )
 def test_an_address_that_we_cannot_use_is_an_error_if_it_is_alone_or_to_listen_on(index, cause):

@@ -27,8 +27,12 @@ _MULTIADDR = re.compile(
 _FOREIGN = {
     r"/dnsaddr/.+": "/dnsaddr is not looked up; give the addresses that its TXT records list",
     r"/ip6zone/.+|\[fe80:[0-9a-f:]+%[\w.-]+\]:.+": "an IPv6 address with a zone does not work",
-    r"/(ip|dns)[46]?/[^/]+/(udp/[0-9]+|tcp/[0-9]+(/p2p/\w+/p2p-circuit)?/(tls|wss?|https?|webrtc))"
+    r"/(ip|dns)[46]?/[^/]+/((udp|sctp|dccp)/[0-9]+|(tcp/[0-9]+/((p2p|ipfs)/\w+/p2p-circuit/)?)?"
+    r"(tls|noise|wss?|https?|webrtc))"
     r"(/.*)?": "only TCP addresses work, with nothing such as WebSocket on top",
+    r"/(unix/[^/]+|onion/\w{16}:[0-9]+|onion3/\w{56}:[0-9]+|garlic(32|64)/[^/]+|memory/[0-9]+"
+    r"|webrtc)(/.*)?": "only TCP addresses work",
+    r"(/(p2p|ipfs)/\w+)?/p2p-circuit(/.*)?": "a circuit must begin with its relay's TCP address",
 }
 _HOST_AND_PORT = re.compile(r"(?:\[([^]]+)\]|([^:/]+)):([^:/]+)(?:/p2p/([^/]+))?")
 _HOST_NAME = re.compile(r"(?=.{1,253}\Z)([\w-]{1,63}\.)*(?!\d+\.?\Z)[\w-]{1,63}\.?", re.ASCII)
