@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NoReturn
 
-from peergrad.p2p._base._address import Address
+from peergrad.p2p._base._address import Address, is_wildcard
 from peergrad.p2p._nat._limits import NatLimits
 from peergrad.p2p._transport._network import Network, TcpNetwork
 from peergrad.utils import NetworkError, Runtime, TaskOwner, UsageError
@@ -84,7 +85,9 @@ class PortMapper:
 
     async def _map(self, listening: Sequence[Address]) -> Address:
         gateway = await (await self._runtime.offload(_import_gateway)).find(self._limits)
-        target = next((each for each in listening if each.host == gateway.our_host), None)
+        # A wildcard also listens at an address that the machine has been given since the start.
+        ours = (replace(a, host=gateway.our_host) if is_wildcard(a) else a for a in listening)
+        target = next((each for each in ours if each.host == gateway.our_host), None)
         if target is None:
             raise NetworkError(f"the router sees us at {gateway.our_host}, where we do not listen")
         first = self._mapping[1] if self._mapping else target.port
