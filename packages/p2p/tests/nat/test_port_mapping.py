@@ -5,7 +5,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from peergrad.p2p import Address
+from peergrad.p2p import Address, Node
 from peergrad.p2p._nat import _port_mapping
 from peergrad.p2p._nat._limits import NatLimits
 from peergrad.utils import NetworkError, TaskOwner
@@ -49,3 +49,9 @@ async def test_only_a_wildcards_mapping_follows_a_new_lan_address(sim, router, c
     else:
         assert (changes[-1], router.add.call_count) == ((), 1)
         assert "192.168.0.9, where we do not listen" in caplog.text
+
+
+def test_a_node_on_a_wildcard_maps_an_address_that_it_did_not_start_with(router):
+    with Node(listen="0.0.0.0:0", admission=lambda _: False, port_mapping=True) as node:
+        port = node.addresses[-1].port
+    assert router.add.call_args.args[1] == Address.parse(f"{router.our_host}:{port}")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -14,7 +15,13 @@ from peergrad.p2p._admission._address_policy import (
 )
 from peergrad.p2p._admission._rule import Admission, Open, PeerFilter, as_rule, is_open
 from peergrad.p2p._admission._secret import Secret
-from peergrad.p2p._base._address import Address, Addresses, is_dialable, parse_addresses
+from peergrad.p2p._base._address import (
+    Address,
+    Addresses,
+    is_dialable,
+    is_wildcard,
+    parse_addresses,
+)
 from peergrad.p2p._base._errors import UnreachableError
 from peergrad.p2p._base._identity import Identity
 from peergrad.p2p._base._multistream import require_protocol
@@ -366,13 +373,21 @@ class AsyncNode(AsyncResource):
     async def _open(self) -> None:
         self._enforcer.open(self.peer_id)
         self._connections.subflows.open()
-        bound = [each for one in self._listen for each in await self._bind(one)]
+        listeners = [(one, await self._bind(one)) for one in self._listen]
+        bound = [each for _, addresses in listeners for each in addresses]
         chosen = [each for each in bound if any(each.host == one.host for one in self._listen)]
         self._reachability.listen(
             ListenAddresses(listening=tuple(bound), chosen=tuple(chosen), announced=self._announce)
         )
         if self._port_mapper is not None:
-            await self._port_mapper.open(bound, self._reachability.probe.note_mapping, self._tasks)
+            # A wildcard is passed as it is, since the machine's addresses may change under it.
+            listening = [
+                replace(one, port=each.port) if is_wildcard(one) else each
+                for one, addresses in listeners
+                for each in addresses
+            ]
+            on_change = self._reachability.probe.note_mapping
+            await self._port_mapper.open(listening, on_change, self._tasks)
         if self._seeds:
             self._seeds = await join(
                 self._dialler, self._seeds, self._tasks, self._limits.connections
