@@ -186,16 +186,18 @@ async def test_a_token_file_of_no_use_is_named_once_and_changes_nothing(sim, tmp
     peer = await member(sim, seed, file=(file := tmp_path / "token"), seconds=100)
     peer.rule.renew(token := token_for(peer.identity))  # The file's older one must not come back.
     stream = await peer.open_stream(seed.peer_id, "/hold/1")
-    for text in file.read_text(), "", str(token_for(seed.identity)):
-        file.write_text(text)
+    old, expired = file.read_text(), token_for(peer.identity, seconds=200)
+    for text in old, "", old, token_for(seed.identity), expired:
+        file.write_text(str(text))
         await asyncio.sleep(200)
     file.unlink()
     await asyncio.sleep(200)
     await stream.write(b"still open")
     assert peer.rule.token == token
-    empty, anothers = caplog.messages
+    empty, anothers, sooner = caplog.messages
     assert "is empty" in empty
     assert f"{file} is not taken up: the new token must have the same peer" in anothers
+    assert "expires before the one in use" in sooner
 
 
 async def test_a_revocation_reaches_far_peers_and_later_ones(sim):

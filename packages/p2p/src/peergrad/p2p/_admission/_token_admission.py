@@ -34,8 +34,8 @@ class TokenAdmission(Admission):
     """Shows `token`, and admits the peers that have a valid token from the same organiser.
 
     `token` is a `Token`, its text, or the `Path` of a file that holds that. A new token in that
-    file is taken up within a minute. Revocations travel with each peer's token, so one that any
-    peer knows reaches them all.
+    file is taken up within a minute, unless it expires sooner. Revocations travel with each peer's
+    token, so one that any peer knows reaches them all.
     """
 
     def __init__(self, token: Token | str | os.PathLike[str]) -> None:
@@ -43,8 +43,8 @@ class TokenAdmission(Admission):
         self._file: Path | None = None
         if isinstance(token, os.PathLike):
             self._file = Path(os.path.expanduser(token)).absolute()
-        self._last_read: Token | str = self._token
-        """This is what the file last held, or why that was of no use."""
+        self._last_read = self._token
+        self._file_fault: str | None = None
         self._revocations: dict[bytes, Signed] = {}
         self._lock = threading.Lock()
 
@@ -103,15 +103,16 @@ class TokenAdmission(Admission):
         """Each handshake and each check calls it, so a peer that has been dropped recovers too."""
         if self._file is None or not os.path.isfile(self._file):  # noqa: PTH113
             return  # It may have been a pipe, which would block us now.
-        before = self._last_read
         try:
-            if (found := _as_token(self._file)) != before:
+            if (found := _as_token(self._file)) not in (self._last_read, self._token):
+                if found.expires_at < self._token.expires_at:
+                    raise UsageError("it expires before the one in use")
                 self.renew(found)
-            self._last_read = found
+            self._last_read, self._file_fault = found, None
         except UsageError as error:
-            self._last_read = str(error)
-            if self._last_read != before:
+            if str(error) != self._file_fault:
                 logger.warning("the token in %s is not taken up: %s", self._file, error)
+            self._file_fault = str(error)
 
     def _check_token(self, token: Token, applicant: Applicant) -> float:
         if token.organiser != self._token.organiser:
