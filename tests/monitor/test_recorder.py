@@ -142,10 +142,10 @@ def test_the_last_step_stays_when_the_trainers_leave_and_follows_a_restart(watch
 
 def test_a_run_that_has_gone_back_says_so_until_it_has_made_up_the_steps(watch):
     texts = []
-    for step in 83, 0, 82, 83:
+    for step in 83, 0, 10, 0, 82, 83:
         watch.recorder.sample(status_of(A, step=step))
         texts.append(watch.report(A, step=step).state_text)
-    assert texts == ["Training.", *["Training. The run has gone back from step 83."] * 2, texts[0]]
+    assert texts == ["Training.", *["Training. The run has gone back from step 83."] * 4, texts[0]]
 
 
 @pytest.mark.parametrize(("step", "state"), [(20, "finished"), (25, "trainers_gone")])
@@ -154,6 +154,15 @@ def test_a_listed_end_does_not_count_once_the_run_has_gone_past_it(watch, step, 
     listing = RunListing(step=20, total_samples=2000, finished=True)
     watch.recorder.add_inquiry(Inquiry(reaches_swarm=True, runs={"run": listing}))
     assert (watch.report().state, watch.report().global_step) == (state, step)
+
+
+def test_an_end_that_is_listed_after_the_trainers_have_gone_counts_at_any_step(watch):
+    watch.recorder.sample(status_of(A, step=25))
+    for step, state in (20, "trainers_gone"), (20, "trainers_gone"), (3, "finished"):
+        listing = RunListing(step=step, total_samples=100 * step, finished=True)
+        watch.recorder.add_inquiry(Inquiry(reaches_swarm=True, runs={"run": listing}))
+        assert watch.report().state == state
+    assert watch.report().global_step == 3
 
 
 def test_a_long_run_with_churn_takes_bounded_memory_and_keeps_its_whole_curve(watch):

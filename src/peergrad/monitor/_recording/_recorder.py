@@ -44,6 +44,8 @@ class RunRecorder:
         self._step, self._total_samples = saved.global_step, saved.total_samples
         self._finished = saved.finished
         self._step_before_rewind = 0
+        self._listing: RunListing | None = None
+        """The swarm has listed this since we last heard a peer of the run."""
         self._diagnostician = Diagnostician(run_id, self._peers.name_of)
         self._diagnosis = Diagnosis(RunState.UNKNOWN, "Unknown: the monitor has only just started.")
         self._since = runtime.wall_clock()
@@ -67,6 +69,7 @@ class RunRecorder:
         if listing is not None and self._is_outdated_by(listing):
             self._step, self._total_samples = listing.step, listing.total_samples
             self._finished = listing.finished
+        self._listing = listing or self._listing
         self._other_runs = other_runs(self._run_id, inquiry)[:MAX_OTHER_RUNS]
         now, step, finished = self._runtime.clock(), self._step, self._finished
         self._note(self._diagnostician.of_absent_run(inquiry, now, step=step, finished=finished))
@@ -75,7 +78,7 @@ class RunRecorder:
         """Judges the present, and adds it to the history."""
         self._update(status)
         if status.peers:
-            self._other_runs = []
+            self._other_runs, self._listing = [], None
             diagnosis = self._diagnostician.of_live_run(
                 status,
                 self._runtime.clock(),
@@ -146,8 +149,9 @@ class RunRecorder:
             return True
         if not self._peers.list_peers():
             return listing.finished or self._finished
-        # We may have seen the run go on past an end that is still listed.
-        return listing.finished and listing.step == self._step
+        # We may have seen the run go on past an end that is still listed, but not past a new one.
+        is_new = self._listing is not None and listing != self._listing
+        return listing.finished and (listing.step == self._step or is_new)
 
     def _note(self, diagnosis: Diagnosis) -> None:
         if diagnosis.text != self._diagnosis.text:
@@ -161,7 +165,8 @@ class RunRecorder:
         if any(peer.activity != "joining" for peer in status.peers.values()):
             if status.step < self._step:
                 self._rounds.rewind(status.step)
-                self._step_before_rewind = 0 if self._finished else self._step
+                furthest = max(self._step_before_rewind, self._step)
+                self._step_before_rewind = 0 if self._finished else furthest
             self._step, self._total_samples = status.step, status.total_samples
             self._finished = status.finished
         else:  # The trainers have gone, perhaps with steps made since we last looked.
