@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from peergrad.dht import DHT, AsyncDHT
 from peergrad.launcher._settings import bare_environment, variable_of
 from peergrad.monitor import DEFAULT_PORT, import_monitor, open_socket
-from peergrad.p2p import AsyncNode
+from peergrad.p2p import AsyncNode, Node
 from peergrad.utils import NetworkError, PeerError, UsageError
 
 logger = logging.getLogger("peergrad.launcher")
@@ -32,7 +32,9 @@ def local_swarm(peers: int, *, ranks: int) -> Iterator[list[dict[str, str]]]:
     with (
         tempfile.TemporaryDirectory(prefix="peergrad-") as keys,
         _open_page_socket() as listener,
-        DHT(secret=secret) as seed,
+        # It is meant to be a new swarm, whatever the environment names.
+        Node(secret=secret) as node,
+        DHT(node=node) as seed,
     ):
         seed.node.submit(_monitor(seed.core, listener))
         shared = {
