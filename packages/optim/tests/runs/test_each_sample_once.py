@@ -198,3 +198,15 @@ async def test_all_peers_restart_in_mid_epoch_from_folders_of_different_ages(run
         await peer.close()
     with pytest.raises(RunFinishedError):
         await run.add()
+
+
+async def test_a_run_that_begins_again_says_so_though_its_first_round_is_empty(
+    sim, join, tally, caplog
+):
+    for seconds in 70, 30:  # The first outlasts a renewal of the run's listing.
+        assert "begun again" not in caplog.text
+        run = Run(sim, join, tally, 5000, strategy=Synchronous(target_batch_size=8))
+        peer = await run.add(seconds=2, ahead=0)
+        await asyncio.sleep(seconds)
+        peer.host.crash()
+    assert caplog.text.count("has begun again from step 0") == 1

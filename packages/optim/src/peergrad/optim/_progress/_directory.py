@@ -79,7 +79,7 @@ class RunLister:
     def _warn_if_begun_again(self) -> None:
         """Only our first step tells, since a script may load a checkpoint once it has joined."""
         first, earlier = self._first_step, self._earlier
-        if first is None or earlier is None or first.rounds > 1 or earlier.finished:
+        if first is None or earlier is None or first.step > 1 or earlier.finished:
             return
         if earlier.step > max(first.step, self._status().history.step):
             logger.warning(
