@@ -3,8 +3,10 @@
 Peers are threads. Under the `Trainer`, they share accelerate's state, which is the same for all.
 """
 
+import logging
 import math
 import os
+import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +22,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from peergrad.dht import DHT
-from peergrad.optim import DiLoCo, Synchronous
+from peergrad.optim import DiLoCo, Helper, Synchronous
 from peergrad.optim.lightning import PeerCallback
 from peergrad.optim.transformers import PeerTrainer
 
@@ -272,3 +274,32 @@ def test_reduce_lr_on_plateau_follows_the_agreed_metric(start):
     models = [Tally(has_plateau=True) for _ in range(2)]
     opt = assert_one_model(models, [start(each, 14, min_peers=2) for each in models])
     assert (opt.metric.step, opt.param_groups[0]["lr"]) == (12, pytest.approx(0.01))
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, ZeroDivisionError])
+def test_lightning_waits_for_a_peer_after_ctrl_c_until_a_second_one(tmp_path, caplog, ending):
+    class Ending(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            model = Tally()
+            inner, dht = model.configure_optimizers(), stack.enter_context(DHT(seed.addresses))
+            # It never asks for the state.
+            stack.enter_context(Helper(inner, dht, run_id="run", model=model, strategy=EVERY_BATCH))
+            while len(trainer.optimizers[0].status().peers) < 2:
+                pass
+            raise ending
+
+    def interrupt(record):
+        if record.msg.startswith("close() waits"):
+            os.kill(os.getpid(), signal.SIGINT)
+        return True
+
+    options = {"data": rows(), "seed": 0, "workers": 0, "patience": 0, "strategy": EVERY_BATCH}
+    with ExitStack() as stack:
+        seed = stack.enter_context(DHT())
+        stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        logging.getLogger("peergrad.optim").addFilter(interrupt)
+        stack.callback(logging.getLogger("peergrad.optim").removeFilter, interrupt)
+        with pytest.raises(SystemExit if ending is KeyboardInterrupt else ending):
+            with_lightning(seed, tmp_path, Tally(), 9, callbacks=[Ending()], **options)
+    assert ("close() waits" in caplog.text) == (ending is KeyboardInterrupt)
+    assert "still lacks" not in caplog.text

@@ -1,8 +1,9 @@
 """Makes a Lightning `Trainer` a peer. It needs `peergrad-optim[lightning]`."""
 
 import os
+import signal
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from peergrad.dht import DHT
 from peergrad.optim._api._optimizer import Optimizer
-from peergrad.optim._arguments import CLOSE_SECONDS, Folder, SharedObjects
+from peergrad.optim._arguments import Folder, SharedObjects
 from peergrad.optim._frameworks._manual import ManualSteps
 from peergrad.optim._frameworks._optimizer import (
     PeerOptimizer,
@@ -248,7 +249,13 @@ class PeerCallback(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._leave(trainer, timeout=0)
+        with ExitStack() as stack:
+            if isinstance(exception, KeyboardInterrupt):
+                # Lightning ignores Ctrl-C by now, but a second one must end the wait for peers.
+                ignoring = signal.signal(signal.SIGINT, signal.default_int_handler)
+                stack.callback(signal.signal, signal.SIGINT, ignoring)
+                stack.enter_context(suppress(KeyboardInterrupt))
+            self._leave(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._leave(trainer)  # If the run was over, no training began or ended.
@@ -283,7 +290,7 @@ class PeerCallback(Callback):
         if self._order is not None:
             self._order.set_epoch(trainer.current_epoch)
 
-    def _leave(self, trainer: Trainer, *, timeout: float = CLOSE_SECONDS) -> None:
+    def _leave(self, trainer: Trainer) -> None:
         if self._order is not None:
             vars(trainer.strategy).pop("process_dataloader", None)
             self._order = self._deal = None
@@ -298,7 +305,7 @@ class PeerCallback(Callback):
         if self._max_steps is not None:
             trainer.fit_loop.epoch_loop.max_steps, self._max_steps = self._max_steps, None
         if self._optimizer is not None:
-            self._optimizer.close(timeout=timeout)
+            self._optimizer.close()
 
 
 def _take_over_steps(

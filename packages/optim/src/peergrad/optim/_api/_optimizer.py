@@ -302,7 +302,8 @@ class Optimizer(torch.optim.Optimizer):
         """Saves to `checkpoint_dir`, and leaves the run. The model keeps its weights.
 
         While a live peer lacks a step that no staying peer holds, it waits for up to `timeout`
-        seconds, unless an exception other than Ctrl-C or `SystemExit` is being handled.
+        seconds, unless an exception is being handled. Ctrl-C and `SystemExit` count as such only
+        under FSDP2.
         """
         timeout = require_number("timeout", timeout, allow_zero=True)
         if not self._process.is_current():

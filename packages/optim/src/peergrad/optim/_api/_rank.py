@@ -248,7 +248,7 @@ def start_rank(
 
 def leave_run(rank: FirstRank | OtherRank, local: LocalState, ranks: Ranks, timeout: float) -> None:
     """Does what comes before `close`. While an error is being handled, it waits for nobody."""
-    # Ctrl-C and a signal's `sys.exit` are how runs are stopped, so they must not cost a step.
+    # Ctrl-C and a signal's `sys.exit` are how runs are stopped, so they get the usual wait.
     is_orderly = isinstance(sys.exception(), SystemExit | KeyboardInterrupt | None)
     seconds = timeout if is_orderly and not local.source.is_torn else 0
     # A state that is sharded can be saved and served only by all ranks together.
