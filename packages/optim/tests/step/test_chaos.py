@@ -144,18 +144,6 @@ async def test_small_swarms_converge_after_random_faults(sim, join, learner, ass
     await survive(swarm, Swarm.FAULTS * 2, learner, assert_one_state)
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("sim", [3668], indirect=True)
-async def test_peers_that_load_a_step_and_are_cut_off_bring_fresh_gradients_to_the_next(
-    sim, join, learner, assert_one_state
-):
-    """A change to the protocol moves the faults, and this may then need another seed."""
-    swarm = Swarm(sim, join, size=5, overlap=True)
-    await survive(swarm, Swarm.FAULTS * 2, learner, assert_one_state)
-    with pytest.raises(AssertionError, match="not close"):
-        swarm.assert_equals_plain_pytorch(learner)
-
-
 @pytest.mark.parametrize("overlap", [False, True])
 async def test_small_swarms_converge_with_every_strategy(
     sim, join, strategy, overlap, assert_one_shared_state

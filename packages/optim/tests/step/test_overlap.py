@@ -24,6 +24,31 @@ async def test_every_gradient_is_exactly_one_step_stale(sim, join, learner, asse
     peers[0].assert_equals(learner(0).retrace(history, peers, overlap=True), tolerance=1e-5)
 
 
+@pytest.mark.seeds(2)
+@pytest.mark.parametrize("is_cut_off", [False, True])
+async def test_a_joiners_first_gradients_are_fresh_only_if_it_is_cut_off(
+    sim, join, learner, until, is_cut_off
+):
+    first, second = [await join(seed, overlap=True, min_peers=2) for seed in range(2)]
+    await asyncio.gather(first.train(2), second.train(2))
+    await until(lambda: first.client.position.head.step == 3)
+    await second.close()
+    # The first applies step 3 and then waits for company, so a joiner finds no later round.
+    training = first.train(6)
+    await until(lambda: first.step == 3)
+    joiner = await join(2, overlap=True)
+    assert joiner.step == joiner.client.position.head.step == 3
+    if is_cut_off:
+        sim.partition([joiner.host], [host for host in sim.hosts if host is not joiner.host])
+    await joiner.train(6)
+    training.cancel()
+    assert (joiner.id in joiner.rounds[0].weights) == is_cut_off
+    reference = learner(0).retrace(
+        joiner.history, [first, second, joiner], overlap=True, may_begin_fresh=is_cut_off
+    )
+    joiner.assert_equals(reference, tolerance=1e-5)
+
+
 @pytest.mark.large_after_first
 @pytest.mark.parametrize(("overlap", "busy"), [(False, (0, 0.75)), (True, (0.99, 1.001))])
 async def test_peers_compute_through_slow_rounds(sim, join, overlap, busy):
