@@ -16,6 +16,8 @@ def router(monkeypatch):
     router = AsyncMock(our_host="192.168.0.2")
     router.find.return_value, router.add.return_value = router, 4001
     router.external_host.return_value = "192.0.2.1"
+    # The mock stands in for the optional library, which need not be installed.
+    monkeypatch.setattr(_port_mapping, "find_spec", lambda name: router)
     monkeypatch.setattr(_port_mapping, "_import_gateway", lambda: router)
     return router
 
