@@ -1,9 +1,8 @@
 """Makes a Lightning `Trainer` a peer. It needs `peergrad-optim[lightning]`."""
 
 import os
-import signal
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ from peergrad.optim._frameworks._optimizer import (
 from peergrad.optim._frameworks._ordering._dealt import FrameworkDeal
 from peergrad.optim._frameworks._ordering._loaders import PeerOrder
 from peergrad.optim.strategy import Strategy
-from peergrad.utils import UsageError, require_flag
+from peergrad.utils import UsageError, require_flag, until_ctrl_c
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -249,12 +248,8 @@ class PeerCallback(Callback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        with ExitStack() as stack:
-            if isinstance(exception, KeyboardInterrupt):
-                # Lightning ignores Ctrl-C by now, but a second one must end the wait for peers.
-                ignoring = signal.signal(signal.SIGINT, signal.default_int_handler)
-                stack.callback(signal.signal, signal.SIGINT, ignoring)
-                stack.enter_context(suppress(KeyboardInterrupt))
+        # After one Ctrl-C, Lightning ignores the next, which must still end the wait for peers.
+        with until_ctrl_c() if isinstance(exception, KeyboardInterrupt) else nullcontext():
             self._leave(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

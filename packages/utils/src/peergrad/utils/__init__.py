@@ -38,7 +38,7 @@ from peergrad.utils._redaction import MIN_SECRET_BYTES, looks_like_path, redact
 from peergrad.utils._resource import AsyncResource
 from peergrad.utils._runtime import Clock, Offload, Runtime
 from peergrad.utils._serialization import deserialize, serialize
-from peergrad.utils._signals import deferring_signals
+from peergrad.utils._signals import deferring_signals, until_ctrl_c
 from peergrad.utils._tasks import TaskOwner, deadline, wait_for_cancelled
 from peergrad.utils._trees import map_leaves
 from peergrad.utils._waiting import WaitNotice, wait_interruptibly
@@ -89,6 +89,7 @@ __all__ = [
     "require_plain_function",
     "run_command",
     "serialize",
+    "until_ctrl_c",
     "wait_at_most",
     "wait_for_cancelled",
     "wait_interruptibly",
